@@ -1,0 +1,1 @@
+"""Model files: GGUF, safetensors checkpoints and the block layouts of quantized weights."""
