@@ -1,0 +1,168 @@
+"""A GGUF model, single or sharded, as read-only views of the mapped files."""
+
+import mmap
+import stat
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from strata.errors import ModelError
+from strata.formats.header import parse_header
+from strata.formats.metadata import Metadata
+from strata.formats.shards import shard_names
+from strata.formats.types import StoredTensor
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ModelFile:
+    """The metadata of a model's first shard and the tensors of all its shards.
+
+    There is nothing to close: a file stays mapped for as long as any array refers to it.
+    """
+
+    paths: tuple[Path, ...]
+    metadata: Metadata = field(repr=False)
+    tensors: Mapping[str, StoredTensor] = field(repr=False)
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFile":
+        """Open a model from any one of its shards. Headers are read and checked in full; weights are not touched."""
+        given = _Shard.open(path)
+        names = shard_names(path.name)
+        shards = [given if name == path.name else _open_sibling(path.with_name(name), len(names)) for name in names]
+        _check_membership(shards)
+        return cls(tuple(shard.path for shard in shards), shards[0].metadata, MappingProxyType(_merge(shards)))
+
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
+        """The tensor called `name`, which must exist and, if `shape` is given, have that shape."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            problem = f"lacks the tensor {name}"
+        elif shape is not None and tensor.shape != shape:
+            problem = f"has {name} in the shape {list(tensor.shape)}, but its metadata calls for {list(shape)}"
+        else:
+            return tensor
+        raise ModelError(f"{self.paths[0]} {problem}. Download or convert the model again.")
+
+
+def release(data: NDArray[np.uint8]) -> None:
+    """Drop the pages under a view of a model file from this process's resident set. Other arrays are left alone.
+
+    The view stays valid: reading it again brings the pages back from the page cache or the disk.
+    """
+    owner: object = data
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not (isinstance(owner, _MappedFile) and data.size and hasattr(mmap, "MADV_DONTNEED")):
+        return
+    origin, _ = byte_bounds(np.frombuffer(owner, np.uint8))
+    low, high = byte_bounds(data)
+    start = (low - origin) // mmap.PAGESIZE * mmap.PAGESIZE
+    with suppress(OSError):  # locked pages refuse the advice
+        owner.madvise(mmap.MADV_DONTNEED, start, high - origin - start)
+
+
+class _MappedFile(mmap.mmap):
+    """Marks our own read-only maps. Dropping the pages of a private or anonymous map would lose its contents."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Shard:
+    path: Path
+    metadata: Metadata
+    tensors: tuple[StoredTensor, ...]
+
+    @classmethod
+    def open(cls, path: Path) -> "_Shard":
+        mapped = _map(path)
+        header = parse_header(mapped, str(path))
+        data = np.frombuffer(mapped, np.uint8)[header.data_start :]
+        tensors = tuple(
+            StoredTensor(entry.name, entry.type, entry.shape, data[entry.offset : entry.end].reshape(entry.byte_shape))
+            for entry in header.entries
+        )
+        return cls(path, header.metadata, tensors)
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Which shard of how many this one claims to be, counting from 1. A merged file has a count of 0."""
+        count = self.metadata.integer("split.count", 0)
+        return (self.metadata.integer("split.no") + 1, count) if count > 1 else (1, 1)
+
+    @property
+    def model_tensor_count(self) -> int:
+        return self.metadata.integer("split.tensors.count")
+
+
+def _map(path: Path) -> _MappedFile:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+            raise ModelError(f"{path} is {kind}. Give the path of a .gguf file.")
+        if status.st_size == 0:
+            raise ModelError(f"{path} is empty. Download or convert it again.")
+        with path.open("rb") as file:
+            return _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _open_sibling(path: Path, count: int) -> _Shard:
+    if not path.exists():
+        raise ModelError(f"{path} is missing. Download all {count} shards of the model into one folder.")
+    return _Shard.open(path)
+
+
+def _check_membership(shards: list[_Shard]) -> None:
+    """Check that the files are the shards that their names promise, all of one model."""
+    if len(shards) == 1:
+        number, count = shards[0].place
+        if count > 1:
+            raise ModelError(
+                f"{shards[0].path} is shard {number} of {count}, but its name does not say so. "
+                f"Restore the ending -{number:05}-of-{count:05}.gguf, so that the other shards can be found."
+            )
+        return
+
+    for number, shard in enumerate(shards, 1):
+        if shard.place != (number, len(shards)):
+            claim = "a whole model" if shard.place == (1, 1) else "shard {} of {}".format(*shard.place)
+            raise ModelError(
+                f"{shard.path} should be shard {number} of {len(shards)}, but holds {claim}. Download it again."
+            )
+
+    # The stranger is the shard that the others outvote; failing that, one that is wrong about the total.
+    found = sum(len(shard.tensors) for shard in shards)
+    votes = Counter(shard.model_tensor_count for shard in shards)
+    expected = max(votes, key=lambda count: (votes[count], count == found))
+    for shard in shards:
+        if shard.model_tensor_count != expected:
+            raise ModelError(
+                f"{shard.path} belongs to a model of {shard.model_tensor_count} tensors, "
+                f"and the other shards to one of {expected}. Download all shards from one source."
+            )
+    if found != expected:
+        raise ModelError(
+            f"{shards[0].path} and its sibling shards hold {found} tensors, but the model has {expected}. "
+            "Download all shards from one source."
+        )
+
+
+def _merge(shards: list[_Shard]) -> dict[str, StoredTensor]:
+    homes: dict[str, Path] = {}
+    for shard in shards:
+        for tensor in shard.tensors:
+            if homes.setdefault(tensor.name, shard.path) != shard.path:
+                raise ModelError(
+                    f"{shard.path} and {homes[tensor.name].name} both hold tensor {tensor.name}. "
+                    "Download all shards from one source."
+                )
+    return {tensor.name: tensor for shard in shards for tensor in shard.tensors}
