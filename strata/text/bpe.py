@@ -1,0 +1,160 @@
+"""The two kinds of vocabulary in GGUF files, as `tokenizers` pipelines for ordinary text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers
+
+from strata.errors import ModelError
+from strata.formats.metadata import Metadata
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """What a file leaves unsaid when it only names its pre-tokenizer."""
+
+    splits: tuple[str, ...]  # applied in turn; no merge crosses a split
+    nfc: bool = False
+    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
+    wants_bos: bool = False  # for files without add_bos_token
+
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_GPT4O = rf"(?:{_CASED_WORD}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+
+RECIPES: Mapping[str, Recipe] = {
+    name: recipe
+    for names, recipe in {
+        # Granite's files say "refact". llama.cpp splits digits first under that name, but Granite's tokenizer does not.
+        "gpt-2 refact": Recipe((_GPT2,)),
+        "smollm starcoder": Recipe((r"\p{N}", _GPT2)),
+        "command-r": Recipe((r"\p{N}", _GPT2), nfc=True),
+        "mpt olmo": Recipe((_GPT2,), nfc=True),
+        "llama-bpe llama3 llama-v3": Recipe((_LLAMA3,), whole_words=True, wants_bos=True),
+        "dbrx smaug-bpe": Recipe((_LLAMA3,)),
+        "qwen2 deepseek-r1-qwen": Recipe((_QWEN2,), nfc=True),
+        "qwen35": Recipe((_QWEN35,), nfc=True),
+        "tekken": Recipe((_TEKKEN,), whole_words=True, wants_bos=True),
+        "gpt-4o": Recipe((_GPT4O,)),
+    }.items()
+    for name in names.split()
+}
+
+# Byte-level tokens spell each byte as a visible character: itself if it is one, else the next from U+0100 on.
+_INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_TO_LATIN1 = {0x100 + rank: byte for rank, byte in enumerate(_INVISIBLE)}
+_SPACE = "\u2581"  # how SentencePiece spells a space
+_BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+
+
+class Bpe(Protocol):
+    """Byte-pair encoding of text. It is given no markers, so no text can make it produce one."""
+
+    wants_bos: bool
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        """The ids of a non-empty run of text, which either starts the input (`first`) or follows a marker."""
+
+    def spelling(self, token: str) -> bytes:
+        """The bytes that an entry of the vocabulary stands for."""
+
+
+class ByteLevel:
+    """GPT-2's scheme: split into words by regular expressions, then merge each word's bytes."""
+
+    def __init__(self, metadata: Metadata, vocabulary: dict[str, int]) -> None:
+        name = metadata.string("tokenizer.ggml.pre", "default")
+        if name not in RECIPES:
+            raise ModelError(
+                f"{metadata.source} needs the pre-tokenizer {name!r}, and Strata has {', '.join(sorted(RECIPES))}. "
+                "Use another model, or convert this one again if the file is old."
+            )
+        recipe = RECIPES[name]
+        pairs = (merge.partition(" ") for merge in metadata.strings("tokenizer.ggml.merges"))
+        merges = [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+        self.wants_bos = recipe.wants_bos
+        self._pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=recipe.whole_words))
+        self._pipeline.normalizer = normalizers.Sequence([normalizers.NFC()] if recipe.nfc else [])
+        self._pipeline.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                *(pre_tokenizers.Split(Regex(split), "isolated") for split in recipe.splits),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        # Some vocabularies add runs of blanks, spelled as they are, which are matched before anything is split.
+        self._pipeline.add_tokens([token for token in vocabulary if token.isspace()])
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        return _run(self._pipeline, text)
+
+    def spelling(self, token: str) -> bytes:
+        try:
+            return token.translate(_TO_LATIN1).encode("latin-1")
+        except UnicodeEncodeError:  # added after training, and stored as plain text
+            return token.encode()
+
+
+class SentencePiece:
+    """Llama 2's scheme: merge characters, best score first, and spell unknown ones as bytes."""
+
+    wants_bos = True
+
+    def __init__(self, metadata: Metadata, vocabulary: dict[str, int]) -> None:
+        scores = metadata.numbers("tokenizer.ggml.scores")
+        if len(scores) <= max(vocabulary.values(), default=0):
+            raise ModelError(f"{metadata.source} has more tokens than token scores. Download or convert it again.")
+        merges = _implied_merges(vocabulary, scores)
+        self._pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+        self._space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        # After a marker, templates such as Mistral's write the leading space themselves.
+        if self._space_prefix and (first or not text.startswith(" ")):
+            text = " " + text
+        return _run(self._pipeline, text.replace(" ", _SPACE))
+
+    def spelling(self, token: str) -> bytes:
+        return _BYTE_TOKENS.get(token) or token.replace(_SPACE, " ").encode()
+
+
+def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> Bpe:
+    """The encoder that the file names, over `vocabulary`: its ordinary tokens and their ids."""
+    match metadata.string("tokenizer.ggml.model"):
+        case "gpt2":
+            return ByteLevel(metadata, vocabulary)
+        case "llama":
+            return SentencePiece(metadata, vocabulary)
+        case other:
+            raise ModelError(
+                f"{metadata.source} has a tokenizer of kind {other!r}, and Strata has 'gpt2' (byte-level BPE) "
+                "and 'llama' (SentencePiece BPE). Use another model."
+            )
+
+
+def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+    """Every way to make a token from two others, best score first."""
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in vocabulary and token[cut:] in vocabulary
+    ]
+
+
+def _run(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+    ids: list[int] = pipeline.encode(text).ids
+    return ids

@@ -1,0 +1,118 @@
+"""Text to token ids and back, from a model file's own vocabulary."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from strata.errors import ModelError, RequestError
+from strata.formats.metadata import Metadata
+from strata.text.bpe import build_bpe
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
+
+# A file names one or two of these at most, while a model may end its turn with any that it has.
+_END_OF_TURN = frozenset(
+    {"</s>", "<end_of_turn>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"}
+)
+
+
+class Tokenizer:
+    """A model's vocabulary. Immutable, and safe to share between threads.
+
+    Beside ordinary text it has *markers*, single tokens that give a prompt its structure. *Control* markers
+    (`<|im_end|>`) are hidden in a reply, and *markup* markers (`<think>`) are shown.
+    """
+
+    def __init__(self, metadata: Metadata) -> None:
+        tokens = metadata.strings("tokenizer.ggml.tokens")
+        types = metadata.integers("tokenizer.ggml.token_type", [_NORMAL] * len(tokens))
+        if not tokens or len(types) != len(tokens):
+            raise ModelError(
+                f"{metadata.source} has {len(tokens)} tokens and {len(types)} token types. "
+                "Download or convert it again."
+            )
+        self.size = len(tokens)
+        self.bos_id, self.eos_id, eot_id, eom_id = (
+            named_id(metadata, name, self.size) for name in ("bos", "eos", "eot", "eom")
+        )
+
+        ordinary: dict[str, int] = {}
+        self.markers: dict[str, int] = {}
+        for token_id, (token, kind) in enumerate(zip(tokens, types, strict=True)):
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token.strip():
+                self.markers.setdefault(token, token_id)
+            elif kind != _UNUSED:
+                ordinary.setdefault(token, token_id)
+
+        ends = (self.eos_id, eot_id, eom_id, *map(self.markers.get, _END_OF_TURN))
+        self.stop_ids = frozenset(token_id for token_id in ends if token_id is not None)
+        self.control_ids = frozenset(
+            token_id for token_id in self.markers.values() if types[token_id] != _USER_DEFINED or token_id in ends
+        )
+        self._tokens, self._types = tokens, types
+        self._bpe = build_bpe(metadata, ordinary)
+        self._wants_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.wants_bos)
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(self, text: str, *, special: bool = True, add_bos: bool = False) -> list[int]:
+        """The ids of `text`. With `special` off, text that spells a marker stays text.
+
+        `add_bos` puts BOS in front if the model asks for one and the text does not start with it.
+        """
+        ids = self.encode_parts(self.split(text) if special else [text])
+        if add_bos and self._wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def split(self, text: str) -> list[str]:
+        """Cut `text` at its markers: [text, marker, text, ..., text], where any text may be empty."""
+        return self._marker.split(text)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """The ids of a list shaped like `split`'s. Its texts stay text, whatever they spell."""
+        ids = []
+        for index, part in enumerate(parts):
+            if index % 2:
+                ids.append(self.markers[part])
+            elif part:
+                require_unicode(part)
+                ids += self._bpe.encode(part, first=index == 0)
+        return ids
+
+    def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The text of `ids`, with U+FFFD for bytes that are not UTF-8. With `special` off, without control tokens."""
+        shown = (token_id for token_id in ids if special or token_id not in self.control_ids)
+        return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes of one token, which may be part of a character. Padding at the vocabulary's end has none."""
+        if not 0 <= token_id < self.size:
+            raise RequestError(f"Token id {token_id} is outside the vocabulary; use ids from 0 to {self.size - 1}.")
+        if self._types[token_id] == _UNUSED:
+            return b""
+        token = self._tokens[token_id]
+        return token.encode() if self.markers.get(token) == token_id else self._bpe.spelling(token)
+
+
+def named_id(metadata: Metadata, name: str, size: int) -> int | None:
+    """The id that the file gives for a role such as "eos", if it gives one."""
+    key = f"tokenizer.ggml.{name}_token_id"
+    if key not in metadata:
+        return None
+    token_id = metadata.integer(key)
+    if not 0 <= token_id < size:
+        raise ModelError(
+            f"{metadata.source} has {key} = {token_id}, outside its {size} tokens. Download or convert it again."
+        )
+    return token_id
+
+
+def require_unicode(text: str) -> None:
+    """Refuse lone surrogates, which a JSON escape or an undecodable command line can leave in a string."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text is not valid Unicode: it has a lone surrogate, U+{ord(text[error.start]):04X}, "
+            f"after {text[max(0, error.start - 20) : error.start]!r}. Send it as UTF-8."
+        ) from None
