@@ -1,0 +1,88 @@
+"""Rendering of untrusted templates within limits of time and memory.
+
+Jinja's sandbox keeps a template away from Python, but not from the machine: `'x'.ljust(10**11)`, `9 ** 9 ** 9` and
+three nested loops all pass it. No list of such tricks is complete, so templates run in a child process that has limits.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+from strata.errors import ModelError, RequestError
+from strata.text.tokenizer import require_unicode
+
+SECONDS = 5.0
+MEBIBYTES = 512
+
+
+class Sandbox:
+    """Renders the templates of one model file. The process starts on first use, and again if it has ended."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._lock = threading.Lock()
+        self._renderer: _Renderer | None = None
+
+    def render(self, template: str, variables: Mapping[str, object]) -> str:
+        """The template's output for `variables`, which must be JSON data. Threads take turns."""
+        request = json.dumps([template, variables], ensure_ascii=False)
+        require_unicode(request)
+        with self._lock:
+            # A renderer is kept only once it has answered, so an interrupted call leaves no stale reply behind.
+            renderer, self._renderer = self._renderer, None
+            if renderer is None or not renderer.running:
+                renderer = _Renderer()
+            reply = renderer.ask(request)
+            if reply:
+                self._renderer = renderer
+        outcome, text = json.loads(reply) if reply else ("broken", f"did not finish within {SECONDS:g} seconds")
+        if outcome == "refused":
+            raise RequestError(f"The model's chat template does not accept this conversation: {_one_line(text)}")
+        if outcome == "broken":
+            raise ModelError(
+                f"The chat template in {self._source} {_one_line(text)}. "
+                "Use --raw to send a prompt without it, or use another file."
+            )
+        return str(text)
+
+
+class _Renderer:
+    """A running `renderer.py`, which ends with this object."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("renderer.py"), str(SECONDS), str(MEBIBYTES)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C at the terminal is for the parent
+        )
+        weakref.finalize(self, _end, self._process)
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: str) -> bytes:
+        """Send a line and read one. The answer is empty if the process ended first."""
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(request.encode() + b"\n")
+            self._process.stdin.flush()
+        reply: bytes = self._process.stdout.readline()
+        return reply if reply.endswith(b"\n") else b""
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.communicate()
+
+
+def _one_line(text: str) -> str:
+    """A template's words, made short and harmless to a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text[:300])

@@ -1,0 +1,115 @@
+"""Conversations to prompts, through the chat template in the model's file."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from strata.errors import ModelError, RequestError
+from strata.formats.metadata import Metadata
+from strata.text.sandbox import Sandbox
+from strata.text.tokenizer import Tokenizer, named_id
+
+Message = Mapping[str, Any]
+
+_KEY = "tokenizer.chat_template"
+_TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+_MAX_DEPTH = 100
+_STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs, which trimming, changing case and repr all leave alone
+
+
+class ChatTemplate:
+    """Renders conversations as transformers does. Safe to share between threads.
+
+    Messages and variables (`tools`, `enable_thinking`, ...) are JSON-like data. A conversation that the template does
+    not accept raises RequestError, and a missing, broken or hostile template raises ModelError.
+    """
+
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+        self._metadata = metadata
+        self._tokenizer = tokenizer
+        self._sandbox = Sandbox(metadata.source)
+        self._defaults: dict[str, object] = {"tools": None, "documents": None}
+        for variable, name in _TOKEN_VARIABLES.items():
+            if (token_id := named_id(metadata, name, tokenizer.size)) is not None:
+                self._defaults[variable] = tokenizer.decode([token_id])
+
+    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The prompt as text, for people to read. It cannot tell markers from users' text, so run `encode`'s ids."""
+        return self._render(
+            _as_json({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
+        )
+
+    def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
+        """The prompt's ids. Only the template writes markers: whatever messages and variables spell is text."""
+        inputs = _as_json({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
+        disguise = _Disguise(self._tokenizer, taken=repr(inputs) + self._template(inputs))
+        disguised = _as_json(inputs, disguise.apply)
+        parts = [disguise.remove(part) for part in self._tokenizer.split(self._render(disguised))]
+        if disguised != inputs:
+            # A template may read its input, as Qwen3's does to drop past reasoning. Let it, if that adds no marker.
+            with contextlib.suppress(RequestError):
+                plain = self._tokenizer.split(self._render(inputs))
+                if plain[1::2] == parts[1::2]:
+                    parts = plain
+        return self._tokenizer.encode_parts(parts)
+
+    def _render(self, inputs: dict[str, object]) -> str:
+        return self._sandbox.render(self._template(inputs), self._defaults | inputs)
+
+    def _template(self, inputs: dict[str, object]) -> str:
+        template = self._metadata.string(_KEY, "")
+        if inputs.get("tools"):
+            template = self._metadata.string(f"{_KEY}.tool_use", template)
+        if not template:
+            raise ModelError(f"{self._metadata.source} has no chat template. Use --raw to send the prompt as it is.")
+        return template
+
+
+class _Disguise:
+    """A reversible rewriting of text, after which no marker can begin in it.
+
+    It swaps the first character of each marker for a stand-in. It swaps every lone `<` and `[` too, since a template
+    that joins or edits strings could otherwise assemble a marker from harmless halves.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, taken: str) -> None:
+        initials = sorted({marker[0] for marker in tokenizer.markers})
+        used = set(taken).union(*tokenizer.markers)
+        free = (char for char in map(chr, _STAND_INS) if char not in used)
+        self._tokenizer = tokenizer
+        self._stand_ins = dict(zip(initials, free, strict=False))
+        if len(self._stand_ins) < len(initials):
+            raise RequestError("The conversation has nearly every character of CJK Extension B. Leave a few out.")
+
+    def apply(self, text: str) -> str:
+        for bracket in self._stand_ins.keys() & "<[":
+            text = text.replace(bracket, self._stand_ins[bracket])
+        while len(parts := self._tokenizer.split(text)) > 1:  # again, as one marker may hide another that overlaps it
+            parts[1::2] = [self._stand_ins[marker[0]] + marker[1:] for marker in parts[1::2]]
+            text = "".join(parts)
+        return text
+
+    def remove(self, text: str) -> str:
+        for initial, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, initial)
+        return text
+
+
+def _as_json(value: object, rewrite: Callable[[str], str] = str, depth: int = 0) -> Any:
+    """`value` as plain dicts, lists and scalars, with `rewrite` applied to every string, keys included."""
+    if depth > _MAX_DEPTH:
+        raise RequestError(f"The conversation is nested more than {_MAX_DEPTH} levels deep. Flatten it.")
+    match value:
+        case str():
+            return rewrite(value)
+        case None | int() | float():
+            return value
+        case Mapping():
+            return {rewrite(str(key)): _as_json(item, rewrite, depth + 1) for key, item in value.items()}
+        case [*items]:
+            return [_as_json(item, rewrite, depth + 1) for item in items]
+        case _:
+            raise RequestError(
+                f"The conversation holds a value of type {type(value).__name__}. "
+                "Use only strings, numbers, booleans, None, lists and mappings."
+            )
