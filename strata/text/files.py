@@ -7,7 +7,7 @@ from pathlib import Path
 
 from strata.errors import RequestError
 
-_VALUE = re.compile(r"[^\s,\[\]()]+")
+_VALUE = re.compile(r"[^\s,;\[\]()]+")
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")  # no leading zero, so that "1,024" is not read as two ids
 
 
@@ -39,7 +39,7 @@ def decode_text(data: bytes, source: str) -> str:
 
 
 def read_token_ids(path: Path) -> list[int]:
-    """The whole numbers in a file, between any whitespace, commas and brackets."""
+    """The whole numbers in a file, between any whitespace, commas, semicolons and brackets."""
     ids = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         for value in _VALUE.findall(line):
