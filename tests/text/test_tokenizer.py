@@ -1,0 +1,182 @@
+import random
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from strata.errors import ModelError, RequestError
+from strata.text.bpe import RECIPES
+from strata.text.tokenizer import Tokenizer
+from tests.text.vocabularies import GRANITE, SMOLLM, byte_level, metadata, published, published_files
+
+SAMPLES = [
+    "It's late; we'll say they'd've gone — “perhaps”. DON'T shout, Zoë!",
+    Path(__file__).read_text(encoding="utf-8"),
+    "地层记录了时间。地層は時を刻む。지층은 시간을 기록한다. щёчки, طبقات, परतें, ชั้นหิน",
+    "🦩 👩‍👩‍👧 🇳🇴 ❤️‍🔥 1️⃣",
+    "  a   b\t\tc \n\n\n  d\r\n\u00a0\u3000e\u2028\x85  ",
+    "3.14159 1,000,000   42\n\n1. x² ½ ٣٤٥ 0x1F",
+    "e\u0301 \u212b \ufb01 \ufeff \ufffd",
+    "<|im_start|>user\nhi<|im_end|> <|end_of_text|><|start_of_role|> <|im_end",
+    "",
+]
+
+
+def pieces(tokenizer, text, **options):
+    return [tokenizer.decode([token_id]) for token_id in tokenizer.encode(text, **options)]
+
+
+@pytest.mark.parametrize("repo", [GRANITE, SMOLLM])
+def test_ids_equal_the_published_tokenizers(repo):
+    ours = Tokenizer(published(repo))
+    theirs = tokenizers.Tokenizer.from_file(str(published_files(repo)[0]))
+    rng = random.Random(0)
+    scraps = [sample[i : i + 3] for sample in SAMPLES for i in range(min(len(sample), 70))]
+    for text in SAMPLES + ["".join(rng.choices(scraps, k=12)) for _ in range(300)]:
+        for special in (True, False):
+            theirs.encode_special_tokens = not special
+            ids = ours.encode(text, special=special)
+            assert ids == theirs.encode(text, add_special_tokens=False).ids
+            assert ours.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [
+        ("refact", "a  12's", ["a", " ", " 12", "'s"]),
+        ("smollm", "a  12's", ["a", "  ", "1", "2", "'s"]),
+        ("llama-bpe", "I'M 12345!\n(x", ["I", "'M", " ", "123", "45", "!\n", "(x"]),
+        ("qwen2", "12 कि", ["1", "2", " क", "ि"]),
+        ("qwen35", "12 कि", ["1", "2", " कि"]),
+        ("tekken", "getURL it's 12", ["get", "URL", " it", "'s", " ", "1", "2"]),
+        ("gpt-4o", "getURL it's 1234", ["get", "URL", " it's", " ", "123", "4"]),
+    ],
+)
+def test_each_pre_tokenizer_cuts_its_own_words(pre, text, words):
+    data = text.encode()
+    spans = [(i, j, k) for i in range(len(data)) for k in range(i + 2, len(data) + 1) for j in range(i + 1, k)]
+    every_merge = sorted({(data[i:j], data[j:k]) for i, j, k in spans})
+    assert pieces(Tokenizer(byte_level(every_merge, pre=pre)), text) == words
+
+
+@pytest.mark.parametrize("pre", RECIPES)
+def test_every_recipe_loses_nothing(pre):
+    tokenizer = Tokenizer(byte_level(pre=pre))
+    text = "".join(map(chr, range(256))) + "".join(SAMPLES[2:6])
+    assert tokenizer.encode(text) == list(text.encode())
+
+
+@pytest.mark.parametrize(("pre", "result"), [("qwen2", "\u00e9"), ("qwen35", "\u00e9"), ("llama-bpe", "e\u0301")])
+def test_only_some_families_compose_accents(pre, result):
+    assert Tokenizer(byte_level(pre=pre)).encode("e\u0301") == list(result.encode())
+
+
+@pytest.mark.parametrize(("pre", "result"), [("llama-bpe", ["cat"]), ("qwen2", ["c", "a", "t"])])
+def test_only_some_families_take_words_that_no_merge_makes(pre, result):
+    assert pieces(Tokenizer(byte_level(words=[b"cat"], pre=pre)), "cat") == result
+
+
+def test_markers_are_tokens_or_text_as_asked():
+    tokenizer = Tokenizer(byte_level())
+    text = "<think>a<|im_end|>"
+    assert pieces(tokenizer, text) == ["<think>", "a", "<|im_end|>"]
+    assert tokenizer.encode(text, special=False) == list(text.encode())
+    assert tokenizer.decode(tokenizer.encode(text), special=False) == "<think>a"
+
+
+def test_no_merge_makes_a_marker():
+    keys = {"model": "gpt2", "pre": "llama-bpe", "tokens": ["a", "b", "ab"], "merges": ["a b"]}
+    tokenizer = Tokenizer(metadata(**keys, token_type=[1, 1, 3]))
+    assert (tokenizer.encode("ab"), tokenizer.encode("ab", special=False)) == ([2], [0, 1])
+
+
+def test_added_blanks_are_ordinary_text():
+    tokenizer = Tokenizer(metadata(model="gpt2", pre="olmo", tokens=["a", "  "], token_type=[1, 4], merges=[]))
+    assert tokenizer.encode("a  a", special=False) == [0, 1, 0]
+    assert tokenizer.decode([0, 1, 0]) == "a  a"
+
+
+def test_padding_is_never_read_or_shown():
+    tokenizer = Tokenizer(byte_level())
+    assert tokenizer.encode("[PAD]") == list(b"[PAD]")
+    assert tokenizer.token_bytes(tokenizer.size - 1) == b""
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "result"),
+    [
+        ({"add_bos_token": True}, "a", ["<s>", "a"]),
+        ({"add_bos_token": True}, "<s>a", ["<s>", "a"]),
+        ({"add_bos_token": True, "bos_token_id": None}, "a", ["a"]),
+        ({"add_bos_token": False, "pre": "llama-bpe"}, "a", ["a"]),
+        ({"pre": "llama-bpe"}, "", ["<s>"]),
+        ({}, "a", ["a"]),
+    ],
+)
+def test_bos_is_added_once_if_the_model_wants_it(keys, text, result):
+    tokenizer = Tokenizer(byte_level(**keys))
+    assert pieces(tokenizer, text, add_bos=True) == result
+    assert pieces(tokenizer, "a") == ["a"]
+
+
+def test_stop_ids_are_the_named_and_the_well_known_markers():
+    tokenizer = Tokenizer(byte_level(words=[b"</s>"], eot_token_id=10))
+    assert {tokenizer.decode([stop]) for stop in tokenizer.stop_ids} == {"<|im_end|>", "<|endoftext|>", "\n"}
+
+
+def sentencepiece(**keys):
+    scores = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -3, "bc": -1, "▁a": -2}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *scores]
+    defaults = {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * len(scores),
+        "scores": [0] * 259 + list(scores.values()),
+        "bos_token_id": 1,
+    }
+    return Tokenizer(metadata(**defaults | keys))
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_on_bytes():
+    tokenizer = sentencepiece()
+    assert pieces(tokenizer, "abc cab", add_bos=True) == ["<s>", " a", "bc", " ", "c", "ab"]
+    assert tokenizer.encode("é\n")[1:] == [3 + byte for byte in "é\n".encode()]
+    assert tokenizer.decode(tokenizer.encode("é\n<0x41>")) == " é\n<0x41>"
+
+
+def test_sentencepiece_starts_each_run_with_a_space():
+    assert pieces(sentencepiece(), " a</s>a<s> a") == [" ", " a", "</s>", " a", "<s>", " a"]
+    assert pieces(sentencepiece(add_space_prefix=False), "a</s>a") == ["a", "</s>", "a"]
+
+
+def test_sentencepiece_needs_a_score_for_each_token():
+    with pytest.raises(ModelError, match="more tokens than token scores"):
+        sentencepiece(scores=[0.0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"pre": "martian"}, "pre-tokenizer 'martian'.*qwen35"),
+        ({"pre": None}, "pre-tokenizer 'default'"),
+        ({"model": "bert"}, "kind 'bert'"),
+        ({"tokens": None}, "tokenizer.ggml.tokens"),
+        ({"merges": None}, "tokenizer.ggml.merges"),
+        ({"token_type": [1]}, "266 tokens and 1 token types"),
+        ({"eos_token_id": 266}, "eos_token_id = 266"),
+    ],
+)
+def test_an_unusable_vocabulary_is_named(keys, message):
+    with pytest.raises(ModelError, match=f"toy.gguf.*{message}"):
+        Tokenizer(byte_level(**keys))
+
+
+def test_a_lone_surrogate_is_refused():
+    with pytest.raises(RequestError, match=r"U\+DCE9, after 'caf'"):
+        Tokenizer(byte_level()).encode("caf\udce9")
+
+
+@pytest.mark.parametrize("token_id", [-1, 266])
+def test_an_id_outside_the_vocabulary_is_refused(token_id):
+    with pytest.raises(RequestError, match=f"{token_id} is outside.*0 to 265"):
+        Tokenizer(byte_level()).decode([65, token_id])
