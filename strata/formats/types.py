@@ -62,3 +62,13 @@ class StoredTensor:
     def __getitem__(self, index: int) -> "StoredTensor":
         """One slice along the outermost axis, such as one expert."""
         return StoredTensor(self.name, self.type, self.shape[1:], self.data[index])
+
+    def rows(self, which: slice | NDArray[np.integer]) -> "StoredTensor":
+        """Some rows of a matrix."""
+        data = self.data[which]
+        return StoredTensor(self.name, self.type, (len(data), self.shape[-1]), data)
+
+    @staticmethod
+    def blank(kind: WeightType, inputs: int) -> "StoredTensor":
+        """One row of zeros."""
+        return StoredTensor("blank", kind, (1, inputs), np.zeros((1, kind.row_bytes(inputs)), np.uint8))

@@ -1,0 +1,52 @@
+"""The constants of Strata's arithmetic, shared by the numpy and Triton back ends. See docs/arithmetic.md.
+
+Changing a value here changes the logits, and so must change VERSION.
+"""
+
+VERSION = 1
+
+GROUP = 32  # values that share a scale in a matrix product
+NARROW = 127  # the largest int8 code
+WIDE = 127 * 256  # the largest int16 code; it splits into two signed bytes
+MAX_INPUTS = 65536  # the longest row whose byte products still add up in an int32
+
+ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves round-half-even of any |x| <= 2**22 in the low bits
+ROUNDER_BITS = 0x4B400000
+TERM_BITS = 22
+FIXED_ONE = 2.0**40  # 1.0 in the int64 sums of norms and softmaxes
+TINY = 2.0**-60  # floor under a maximum that is divided by
+NORM_TINY = 2.0**-40  # the same in a norm, where its square divides epsilon
+
+SEGMENT = 64  # keys under one softmax maximum; also the tokens in a page of the KV cache
+SPAN = 4  # segments folded together before spans are
+NO_SCORE = -(2.0**127)  # the maximum of a segment without keys
+
+SHARE_BITS = 24  # top-p is a fraction of 2**24
+LOGIT_LIMIT = 2.0**64  # a larger logit counts as infinite, so that no bias or penalty can overflow
+MAX_ALTERNATIVES = 128  # the most log-probabilities reported beside a token
+
+LOG2_E = 1.4426950408889634
+LN_2 = 0.6931471805599453
+SQRT_HALF_BITS = 0x3F3504F3
+RADIANS_PER_TICK = 6.283185307179586 / 2**32
+
+# Polynomials, highest power first.
+EXP2 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)  # 2**x on [-1/2, 1/2], minimax
+ATANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)  # 2 atanh(z) / z in z**2
+SIN = (1 / 362880, -1 / 5040, 1 / 120, -1 / 6, 1.0)  # sin(x) / x in x**2, on [-pi/4, pi/4]
+COS = (1 / 40320, -1 / 720, 1 / 24, -1 / 2, 1.0)  # cos(x) in x**2
+
+PHILOX_ROUNDS = 10
+PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+PURPOSE_TARGET = 0  # the counter word that sets the target model's noise apart from other uses of a seed
+
+
+def whole_groups(values: int) -> int:
+    """How many groups hold this many values, the last one padded with zeros."""
+    return -(-values // GROUP)
+
+
+def power_of_two(least: int) -> int:
+    """The smallest power of two that is at least `least`."""
+    return 1 << max(least - 1, 0).bit_length()
