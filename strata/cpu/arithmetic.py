@@ -1,0 +1,130 @@
+"""Elementary functions and quantizers, from single f32 operations and integer sums. kernels/arithmetic.py mirrors it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.errors import NumericsError
+
+Array = NDArray[Any]
+f32 = np.float32
+
+
+def require_ieee() -> None:
+    """Fail if some library has switched this thread to flushing subnormals or to another rounding."""
+    least = np.array([1, 1], np.int32).view(f32)
+    ties = np.array([0.5, 1.5], f32) + f32(numerics.ROUNDER) - f32(numerics.ROUNDER)
+    if (least + least).view(np.int32).tolist() != [2, 2] or ties.tolist() != [0, 2]:
+        raise NumericsError(
+            "This process flushes subnormal floats to zero or does not round to nearest, which would change the logits. "
+            "Remove the call (such as torch.set_flush_denormal) or the -ffast-math library that set this."
+        )
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """Horner's rule, rounding after every product and every sum."""
+    total = x * f32(coefficients[0])
+    for coefficient in coefficients[1:-1]:
+        total += f32(coefficient)
+        total *= x
+    total += f32(coefficients[-1])
+    return total
+
+
+def rounded(x: Array) -> Array:
+    """int32: round half to even, for |x| <= 2**22."""
+    return (x + f32(numerics.ROUNDER)).view(np.int32) - np.int32(numerics.ROUNDER_BITS)
+
+
+def two_to(n: Array) -> Array:
+    """f32 2**n for int32 n; 0 at -127 and infinity at 128."""
+    return np.asarray((n + 127) << 23).view(f32)
+
+
+def exp2(x: Array) -> Array:
+    x = np.clip(x, f32(-127), f32(128))
+    whole = rounded(x)
+    return np.asarray(polynomial(x - whole.astype(f32), numerics.EXP2) * two_to(whole))
+
+
+def exp(x: Array) -> Array:
+    return exp2(x * f32(numerics.LOG2_E))
+
+
+def log_ratio(z: Array) -> Array:
+    """log((1 + z) / (1 - z)), for |z| < 0.18."""
+    return np.asarray(polynomial(z * z, numerics.ATANH) * z)
+
+
+def log(x: Array) -> Array:
+    """The natural logarithm of normal, positive numbers."""
+    exponent = (x.view(np.int32) - numerics.SQRT_HALF_BITS) >> 23
+    mantissa = (x.view(np.int32) - (exponent << 23)).view(f32)
+    return np.asarray(exponent.astype(f32) * f32(numerics.LN_2) + log_ratio((mantissa - f32(1)) / (mantissa + f32(1))))
+
+
+def silu(x: Array) -> Array:
+    return np.asarray(x / (f32(1) + exp(-x)))
+
+
+def cos_sin(positions: Array, rates: Array) -> tuple[Array, Array]:
+    """[positions, rates] each. A rate is in 2**-64 turns, so integer overflow is the exact range reduction."""
+    ticks = ((positions.astype(np.int64)[:, None] * rates) >> 32).astype(np.int32)
+    quarter = (ticks + (1 << 29)) >> 30
+    x = (ticks - (quarter << 30)).astype(f32) * f32(numerics.RADIANS_PER_TICK)
+    cos, sin = polynomial(x * x, numerics.COS), polynomial(x * x, numerics.SIN) * x
+    cos, sin = np.where(quarter & 1, -sin, cos), np.where(quarter & 1, cos, sin)
+    return np.where(quarter & 2, -cos, cos), np.where(quarter & 2, -sin, sin)
+
+
+def fixed(x: Array) -> Array:
+    """int64: x in units of 1 / FIXED_ONE, truncated."""
+    return (x * f32(numerics.FIXED_ONE)).astype(np.int64)
+
+
+def unfixed(total: Array) -> Array:
+    return total.astype(f32) * f32(1 / numerics.FIXED_ONE)
+
+
+def peak(x: Array, floor: float = numerics.TINY) -> Array:
+    """The largest magnitude along the last axis, which is kept, and at least `floor`. A NaN wins."""
+    return np.asarray(np.maximum(np.abs(x).max(axis=-1, keepdims=True), f32(floor)))
+
+
+def binade(x: Array) -> Array:
+    """The power of two at or below |x|; infinity for a non-finite x."""
+    return (x.view(np.int32) & 0x7F800000).view(f32)
+
+
+def quantize(x: Array, limit: int) -> tuple[Array, Array]:
+    """Whole numbers within +-limit along the last axis, still as f32, and what one step of them is worth."""
+    top = peak(x)
+    return np.rint(x * (f32(limit) / top)), top * f32(1 / limit)
+
+
+def normalize(x: Array, gain: Array, epsilon: float) -> Array:
+    """RMS norm along the last axis."""
+    shrink = f32(1) / binade(peak(x, numerics.NORM_TINY))
+    y = x * shrink
+    mean = unfixed(fixed(y * y).sum(axis=-1, keepdims=True)) / f32(x.shape[-1])
+    return np.asarray(y * (f32(1) / np.sqrt(mean + f32(epsilon) * shrink * shrink)) * gain)
+
+
+def ordered(x: Array) -> Array:
+    """int32 keys that sort as the floats do, with -0 equal to +0."""
+    bits = (x + f32(0)).view(np.int32)
+    return np.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+def ranking_keys(x: Array) -> Array:
+    """Distinct int64 keys along the last axis: the greater value first and, in a tie, the lower index."""
+    return np.asarray(ordered(x).astype(np.int64) << 32 | 0x7FFFFFFF - np.arange(x.shape[-1]))
+
+
+def best(x: Array, count: int) -> Array:
+    """The indices of the `count` greatest values along the last axis, greatest first."""
+    keys = np.partition(~ranking_keys(x), max(count - 1, 0), axis=-1)[..., :count]
+    return np.asarray(0x7FFFFFFF - (~np.sort(keys, axis=-1) & 0x7FFFFFFF))

@@ -1,0 +1,131 @@
+"""Paged attention on an integer KV cache, in the order of sums that docs/arithmetic.md sets down."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from strata import numerics
+from strata.cpu.arithmetic import Array, cos_sin, exp2, f32, normalize, quantize, rounded, two_to
+from strata.cpu.workers import Workers
+from strata.numerics import SEGMENT, SPAN
+from strata.ops import Attention, Span
+
+_BLOCK_SCORES = 1 << 17  # scores in one thread's task
+
+
+class Partial(NamedTuple):
+    """Some keys' part in a softmax: their weights and weighted values, both divided by 2**top."""
+
+    top: Array
+    weight: Array
+    value: Array
+
+
+class KvPages:
+    """One layer's keys (index 0) and values (index 1), with a scale for each token and head."""
+
+    def __init__(self, attention: Attention, pages: int, kv_bytes: int) -> None:
+        shape = (2, attention.kv_heads, pages, SEGMENT)
+        self.limit = numerics.NARROW if kv_bytes == 1 else numerics.WIDE
+        self.codes = np.zeros((*shape, attention.padded_width), f"i{kv_bytes}")
+        self.scales = np.zeros(shape, f32)
+
+
+def attend(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Span], workers: Workers) -> Array:
+    """f32 [rows, heads * width] from qkv [rows, (heads + 2 * kv_heads) * width], whose rows are the spans' tokens."""
+    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+    pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
+    queries, pairs = _prepare(qkv, attention, positions)
+    codes, scales = quantize(pairs, cache.limit)
+    cache.codes[:, :, pages, positions % SEGMENT] = codes.transpose(1, 2, 0, 3)
+    cache.scales[:, :, pages, positions % SEGMENT] = scales[..., 0].transpose(1, 2, 0)
+
+    query_codes, query_scales = quantize(queries, numerics.WIDE)
+    query_scales *= f32(attention.score_scale)
+    out = np.empty(queries.shape, f32)
+
+    def work(task: tuple[slice, slice, Array]) -> None:
+        rows, heads, table = task
+        table = table[: positions[rows][-1] // SEGMENT + 1]
+        kept = cache.codes[:, heads].take(table, axis=2), cache.scales[:, heads].take(table, axis=2)
+        out[rows, heads] = _softmax(query_codes[rows, heads], query_scales[rows, heads], positions[rows], *kept)
+
+    workers.each(work, _tasks(attention, spans))
+    return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
+
+
+def _tasks(attention: Attention, spans: Sequence[Span]) -> list[tuple[slice, slice, Array]]:
+    """Blocks of one span's rows and of KV heads, each with the span's pages."""
+    tasks, row = [], 0
+    for span in spans:
+        scores = span.stop * (attention.heads // attention.kv_heads)
+        rows = min(max(_BLOCK_SCORES // scores, 8), len(span.tokens))
+        heads = max(_BLOCK_SCORES // max(scores * rows, span.stop * attention.width), 1)
+        end = row + len(span.tokens)
+        for first in range(row, end, rows):
+            block = slice(first, min(first + rows, end))
+            tasks += [(block, slice(head, head + heads), span.pages) for head in range(0, attention.kv_heads, heads)]
+        row = end
+    return tasks[::-1]
+
+
+def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array, Array]:
+    """Queries [rows, kv_heads, their heads, padded], and keys with values [rows, 2, kv_heads, padded]."""
+    rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
+    x = np.zeros((rows, heads + 2 * kv_heads, attention.padded_width), f32)
+    x[..., : attention.width] = qkv.reshape(rows, -1, attention.width)
+    turned = x[:, : heads + kv_heads]
+    if attention.gains is not None:
+        own = turned[..., : attention.width]
+        own[...] = normalize(own, attention.gains.repeat((heads, kv_heads), axis=0), attention.epsilon)
+
+    count = len(attention.rates)
+    cos, sin = (table[:, None] for table in cos_sin(positions, attention.rates))
+    halves = (np.s_[: 2 * count : 2], np.s_[1 : 2 * count : 2]) if attention.interleaved else np.s_[:count, count : 2 * count]
+    a, b = turned[..., halves[0]], turned[..., halves[1]]
+    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
+
+    turned[...] = _hadamard(turned)
+    return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:].reshape(rows, 2, kv_heads, -1)
+
+
+def _hadamard(x: Array) -> Array:
+    """Butterflies (a + b, a - b) at distances 1, 2, 4, ... They spread an outlier over the whole head."""
+    for _ in range(x.shape[-1].bit_length() - 1):  # moving sums and differences apart brings the next pairs together
+        x = np.concatenate([x[..., ::2] + x[..., 1::2], x[..., ::2] - x[..., 1::2]], axis=-1)
+    return x
+
+
+def _softmax(queries: Array, query_scales: Array, positions: Array, codes: Array, scales: Array) -> Array:
+    """queries [rows, kv_heads, group, padded] over codes [2, kv_heads, segments, SEGMENT, padded]."""
+    rows, kv_heads, group, _ = queries.shape
+    queries, query_scales = (x.swapaxes(0, 1).reshape(kv_heads, 1, rows * group, -1) for x in (queries, query_scales))
+    (keys, values), (key_scales, value_scales) = codes.astype(np.float64), scales[:, :, :, None]
+    visible = np.arange(keys.shape[1] * SEGMENT).reshape(-1, 1, SEGMENT) <= positions.repeat(group)[:, None]
+
+    scores = (queries.astype(np.float64) @ keys.swapaxes(-1, -2)).astype(f32) * key_scales * query_scales
+    scores = np.where(visible, scores, f32(-np.inf))
+    top = np.maximum(np.ceil(scores.max(axis=-1, keepdims=True)), f32(numerics.NO_SCORE))
+    weights = exp2(scores - top)
+    one = f32(2**numerics.TERM_BITS)
+    weight = rounded(weights * one).sum(axis=-1, keepdims=True, dtype=np.int32).astype(f32) * (f32(1) / one)
+    shares, unit = quantize(np.where(visible, weights * value_scales, f32(0)), numerics.WIDE)
+    segments = Partial(top, weight, (shares.astype(np.float64) @ values).astype(f32) * unit)
+
+    whole = _fold(_fold(segments, SPAN), -(-keys.shape[1] // SPAN))
+    return np.asarray((whole.value / whole.weight + f32(0)).reshape(kv_heads, rows, group, -1).swapaxes(0, 1))
+
+
+def _fold(parts: Partial, run: int) -> Partial:
+    """Merge each `run` neighbours along axis 1, from left to right."""
+    total = Partial(*(field[:, ::run].copy() for field in parts))
+    for index in range(1, min(run, parts.top.shape[1])):
+        right = Partial(*(field[:, index::run] for field in parts))
+        left = Partial(*(field[:, : right.top.shape[1]] for field in total))
+        top = np.maximum(left.top, right.top)
+        a, b = (two_to(np.maximum(side.top - top, f32(-127)).astype(np.int32)) for side in (left, right))
+        left.top[...] = top
+        left.weight[...] = left.weight * a + right.weight * b
+        left.value[...] = left.value * a + right.value * b
+    return total

@@ -1,0 +1,137 @@
+"""The numpy decoder of every weight type: planes to integer codes and f32 scales."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.formats.codebooks import IQ4_LEVELS, codebook
+from strata.formats.planes import Planes, read_planes
+from strata.formats.schemes import SCHEMES, WIDE, Scheme
+from strata.formats.types import StoredTensor
+
+Array = NDArray[Any]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Groups:
+    """Decoded rows, groups outermost: weight = (code * scale + offset_step * offset_scale) * unit.
+
+    codes          [groups, rows, 32]  int8, or int16 where the steps of the halves are multiplied in
+    scales         [groups, rows]      f32; None for wide rows, whose codes are int16 [rows, inputs]
+    offset_steps   [groups, rows, 2]   int8, one for each half; None where `offset_scales` has them multiplied in
+    offset_scales  [groups, rows]      f32; None for a type without offsets
+    units          [rows]              f32 powers of two
+    """
+
+    codes: Array
+    units: Floats
+    scales: Floats | None = None
+    offset_steps: NDArray[np.int8] | None = None
+    offset_scales: Floats | None = None
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self.codes, self.units, self.scales, self.offset_steps, self.offset_scales)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+
+def decode(matrix: StoredTensor) -> Groups:
+    """Decode a [rows, inputs] matrix."""
+    planes, scheme = read_planes(matrix), SCHEMES[matrix.type]
+    units = np.ldexp(np.float32(1), planes.exponents)
+    words = [plane.T for plane in planes.words]
+    if scheme is WIDE:
+        high, low = (_join(planes.words[half : half + 8]).astype(np.int16) for half in (0, 8))
+        return Groups((high * 256 + low).reshape(len(units), -1), units)
+
+    groups = len(words[0])
+    small = [plane.T.repeat(groups // plane.shape[1], axis=0) for plane in planes.bytes]
+    scales = [(plane.T.astype(np.float32) / units).repeat(groups // plane.shape[1], axis=0) for plane in planes.scales]
+    scale, offset_scale = scales[0] * np.float32(scheme.factor), scales[1] if scheme.offset_reach else None
+    codes = _looked_up(scheme, planes, words, small) if scheme.signs else _sliced(scheme, words)
+    if not scheme.steps:
+        return Groups(codes, units, scale, None, offset_scale)
+
+    steps, offset_steps = _steps(scheme, words, small)
+    if scheme.halves:
+        codes = (codes.reshape(*steps.shape, -1) * steps[..., None].astype(np.int16)).reshape(codes.shape)
+        return Groups(codes, units, scale, offset_steps, offset_scale)
+    return Groups(codes, units, scale * steps, None, None if offset_scale is None else offset_scale * offset_steps)
+
+
+def dequantize(matrix: StoredTensor) -> Floats:
+    """f32 [rows, inputs]: the weights as the engine sees them."""
+    groups = decode(matrix)
+    values = groups.codes.astype(np.float32)
+    if groups.scales is not None:
+        values *= groups.scales[..., None]
+        if groups.offset_scales is not None:
+            steps = np.float32(1) if groups.offset_steps is None else groups.offset_steps.repeat(numerics.GROUP // 2, -1)
+            values += steps * groups.offset_scales[..., None]
+        values = values.transpose(1, 0, 2).reshape(matrix.shape)
+    return np.asarray(values[:, : matrix.shape[1]] * groups.units[:, None], np.float32)
+
+
+def _join(quads: list[Array]) -> NDArray[np.int8]:
+    """Words of four signed bytes, as bytes along a new last axis."""
+    out = np.empty((*quads[0].shape, len(quads)), np.uint32)
+    return np.stack(quads, axis=-1, out=out).view(np.int8)
+
+
+def _sliced(scheme: Scheme, words: list[Array]) -> NDArray[np.int8]:
+    def field(first: int, bits: int) -> NDArray[np.int8]:
+        mask = ((1 << bits) - 1) * 0x01010101
+        return _join([words[first + quad % bits] >> bits * (quad // bits) & mask for quad in range(8)])
+
+    codes = field(0, scheme.low)
+    if scheme.codes == "levels":
+        return np.array(IQ4_LEVELS, np.int8).take(codes)
+    if scheme.high:
+        codes |= field(scheme.low, scheme.high) << scheme.low
+    return codes - np.int8(scheme.zero)
+
+
+def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[Array]) -> NDArray[np.int8]:
+    book = codebook(planes.type)
+    runs = numerics.GROUP // book.shape[1]
+    indices = _join(words[: runs // 4]).view(np.uint8).astype(np.uint16)
+    order = np.arange(runs, dtype=np.uint8)
+    if scheme.signs == "shift":
+        tops = np.stack(small[:2], axis=-1).repeat(2, axis=-1) >> order % 2 * 4
+        codes = book.take(indices | (tops & 7).astype(np.uint16) << 8, axis=0) - (tops >> 2 & 2).view(np.int8)[..., None]
+        return np.asarray(codes, np.int8).reshape(*indices.shape[:2], -1)
+
+    signs = words[-1]
+    if scheme.index:
+        tops, bits = (small[0], 8 // runs) if scheme.index == "bytes" else ((signs >> 28).astype(np.uint8), 1)
+        indices |= (tops[..., None] >> order * bits & (1 << bits) - 1).astype(np.uint16) << 8
+    if scheme.signs == "parity":
+        signs = signs & 0x0FFFFFFF
+        signs |= np.bitwise_xor.reduce([signs >> shift for shift in range(0, 28, 4)]) << 28
+    flips = np.unpackbits(_join([signs]).view(np.uint8), axis=-1, bitorder="little").view(np.int8)
+    flips = flips.reshape(*signs.shape, 8, 4).swapaxes(-1, -2)
+    return np.asarray(book.take(indices, axis=0).reshape(flips.shape) * (1 - 2 * flips), np.int8).reshape(*signs.shape, -1)
+
+
+def _steps(scheme: Scheme, words: list[Array], small: list[Array]) -> tuple[Array, Array | None]:
+    """int8 steps and offset steps: [groups, rows, 2] for a type with halves, else [groups, rows]."""
+    if scheme.steps == "bytes":
+        signed = [plane.view(np.int8) for plane in small]
+        return (np.stack(signed, axis=-1), None) if scheme.halves else (signed[0], signed[-1])
+
+    def nibbles(plane: Array) -> Array:
+        return np.stack([plane & 15, plane >> 4], axis=-1).view(np.int8)
+
+    if scheme.offset_reach:
+        return nibbles(small[0]), nibbles(small[1])
+    if scheme.steps == "signs":
+        steps = (words[-1] >> 28).astype(np.int8)
+    elif scheme.halves:
+        steps = nibbles(small[-1])
+    else:  # two groups share a byte
+        steps = nibbles(small[-1][::2]).transpose(0, 2, 1).reshape(small[-1].shape)
+    return 2 * steps + 1, None

@@ -1,0 +1,68 @@
+"""The operations of strata.ops on numpy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strata.cpu import operands
+from strata.cpu.arithmetic import Array, f32, normalize
+from strata.cpu.attention import KvPages, attend
+from strata.cpu.decode import dequantize
+from strata.cpu.experts import ExpertRunner, combine, route
+from strata.cpu.matmul import product
+from strata.cpu.weights import DecodedSlabs, Slab, slabs
+from strata.cpu.workers import Workers
+from strata.formats.progress import Progress, tally
+from strata.ops import Attention, Capacity, Experts, Inventory, Matrix, Operand, Span, Vector
+
+
+class CpuOps:
+    """A batch is the step's spans."""
+
+    def __init__(self, inventory: Inventory, capacity: Capacity, workers: Workers, progress: Progress) -> None:
+        self._workers = workers
+        self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
+        self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
+        cached = DecodedSlabs(capacity.expert_bytes, evict=True)
+        self.experts = ExpertRunner(workers, cached)
+
+        dense = [slab for matrix in inventory.matrices for slab in slabs(matrix)]
+        routed = [
+            slab
+            for layer in inventory.experts
+            for expert in range(layer.count)
+            for slab in slabs(layer.gate_up, expert) + slabs(layer.down, expert)
+        ]
+        jobs = [(kept, slab) for kept, wanted in ((self._dense, dense), (cached, routed)) for slab in kept.fitting(wanted)]
+        advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
+        workers.each(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
+
+    def embed(self, table: Matrix, batch: Sequence[Span]) -> Array:
+        return dequantize(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
+
+    def add_norm(self, x: Array | None, y: Array, scale: float, gains: Vector, epsilon: float) -> tuple[Array, Operand[Array]]:
+        total = y * f32(scale) if x is None else x + y * f32(scale)
+        return total, operands.make_operand(normalize(total, gains.values, epsilon))
+
+    def operand(self, x: Array) -> Operand[Array]:
+        return operands.make_operand(x)
+
+    def swiglu(self, gate_up: Array) -> Operand[Array]:
+        return operands.swiglu(gate_up)
+
+    def matmul(self, x: Operand[Array], matrix: Matrix) -> Array:
+        out = np.empty((len(x.codes), matrix.outputs), f32)
+
+        def work(slab: Slab) -> None:
+            out[:, slab.column : slab.column + slab.rows] = product(x, self._dense.get(slab))
+
+        self._workers.each(work, slabs(matrix))
+        return out
+
+    def attend(self, qkv: Array, attention: Attention, batch: Sequence[Span]) -> Array:
+        return attend(qkv, attention, self._kv[attention], batch, self._workers)
+
+    def mix(self, x: Operand[Array], scores: Array, experts: Experts) -> Array:
+        choices, gates = route(scores, experts.top_k)
+        routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
+        return combine(routed.reshape(*choices.shape, -1), gates)

@@ -1,0 +1,66 @@
+"""The sampler: bias, penalties, top-k, top-p, min-p, temperature, then Gumbel-max on Philox noise."""
+
+import numpy as np
+
+from strata import numerics
+from strata.cpu.arithmetic import Array, best, exp, f32, fixed, log, log_ratio, unfixed
+from strata.ops import Choice, Draw
+
+
+def philox(counter: tuple[Array | int, ...], seed: int) -> tuple[Array, ...]:
+    """Philox4x32-10: four random 32-bit words (in uint64) for a counter of four words and a 64-bit key."""
+    a, b, c, d = (word.astype(np.uint64) for word in np.broadcast_arrays(*counter))
+    low, high, mask = seed & 0xFFFFFFFF, seed >> 32, 0xFFFFFFFF
+    for _ in range(numerics.PHILOX_ROUNDS):
+        left, right = a * numerics.PHILOX_MULTIPLIERS[0], c * numerics.PHILOX_MULTIPLIERS[1]
+        a, b, c, d = right >> 32 ^ b ^ low, right & mask, left >> 32 ^ d ^ high, left & mask
+        low, high = low + numerics.PHILOX_KEY_STEPS[0] & mask, high + numerics.PHILOX_KEY_STEPS[1] & mask
+    return a, b, c, d
+
+
+def gumbel(seed: int, position: int, tokens: Array) -> Array:
+    """-log(-log(1 - v)) for uniform v. Small v, which make the tail, keep their precision down to 2**-62."""
+    high, low, _, _ = philox((position, tokens, numerics.PURPOSE_TARGET, 0), seed)
+    v = (high << 30 | low >> 2 | 1).astype(np.int64).astype(f32) * f32(2**-62)
+    wait = np.where(v < 0.25, log_ratio(v / (f32(2) - v)), -log(np.maximum(f32(1) - v, f32(2**-25))))
+    return -log(wait)
+
+
+def log_softmax(logits: Array) -> Array:
+    """Along the last axis."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - log(unfixed(fixed(exp(shifted)).sum(axis=-1, keepdims=True))) + f32(0))
+
+
+def usable(logits: Array) -> bool:
+    return bool((np.abs(logits) <= numerics.LOGIT_LIMIT).all())
+
+
+def survivors(logits: Array, draw: Draw) -> tuple[Array, Array]:
+    """The tokens that the chain keeps, best first, and their log-weights after temperature."""
+    scores = logits.copy()
+    edited = scores[draw.edited] + draw.biases
+    damped = np.where(edited > 0, edited / f32(draw.repeat_penalty), edited * f32(draw.repeat_penalty))
+    penalty = draw.counts.astype(f32) * f32(draw.frequency_penalty) + f32(draw.presence_penalty)
+    scores[draw.edited] = np.where(draw.counts > 0, damped - penalty, edited)
+
+    tokens = best(scores, draw.top_k)
+    shifted = scores[tokens] - scores[tokens[0]]
+    weights = fixed(exp(shifted))
+    kept = weights >= fixed(np.array(draw.min_p, f32))
+    if draw.share < 1 << numerics.SHARE_BITS:
+        running = np.cumsum(weights)
+        kept[np.searchsorted(running, int(running[-1]) * draw.share >> numerics.SHARE_BITS) + 1 :] = False
+    return tokens[kept], shifted[kept] * f32(draw.sharpness)
+
+
+def sample(logits: Array, draw: Draw, position: int) -> Choice | None:
+    """Choose the token at `position` from one row of logits."""
+    if not usable(logits):
+        return None
+    tokens, scores = survivors(logits, draw)
+    noisy = scores + gumbel(draw.seed, position, tokens)
+    token = int(tokens[noisy == noisy.max()].min())
+    logprobs = log_softmax(logits)
+    alternatives = tuple((int(other), float(logprobs[other])) for other in best(logits, draw.alternatives))
+    return Choice(token, float(logprobs[token]), alternatives)

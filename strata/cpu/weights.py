@@ -1,0 +1,90 @@
+"""Weights for numpy: slabs of rows, decoded from the mapped file and kept while a budget lasts."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from strata import numerics
+from strata.cpu.decode import Groups, decode
+from strata.formats.gguf import release
+from strata.formats.types import StoredTensor, WeightType
+from strata.ops import Matrix
+
+_SLAB_WEIGHTS = 1 << 19
+
+
+@dataclass(frozen=True, slots=True)
+class Slab:
+    """Some rows of a matrix, or of one expert's: a thread's task, and what is decoded and kept as one."""
+
+    tensor: StoredTensor
+    expert: int | None
+    first: int
+    rows: int
+    column: int  # of the product, where its outputs start
+
+    def stored(self) -> StoredTensor:
+        whole = self.tensor if self.expert is None else self.tensor[self.expert]
+        return whole.rows(slice(self.first, self.first + self.rows))
+
+    @property
+    def decoded_bytes(self) -> int:
+        return self.rows * _decoded_row_bytes(self.tensor.type, self.tensor.shape[-1])
+
+
+def slabs(matrix: Matrix, expert: int | None = None) -> list[Slab]:
+    height = numerics.power_of_two(_SLAB_WEIGHTS // matrix.inputs)
+    found, column = [], 0
+    for part in matrix.parts:
+        rows = part.shape[-2]
+        found += [Slab(part, expert, first, min(height, rows - first), column + first) for first in range(0, rows, height)]
+        column += rows
+    return found
+
+
+def decoded_bytes(parts: Iterable[StoredTensor]) -> int:
+    """The size of some matrices, or of one expert's slice of each, once decoded."""
+    return sum(part.shape[-2] * _decoded_row_bytes(part.type, part.shape[-1]) for part in parts)
+
+
+@cache
+def _decoded_row_bytes(kind: WeightType, inputs: int) -> int:
+    return decode(StoredTensor.blank(kind, inputs)).nbytes
+
+
+class DecodedSlabs:
+    """Decoded slabs within a budget of bytes. With `evict`, the least recently used make room for new ones."""
+
+    def __init__(self, budget: int, *, evict: bool) -> None:
+        self._free = self._budget = budget
+        self._evict = evict
+        self._kept: OrderedDict[Slab, Groups] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def fitting(self, wanted: list[Slab]) -> list[Slab]:
+        """As many of the first slabs as the budget holds."""
+        ends = np.cumsum([slab.decoded_bytes for slab in wanted])
+        return wanted[: np.searchsorted(ends, self._budget, side="right")]
+
+    def __contains__(self, slab: Slab) -> bool:
+        return slab in self._kept
+
+    def get(self, slab: Slab) -> Groups:
+        with self._lock:
+            if (groups := self._kept.get(slab)) is not None:
+                self._kept.move_to_end(slab)
+                return groups
+        stored = slab.stored()
+        groups = decode(stored)
+        release(stored.data)
+        with self._lock:
+            while self._evict and self._free < groups.nbytes <= self._budget:
+                self._free += self._kept.popitem(last=False)[1].nbytes
+            if groups.nbytes <= self._free and slab not in self._kept:
+                self._kept[slab] = groups
+                self._free -= groups.nbytes
+        return groups

@@ -1,0 +1,228 @@
+"""The contract between models and back ends: what a model is made of, what a step asks for, and the operations.
+
+A model describes its parts and chains operations. A back end loads the parts and does all the arithmetic.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.formats.types import StoredTensor
+
+FEW_ROWS = 16  # up to here a step is bound by latency, and a GPU replays it as a graph
+
+T = TypeVar("T")
+Batch = TypeVar("Batch")
+Batch_contra = TypeVar("Batch_contra", contravariant=True)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Vector:
+    """The gains of a norm."""
+
+    values: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matrix:
+    """Matrices [outputs, inputs] that read the same input, with their outputs side by side."""
+
+    parts: tuple[StoredTensor, ...]
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].shape[-1]
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[-2] for part in self.parts)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Experts:
+    """A layer's experts, each down(silu(gate x) * up x). Every tensor has the experts on its first axis."""
+
+    gate_up: Matrix
+    down: Matrix
+    top_k: int
+
+    @property
+    def count(self) -> int:
+        return self.down.parts[0].shape[0]
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Attention:
+    """A layer of causal attention, which owns its share of every page of the KV cache.
+
+    rates        int64 [rotated values / 2]: each pair's rotation for one position, in 2**-64 turns
+    interleaved  pair i is values 2i and 2i + 1, rather than i and i + len(rates)
+    gains        f32 [2, width]: per-head RMS norms of queries and keys, before the rotation
+    """
+
+    heads: int
+    kv_heads: int
+    width: int
+    scale: float
+    rates: NDArray[np.int64]
+    interleaved: bool
+    gains: NDArray[np.float32] | None
+    epsilon: float
+
+    @property
+    def padded_width(self) -> int:
+        return max(numerics.power_of_two(self.width), numerics.GROUP)
+
+    @property
+    def score_scale(self) -> float:
+        """Takes a product of two Hadamard-rotated vectors to a score in base 2."""
+        return float(np.float32(self.scale * numerics.LOG2_E / self.padded_width))
+
+
+@dataclass(slots=True)
+class Inventory:
+    """Everything that a back end must hold to run a model."""
+
+    vectors: list[Vector] = field(default_factory=list)
+    tables: list[Matrix] = field(default_factory=list)  # read by row; one that is also multiplied is in both lists
+    matrices: list[Matrix] = field(default_factory=list)
+    experts: list[Experts] = field(default_factory=list)
+    attention: list[Attention] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """What a back end may hold and use. Only `kv_bytes` reaches the logits."""
+
+    kv_bytes: int  # of one cached value: 1 or 2
+    pages: int
+    sequences: int
+    step_rows: int
+    matrix_bytes: int  # for dense weights, in the back end's own form
+    expert_bytes: int  # for the expert cache
+    pcie_frac: float
+    threads: int
+
+
+class Operand(NamedTuple, Generic[T]):
+    """Activations as matrix products read them, padded with zeros to whole groups.
+
+    codes   int8  [rows, inputs]      for quantized weights: value = code * its group's scale * units[:, 0]
+    scales  f32   [rows, groups]
+    sums    int16 [rows, groups, 2]   of the codes in each half of a group
+    wide    int8  [rows, 2, inputs]   for float weights: value = (256 * wide[:, 0] + wide[:, 1]) * units[:, 1]
+    units   f32   [rows, 2]           non-finite if any value of the row is
+    """
+
+    codes: T
+    scales: T
+    sums: T
+    wide: T
+    units: T
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Draw:
+    """How to choose the token that follows a span, in the form that the samplers read.
+
+    top_k   1 (greedy) to the size of the vocabulary (off)
+    share   top-p in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
+    edited  int32, distinct ids; `biases` (f32, -inf bans) and `counts` (int32, earlier uses) go with it
+    """
+
+    seed: int
+    top_k: int
+    share: int
+    min_p: float
+    sharpness: float  # 1 / temperature
+    repeat_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    alternatives: int
+    edited: NDArray[np.int32]
+    biases: NDArray[np.float32]
+    counts: NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A token with its log-probability, and the likeliest tokens with theirs, all before the sampler's chain."""
+
+    token: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: NDArray[np.int32]
+    draw: Draw | None = None
+    wants_logits: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a span asked for. A draw from logits that are not all within +-LOGIT_LIMIT yields no choice."""
+
+    choice: Choice | None
+    logits: NDArray[np.float32] | None  # [tokens, vocabulary]
+
+
+class Ops(Protocol[T, Batch_contra]):
+    """Operations on f32 [rows, width] arrays of type T. No row's result depends on another row or on their number."""
+
+    def embed(self, table: Matrix, batch: Batch_contra) -> T:
+        """The table's row for each token."""
+
+    def add_norm(self, x: T | None, y: T, scale: float, gains: Vector, epsilon: float) -> tuple[T, Operand[T]]:
+        """x + scale * y, and its RMS norm."""
+
+    def operand(self, x: T) -> Operand[T]:
+        """x, ready to be multiplied."""
+
+    def swiglu(self, gate_up: T) -> Operand[T]:
+        """silu(first half) * second half."""
+
+    def matmul(self, x: Operand[T], matrix: Matrix) -> T:
+        """x times the matrix's transpose."""
+
+    def attend(self, qkv: T, attention: Attention, batch: Batch_contra) -> T:
+        """Store each row's key and value, then attend over its sequence up to itself."""
+
+    def mix(self, x: Operand[T], scores: T, experts: Experts) -> T:
+        """The top_k experts by score, weighted by the softmax of their scores."""
+
+
+class Network(Protocol):
+    """A model, as a back end drives it."""
+
+    inventory: Inventory
+    head: Matrix
+    trained_context: int
+
+    def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
+        """For each token of the batch, the row that `head` turns into logits."""
+
+
+class Backend(Protocol):
+    """A loaded model, as the engine drives it."""
+
+    def run(self, spans: Sequence[Span]) -> list[Outcome]:
+        """One step: writes the spans' KV entries and answers each span."""
+
+    def expert_uses(self) -> tuple[int, int]:
+        """How often an expert was found in the cache so far, and how often not."""
+
+    def close(self) -> None: ...
