@@ -1,0 +1,160 @@
+"""The engine: submit, cancel and step, and the blocking calls built on them."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from strata import numerics
+from strata.cpu.backend import CpuBackend
+from strata.engine.config import Config
+from strata.engine.job import Job
+from strata.engine.machine import find_card, free_ram
+from strata.engine.plan import make_plan
+from strata.engine.requests import Completion, Request, Update
+from strata.engine.sampling import Sampling
+from strata.engine.scheduler import Scheduler
+from strata.errors import StrataError
+from strata.formats.gguf import ModelFile
+from strata.formats.locate import DEFAULT_MODEL, locate
+from strata.formats.progress import Progress, silent
+from strata.models import read_network
+from strata.ops import Backend
+from strata.text.template import ChatTemplate
+from strata.text.tokenizer import Tokenizer
+
+
+class Engine:
+    """A loaded model that serves many requests at once. Call it from one thread at a time.
+
+    Making one opens and checks the model and plans its memory. The weights are loaded by `load`, or by the first
+    step, so a bad request is refused without that wait.
+    """
+
+    def __init__(
+        self, model: str | Path = DEFAULT_MODEL, config: Config | None = None, *, progress: Progress = silent
+    ) -> None:
+        self.config = config or Config()
+        self.file = ModelFile.open(locate(model, progress))
+        self._network = read_network(self.file)
+        self.vocabulary = self._network.head.outputs
+        self.tokenizer = Tokenizer(self.file.metadata)
+        self.template = ChatTemplate(self.file.metadata, self.tokenizer)
+        self.sampling = Sampling.recommended(self.file.metadata)
+        self._card = find_card(self.config.device)
+        self.device = self._card.name if self._card else "cpu"
+        self.plan = make_plan(self._network, self.config, free_ram(), self._card and self._card.free_bytes())
+        self._progress = progress
+        self._backend: Backend | None = None
+        self._scheduler = Scheduler(self.plan.capacity)
+        self._jobs: dict[int, Job] = {}
+        self._undelivered: list[Update] = []
+        self._ids = itertools.count()
+
+    @property
+    def fingerprint(self) -> str:
+        """With the weights and the token ids, all that the logits depend on."""
+        return f"strata-n{numerics.VERSION}-kv-{self.config.kv}"
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has more to return."""
+        return bool(self._jobs or self._undelivered)
+
+    def expert_uses(self) -> tuple[int, int]:
+        """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
+        return self._backend.expert_uses() if self._backend else (0, 0)
+
+    def load(self) -> None:
+        """Load the weights now."""
+        self._loaded()
+
+    def submit(self, request: Request) -> int:
+        """Queue a request and return its id, or raise RequestError."""
+        sampling = request.sampling or self.sampling
+        job = Job(next(self._ids), request, sampling, self.tokenizer, self.vocabulary, self.plan.max_context)
+        self._jobs[job.id] = job
+        self._scheduler.add(job)
+        return job.id
+
+    def cancel(self, request_id: int) -> None:
+        """End a request now; the next step returns its last update. Does nothing if it has ended."""
+        if job := self._jobs.get(request_id):
+            self._post(job, job.end("cancelled"))
+
+    def step(self) -> list[Update]:
+        """Run one batch of prompt chunks and answer tokens, and return what is new."""
+        self._advance()
+        updates, self._undelivered = self._undelivered, []
+        return updates
+
+    def stream(self, request: Request) -> Iterator[Update]:
+        """Yield one request's updates, and raise its error if it fails. Closing the iterator cancels it.
+
+        Submitted requests advance too, and their updates wait for `step`.
+        """
+        request_id = self.submit(request)
+        try:
+            while (updates := self._take(request_id)) or request_id in self._jobs:
+                if not updates:
+                    self._advance()
+                for update in updates:
+                    if update.finish and update.finish.error:
+                        raise update.finish.error
+                    yield update
+        finally:
+            self.cancel(request_id)
+            self._take(request_id)
+
+    def generate(self, request: Request) -> Completion:
+        """One request's whole answer."""
+        return Completion.gather(self.stream(request))
+
+    def close(self) -> None:
+        """Cancel every request and free the weights. A later step would load them again."""
+        for request_id in list(self._jobs):
+            self.cancel(request_id)
+        if self._backend:
+            self._backend.close()
+            self._backend = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _loaded(self) -> Backend:
+        if self._backend is None:
+            if self._card:
+                from strata.gpu.backend import GpuBackend
+
+                self._backend = GpuBackend(self._network, self.plan.capacity, self._card, self._progress)
+            else:
+                self._backend = CpuBackend(self._network, self.plan.capacity, self._progress)
+        return self._backend
+
+    def _advance(self) -> None:
+        if not (step := self._scheduler.next_step()):
+            return
+        try:
+            backend = self._loaded()
+            spans = [job.span(count) for job, count in step]
+            outcomes = backend.run(spans)
+        except StrataError as error:
+            for job, _ in step:
+                self._post(job, job.end("error", error))
+            return
+        for (job, _), span, outcome in zip(step, spans, outcomes, strict=True):
+            if update := job.advance(span, outcome):
+                self._post(job, update)
+
+    def _post(self, job: Job, update: Update) -> None:
+        self._undelivered.append(update)
+        if update.finish:
+            self._scheduler.remove(self._jobs.pop(job.id))
+
+    def _take(self, request_id: int) -> list[Update]:
+        taken = [update for update in self._undelivered if update.request_id == request_id]
+        self._undelivered = [update for update in self._undelivered if update.request_id != request_id]
+        return taken

@@ -1,0 +1,109 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.engine.sampling import Sampling, require_range
+from strata.errors import RequestError, StrataError
+from strata.ops import Choice
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """A prompt and how to answer it.
+
+    prompt      token ids, or text to encode as it stands: no template, and control tokens' text is control tokens
+    max_new     None, or more than fits, means until the context is full; 0 only reads the prompt
+    sampling    None takes the model's recommendation
+    stop        strings that end the answer and are left out of it
+    ignore_eos  go on past the tokens that end a turn
+    logprobs    how many of the likeliest tokens to report beside each chosen one
+    logits      report the logits after every token that is read, prompt and answer alike
+    """
+
+    prompt: str | Sequence[int]
+    max_new: int | None = None
+    sampling: Sampling | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int = 0
+    logits: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_new is not None:
+            require_range("max_new", self.max_new, 0, 2**63 - 1)
+        require_range("logprobs", self.logprobs, 0, numerics.MAX_ALTERNATIVES)
+        if isinstance(self.stop, str) or not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise RequestError(f"stop is {self.stop!r}; give a list of strings, none of them empty.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timings:
+    """The prompt's time runs from its first step to the first chosen token, and the answer's from there on."""
+
+    prompt_n: int
+    prompt_ms: float
+    predicted_n: int
+    predicted_ms: float
+
+    @property
+    def prompt_per_second(self) -> float | None:
+        return 1000 * self.prompt_n / self.prompt_ms if self.prompt_ms else None
+
+    @property
+    def predicted_per_second(self) -> float | None:
+        """Leaves out the first token, which reading the prompt yields."""
+        return 1000 * (self.predicted_n - 1) / self.predicted_ms if self.predicted_n > 1 and self.predicted_ms else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finish:
+    reason: FinishReason
+    seed: int
+    timings: Timings
+    error: StrataError | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Update:
+    """One step's news of one request. Every request has exactly one update with a `finish`, its last."""
+
+    request_id: int
+    choice: Choice | None = None
+    text: str = ""
+    logits: NDArray[np.float32] | None = None  # the next rows of [tokens, vocabulary]
+    finish: Finish | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """A whole answer. A token that ends the turn is the last of `choices`, and is not in `text`."""
+
+    text: str
+    choices: tuple[Choice, ...]
+    logits: NDArray[np.float32] | None
+    finish: Finish
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [choice.token for choice in self.choices]
+
+    @classmethod
+    def gather(cls, updates: Iterable[Update]) -> "Completion":
+        """Join all of one request's updates."""
+        seen = list(updates)
+        logits = [update.logits for update in seen if update.logits is not None]
+        assert seen[-1].finish is not None
+        return cls(
+            text="".join(update.text for update in seen),
+            choices=tuple(update.choice for update in seen if update.choice is not None),
+            logits=np.concatenate(logits) if logits else None,
+            finish=seen[-1].finish,
+        )

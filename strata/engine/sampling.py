@@ -1,0 +1,96 @@
+"""A request's sampling settings, and their translation for the samplers."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+
+import numpy as np
+
+from strata import numerics
+from strata.errors import ModelError, RequestError
+from strata.formats.metadata import Metadata
+from strata.ops import Draw
+
+BAN = -100.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """The chain, in its order. The defaults draw from the model's own distribution.
+
+    logit_bias      by token id, from -100 to 100; -100 bans the token
+    penalty_last_n  how many of the answer's last tokens the three penalties count; -1 is all of them
+    top_k           0 is off
+    top_p           keeps the shortest run of the likeliest tokens that reaches this share of the top_k
+    min_p           keeps tokens at least this likely relative to the likeliest
+    temperature     0 is greedy
+    seed            None draws one, which the result reports
+    """
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    penalty_last_n: int = 64
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    temperature: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_range("repeat_penalty", self.repeat_penalty, 0.01, 100.0)
+        require_range("frequency_penalty", self.frequency_penalty, -100.0, 100.0)
+        require_range("presence_penalty", self.presence_penalty, -100.0, 100.0)
+        require_range("penalty_last_n", self.penalty_last_n, -1, 2**31 - 1)
+        require_range("top_k", self.top_k, 0, 2**31 - 1)
+        require_range("top_p", self.top_p, 0.0, 1.0)
+        require_range("min_p", self.min_p, 0.0, 1.0)
+        require_range("temperature", self.temperature, 0.0, 1e6)
+        if self.seed is not None:
+            require_range("seed", self.seed, 0, 2**64 - 1)
+        for token, bias in self.logit_bias.items():
+            require_range(f"The logit bias of token {token}", bias, BAN, 100.0)
+
+    @classmethod
+    def recommended(cls, metadata: Metadata) -> "Sampling":
+        """What a model's file asks for, and llama.cpp's defaults where it is silent."""
+        try:
+            return cls(
+                top_k=max(metadata.integer("general.sampling.top_k", 40), 0),
+                top_p=metadata.number("general.sampling.top_p", 0.95),
+                min_p=metadata.number("general.sampling.min_p", 0.0 if "general.sampling.top_p" in metadata else 0.05),
+                temperature=metadata.number("general.sampling.temp", 0.8),
+            )
+        except RequestError as error:
+            raise ModelError(f"{metadata.source} has a bad general.sampling key: {error}") from None
+
+    def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> Draw:
+        """How to choose the token after `answer`."""
+        penalised = self.penalty_last_n and (self.repeat_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+        counts = Counter(answer if self.penalty_last_n < 0 else answer[-self.penalty_last_n :]) if penalised else {}
+        edited = [*{**self.logit_bias, **counts}]
+        biases = (self.logit_bias.get(token, 0.0) for token in edited)
+        return Draw(
+            seed=seed,
+            top_k=min(self.top_k or vocabulary, vocabulary) if self.temperature else 1,
+            share=math.floor(self.top_p * 2**numerics.SHARE_BITS),
+            min_p=self.min_p,
+            sharpness=1 / max(self.temperature, 1e-12),
+            repeat_penalty=self.repeat_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            alternatives=min(alternatives, vocabulary),
+            edited=np.array(edited, np.int32),
+            biases=np.array([-math.inf if bias == BAN else bias for bias in biases], np.float32),
+            counts=np.array([counts.get(token, 0) for token in edited], np.int32),
+        )
+
+
+def require_range(name: str, value: float, least: float, most: float) -> None:
+    """Whole bounds ask for a whole number."""
+    kind, noun = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+        raise RequestError(f"{name} is {value!r}; choose {noun} from {least} to {most}.")

@@ -1,0 +1,33 @@
+"""Model families, each written once against strata.ops and with no arithmetic of its own."""
+
+from functools import partial
+from types import MappingProxyType
+
+from strata.errors import ModelError
+from strata.formats.gguf import ModelFile
+from strata.models.reader import Reader
+from strata.models.transformer import Transformer
+from strata.ops import Network
+
+FAMILIES = MappingProxyType(
+    {
+        "granitemoe": partial(Transformer, interleaved=True, head_norms=False),
+        "llama": partial(Transformer, interleaved=True, head_norms=False),
+        "qwen3": partial(Transformer, interleaved=False, head_norms=True),
+        "qwen3moe": partial(Transformer, interleaved=False, head_norms=True),
+    }
+)
+
+
+def read_network(file: ModelFile) -> Network:
+    """Check a file against its family and describe its parts. No matrix is read."""
+    architecture = file.metadata.string("general.architecture")
+    if architecture not in FAMILIES:
+        raise ModelError(
+            f"{file.paths[0]} has the architecture {architecture[:40]!r}, which Strata does not run. "
+            f"Choose a model of one of these: {', '.join(FAMILIES)}."
+        )
+    reader = Reader(file, architecture)
+    network = FAMILIES[architecture](reader)
+    reader.require_all_read()
+    return network

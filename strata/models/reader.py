@@ -1,0 +1,86 @@
+"""Reading a family's settings and tensors from a file, with checks, into an inventory."""
+
+from typing import NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.errors import ModelError
+from strata.formats.gguf import ModelFile
+from strata.formats.metadata import REQUIRED, Required
+from strata.formats.planes import read_floats
+from strata.formats.types import StoredTensor
+from strata.ops import Experts, Inventory, Matrix, Vector
+
+
+class Reader:
+    """Keys are given without the architecture's prefix, and tensors without ".weight"."""
+
+    def __init__(self, file: ModelFile, architecture: str) -> None:
+        self.inventory = Inventory()
+        self._file = file
+        self._prefix = f"{architecture}."
+        self._unread = set(file.tensors)
+
+    def count(self, key: str, default: int | Required = REQUIRED, *, least: int = 1, most: int = numerics.MAX_INPUTS) -> int:
+        value = self._file.metadata.integer(self._prefix + key, default)
+        if not least <= value <= most:
+            self.refuse(f"sets {self._prefix}{key} to {value}, where {least} to {most} is supported")
+        return value
+
+    def positive(self, key: str, default: float | Required = REQUIRED) -> float:
+        """A number as f32. Writers use 0 for "not set", so 0 means the default where there is one."""
+        value = self._file.metadata.number(self._prefix + key, default)
+        if value == 0 and not isinstance(default, Required):
+            value = default
+        if not 1e-30 < value < 1e30:
+            self.refuse(f"sets {self._prefix}{key} to {value}, where a positive number is needed")
+        return float(np.float32(value))
+
+    def word(self, key: str, default: str) -> str:
+        return self._file.metadata.string(self._prefix + key, default)
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self._file.tensors
+
+    def floats(self, name: str, length: int) -> NDArray[np.float32]:
+        return read_floats(self._tensor(name, (length,)))
+
+    def vector(self, name: str, length: int, divisor: float = 1.0) -> Vector:
+        self.inventory.vectors.append(vector := Vector(self.floats(name, length) / np.float32(divisor)))
+        return vector
+
+    def table(self, name: str, inputs: int) -> Matrix:
+        """A matrix with as many rows as the file gives it."""
+        rows = self._file.tensor(f"{name}.weight").shape[0]
+        self.inventory.tables.append(table := Matrix((self._tensor(name, (rows, inputs)),)))
+        return table
+
+    def matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
+        """Tensors that read the same input, by name and number of outputs."""
+        self.inventory.matrices.append(matrix := self._stack((), inputs, outputs))
+        return matrix
+
+    def experts(self, prefix: str, count: int, top_k: int, width: int, hidden: int) -> Experts:
+        gate_up = self._stack((count,), width, {f"{prefix}ffn_gate_exps": hidden, f"{prefix}ffn_up_exps": hidden})
+        down = self._stack((count,), hidden, {f"{prefix}ffn_down_exps": width})
+        self.inventory.experts.append(experts := Experts(gate_up, down, top_k))
+        return experts
+
+    def require_all_read(self) -> None:
+        """A tensor that the family does not know would be left out of the sums in silence."""
+        if self._unread:
+            self.refuse(f"has the tensor {min(self._unread)!r}, which Strata's {self._prefix[:-1]} does not use")
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ModelError(f"{self._file.paths[0]} {problem}. Fetch the file again if it is damaged, or use another model.")
+
+    def _stack(self, outer: tuple[int, ...], inputs: int, outputs: dict[str, int]) -> Matrix:
+        if inputs > numerics.MAX_INPUTS:
+            self.refuse(f"has rows of {inputs} weights in {min(outputs)}, where at most {numerics.MAX_INPUTS} are supported")
+        return Matrix(tuple(self._tensor(name, (*outer, rows, inputs)) for name, rows in outputs.items()))
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        self._unread.discard(f"{name}.weight")
+        return self._file.tensor(f"{name}.weight", shape)
