@@ -1,11 +1,12 @@
 """The two kinds of vocabulary in GGUF files, as `tokenizers` pipelines for ordinary text."""
 
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import tokenizers
-from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from strata.errors import ModelError
 from strata.formats.metadata import Metadata
@@ -57,6 +58,7 @@ RECIPES: Mapping[str, Recipe] = {
 # Byte-level tokens spell each byte as a visible character: itself if it is one, else the next from U+0100 on.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _TO_LATIN1 = {0x100 + rank: byte for rank, byte in enumerate(_INVISIBLE)}
+_READABLE = re.compile(r"[\x21-\x7e\xa1-\xac\xae-\u0143]+|\s+")  # spelled so, or a run of blanks
 _SPACE = "\u2581"  # how SentencePiece spells a space
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
@@ -84,22 +86,31 @@ class ByteLevel:
                 "Use another model, or convert this one again if the file is old."
             )
         recipe = RECIPES[name]
+        # No merge leads to an entry stored as plain text, but `tokenizers` 1.x would prefer it to its byte-level twin.
+        vocabulary = {token: token_id for token, token_id in vocabulary.items() if _READABLE.fullmatch(token)}
         pairs = (merge.partition(" ") for merge in metadata.strings("tokenizer.ggml.merges"))
         merges = [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
         self.wants_bos = recipe.wants_bos
-        self._pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=recipe.whole_words))
-        self._pipeline.normalizer = normalizers.Sequence([normalizers.NFC()] if recipe.nfc else [])
-        self._pipeline.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *(pre_tokenizers.Split(Regex(split), "isolated") for split in recipe.splits),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        steps = [
+            *(
+                {"type": "Split", "pattern": {"Regex": split}, "behavior": "Isolated", "invert": False}
+                for split in recipe.splits
+            ),
+            {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+        ]
         # Some vocabularies add runs of blanks, spelled as they are, which are matched before anything is split.
-        self._pipeline.add_tokens([token for token in vocabulary if token.isspace()])
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        self._encode = _pipeline(
+            model={"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": recipe.whole_words},
+            normalizer={"type": "NFC"} if recipe.nfc else None,
+            pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+            added_tokens=[
+                {"id": vocabulary[token], "content": token, **flags} for token in vocabulary if token.isspace()
+            ],
+        )
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        return _run(self._pipeline, text)
+        return self._encode(text)
 
     def spelling(self, token: str) -> bytes:
         try:
@@ -118,14 +129,14 @@ class SentencePiece:
         if len(scores) <= max(vocabulary.values(), default=0):
             raise ModelError(f"{metadata.source} has more tokens than token scores. Download or convert it again.")
         merges = _implied_merges(vocabulary, scores)
-        self._pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+        self._encode = _pipeline(model={"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True})
         self._space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
         # After a marker, templates such as Mistral's write the leading space themselves.
         if self._space_prefix and (first or not text.startswith(" ")):
             text = " " + text
-        return _run(self._pipeline, text.replace(" ", _SPACE))
+        return self._encode(text.replace(" ", _SPACE))
 
     def spelling(self, token: str) -> bytes:
         return _BYTE_TOKENS.get(token) or token.replace(_SPACE, " ").encode()
@@ -155,6 +166,9 @@ def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> l
     ]
 
 
-def _run(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
-    ids: list[int] = pipeline.encode(text).ids
-    return ids
+def _pipeline(**parts: object) -> Callable[[str], list[int]]:
+    """An encoder from the parts of a tokenizer.json, the one interface that `tokenizers` 0.x and 1.x share."""
+    pipeline = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", **parts}))
+    if hasattr(pipeline, "compile"):  # 1.x
+        pipeline = pipeline.compile()
+    return lambda text: pipeline.encode(text).ids

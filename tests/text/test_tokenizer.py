@@ -1,3 +1,4 @@
+import json
 import random
 from pathlib import Path
 
@@ -26,18 +27,19 @@ def pieces(tokenizer, text, **options):
     return [tokenizer.decode([token_id]) for token_id in tokenizer.encode(text, **options)]
 
 
+@pytest.mark.parametrize("special", [True, False])
 @pytest.mark.parametrize("repo", [GRANITE, SMOLLM])
-def test_ids_equal_the_published_tokenizers(repo):
+def test_ids_equal_the_published_tokenizers(repo, special):
     ours = Tokenizer(published(repo))
-    theirs = tokenizers.Tokenizer.from_file(str(published_files(repo)[0]))
+    spec = json.loads(published_files(repo)[0].read_bytes())
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(spec if special else spec | {"added_tokens": []}))
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
     rng = random.Random(0)
     scraps = [sample[i : i + 3] for sample in SAMPLES for i in range(min(len(sample), 70))]
     for text in SAMPLES + ["".join(rng.choices(scraps, k=12)) for _ in range(300)]:
-        for special in (True, False):
-            theirs.encode_special_tokens = not special
-            ids = ours.encode(text, special=special)
-            assert ids == theirs.encode(text, add_special_tokens=False).ids
-            assert ours.decode(ids) == text
+        ids = ours.encode(text, special=special)
+        assert ids == theirs.encode(text, add_special_tokens=False).ids
+        assert ours.decode(ids) == text
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,13 @@ def test_added_blanks_are_ordinary_text():
     tokenizer = Tokenizer(metadata(model="gpt2", pre="olmo", tokens=["a", "  "], token_type=[1, 4], merges=[]))
     assert tokenizer.encode("a  a", special=False) == [0, 1, 0]
     assert tokenizer.decode([0, 1, 0]) == "a  a"
+
+
+def test_an_entry_stored_as_plain_text_is_shown_but_not_produced():
+    keys = {"tokens": ["™", "â", "Ħ", "¢", "âĦ", "âĦ¢"], "merges": ["â Ħ", "âĦ ¢"]}
+    tokenizer = Tokenizer(metadata(model="gpt2", pre="command-r", **keys))
+    assert tokenizer.encode("™") == [5]
+    assert tokenizer.decode([0, 5]) == "™™"
 
 
 def test_padding_is_never_read_or_shown():
