@@ -1,0 +1,115 @@
+"""Convert a safetensors checkpoint to a Q8_0 GGUF file. Equal checkpoints give equal bytes on every machine."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import ModelError
+from strata.formats.atomic import replacing
+from strata.formats.checkpoint import Checkpoint
+from strata.formats.families import Plan, Target, plan_conversion
+from strata.formats.progress import Progress, silent
+from strata.formats.types import WeightType
+from strata.formats.vocabulary import text_keys
+
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_Q8_0_BLOCK = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
+_UNDER_HALF = np.float32(0.5 - 2**-25)
+
+
+def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
+    """Write the checkpoint in the folder `checkpoint` to `out`, which is replaced whole or left as it was."""
+    source = Checkpoint(checkpoint)
+    plan = plan_conversion(source)
+    keys = {
+        "general.type": "model",
+        "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
+        **text_keys(source, plan.vocab_size),
+    }
+    try:
+        if out.exists() and (not out.is_file() or any(map(out.samefile, source.weight_files()))):
+            raise ModelError(f"{out} cannot be replaced by the converted model. Give the name of a new .gguf file.")
+        with replacing(out) as scratch:
+            _check_room(plan, scratch.parent)
+            _write_header(scratch, plan, keys)
+            _append_tensors(scratch, plan.targets, progress)
+    except OSError as error:
+        raise ModelError(
+            f"{out} cannot be written: {error.strerror}. Check the folder's permissions and free space."
+        ) from error
+
+
+def _weight_type(target: Target) -> WeightType:
+    """llama.cpp's choices: vectors and routers stay exact, and rows that do not fill whole blocks become F16."""
+    if len(target.shape) == 1 or target.name.endswith("ffn_gate_inp.weight"):
+        return WeightType.F32
+    return WeightType.F16 if target.shape[-1] % WeightType.Q8_0.block_values else WeightType.Q8_0
+
+
+def _size_bytes(target: Target) -> int:
+    return math.prod(target.shape[:-1]) * _weight_type(target).row_bytes(target.shape[-1])
+
+
+def _check_room(plan: Plan, folder: Path) -> None:
+    needed, free = sum(map(_size_bytes, plan.targets)), shutil.disk_usage(folder).free
+    if free < needed:
+        raise ModelError(
+            f"The converted model needs {needed / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. "
+            "Make room there, or use a folder on another disk."
+        )
+
+
+def _write_header(path: Path, plan: Plan, keys: Mapping[str, Any]) -> None:
+    with closing(gguf.GGUFWriter(path, plan.architecture)) as writer:
+        for key, value in keys.items():
+            # llama.cpp insists on widths: sizes and ids are unsigned, and top_k and lists of integers are signed.
+            unsigned = type(value) is int and key != "general.sampling.top_k"
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+            )
+        for target in plan.targets:
+            ggml_type = gguf.GGMLQuantizationType(_weight_type(target).ggml_id)
+            writer.add_tensor_info(target.name, target.shape, np.dtype(np.float32), _size_bytes(target), ggml_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+
+def _append_tensors(path: Path, targets: list[Target], progress: Progress) -> None:
+    """The gguf writer takes only whole tensors, and a layer's experts can fill gigabytes, so the data is streamed."""
+    done, total = 0, sum(map(_size_bytes, targets))
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        for target in targets:
+            for chunk in target.chunks:
+                done += file.write(_encode(chunk, _weight_type(target)))
+                progress("Converting", done, total)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+
+
+def _encode(values: NDArray[np.float32], weight_type: WeightType) -> bytes:
+    if weight_type is WeightType.Q8_0:
+        return _quantize(values.reshape(-1, weight_type.block_values)).tobytes()
+    return values.astype(f"<f{weight_type.block_bytes}").tobytes()
+
+
+def _quantize(blocks: NDArray[np.float32]) -> NDArray[np.void]:
+    """ggml's Q8_0 rounding, at twice the speed of the gguf package and with no step that depends on the processor."""
+    scales = np.abs(blocks.T, order="C").max(axis=0) / np.float32(127)  # numpy is slow along a short last axis
+    with np.errstate(divide="ignore", over="ignore"):
+        inverses = np.reciprocal(scales)
+    inverses[np.isinf(inverses)] = 0  # such a scale is zero in f16, and casting an infinity is undefined
+    levels = blocks * inverses[:, None]
+    levels += np.copysign(_UNDER_HALF, levels)  # so that truncation rounds halves away from zero
+    packed = np.empty(len(blocks), _Q8_0_BLOCK)
+    packed["scale"], packed["levels"] = scales, levels.astype(np.int8)
+    return packed

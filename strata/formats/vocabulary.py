@@ -1,0 +1,195 @@
+"""A checkpoint's tokenizer, chat templates and generation settings, as GGUF keys."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Tokenizer
+
+from strata.errors import ModelError
+from strata.formats.checkpoint import Checkpoint, section
+from strata.formats.metadata import Metadata
+
+Json = dict[str, Any]
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
+_SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = _CONTRACTIONS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES
+_QWEN2 = _CONTRACTIONS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES
+_QWEN35 = _CONTRACTIONS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES
+
+# GGUF stores only a name for what happens before the merges. Here each name is found from the steps themselves
+# (see `_describe`), so any vocabulary that is split in a known way converts.
+_PRE_TOKENIZERS = {
+    ("words and bytes",): "gpt-2",
+    ("digits", "words and bytes"): "smollm",
+    (_LLAMA3, "bytes", "whole words"): "llama-bpe",
+    (_LLAMA3, "bytes"): "dbrx",
+    ("NFC", _QWEN2, "bytes"): "qwen2",
+    ("NFC", _QWEN35, "bytes"): "qwen35",
+}
+# The same for SentencePiece-style BPE, where all that varies is whether the text gains a leading space.
+_SPACE_PREFIXES = {
+    ("leading space", "mark spaces", "byte fallback"): True,
+    ("mark spaces", "byte fallback"): False,
+}
+_SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SAMPLING_NUMBERS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+
+
+def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
+    """Every `tokenizer.*` and `general.sampling.*` key, for a model with `vocab_size` embeddings."""
+    source = str(checkpoint.folder / "tokenizer.json")
+    tokenizer = _load(checkpoint.require("tokenizer.json"), source)
+    settings = section(
+        {**checkpoint.settings("special_tokens_map.json"), **checkpoint.settings("tokenizer_config.json")},
+        str(checkpoint.folder / "tokenizer_config.json"),
+    )
+    config, generation = checkpoint.settings("config.json"), checkpoint.settings("generation_config.json")
+
+    keys = _algorithm(tokenizer, source)
+    tokens, types = _tokens(tokenizer, settings, vocab_size, source)
+    keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer, tokens)
+    keys |= _special_ids(tokens, settings, generation, config)
+    template = next((step["single"] for step in _steps(tokenizer["post_processor"]) if "single" in step), None) or [{}]
+    keys["add_bos_token"] = settings.flag("add_bos_token", "SpecialToken" in template[0])
+    keys["add_eos_token"] = settings.flag("add_eos_token", "SpecialToken" in template[-1])
+    return (
+        {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        | _chat_templates(checkpoint, settings)
+        | _sampling_defaults(generation)
+    )
+
+
+def _load(text: str, source: str) -> Json:
+    """Passing through `tokenizers` validates the file, fills in defaults and updates old spellings."""
+    try:
+        return dict(json.loads(Tokenizer.from_str(text).to_str()))
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelError(f"{source} is corrupt ({' '.join(str(error).split())}). Download it again.") from error
+
+
+def _algorithm(tokenizer: Json, source: str) -> Json:
+    stages = (*_steps(tokenizer["normalizer"]), *_steps(tokenizer["pre_tokenizer"]), tokenizer["model"])
+    steps = tuple(word for stage in stages for word in _describe(stage))
+    if steps in _PRE_TOKENIZERS:
+        return {"model": "gpt2", "pre": _PRE_TOKENIZERS[steps]} | ({"normalizer.nfc": True} if "NFC" in steps else {})
+    if steps in _SPACE_PREFIXES:
+        return {"model": "llama", "pre": "default", "add_space_prefix": _SPACE_PREFIXES[steps]}
+    raise ModelError(
+        f"{source} tokenizes in a way that Strata cannot convert: {list(steps)}. It converts SentencePiece-style BPE "
+        f"and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. Use a ready-made GGUF of this model."
+    )
+
+
+def _steps(stage: Json | None) -> list[Json]:
+    """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
+    if stage is None or stage["type"] != "Sequence":
+        return [stage] if stage else []
+    children = next(value for value in stage.values() if isinstance(value, list))
+    return [step for child in children for step in _steps(child)]
+
+
+def _describe(step: Json) -> list[str]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
+            return ["words and bytes" if splits else "bytes"]
+        case {"type": "Digits", "individual_digits": True}:
+            return ["digits"]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return [pattern]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [pattern]  # keeps only the matches, and the known patterns match everything
+        case {"type": "Prepend", "prepend": "▁"}:
+            return ["leading space"]
+        case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+            return ["mark spaces"]
+        case {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}:
+            return ["mark spaces"] if scheme == "never" else ["leading space", "mark spaces"]
+        case {
+            "type": "BPE",
+            "merges": [_, *_],
+            "continuing_subword_prefix": None | "",
+            "end_of_word_suffix": None | "",
+        }:
+            return ["whole words"] * step["ignore_merges"] + ["byte fallback"] * step["byte_fallback"]
+    return [step["type"]]
+
+
+def _tokens(tokenizer: Json, settings: Metadata, vocab_size: int, source: str) -> tuple[list[str], list[TokenType]]:
+    model = tokenizer["model"]
+    entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
+    added = {token["id"]: token for token in tokenizer["added_tokens"]}
+    declared = section(settings.get("added_tokens_decoder", {}), settings.source)
+    added |= {int(index): token for index, token in declared.items() if index.isdecimal()}
+    for index, entry in added.items():
+        token = section(entry, settings.source)
+        text = token.string("content")
+        # Markers such as Qwen's <|fim_prefix|> are not always flagged as special.
+        control = token.flag("special", False) or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
+        entries[index] = (text, TokenType.CONTROL if control else TokenType.USER_DEFINED)
+    if model["byte_fallback"]:
+        typed = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {model["unk_token"]: TokenType.UNKNOWN}
+        entries = {index: (text, typed.get(text, kind)) for index, (text, kind) in entries.items()}
+
+    if max(entries) >= vocab_size:
+        raise ModelError(
+            f"{source} has ids up to {max(entries)}, but the model has only {vocab_size} embeddings. "
+            "Use the tokenizer that was saved with these weights."
+        )
+    rows = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(vocab_size)]
+    return [text for text, _ in rows], [kind for _, kind in rows]
+
+
+def _merge_order(tokenizer: Json, tokens: list[str]) -> Json:
+    """Byte-level BPE lists its merges. SentencePiece always makes the token with the highest score."""
+    merges = tokenizer["model"]["merges"]
+    if not tokenizer["model"]["byte_fallback"]:
+        return {"merges": [f"{left} {right}" for left, right in merges]}
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    return {"scores": [float(-ranks.get(token, len(merges))) for token in tokens]}
+
+
+def _special_ids(tokens: list[str], settings: Metadata, generation: Metadata, config: Metadata) -> Json:
+    """The id of each role, from the tokenizer if it names one. Further stop ids go to the slots eot and eom."""
+    keys: Json = {}
+    for role, name in _SPECIAL_ROLES.items():
+        token = settings.get(f"{role}_token")
+        text = token.get("content") if isinstance(token, Mapping) else token
+        ids = [tokens.index(text)] if text in tokens else []
+        ids += _ids(generation, role, len(tokens)) or _ids(config, role, len(tokens))
+        slots = ("eos", "eot", "eom") if role == "eos" else (name,)
+        keys |= {f"{slot}_token_id": index for slot, index in zip(slots, dict.fromkeys(ids), strict=False)}
+    return keys
+
+
+def _ids(settings: Metadata, role: str, vocab_size: int) -> list[int]:
+    """A role's id or ids, without placeholders such as -1."""
+    key = f"{role}_token_id"
+    ids = settings.integers(key) if isinstance(settings.get(key), list) else [settings.integer(key, -1)]
+    return [index for index in ids if 0 <= index < vocab_size]
+
+
+def _chat_templates(checkpoint: Checkpoint, settings: Metadata) -> Json:
+    if isinstance(settings.get("chat_template"), list):
+        entries = [section(entry, settings.source) for entry in settings["chat_template"]]
+        templates = {re.sub(r"\W", "_", entry.string("name")): entry.string("template") for entry in entries}
+    else:
+        templates = {"default": settings.string("chat_template", "")}
+    default = templates.pop("default", "")
+    keys: Json = {f"tokenizer.chat_template.{name}": template for name, template in templates.items()}
+    if templates:
+        keys["tokenizer.chat_templates"] = list(templates)
+    if default := checkpoint.text("chat_template.jinja") or default:
+        keys["tokenizer.chat_template"] = default
+    return keys
+
+
+def _sampling_defaults(generation: Metadata) -> Json:
+    values = {name: generation.number(key, None) for key, name in _SAMPLING_NUMBERS.items()}
+    values["top_k"] = generation.integer("top_k", None)
+    return {
+        f"general.sampling.{name}": value for name, value in values.items() if value is not None and 0 <= value < 1e9
+    }

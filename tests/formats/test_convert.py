@@ -1,0 +1,340 @@
+import errno
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+from strata.formats.convert import convert
+from strata.formats.gguf import ModelFile
+from strata.formats.types import WeightType
+from tests.formats.samples import FAMILIES, FIXTURES, edit_json, refused
+
+LLAMA = FIXTURES / "llama" / "checkpoint"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out" / "model.gguf"
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda family: shutil.copytree(FIXTURES / family / "checkpoint", tmp_path / "checkpoint")
+
+
+def converted(checkpoint, out):
+    convert(checkpoint, out)
+    return ModelFile.open(out)
+
+
+def assert_converts_as(family, checkpoint, out):
+    convert(FIXTURES / family / "checkpoint", out)
+    expected = out.read_bytes()
+    convert(checkpoint, out)
+    assert out.read_bytes() == expected
+
+
+def edit_weights(checkpoint, change):
+    weights = change(load_file(checkpoint / "model.safetensors"))
+    save_file({name: weight.clone() for name, weight in weights.items()}, checkpoint / "edited")
+    (checkpoint / "edited").replace(checkpoint / "model.safetensors")
+
+
+def values(tensor):
+    return gguf.dequantize(tensor.data, gguf.GGMLQuantizationType(tensor.type.ggml_id))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensors_equal_llama_cpps(family, out):
+    ours, theirs = converted(FIXTURES / family / "checkpoint", out), ModelFile.open(FIXTURES / family / "model.gguf")
+    assert ours.tensors.keys() == theirs.tensors.keys()
+    for name, reference in theirs.tensors.items():
+        tensor = ours.tensor(name, reference.shape)
+        if reference.type is WeightType.BF16:
+            assert np.array_equal(tensor.data, gguf.quantize(values(reference), gguf.GGMLQuantizationType.Q8_0))
+        else:  # llama.cpp computes RoPE's factors in f32
+            np.testing.assert_allclose(values(tensor), values(reference), rtol=1e-6 if "rope" in name else 0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_keys_and_their_widths_equal_llama_cpps(family, out):
+    def fields(path):
+        return {name: (field.types, field.contents()) for name, field in gguf.GGUFReader(path).fields.items()}
+
+    convert(FIXTURES / family / "checkpoint", out)
+    ours, theirs = fields(out), fields(FIXTURES / family / "model.gguf")
+    different = {name for name in theirs if ours.get(name) != theirs[name]}
+    assert different - {"GGUF.kv_count"} == {"general.name", "general.size_label", "general.file_type"}
+    assert ours["tokenizer.ggml.tokens"][1][ours["tokenizer.ggml.eot_token_id"][1]] == "<|endoftext|>"
+
+
+def test_output_is_the_same_everywhere(out):
+    """If this changes on purpose, raise FORMAT_VERSION in strata/formats/cache.py too."""
+    digest = hashlib.sha256()
+    for family in FAMILIES:
+        convert(FIXTURES / family / "checkpoint", out)
+        digest.update(out.read_bytes())
+    assert digest.hexdigest()[:16] == "27eaff06f00a8da4"
+
+
+def test_rounding_equals_ggmls_at_the_edges(copy_of, out):
+    halves = np.arange(-127, 127, dtype=np.float32) + np.float32(0.5)
+    edges = np.concatenate([halves, np.nextafter(halves, 0), np.nextafter(halves, 2 * halves)])
+    weight = np.resize(edges, (96, 64))
+    weight[:, ::32] = 127
+    weight[-1], weight[-2], weight[-3] = 0, 65504, 1e-38
+    checkpoint = copy_of("llama")
+    edit_weights(checkpoint, lambda weights: weights | {UP: torch.from_numpy(weight)})
+    ours = converted(checkpoint, out).tensor("blk.1.ffn_up.weight").data
+    weight[-3] = 0  # its scale underflows
+    assert np.array_equal(ours, gguf.quantize(weight, gguf.GGMLQuantizationType.Q8_0))
+
+
+def test_rows_that_do_not_fill_blocks_stay_f16(copy_of, out):
+    def narrow(name, weight):
+        return weight[:, :40].half() if "down_proj" in name else weight[:40] if "mlp" in name else weight
+
+    checkpoint = copy_of("llama")
+    edit_json(checkpoint / "config.json", intermediate_size=40)
+    edit_weights(checkpoint, lambda weights: {name: narrow(name, weight) for name, weight in weights.items()})
+    tensor = converted(checkpoint, out).tensor("blk.1.ffn_down.weight", (64, 40))
+    assert tensor.type is WeightType.F16
+    assert np.array_equal(values(tensor), load_file(checkpoint / "model.safetensors")[UP.replace("up", "down")])
+
+
+def test_shards_f32_and_small_chunks_change_nothing(copy_of, out, monkeypatch):
+    convert(LLAMA, out)
+    expected = out.read_bytes()
+    checkpoint = copy_of("llama")
+    weights = {name: weight.float() for name, weight in load_file(LLAMA / "model.safetensors").items()}
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
+    homes = {name: f"model-{index % 2 + 1:05}-of-00002.safetensors" for index, name in enumerate(weights)}
+    for home in set(homes.values()):
+        save_file({name: weights[name] for name in weights if homes[name] == home}, checkpoint / home)
+    (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (checkpoint / "model.safetensors").unlink()
+    monkeypatch.setattr("strata.formats.checkpoint._CHUNK_VALUES", 7 * 64)
+    convert(checkpoint, out)
+    assert out.read_bytes() == expected
+
+    (checkpoint / "model-00002-of-00002.safetensors").unlink()
+    with refused("model-00002-of-00002.safetensors is missing"):
+        convert(checkpoint, out)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3moe"])
+def test_experts_as_transformers_holds_them_in_memory(family, copy_of, out):
+    from transformers import AutoModelForCausalLM
+
+    checkpoint = copy_of(family)
+    weights = dict(AutoModelForCausalLM.from_pretrained(FIXTURES / family / "checkpoint").named_parameters())
+    assert any(name.endswith("experts.gate_up_proj") for name in weights)
+    edit_weights(checkpoint, lambda _: weights)
+    assert_converts_as(family, checkpoint, out)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3moe"])
+def test_older_spellings_change_nothing(family, copy_of, out):
+    checkpoint = copy_of(family)
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    rope = config["rope_parameters"]
+    edit_json(
+        checkpoint / "config.json",
+        rope_parameters=None,
+        rope_theta=int(rope.pop("rope_theta")),
+        rope_scaling={"type": rope.pop("rope_type"), **rope} if family == "llama" else None,
+        num_local_experts=None,
+        num_experts=config.get("num_local_experts"),
+    )
+    template = (checkpoint / "chat_template.jinja").read_text()
+    (checkpoint / "chat_template.jinja").unlink()
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=template, eos_token={"content": "<|im_end|>"})
+    model = json.loads((checkpoint / "tokenizer.json").read_bytes())["model"]
+    edit_json(checkpoint / "tokenizer.json", model=model | {"merges": [" ".join(pair) for pair in model["merges"]]})
+    assert_converts_as(family, checkpoint, out)
+
+
+def test_named_templates_and_tokens_that_only_the_settings_list(copy_of, out):
+    checkpoint = copy_of("qwen3")
+    (checkpoint / "chat_template.jinja").unlink()
+    edit_json(
+        checkpoint / "tokenizer_config.json",
+        chat_template=[{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}],
+        added_tokens_decoder={"316": {"content": "<tool>"}, "317": {"content": "<|fim|>", "special": False}},
+    )
+    metadata = converted(checkpoint, out).metadata
+    assert (metadata["tokenizer.chat_template"], metadata["tokenizer.chat_template.tool_use"]) == ("D", "T")
+    assert metadata["tokenizer.ggml.tokens"][316:319] == ["<tool>", "<|fim|>", "[PAD318]"]
+    assert metadata["tokenizer.ggml.token_type"][316:319] == [4, 3, 5]
+
+
+@pytest.mark.parametrize("style", ["normalizer", "always", "never"])
+def test_sentencepiece_style_bpe(style, copy_of, out):
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁ab", "▁a", "ab"]
+    merges = [("a", "b"), ("▁", "a"), ("▁", "ab"), ("▁a", "b")]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    if style == "normalizer":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    checkpoint = copy_of("llama")
+    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    metadata = converted(checkpoint, out).metadata
+    assert metadata["tokenizer.ggml.model"] == "llama"
+    assert metadata["tokenizer.ggml.add_space_prefix"] is (style != "never")
+    assert metadata["tokenizer.ggml.token_type"][: len(pieces)] == [2] + [6] * 256 + [1] * 6
+    assert metadata["tokenizer.ggml.scores"][260:263] == [-2, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba'"),
+        ("llama", {"attention_bias": True}, "biases"),
+        ("llama", {"hidden_act": "gelu"}, "SiLU"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ("llama", {"num_attention_heads": 0}, "impossible value 0"),
+        ("llama", {"rms_norm_eps": 1e300}, "impossible value"),
+        ("llama", {"hidden_size": "64"}, "an integer"),
+        ("llama", {"num_hidden_layers": 2**31}, "lacks the tensor model.layers.2"),
+        ("llama", {"num_hidden_layers": 1}, "no place for"),
+        ("llama", {"vocab_size": 2**31}, "[320, 64]"),
+        ("granitemoe", {"tie_word_embeddings": False}, "lm_head.weight"),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial RoPE"),
+        ("qwen3", {"use_sliding_window": True}, "sliding"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
+        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3moe", {"mlp_only_layers": [0]}, "dense layers"),
+    ],
+)
+def test_what_cannot_be_represented_is_refused(family, changes, cause, copy_of, out):
+    checkpoint = copy_of(family)
+    edit_json(checkpoint / "config.json", **changes)
+    with refused(checkpoint, cause):
+        convert(checkpoint, out)
+    assert not out.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("weight", "cause"),
+    [
+        (torch.full((96, 64), torch.nan), "nan"),
+        (torch.full((96, 64), -torch.inf, dtype=torch.bfloat16), "inf"),
+        (torch.full((96, 64), 1e9), "1e+09"),
+        (torch.zeros((96, 64), dtype=torch.int8), "'I8'"),
+    ],
+)
+def test_unusable_weights_are_refused(weight, cause, copy_of, out):
+    checkpoint = copy_of("llama")
+    edit_weights(checkpoint, lambda weights: weights | {UP: weight})
+    with refused(UP, cause):
+        convert(checkpoint, out)
+    assert not list(out.parent.glob("*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("model.safetensors", lambda data: data[:-1], "cut short"),
+        ("model.safetensors", lambda data: b"", "cut short"),
+        ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "not a safetensors file"),
+        ("model.safetensors", lambda data: data.replace(b"[96,64]", b"[97,64]", 1), "does not match its size"),
+        ("model.safetensors", lambda data: data.replace(b'"shape"', b'"shade"', 1), "corrupt"),
+        ("model.safetensors", None, "has neither"),
+        ("config.json", lambda data: data[:50], "corrupt"),
+        ("config.json", lambda data: b"[]", "corrupt"),
+        ("config.json", None, "has no"),
+        ("tokenizer.json", lambda data: data[:500], "corrupt"),
+        ("tokenizer.json", lambda data: data.replace(b"{1,3}", b"{1,4}"), "cannot convert"),
+        ("tokenizer.json", lambda data: data.replace(b'"!": 0', b'"!": 320'), "only 320 embeddings"),
+        ("tokenizer.json", None, "has no"),
+        ("chat_template.jinja", lambda data: b"\xff", "corrupt"),
+    ],
+)
+def test_a_damaged_file_is_named(name, damage, cause, copy_of, out):
+    path = copy_of("llama") / name
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    with refused(name, cause):
+        convert(path.parent, out)
+
+
+def test_neither_a_folder_nor_the_weights_are_overwritten(copy_of):
+    checkpoint = copy_of("llama")
+    for out in (checkpoint, checkpoint / "model.safetensors"):
+        with refused(out, "cannot be replaced"):
+            convert(checkpoint, out)
+
+
+def test_progress_rises_to_the_total(out):
+    calls = []
+    convert(LLAMA, out, lambda label, done, total: calls.append((done, total)))
+    total = sum(tensor.data.size for tensor in ModelFile.open(out).tensors.values())
+    assert calls == sorted(calls) and calls[0][0] < total and calls[-1] == (total, total)
+
+
+def test_a_full_disk_keeps_the_old_file(out, monkeypatch):
+    def fill(*args):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    out.parent.mkdir()
+    out.write_bytes(b"old")
+    with refused(out, "No space left"):
+        convert(LLAMA, out, fill)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    with refused(out.parent, "MB free"):
+        convert(LLAMA, out)
+    assert [path.read_bytes() for path in out.parent.iterdir()] == [b"old"]
+
+
+SIGNAL_MIDWAY = """
+import os, signal, sys
+from pathlib import Path
+from strata.formats.convert import convert
+
+def progress(label, done, total):
+    if done > total / 2 and "torch" not in sys.modules:
+        os.kill(os.getpid(), int(sys.argv[3]))
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+convert(Path(sys.argv[1]), Path(sys.argv[2]), progress)
+"""
+
+
+@pytest.mark.parametrize(("number", "leftovers"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, 1)])
+def test_a_stopped_conversion_leaves_nothing_for_long(number, leftovers, out):
+    command = [sys.executable, "-c", SIGNAL_MIDWAY, LLAMA, out, str(int(number))]
+    assert subprocess.run(command, cwd=FIXTURES.parent.parent, capture_output=True).returncode in (
+        -number,
+        128 + number,
+    )
+    assert not out.exists() and len(list(out.parent.iterdir())) == leftovers
+    convert(LLAMA, out.with_name("another.gguf"))
+    assert [path.name for path in out.parent.iterdir()] == ["another.gguf"]
+
+
+def test_conversions_at_the_same_time_do_not_meet(out):
+    """Threads stand in for processes, since a file lock belongs to one opening of the file."""
+    outs = [out, out.with_name("another.gguf")] * 4
+    with ThreadPoolExecutor(len(outs)) as pool:
+        list(pool.map(lambda path: convert(LLAMA, path), outs))
+    results = [path.read_bytes() for path in out.parent.iterdir()]
+    convert(LLAMA, out)
+    assert results == [out.read_bytes()] * 2
