@@ -1,0 +1,66 @@
+"""Converted checkpoints, kept so that each is converted once."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from strata.errors import ModelError
+from strata.formats.atomic import exclusive
+from strata.formats.gguf import ModelFile
+from strata.formats.progress import Progress
+
+FORMAT_VERSION = 1
+"""Raise this whenever the converter's output changes, so that older conversions are not used."""
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("STRATA_CACHE") or shared / "strata").expanduser() / f"v{FORMAT_VERSION}"
+
+
+def converted_folder(folder: Path, progress: Progress) -> Path:
+    """The conversion of a local checkpoint. It is redone when a file's size or modification time changes."""
+    folder = folder.resolve()
+    inputs = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
+    state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
+    return _converted(folder.name, str(folder), repr(state), lambda: folder, progress)
+
+
+def converted_repo(repo: str, fetch: Callable[[], Path], progress: Progress) -> Path:
+    """The conversion of a Hugging Face checkpoint. Once made it stands for the id, and `fetch` is not called."""
+    return _converted(repo.partition("/")[2], repo, "", fetch, progress)
+
+
+def _converted(name: str, source: str, state: str, fetch: Callable[[], Path], progress: Progress) -> Path:
+    prefix = f"{name}-Q8_0.{_digest(source)}."
+    path = cache_folder() / f"{prefix}{_digest(state)}.gguf"
+    if _is_sound(path):
+        return path
+
+    from strata.formats.convert import convert  # its imports take longer than finding a cached model
+
+    try:
+        with exclusive(path.with_suffix(".lock")):
+            if not _is_sound(path):  # another process may have made it while this one waited
+                convert(fetch(), path, progress)
+            for outdated in path.parent.iterdir():
+                if outdated.name.startswith(prefix) and outdated != path:
+                    outdated.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(
+            f"The cache {path.parent} cannot be written: {error.strerror}. Set STRATA_CACHE to another folder."
+        ) from error
+    return path
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        ModelFile.open(path)
+    except ModelError:
+        return False
+    return True
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:10]

@@ -1,0 +1,52 @@
+"""Tell the models among a listing of GGUF files, and pick one by its quantization."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from strata.errors import ModelError
+from strata.formats.shards import model_stem, shard_names
+
+_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])")
+# Vision projectors, draft heads and importance matrices are GGUF files too.
+_COMPANION = re.compile(r"MMPROJ|(^|/)MTP\b|(^|/)MTP_|[-._]MTP$|(^|[-._/])IMATRIX(_[A-Z]+)?$")
+
+
+def list_models(files: Iterable[str]) -> list[str]:
+    """The first shard of each model that `files` has a part of. Folders in a name are separated by slashes."""
+    return sorted(
+        {
+            shard_names(file)[0]
+            for file in files
+            if file.lower().endswith(".gguf") and not _COMPANION.search(model_stem(file).upper())
+        }
+    )
+
+
+def quant_of(model: str) -> str:
+    """The last quantization that a path mentions, such as Q4_K_M or UD-IQ3_S. Failing that, the path itself."""
+    return str((_QUANT.findall(model_stem(model).upper()) or [model])[-1])
+
+
+def choose_model(files: Iterable[str], quant: str, repo: str) -> list[str]:
+    """All shards of the one model that `quant` means. It may also be a file's name or path."""
+    models = list_models(files)
+    if not models:
+        raise ModelError(f"{repo} has no GGUF model. Leave out :{quant} to convert its checkpoint.")
+    wanted = shard_names(quant)[0].upper()
+    matches = [model for model in models if wanted in (quant_of(model).upper(), model.upper(), _name(model))]
+    # Beside a plain model of the same quantization, a file that mentions MTP is its draft head.
+    matches = [model for model in matches if "MTP" not in _name(model)] or matches
+    if not matches:
+        raise ModelError(f"{repo} has no quantization {quant}. After the colon, put one of {on_offer(models)}.")
+    if len(matches) > 1:
+        raise ModelError(f"{repo} has several {quant} models. After the colon, put one of {', '.join(matches)}.")
+    return shard_names(matches[0])
+
+
+def on_offer(models: Iterable[str]) -> str:
+    return ", ".join(sorted(set(map(quant_of, models))))
+
+
+def _name(model: str) -> str:
+    return PurePosixPath(model).name.upper()

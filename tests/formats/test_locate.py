@@ -1,0 +1,267 @@
+import errno
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, errors
+
+from strata.formats import cache
+from strata.formats.gguf import ModelFile
+from strata.formats.locate import locate, locate_checkpoint
+from tests.formats.samples import FIXTURES, edit_json, refused
+
+CHECKPOINT = FIXTURES / "qwen3" / "checkpoint"
+GGUFS = [
+    "README.md",
+    "m-Q4_K.gguf",
+    "m-Q4_K_M.gguf",
+    "m.q8_0.gguf",
+    "m-MTP-Q8_0.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "IQ3_S/m-00001-of-00002.gguf",
+    "IQ3_S/m-00002-of-00002.gguf",
+    "a-BF16.gguf",
+    "b-BF16.gguf",
+    "mmproj-F16.gguf",
+    "mtp-m-Q4_K_M.gguf",
+    "MTP/m-Q5_0.gguf",
+    "imatrix.gguf",
+]
+
+
+class Hub:
+    """Stands in for the two calls that reach the network, with the cache layout of the real ones."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.files = {}
+        self.failures = {}  # by file name, or under "listing"
+        self.calls = []
+
+    def answer(self, call):
+        self.calls.append(call)
+        if call in self.failures:
+            raise self.failures[call]
+
+    def model_info(self, repo, **options):
+        self.answer("listing")
+        siblings = [SimpleNamespace(rfilename=name, size=len(data)) for name, data in self.files.items()]
+        return SimpleNamespace(sha="c0ffee", siblings=siblings)
+
+    def hf_hub_download(self, repo, name, *, revision, tqdm_class):
+        self.answer(name)
+        with tqdm_class(total=len(self.files[name]), initial=0, unit="B") as bar:
+            bar.update(len(self.files[name]) // 2)
+        path = self.folder / f"models--{repo.replace('/', '--')}" / "snapshots" / revision / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(self.files[name])
+        return str(path)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path / "hub")
+    monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.folder))
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return hub
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    hub.files = dict.fromkeys(GGUFS, b"0123456789")
+    return hub
+
+
+@pytest.fixture
+def checkpoint_hub(hub):
+    hub.files = {path.name: path.read_bytes() for path in CHECKPOINT.iterdir()} | {"pytorch_model.bin": b""}
+    return hub
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return shutil.copytree(CHECKPOINT, tmp_path / "tiny")
+
+
+def conversions(*models):
+    finished = []
+    for model in models:
+        locate(model, lambda label, done, total: finished.append(label == "Converting" and done == total))
+    return sum(finished)
+
+
+def http_error(kind):
+    return kind("401\n\nDetails", response=Mock(headers={}))
+
+
+def test_importing_is_light():
+    code = "import sys, strata.formats.locate; print(*{'numpy', 'huggingface_hub', 'tokenizers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=FIXTURES.parent.parent).split() == []
+
+
+def test_a_file_or_a_folder_with_one_model():
+    folder = Path("owner/repo")
+    folder.mkdir(parents=True)
+    with refused(folder, "no GGUF model"):
+        locate("owner/repo")
+    for name in ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj-F16.gguf", "config.json"):
+        (folder / name).touch()
+    assert locate("owner/repo") == folder / "m-00001-of-00002.gguf"
+    assert locate("owner/repo/m-00002-of-00002.gguf") == folder / "m-00002-of-00002.gguf"
+    (folder / "other.gguf").touch()
+    with refused("m-00001-of-00002.gguf, other.gguf"):
+        locate(folder)
+
+
+@pytest.mark.parametrize(
+    "model", ["", "tiny", "./a/b", "/a/b", "~/absent/b", "~absent/b", "a/b/c", "a/b.gguf", "models/typo", Path("a/b")]
+)
+def test_a_mistyped_path_never_reaches_the_hub(model, hub):
+    Path("models").mkdir()
+    with refused("no file or folder", model):
+        locate(model)
+    assert hub.calls == []
+
+
+def test_a_checkpoint_is_converted_once(checkpoint):
+    assert conversions(checkpoint, "tiny", "tiny/model.safetensors") == 1
+    assert list(cache.cache_folder().iterdir()) == [locate(checkpoint)]
+    assert ModelFile.open(locate(checkpoint)).metadata["general.architecture"] == "qwen3"
+
+
+def test_waiting_for_another_conversion_reuses_it(checkpoint):
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(conversions, [checkpoint] * 4)) == 1
+
+
+def test_an_edited_checkpoint_replaces_only_its_own_conversion(checkpoint):
+    namesake = locate(shutil.copytree(CHECKPOINT, "other/tiny"))
+    locate(checkpoint)
+    edit_json(checkpoint / "config.json", max_position_embeddings=77)
+    path = locate(checkpoint)
+    assert ModelFile.open(path).metadata["qwen3.context_length"] == 77
+    assert set(path.parent.iterdir()) == {path, namesake}
+
+
+def test_a_damaged_or_older_conversion_is_redone(checkpoint, monkeypatch):
+    path = locate(checkpoint)
+    path.write_bytes(path.read_bytes()[:-100])
+    assert conversions(checkpoint) == 1
+    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+    assert conversions(checkpoint) == 1
+
+
+def test_the_cache_follows_the_environment(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE", str(checkpoint / "config.json"))
+    with refused("STRATA_CACHE"):
+        locate(checkpoint)
+    monkeypatch.delenv("STRATA_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert locate(checkpoint).is_relative_to(tmp_path / "xdg" / "strata")
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("Q4_K", ["m-Q4_K.gguf"]),
+        ("q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("Q8_0", ["m.q8_0.gguf"]),
+        ("UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("IQ3_S", ["IQ3_S/m-00001-of-00002.gguf", "IQ3_S/m-00002-of-00002.gguf"]),
+        ("b-BF16.gguf", ["b-BF16.gguf"]),
+    ],
+)
+def test_a_quantization_is_fetched_once(quant, files, gguf_hub):
+    calls = []
+    path = locate(f"owner/repo:{quant}", lambda label, done, total: calls.append((done, total)))
+    assert path.as_posix().endswith(f"c0ffee/{files[0]}")
+    assert calls == [(done, 10 * len(files)) for done in range(5, 10 * len(files) + 1, 5)]
+    assert locate(f"owner/repo:{quant}") == path
+    assert gguf_hub.calls == ["listing", *files]
+
+
+def test_the_choices_are_listed(gguf_hub):
+    for model in ("owner/repo", "owner/repo:F16", "owner/repo:Q3_S", "owner/repo:Q5_0"):
+        with refused("one of BF16, IQ3_S, Q4_K, Q4_K_M, Q8_0, UD-Q4_K_XL."):
+            locate(model)
+    with refused("a-BF16.gguf, b-BF16.gguf"):
+        locate("owner/repo:BF16")
+
+
+def test_an_interrupted_download_is_finished_next_time(gguf_hub):
+    second = "IQ3_S/m-00002-of-00002.gguf"
+    gguf_hub.failures[second] = RuntimeError("Connection reset by peer")
+    with refused(second, "Connection reset", "try again"):
+        locate("owner/repo:IQ3_S")
+    gguf_hub.failures[second] = OSError(errno.ENOSPC, "No space left on device")
+    with refused(second, "No space left", "HF_HUB_CACHE"):
+        locate("owner/repo:IQ3_S")
+    gguf_hub.failures.clear()
+    assert len(list(locate("owner/repo:IQ3_S").parent.iterdir())) == 2
+
+
+def test_a_repository_without_all_shards_is_refused_at_once(gguf_hub):
+    del gguf_hub.files["IQ3_S/m-00002-of-00002.gguf"]
+    with refused("lacks IQ3_S/m-00002-of-00002.gguf"):
+        locate("owner/repo:IQ3_S")
+    assert gguf_hub.calls == ["listing"]
+
+
+def test_a_converted_repository_needs_neither_the_hub_nor_its_download(checkpoint_hub):
+    path = locate("owner/repo")
+    assert checkpoint_hub.calls[-1] == "model.safetensors" and "pytorch_model.bin" not in checkpoint_hub.calls
+    assert path.read_bytes() == locate(CHECKPOINT).read_bytes()
+    checkpoint_hub.calls.clear()
+    shutil.rmtree(checkpoint_hub.folder)
+    assert (locate("owner/repo"), checkpoint_hub.calls) == (path, [])
+
+
+def test_only_a_complete_download_serves_offline(checkpoint_hub):
+    folder = locate_checkpoint("owner/repo")
+    checkpoint_hub.failures["listing"] = ConnectionError("no route")
+    assert locate_checkpoint("owner/repo") == folder
+    (folder / "model.safetensors").unlink()
+    with refused("cannot be reached"):
+        locate_checkpoint("owner/repo")
+
+
+def test_an_unknown_family_is_refused_before_its_weights_are_fetched(checkpoint_hub):
+    checkpoint_hub.files["config.json"] = b'{"model_type": "mamba"}'
+    with refused("'mamba'"):
+        locate("owner/repo")
+    assert "model.safetensors" not in checkpoint_hub.calls
+
+
+@pytest.mark.parametrize(
+    ("call", "failure", "cause"),
+    [
+        ("listing", http_error(errors.RepositoryNotFoundError), "neither a local path nor"),
+        ("listing", ConnectionError("Name or service not known"), "cannot be reached"),
+        ("listing", errors.OfflineModeIsEnabled("offline"), "HF_HUB_OFFLINE"),
+        ("config.json", http_error(errors.GatedRepoError), "hf auth login"),
+        ("model.safetensors", http_error(errors.HfHubHTTPError), "failed (401)"),
+    ],
+)
+def test_a_hub_failure_is_one_line(call, failure, cause, checkpoint_hub):
+    checkpoint_hub.failures[call] = failure
+    with refused("owner/repo", cause):
+        locate("owner/repo")
+    assert list(cache.cache_folder().iterdir()) == []
+
+
+def test_checkpoints_and_gguf_models_are_not_confused(checkpoint_hub):
+    assert locate_checkpoint(CHECKPOINT) == CHECKPOINT
+    for model in (FIXTURES / "qwen3", FIXTURES / "qwen3" / "model.gguf", "owner/repo:Q8_0"):
+        with refused(model, "not a safetensors checkpoint"):
+            locate_checkpoint(model)
+    with refused("Leave out :Q8_0"):
+        locate("owner/repo:Q8_0")
