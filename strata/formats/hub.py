@@ -80,7 +80,7 @@ class _Revision:
 
     @classmethod
     def latest(cls, repo: str) -> "_Revision":
-        with _explaining(repo, f"{repo} is not a local path or a cached model, and Hugging Face cannot be reached"):
+        with _explaining(repo, f"{repo} is not a local path or a cached model, and Hugging Face did not provide it"):
             info = huggingface_hub.model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
         return cls(repo, info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()})
 
@@ -160,6 +160,6 @@ def _explaining(repo: str, failure: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             remedy = f"Make room in {constants.HF_HUB_CACHE}, or set HF_HUB_CACHE to a folder that you can write"
         else:
-            remedy = "Check the connection and try again"
+            remedy = "Check the name and the connection, and try again"
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise ModelError(f"{failure} ({cause}). {remedy}.") from error

@@ -230,7 +230,7 @@ def test_only_a_complete_download_serves_offline(checkpoint_hub):
     checkpoint_hub.failures["listing"] = ConnectionError("no route")
     assert locate_checkpoint("owner/repo") == folder
     (folder / "model.safetensors").unlink()
-    with refused("cannot be reached"):
+    with refused("did not provide it"):
         locate_checkpoint("owner/repo")
 
 
@@ -245,7 +245,7 @@ def test_an_unknown_family_is_refused_before_its_weights_are_fetched(checkpoint_
     ("call", "failure", "cause"),
     [
         ("listing", http_error(errors.RepositoryNotFoundError), "neither a local path nor"),
-        ("listing", ConnectionError("Name or service not known"), "cannot be reached"),
+        ("listing", ConnectionError("Name or service not known"), "did not provide it"),
         ("listing", errors.OfflineModeIsEnabled("offline"), "HF_HUB_OFFLINE"),
         ("config.json", http_error(errors.GatedRepoError), "hf auth login"),
         ("model.safetensors", http_error(errors.HfHubHTTPError), "failed (401)"),
