@@ -48,7 +48,7 @@ class SourceTensor:
         return (part.read() for part in self.split(max(1, _CHUNK_VALUES // self.shape[-1])))
 
     def read(self) -> NDArray[np.float32]:
-        with _reading(self.path), self.path.open("rb") as file:
+        with reading(self.path), self.path.open("rb") as file:
             file.seek(self.offset)
             stored = np.frombuffer(file.read(self.size_bytes), _STORAGE[self.dtype]).reshape(self.shape)
         values = (stored.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else stored
@@ -67,7 +67,7 @@ class Checkpoint:
     def text(self, name: str) -> str | None:
         """The contents of a file in the folder, or None if there is no such file."""
         path = self.folder / name
-        with _reading(path):
+        with reading(path):
             return path.read_text(encoding="utf-8-sig") if path.exists() else None
 
     def require(self, name: str) -> str:
@@ -79,15 +79,17 @@ class Checkpoint:
     def settings(self, name: str, *, required: bool = False) -> Metadata:
         """A JSON file's top-level object. An absent file has no keys."""
         text = self.require(name) if required else self.text(name)
-        with _reading(self.folder / name):
-            return section({} if text is None else json.loads(text), str(self.folder / name))
+        with reading(self.folder / name):
+            values = {} if text is None else json.loads(text)
+            json.dumps(values, ensure_ascii=False).encode()  # JSON can spell lone surrogates, and UTF-8 cannot
+        return section(values, str(self.folder / name))
 
     def weight_files(self) -> list[Path]:
         single, index_name = self.folder / "model.safetensors", "model.safetensors.index.json"
         if single.exists():
             return [single]
         if index := self.settings(index_name):
-            with _reading(self.folder / index_name):
+            with reading(self.folder / index_name):
                 return sorted({self.folder / name for name in index["weight_map"].values()})
         raise ModelError(
             f"{self.folder} has neither model.safetensors nor {index_name}. "
@@ -114,7 +116,7 @@ def section(values: Any, source: str) -> Metadata:
 
 
 def _list_tensors(path: Path) -> list[SourceTensor]:
-    with _reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         file_bytes = path.stat().st_size
         header_bytes = int.from_bytes(file.read(8), "little")
         if not 0 < header_bytes <= min(file_bytes - 8, _MAX_HEADER_BYTES):
@@ -145,7 +147,7 @@ def _list_tensors(path: Path) -> list[SourceTensor]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Blame `path` for a failed read, or for contents without the expected structure."""
     try:
         yield

@@ -1,15 +1,13 @@
 """A checkpoint's tokenizer, chat templates and generation settings, as GGUF keys."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Tokenizer
 
 from strata.errors import ModelError
-from strata.formats.checkpoint import Checkpoint, section
+from strata.formats.checkpoint import Checkpoint, reading, section
 from strata.formats.metadata import Metadata
 
 Json = dict[str, Any]
@@ -35,27 +33,34 @@ _SPACE_PREFIXES = {
     ("leading space", "mark spaces", "byte fallback"): True,
     ("mark spaces", "byte fallback"): False,
 }
+_BPE_OPTIONS = {
+    "ignore_merges": "whole words",
+    "byte_fallback": "byte fallback",
+    "continuing_subword_prefix": "subword prefix",
+    "end_of_word_suffix": "word suffix",
+}
 _SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING_NUMBERS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
     """Every `tokenizer.*` and `general.sampling.*` key, for a model with `vocab_size` embeddings."""
-    source = str(checkpoint.folder / "tokenizer.json")
-    tokenizer = _load(checkpoint.require("tokenizer.json"), source)
+    tokenizer = checkpoint.settings("tokenizer.json", required=True)
     settings = section(
         {**checkpoint.settings("special_tokens_map.json"), **checkpoint.settings("tokenizer_config.json")},
         str(checkpoint.folder / "tokenizer_config.json"),
     )
     config, generation = checkpoint.settings("config.json"), checkpoint.settings("generation_config.json")
 
-    keys = _algorithm(tokenizer, source)
-    tokens, types = _tokens(tokenizer, settings, vocab_size, source)
-    keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer, tokens)
-    keys |= _special_ids(tokens, settings, generation, config)
-    template = next((step["single"] for step in _steps(tokenizer["post_processor"]) if "single" in step), None) or [{}]
-    keys["add_bos_token"] = settings.flag("add_bos_token", "SpecialToken" in template[0])
-    keys["add_eos_token"] = settings.flag("add_eos_token", "SpecialToken" in template[-1])
+    with reading(checkpoint.folder / "tokenizer.json"):
+        keys = _algorithm(tokenizer)
+        tokens, types = _tokens(tokenizer, settings, vocab_size)
+        keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer["model"], tokens)
+        keys |= _special_ids(tokens, settings, generation, config)
+        processors = _steps(tokenizer.get("post_processor"))
+        template: list[Json] = next((step["single"] for step in processors if "single" in step), [{}])
+        keys["add_bos_token"] = settings.flag("add_bos_token", "SpecialToken" in template[0])
+        keys["add_eos_token"] = settings.flag("add_eos_token", "SpecialToken" in template[-1])
     return (
         {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         | _chat_templates(checkpoint, settings)
@@ -63,24 +68,22 @@ def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
     )
 
 
-def _load(text: str, source: str) -> Json:
-    """Passing through `tokenizers` validates the file, fills in defaults and updates old spellings."""
-    try:
-        return dict(json.loads(Tokenizer.from_str(text).to_str()))
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"{source} is corrupt ({' '.join(str(error).split())}). Download it again.") from error
-
-
-def _algorithm(tokenizer: Json, source: str) -> Json:
-    stages = (*_steps(tokenizer["normalizer"]), *_steps(tokenizer["pre_tokenizer"]), tokenizer["model"])
+def _algorithm(tokenizer: Metadata) -> Json:
+    if (version := tokenizer.string("version", "1.0")) != "1.0":
+        raise ModelError(
+            f"{tokenizer.source} is in format {version!r}, and Strata converts format 1.0. "
+            "Use the tokenizer.json that transformers saves."
+        )
+    stages = (*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer")), tokenizer["model"])
     steps = tuple(word for stage in stages for word in _describe(stage))
     if steps in _PRE_TOKENIZERS:
         return {"model": "gpt2", "pre": _PRE_TOKENIZERS[steps]} | ({"normalizer.nfc": True} if "NFC" in steps else {})
     if steps in _SPACE_PREFIXES:
         return {"model": "llama", "pre": "default", "add_space_prefix": _SPACE_PREFIXES[steps]}
     raise ModelError(
-        f"{source} tokenizes in a way that Strata cannot convert: {list(steps)}. It converts SentencePiece-style BPE "
-        f"and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. Use a ready-made GGUF of this model."
+        f"{tokenizer.source} tokenizes in a way that Strata cannot convert: {list(steps)}. It converts "
+        f"SentencePiece-style BPE and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. "
+        "Use a ready-made GGUF of this model."
     )
 
 
@@ -88,14 +91,14 @@ def _steps(stage: Json | None) -> list[Json]:
     """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
     if stage is None or stage["type"] != "Sequence":
         return [stage] if stage else []
-    children = next(value for value in stage.values() if isinstance(value, list))
+    children = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors", [])
     return [step for child in children for step in _steps(child)]
 
 
 def _describe(step: Json) -> list[str]:
     match step:
-        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
-            return ["words and bytes" if splits else "bytes"]
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return ["words and bytes" if step.get("use_regex", True) else "bytes"]
         case {"type": "Digits", "individual_digits": True}:
             return ["digits"]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
@@ -108,20 +111,15 @@ def _describe(step: Json) -> list[str]:
             return ["mark spaces"]
         case {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}:
             return ["mark spaces"] if scheme == "never" else ["leading space", "mark spaces"]
-        case {
-            "type": "BPE",
-            "merges": [_, *_],
-            "continuing_subword_prefix": None | "",
-            "end_of_word_suffix": None | "",
-        }:
-            return ["whole words"] * step["ignore_merges"] + ["byte fallback"] * step["byte_fallback"]
+        case {"type": "BPE", "merges": [_, *_]}:
+            return [word for option, word in _BPE_OPTIONS.items() if step.get(option)]
     return [step["type"]]
 
 
-def _tokens(tokenizer: Json, settings: Metadata, vocab_size: int, source: str) -> tuple[list[str], list[TokenType]]:
+def _tokens(tokenizer: Metadata, settings: Metadata, vocab_size: int) -> tuple[list[str], list[TokenType]]:
     model = tokenizer["model"]
     entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
-    added = {token["id"]: token for token in tokenizer["added_tokens"]}
+    added = {token["id"]: token for token in tokenizer.get("added_tokens", [])}
     declared = section(settings.get("added_tokens_decoder", {}), settings.source)
     added |= {int(index): token for index, token in declared.items() if index.isdecimal()}
     for index, entry in added.items():
@@ -130,23 +128,23 @@ def _tokens(tokenizer: Json, settings: Metadata, vocab_size: int, source: str) -
         # Markers such as Qwen's <|fim_prefix|> are not always flagged as special.
         control = token.flag("special", False) or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
         entries[index] = (text, TokenType.CONTROL if control else TokenType.USER_DEFINED)
-    if model["byte_fallback"]:
+    if model.get("byte_fallback"):
         typed = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {model["unk_token"]: TokenType.UNKNOWN}
         entries = {index: (text, typed.get(text, kind)) for index, (text, kind) in entries.items()}
 
     if max(entries) >= vocab_size:
         raise ModelError(
-            f"{source} has ids up to {max(entries)}, but the model has only {vocab_size} embeddings. "
+            f"{tokenizer.source} has ids up to {max(entries)}, but the model has only {vocab_size} embeddings. "
             "Use the tokenizer that was saved with these weights."
         )
     rows = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(vocab_size)]
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def _merge_order(tokenizer: Json, tokens: list[str]) -> Json:
+def _merge_order(model: Json, tokens: list[str]) -> Json:
     """Byte-level BPE lists its merges. SentencePiece always makes the token with the highest score."""
-    merges = tokenizer["model"]["merges"]
-    if not tokenizer["model"]["byte_fallback"]:
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if not model.get("byte_fallback"):
         return {"merges": [f"{left} {right}" for left, right in merges]}
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     return {"scores": [float(-ranks.get(token, len(merges))) for token in tokens]}

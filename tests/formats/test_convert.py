@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from strata.formats.convert import convert
 from strata.formats.gguf import ModelFile
@@ -137,10 +136,10 @@ def test_shards_f32_and_small_chunks_change_nothing(copy_of, out, monkeypatch):
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3moe"])
 def test_experts_as_transformers_holds_them_in_memory(family, copy_of, out):
-    from transformers import AutoModelForCausalLM
-
+    transformers = pytest.importorskip("transformers")
     checkpoint = copy_of(family)
-    weights = dict(AutoModelForCausalLM.from_pretrained(FIXTURES / family / "checkpoint").named_parameters())
+    model = transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / family / "checkpoint")
+    weights = dict(model.named_parameters())
     assert any(name.endswith("experts.gate_up_proj") for name in weights)
     edit_weights(checkpoint, lambda _: weights)
     assert_converts_as(family, checkpoint, out)
@@ -186,13 +185,14 @@ def test_sentencepiece_style_bpe(style, copy_of, out):
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁ab", "▁a", "ab"]
     merges = [("a", "b"), ("▁", "a"), ("▁", "ab"), ("▁a", "b")]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": "<unk>", "byte_fallback": True}
     if style == "normalizer":
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        stage = {"normalizer": {"type": "Sequence", "normalizers": steps}}
     else:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+        stage = {"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": style, "split": False}}
     checkpoint = copy_of("llama")
-    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    (checkpoint / "tokenizer.json").write_text(json.dumps({"model": model, **stage}))
     metadata = converted(checkpoint, out).metadata
     assert metadata["tokenizer.ggml.model"] == "llama"
     assert metadata["tokenizer.ggml.add_space_prefix"] is (style != "never")
@@ -262,6 +262,9 @@ def test_unusable_weights_are_refused(weight, cause, copy_of, out):
         ("tokenizer.json", lambda data: data[:500], "corrupt"),
         ("tokenizer.json", lambda data: data.replace(b"{1,3}", b"{1,4}"), "cannot convert"),
         ("tokenizer.json", lambda data: data.replace(b'"!": 0', b'"!": 320'), "only 320 embeddings"),
+        ("tokenizer.json", lambda data: data.replace(b'"vocab"', b'"words"'), "corrupt"),
+        ("tokenizer.json", lambda data: data.replace(b'"!"', rb'"\ud800"'), "corrupt"),
+        ("tokenizer.json", lambda data: data.replace(b'"1.0"', b'"2.0"'), "format '2.0'"),
         ("tokenizer.json", None, "has no"),
         ("chat_template.jinja", lambda data: b"\xff", "corrupt"),
     ],
