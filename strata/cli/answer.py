@@ -1,0 +1,99 @@
+"""One answer on the screen: its text as it comes, or a JSON object, and then a line of speeds."""
+
+import json
+from dataclasses import dataclass, replace
+
+from strata import Choice, Completion, Engine, Finish, Request, Timings, Update
+from strata.cli import terminal
+
+
+@dataclass(frozen=True, slots=True)
+class Answerer:
+    """Answers any prompt with the other settings of `request`."""
+
+    engine: Engine
+    request: Request
+    as_json: bool
+    list_tokens: bool
+
+    def answer(self, prompt: list[int], updates: list[Update] | None = None) -> None:
+        """Show the answer to `prompt`. A caller's own `updates` list keeps what came before an interruption."""
+        updates = [] if updates is None else updates
+        hits, misses = self.engine.expert_uses()
+        try:
+            for update in self.engine.stream(replace(self.request, prompt=prompt)):
+                updates.append(update)
+                if not self.as_json:
+                    terminal.write(update.text)
+        finally:
+            if updates and not self.as_json:
+                terminal.write("\n")
+        completion = Completion.gather(updates)
+        if self.as_json:
+            terminal.write(json.dumps(self._record(prompt, completion)) + "\n")
+        elif self.list_tokens:
+            terminal.write("".join(f"\n{self._token_line(choice)}" for choice in completion.choices) + "\n")
+        all_hits, all_misses = self.engine.expert_uses()
+        terminal.note(self._speeds(completion.finish, all_hits - hits, all_misses - misses))
+
+    def _record(self, prompt: list[int], completion: Completion) -> dict[str, object]:
+        return {
+            "text": completion.text,
+            "token_ids": completion.token_ids,
+            "logprobs": [
+                self._token_record(choice.token, choice.logprob)
+                | {"top_logprobs": [self._token_record(*other) for other in choice.alternatives]}
+                for choice in completion.choices
+            ],
+            "finish_reason": completion.finish.reason,
+            "timings": _timings_record(completion.finish.timings),
+            "seed": completion.finish.seed,
+            "prompt_token_ids": prompt,
+            "system_fingerprint": self.engine.fingerprint,
+        }
+
+    def _token_record(self, token: int, logprob: float) -> dict[str, object]:
+        return {"id": token, "token": self._spelling(token), "logprob": logprob}
+
+    def _token_line(self, choice: Choice) -> str:
+        others = "  ".join(f"{self._spelling(token)!r} {logprob:.4f}" for token, logprob in choice.alternatives)
+        return f"{choice.token:>6} {self._spelling(choice.token)!r:<16} {choice.logprob:>8.4f}    {others}".rstrip()
+
+    def _spelling(self, token: int) -> str:
+        """A model's head may have more rows than its tokenizer has tokens."""
+        return self.engine.tokenizer.decode([token]) if token < self.engine.tokenizer.size else ""
+
+    def _speeds(self, finish: Finish, hits: int, misses: int) -> str:
+        timings, sampling = finish.timings, self.request.sampling or self.engine.sampling
+        parts = [
+            f"prompt {_speed(timings.prompt_n, timings.prompt_per_second)}",
+            f"answer {_speed(timings.predicted_n, timings.predicted_per_second)}",
+            self.engine.device,
+        ]
+        if sampling.temperature and sampling.seed is None:
+            parts.append(f"seed {finish.seed}")
+        if misses:
+            parts.append(f"expert cache {hits / (hits + misses):.1%} hits")
+        if finish.reason == "length" and timings.predicted_n != self.request.max_new:
+            parts.append(f"cut short: the context of {self.engine.plan.max_context} tokens is full")
+        return " | ".join(parts)
+
+
+def _speed(tokens: int, per_second: float | None) -> str:
+    return f"{tokens} token{'s' * (tokens != 1)}" + (f", {per_second:.1f}/s" if per_second else "")
+
+
+def _timings_record(timings: Timings) -> dict[str, float | None]:
+    """llama-server's keys."""
+    record: dict[str, float | None] = {"cache_n": 0}
+    for stage, count, milliseconds, per_second in (
+        ("prompt", timings.prompt_n, timings.prompt_ms, timings.prompt_per_second),
+        ("predicted", timings.predicted_n, timings.predicted_ms, timings.predicted_per_second),
+    ):
+        record |= {
+            f"{stage}_n": count,
+            f"{stage}_ms": milliseconds,
+            f"{stage}_per_token_ms": per_second and 1000 / per_second,
+            f"{stage}_per_second": per_second,
+        }
+    return record

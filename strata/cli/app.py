@@ -1,0 +1,79 @@
+"""The commands under one name, and the one place where a failure becomes a line and an exit code."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, cast
+
+import typer
+
+from strata.cli import terminal
+from strata.cli.convert import convert
+from strata.cli.flags import with_flag_groups
+from strata.cli.info import info
+from strata.cli.run import run
+from strata.cli.score import score
+from strata.errors import StrataError
+
+COMMANDS = (run, score, info, convert)
+
+# Some releases of typer use click's class and some their own, and none exports it.
+_UsageError = cast("type[typer.BadParameter]", typer.BadParameter.__base__)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit code."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    terminal.tolerate_any_locale()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+            return int(_app()(list(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "strata"
+        problem = error.format_message()
+        return _fail(f"{problem}{'' if problem.endswith(('.', '?')) else '.'} See `{command} --help`.", code=2)
+    except StrataError as error:
+        return _fail(str(error))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}. Check the paths, their permissions and the free space.")
+    except MemoryError:
+        return _fail("Out of memory. Close other programs, or lower --ram, --max-context or --prefill.")
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+
+
+def _app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    app.callback()(_strata)
+    for command in COMMANDS:
+        app.command()(with_flag_groups(command))
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        try:
+            terminal.write(f"strata {metadata.version('strata')}\n")
+        except metadata.PackageNotFoundError:
+            terminal.write("strata (not installed; running from its source tree)\n")
+        raise typer.Exit
+
+
+def _strata(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """An LLM engine for quantized mixture-of-experts models, with the same logits on every device."""
+
+
+def _fail(message: str, code: int = 1) -> int:
+    terminal.abandon_broken_output()
+    terminal.note(f"error: {message}")
+    return code

@@ -1,0 +1,26 @@
+"""`strata convert`: a safetensors checkpoint to a GGUF file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strata.cli import terminal
+from strata.cli.progress import showing_progress
+from strata.formats.locate import locate_checkpoint
+
+
+def convert(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or owner/repo.")],
+    out: Annotated[
+        Path | None, typer.Argument(metavar="OUT", help="The file to write. Unset: NAME-Q8_0.gguf, in this folder.")
+    ] = None,
+) -> None:
+    """Convert a safetensors checkpoint to a Q8_0 GGUF file, and print its path."""
+    from strata.formats.convert import convert as write_gguf
+
+    source = Path(checkpoint).absolute()
+    out = out or Path(f"{(source.parent if source.is_file() else source).resolve().name}-Q8_0.gguf")
+    with showing_progress() as progress:
+        write_gguf(locate_checkpoint(checkpoint, progress), out, progress)
+    terminal.write(f"{out}\n")

@@ -1,0 +1,113 @@
+"""`strata info`: what a model's file holds, and where it would go in memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from strata.cli import terminal
+from strata.cli.flags import EngineFlags, Parallel, refuse_together
+from strata.cli.progress import showing_progress
+from strata.engine.sizes import format_size
+from strata.formats.locate import DEFAULT_MODEL, locate
+
+if TYPE_CHECKING:
+    from strata import Engine
+    from strata.formats.gguf import ModelFile
+    from strata.formats.types import StoredTensor
+
+Row = Sequence[str]
+
+_DIMENSIONS = {
+    "layers": "block_count",
+    "width": "embedding_length",
+    "experts per layer": "expert_count",
+    "experts per token": "expert_used_count",
+    "trained context": "context_length",
+}
+
+
+def info(
+    named: Annotated[str | None, typer.Argument(metavar="MODEL", help="Short for --model.")] = None,
+    *,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    flags: EngineFlags,
+    parallel: Parallel = 1,
+) -> None:
+    """Show a model's contents, and its memory plan for the given flags, without loading it."""
+    refuse_together({"MODEL": named, "--model": flags.model != DEFAULT_MODEL})
+    config = flags.config(parallel)
+
+    from strata import Engine
+    from strata.formats.gguf import ModelFile
+
+    with showing_progress() as progress:
+        file = ModelFile.open(locate(flags.model if named is None else named, progress))
+    _print(("Model", ""), _summary(file))
+    _print(("Type", "Tensors", "Parameters", "Size", "Bits each"), _types(file), text_columns=1)
+    if tensors:
+        _print(("Tensor", "Type", "Shape", "Size"), map(_tensor, file.tensors.values()), text_columns=3)
+    _print(("Memory plan", "", ""), _plan(Engine(file.paths[0], config)))
+
+
+def _summary(file: "ModelFile") -> Iterator[Row]:
+    """Whatever the header has: a file that Strata cannot run is shown too."""
+    metadata, architecture = file.metadata, file.metadata.get("general.architecture")
+    for number, path in enumerate(file.paths, 1):
+        yield "file" if len(file.paths) == 1 else f"shard {number}", str(path)
+    keys = {"name": "general.name", "architecture": "general.architecture"}
+    keys |= {label: f"{architecture}.{key}" for label, key in _DIMENSIONS.items()}
+    yield from ((label, str(metadata[key])[:100]) for label, key in keys.items() if key in metadata)
+    if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
+        yield "vocabulary", str(len(tokens))
+    yield "chat template", "yes" if metadata.get("tokenizer.chat_template") else "no"
+
+
+def _types(file: "ModelFile") -> Iterator[Row]:
+    groups: defaultdict[str, list[StoredTensor]] = defaultdict(list)
+    for tensor in file.tensors.values():
+        groups[tensor.type.name].append(tensor)
+    largest_first = sorted(groups.items(), key=lambda group: -_bytes(group[1]))
+    for name, tensors in (*largest_first, ("all", [*file.tensors.values()])):
+        parameters, size = sum(math.prod(tensor.shape) for tensor in tensors), _bytes(tensors)
+        yield name, f"{len(tensors):,}", f"{parameters:,}", format_size(size), f"{8 * size / max(parameters, 1):.2f}"
+
+
+def _bytes(tensors: Iterable["StoredTensor"]) -> int:
+    return sum(tensor.data.nbytes for tensor in tensors)
+
+
+def _tensor(tensor: "StoredTensor") -> Row:
+    return tensor.name, tensor.type.name, " x ".join(map(str, tensor.shape)), format_size(tensor.data.nbytes)
+
+
+def _plan(engine: "Engine") -> Iterator[Row]:
+    plan, capacity = engine.plan, engine.plan.capacity
+    yield "device", engine.device, f"{capacity.threads} CPU thread{'s' * (capacity.threads != 1)}"
+    rest = f"of {format_size(plan.all_weights)}; the rest is decoded at each use"
+    yield "dense weights", format_size(capacity.matrix_bytes), rest * (capacity.matrix_bytes < plan.all_weights)
+    if plan.expert_count:
+        yield "expert cache", format_size(capacity.expert_bytes), f"{plan.expert_slots} of {plan.expert_count} experts"
+    yield "KV cache", format_size(plan.kv_cache), f"{plan.max_context} tokens in {engine.config.kv}"
+    yield "workspace", format_size(plan.workspace), f"steps of {capacity.step_rows} tokens"
+    yield "total", format_size(plan.total), f"of {format_size(plan.budget)} of {'VRAM' if plan.on_gpu else 'RAM'}"
+    if plan.pinned:
+        yield "pinned RAM", format_size(plan.pinned), "every expert, to fill the cache from"
+
+
+def _print(headings: Row, rows: Iterable[Row], text_columns: int = 3) -> None:
+    """Columns after the first `text_columns` are numbers, and align to the right."""
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(terminal.one_line(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1 << 16  # one line a row, for grep
+    console.print(table, "")

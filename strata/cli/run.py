@@ -1,0 +1,87 @@
+"""`strata run`: from flags to a request."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strata.cli.flags import EngineFlags, FlagError, SamplerFlags, refuse_together
+from strata.cli.progress import showing_progress
+from strata.errors import RequestError
+from strata.text.files import decode_text, read_text, read_token_ids
+
+_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
+
+
+def run(
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Without one: a chat on a terminal, or else all of stdin.")
+    ] = None,
+    *,
+    prompt_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    tokens_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Continue these raw token ids.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    max_new: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens to write. Unset: until the context is full.")
+    ] = None,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the turn.")] = False,
+    logprobs: Annotated[
+        int | None, typer.Option(metavar="N", help="List each token's log-probability and the N likeliest tokens.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object when the answer is whole.")] = False,
+    sampler: SamplerFlags,
+    flags: EngineFlags,
+) -> None:
+    """Answer a prompt, or chat.
+
+    The answer streams to stdout, and a line of speeds follows on stderr.
+    """
+    refuse_together({"PROMPT": prompt, "--prompt-file": prompt_file, "--tokens-file": tokens_file})
+    refuse_together({"--system": system, "--tokens-file" if tokens_file else "--raw": tokens_file or raw})
+    config, settings = flags.config(), sampler.given()
+
+    from strata import Engine, Request, Sampling
+    from strata.cli.answer import Answerer
+    from strata.cli.chat import chat
+
+    request = Request(
+        prompt="",
+        max_new=max_new,
+        sampling=Sampling(**settings),  # to check them before any download
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+        logprobs=logprobs or 0,
+    )
+    given = read_token_ids(tokens_file) if tokens_file else _read_prompt(prompt, prompt_file)
+    if given is None and (raw or as_json):
+        raise FlagError(f"{'--raw' if raw else '--json'} is not for a chat. Give a prompt, a file or a pipe.")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+
+    with showing_progress() as progress, Engine(flags.model, config, progress=progress) as engine:
+        request = replace(request, sampling=replace(engine.sampling, **settings))
+        answerer = Answerer(engine, request, as_json=as_json, list_tokens=logprobs is not None)
+        if given is None:
+            chat(answerer, opening)
+        elif isinstance(given, list):
+            answerer.answer(given)
+        elif raw:
+            answerer.answer(engine.tokenizer.encode(given, add_bos=True))
+        else:
+            message = {"role": "user", "content": _LEADING_BLANK_LINES.sub("", given).rstrip()}
+            answerer.answer(engine.template.encode([*opening, message]))
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str | None:
+    """None if the user is at a terminal and has given none."""
+    if file:
+        return read_text(file)
+    if prompt is None and sys.stdin:
+        return None if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(), "Standard input")
+    if not prompt:
+        raise RequestError("The prompt is empty. Write one, or leave it out to chat at a terminal.")
+    return prompt

@@ -1,0 +1,107 @@
+"""`strata score`: a text's perplexity, and its logits."""
+
+import decimal
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, BinaryIO
+
+import typer
+
+from strata.cli import terminal
+from strata.cli.flags import EngineFlags, FlagError, refuse_together
+from strata.cli.progress import showing_progress
+from strata.errors import ConfigError, RequestError
+from strata.formats.atomic import replacing
+from strata.formats.locate import locate
+from strata.text.files import read_text, read_token_ids
+
+if TYPE_CHECKING:
+    from strata import Engine
+
+
+def score(
+    *,
+    text_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Score this text, with no template.")] = None,
+    tokens_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Score these token ids.")] = None,
+    logits: Annotated[
+        Path | None, typer.Option(metavar="OUT.npy", help="Save the logits as f32: row i follows token i.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every digit.")] = False,
+    flags: EngineFlags,
+) -> None:
+    """Print a text's perplexity, read in one context."""
+    refuse_together({"--text-file": text_file, "--tokens-file": tokens_file})
+    if not (source := text_file or tokens_file):
+        raise FlagError("There is nothing to score. Give --text-file or --tokens-file.")
+    config = flags.config()
+    given = read_text(source) if text_file else read_token_ids(source)
+
+    from strata import Engine
+    from strata.formats.gguf import ModelFile
+    from strata.models import read_network
+    from strata.text.tokenizer import Tokenizer
+
+    with _saving(logits) if logits else nullcontext() as out, showing_progress() as progress:
+        file = ModelFile.open(locate(flags.model, progress))
+        longest = read_network(file).trained_context
+        ids = Tokenizer(file.metadata).encode(given, add_bos=True) if isinstance(given, str) else given
+        if not 2 <= len(ids) <= longest:
+            raise RequestError(
+                f"{source} has {len(ids)} token{'s' * (len(ids) != 1)}, and this model can score 2 to {longest}. "
+                f"Give a {'longer' if len(ids) < 2 else 'shorter'} one."
+            )
+        config = replace(config, max_context=config.max_context or len(ids))
+        with Engine(file.paths[0], config, progress=progress) as engine:
+            logprobs = _read(engine, ids, out)
+
+    nll = -math.fsum(logprobs) / len(logprobs)
+    perplexity = float(decimal.Context(traps=[]).exp(decimal.Decimal(nll)))  # math.exp's last bit depends on libm
+    if as_json:
+        record = {
+            "perplexity": perplexity if math.isfinite(perplexity) else None,
+            "nll": nll,
+            "tokens": len(ids),
+            "system_fingerprint": engine.fingerprint,
+        }
+        terminal.write(json.dumps(record) + "\n")
+    else:
+        terminal.write(f"perplexity {perplexity:.4f} over {len(ids)} tokens ({nll:.4f} nats a token)\n")
+
+
+def _read(engine: "Engine", ids: list[int], out: BinaryIO | None) -> list[float]:
+    """The log-probability of each token but the first. Logits go to `out`, as a .npy file, a step at a time."""
+    from numpy.lib.format import write_array_header_1_0
+
+    from strata import Request
+    from strata.cpu.sampling import log_softmax
+
+    if out:
+        write_array_header_1_0(out, {"descr": "<f4", "fortran_order": False, "shape": (len(ids), engine.vocabulary)})
+    logprobs: list[float] = []
+    with showing_progress("{:,}".format) as progress:
+        for update in engine.stream(Request(prompt=ids, max_new=0, logits=True)):
+            assert update.logits is not None
+            if out:
+                out.write(update.logits.astype("<f4", order="C", copy=False).data)
+            following = ids[len(logprobs) + 1 :]
+            logprobs += [float(log_softmax(row)[token]) for row, token in zip(update.logits, following, strict=False)]
+            progress("Scoring", len(logprobs) + 1, len(ids))
+    return logprobs
+
+
+@contextmanager
+def _saving(path: Path) -> Iterator[BinaryIO]:
+    """A file that becomes `path` once it is whole."""
+    try:
+        if path.exists() and not (path.is_file() and path.suffix == ".npy"):
+            raise ConfigError(f"{path} exists and is not a .npy file. Give --logits another name.")
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            yield file
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Check the folder's permissions and free space."
+        ) from error
