@@ -1,0 +1,49 @@
+# make run     answer PROMPT (an empty one starts a chat); ARGS adds flags to `strata run`
+# make test    run the tests; ARGS adds flags to pytest
+# make lint    check style and types
+# make bench   run the benchmarks; ARGS adds flags to pytest
+#
+# Each installs what it needs into .venv first.
+
+PYTHON ?= python3
+PROMPT = Explain in two sentences what a mixture-of-experts model is.
+ARGS =
+
+# The prompt travels in the environment, so that neither make nor the shell reads its quotes and dollars.
+override PROMPT := $(value PROMPT)
+export PROMPT
+
+BIN := .venv/bin
+
+.PHONY: run test lint bench
+.NOTPARALLEL:
+
+run: .venv/installed
+	@$(BIN)/strata run $(ARGS) $${PROMPT:+-- "$$PROMPT"}
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy strata
+
+bench: .venv/installed-dev
+	$(BIN)/pytest bench $(ARGS)
+
+# Each stamp is written last, so an interrupted step runs again.
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "error: Strata needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) -V 2>&1 | grep ^Python || echo missing)." \
+	    "Install one and name it, as in: make run PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/installed: pyproject.toml .venv/created
+	$(BIN)/python -m pip install --no-compile --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml .venv/created
+	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
+	@touch .venv/installed $@
