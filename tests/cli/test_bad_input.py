@@ -1,0 +1,104 @@
+import errno
+import struct
+import warnings
+from pathlib import Path
+
+import pytest
+
+from tests.cli.support import MODEL, TINY, edited_model
+from tests.formats.samples import entry, gguf_bytes, shard_bytes
+
+WHOLE = MODEL.read_bytes()
+BAD_MODELS = {
+    "cut": (WHOLE[:-4096], "again"),
+    "stub": (WHOLE[:100], "again"),
+    "empty": (b"", "is empty"),
+    "web-page": (b"<!DOCTYPE html>" * 10, "GGUF"),
+    "absurd-count": (WHOLE[:8] + struct.pack("<Q", 2**60) + WHOLE[16:], "tensors"),
+    "unknown-type": (gguf_bytes(entries=[entry("odd.weight", type_id=9999)]), "odd.weight"),
+    "unknown-architecture": (WHOLE.replace(b"qwen3moe", b"novelmoe"), "novelmoe"),
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_loads(monkeypatch):
+    monkeypatch.setattr("strata.engine.engine.CpuBackend", lambda *_: pytest.fail("the weights were loaded"))
+
+
+@pytest.mark.parametrize("command", [("run", "Hello"), ("score", "--tokens-file", "ids.txt"), ("info",)], ids=min)
+@pytest.mark.parametrize("fault", BAD_MODELS)
+def test_a_bad_model(strata, command, fault):
+    data, phrase = BAD_MODELS[fault]
+    Path("bad.gguf").write_bytes(data)
+    Path("ids.txt").write_text("1 2 3")
+    assert strata(*command, "--model", "bad.gguf").refused("bad.gguf", phrase)
+
+
+def test_a_missing_model_or_shard(strata):
+    Path("m-00001-of-00002.gguf").write_bytes(shard_bytes(1, 2, 2, ["a"]))
+    assert strata("run", "Hello", "-m", "m-00001-of-00002.gguf").refused("m-00002-of-00002.gguf is missing")
+    assert strata("run", "Hello", "-m", "absent.gguf").refused("absent.gguf")
+
+
+def test_a_model_without_a_template(strata):
+    model = edited_model(b"tokenizer.chat_template", b"tokenizer.chat_templatX")
+    assert strata("run", "Hello", "-m", model, "--device", "cpu").refused("--raw")
+
+
+def test_requests_that_the_model_cannot_serve(strata):
+    Path("ids.txt").write_text("1, 2, 320")
+    assert strata("run", *TINY, "--tokens-file", "ids.txt").refused("320", "0 to 319")
+    assert strata("score", *TINY, "--tokens-file", "ids.txt").refused("320", "0 to 319")
+    assert strata("run", *TINY, "Hello", "--logit-bias", "320=1").refused("320", "0 to 319")
+    assert strata("run", *TINY, "q" * 600).refused("exceeds the context window of 512")
+    assert strata("run", *TINY, "caf\udce9").refused("not valid Unicode")
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase", "code"),
+    [
+        ("run Hi --tokens-file ids.txt", "PROMPT and --tokens-file", 2),
+        ("run Hi --prompt-file ids.txt", "PROMPT and --prompt-file", 2),
+        ("run Hi --raw --system S", "--system and --raw", 2),
+        ("run --tokens-file ids.txt --system S", "--system and --tokens-file", 2),
+        ("run Hi --greedy --temp 0.5", "--greedy and --temperature", 2),
+        ("run Hi --top-k many", "--top-k", 2),
+        ("run Hi --colour", "strata run --help", 2),
+        ("score", "--text-file or --tokens-file", 2),
+        ("score --text-file ids.txt --tokens-file ids.txt", "--text-file and --tokens-file", 2),
+        ("info other.gguf", "MODEL and --model", 2),
+        ("walk", "walk", 2),
+        ("run Hi --device tpu", "--device", 1),
+        ("run Hi --expert-cache lots", "--expert-cache", 1),
+        ("run Hi --top-p 1.5", "1.5", 1),
+        ("run Hi --temp nan", "nan", 1),
+        ("run Hi --max-new -2", "-2", 1),
+        ("run Hi --logprobs 1000", "1000", 1),
+        ("run Hi --logit-bias 17", "17=-2.5", 1),
+        ("run Hi --logit-bias 17=1 --logit-bias 17=2", "twice", 1),
+        ("run", "Standard input is empty", 1),
+        ("run --prompt-file absent.txt", "absent.txt", 1),
+        ("run --tokens-file ids.txt", "ids.txt, line 2: 'x'", 1),
+        ("score --tokens-file ids.txt", "ids.txt, line 2: 'x'", 1),
+        ("info --parallel 0", "--parallel", 1),
+    ],
+)
+def test_flags_and_files_are_checked_before_the_model_is_looked_for(strata, line, phrase, code):
+    Path("ids.txt").write_text("1 2\nx")
+    result = strata(*line.split(), "--model", "absent.gguf")
+    assert result.refused(phrase, code=code) and result.out == ""
+
+
+@pytest.mark.parametrize(
+    ("error", "phrase"),
+    [(MemoryError(), "Out of memory"), (OSError(errno.EIO, "Input/output error", "a\nb\x1b"), r"a b\x1b: Input")],
+)
+def test_the_systems_errors_and_warnings_are_one_line_each(strata, monkeypatch, error, phrase):
+    def load(*_):
+        warnings.warn("[bold]Low\nmemory.", stacklevel=1)
+        raise error
+
+    monkeypatch.setattr("strata.engine.engine.CpuBackend", load)
+    result = strata("run", *TINY, "Hello")
+    warning, rest = result.err.split("\n", 1)
+    assert warning == "warning: [bold]Low memory." and result._replace(err=rest).refused(phrase)

@@ -1,0 +1,57 @@
+import re
+
+from tests.cli.support import PATIENCE_SECONDS, TINY, always, on_terminal, tiny_engine
+
+PROMPT, CTRL_C, CTRL_D = "> ", "\x03", "\x04"
+
+
+def say(terminal, line):
+    terminal.type(line + "\r")
+    return terminal.until(PROMPT)
+
+
+def prompt_tokens(screen):
+    return int(re.search(r"prompt (\d+) tokens", screen)[1])
+
+
+def length(*contents):
+    """Tokens in a conversation of a system message and then alternating turns."""
+    roles = ["system", *["user", "assistant"] * len(contents)]
+    messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+    return len(tiny_engine().template.encode(messages))
+
+
+def test_a_chat_remembers_until_it_is_told_to_forget():
+    with on_terminal("run", *TINY, *always("z"), "--max-new", 3, "--max-context", 128, "--system", "S") as terminal:
+        assert "Ctrl-D" in terminal.until(PROMPT)
+        assert "zzz" in say(terminal, "one")
+        assert prompt_tokens(say(terminal, "two")) == length("S", "one", "zzz", "two")
+        say(terminal, "/undo")
+
+        assert "exceeds the context window of 128" in say(terminal, "q" * 200)
+        assert prompt_tokens(say(terminal, "three")) == length("S", "one", "zzz", "three")
+
+        say(terminal, "/clear")
+        assert prompt_tokens(say(terminal, "four")) == length("S", "four")
+        terminal.type(CTRL_D)
+        assert terminal.process.wait(PATIENCE_SECONDS) == 0
+
+
+def test_ctrl_c_stops_an_answer_and_keeps_the_chat():
+    with on_terminal("run", *TINY, *always("z"), "--system", "S") as terminal:
+        terminal.until(PROMPT)
+        terminal.type("one\r")
+        terminal.until("zzz")
+        terminal.type(CTRL_C)
+        rest = terminal.until(PROMPT)
+        assert "tokens" not in rest and "Traceback" not in rest
+
+        # The refusal of a long message tells how much of the conversation there is.
+        tokens = int(re.search(r"prompt of (\d+) tokens", say(terminal, "q" * 600))[1])
+        assert length("S", "one", "zzz", "q" * 600) <= tokens < length("S", "one", "z" * 400, "q" * 600)
+
+
+def test_json_is_not_for_a_chat():
+    with on_terminal("run", *TINY, "--json") as terminal:
+        terminal.until("error: --json is not for a chat")
+        assert terminal.process.wait(PATIENCE_SECONDS) == 2
