@@ -19,7 +19,7 @@ BIN := .venv/bin
 .NOTPARALLEL:
 
 run: .venv/installed
-	@$(BIN)/strata run $(ARGS) $${PROMPT:+-- "$$PROMPT"}
+	@exec $(BIN)/strata run $(ARGS) $${PROMPT:+-- "$$PROMPT"}
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
