@@ -41,9 +41,9 @@ bench: .venv/installed-dev
 	@touch $@
 
 .venv/installed: pyproject.toml .venv/created
-	$(BIN)/python -m pip install --no-compile --editable .
+	$(BIN)/python -m pip install --editable .
 	@touch $@
 
 .venv/installed-dev: pyproject.toml .venv/created
-	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --editable '.[dev]'
 	@touch .venv/installed $@
