@@ -131,13 +131,14 @@ class Draw:
 
     top_k   1 (greedy) to the size of the vocabulary (off)
     share   top-p in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
+    floor   the logarithm of min-p: how far below the best a score may be
     edited  int32, distinct ids; `biases` (f32, -inf bans) and `counts` (int32, earlier uses) go with it
     """
 
     seed: int
     top_k: int
     share: int
-    min_p: float
+    floor: float
     sharpness: float  # 1 / temperature
     repeat_penalty: float
     frequency_penalty: float

@@ -82,7 +82,11 @@ def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array,
 
     count = len(attention.rates)
     cos, sin = (table[:, None] for table in cos_sin(positions, attention.rates))
-    halves = (np.s_[: 2 * count : 2], np.s_[1 : 2 * count : 2]) if attention.interleaved else np.s_[:count, count : 2 * count]
+    halves = (
+        (np.s_[: 2 * count : 2], np.s_[1 : 2 * count : 2])
+        if attention.interleaved
+        else np.s_[:count, count : 2 * count]
+    )
     a, b = turned[..., halves[0]], turned[..., halves[1]]
     a[...], b[...] = a * cos - b * sin, b * cos + a * sin
 

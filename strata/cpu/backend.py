@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.operands import take_rows
 from strata.cpu.ops import CpuOps
@@ -9,8 +11,6 @@ from strata.cpu.sampling import sample
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.ops import Capacity, Network, Outcome, Span
-
-import numpy as np
 
 
 class CpuBackend:
@@ -29,7 +29,9 @@ class CpuBackend:
             rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
             if not len(rows):
                 return [Outcome(None, None)] * len(spans)
-            logits = np.split(self._ops.matmul(take_rows(hidden, rows), self._network.head), np.cumsum(counts[:-1], dtype=int))
+            logits = np.split(
+                self._ops.matmul(take_rows(hidden, rows), self._network.head), np.cumsum(counts[:-1], dtype=int)
+            )
             return [
                 Outcome(span.draw and sample(own[-1], span.draw, span.stop), own if span.wants_logits else None)
                 for span, own in zip(spans, logits, strict=True)

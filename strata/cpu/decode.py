@@ -70,7 +70,9 @@ def dequantize(matrix: StoredTensor) -> Floats:
     if groups.scales is not None:
         values *= groups.scales[..., None]
         if groups.offset_scales is not None:
-            steps = np.float32(1) if groups.offset_steps is None else groups.offset_steps.repeat(numerics.GROUP // 2, -1)
+            steps = (
+                np.float32(1) if groups.offset_steps is None else groups.offset_steps.repeat(numerics.GROUP // 2, -1)
+            )
             values += steps * groups.offset_scales[..., None]
         values = values.transpose(1, 0, 2).reshape(matrix.shape)
     return np.asarray(values[:, : matrix.shape[1]] * groups.units[:, None], np.float32)
@@ -102,7 +104,9 @@ def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[A
     order = np.arange(runs, dtype=np.uint8)
     if scheme.signs == "shift":
         tops = np.stack(small[:2], axis=-1).repeat(2, axis=-1) >> order % 2 * 4
-        codes = book.take(indices | (tops & 7).astype(np.uint16) << 8, axis=0) - (tops >> 2 & 2).view(np.int8)[..., None]
+        codes = (
+            book.take(indices | (tops & 7).astype(np.uint16) << 8, axis=0) - (tops >> 2 & 2).view(np.int8)[..., None]
+        )
         return np.asarray(codes, np.int8).reshape(*indices.shape[:2], -1)
 
     signs = words[-1]
@@ -114,7 +118,9 @@ def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[A
         signs |= np.bitwise_xor.reduce([signs >> shift for shift in range(0, 28, 4)]) << 28
     flips = np.unpackbits(_join([signs]).view(np.uint8), axis=-1, bitorder="little").view(np.int8)
     flips = flips.reshape(*signs.shape, 8, 4).swapaxes(-1, -2)
-    return np.asarray(book.take(indices, axis=0).reshape(flips.shape) * (1 - 2 * flips), np.int8).reshape(*signs.shape, -1)
+    return np.asarray(book.take(indices, axis=0).reshape(flips.shape) * (1 - 2 * flips), np.int8).reshape(
+        *signs.shape, -1
+    )
 
 
 def _steps(scheme: Scheme, words: list[Array], small: list[Array]) -> tuple[Array, Array | None]:

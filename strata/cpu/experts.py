@@ -47,7 +47,9 @@ class ExpertRunner:
 
         def work(task: tuple[Slab, Array]) -> None:
             slab, mine = task
-            out[mine, slab.column : slab.column + slab.rows] = product(take_rows(x, rows[mine]), self._decoded.get(slab))
+            out[mine, slab.column : slab.column + slab.rows] = product(
+                take_rows(x, rows[mine]), self._decoded.get(slab)
+            )
 
         busiest_first = sorted(routes.items(), key=lambda item: -len(item[1]))
         self._workers.each(work, [(slab, mine) for expert, mine in busiest_first for slab in slabs(matrix, expert)])

@@ -33,14 +33,18 @@ class CpuOps:
             for expert in range(layer.count)
             for slab in slabs(layer.gate_up, expert) + slabs(layer.down, expert)
         ]
-        jobs = [(kept, slab) for kept, wanted in ((self._dense, dense), (cached, routed)) for slab in kept.fitting(wanted)]
+        jobs = [
+            (kept, slab) for kept, wanted in ((self._dense, dense), (cached, routed)) for slab in kept.fitting(wanted)
+        ]
         advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
         workers.each(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
 
     def embed(self, table: Matrix, batch: Sequence[Span]) -> Array:
         return dequantize(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
 
-    def add_norm(self, x: Array | None, y: Array, scale: float, gains: Vector, epsilon: float) -> tuple[Array, Operand[Array]]:
+    def add_norm(
+        self, x: Array | None, y: Array, scale: float, gains: Vector, epsilon: float
+    ) -> tuple[Array, Operand[Array]]:
         total = y * f32(scale) if x is None else x + y * f32(scale)
         return total, operands.make_operand(normalize(total, gains.values, epsilon))
 

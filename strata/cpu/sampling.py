@@ -46,10 +46,9 @@ def survivors(logits: Array, draw: Draw) -> tuple[Array, Array]:
 
     tokens = best(scores, draw.top_k)
     shifted = scores[tokens] - scores[tokens[0]]
-    weights = fixed(exp(shifted))
-    kept = weights >= fixed(np.array(draw.min_p, f32))
+    kept = shifted >= f32(draw.floor)
     if draw.share < 1 << numerics.SHARE_BITS:
-        running = np.cumsum(weights)
+        running = np.cumsum(fixed(exp(shifted)))
         kept[np.searchsorted(running, int(running[-1]) * draw.share >> numerics.SHARE_BITS) + 1 :] = False
     return tokens[kept], shifted[kept] * f32(draw.sharpness)
 

@@ -41,7 +41,9 @@ def slabs(matrix: Matrix, expert: int | None = None) -> list[Slab]:
     found, column = [], 0
     for part in matrix.parts:
         rows = part.shape[-2]
-        found += [Slab(part, expert, first, min(height, rows - first), column + first) for first in range(0, rows, height)]
+        found += [
+            Slab(part, expert, first, min(height, rows - first), column + first) for first in range(0, rows, height)
+        ]
         column += rows
     return found
 

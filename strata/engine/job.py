@@ -56,7 +56,13 @@ class Job:
         if count == self.unread and self._room:
             draw = self._sampling.draw(self._seed, self._answer, self._vocabulary, self.request.logprobs)
         stop = self.cached + count
-        return Span(self.tokens[self.cached : stop], self.cached, self.pages, draw, self.request.logits and stop > self._reported)
+        return Span(
+            self.tokens[self.cached : stop],
+            self.cached,
+            self.pages,
+            draw,
+            self.request.logits and stop > self._reported,
+        )
 
     def advance(self, span: Span, outcome: Outcome) -> Update | None:
         """Take in the outcome of `span`. There is no update where the caller has nothing to learn."""
@@ -77,7 +83,9 @@ class Job:
             reason = "stop"
         if not (choice or reason or logits is not None):
             return None
-        return Update(request_id=self.id, choice=choice, text=text, logits=logits, finish=reason and self._finish(reason))
+        return Update(
+            request_id=self.id, choice=choice, text=text, logits=logits, finish=reason and self._finish(reason)
+        )
 
     def end(self, reason: FinishReason, error: StrataError | None = None) -> Update:
         """The last update of a job that is cut short."""

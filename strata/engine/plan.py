@@ -51,7 +51,9 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     inventory, on_gpu = network.inventory, free_vram is not None
     context = config.max_context or min(network.trained_context, DEFAULT_CONTEXT)
     if context > network.trained_context:
-        raise ConfigError(f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less.")
+        raise ConfigError(
+            f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less."
+        )
     capacity = Capacity(
         kv_bytes=1 if config.kv == "int8" else 2,
         pages=-(-context // numerics.SEGMENT),
@@ -66,7 +68,9 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     ram = free_ram * 9 // 10 if ram is None else ram
     size = tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
-    token_bytes = sum(2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention)
+    token_bytes = sum(
+        2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention
+    )
     plan = Plan(
         on_gpu=on_gpu,
         max_context=context,
@@ -114,9 +118,14 @@ def _workspace(network: Network, capacity: Capacity, on_gpu: bool) -> int:
     inventory, vocabulary = network.inventory, network.head.outputs
     widest = max(
         [matrix.inputs + matrix.outputs for matrix in inventory.matrices if matrix is not network.head]
-        + [layer.top_k * (layer.gate_up.outputs + layer.down.inputs + layer.down.outputs) for layer in inventory.experts]
+        + [
+            layer.top_k * (layer.gate_up.outputs + layer.down.inputs + layer.down.outputs)
+            for layer in inventory.experts
+        ]
     )
-    step = 4 * (3 * capacity.step_rows * widest + (min(LOGIT_ROWS, capacity.step_rows) + 16 * capacity.sequences) * vocabulary)
+    step = 4 * (
+        3 * capacity.step_rows * widest + (min(LOGIT_ROWS, capacity.step_rows) + 16 * capacity.sequences) * vocabulary
+    )
     if not on_gpu:
         return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
     spans = -(-capacity.pages // numerics.SPAN)

@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Integral, Real
 
 import numpy as np
 
 from strata import numerics
+from strata.cpu.arithmetic import log
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.ops import Draw
@@ -69,7 +71,9 @@ class Sampling:
 
     def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> Draw:
         """How to choose the token after `answer`."""
-        penalised = self.penalty_last_n and (self.repeat_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+        penalised = self.penalty_last_n and (
+            self.repeat_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        )
         counts = Counter(answer if self.penalty_last_n < 0 else answer[-self.penalty_last_n :]) if penalised else {}
         edited = [*{**self.logit_bias, **counts}]
         biases = (self.logit_bias.get(token, 0.0) for token in edited)
@@ -77,7 +81,7 @@ class Sampling:
             seed=seed,
             top_k=min(self.top_k or vocabulary, vocabulary) if self.temperature else 1,
             share=math.floor(self.top_p * 2**numerics.SHARE_BITS),
-            min_p=self.min_p,
+            floor=_log(self.min_p),
             sharpness=1 / max(self.temperature, 1e-12),
             repeat_penalty=self.repeat_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -87,6 +91,12 @@ class Sampling:
             biases=np.array([-math.inf if bias == BAN else bias for bias in biases], np.float32),
             counts=np.array([counts.get(token, 0) for token in edited], np.int32),
         )
+
+
+@lru_cache(maxsize=64)
+def _log(share: float) -> float:
+    """The engine's own logarithm, since libm's may differ between machines."""
+    return float(log(np.array([max(share, 1e-37)], np.float32))[0]) if share else -math.inf
 
 
 def require_range(name: str, value: float, least: float, most: float) -> None:

@@ -18,7 +18,8 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.free_pages = list(reversed(range(capacity.pages)))
-        self._capacity = capacity
+        self.step_rows = capacity.step_rows
+        self._sequences = capacity.sequences
 
     def add(self, job: Job) -> None:
         self.waiting.append(job)
@@ -38,10 +39,10 @@ class Scheduler:
         for job in self.running:  # evictions shorten the list only from this job on
             while job in self.running and not self._cover(job):
                 self.evict(self.running[-1])
-        while self.waiting and len(self.running) < self._capacity.sequences and self._cover(self.waiting[0]):
+        while self.waiting and len(self.running) < self._sequences and self._cover(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
-        step, rows, logit_rows = [], self._capacity.step_rows, LOGIT_ROWS
+        step, rows, logit_rows = [], self.step_rows, LOGIT_ROWS
         for job in sorted(self.running, key=lambda job: job.unread > 1):
             if count := min(job.unread, rows, logit_rows if job.request.logits else rows):
                 step.append((job, count))

@@ -90,7 +90,9 @@ def _sevens(word: Words) -> Words:
 def _six_bit_pairs(packed: Bytes) -> list[Bytes]:
     """The steps and offset steps of Q4_K and Q5_K."""
     steps, offsets, tails = _cut(packed, 4, 4, 4)
-    return [np.hstack([head & 63, tail | head >> 6 << 4]) for head, tail in ((steps, tails & 15), (offsets, tails >> 4))]
+    return [
+        np.hstack([head & 63, tail | head >> 6 << 4]) for head, tail in ((steps, tails & 15), (offsets, tails >> 4))
+    ]
 
 
 def _q8_0(blocks: Bytes) -> Fields:

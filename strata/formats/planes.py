@@ -35,7 +35,9 @@ def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
     if tensor.type is WeightType.BF16:
         values = (tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     elif tensor.type.quantized:
-        raise ModelError(f"Tensor {tensor.name} is {tensor.type.name}, but must be F32, F16 or BF16. Convert the model again.")
+        raise ModelError(
+            f"Tensor {tensor.name} is {tensor.type.name}, but must be F32, F16 or BF16. Convert the model again."
+        )
     else:
         values = tensor.data.view(np.float32 if tensor.type is WeightType.F32 else np.float16).astype(np.float32)
     _require_finite(tensor, values)
@@ -79,4 +81,6 @@ def _widen(matrix: StoredTensor) -> Planes:
 
 def _require_finite(tensor: StoredTensor, values: NDArray[np.floating]) -> None:
     if not np.isfinite(values).all():
-        raise ModelError(f"Tensor {tensor.name} holds a NaN or an infinity, so the file is damaged. Fetch or convert it again.")
+        raise ModelError(
+            f"Tensor {tensor.name} holds a NaN or an infinity, so the file is damaged. Fetch or convert it again."
+        )

@@ -43,7 +43,9 @@ class Scheme:
     offset_reach: int = 0
 
 
-def _bits(low: int, high: int, zero: int, reach: int, steps: str = "", *, halves: bool = False, offsets: int = 0) -> Scheme:
+def _bits(
+    low: int, high: int, zero: int, reach: int, steps: str = "", *, halves: bool = False, offsets: int = 0
+) -> Scheme:
     return Scheme(
         codes="bits", low=low, high=high, zero=zero, reach=reach, steps=steps, halves=halves, offset_reach=offsets
     )
@@ -51,7 +53,9 @@ def _bits(low: int, high: int, zero: int, reach: int, steps: str = "", *, halves
 
 def _book(codes: str, signs: str, index: str, steps: str, factor: float, reach: int) -> Scheme:
     halves = codes == "octets" and steps == "nibbles"
-    return Scheme(codes=codes, signs=signs, index=index, steps=steps, odd=True, halves=halves, factor=factor, reach=reach)
+    return Scheme(
+        codes=codes, signs=signs, index=index, steps=steps, odd=True, halves=halves, factor=factor, reach=reach
+    )
 
 
 WIDE = Scheme(codes="wide", reach=0)

@@ -59,17 +59,18 @@ def tiled_bytes(parts: Iterable[StoredTensor]) -> int:
     return sum(tile_layout(part.type, part.shape[-1]).matrix_bytes(part.shape[-2]) for part in parts)
 
 
-def write_tiles(matrix: StoredTensor, out: NDArray[np.uint8]) -> None:
-    """Fill uint8 [layout.matrix_bytes(rows)] from a [rows, inputs] matrix. Rows past the last are zeros."""
-    rows, inputs = matrix.shape
-    if spare := -rows % TILE_ROWS:
-        matrix = StoredTensor(matrix.name, matrix.type, (rows + spare, inputs), np.pad(matrix.data, ((0, spare), (0, 0))))
-    tiles = out.reshape(-1, tile_layout(matrix.type, inputs).size)
+def write_tiles(tensor: StoredTensor, out: NDArray[np.uint8]) -> None:
+    """Fill uint8 [..., layout.matrix_bytes(rows)] from [..., rows, inputs] matrices. Rows past the last are zeros."""
+    data, inputs = tensor.data, tensor.shape[-1]
+    if spare := -data.shape[-2] % TILE_ROWS:
+        data = np.pad(data, [(0, 0)] * (data.ndim - 2) + [(0, spare), (0, 0)])
+    data = data.reshape(-1, data.shape[-1])
+    tiles = out.reshape(*out.shape[:-1], -1, tile_layout(tensor.type, inputs).size)
     start = 0
-    for array in _in_order(read_planes(matrix)):
-        source = array.reshape(len(tiles), TILE_ROWS, -1).transpose(0, 2, 1)
-        stop = start + source[0].nbytes
-        tiles[:, start:stop].view(array.dtype).reshape(source.shape)[...] = source
+    for array in _in_order(read_planes(StoredTensor(tensor.name, tensor.type, (len(data), inputs), data))):
+        source = array.reshape(*tiles.shape[:-1], TILE_ROWS, -1).swapaxes(-1, -2)
+        stop = start + array[:TILE_ROWS].nbytes
+        tiles[..., start:stop].view(array.dtype).reshape(source.shape)[...] = source
         start = stop
 
 

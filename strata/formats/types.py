@@ -64,9 +64,9 @@ class StoredTensor:
         return StoredTensor(self.name, self.type, self.shape[1:], self.data[index])
 
     def rows(self, which: slice | NDArray[np.integer]) -> "StoredTensor":
-        """Some rows of a matrix."""
+        """Some slices along the outermost axis: rows of a matrix, or experts."""
         data = self.data[which]
-        return StoredTensor(self.name, self.type, (len(data), self.shape[-1]), data)
+        return StoredTensor(self.name, self.type, (len(data), *self.shape[1:]), data)
 
     @staticmethod
     def blank(kind: WeightType, inputs: int) -> "StoredTensor":

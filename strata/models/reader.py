@@ -23,7 +23,9 @@ class Reader:
         self._prefix = f"{architecture}."
         self._unread = set(file.tensors)
 
-    def count(self, key: str, default: int | Required = REQUIRED, *, least: int = 1, most: int = numerics.MAX_INPUTS) -> int:
+    def count(
+        self, key: str, default: int | Required = REQUIRED, *, least: int = 1, most: int = numerics.MAX_INPUTS
+    ) -> int:
         value = self._file.metadata.integer(self._prefix + key, default)
         if not least <= value <= most:
             self.refuse(f"sets {self._prefix}{key} to {value}, where {least} to {most} is supported")
@@ -74,11 +76,15 @@ class Reader:
             self.refuse(f"has the tensor {min(self._unread)!r}, which Strata's {self._prefix[:-1]} does not use")
 
     def refuse(self, problem: str) -> NoReturn:
-        raise ModelError(f"{self._file.paths[0]} {problem}. Fetch the file again if it is damaged, or use another model.")
+        raise ModelError(
+            f"{self._file.paths[0]} {problem}. Fetch the file again if it is damaged, or use another model."
+        )
 
     def _stack(self, outer: tuple[int, ...], inputs: int, outputs: dict[str, int]) -> Matrix:
         if inputs > numerics.MAX_INPUTS:
-            self.refuse(f"has rows of {inputs} weights in {min(outputs)}, where at most {numerics.MAX_INPUTS} are supported")
+            self.refuse(
+                f"has rows of {inputs} weights in {min(outputs)}, where at most {numerics.MAX_INPUTS} are supported"
+            )
         return Matrix(tuple(self._tensor(name, (*outer, rows, inputs)) for name, rows in outputs.items()))
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:

@@ -29,7 +29,13 @@ class Transformer:
             self.norms += [reader.vector(f"{prefix}attn_norm", width), reader.vector(f"{prefix}ffn_norm", width)]
             self.blocks += [
                 SelfAttention(
-                    reader, prefix, width, rates=rates, epsilon=self.epsilon, interleaved=interleaved, head_norms=head_norms
+                    reader,
+                    prefix,
+                    width,
+                    rates=rates,
+                    epsilon=self.epsilon,
+                    interleaved=interleaved,
+                    head_norms=head_norms,
                 ),
                 feed(reader, prefix, width),
             ]

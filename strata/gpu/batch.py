@@ -1,0 +1,86 @@
+"""A step's inputs, packed into one buffer of int32 that reaches the card in one copy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strata.gpu.card import Card
+from strata.kernels.attention import BLOCK_ROWS
+from strata.kernels.kv import Places
+from strata.kernels.sampling import RECORD_WORDS, pack_draw, pack_edits
+from strata.numerics import SEGMENT
+from strata.ops import FEW_ROWS, Capacity, Span
+
+
+class Shape(NamedTuple):
+    """Steps of one shape launch the same kernels on the same addresses. A step of few rows has no blocks."""
+
+    rows: int
+    draws: int
+    blocks: int
+
+    def sections(self) -> list[slice]:
+        """Tokens, positions, tables, the rows that draw, their records, and blocks. Page tables and edits follow."""
+        sections, start = [], 0
+        for words in (self.rows, self.rows, self.rows, self.draws, self.draws * RECORD_WORDS, 2 * self.blocks):
+            sections.append(slice(start, start + words))
+            start += -(-words // 4) * 4  # a kernel is compiled anew for a pointer that is not aligned
+        return sections
+
+
+class Batch(NamedTuple):
+    """Views of the buffer. `places.pages` is the whole of it, which records also index for their edits."""
+
+    tokens: Tensor
+    places: Places
+    drawing: Tensor
+    records: Tensor
+    blocks: Tensor | None
+
+
+class Inputs:
+    def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
+        rows, sequences = capacity.step_rows, capacity.sequences
+        largest = Shape(rows, sequences, sequences + rows // BLOCK_ROWS).sections()[-1].stop
+        self._host = card.host_words(largest + sequences * (capacity.pages + 3 * vocabulary))
+        self._words = self._host.numpy()
+        self._device = torch.empty_like(self._host, device=card.device)
+        self._vocabulary = vocabulary
+
+    def send(self, spans: Sequence[Span]) -> Shape:
+        rows = sum(len(span.tokens) for span in spans)
+        blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > FEW_ROWS else 0
+        shape = Shape(rows, sum(span.draw is not None for span in spans), blocks)
+        sections = shape.sections()
+        columns: list[list[int]] = [[] for _ in sections]
+        tokens, positions, tables, drawing, records, runs = columns
+        end = sections[-1].stop
+        for span in spans:
+            first, count, pages = len(tokens), len(span.tokens), -(-span.stop // SEGMENT)
+            tokens += span.tokens
+            positions += range(span.start, span.stop)
+            tables += [end] * count
+            self._words[end : end + pages] = span.pages[:pages]
+            end += pages
+            for start in range(0, count if blocks else 0, BLOCK_ROWS):
+                runs += (first + start, min(BLOCK_ROWS, count - start))
+            if span.draw:
+                drawing.append(first + count - 1)
+                records += memoryview(pack_draw(span.draw, span.stop, end, self._vocabulary)).cast("i")
+                edits = pack_edits(span.draw)
+                self._words[end : end + len(edits)] = edits
+                end += len(edits)
+        for section, column in zip(sections, columns, strict=True):
+            self._words[section] = np.array(column, np.int32)
+        self._device[:end].copy_(self._host[:end], non_blocking=True)
+        return shape
+
+    def batch(self, shape: Shape) -> Batch:
+        tokens, positions, tables, drawing, records, blocks = (self._device[section] for section in shape.sections())
+        places = Places(positions, tables, self._device)
+        return Batch(
+            tokens, places, drawing, records.view(-1, RECORD_WORDS), blocks.view(-1, 2) if shape.blocks else None
+        )

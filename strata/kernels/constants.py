@@ -1,0 +1,39 @@
+"""strata.numerics as compile-time constants. Triton's cache notices a change to these, but not to a module's attribute."""
+
+import triton.language as tl
+
+from strata import numerics
+from strata.formats import tiles
+
+GROUP = tl.constexpr(numerics.GROUP)
+NARROW = tl.constexpr(numerics.NARROW)
+WIDE = tl.constexpr(numerics.WIDE)
+ROUNDER = tl.constexpr(numerics.ROUNDER)
+ROUNDER_BITS = tl.constexpr(numerics.ROUNDER_BITS)
+TERM_ONE = tl.constexpr(2.0**numerics.TERM_BITS)
+FIXED_ONE = tl.constexpr(numerics.FIXED_ONE)
+TINY = tl.constexpr(numerics.TINY)
+NORM_TINY = tl.constexpr(numerics.NORM_TINY)
+SEGMENT = tl.constexpr(numerics.SEGMENT)
+SPAN = tl.constexpr(numerics.SPAN)
+NO_SCORE = tl.constexpr(numerics.NO_SCORE)
+SHARE_BITS = tl.constexpr(numerics.SHARE_BITS)
+WHOLE_SHARE = tl.constexpr(1 << numerics.SHARE_BITS)
+LOGIT_LIMIT = tl.constexpr(numerics.LOGIT_LIMIT)
+LOG2_E = tl.constexpr(numerics.LOG2_E)
+LN_2 = tl.constexpr(numerics.LN_2)
+SQRT_HALF_BITS = tl.constexpr(numerics.SQRT_HALF_BITS)
+RADIANS_PER_TICK = tl.constexpr(numerics.RADIANS_PER_TICK)
+EXP2 = tl.constexpr(numerics.EXP2)
+ATANH = tl.constexpr(numerics.ATANH)
+SIN = tl.constexpr(numerics.SIN)
+COS = tl.constexpr(numerics.COS)
+PHILOX_ROUNDS = tl.constexpr(numerics.PHILOX_ROUNDS)
+PURPOSE_TARGET = tl.constexpr(numerics.PURPOSE_TARGET)
+
+TILE_ROWS = tl.constexpr(tiles.TILE_ROWS)
+
+INFINITY = tl.constexpr(float("inf"))
+LAST_INDEX = tl.constexpr(2**31 - 1)
+LEAST_KEY = tl.constexpr(-(2**63))
+GREATEST_KEY = tl.constexpr(2**63 - 1)

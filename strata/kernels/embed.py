@@ -1,0 +1,54 @@
+"""Reading rows of a packed table."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata.kernels.arithmetic import two_to
+from strata.kernels.constants import GROUP
+from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack
+from strata.kernels.launch import launch
+from strata.kernels.panels import Panel
+
+_GROUPS = 32
+
+
+def embed(weights: Tensor, panel: Panel, tokens: Tensor, out: Tensor) -> None:
+    """out [rows, width] f32 = the table's rows for int32 tokens [rows]."""
+    grid = (len(out), triton.cdiv(panel.layout.groups, _GROUPS))
+    launch(_embed, grid, weights, panel.book, tokens, out, layout=panel.layout, WIDTH=out.shape[1], BG=_GROUPS)
+
+
+@triton.jit
+def _embed(
+    weights: tl.tensor,
+    book: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    layout: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BG: tl.constexpr,
+) -> None:
+    token = tl.load(tokens + tl.program_id(0))
+    wanted = tl.program_id(1) * BG + tl.arange(0, BG)[:, None]
+    group, within = tl.minimum(wanted, layout.groups - 1), tl.arange(0, GROUP)[None, :]
+    exponent = row_exponents(weights, token, layout)
+    raw = fetch(weights, token, group, layout)
+    quads = decode_codes(raw, book, layout)
+    codes = unpack(quads[:8]).to(tl.int32)
+    if layout.scheme.codes == "wide":
+        values = (256 * codes + unpack(quads[8:]).to(tl.int32)).to(tl.float32)
+    else:
+        values = _scaled(codes, within, decode_scale(raw, group, exponent, layout, False), layout.scheme.halves)
+        if layout.scheme.offset_reach:
+            ones = tl.full(codes.shape, 1, tl.int32)
+            values += _scaled(ones, within, decode_scale(raw, group, exponent, layout, True), layout.scheme.halves)
+    column = wanted * GROUP + within
+    tl.store(out + tl.program_id(0) * WIDTH + column, values * two_to(exponent), column < WIDTH)
+
+
+@triton.jit
+def _scaled(codes: tl.tensor, within: tl.tensor, scale: tl.tuple, halves: tl.constexpr) -> tl.tensor:
+    if halves:
+        codes *= tl.where(within < GROUP // 2, scale[0], scale[1])
+    return codes.to(tl.float32) * scale[2]

@@ -1,0 +1,166 @@
+"""From a projection's output to quantized queries and entries of the KV cache."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata import numerics
+from strata.kernels.arithmetic import cos_sin, norm_factors, peak, quantize, split_bytes
+from strata.kernels.constants import NARROW, SEGMENT, WIDE
+from strata.kernels.launch import launch, warps_for
+from strata.ops import Attention
+
+_TILE = 512
+
+
+class Places(NamedTuple):
+    """Where a step's rows stand, all int32.
+
+    positions  [rows]
+    tables     [rows]  where in `pages` the row's sequence has its page table
+    """
+
+    positions: Tensor
+    tables: Tensor
+    pages: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class KvPages:
+    """One layer's cache. Of its 2 * kv_heads heads, the keys come first.
+
+    codes   int8 [pages, 2 * kv_heads, bytes, SEGMENT, padded width]; of two bytes, the high one first
+    scales  f32  [pages, 2 * kv_heads, SEGMENT]
+    """
+
+    attention: Attention
+    codes: Tensor
+    scales: Tensor
+    rates: Tensor
+    gains: Tensor | None
+
+    @classmethod
+    def allocate(cls, attention: Attention, pages: int, kv_bytes: int, device: torch.device) -> "KvPages":
+        heads = (pages, 2 * attention.kv_heads)
+        return cls(
+            attention,
+            torch.empty((*heads, kv_bytes, numerics.SEGMENT, attention.padded_width), dtype=torch.int8, device=device),
+            torch.empty((*heads, numerics.SEGMENT), device=device),
+            torch.tensor(attention.rates, device=device),
+            None if attention.gains is None else torch.tensor(attention.gains, device=device),
+        )
+
+
+def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tensor]:
+    """Norm, rotate and quantize each head of qkv [rows, (heads + 2 * kv_heads) * width]; cache the keys and values.
+
+    Returns the queries: int8 [rows, heads, 2, padded width], and f32 [rows, heads] with the score's scale in it.
+    Sums: the norm's is an integer, and each butterfly adds two values.
+    """
+    attention, rows = cache.attention, len(qkv)
+    padded, block = attention.padded_width, _TILE // attention.padded_width
+    codes = qkv.new_empty((rows, attention.heads, 2, padded), dtype=torch.int8)
+    scales = qkv.new_empty((rows, attention.heads))
+    launch(
+        _store_kv,
+        (rows, triton.cdiv(attention.heads + 2 * attention.kv_heads, block)),
+        qkv,
+        places,
+        cache.rates,
+        cache.gains,
+        codes,
+        scales,
+        cache.codes,
+        cache.scales,
+        attention.epsilon,
+        attention.score_scale,
+        HEADS=attention.heads,
+        KV_HEADS=attention.kv_heads,
+        WIDTH=attention.width,
+        PAIRS=len(attention.rates),
+        INTERLEAVED=attention.interleaved,
+        BYTES=cache.codes.shape[2],
+        BH=block,
+        STAGES=padded.bit_length() - 1,
+        warps=warps_for(_TILE, 4),
+    )
+    return codes, scales
+
+
+@triton.jit
+def _butterflies(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """(a + b, a - b) for each pair at this distance. Two values have only one sum, so tl.sum may take it."""
+    pairs = tl.reshape(x, (x.numel // (2 * DISTANCE), 2, DISTANCE))
+    second = tl.arange(0, 2)[None, :, None] == 1
+    difference = tl.sum(tl.where(second, -pairs, pairs), 1, keep_dims=True)
+    return tl.reshape(tl.where(second, difference, tl.sum(pairs, 1, keep_dims=True)), x.shape)
+
+
+@triton.jit
+def _store_kv(
+    qkv: tl.tensor,
+    places: tl.tuple,
+    rates: tl.tensor,
+    gains: tl.tensor,
+    query_codes: tl.tensor,
+    query_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    epsilon: tl.float32,
+    score_scale: tl.float32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BYTES: tl.constexpr,
+    BH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    D: tl.constexpr = 1 << STAGES
+    row = tl.program_id(0).to(tl.int64)
+    position = tl.load(places.positions + row)
+    page = tl.load(places.pages + tl.load(places.tables + row) + position // SEGMENT).to(tl.int64)
+    head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
+    is_query, is_value, exists = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
+
+    if INTERLEAVED:
+        pair, leads, partner = i // 2, i % 2 == 0, i ^ 1
+    else:
+        pair, leads, partner = i % PAIRS, i < PAIRS, tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
+    turns = i < 2 * PAIRS
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH
+    stored = tl.load(source + i, exists & (i < WIDTH), 0.0)
+    x, other = stored, tl.load(source + partner, exists & turns, 0.0)
+    if gains is not None:
+        shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)
+        own = gains + tl.where(is_query, 0, WIDTH)
+        x = x * shrink * inverse * tl.load(own + i, i < WIDTH, 0.0)
+        other = other * shrink * inverse * tl.load(own + partner, turns, 0.0)
+    cos, sin = cos_sin(position, tl.load(rates + pair, turns, 0))
+    x = tl.where(turns, x * cos + other * tl.where(leads, -sin, sin), x)
+    for stage in tl.static_range(STAGES):
+        x = _butterflies(x, 1 << stage)
+    x = tl.where(is_value, stored, x)
+
+    top = peak(x, 1)
+    wide, step = quantize(x, top, WIDE)
+    high, low = split_bytes(wide)
+    query = row * HEADS + head
+    tl.store(query_codes + 2 * query * D + i, high, is_query)
+    tl.store(query_codes + (2 * query + 1) * D + i, low, is_query)
+    tl.store(query_scales + query, step * score_scale, is_query)
+
+    cached, slab = exists & ~is_query, page * (2 * KV_HEADS) + (head - HEADS)
+    entry = codes + (slab * BYTES * SEGMENT + position % SEGMENT) * D + i
+    if BYTES == 1:
+        narrow, step = quantize(x, top, NARROW)
+        tl.store(entry, narrow.to(tl.int8), cached)
+    else:
+        tl.store(entry, high, cached)
+        tl.store(entry + SEGMENT * D, low, cached)
+    tl.store(scales + slab * SEGMENT + position % SEGMENT, step, cached)

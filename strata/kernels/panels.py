@@ -1,0 +1,38 @@
+"""How kernels are told about weights and routes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from strata.formats.tiles import TileLayout
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Panel:
+    """A run of tiles of one type: `outputs` rows, `offset` bytes into a matrix or an expert.
+
+    column  of the product, where its outputs start
+    book    int32, the type's packed codebook
+    """
+
+    layout: TileLayout
+    outputs: int
+    offset: int
+    column: int
+    book: Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routes:
+    """The experts of a step's rows. Route row * top_k + rank is that row's use of its rank-th expert.
+
+    choices  int32 [rows, top_k]
+    gates    f32   [rows, top_k]
+    counts   int32 [experts]        how many routes each expert has, if they were listed
+    lists    int32 [experts, rows]  and which, in no particular order
+    """
+
+    choices: Tensor
+    gates: Tensor
+    counts: Tensor | None
+    lists: Tensor | None

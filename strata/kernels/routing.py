@@ -1,0 +1,94 @@
+"""Choosing each row's experts, and mixing their outputs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata.kernels.arithmetic import exp, fixed, ordered, unfixed, unordered
+from strata.kernels.launch import launch, warps_for
+from strata.kernels.panels import Routes
+from strata.numerics import power_of_two
+
+_COLUMNS = 256
+
+
+def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
+    """The best experts by f32 scores [rows, experts], ties to the lower index, with the softmax of their scores."""
+    rows, experts = scores.shape
+    routes = Routes(
+        choices=scores.new_empty((rows, top_k), dtype=torch.int32),
+        gates=scores.new_empty((rows, top_k)),
+        counts=scores.new_zeros(experts, dtype=torch.int32) if listed else None,
+        lists=scores.new_empty((experts, rows), dtype=torch.int32) if listed else None,
+    )
+    launch(
+        _route,
+        (rows,),
+        scores,
+        routes.choices,
+        routes.gates,
+        routes.counts,
+        routes.lists,
+        EXPERTS=experts,
+        TOP_K=top_k,
+        BE=power_of_two(experts),
+        BK=power_of_two(top_k),
+        warps=1,
+    )
+    return routes
+
+
+def combine(routed: Tensor, gates: Tensor) -> Tensor:
+    """f32 [rows, width] from routed [rows * top_k, width] and gates [rows, top_k].
+
+    Order: from +0, add ranks 0, 1, ..., top_k - 1, rounding each product first. Nothing else is summed.
+    """
+    (rows, top_k), width = gates.shape, routed.shape[1]
+    out = routed.new_empty((rows, width))
+    grid = (rows, triton.cdiv(width, _COLUMNS))
+    launch(_combine, grid, routed, gates, out, TOP_K=top_k, WIDTH=width, BN=_COLUMNS, warps=warps_for(_COLUMNS, 4))
+    return out
+
+
+@triton.jit
+def _route(
+    scores: tl.tensor,
+    choices: tl.tensor,
+    gates: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BE: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    row, expert, rank = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
+    free = expert < EXPERTS
+    keys = ordered(tl.load(scores + row * EXPERTS + expert, free, 0.0))
+    chosen, chosen_keys = tl.zeros((BK,), tl.int32), tl.full((BK,), -(2**31), tl.int32)
+    for i in tl.static_range(TOP_K):
+        best = tl.max(tl.where(free, keys, -(2**31)), 0)
+        winner = tl.min(tl.where(free & (keys == best), expert, BE), 0)
+        free &= expert != winner
+        chosen, chosen_keys = tl.where(rank == i, winner, chosen), tl.where(rank == i, best, chosen_keys)
+
+    used, routes = rank < TOP_K, row * TOP_K + rank
+    weights = tl.where(used, exp(unordered(chosen_keys) - unordered(tl.max(chosen_keys, 0))), 0.0)
+    tl.store(choices + routes, chosen, used)
+    tl.store(gates + routes, tl.div_rn(weights, unfixed(tl.sum(fixed(weights), 0))), used)
+    if counts is not None:
+        place = tl.atomic_add(counts + chosen, 1, used, sem="relaxed")
+        tl.store(lists + chosen * tl.num_programs(0) + place, routes, used)
+
+
+@triton.jit
+def _combine(
+    routed: tl.tensor, gates: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    total = tl.zeros((BN,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        route = row * TOP_K + rank
+        total += tl.load(gates + route) * tl.load(routed + route * WIDTH + column, column < WIDTH, 0.0)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)

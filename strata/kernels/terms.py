@@ -1,0 +1,41 @@
+"""The sum that defines a matrix product, shared by the kernel for few rows and the one for many.
+
+Quantized weights: each group's integer dot product s gives the term round(s * (dw * dx)), and a type with offsets
+gives another from the group's sum of activations. Terms are added as int32, with the rounder's bits still in them.
+Wide weights: three int32 sums of byte products (high by high, high by low, low by low).
+Either way the order of the sum, and so any tiling, is free.
+"""
+
+import triton
+import triton.language as tl
+
+from strata.kernels.arithmetic import as_bits, two_to
+from strata.kernels.constants import ROUNDER, ROUNDER_BITS
+
+
+@triton.jit
+def term(first: tl.tensor, second: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.constexpr) -> tl.tensor:
+    """From the integer sums of a group's two halves, and what decode_scale returned."""
+    exact = first * scale[0] + second * scale[1] if halves else first + second
+    return as_bits(exact.to(tl.float32) * (scale[2] * dx) + ROUNDER)
+
+
+@triton.jit
+def offset_term(sums: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.constexpr) -> tl.tensor:
+    """From an operand's two int16 sums, read as one word."""
+    return term(sums << 16 >> 16, sums >> 16, scale, dx, halves)
+
+
+@triton.jit
+def scale_back(
+    totals: tl.tuple, groups: tl.constexpr, exponent: tl.tensor, units: tl.tensor, scheme: tl.constexpr
+) -> tl.tensor:
+    """The product, from the totals of `groups` groups and a pointer to the operand's units."""
+    if scheme.codes == "wide":
+        total = (totals[0].to(tl.int64) << 16) + (totals[1].to(tl.int64) << 8) + totals[2].to(tl.int64)
+        unit = tl.load(units + 1)
+    else:
+        terms: tl.constexpr = groups * (1 + (scheme.offset_reach > 0))
+        total = totals[0] - ((terms * ROUNDER_BITS + 2**31) % 2**32 - 2**31)
+        unit = tl.load(units)
+    return total.to(tl.float32) * two_to(exponent) * unit

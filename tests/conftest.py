@@ -1,0 +1,33 @@
+"""Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+COMPILED = os.environ.get("TRITON_INTERPRET") != "1"
+
+settings.register_profile("quick", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not COMPILED:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def card():
+    """The GPU, or the interpreter in its place. Every test that launches a kernel asks for this."""
+    from strata.gpu.card import Card
+    from tests.interpreter import tune_interpreter
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not COMPILED:
+            tune_interpreter(patch)
+        yield Card.open()

@@ -1,0 +1,33 @@
+"""Changes to Triton's interpreter that leave its results alone: they make it faster, and let 3.6 run on numpy 2.4."""
+
+import dataclasses
+
+import numpy as np
+from triton.runtime import interpreter
+
+
+def tune_interpreter(patch):
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    def call_device_function(self, *args, **kwargs):
+        """The launch has already patched the language; doing it again for each call is most of the time."""
+        with np.errstate(all="ignore"):
+            return self.rewrite()(*args, **kwargs)
+
+    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_index)
+    patch.setattr(interpreter.InterpretedFunction, "__call__", call_device_function)
+    patch_language = interpreter._patch_lang
+    patch.setattr(interpreter, "_patch_lang", lambda _: patch_language(_sees_all))
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    patch.setattr(interpreter.interpreter_builder, "options", options)
+
+
+def _sees_all():
+    """The interpreter patches the language modules that it finds among a function's globals."""
+
+
+tl, core = interpreter.tl, interpreter.tl.core

@@ -1,0 +1,147 @@
+"""Every weight type: the numpy decoder against `gguf`, and the three kernels that read weights against numpy."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from strata.cpu.decode import decode, dequantize
+from strata.cpu.matmul import product
+from strata.cpu.operands import make_operand, take_rows
+from strata.formats.tiles import tiled_bytes
+from strata.formats.types import WeightType
+from strata.kernels.embed import embed
+from strata.kernels.matmul import MatmulTiling, matmul
+from strata.kernels.matvec import MatvecTiling, matvec
+from strata.kernels.routing import route
+from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_card
+from tests.synthetic import random_tensor
+
+matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16], [16, 8, 64], [2, 4])))
+matmul_tilings = st.builds(MatmulTiling, *map(st.sampled_from, ([32, 16, 64], [64, 128], [4, 8], [1, 3])))
+
+
+def inputs_of(kind, blocks):
+    return blocks * kind.block_values if kind.quantized else 29 * blocks
+
+
+def reference_values(tensor):
+    if tensor.type is WeightType.Q2_0:  # unknown to gguf 0.19
+        blocks = tensor.data.reshape(-1, 18)
+        codes = blocks[:, 2:, None] // 4 ** np.arange(4) % 4
+        return (blocks[:, :2].view(np.float16).astype(np.float32) * (codes.reshape(-1, 64) - 1)).reshape(tensor.shape)
+    return gguf.dequantize(tensor.data, gguf.GGMLQuantizationType[tensor.type.name])
+
+
+@pytest.mark.parametrize(**every_type)
+@examples(10)
+@given(seed=seeds, blocks=st.integers(1, 5))
+def test_decoder_equals_gguf(kind, seed, blocks):
+    """Quantized values exactly; floats to half a step of their row's int16."""
+    tensor = awkward_tensor(kind, (9, inputs_of(kind, blocks)), seed)
+    want = reference_values(tensor)
+    slack = 0 if kind.quantized else np.maximum(np.abs(want).max(axis=1, keepdims=True) / 32512, 2.0**-101)
+    assert (np.abs(dequantize(tensor) - want) <= slack).all()
+
+
+@pytest.mark.parametrize(**every_type)
+@pytest.mark.parametrize("inputs", [256, 17408, 65536])
+def test_product_is_right_and_cannot_overflow(kind, inputs):
+    """Against float64 on the same quantized activations, with saturated rows and past 512 groups."""
+    tensor, x = awkward_tensor(kind, (48, inputs), 0), make_operand(activations(0, (8, inputs), huge=1e9))
+    if kind.quantized:
+        values = x.codes * x.scales.repeat(32, axis=1).astype(float) * x.units[:, :1]
+    else:
+        values = (256.0 * x.wide[:, 0] + x.wide[:, 1]) * x.units[:, 1:]
+    weights, groups = dequantize(tensor).astype(float), decode(tensor)
+    rounding = inputs / 32 * np.outer(x.units[:, 0].astype(float), groups.units) * kind.quantized
+    error = np.abs(product(x, groups) - values @ weights.T)
+    assert (error <= rounding + 1e-5 * np.abs(values) @ np.abs(weights).T + 1e-37).all()
+
+
+@pytest.mark.parametrize(**every_type)
+def test_product_keeps_its_precision(kind):
+    tensor, x = random_tensor(kind, (64, 2560), 1), np.random.default_rng(1).standard_normal((4, 2560), np.float32)
+    want = x.astype(float) @ reference_values(tensor).T
+    error = np.linalg.norm(product(make_operand(x), decode(tensor)) - want) / np.linalg.norm(want)
+    assert error < (0.007 if kind.quantized else 1e-4)
+
+
+@pytest.mark.parametrize(**every_type)
+def test_tiles_stay_packed(kind):
+    tensor = random_tensor(kind, (640, 512), 0)
+    assert tiled_bytes([tensor]) <= 1.05 * tensor.data.size
+
+
+@pytest.mark.parametrize(**every_type)
+@examples(2)
+@given(seed=seeds, blocks=st.integers(1, 5))
+@example(seed=3, blocks=5)
+def test_embed(card, kind, seed, blocks):
+    tensor, tokens = awkward_tensor(kind, (21, inputs_of(kind, blocks)), seed), np.array([20, 1, 2, 15, 16], np.int32)
+    weights, (panel,) = pack(card, [tensor])
+    out = torch.full((5, tensor.shape[1]), torch.nan, device=card.device)
+    embed(weights, panel, to_card(card, tokens), out)
+    assert_same(out, dequantize(tensor.rows(tokens)))
+
+
+def check_dense(card, kernel, tensor, rows, seed, tiling):
+    x = make_operand(activations(seed, (rows, tensor.shape[1])))
+    weights, (panel,) = pack(card, [tensor])
+    out = torch.full((rows, tensor.shape[0]), torch.nan, device=card.device)
+    kernel(to_card(card, x), weights, panel, out, tiling=tiling)
+    with np.errstate(over="ignore"):
+        assert_same(out, product(x, decode(tensor)))
+
+
+@pytest.mark.parametrize(**every_type)
+@examples(3)
+@given(seed=seeds, rows=st.integers(1, 7), outputs=st.integers(1, 50), blocks=st.integers(1, 5), tiling=matvec_tilings)
+@example(seed=0, rows=8, outputs=37, blocks=3, tiling=None)
+@example(seed=1, rows=1, outputs=16, blocks=10, tiling=None)
+def test_matvec(card, kind, seed, rows, outputs, blocks, tiling):
+    check_dense(card, matvec, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
+
+
+@pytest.mark.parametrize(**every_type)
+@examples(3)
+@given(seed=seeds, rows=st.integers(1, 40), outputs=st.integers(1, 70), blocks=st.integers(1, 3), tiling=matmul_tilings)
+@example(seed=0, rows=67, outputs=131, blocks=2, tiling=None)
+def test_matmul(card, kind, seed, rows, outputs, blocks, tiling):
+    check_dense(card, matmul, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
+
+
+@pytest.mark.parametrize("kernel", [matvec, matmul])
+def test_rows_past_512_groups(card, kernel):
+    check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), 6, 0, None)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@examples(5)
+@given(seed=seeds, kinds=st.tuples(*[st.sampled_from(WeightType)] * 2), rows=st.integers(1, 4), shared=st.booleans())
+@example(seed=2, kinds=(WeightType.IQ3_S, WeightType.Q4_K), rows=3, shared=True)
+def test_routed_products(card, grouped, seed, kinds, rows, shared):
+    """Two panels of each expert, one expert left to the CPU, and one so popular that its programs loop."""
+    experts, top_k, rows = 16, 2, rows * (11 if grouped else 1)
+    parts = [awkward_tensor(kind, (experts, outputs, 256), seed) for kind, outputs in zip(kinds, (16, 7), strict=True)]
+    weights, panels = pack(card, parts)
+    scores = np.random.default_rng(seed).standard_normal((rows, experts), np.float32) + 9 * (np.arange(experts) == 5)
+    scores[:, 4:] += 9 * (np.arange(4, experts) < 8)
+    routes = route(to_card(card, scores.astype(np.float32)), top_k, listed=grouped)
+    addresses = (weights.data_ptr() + weights.shape[1] * np.arange(experts)) * (np.arange(experts) != 6)
+    x = make_operand(activations(seed, (rows * (1 if shared else top_k), 256), huge=1e9))
+
+    out = torch.full((rows * top_k, 23), 7.0, device=card.device)
+    for panel in panels:
+        if grouped:
+            matmul(to_card(card, x), to_card(card, addresses), panel, out, routes, MatmulTiling(16, 64, 4, 2))
+        else:
+            matvec(to_card(card, x), to_card(card, addresses), panel, out, routes.choices)
+    want = np.full(out.shape, 7, np.float32)
+    for i, expert in enumerate(routes.choices.ravel().tolist()):
+        if expert != 6:
+            row = take_rows(x, np.array([i // top_k if shared else i]))
+            want[i] = np.hstack([product(row, decode(part[expert])) for part in parts])
+    assert_same(out, want)

@@ -1,0 +1,147 @@
+"""The promise: whatever else happens in the engine, a request gets the bytes that it gets alone, token by token."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from strata import Completion, Config, Engine, Request, Sampling
+from strata.formats.types import WeightType
+from tests.conftest import COMPILED
+from tests.property.support import examples
+from tests.synthetic import Model
+
+CONTEXT = 192  # three pages, so that requests evict each other
+MODEL = Model(
+    types=(WeightType.Q4_1, WeightType.IQ4_NL, WeightType.IQ4_NL, WeightType.BF16, WeightType.Q8_0),
+    width=32,
+    hidden=32,
+    heads=2,
+    kv_heads=1,
+    vocabulary=260,
+)
+SAMPLINGS = (
+    Sampling(temperature=0, seed=0),
+    Sampling(seed=1),
+    Sampling(top_k=20, top_p=0.9, min_p=0.02, temperature=0.7, repeat_penalty=1.3, logit_bias={7: 3.0}, seed=2),
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return MODEL.write(tmp_path_factory.mktemp("promise") / "model.gguf")
+
+
+def make_request(length, max_new, chain, logits):
+    prompt = np.random.default_rng(length).integers(0, MODEL.vocabulary, length).tolist()
+    return Request(
+        prompt=prompt, max_new=max_new, sampling=SAMPLINGS[chain], ignore_eos=True, logprobs=2, logits=logits
+    )
+
+
+@functools.cache
+def alone(model, kv, length, max_new, chain):
+    with Engine(model, Config(device="cpu", kv=kv, prefill=1, parallel=1, threads=1)) as engine:
+        return engine.generate(make_request(length, max_new, chain, logits=True))
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self, model, device, lengths):
+        super().__init__()
+        self.model, self.device, self.lengths = model, device, lengths
+        self.engine, self.pending = None, {}
+
+    @initialize(
+        kv=st.sampled_from(["int8", "int16"]),
+        prefill=st.sampled_from([CONTEXT, 37, 70]),
+        parallel=st.sampled_from([3, 2, 5]),
+        cache=st.sampled_from([3, "auto", 0, 1, 7]),
+        pcie_frac=st.sampled_from([1.0, 0.5, 0.0]),
+        threads=st.integers(1, 3),
+    )
+    def start(self, kv, prefill, parallel, cache, pcie_frac, threads):
+        limits = {"max_context": CONTEXT, "prefill": prefill, "parallel": parallel, "threads": threads}
+        self.engine = Engine(
+            self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
+        )
+        self.scheduler = self.engine._scheduler
+        self.submit_one(62, 4, 2, True)
+
+    @rule(data=st.data(), max_new=st.sampled_from([3, 0, 1]), chain=st.integers(0, 2), logits=st.booleans())
+    def submit(self, data, max_new, chain, logits):
+        self.submit_one(data.draw(st.sampled_from(self.lengths)), max_new, chain, logits)
+
+    def submit_one(self, length, max_new, chain, logits):
+        request_id = self.engine.submit(make_request(length, max_new, chain, logits))
+        self.pending[request_id] = alone(self.model, self.engine.config.kv, length, max_new, chain), logits, []
+
+    @precondition(lambda self: self.pending)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.engine.cancel(data.draw(st.sampled_from(sorted(self.pending))))
+
+    @precondition(lambda self: self.scheduler.running)
+    @rule(data=st.data())
+    def evict(self, data):
+        self.scheduler.evict(self.scheduler.running[data.draw(st.integers(0, len(self.scheduler.running) - 1))])
+
+    @precondition(lambda self: self.engine.busy)
+    @rule(rows=st.integers(1, CONTEXT))
+    def step_in_another_chunk(self, rows):
+        usual, self.scheduler.step_rows = self.scheduler.step_rows, min(rows, self.scheduler.step_rows)
+        self.step()
+        self.scheduler.step_rows = usual
+
+    @precondition(lambda self: self.engine.busy)
+    @rule()
+    def step(self):
+        for update in self.engine.step():
+            want, logits, updates = self.pending[update.request_id]
+            updates.append(update)
+            if update.finish:
+                del self.pending[update.request_id]
+                self.compare(Completion.gather(updates), want, logits)
+
+    def compare(self, got, want, logits):
+        got_logits = b"" if got.logits is None else got.logits.tobytes()
+        if got.finish.reason == "cancelled":
+            assert repr(got.choices) == repr(want.choices[: len(got.choices)])
+            assert want.logits.tobytes().startswith(got_logits)
+        else:
+            assert (repr(got.choices), got.text, got.finish.reason) == (repr(want.choices), want.text, "length")
+            assert got_logits == (want.logits.tobytes() if logits else b"")
+
+    @invariant()
+    def every_page_has_one_owner(self):
+        held = [page for job in self.scheduler.running for page in job.pages]
+        assert sorted(held + self.scheduler.free_pages) == list(range(self.engine.plan.capacity.pages))
+
+    def teardown(self):
+        if self.engine:
+            with self.engine:
+                while self.engine.busy:
+                    self.step()
+                assert not self.pending
+                assert len(self.scheduler.free_pages) == self.engine.plan.capacity.pages
+
+
+def test_on_numpy(model):
+    machine = functools.partial(Traffic, model, "cpu", [63, 1, 5, 20, 64, 127, 189])
+    run_state_machine_as_test(machine, settings=settings(examples(40), stateful_step_count=25))
+
+
+def test_on_kernels(model, card):
+    """The interpreter takes about a second for a short step, so it gets less traffic."""
+    lengths, runs, steps = ([63, 1, 5, 20, 64, 127, 189], 60, 30) if COMPILED else ([3, 1, 18], 4, 8)
+    machine = functools.partial(Traffic, model, "cuda", lengths)
+    run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))

@@ -1,0 +1,95 @@
+"""Compile every kernel for one GPU architecture, without a GPU, and print what came out as JSON.
+
+    python -m tests.ptx_audit 90 PART PARTS
+
+The back end runs as usual on host memory, under a driver that only names the target, with each launch turned into a
+compilation. So the kernels are compiled with the arguments and options that they really get.
+"""
+
+import json
+import re
+import sys
+import zlib
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from strata import Sampling
+from strata.cpu.workers import Workers
+from strata.formats.progress import silent
+from strata.formats.types import WeightType
+from strata.gpu.batch import Inputs
+from strata.gpu.card import Card
+from strata.gpu.ops import GpuOps
+from strata.kernels.sampling import sample
+from strata.ops import Attention, Experts, Inventory, Matrix, Span, Vector
+from tests.synthetic import capacity, random_tensor
+
+# A float product or sum without a rounding mode may be fused by the assembler.
+INEXACT = re.compile(
+    r"\b(?:fma\.\S+|mad\.\S*f(?:16|32|64)\S*|\S+\.(?:approx|full|ftz)\S*|(?:add|sub|mul)\.f32\S*|(?:atom|red)\.\S*f32|\S*mma\S*\.f32\S*)"
+)
+
+
+def exercise():
+    """Every operation on few rows and on many, with every weight type, KV format and place for experts."""
+    matrices = [Matrix((random_tensor(kind, (64, 512), 0),)) for kind in WeightType]
+    shapes = [(16, 8, 64, True, None), (24, 2, 256, False, np.ones((2, 256), np.float32))]
+    attention = [
+        Attention(
+            heads=h, kv_heads=kv, width=w, scale=1, rates=np.ones(32, np.int64), interleaved=i, gains=g, epsilon=1e-6
+        )
+        for h, kv, w, i, g in shapes
+    ]
+    stacks = [
+        Matrix((random_tensor(WeightType.IQ3_S, (8, rows, inputs), 0),)) for rows, inputs in ((512, 512), (512, 256))
+    ]
+    inventory = Inventory(
+        [gains := Vector(np.ones(512, np.float32))], matrices, matrices, [Experts(*stacks, 2)], attention
+    )
+    card, draw = Card("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
+    for limits in (capacity(), capacity(kv_bytes=2, expert_bytes=1 << 20)):
+        ops, inputs = GpuOps(inventory, limits, card, Workers(1), silent), Inputs(card, limits, 1)
+        for rows in (1, 40, 200):
+            batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
+            x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
+            ops.add_norm(x, x, 1.0, gains, 1e-6)
+            ops.mix(ops.operand(x), torch.zeros(rows, 8), inventory.experts[0])
+            for layer in attention:
+                ops.attend(torch.zeros(rows, (layer.heads + 2 * layer.kv_heads) * layer.width), layer, batch)
+            for matrix in matrices if rows != 40 else ():
+                ops.embed(matrix, batch)
+                ops.matmul(normed, matrix)
+            sample(torch.zeros(1, 248320), batch.records, batch.places.pages)
+        ops.matmul(ops.operand(torch.zeros(8, 512)), matrices[list(WeightType).index(WeightType.IQ3_S)])
+
+
+def compile_all(architecture, launches, part=0, parts=1):
+    """The compiled kernels of `launches()`, or of one of `parts` shares of them."""
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+    driver.get_current_device.return_value = architecture
+    triton.runtime.driver.set_active(driver)
+    run, kernels = triton.JITFunction.run, {}
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        if zlib.crc32(repr((kernel.__name__, options)).encode()) % parts == part:
+            compiled = run(kernel, *args, grid=grid, warmup=True, **options)
+            kernels[compiled.hash] = compiled
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launches()
+    return list(kernels.values())
+
+
+def describe(kernel):
+    code = "\n".join(line for line in kernel.asm["ptx"].splitlines() if not line.lstrip().startswith((".", "//")))
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "inexact": sorted(set(INEXACT.findall(code)))}
+
+
+if __name__ == "__main__":
+    architecture, part, parts = map(int, sys.argv[1:])
+    print(json.dumps([describe(kernel) for kernel in compile_all(architecture, exercise, part, parts)]))
