@@ -122,9 +122,9 @@ class Model:
             "attention.layer_norm_rms_epsilon": 1e-6,
             "attention.scale": 0.125,
             "rope.freq_base": 1.5e6,
-            "embedding_scale": 12.0,
-            "residual_scale": 0.22,
-            "logit_scale": 2.0,
+            "embedding_scale": 0.7,
+            "residual_scale": 0.6,
+            "logit_scale": 1.5,
         }
         return {f"granitemoe.{key}": value for key, value in own.items()} | {
             "tokenizer.ggml.model": "gpt2",

@@ -120,16 +120,21 @@ def _octet_signs(signs: tl.tensor, octet: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _index(word: tl.tensor, byte: tl.constexpr) -> tl.tensor:
+    return pick4(word, 0, tl.full(word.shape, 0x4440 + byte, tl.int32))
+
+
+@triton.jit
 def _quad_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     signs = _signs(raw[2], layout)
     quads = ()
     for i in tl.static_range(8):
         if layout.scheme.index == "bytes":  # the product sets four ninth bits a byte apart
             ninth = (_byte(raw, 0, layout) >> i // 4 * 4 & 15) * 0x00204081 & _ONES
-            index = pick4(raw[i // 4], ninth, tl.full(ninth.shape, 0x40 + i % 4 * 0x11, tl.int32)) & 0xFFFF
+            index = pick4(raw[i // 4], ninth, tl.full(ninth.shape, 0xCC40 + i % 4 * 0x11, tl.int32))
         else:
-            index = raw[i // 4] >> i % 4 * 8 & 255
-        entry = gather(book + index)
+            index = _index(raw[i // 4], i % 4)
+        entry = gather(book, index)
         selector = (_octet_signs(signs, i // 2) | 0x32103210) >> i % 2 * 16
         quads += (pick4(entry, 0x01010100 - entry, selector),)  # no byte is 0, so the difference negates each
     return quads
@@ -139,17 +144,17 @@ def _quad_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tupl
 def _octet_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     quads = ()
     for i in tl.static_range(4):
-        index = raw[0] >> 8 * i & 255
+        index = _index(raw[0], i)
         if layout.scheme.signs == "shift":
             top = _byte(raw, i // 2, layout) >> i % 2 * 4
-            levels = gather(book + (index | (top & 7) << 8)) | (top >> 3 & 1) * 0x44444444
+            levels = gather(book, index | (top & 7) << 8) | (top >> 3 & 1) * 0x44444444
             quads += (pick4(_IQ1[0], _IQ1[1], levels), pick4(_IQ1[0], _IQ1[1], levels >> 16))
         else:
             if layout.scheme.index == "bytes":
                 index |= _byte(raw, 0, layout) << 8 - 2 * i & 0x300
             elif layout.scheme.index == "signs":
                 index |= raw[1] >> 20 + i & 0x100
-            levels = gather(book + index) | _octet_signs(_signs(raw[1], layout), i)
+            levels = gather(book, index) | _octet_signs(_signs(raw[1], layout), i)
             quads += (pick4(_IQ2[0], _IQ2[1], levels), pick4(_IQ2[0], _IQ2[1], levels >> 16))
     return quads
 
@@ -211,9 +216,16 @@ def decode_scale(
 
 @triton.jit
 def unpack(quads: tl.tuple) -> tl.tensor:
-    """Eight words [groups, 1] as int8 [groups, 32]."""
+    """Eight words, each a row or a column of groups, as int8 [groups, 32]."""
     even = tl.join(tl.join(quads[0], quads[4]), tl.join(quads[2], quads[6]))
     odd = tl.join(tl.join(quads[1], quads[5]), tl.join(quads[3], quads[7]))
-    words = tl.join(even, odd)
-    b0, b1, b2, b3 = words.to(tl.int8), (words >> 8).to(tl.int8), (words >> 16).to(tl.int8), (words >> 24).to(tl.int8)
-    return tl.reshape(tl.join(tl.join(b0, b2), tl.join(b1, b3)), (quads[0].shape[0], 32))
+    words = tl.reshape(tl.join(even, odd), (quads[0].numel, 8, 1))
+    return tl.reshape((words >> tl.arange(0, 4)[None, None, :] * 8).to(tl.int8), (quads[0].numel, 32))
+
+
+@triton.jit
+def unpack_stepped(quads: tl.tuple, steps: tl.tuple) -> tl.tensor:
+    """As `unpack`, but int32, with each half times its step."""
+    groups: tl.constexpr = quads[0].numel
+    halves = tl.reshape(unpack(quads).to(tl.int32), (groups, 2, 16))
+    return tl.reshape(halves * tl.reshape(tl.join(steps[0], steps[1]), (groups, 2, 1)), (groups, 32))

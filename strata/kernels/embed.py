@@ -6,7 +6,7 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import two_to
 from strata.kernels.constants import GROUP
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack
+from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel
 
@@ -35,20 +35,17 @@ def _embed(
     exponent = row_exponents(weights, token, layout)
     raw = fetch(weights, token, group, layout)
     quads = decode_codes(raw, book, layout)
-    codes = unpack(quads[:8]).to(tl.int32)
     if layout.scheme.codes == "wide":
-        values = (256 * codes + unpack(quads[8:]).to(tl.int32)).to(tl.float32)
+        values = (256 * unpack(quads[:8]).to(tl.int32) + unpack(quads[8:]).to(tl.int32)).to(tl.float32)
     else:
-        values = _scaled(codes, within, decode_scale(raw, group, exponent, layout, False), layout.scheme.halves)
+        values = _scaled(quads, decode_scale(raw, group, exponent, layout, False), layout.scheme.halves)
         if layout.scheme.offset_reach:
-            ones = tl.full(codes.shape, 1, tl.int32)
-            values += _scaled(ones, within, decode_scale(raw, group, exponent, layout, True), layout.scheme.halves)
+            ones = (tl.full(group.shape, 0x01010101, tl.int32),) * 8
+            values += _scaled(ones, decode_scale(raw, group, exponent, layout, True), layout.scheme.halves)
     column = wanted * GROUP + within
     tl.store(out + tl.program_id(0) * WIDTH + column, values * two_to(exponent), column < WIDTH)
 
 
 @triton.jit
-def _scaled(codes: tl.tensor, within: tl.tensor, scale: tl.tuple, halves: tl.constexpr) -> tl.tensor:
-    if halves:
-        codes *= tl.where(within < GROUP // 2, scale[0], scale[1])
-    return codes.to(tl.float32) * scale[2]
+def _scaled(quads: tl.tuple, scale: tl.tuple, halves: tl.constexpr) -> tl.tensor:
+    return (unpack_stepped(quads, scale) if halves else unpack(quads)).to(tl.float32) * scale[2]

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from strata.kernels.arithmetic import split_bytes
 from strata.kernels.constants import GROUP
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack
+from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel, Routes
 from strata.kernels.terms import offset_term, scale_back, term
@@ -28,7 +29,7 @@ class MatmulTiling:
         """Types that keep several sums for each output have registers for half the rows."""
         scheme = panel.layout.scheme
         heavy = scheme.halves or scheme.codes == "wide"
-        return cls(32 if heavy or rows <= 64 else 64, 128, 4, 3)
+        return cls(64, 128, 4, 3)
 
 
 def matmul(
@@ -85,7 +86,6 @@ def _matmul(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Tiles are [outputs, rows]: the weights are the left operand, so few rows waste little of a tensor core."""
     G: tl.constexpr = layout.groups
     scheme: tl.constexpr = layout.scheme
     if counts is not None:
@@ -95,10 +95,10 @@ def _matmul(
     else:
         count, base = rows, weights + OFFSET
 
-    column = tl.program_id(1) * BN + tl.arange(0, BN)[:, None]
+    column = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     row = tl.minimum(column, OUTPUTS - 1)
     for first in range(tl.program_id(0) * BM, count, tl.num_programs(0) * BM):
-        wanted = first + tl.arange(0, BM)[None, :]
+        wanted = first + tl.arange(0, BM)[:, None]
         target = tl.minimum(wanted, count - 1)
         if counts is not None:
             target = tl.load(lists + tl.program_id(2) * rows + target)
@@ -121,8 +121,8 @@ def _accumulate(
 ) -> tl.tuple:
     G: tl.constexpr = layout.groups
     scheme: tl.constexpr = layout.scheme
-    within = tl.arange(0, GROUP)[:, None]
-    zero = tl.zeros((row.shape[0], source.shape[1]), tl.int32)
+    within = tl.arange(0, GROUP)[None, :]
+    zero = tl.zeros((source.shape[0], row.shape[1]), tl.int32)
     totals = (zero,) * (3 if scheme.codes == "wide" else 1)
     ahead = fetch(base, row, 0, layout)
     for group in range(G):
@@ -139,14 +139,13 @@ def _accumulate(
         else:
             at = source * G + group
             codes, dx = tl.load(x.codes + at * GROUP + within), tl.load(x.scales + at)
-            if scheme.halves:
-                blank = (tl.zeros_like(quads[0]),) * 4
-                sums = _dot(unpack(quads[:4] + blank), codes, zero), _dot(unpack(blank + quads[4:]), codes, zero)
+            scale = decode_scale(raw, group, exponent, layout, False)
+            if scheme.halves:  # with its step, a weight needs two bytes
+                w_high, w_low = split_bytes(unpack_stepped(quads, scale))
+                exact = _dot(w_low, codes, _dot(w_high, codes, zero) << 8)
             else:
-                sums = _dot(unpack(quads), codes, zero), zero
-            total = totals[0] + term(
-                sums[0], sums[1], decode_scale(raw, group, exponent, layout, False), dx, scheme.halves
-            )
+                exact = _dot(unpack(quads), codes, zero)
+            total = totals[0] + term(exact, scale[2], dx)
             if scheme.offset_reach:
                 halves = tl.load(x.sums.to(tl.pointer_type(tl.int32)) + at)
                 total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
@@ -155,5 +154,5 @@ def _accumulate(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, total, out_dtype=tl.int32)
+def _dot(weights: tl.tensor, codes: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.dot(codes, tl.trans(weights), total, out_dtype=tl.int32)

@@ -144,17 +144,16 @@ def _matvec(
             else:
                 at = source * G + group
                 codes = _quads(x.codes.to(tl.pointer_type(tl.int32)) + at * 8)
-                dx = as_float(gather(x.scales.to(tl.pointer_type(tl.int32)) + at))
+                dx = as_float(gather(x.scales.to(tl.pointer_type(tl.int32)), at))
                 dx = dx if G % BG == 0 else tl.where(wanted < G, dx, 0.0)
+                scale = decode_scale(raw, group, exponent, layout, False)
                 if scheme.halves:
-                    sums = _dot(w[:4], codes[:4], zero), _dot(w[4:], codes[4:], zero)
+                    exact = _dot(w[:4], codes[:4], zero) * scale[0] + _dot(w[4:], codes[4:], zero) * scale[1]
                 else:
-                    sums = _dot(w, codes, zero), zero
-                total = totals[m] + term(
-                    sums[0], sums[1], decode_scale(raw, group, exponent, layout, False), dx, scheme.halves
-                )
+                    exact = _dot(w, codes, zero)
+                total = totals[m] + term(exact, scale[2], dx)
                 if scheme.offset_reach:
-                    halves = gather(x.sums.to(tl.pointer_type(tl.int32)) + at)
+                    halves = gather(x.sums.to(tl.pointer_type(tl.int32)), at)
                     total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
                 updated += (total,)
         totals = updated

@@ -22,7 +22,7 @@ def dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Byte i is the byte of (low, high) that nibble i of the selector names. Those four nibbles must be below 8."""
+    """Byte i is the byte of (low, high) that nibble i of the selector names; with 8 added, that byte's sign."""
     zero = tl.zeros_like(selector)
     low, high = zero + low, zero + high
     if _INLINE:
@@ -30,18 +30,18 @@ def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     else:
         places = tl.arange(0, 4)
         named = tl.expand_dims(selector, -1) >> 4 * places & 15
-        source = tl.where(named < 4, tl.expand_dims(low, -1), tl.expand_dims(high, -1))
-        word = tl.sum((source >> 8 * (named & 3) & 255) << 8 * places, -1)
+        source = tl.where(named & 4 == 0, tl.expand_dims(low, -1), tl.expand_dims(high, -1)) << (~named & 3) * 8
+        word = tl.sum((source >> tl.where(named < 8, 24, 31) & 255) << 8 * places, -1)
     return word
 
 
 @triton.jit
-def gather(pointers: tl.tensor) -> tl.tensor:
-    """Load int32 that no running kernel writes. A tl.load would move its indices to a layout made for coalescing."""
+def gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """words[index], of int32 that no running kernel writes. A tl.load would move the indices to another layout."""
     if _INLINE:
-        word = tl.inline_asm_elementwise("ld.global.nc.b32 $0,[$1];", "=r,l", [pointers], tl.int32, True, 1)
+        word = tl.inline_asm_elementwise("ld.global.nc.b32 $0,[$1];", "=r,l", [words + index], tl.int32, True, 1)
     else:
-        word = tl.load(pointers)
+        word = tl.load(words + index)
     return word
 
 

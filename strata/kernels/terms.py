@@ -14,16 +14,15 @@ from strata.kernels.constants import ROUNDER, ROUNDER_BITS
 
 
 @triton.jit
-def term(first: tl.tensor, second: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.constexpr) -> tl.tensor:
-    """From the integer sums of a group's two halves, and what decode_scale returned."""
-    exact = first * scale[0] + second * scale[1] if halves else first + second
-    return as_bits(exact.to(tl.float32) * (scale[2] * dx) + ROUNDER)
+def term(exact: tl.tensor, dw: tl.tensor, dx: tl.tensor) -> tl.tensor:
+    return as_bits(exact.to(tl.float32) * (dw * dx) + ROUNDER)
 
 
 @triton.jit
 def offset_term(sums: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.constexpr) -> tl.tensor:
-    """From an operand's two int16 sums, read as one word."""
-    return term(sums << 16 >> 16, sums >> 16, scale, dx, halves)
+    """From an operand's two int16 sums, read as one word, and what decode_scale gave for the offsets."""
+    first, second = sums << 16 >> 16, sums >> 16
+    return term(first * scale[0] + second * scale[1] if halves else first + second, scale[2], dx)
 
 
 @triton.jit

@@ -1,0 +1,74 @@
+"""Matrix products on the GPU. Each round replays a CUDA graph of many launches."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from strata.formats.types import WeightType
+from tests.property.support import pack
+from tests.synthetic import random_tensor
+
+FLAGSHIP = {
+    "BF16",
+    "F32",
+    "F16",
+    "Q6_K",
+    "IQ4_NL",
+    "Q4_K",
+    "IQ4_XS",
+    "IQ2_S",
+    "Q5_K",
+    "IQ3_XXS",
+    "IQ3_S",
+    "Q2_0",
+    "Q8_0",
+}
+INPUTS, LAUNCHES, COPIES = 2560, 24, 3
+every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
+
+
+def replay(benchmark, card, kernel, kind, rows, outputs):
+    """Launches take turns at several copies of the matrix, so none finds its weights in L2. Returns one's bytes."""
+    from strata.kernels.operands import make_operand
+
+    piece = random_tensor(kind, (2560, INPUTS), 0)
+    tiles, (panel,) = pack(card, [piece])
+    copies = [tiles.repeat(outputs // 2560) for _ in range(COPIES)]
+    panel = dataclasses.replace(panel, outputs=outputs)
+    x = make_operand(torch.randn(rows, INPUTS, device=card.device))
+    out = torch.full((rows, outputs), torch.nan, device=card.device)
+    kernel(x, copies[0], panel, out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for i in range(LAUNCHES):
+            kernel(x, copies[i % COPIES], panel, out)
+    benchmark.pedantic(lambda: (graph.replay(), torch.cuda.synchronize()), rounds=15, warmup_rounds=3)
+    assert torch.equal(out, out[:, :2560].repeat(1, outputs // 2560))
+    return min(piece.data.size, len(tiles)) * (outputs // 2560)  # F32 is read as int16; padding does not count
+
+
+@every_type
+def test_one_row(benchmark, report, card, kind):
+    """The shape of the flagship's output head: 139 MB or more."""
+    from strata.kernels.matvec import matvec
+
+    size = replay(benchmark, card, matvec, kind, 1, 248320)
+    figures = report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
+    if figures and kind.name in FLAGSHIP and ("H100" in card.name or "H200" in card.name):
+        assert figures["gb_per_second"] >= (2000 if kind is WeightType.IQ3_S else 1800)
+
+
+@pytest.mark.parametrize("rows", [4, 8])
+def test_few_rows(benchmark, report, card, rows):
+    from strata.kernels.matvec import matvec
+
+    size = replay(benchmark, card, matvec, WeightType.IQ3_S, rows, 248320)
+    report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
+
+
+@pytest.mark.parametrize("kind", ["IQ3_S", "IQ2_S", "Q4_K", "Q6_K", "Q8_0", "BF16"])
+def test_many_rows(benchmark, report, card, kind):
+    from strata.kernels.matmul import matmul
+
+    replay(benchmark, card, matmul, WeightType[kind], 4096, 12800)
+    report(tera_ops_per_second=lambda seconds: LAUNCHES * 2 * 4096 * 12800 * INPUTS / seconds / 1e12)

@@ -1,0 +1,109 @@
+"""The expert cache: whatever it decides, every needed expert's address holds that expert's bytes."""
+
+import ctypes
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from strata import Config, Engine, Request, Sampling
+from strata.cpu.workers import Workers
+from strata.formats.types import WeightType
+from strata.gpu.expert_cache import CachedExperts, expert_size
+from strata.gpu.pinned import HostBuffer
+from strata.gpu.weights import Packer
+from strata.kernels.panels import Routes
+from strata.ops import Experts, Matrix
+from tests.conftest import COMPILED
+from tests.property.support import examples, pack, seeds, to_card
+from tests.synthetic import Model, random_tensor
+
+COUNT, TOP_K = 6, 2
+
+
+def layer(kind, seed):
+    return Experts(*(Matrix((random_tensor(kind, (COUNT, rows, 32), seed + rows),)) for rows in (64, 32)), TOP_K)
+
+
+LAYERS = [layer(WeightType.Q4_0, 0), layer(WeightType.Q8_0, 1), layer(WeightType.Q4_0, 2)]
+WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
+
+
+def make_cache(card, layers, budget, pcie_frac=1.0):
+    return CachedExperts(layers, card, Packer(card.device, Workers(1), lambda size: None), budget, pcie_frac)
+
+
+def routes_to(card, choices):
+    counts = np.bincount(np.ravel(choices), minlength=COUNT).astype(np.int32)
+    return Routes(choices=torch.tensor(choices), gates=None, counts=to_card(card, counts), lists=None)
+
+
+def read(card, address, size):
+    out = ctypes.create_string_buffer(size)
+    if card.real:
+        assert ctypes.CDLL("libcuda.so.1").cuMemcpy(out, ctypes.c_uint64(address), ctypes.c_size_t(size)) == 0
+    else:
+        ctypes.memmove(out, address, size)
+    return out.raw
+
+
+@examples(60 if COMPILED else 10)
+@given(
+    seed=seeds,
+    budget=st.integers(0, WHOLE - 1),
+    pcie_frac=st.sampled_from([1.0, 0.5, 0.0]),
+    steps=st.lists(st.sampled_from([1, 2, 9, 33, 48]), min_size=4, max_size=7),
+)
+@example(seed=0, budget=WHOLE * 3 // 4, pcie_frac=1.0, steps=[9, 48, 1, 33, 2, 48, 9])
+def test_addresses_hold_their_experts(card, seed, budget, pcie_frac, steps):
+    """Steps of 33 rows are staged on demand, and steps of 48 are streamed ahead."""
+    rng, cache = np.random.default_rng(seed), make_cache(card, LAYERS, budget, pcie_frac)
+    packed = [pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
+    left = 0
+    for rows in steps:
+        for experts, want in zip(LAYERS, packed, strict=True):
+            choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
+            addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
+            for expert in np.unique(choices):
+                left += not addresses[expert]
+                assert not addresses[expert] or read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
+    assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
+
+
+def misses_of(card, cache, choices):
+    before = cache.uses()[1]
+    cache.place(LAYERS[0], routes_to(card, choices))
+    return cache.uses()[1] - before
+
+
+def test_favourites_outlive_a_run_of_strangers(card):
+    """LRU would lose expert 0 to the four that come after its last use."""
+    cache = make_cache(card, LAYERS[:1], 3 * expert_size(LAYERS[0]))
+    misses = [misses_of(card, cache, [[expert]]) for expert in (*[0] * 8, 1, 2, 3, 4, 0, 4, 1)]
+    assert misses == [1, *[0] * 7, 1, 1, 1, 1, 0, 0, 1]
+
+
+def test_a_long_step_costs_the_cache_only_its_staging_area(card):
+    cache = make_cache(card, LAYERS[:1], 4 * expert_size(LAYERS[0]))
+    assert misses_of(card, cache, [[0, 1], [2, 3]]) == 4
+    misses_of(card, cache, [[4, 5]] * 33)
+    assert misses_of(card, cache, [[2, 3]]) == 0
+
+
+@pytest.mark.parametrize("pinned", [0, 1])
+def test_refused_pinning_changes_only_the_speed(card, tmp_path, monkeypatch, pinned):
+    pin, allowed = HostBuffer.pin, iter([True] * pinned)
+    monkeypatch.setattr(HostBuffer, "pin", lambda self, card: pin(self, card) if next(allowed, False) else 0)
+    path = Model(types=(WeightType.Q8_0,), width=32, hidden=32, heads=1, kv_heads=1, vocabulary=260).write(
+        tmp_path / "m.gguf"
+    )
+    request = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
+    config = Config(device="cuda", expert_cache=2)
+    with Engine(path, config) as engine, pytest.warns(UserWarning, match="could be pinned"):
+        got = engine.generate(request)
+    with Engine(path, dataclasses.replace(config, device="cpu")) as engine:
+        want = engine.generate(request)
+    assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)

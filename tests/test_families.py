@@ -1,0 +1,91 @@
+"""Each family against transformers, on a tiny checkpoint that llama.cpp converted (see fixtures/make_families.py)."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from strata import Config, Engine, ModelError, Request
+from strata.cpu.sampling import log_softmax
+from strata.formats.types import WeightType
+from strata.models import FAMILIES
+from tests.synthetic import Model, float_tensor, random_tensor
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TINY = Model(types=(WeightType.Q8_0,), width=64, hidden=32, layers=1)
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def logits_of(family, source="model.gguf", **config):
+    reference = np.load(FIXTURES / family / "reference.npz")
+    with Engine(FIXTURES / family / source, Config(**{"device": "cpu", **config})) as engine:
+        return engine.generate(Request(prompt=reference["tokens"], max_new=0, logits=True)).logits, reference["logits"]
+
+
+def median_kl(got, want):
+    return np.median((np.exp(log_softmax(want)) * (log_softmax(want) - log_softmax(got))).sum(axis=1))
+
+
+@every_family
+def test_int16_cache_matches_transformers(family):
+    got, want = logits_of(family, kv="int16")
+    assert want.std() > 1
+    assert np.abs(got - want).max() < 0.005
+
+
+@every_family
+def test_int8_cache_is_close(family):
+    assert median_kl(*logits_of(family)) < 3e-3
+
+
+@every_family
+def test_a_checkpoint_runs_through_its_conversion(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
+    assert median_kl(*logits_of(family, "checkpoint")) < 3e-2
+
+
+@pytest.mark.gpu
+@every_family
+def test_gpu_equals_cpu(family):
+    assert logits_of(family, device="cuda", prefill=40)[0].tobytes() == logits_of(family)[0].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"granitemoe.block_count": 2}, "blk.1.attn_norm"),
+        ({"granitemoe.block_count": 4_000_000_000}, "block_count to 4000000000"),
+        ({"granitemoe.attention.head_count": 0}, "head_count to 0"),
+        ({"granitemoe.attention.head_count_kv": 3}, "do not divide"),
+        ({"granitemoe.expert_used_count": 5}, "expert_used_count to 5, where 1 to 4"),
+        ({"granitemoe.feed_forward_length": 64}, "ffn_gate_exps"),
+        ({"granitemoe.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"granitemoe.rope.dimension_count": 7}, "even number"),
+        ({"granitemoe.logit_scale": -1.0}, "positive number"),
+        ({"granitemoe.embedding_length": "wide"}, "an integer is needed"),
+        ({"general.sampling.top_p": 7.0}, "general.sampling"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, keys, message):
+    with pytest.raises(ModelError, match=message):
+        Engine(TINY.write(tmp_path / "model.gguf", **keys), Config(device="cpu"))
+
+
+def test_a_tensor_that_would_be_ignored_is_refused(tmp_path):
+    bias = random_tensor(WeightType.F32, (64,), 0, name="blk.0.attn_q.bias")
+    with pytest.raises(ModelError, match=r"blk\.0\.attn_q\.bias"):
+        Engine(TINY.write(tmp_path / "model.gguf", lambda tensors: [*tensors, bias]), Config(device="cpu"))
+
+
+@pytest.mark.parametrize("name", ["output_norm", "blk.0.ffn_gate_inp", "blk.0.ffn_up_exps"])
+def test_non_finite_weights_are_named(tmp_path, name):
+    def spoil(tensor):
+        if tensor.name != f"{name}.weight":
+            return tensor
+        if tensor.type.quantized:
+            return dataclasses.replace(tensor, data=np.full_like(tensor.data, 0x7C))
+        return float_tensor(tensor.type, np.full(tensor.shape, np.inf, np.float32), tensor.name)
+
+    with pytest.raises(ModelError, match=f"{name}.weight holds a NaN or an infinity"):
+        Engine(TINY.write(tmp_path / "model.gguf", lambda tensors: map(spoil, tensors)), Config(device="cpu")).load()
