@@ -7,6 +7,7 @@ VERSION = 1
 
 GROUP = 32  # values that share a scale in a matrix product
 NARROW = 127  # the largest int8 code
+FINE = 32  # parts that a narrow step is cut into for 8-bit weights; a group's sum then still fits 24 bits
 WIDE = 127 * 256  # the largest int16 code; it splits into two signed bytes
 MAX_INPUTS = 65536  # the longest row whose byte products still add up in an int32
 

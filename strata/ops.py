@@ -3,6 +3,7 @@
 A model describes its parts and chains operations. A back end loads the parts and does all the arithmetic.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -62,6 +63,7 @@ class Attention:
     rates        int64 [rotated values / 2]: each pair's rotation for one position, in 2**-64 turns
     interleaved  pair i is values 2i and 2i + 1, rather than i and i + len(rates)
     gains        f32 [2, width]: per-head RMS norms of queries and keys, before the rotation
+    sensitive    its cache is int16 in every KV format
     """
 
     heads: int
@@ -72,6 +74,10 @@ class Attention:
     interleaved: bool
     gains: NDArray[np.float32] | None
     epsilon: float
+    sensitive: bool = False
+
+    def cached_bytes(self, kv_bytes: int) -> int:
+        return 2 if self.sensitive else kv_bytes
 
     @property
     def padded_width(self) -> int:
@@ -112,6 +118,7 @@ class Operand(NamedTuple, Generic[T]):
     """Activations as matrix products read them, padded with zeros to whole groups.
 
     codes   int8  [rows, inputs]      for quantized weights: value = code * its group's scale * units[:, 0]
+    rests   int8  [rows, inputs]      what rounding left out of each code, in FINE-ths
     scales  f32   [rows, groups]
     sums    int16 [rows, groups, 2]   of the codes in each half of a group
     wide    int8  [rows, 2, inputs]   for float weights: value = (256 * wide[:, 0] + wide[:, 1]) * units[:, 1]
@@ -119,6 +126,7 @@ class Operand(NamedTuple, Generic[T]):
     """
 
     codes: T
+    rests: T
     scales: T
     sums: T
     wide: T
@@ -127,7 +135,7 @@ class Operand(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Draw:
-    """How to choose the token that follows a span, in the form that the samplers read.
+    """How to choose the token that follows a span, in the form that the samplers read. The default is greedy.
 
     top_k   1 (greedy) to the size of the vocabulary (off)
     share   top-p in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
@@ -135,18 +143,18 @@ class Draw:
     edited  int32, distinct ids; `biases` (f32, -inf bans) and `counts` (int32, earlier uses) go with it
     """
 
-    seed: int
-    top_k: int
-    share: int
-    floor: float
-    sharpness: float  # 1 / temperature
-    repeat_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    alternatives: int
-    edited: NDArray[np.int32]
-    biases: NDArray[np.float32]
-    counts: NDArray[np.int32]
+    seed: int = 0
+    top_k: int = 1
+    share: int = 1 << numerics.SHARE_BITS
+    floor: float = -math.inf
+    sharpness: float = 1.0  # 1 / temperature
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    alternatives: int = 0
+    edited: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    biases: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    counts: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Compile every kernel for one GPU architecture, without a GPU, and print what came out as JSON.
 
-    python -m tests.ptx_audit 90 PART PARTS
+    python -m tests.ptx_audit 90
 
 The back end runs as usual on host memory, under a driver that only names the target, with each launch turned into a
 compilation. So the kernels are compiled with the arguments and options that they really get.
@@ -9,7 +9,6 @@ compilation. So the kernels are compiled with the arguments and options that the
 import json
 import re
 import sys
-import zlib
 from unittest import mock
 
 import numpy as np
@@ -67,8 +66,8 @@ def exercise():
         ops.matmul(ops.operand(torch.zeros(8, 512)), matrices[list(WeightType).index(WeightType.IQ3_S)])
 
 
-def compile_all(architecture, launches, part=0, parts=1):
-    """The compiled kernels of `launches()`, or of one of `parts` shares of them."""
+def compile_all(architecture, launches):
+    """The compiled kernels of `launches()`."""
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     driver.get_current_device.return_value = architecture
@@ -76,9 +75,8 @@ def compile_all(architecture, launches, part=0, parts=1):
     run, kernels = triton.JITFunction.run, {}
 
     def compile_only(kernel, *args, grid, warmup, **options):
-        if zlib.crc32(repr((kernel.__name__, options)).encode()) % parts == part:
-            compiled = run(kernel, *args, grid=grid, warmup=True, **options)
-            kernels[compiled.hash] = compiled
+        compiled = run(kernel, *args, grid=grid, warmup=True, **options)
+        kernels[compiled.hash] = compiled
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         launches()
@@ -91,5 +89,4 @@ def describe(kernel):
 
 
 if __name__ == "__main__":
-    architecture, part, parts = map(int, sys.argv[1:])
-    print(json.dumps([describe(kernel) for kernel in compile_all(architecture, exercise, part, parts)]))
+    print(json.dumps([describe(kernel) for kernel in compile_all(int(sys.argv[1]), exercise)]))

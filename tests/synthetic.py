@@ -31,8 +31,11 @@ def uniform(bits, count, low, high):
 
 
 def float_tensor(kind, values, name="weight"):
-    stored = {"F32": values, "F16": values.astype(np.float16), "BF16": (values.view(np.uint32) >> 16).astype(np.uint16)}
-    return StoredTensor(name, kind, values.shape, np.ascontiguousarray(stored[kind.name]).view(np.uint8))
+    if kind is WeightType.BF16:
+        stored = (values.view(np.uint32) >> 16).astype(np.uint16)
+    else:
+        stored = values.astype(f"f{kind.block_bytes}")
+    return StoredTensor(name, kind, values.shape, np.ascontiguousarray(stored).view(np.uint8))
 
 
 def set_scales(kind, blocks, scales):

@@ -21,8 +21,8 @@ REQUEST = Request(
     logits=True,
 )
 HASHES = {
-    (1, "int8"): "974ddb46df22e93a48338c8e7588a6bf3d65d3e0e120e2583ff1026ee7d116cc",
-    (1, "int16"): "8fb5e6937d3a597d49c8b69e03722813d3b6d39fca53673f0498ad9f6d0ffd0f",
+    (1, "int8"): "10709852bee2c639e2467f4a375b47aa3cc6eeac79e4c696495be878c1b2c79f",
+    (1, "int16"): "f6e4a3b3d9eb242b3651fe3a29b03c69b5360793708061d5d88ace90f251c8a5",
 }
 
 

@@ -34,7 +34,7 @@ def showing_progress(amount: Callable[[int], str] = format_size) -> Iterator[Pro
         if done >= total:
             clear()
             return
-        amounts = f"{amount(done)} of {amount(total)}"
+        amounts = f"{amount(done)} of {amount(total)}" if total > 1 else ""
         task = bar.task_ids[0] if bar.tasks else bar.add_task("", amounts=amounts)
         bar.update(task, description=terminal.one_line(label), completed=done, total=total, amounts=amounts)
         bar.start()

@@ -1,4 +1,4 @@
-"""Elementary functions and quantizers, from single f32 operations and integer sums. kernels/arithmetic.py mirrors it."""
+"""Elementary functions and quantizers, from single f32 operations and integer sums. The kernels mirror them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +19,8 @@ def require_ieee() -> None:
     ties = np.array([0.5, 1.5], f32) + f32(numerics.ROUNDER) - f32(numerics.ROUNDER)
     if (least + least).view(np.int32).tolist() != [2, 2] or ties.tolist() != [0, 2]:
         raise NumericsError(
-            "This process flushes subnormal floats to zero or does not round to nearest, which would change the logits. "
-            "Remove the call (such as torch.set_flush_denormal) or the -ffast-math library that set this."
+            "This process flushes subnormal floats to zero or does not round to nearest, which would change the "
+            "logits. Remove the call (such as torch.set_flush_denormal) or the -ffast-math library that set this."
         )
 
 
@@ -99,10 +99,16 @@ def binade(x: Array) -> Array:
     return (x.view(np.int32) & 0x7F800000).view(f32)
 
 
-def quantize(x: Array, limit: int) -> tuple[Array, Array]:
-    """Whole numbers within +-limit along the last axis, still as f32, and what one step of them is worth."""
+def in_steps(x: Array, limit: int) -> tuple[Array, Array]:
+    """x in steps of which its peak along the last axis has `limit`, and what one step is worth."""
     top = peak(x)
-    return np.rint(x * (f32(limit) / top)), top * f32(1 / limit)
+    return x * (f32(limit) / top), top * f32(1 / limit)
+
+
+def quantize(x: Array, limit: int) -> tuple[Array, Array]:
+    """As `in_steps`, rounded to whole numbers that are still f32."""
+    exact, step = in_steps(x, limit)
+    return np.rint(exact), step
 
 
 def normalize(x: Array, gain: Array, epsilon: float) -> Array:

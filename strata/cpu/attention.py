@@ -51,7 +51,7 @@ def attend(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Spa
         kept = cache.codes[:, heads].take(table, axis=2), cache.scales[:, heads].take(table, axis=2)
         out[rows, heads] = _softmax(query_codes[rows, heads], query_scales[rows, heads], positions[rows], *kept)
 
-    workers.each(work, _tasks(attention, spans))
+    workers.map(work, _tasks(attention, spans))
     return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
 
 

@@ -33,7 +33,9 @@ class CpuBackend:
                 self._ops.matmul(take_rows(hidden, rows), self._network.head), np.cumsum(counts[:-1], dtype=int)
             )
             return [
-                Outcome(span.draw and sample(own[-1], span.draw, span.stop), own if span.wants_logits else None)
+                Outcome(
+                    sample(own[-1], span.draw, span.stop) if span.draw else None, own if span.wants_logits else None
+                )
                 for span, own in zip(spans, logits, strict=True)
             ]
 

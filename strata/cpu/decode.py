@@ -50,8 +50,11 @@ def decode(matrix: StoredTensor) -> Groups:
 
     groups = len(words[0])
     small = [plane.T.repeat(groups // plane.shape[1], axis=0) for plane in planes.bytes]
-    scales = [(plane.T.astype(np.float32) / units).repeat(groups // plane.shape[1], axis=0) for plane in planes.scales]
-    scale, offset_scale = scales[0] * np.float32(scheme.factor), scales[1] if scheme.offset_reach else None
+    scales: list[Array] = [
+        (plane.T.astype(np.float32) / units).repeat(groups // plane.shape[1], axis=0) for plane in planes.scales
+    ]
+    scale: Array = scales[0] * scheme.factor
+    offset_scale = scales[1] if scheme.offset_reach else None
     codes = _looked_up(scheme, planes, words, small) if scheme.signs else _sliced(scheme, words)
     if not scheme.steps:
         return Groups(codes, units, scale, None, offset_scale)
@@ -60,7 +63,7 @@ def decode(matrix: StoredTensor) -> Groups:
     if scheme.halves:
         codes = (codes.reshape(*steps.shape, -1) * steps[..., None].astype(np.int16)).reshape(codes.shape)
         return Groups(codes, units, scale, offset_steps, offset_scale)
-    return Groups(codes, units, scale * steps, None, None if offset_scale is None else offset_scale * offset_steps)
+    return Groups(codes, units, scale * steps, None, scales[1] * offset_steps if offset_steps is not None else None)
 
 
 def dequantize(matrix: StoredTensor) -> Floats:
@@ -127,7 +130,11 @@ def _steps(scheme: Scheme, words: list[Array], small: list[Array]) -> tuple[Arra
     """int8 steps and offset steps: [groups, rows, 2] for a type with halves, else [groups, rows]."""
     if scheme.steps == "bytes":
         signed = [plane.view(np.int8) for plane in small]
-        return (np.stack(signed, axis=-1), None) if scheme.halves else (signed[0], signed[-1])
+        return (
+            (np.stack(signed, axis=-1), None)
+            if scheme.halves
+            else (signed[0], signed[1] if scheme.offset_reach else None)
+        )
 
     def nibbles(plane: Array) -> Array:
         return np.stack([plane & 15, plane >> 4], axis=-1).view(np.int8)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from strata.cpu.arithmetic import Array, best, exp, f32, fixed, unfixed
-from strata.cpu.matmul import product
+from strata.cpu.matmul import multiply
 from strata.cpu.operands import swiglu, take_rows
-from strata.cpu.weights import DecodedSlabs, Slab, slabs
+from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.ops import Experts, Matrix, Operand
 
@@ -36,21 +36,19 @@ class ExpertRunner:
 
     def run(self, x: Operand[Array], experts: Experts, rows: Array, choices: Array) -> Array:
         """f32 [routes, width]: route i is expert choices[i] applied to row rows[i]."""
-        routes = {int(expert): np.flatnonzero(choices == expert) for expert in np.unique(choices)}
-        found = sum(slabs(experts.down, expert)[0] in self._decoded for expert in routes)
-        self.hits, self.misses = self.hits + found, self.misses + len(routes) - found
-        hidden = swiglu(self._apply(experts.gate_up, x, rows, routes))
-        return self._apply(experts.down, hidden, np.arange(len(rows)), routes)
+        order = np.argsort(choices)
+        used, starts, counts = (
+            array.tolist() for array in np.unique(choices[order], return_index=True, return_counts=True)
+        )
+        runs = sorted(zip(counts, used, starts, strict=True), reverse=True)  # the busiest first, to finish together
+        found = sum(slabs(experts.down, expert)[0] in self._decoded for expert in used)
+        self.hits, self.misses = self.hits + found, self.misses + len(used) - found
 
-    def _apply(self, matrix: Matrix, x: Operand[Array], rows: Array, routes: dict[int, Array]) -> Array:
-        out = np.empty((len(rows), matrix.outputs), f32)
+        def apply(matrix: Matrix, x: Operand[Array]) -> Array:
+            blocks = [
+                (slice(start, start + count), slab) for count, expert, start in runs for slab in slabs(matrix, expert)
+            ]
+            return multiply(x, blocks, matrix.outputs, self._decoded, self._workers)
 
-        def work(task: tuple[Slab, Array]) -> None:
-            slab, mine = task
-            out[mine, slab.column : slab.column + slab.rows] = product(
-                take_rows(x, rows[mine]), self._decoded.get(slab)
-            )
-
-        busiest_first = sorted(routes.items(), key=lambda item: -len(item[1]))
-        self._workers.each(work, [(slab, mine) for expert, mine in busiest_first for slab in slabs(matrix, expert)])
-        return out
+        routed = apply(experts.down, swiglu(apply(experts.gate_up, take_rows(x, rows[order]))))
+        return np.asarray(routed[np.argsort(order)])

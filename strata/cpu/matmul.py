@@ -1,53 +1,92 @@
-"""Exact products of decoded weights and quantized activations. BLAS only ever adds integers that its floats hold."""
+"""Exact products of decoded weights and quantized activations. BLAS only ever adds numbers that its floats hold.
+
+Quantized weights: each group's integer dot product s gives the term round(s * (dw * dx)), and its sum of codes gives
+another for a type with offsets. For fine weights s counts the rests too. Terms are added as int32, so no blocking can
+change a bit. Wide weights: one exact integer dot product a row.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from strata import numerics
 from strata.cpu.arithmetic import Array, f32
 from strata.cpu.decode import Groups
+from strata.cpu.weights import DecodedSlabs, Slab
+from strata.cpu.workers import Workers
+from strata.formats.schemes import SCHEMES, WIDE, Scheme
 from strata.ops import Operand
 
 _BLOCK_TERMS = 1 << 17  # terms in flight: enough to outweigh a call's overhead, few enough to stay in cache
-_BLOCK_WEIGHTS = 1 << 19
 
 
-def product(x: Operand[Array], weights: Groups) -> Array:
-    """f32 [rows, outputs].
+class Factors(NamedTuple):
+    """An operand as floats for one scheme, with its rows on the last axis but one of every field.
 
-    Quantized: each group's integer dot product s gives the term round(s * (dw * dx)), and its sum of codes another
-    for a type with offsets. Terms are added as int32, so no blocking can change a bit.
-    Wide: one exact integer dot product a row.
+    codes   f32 [groups, rows, 32], or f64 [rows, inputs] for wide weights
+    scales  f32 [groups, rows, 1]
+    sums    f32 [groups, rows, 2]
+    units   f32 [rows, 1]
     """
+
+    codes: Array
+    scales: Array
+    sums: Array
+    units: Array
+
+    @classmethod
+    def of(cls, x: Operand[Array], scheme: Scheme) -> "Factors":
+        scales, sums = x.scales.T[:, :, None], x.sums.swapaxes(0, 1).astype(f32)
+        if scheme is WIDE:
+            return cls(x.wide[:, 0] * 256.0 + x.wide[:, 1], scales, sums, x.units[:, 1:])
+        codes = x.codes + x.rests * f32(1 / numerics.FINE) if scheme.fine else x.codes
+        return cls(
+            codes.reshape(*x.scales.shape, -1).swapaxes(0, 1).astype(f32, order="C"), scales, sums, x.units[:, :1]
+        )
+
+    def rows(self, which: slice) -> "Factors":
+        return Factors(*(field[..., which, :] for field in self))
+
+
+def multiply(
+    x: Operand[Array], blocks: Sequence[tuple[slice, Slab]], outputs: int, decoded: DecodedSlabs, workers: Workers
+) -> Array:
+    """f32 [rows, outputs], where each block is some rows of x times one slab.
+
+    The threads do only the long numpy calls. Short ones would have them queueing for the interpreter's lock.
+    """
+    factors = {kind: Factors.of(x, SCHEMES[kind]) for kind in {slab.tensor.type for _, slab in blocks}}
+    tasks = [(factors[slab.tensor.type].rows(rows), slab) for rows, slab in blocks]
+
+    def work(task: tuple[Factors, Slab]) -> tuple[Array, Array]:
+        weights = decoded.get(task[1])
+        return _totals(task[0], weights), weights.units
+
+    out = np.empty((len(x.codes), outputs), f32)
+    for (rows, slab), (own, _), (totals, units) in zip(blocks, tasks, workers.map(work, tasks), strict=True):
+        out[rows, slab.column : slab.column + slab.rows] = totals.astype(f32) * units * own.units
+    return out
+
+
+def _totals(x: Factors, weights: Groups) -> Array:
+    """Whole numbers [rows, outputs], in the units of both sides."""
     if weights.scales is None:
-        codes = x.wide[:, 0].astype(np.float64) * 256 + x.wide[:, 1]
-        total = codes @ weights.codes.astype(np.float64).T + 0.0
-        return np.asarray(total.astype(f32) * weights.units * x.units[:, 1:])
+        return np.asarray(x.codes @ weights.codes.astype(np.float64).T + 0.0)
 
-    rows, (groups, outputs) = len(x.codes), weights.scales.shape
-    codes = x.codes.reshape(rows, groups, -1).transpose(1, 0, 2).astype(f32, order="C")
-    dx = x.scales.T[:, :, None]
-    total = np.zeros((rows, outputs), np.int32)
-    stride = min(max(min(_BLOCK_TERMS // total.size, _BLOCK_WEIGHTS // (outputs * numerics.GROUP)), 1), groups)
-    dots, scales = np.empty((2, stride, rows, outputs), f32)
-
-    def add_terms(exact: Array, dw: Array, block: slice) -> None:
-        exact *= np.multiply(dw[block, None], dx[block], out=scales[: len(exact)])
-        exact += f32(numerics.ROUNDER)
-        terms = exact.view(np.int32)
-        np.add(total, terms[0] if len(terms) == 1 else terms.sum(axis=0, dtype=np.int32), out=total)
-
+    rows, (groups, outputs) = len(x.units), weights.scales.shape
+    stride = max(_BLOCK_TERMS // (rows * outputs), 1)
+    total = None
     for first in range(0, groups, stride):
-        block, out = slice(first, first + stride), dots[: groups - first]
-        np.matmul(codes[block], weights.codes[block].astype(f32).transpose(0, 2, 1), out=out)
-        add_terms(out, weights.scales, block)
+        block = slice(first, first + stride)
+        parts = [(x.codes[block] @ weights.codes[block].astype(f32).swapaxes(1, 2), weights.scales)]
         if weights.offset_scales is not None:
-            sums = x.sums[:, block].transpose(1, 0, 2).astype(f32)
-            if weights.offset_steps is None:
-                out[...] = sums.sum(axis=-1, keepdims=True)
-            else:
-                np.matmul(sums, weights.offset_steps[block].astype(f32).transpose(0, 2, 1), out=out)
-            add_terms(out, weights.offset_scales, block)
-
-    count = groups * (1 if weights.offset_scales is None else 2)
-    total -= np.int64(count * numerics.ROUNDER_BITS).astype(np.int32)
-    return np.asarray(total.astype(f32) * weights.units * x.units[:, :1])
+            steps = np.ones((1, outputs, 2), f32) if weights.offset_steps is None else weights.offset_steps[block]
+            parts.append((x.sums[block] @ steps.astype(f32).swapaxes(1, 2), weights.offset_scales))
+        for exact, dw in parts:
+            exact *= dw[block, None] * x.scales[block]
+            exact += f32(numerics.ROUNDER)
+            surplus = (-len(exact) * numerics.ROUNDER_BITS + 2**31) % 2**32 - 2**31
+            terms = np.add.reduce(exact.view(np.int32), axis=0, dtype=np.int32, initial=surplus)
+            total = terms if total is None else np.add(total, terms, out=total)
+    return np.asarray(total)

@@ -9,8 +9,8 @@ from strata.cpu.arithmetic import Array, f32, normalize
 from strata.cpu.attention import KvPages, attend
 from strata.cpu.decode import dequantize
 from strata.cpu.experts import ExpertRunner, combine, route
-from strata.cpu.matmul import product
-from strata.cpu.weights import DecodedSlabs, Slab, slabs
+from strata.cpu.matmul import multiply
+from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
 from strata.ops import Attention, Capacity, Experts, Inventory, Matrix, Operand, Span, Vector
@@ -22,7 +22,10 @@ class CpuOps:
     def __init__(self, inventory: Inventory, capacity: Capacity, workers: Workers, progress: Progress) -> None:
         self._workers = workers
         self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
-        self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
+        self._kv = {
+            layer: KvPages(layer, capacity.pages, layer.cached_bytes(capacity.kv_bytes))
+            for layer in inventory.attention
+        }
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
 
@@ -37,7 +40,7 @@ class CpuOps:
             (kept, slab) for kept, wanted in ((self._dense, dense), (cached, routed)) for slab in kept.fitting(wanted)
         ]
         advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
-        workers.each(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
+        workers.map(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
 
     def embed(self, table: Matrix, batch: Sequence[Span]) -> Array:
         return dequantize(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
@@ -55,13 +58,8 @@ class CpuOps:
         return operands.swiglu(gate_up)
 
     def matmul(self, x: Operand[Array], matrix: Matrix) -> Array:
-        out = np.empty((len(x.codes), matrix.outputs), f32)
-
-        def work(slab: Slab) -> None:
-            out[:, slab.column : slab.column + slab.rows] = product(x, self._dense.get(slab))
-
-        self._workers.each(work, slabs(matrix))
-        return out
+        blocks = [(slice(None), slab) for slab in slabs(matrix)]
+        return multiply(x, blocks, matrix.outputs, self._dense, self._workers)
 
     def attend(self, qkv: Array, attention: Attention, batch: Sequence[Span]) -> Array:
         return attend(qkv, attention, self._kv[attention], batch, self._workers)

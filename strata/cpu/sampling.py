@@ -9,7 +9,8 @@ from strata.ops import Choice, Draw
 
 def philox(counter: tuple[Array | int, ...], seed: int) -> tuple[Array, ...]:
     """Philox4x32-10: four random 32-bit words (in uint64) for a counter of four words and a 64-bit key."""
-    a, b, c, d = (word.astype(np.uint64) for word in np.broadcast_arrays(*counter))
+    words: list[Array] = [word.astype(np.uint64) for word in np.broadcast_arrays(*counter)]
+    a, b, c, d = words
     low, high, mask = seed & 0xFFFFFFFF, seed >> 32, 0xFFFFFFFF
     for _ in range(numerics.PHILOX_ROUNDS):
         left, right = a * numerics.PHILOX_MULTIPLIERS[0], c * numerics.PHILOX_MULTIPLIERS[1]

@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 
 def available_cores() -> int:
@@ -30,15 +31,15 @@ class Workers:
         with self._libraries.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
             yield
 
-    def each(self, work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
-        """Do all the tasks, in any order. After an error no task starts, and none is running on return."""
-        pending = iter(tasks)
+    def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+        """Do the tasks in any order, and list their results. After an error none starts, and none runs on return."""
+        pending, results = enumerate(tasks), {}
 
         def drain() -> None:
             try:
                 with np.errstate(all="ignore"):
-                    for task in pending:
-                        work(task)
+                    for index, task in pending:
+                        results[index] = work(task)
             finally:
                 for _ in pending:
                     pass
@@ -50,6 +51,7 @@ class Workers:
             wait(helpers)
         for helper in helpers:
             helper.result()
+        return [results[index] for index in range(len(tasks))]
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -43,7 +43,7 @@ class Engine:
         self.sampling = Sampling.recommended(self.file.metadata)
         self._card = find_card(self.config.device)
         self.device = self._card.name if self._card else "cpu"
-        self.plan = make_plan(self._network, self.config, free_ram(), self._card and self._card.free_bytes())
+        self.plan = make_plan(self._network, self.config, free_ram(), self._card.free_bytes() if self._card else None)
         self._progress = progress
         self._backend: Backend | None = None
         self._scheduler = Scheduler(self.plan.capacity)
@@ -66,7 +66,7 @@ class Engine:
         return self._backend.expert_uses() if self._backend else (0, 0)
 
     def load(self) -> None:
-        """Load the weights now."""
+        """Load the weights now, and on a GPU compile the usual kernels."""
         self._loaded()
 
     def submit(self, request: Request) -> int:

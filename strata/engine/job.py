@@ -7,6 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
+from strata.cpu.sampling import usable
 from strata.engine.requests import Finish, FinishReason, Request, Timings, Update
 from strata.engine.sampling import BAN, Sampling
 from strata.errors import NumericsError, RequestError, StrataError
@@ -70,8 +71,10 @@ class Job:
         logits, choice = outcome.logits, outcome.choice
         if logits is not None:
             logits, self._reported = logits[self._reported - span.start :], span.stop
-        if (span.draw and not choice) or (logits is not None and not np.isfinite(logits).all()):
-            problem = f"The logits are not finite by position {span.stop - 1}. The model's file is probably damaged; fetch it again."
+        if (span.draw and not choice) or (logits is not None and not usable(logits)):
+            problem = (
+                f"The logits are not finite by position {span.stop - 1}. Fetch the model again: it may be damaged."
+            )
             return self.end("error", NumericsError(problem))
 
         text, reason = "", None if self.unread else self._accept(choice)
@@ -118,7 +121,8 @@ def _check_length(length: int, max_new: int | None, context: int) -> None:
     if length + (max_new != 0) > context:
         answer = "" if length > context else " with its answer"
         raise RequestError(
-            f"The prompt of {length} tokens{answer} exceeds the context window of {context}. Shorten it or raise --max-context."
+            f"The prompt of {length} tokens{answer} exceeds the context window of {context}. "
+            "Shorten it, or raise --max-context as far as the model allows."
         )
 
 

@@ -69,7 +69,8 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     size = tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
     token_bytes = sum(
-        2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention
+        2 * layer.kv_heads * (layer.padded_width * layer.cached_bytes(capacity.kv_bytes) + 4)
+        for layer in inventory.attention
     )
     plan = Plan(
         on_gpu=on_gpu,
@@ -93,22 +94,22 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
 
 def _share_out(plan: Plan, config: Config) -> Plan:
     """Dense weights first, then experts. numpy decodes what it cannot keep; a GPU must keep every dense weight."""
-    memory = "free VRAM" if plan.on_gpu else "RAM"
+    memory, remedy = ("free VRAM", "pass --device cpu") if plan.on_gpu else ("RAM", "raise --ram")
     left = plan.budget - plan.kv_cache - plan.workspace
     weights = plan.all_weights if plan.on_gpu else min(plan.all_weights, max(left, 0))
     if weights > left:
         raise ConfigError(
             f"{format_size(plan.budget)} of {memory} cannot hold {format_size(weights)} of weights, "
-            f"{format_size(plan.kv_cache)} of KV cache for {plan.max_context} tokens and {format_size(plan.workspace)} "
-            f"of workspace. Lower --max-context or --prefill, or {'pass --device cpu' if plan.on_gpu else 'raise --ram'}."
+            f"{format_size(plan.kv_cache)} of KV cache for {plan.max_context} tokens and "
+            f"{format_size(plan.workspace)} of workspace. Lower --max-context or --prefill, or {remedy}."
         )
     left -= weights
     asked = config.expert_cache_bytes(plan.all_experts, plan.expert_count)
     experts = min(left if asked is None else asked, plan.all_experts)
     if experts > left:
         raise ConfigError(
-            f"--expert-cache {config.expert_cache} needs {format_size(experts)}, but only {format_size(left)} of {memory} "
-            "is left beside the weights and the KV cache. Ask for less, or leave it out to use what is left."
+            f"--expert-cache {config.expert_cache} needs {format_size(experts)}, but only {format_size(left)} of "
+            f"{memory} is left beside the weights and the KV cache. Ask for less, or leave it out to use what is left."
         )
     return replace(plan, capacity=replace(plan.capacity, matrix_bytes=weights, expert_bytes=experts))
 

@@ -75,7 +75,7 @@ def _transposed_halves(rows: int, bits: int) -> Words:
     return np.asarray(np.bitwise_or.reduce(moved), np.uint32)
 
 
-def _transpose(words: Words, rows: int, bits: int = 1) -> Words:
+def _transpose(words: Array, rows: int, bits: int = 1) -> Words:
     table = _transposed_halves(rows, bits)
     halves = np.ascontiguousarray(words).view(np.uint16)
     return np.asarray(table.take(halves[..., ::2]) | table.take(halves[..., 1::2]) << bits * rows // 2, np.uint32)

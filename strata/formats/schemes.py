@@ -24,6 +24,7 @@ class Scheme:
     index   where a codebook index has its bits beyond 8. "bytes": the first byte planes; "signs": the sign word's top
     steps   "bytes": a signed byte each; "nibbles": two to a byte; "signs": the sign word's top nibble
     odd     a stored step s stands for 2s + 1
+    fine    the weights are so exact that int8 activations would be most of the error, so products add their rests
     factor  a power of two that multiplies the stored scale
     reach   the largest |code * step|
     offset_reach  the largest offset step; 0 for a type without offsets
@@ -39,6 +40,7 @@ class Scheme:
     steps: str = ""
     odd: bool = False
     halves: bool = False
+    fine: bool = False
     factor: float = 1.0
     offset_reach: int = 0
 
@@ -65,7 +67,7 @@ SCHEMES = MappingProxyType(
         WeightType.F32: WIDE,
         WeightType.F16: WIDE,
         WeightType.BF16: WIDE,
-        WeightType.Q8_0: _bits(8, 0, 0, 128),
+        WeightType.Q8_0: Scheme(codes="bits", low=8, fine=True, reach=128),
         WeightType.Q4_0: _bits(4, 0, 8, 8),
         WeightType.Q4_1: _bits(4, 0, 0, 15, offsets=1),
         WeightType.Q5_0: _bits(4, 1, 16, 16),

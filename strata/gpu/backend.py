@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from strata.gpu.card import Card
 from strata.gpu.graphs import Graphs
 from strata.gpu.ops import GpuOps
 from strata.kernels.sampling import RESULT_WORDS, sample, unpack_choice
-from strata.ops import FEW_ROWS, Capacity, Network, Operand, Outcome, Span
+from strata.ops import FEW_ROWS, Capacity, Draw, Network, Operand, Outcome, Span
 
 
 class GpuBackend:
@@ -33,6 +34,8 @@ class GpuBackend:
         self._graphs: Graphs[Operand[Tensor]] | None = (
             Graphs() if card.real and not self._ops.experts.asks_host else None
         )
+        if card.real:
+            self._warm_up(capacity, progress)
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with _vram_errors():
@@ -42,6 +45,9 @@ class GpuBackend:
                     hidden = self._graphs.run(shape, partial(self._step, shape))
                 else:
                     hidden = self._step(shape)
+            except BaseException:  # Ctrl-C too
+                self._ops.experts.clear()
+                raise
             finally:
                 self._card.wait()  # also after an error, since the next step writes to the same buffers
 
@@ -51,7 +57,7 @@ class GpuBackend:
                 if span.wants_logits:
                     rows = torch.arange(row - len(span.tokens), row, device=self._card.device)
                     logits = self._ops.matmul(_take(hidden, rows), self._network.head).cpu().numpy()
-                outcomes.append(Outcome(span.draw and unpack_choice(next(results), span.draw), logits))
+                outcomes.append(Outcome(unpack_choice(next(results), span.draw) if span.draw else None, logits))
             return outcomes
 
     def expert_uses(self) -> tuple[int, int]:
@@ -61,6 +67,13 @@ class GpuBackend:
         self._workers.close()
         if self._card.real:
             torch.cuda.synchronize()
+
+    def _warm_up(self, capacity: Capacity, progress: Progress) -> None:
+        """Run a prompt and an answer token, so that the first request does not wait for their kernels to compile."""
+        progress("Preparing kernels", 0, 1)
+        for rows in (min(capacity.step_rows, FEW_ROWS + 1), 1):
+            self.run([Span([0] * rows, 0, np.zeros(1, np.int32), Draw())])
+        progress("Preparing kernels", 1, 1)
 
     def _step(self, shape: Shape) -> Operand[Tensor]:
         batch = self._inputs.batch(shape)

@@ -40,7 +40,11 @@ class ExpertStore(Protocol):
     def place(self, experts: Experts, routes: Routes) -> Placed:
         """Make a layer's experts readable by the kernels that follow. Layers come in order."""
 
-    def uses(self) -> tuple[int, int]: ...
+    def uses(self) -> tuple[int, int]:
+        """Hits and misses so far."""
+
+    def clear(self) -> None:
+        """Forget what is cached. A step that was cut short may have promised slots that it never filled."""
 
 
 def expert_size(experts: Experts) -> int:
@@ -67,6 +71,9 @@ class ResidentExperts:
     def uses(self) -> tuple[int, int]:
         return 0, 0
 
+    def clear(self) -> None:
+        """They never move."""
+
 
 class CachedExperts:
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
@@ -83,7 +90,7 @@ class CachedExperts:
         self._share = round(pcie_frac * SHARE_ONE)
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
         self._staging_half = min(budget // 4, max(layer.count * expert_size(layer) for layer in layers)) // 16 * 16
-        self._stream = torch.cuda.Stream(card.device) if card.real else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(card.device) if card.real else None
         self._homes = {layer: HostBuffer(layer.count * expert_size(layer)) for layer in layers}
         for layer, home in self._homes.items():
             packer.add(layer.gate_up.parts + layer.down.parts, torch.from_numpy(home.array).view(layer.count, -1))
@@ -107,7 +114,8 @@ class CachedExperts:
         pinned = sum(self._homes[layer].array.size for layer, shelf in self._shelves.items() if shelf.home)
         if pinned < whole:
             warnings.warn(
-                f"Only {pinned >> 20} of the experts' {whole >> 20} MiB could be pinned. The answers are the same, but slower.",
+                f"Only {pinned >> 20} of the experts' {whole >> 20} MiB could be pinned. "
+                "The answers are the same, but slower.",
                 stacklevel=2,
             )
         self.asks_host = pinned < whole or self._share < SHARE_ONE
@@ -132,9 +140,14 @@ class CachedExperts:
         hits, misses, _ = torch.stack([shelf.pool.tally for shelf in self._pools]).sum(0).tolist()
         return hits, misses
 
+    def clear(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+        for shelf in self._pools:
+            shelf.pool.owners.fill_(-1)
+            shelf.pool.slots.fill_(-1)
+
     def _vacate_staging(self) -> None:
-        if self._stream:  # a step that was interrupted may have left a copy running
-            torch.cuda.current_stream().wait_stream(self._stream)
         end = self._memory.data_ptr() + 2 * self._staging_half
         for shelf in self._pools:
             if (count := -((shelf.base - end) // shelf.size)) > 0:
@@ -142,7 +155,7 @@ class CachedExperts:
                 shelf.pool.owners[:count] = -1
 
     def _stream_around(self, index: int) -> None:
-        """Wait for this layer's experts, and start on the next layer's once the previous layer is done with its half."""
+        """Wait for this layer's experts, and start on the next layer's once the previous one is done with its half."""
         if index == 0:
             self._stage(0)
         if self._stream:

@@ -14,7 +14,7 @@ class Graphs(Generic[Result]):
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Result]] = {}
 
     def run(self, shape: Hashable, work: Callable[[], Result]) -> Result:

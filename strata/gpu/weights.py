@@ -56,7 +56,7 @@ class Packer:
 
     def flush(self) -> None:
         tasks, self._tasks = self._tasks, []
-        self._workers.each(self._write, tasks)
+        self._workers.map(self._write, tasks)
 
     def _write(self, task: tuple[StoredTensor, Tensor]) -> None:
         source, target = task

@@ -36,7 +36,7 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None) -
         tile, partials = 16, qkv.new_empty((rows, attention.heads, spans, padded + 2))
         grid = (rows * triton.cdiv(group, tile), attention.kv_heads, min(spans, _SPLITS))
     else:
-        tile, partials = min(64, 8192 // padded), None
+        tile, partials = min(64, 4096 // padded), None
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
     shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
     launch(
@@ -55,7 +55,7 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None) -
         BYTES=cache.codes.shape[2],
         BM=tile,
         TILES=grid[0] // (rows if blocks is None else len(blocks)),
-        warps=8 if tile * padded > 4096 else 4,
+        warps=4,  # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows
     )
     if partials is not None:
         launch(

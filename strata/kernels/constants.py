@@ -1,4 +1,4 @@
-"""strata.numerics as compile-time constants. Triton's cache notices a change to these, but not to a module's attribute."""
+"""strata.numerics as compile-time constants. Triton's cache sees these change, but not a module's attributes."""
 
 import triton.language as tl
 
@@ -7,6 +7,7 @@ from strata.formats import tiles
 
 GROUP = tl.constexpr(numerics.GROUP)
 NARROW = tl.constexpr(numerics.NARROW)
+FINE = tl.constexpr(numerics.FINE)
 WIDE = tl.constexpr(numerics.WIDE)
 ROUNDER = tl.constexpr(numerics.ROUNDER)
 ROUNDER_BITS = tl.constexpr(numerics.ROUNDER_BITS)

@@ -56,7 +56,7 @@ def row_exponents(base: tl.tensor, row: tl.tensor, layout: tl.constexpr) -> tl.t
 @triton.jit
 def fetch(base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     """The stored items of some groups: words, then scales, then bytes."""
-    raw = ()
+    raw: tl.tuple = ()
     for i in tl.static_range(len(layout.words)):
         raw += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32),)
     for i in tl.static_range(len(layout.scales)):
@@ -79,7 +79,7 @@ def _field(raw: tl.tuple, first: tl.constexpr, bits: tl.constexpr, quad: tl.cons
 @triton.jit
 def _bit_codes(raw: tl.tuple, layout: tl.constexpr) -> tl.tuple:
     scheme: tl.constexpr = layout.scheme
-    quads = ()
+    quads: tl.tuple = ()
     for i in tl.static_range(8):
         quad = _field(raw, 0, scheme.low, i)
         if scheme.high:
@@ -93,7 +93,8 @@ def _bit_codes(raw: tl.tuple, layout: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _level_codes(raw: tl.tuple) -> tl.tuple:
     """Look each nibble up in both halves of the table, choose by its top bit, and part low nibbles from high ones."""
-    firsts, seconds = (), ()
+    firsts: tl.tuple = ()
+    seconds: tl.tuple = ()
     for i in tl.static_range(4):
         within, side = raw[i] & 0x77777777, raw[i] >> 1 & 0x44444444 | 0x32103210
         a = pick4(pick4(_IQ4[0], _IQ4[1], within), pick4(_IQ4[2], _IQ4[3], within), side)
@@ -127,7 +128,7 @@ def _index(word: tl.tensor, byte: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _quad_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     signs = _signs(raw[2], layout)
-    quads = ()
+    quads: tl.tuple = ()
     for i in tl.static_range(8):
         if layout.scheme.index == "bytes":  # the product sets four ninth bits a byte apart
             ninth = (_byte(raw, 0, layout) >> i // 4 * 4 & 15) * 0x00204081 & _ONES
@@ -142,7 +143,7 @@ def _quad_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def _octet_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
-    quads = ()
+    quads: tl.tuple = ()
     for i in tl.static_range(4):
         index = _index(raw[0], i)
         if layout.scheme.signs == "shift":

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.arithmetic import cos_sin, norm_factors, peak, quantize, split_bytes
+from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, peak, quantize, split_bytes
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
 from strata.kernels.launch import launch, warps_for
 from strata.ops import Attention
@@ -92,12 +92,28 @@ def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tenso
 
 
 @triton.jit
-def _butterflies(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """(a + b, a - b) for each pair at this distance. Two values have only one sum, so tl.sum may take it."""
-    pairs = tl.reshape(x, (x.numel // (2 * DISTANCE), 2, DISTANCE))
-    second = tl.arange(0, 2)[None, :, None] == 1
-    difference = tl.sum(tl.where(second, -pairs, pairs), 1, keep_dims=True)
-    return tl.reshape(tl.where(second, difference, tl.sum(pairs, 1, keep_dims=True)), x.shape)
+def _rotate(
+    x: tl.tensor, position: tl.tensor, rates: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tensor:
+    i = tl.arange(0, x.shape[1])
+    if INTERLEAVED:
+        pair, leads, partner = i // 2, i % 2 == 0, i ^ 1
+    else:
+        pair, leads, partner = i % PAIRS, i < PAIRS, tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
+    cos, sin = cos_sin(position, tl.load(rates + pair, i < 2 * PAIRS, 0))
+    other = tl.gather(x, tl.broadcast_to(partner[None, :], x.shape), 1)
+    return tl.where(i[None, :] < 2 * PAIRS, x * cos[None, :] + other * tl.where(leads, -sin, sin)[None, :], x)
+
+
+@triton.jit
+def _hadamard(x: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    """(a + b, a - b) at distances 1, 2, 4, ... With an axis for each bit of the index, partners meet by shuffles."""
+    cube = tl.reshape(x, [x.shape[0]] + [2] * STAGES)
+    index = tl.reshape(tl.arange(0, x.numel), cube.shape)
+    for stage in tl.static_range(STAGES):
+        partner = as_float(tl.sum(as_bits(cube), STAGES - stage, keep_dims=True) - as_bits(cube))
+        cube = tl.where(index >> stage & 1 == 0, cube + partner, partner - cube)
+    return tl.reshape(cube, x.shape)
 
 
 @triton.jit
@@ -128,24 +144,13 @@ def _store_kv(
     head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
     is_query, is_value, exists = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
 
-    if INTERLEAVED:
-        pair, leads, partner = i // 2, i % 2 == 0, i ^ 1
-    else:
-        pair, leads, partner = i % PAIRS, i < PAIRS, tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
-    turns = i < 2 * PAIRS
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH
-    stored = tl.load(source + i, exists & (i < WIDTH), 0.0)
-    x, other = stored, tl.load(source + partner, exists & turns, 0.0)
+    stored = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH + i, exists & (i < WIDTH), 0.0)
+    x = stored
     if gains is not None:
         shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)
-        own = gains + tl.where(is_query, 0, WIDTH)
-        x = x * shrink * inverse * tl.load(own + i, i < WIDTH, 0.0)
-        other = other * shrink * inverse * tl.load(own + partner, turns, 0.0)
-    cos, sin = cos_sin(position, tl.load(rates + pair, turns, 0))
-    x = tl.where(turns, x * cos + other * tl.where(leads, -sin, sin), x)
-    for stage in tl.static_range(STAGES):
-        x = _butterflies(x, 1 << stage)
-    x = tl.where(is_value, stored, x)
+        x = x * shrink * inverse * tl.load(gains + tl.where(is_query, 0, WIDTH) + i, i < WIDTH, 0.0)
+    x = _rotate(x, position, rates, PAIRS, INTERLEAVED)
+    x = tl.where(is_value, stored, _hadamard(x, STAGES))
 
     top = peak(x, 1)
     wide, step = quantize(x, top, WIDE)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import split_bytes
-from strata.kernels.constants import GROUP
+from strata.kernels.constants import FINE, GROUP
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel, Routes
@@ -17,19 +17,15 @@ from strata.ops import Operand
 
 @dataclass(frozen=True, slots=True)
 class MatmulTiling:
-    """A program takes `rows` activation rows and `outputs` weight rows, a group at a time."""
+    """A program takes `rows` activation rows and `outputs` weight rows, a group at a time.
 
-    rows: int
-    outputs: int
-    warps: int
-    stages: int
+    The default has the 64 rows that Hopper's tensor cores ask for, and one decoding thread for each weight row.
+    """
 
-    @classmethod
-    def choose(cls, panel: Panel, rows: int) -> "MatmulTiling":
-        """Types that keep several sums for each output have registers for half the rows."""
-        scheme = panel.layout.scheme
-        heavy = scheme.halves or scheme.codes == "wide"
-        return cls(64, 128, 4, 3)
+    rows: int = 64
+    outputs: int = 128
+    warps: int = 4
+    stages: int = 3
 
 
 def matmul(
@@ -43,7 +39,7 @@ def matmul(
     """As matvec, but with routes it takes each expert's together, from their lists."""
     rows, experts = len(out), 1 if routes is None else len(weights)
     most = rows if routes is None else len(routes.choices)
-    tiling = tiling or MatmulTiling.choose(panel, rows // experts)
+    tiling = tiling or MatmulTiling()
     blocks = triton.cdiv(min(4 * triton.cdiv(rows, experts), most), tiling.rows)  # a busier expert's programs loop
     launch(
         _matmul,
@@ -144,8 +140,11 @@ def _accumulate(
                 w_high, w_low = split_bytes(unpack_stepped(quads, scale))
                 exact = _dot(w_low, codes, _dot(w_high, codes, zero) << 8)
             else:
-                exact = _dot(unpack(quads), codes, zero)
-            total = totals[0] + term(exact, scale[2], dx)
+                w = unpack(quads)
+                exact = _dot(w, codes, zero)
+                if scheme.fine:
+                    exact = _dot(w, tl.load(x.rests + at * GROUP + within), exact * FINE)
+            total = totals[0] + term(exact, scale[2], dx, scheme.fine)
             if scheme.offset_reach:
                 halves = tl.load(x.sums.to(tl.pointer_type(tl.int32)) + at)
                 total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import as_float
-from strata.kernels.constants import TILE_ROWS
+from strata.kernels.constants import FINE, TILE_ROWS
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.panels import Panel
@@ -132,7 +132,7 @@ def _matvec(
         group = wanted if G % BG == 0 else tl.minimum(wanted, G - 1)
         raw = fetch(base, row, group, layout)
         w = decode_codes(raw, book, layout)
-        updated = ()
+        updated: tl.tuple = ()
         for m in tl.static_range(BM):
             source = tl.minimum(first + m, rows - 1) // SHARE
             if scheme.codes == "wide":
@@ -151,7 +151,9 @@ def _matvec(
                     exact = _dot(w[:4], codes[:4], zero) * scale[0] + _dot(w[4:], codes[4:], zero) * scale[1]
                 else:
                     exact = _dot(w, codes, zero)
-                total = totals[m] + term(exact, scale[2], dx)
+                if scheme.fine:
+                    exact = _dot(w, _quads(x.rests.to(tl.pointer_type(tl.int32)) + at * 8), exact * FINE)
+                total = totals[m] + term(exact, scale[2], dx, scheme.fine)
                 if scheme.offset_reach:
                     halves = gather(x.sums.to(tl.pointer_type(tl.int32)), at)
                     total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
@@ -159,7 +161,7 @@ def _matvec(
         totals = updated
 
     for m in tl.static_range(BM):
-        reduced = ()
+        reduced: tl.tuple = ()
         for i in tl.static_range(SUMS):
             reduced += (tl.sum(totals[SUMS * m + i], 0, keep_dims=True),)
         units = x.units + tl.minimum(first + m, rows - 1) // SHARE * 2

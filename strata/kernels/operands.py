@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.arithmetic import binade, norm_factors, over, peak, quantize, silu, split_bytes
-from strata.kernels.constants import GROUP, NARROW, WIDE
+from strata.kernels.arithmetic import binade, norm_factors, over, peak, quantize, rounded, silu, split_bytes
+from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
 from strata.kernels.launch import launch, warps_for
 from strata.ops import Operand
 
@@ -39,6 +39,7 @@ def _produce(kernel: Any, source: Tensor, width: int, *args: object) -> Operand[
     rows, groups = len(source), numerics.whole_groups(width)
     out = Operand(
         codes=source.new_empty((rows, groups * numerics.GROUP), dtype=torch.int8),
+        rests=source.new_empty((rows, groups * numerics.GROUP), dtype=torch.int8),
         scales=source.new_empty((rows, groups)),
         sums=source.new_empty((rows, groups, 2), dtype=torch.int16),
         wide=source.new_empty((rows, 2, groups * numerics.GROUP), dtype=torch.int8),
@@ -63,12 +64,14 @@ def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, BG: tl.constexpr) -
     tops = peak(x, 1)
     top = peak(tops, None)
     codes, steps = quantize(x, tops, NARROW)
+    rests = rounded((x * over(NARROW, tops) - codes.to(tl.float32)) * FINE)
     wide, wide_unit = quantize(x, top, WIDE)
     high, low = split_bytes(wide)
     # Two int16 in a word. The bias stops a negative first sum from borrowing from the second.
     sums = tl.sum(tl.where(column % GROUP < GROUP // 2, codes, codes << 16), 1, keep_dims=True) + 0x8000 ^ 0x8000
 
     tl.store(out.codes + row * G * GROUP + column, codes.to(tl.int8), padded)
+    tl.store(out.rests + row * G * GROUP + column, rests.to(tl.int8), padded)
     tl.store(out.scales + row * G + group, steps * over(1.0, binade(top)), group < G)
     tl.store(out.sums.to(tl.pointer_type(tl.int32)) + row * G + group, sums, group < G)
     tl.store(out.wide + 2 * row * G * GROUP + column, high, padded)

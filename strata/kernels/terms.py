@@ -10,11 +10,14 @@ import triton
 import triton.language as tl
 
 from strata.kernels.arithmetic import as_bits, two_to
-from strata.kernels.constants import ROUNDER, ROUNDER_BITS
+from strata.kernels.constants import FINE, ROUNDER, ROUNDER_BITS
 
 
 @triton.jit
-def term(exact: tl.tensor, dw: tl.tensor, dx: tl.tensor) -> tl.tensor:
+def term(exact: tl.tensor, dw: tl.tensor, dx: tl.tensor, fine: tl.constexpr) -> tl.tensor:
+    """A `fine` sum counts FINE-ths. Dividing dw instead is exact wherever the term is not 0 anyway."""
+    if fine:
+        dw = dw * (1 / FINE)
     return as_bits(exact.to(tl.float32) * (dw * dx) + ROUNDER)
 
 
@@ -22,7 +25,7 @@ def term(exact: tl.tensor, dw: tl.tensor, dx: tl.tensor) -> tl.tensor:
 def offset_term(sums: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.constexpr) -> tl.tensor:
     """From an operand's two int16 sums, read as one word, and what decode_scale gave for the offsets."""
     first, second = sums << 16 >> 16, sums >> 16
-    return term(first * scale[0] + second * scale[1] if halves else first + second, scale[2], dx)
+    return term(first * scale[0] + second * scale[1] if halves else first + second, scale[2], dx, False)
 
 
 @triton.jit

@@ -87,6 +87,5 @@ def assert_same(got, want):
     differs = (np.ascontiguousarray(got).view(bits) != np.ascontiguousarray(want).view(bits)) & ~(
         (got != got) & (want != want)
     )
-    assert not differs.any(), (
-        f"{differs.sum()} of {differs.size} differ, first {np.argwhere(differs)[0]}: {got[differs][:4]} != {want[differs][:4]}"
-    )
+    where = np.argwhere(differs)[:4].tolist()
+    assert not where, f"{differs.sum()} of {differs.size} differ, at {where}: {got[differs][:4]} != {want[differs][:4]}"

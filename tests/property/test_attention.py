@@ -58,7 +58,11 @@ def poisoned_caches(card, attention, pages, kv_bytes, spans, rng):
 @example(seed=0, attention=layer(), starts=[255, 0])
 @example(seed=1, attention=layer(1, 12, 256, 32, False, True), starts=[1340])
 def test_kernels_equal_numpy(card, kv_bytes, longest, seed, attention, starts):
-    """Two steps, so that the second reads what the first stored."""
+    check_two_steps(card, kv_bytes, longest, seed, attention, starts)
+
+
+def check_two_steps(card, kv_bytes, longest, seed, attention, starts):
+    """The second reads what the first stored."""
     rng = np.random.default_rng(seed)
     tables = rng.permutation(24 * len(starts)).astype(np.int32).reshape(len(starts), -1)
     spans = [Span([0] * max(longest >> 2 * i, 1), start, tables[i]) for i, start in enumerate(starts)]
@@ -73,6 +77,15 @@ def test_kernels_equal_numpy(card, kv_bytes, longest, seed, attention, starts):
             want = oracle.attend(qkv, attention, ours, step, Workers(1))
         assert np.isfinite(want).all()
         assert_same(got, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_bytes", [1, 2])
+@pytest.mark.parametrize("width", [32, 64, 128, 256])
+@pytest.mark.parametrize("longest", [2, 200], ids=["few", "many"])
+def test_every_tile_shape(card, kv_bytes, width, longest):
+    """The compiler lays each one out differently."""
+    check_two_steps(card, kv_bytes, longest, 0, layer(2, 4, width, width // 2, False, True), [700, 3])
 
 
 def test_a_context_longer_than_its_programs(card):

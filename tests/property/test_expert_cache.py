@@ -1,7 +1,6 @@
 """The expert cache: whatever it decides, every needed expert's address holds that expert's bytes."""
 
 import ctypes
-import dataclasses
 
 import numpy as np
 import pytest
@@ -22,6 +21,7 @@ from tests.property.support import examples, pack, seeds, to_card
 from tests.synthetic import Model, random_tensor
 
 COUNT, TOP_K = 6, 2
+REQUEST = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
 
 
 def layer(kind, seed):
@@ -93,17 +93,34 @@ def test_a_long_step_costs_the_cache_only_its_staging_area(card):
     assert misses_of(card, cache, [[2, 3]]) == 0
 
 
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    model = Model(types=(WeightType.Q8_0,), width=32, hidden=32, heads=1, kv_heads=1, vocabulary=260)
+    return model.write(tmp_path_factory.mktemp("cache") / "model.gguf")
+
+
+def assert_answers_as_numpy(engine, path):
+    with Engine(path, Config(device="cpu")) as oracle:
+        got, want = engine.generate(REQUEST), oracle.generate(REQUEST)
+    assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)
+
+
+def test_ctrl_c_between_choosing_slots_and_filling_them(card, path, monkeypatch):
+    def interrupt(shelf):
+        raise KeyboardInterrupt
+
+    with Engine(path, Config(device="cuda", expert_cache=7)) as engine:
+        engine.load()
+        engine._backend._ops.experts.clear()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("strata.gpu.expert_cache.fetch", interrupt)
+            engine.generate(REQUEST)
+        assert_answers_as_numpy(engine, path)
+
+
 @pytest.mark.parametrize("pinned", [0, 1])
-def test_refused_pinning_changes_only_the_speed(card, tmp_path, monkeypatch, pinned):
+def test_refused_pinning_changes_only_the_speed(card, path, monkeypatch, pinned):
     pin, allowed = HostBuffer.pin, iter([True] * pinned)
     monkeypatch.setattr(HostBuffer, "pin", lambda self, card: pin(self, card) if next(allowed, False) else 0)
-    path = Model(types=(WeightType.Q8_0,), width=32, hidden=32, heads=1, kv_heads=1, vocabulary=260).write(
-        tmp_path / "m.gguf"
-    )
-    request = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
-    config = Config(device="cuda", expert_cache=2)
-    with Engine(path, config) as engine, pytest.warns(UserWarning, match="could be pinned"):
-        got = engine.generate(request)
-    with Engine(path, dataclasses.replace(config, device="cpu")) as engine:
-        want = engine.generate(request)
-    assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)
+    with Engine(path, Config(device="cuda", expert_cache=2)) as engine, pytest.warns(UserWarning, match="be pinned"):
+        assert_answers_as_numpy(engine, path)

@@ -8,19 +8,27 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from strata.cpu.decode import decode, dequantize
-from strata.cpu.matmul import product
+from strata.cpu.matmul import multiply
 from strata.cpu.operands import make_operand, take_rows
+from strata.cpu.weights import DecodedSlabs, slabs
+from strata.cpu.workers import Workers
 from strata.formats.tiles import tiled_bytes
 from strata.formats.types import WeightType
 from strata.kernels.embed import embed
 from strata.kernels.matmul import MatmulTiling, matmul
 from strata.kernels.matvec import MatvecTiling, matvec
 from strata.kernels.routing import route
+from strata.ops import Matrix
 from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_card
 from tests.synthetic import random_tensor
 
 matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16], [16, 8, 64], [2, 4])))
 matmul_tilings = st.builds(MatmulTiling, *map(st.sampled_from, ([32, 16, 64], [64, 128], [4, 8], [1, 3])))
+
+
+def product(x, tensor):
+    blocks = [(slice(None), slab) for slab in slabs(Matrix((tensor,)))]
+    return multiply(x, blocks, tensor.shape[0], DecodedSlabs(0, evict=False), Workers(1))
 
 
 def inputs_of(kind, blocks):
@@ -52,12 +60,16 @@ def test_product_is_right_and_cannot_overflow(kind, inputs):
     """Against float64 on the same quantized activations, with saturated rows and past 512 groups."""
     tensor, x = awkward_tensor(kind, (48, inputs), 0), make_operand(activations(0, (8, inputs), huge=1e9))
     if kind.quantized:
-        values = x.codes * x.scales.repeat(32, axis=1).astype(float) * x.units[:, :1]
+        values = (
+            (x.codes + x.rests / 32 * (kind is WeightType.Q8_0))
+            * x.scales.repeat(32, axis=1).astype(float)
+            * x.units[:, :1]
+        )
     else:
         values = (256.0 * x.wide[:, 0] + x.wide[:, 1]) * x.units[:, 1:]
     weights, groups = dequantize(tensor).astype(float), decode(tensor)
     rounding = inputs / 32 * np.outer(x.units[:, 0].astype(float), groups.units) * kind.quantized
-    error = np.abs(product(x, groups) - values @ weights.T)
+    error = np.abs(product(x, tensor) - values @ weights.T)
     assert (error <= rounding + 1e-5 * np.abs(values) @ np.abs(weights).T + 1e-37).all()
 
 
@@ -65,8 +77,8 @@ def test_product_is_right_and_cannot_overflow(kind, inputs):
 def test_product_keeps_its_precision(kind):
     tensor, x = random_tensor(kind, (64, 2560), 1), np.random.default_rng(1).standard_normal((4, 2560), np.float32)
     want = x.astype(float) @ reference_values(tensor).T
-    error = np.linalg.norm(product(make_operand(x), decode(tensor)) - want) / np.linalg.norm(want)
-    assert error < (0.007 if kind.quantized else 1e-4)
+    error = np.linalg.norm(product(make_operand(x), tensor) - want) / np.linalg.norm(want)
+    assert error < (3e-4 if kind is WeightType.Q8_0 else 0.007 if kind.quantized else 1e-4)
 
 
 @pytest.mark.parametrize(**every_type)
@@ -93,7 +105,7 @@ def check_dense(card, kernel, tensor, rows, seed, tiling):
     out = torch.full((rows, tensor.shape[0]), torch.nan, device=card.device)
     kernel(to_card(card, x), weights, panel, out, tiling=tiling)
     with np.errstate(over="ignore"):
-        assert_same(out, product(x, decode(tensor)))
+        assert_same(out, product(x, tensor))
 
 
 @pytest.mark.parametrize(**every_type)
@@ -143,5 +155,5 @@ def test_routed_products(card, grouped, seed, kinds, rows, shared):
     for i, expert in enumerate(routes.choices.ravel().tolist()):
         if expert != 6:
             row = take_rows(x, np.array([i // top_k if shared else i]))
-            want[i] = np.hstack([product(row, decode(part[expert])) for part in parts])
+            want[i] = np.hstack([product(row, part[expert]) for part in parts])
     assert_same(out, want)

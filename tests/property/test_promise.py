@@ -75,7 +75,7 @@ class Traffic(RuleBasedStateMachine):
             self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
         )
         self.scheduler = self.engine._scheduler
-        self.submit_one(62, 4, 2, True)
+        self.submit_one(self.lengths[0], 3, 2, True)
 
     @rule(data=st.data(), max_new=st.sampled_from([3, 0, 1]), chain=st.integers(0, 2), logits=st.booleans())
     def submit(self, data, max_new, chain, logits):
@@ -141,7 +141,7 @@ def test_on_numpy(model):
 
 
 def test_on_kernels(model, card):
-    """The interpreter takes about a second for a short step, so it gets less traffic."""
-    lengths, runs, steps = ([63, 1, 5, 20, 64, 127, 189], 60, 30) if COMPILED else ([3, 1, 18], 4, 8)
+    """The interpreter takes seconds for a step, so it gets less traffic."""
+    lengths, runs, steps = ([63, 1, 5, 20, 64, 127, 189], 60, 30) if COMPILED else ([3, 1, 18], 4, 7)
     machine = functools.partial(Traffic, model, "cuda", lengths)
     run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))

@@ -1,0 +1,192 @@
+"""The Python API: how requests end, fail and share the engine, and the memory plan."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from strata import Completion, Config, ConfigError, Engine, NumericsError, Request, RequestError, Sampling
+from strata.cpu.ops import CpuOps
+from strata.engine.plan import make_plan
+from strata.formats.gguf import ModelFile
+from strata.formats.types import WeightType
+from strata.models import read_network
+from tests.synthetic import Model, float_tensor
+
+MODEL = Model(types=(WeightType.Q4_0, WeightType.Q8_0), width=64, hidden=32, heads=2, kv_heads=1)
+EOS, GIB = MODEL.vocabulary - 1, 1 << 30
+REQUEST = Request(prompt=[1, 2, 3], max_new=12, sampling=Sampling(seed=5, logit_bias={EOS: -100}))
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return MODEL.write(tmp_path_factory.mktemp("engine") / "model.gguf")
+
+
+@pytest.fixture
+def engine(path):
+    with Engine(path, Config(device="cpu", max_context=100, prefill=16, parallel=2)) as engine:
+        yield engine
+
+
+def ask(**changes):
+    return dataclasses.replace(REQUEST, **changes)
+
+
+def test_an_unseeded_answer_names_the_seed_that_repeats_it(engine):
+    first, second = (engine.generate(ask(sampling=Sampling(), ignore_eos=True)) for _ in range(2))
+    assert first.token_ids != second.token_ids
+    assert engine.generate(ask(sampling=Sampling(seed=first.finish.seed), ignore_eos=True)).choices == first.choices
+
+
+def test_the_end_token_stops_an_answer_even_at_the_cap(engine):
+    eager = Sampling(logit_bias={EOS: 100})
+    answer = engine.generate(ask(sampling=eager, max_new=1))
+    assert (answer.token_ids, answer.text, answer.finish.reason) == ([EOS], "", "stop")
+    assert engine.generate(ask(sampling=eager, max_new=3, ignore_eos=True)).token_ids == [EOS] * 3
+
+
+def test_a_stop_string_is_left_out(engine):
+    sampling = Sampling(seed=1, logit_bias=dict.fromkeys(range(260, 290), 100))
+    whole = engine.generate(ask(sampling=sampling)).text
+    answer = engine.generate(ask(sampling=sampling, stop=[whole[18:25]]))
+    assert (answer.text, answer.finish.reason) == (whole[: whole.index(whole[18:25])], "stop")
+
+
+@pytest.mark.parametrize(("prompt", "max_new", "written"), [(90, None, 10), (90, 32000, 10), (99, 1, 1), (100, 0, 0)])
+def test_the_cap_is_lowered_to_fit_the_context(engine, prompt, max_new, written):
+    answer = engine.generate(ask(prompt=[7] * prompt, max_new=max_new))
+    assert (len(answer.choices), answer.finish.reason) == (written, "length")
+    assert (answer.finish.timings.prompt_n, answer.finish.timings.predicted_n) == (prompt, written)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [1] * 100}, "100 tokens with its answer exceeds the context window of 100"),
+        ({"prompt": [1] * 101, "max_new": 0}, "101 tokens exceeds the context window of 100"),
+        ({"prompt": [1, 300]}, r"id 300 \(at index 1\)"),
+        ({"prompt": [-1]}, "id -1"),
+        ({"prompt": [1.0]}, "id 1.0"),
+        ({"sampling": Sampling(logit_bias={300: 1})}, "logit bias has the token id 300"),
+        ({"sampling": Sampling(logit_bias=dict.fromkeys(range(300), -100))}, "bans every token"),
+        ({"stop": "abc"}, "list of strings"),
+        ({"logprobs": 129}, "logprobs is 129"),
+    ],
+)
+def test_a_bad_request_is_refused_and_leaves_nothing(engine, changes, message):
+    with pytest.raises(RequestError, match=message):
+        engine.submit(ask(**changes))
+    assert not engine.busy
+
+
+def test_answers_flow_while_a_long_prompt_is_read(engine):
+    answering = engine.submit(REQUEST)
+    engine.step()
+    engine.submit(ask(prompt=[9] * 60))
+    assert [[update.request_id for update in engine.step()] for _ in range(3)] == [[answering]] * 3
+
+
+def test_a_stream_keeps_the_updates_of_other_requests(engine):
+    want, other = engine.generate(REQUEST), engine.submit(REQUEST)
+    assert engine.generate(ask(max_new=20)).choices[:12] == want.choices
+    updates = engine.step()
+    assert {update.request_id for update in updates} == {other}
+    assert Completion.gather(updates).choices == want.choices
+
+
+def test_closing_a_stream_cancels_it(engine):
+    stream = engine.stream(REQUEST)
+    next(stream)
+    stream.close()
+    assert not engine.busy
+
+
+def test_a_cancelled_request_ends_once(engine):
+    ids = [engine.submit(REQUEST) for _ in range(3)]
+    engine.step()
+    for request_id in ids + ids:
+        engine.cancel(request_id)
+    assert [(update.request_id, update.finish.reason) for update in engine.step()] == [(i, "cancelled") for i in ids]
+    assert engine.step() == []
+
+
+@every_device
+def test_overflow_fails_its_request_alone(tmp_path, device):
+    """Only token 9's embedding is large enough to overflow."""
+
+    def spoil(tensors):
+        table = np.random.default_rng(0).standard_normal((MODEL.vocabulary, MODEL.width), np.float32) / 8
+        head = float_tensor(WeightType.F32, table.copy(), "output.weight")
+        table[9] = 1e38
+        return [float_tensor(WeightType.F32, table, "token_embd.weight"), head, *tensors[1:]]
+
+    path = MODEL.write(tmp_path / "model.gguf", spoil, **{"granitemoe.embedding_scale": 12.0})
+    request = ask(sampling=Sampling(seed=0, logit_bias={9: -100, EOS: -100}))
+    with Engine(path, Config(device=device)) as engine:
+        want, mate = engine.generate(request), engine.submit(request)
+        with pytest.raises(NumericsError, match="not finite"):
+            engine.generate(ask(prompt=[1, 9, 3]))
+        assert engine.generate(request).choices == want.choices  # on the pages that held NaN
+        updates = engine.step()
+        assert {update.request_id for update in updates} == {mate}
+        assert Completion.gather(updates).choices == want.choices
+
+
+def test_a_failed_step_fails_its_requests_and_no_later_one(engine, monkeypatch):
+    def fail(*args):
+        raise ConfigError("out of memory")
+
+    want = engine.generate(REQUEST)
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="out of memory"):
+        patch.setattr(CpuOps, "mix", fail)
+        engine.generate(REQUEST)
+    assert engine.generate(REQUEST).choices == want.choices
+
+
+def test_a_ram_budget_too_small_for_the_weights_changes_no_bit(path, engine):
+    config = Config(device="cpu", max_context=100, prefill=16, parallel=2)
+    with Engine(
+        path, dataclasses.replace(config, ram=f"{engine.plan.kv_cache + engine.plan.workspace + 9000}B")
+    ) as tight:
+        assert (tight.plan.capacity.matrix_bytes, tight.plan.capacity.expert_bytes) == (9000, 0)
+        assert tight.generate(REQUEST).choices == engine.generate(REQUEST).choices
+        assert tight.expert_uses()[0] == 0 == engine.expert_uses()[1]
+
+
+def plan(path, free_vram, free_ram=GIB, **config):
+    return make_plan(read_network(ModelFile.open(path)), Config(**config), free_ram, free_vram)
+
+
+def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
+    roomy = plan(path, GIB)
+    assert (roomy.expert_slots, roomy.pinned) == (8, 0)
+    assert plan(path, GIB, expert_cache=3).expert_slots == 3
+    assert plan(path, GIB, expert_cache="9KiB").capacity.expert_bytes == 9216
+    tight = plan(path, roomy.total - 1)
+    assert (tight.total, tight.expert_slots, tight.pinned) == (roomy.total - 1, 7, roomy.all_experts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"free_vram": 1 << 20}, "1 MiB of free VRAM cannot hold .* Lower --max-context"),
+        ({"free_vram": None, "ram": "1MB"}, "of RAM cannot hold .* raise --ram"),
+        ({"free_vram": GIB, "free_ram": 1000, "expert_cache": 1}, "experts need .* of RAM"),
+        ({"free_vram": GIB, "max_context": 5000}, "trained for 4096"),
+        ({"free_vram": GIB, "expert_cache": "lots"}, "auto, a number of experts, or a size"),
+        ({"free_vram": GIB, "ram": "8"}, "not a size"),
+        ({"free_vram": GIB, "pcie_frac": 1.5}, "--pcie-frac is 1.5"),
+        ({"free_vram": GIB, "prefill": 0}, "--prefill is 0"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(path, arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(path, **arguments)
+
+
+def test_a_cache_larger_than_the_room_is_refused(path):
+    with pytest.raises(ConfigError, match=r"--expert-cache 8 needs .* but only"):
+        plan(path, plan(path, GIB).total - 1, expert_cache=8)

@@ -1,0 +1,49 @@
+"""The rules of the source tree."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parent.parent / "strata"
+LAYERS = ["cli", "engine", "models", "gpu", "cpu", "kernels", "ops", "text", "formats", "numerics", "errors"]
+MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if path.parent != SOURCE or not path.stem.startswith("__")]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def layer_of(path):
+    return path.relative_to(SOURCE).parts[0].removesuffix(".py")
+
+
+def test_imports_point_down():
+    for path in MODULES:
+        for name in imports(path):
+            if name[0] == "strata" and name[1:]:
+                target = name[1] if name[1] in LAYERS else "engine"  # the public names are the engine's
+                assert LAYERS.index(target) >= LAYERS.index(layer_of(path)), f"{path} imports {'.'.join(name)}"
+
+
+@pytest.mark.parametrize(("layer", "barred"), [("models", {"gpu", "cpu", "kernels"}), ("cpu", {"kernels"})])
+def test_models_know_no_back_end_and_the_oracle_no_kernel(layer, barred):
+    used = {name[1] for path in MODULES if layer_of(path) == layer for name in imports(path) if name[0] == "strata"}
+    assert used and not used & barred
+
+
+def test_only_the_gpu_path_needs_torch_and_triton():
+    assert {layer_of(path) for path in MODULES for name in imports(path) if name[0] in ("torch", "triton")} == {
+        "gpu",
+        "kernels",
+    }
+
+
+def test_kernels_are_launched_and_ptx_is_written_in_one_place_each():
+    assert [path.name for path in MODULES if "num_warps" in path.read_text()] == ["launch.py"]
+    assert [path.name for path in MODULES if "inline_asm" in path.read_text()] == ["ptx.py"]

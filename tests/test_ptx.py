@@ -1,0 +1,47 @@
+"""Every kernel compiles for Ampere, Hopper and Blackwell, to PTX whose float operations all round as numpy's do.
+
+The interpreter cannot show this: it has no fused, approximate or flushing instructions.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED_BYTES = 99 * 1024  # what consumer cards give one program
+
+
+def compile_in_child(*arguments):
+    """Triton chooses between compiling and interpreting when it is imported."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_every_kernel(architecture):
+    kernels = compile_in_child("-m", "tests.ptx_audit", str(architecture))
+    source = "".join(path.read_text() for path in (ROOT / "strata/kernels").glob("*.py"))
+    launched = set(re.findall(r"(?:launch|_produce)\(\s*(_\w+)", source))
+    assert {kernel["name"] for kernel in kernels} == launched
+    assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
+
+
+def test_the_audit_sees_inexact_instructions(tmp_path):
+    (script := tmp_path / "careless.py").write_text(
+        "import json, sys, torch, triton, triton.language as tl\n"
+        "sys.path.insert(0, '.')\n"
+        "from tests.ptx_audit import compile_all, describe\n"
+        "@triton.jit\n"
+        "def careless(p):\n"
+        "    x, y = tl.load(p), tl.load(p + 1)\n"
+        "    tl.store(p, tl.exp2(x * y + x) / y)\n"
+        "print(json.dumps(describe(*compile_all(90, lambda: careless[(1,)](torch.zeros(2))))))\n"
+    )
+    assert {name.split(".")[0] for name in compile_in_child(script)["inexact"]} >= {"fma", "ex2", "div"}
