@@ -9,24 +9,19 @@ from gguf import TokenType
 from strata.errors import ModelError
 from strata.formats.checkpoint import Checkpoint, reading, section
 from strata.formats.metadata import Metadata
+from strata.formats.splits import LLAMA3, QWEN2, QWEN35
 
 Json = dict[str, Any]
-
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
-_SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = _CONTRACTIONS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES
-_QWEN2 = _CONTRACTIONS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES
-_QWEN35 = _CONTRACTIONS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES
 
 # GGUF stores only a name for what happens before the merges. Here each name is found from the steps themselves
 # (see `_describe`), so any vocabulary that is split in a known way converts.
 _PRE_TOKENIZERS = {
     ("words and bytes",): "gpt-2",
     ("digits", "words and bytes"): "smollm",
-    (_LLAMA3, "bytes", "whole words"): "llama-bpe",
-    (_LLAMA3, "bytes"): "dbrx",
-    ("NFC", _QWEN2, "bytes"): "qwen2",
-    ("NFC", _QWEN35, "bytes"): "qwen35",
+    (LLAMA3, "bytes", "whole words"): "llama-bpe",
+    (LLAMA3, "bytes"): "dbrx",
+    ("NFC", QWEN2, "bytes"): "qwen2",
+    ("NFC", QWEN35, "bytes"): "qwen35",
 }
 # The same for SentencePiece-style BPE, where all that varies is whether the text gains a leading space.
 _SPACE_PREFIXES = {

@@ -10,6 +10,7 @@ import tokenizers
 
 from strata.errors import ModelError
 from strata.formats.metadata import Metadata
+from strata.formats.splits import DIGIT, GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,35 +23,20 @@ class Recipe:
     wants_bos: bool = False  # for files without add_bos_token
 
 
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-_GPT4O = rf"(?:{_CASED_WORD}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-
 RECIPES: Mapping[str, Recipe] = {
     name: recipe
     for names, recipe in {
         # Granite's files say "refact". llama.cpp splits digits first under that name, but Granite's tokenizer does not.
-        "gpt-2 refact": Recipe((_GPT2,)),
-        "smollm starcoder": Recipe((r"\p{N}", _GPT2)),
-        "command-r": Recipe((r"\p{N}", _GPT2), nfc=True),
-        "mpt olmo": Recipe((_GPT2,), nfc=True),
-        "llama-bpe llama3 llama-v3": Recipe((_LLAMA3,), whole_words=True, wants_bos=True),
-        "dbrx smaug-bpe": Recipe((_LLAMA3,)),
-        "qwen2 deepseek-r1-qwen": Recipe((_QWEN2,), nfc=True),
-        "qwen35": Recipe((_QWEN35,), nfc=True),
-        "tekken": Recipe((_TEKKEN,), whole_words=True, wants_bos=True),
-        "gpt-4o": Recipe((_GPT4O,)),
+        "gpt-2 refact": Recipe((GPT2,)),
+        "smollm starcoder": Recipe((DIGIT, GPT2)),
+        "command-r": Recipe((DIGIT, GPT2), nfc=True),
+        "mpt olmo": Recipe((GPT2,), nfc=True),
+        "llama-bpe llama3 llama-v3": Recipe((LLAMA3,), whole_words=True, wants_bos=True),
+        "dbrx smaug-bpe": Recipe((LLAMA3,)),
+        "qwen2 deepseek-r1-qwen": Recipe((QWEN2,), nfc=True),
+        "qwen35": Recipe((QWEN35,), nfc=True),
+        "tekken": Recipe((TEKKEN,), whole_words=True, wants_bos=True),
+        "gpt-4o": Recipe((GPT4O,)),
     }.items()
     for name in names.split()
 }
