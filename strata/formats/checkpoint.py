@@ -10,54 +10,61 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from strata.errors import ModelError
 from strata.formats.metadata import Metadata
 
-_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_DTYPES = ("F32", "F16", "BF16")
 _MAX_WEIGHT = 65504.0  # Q8_0 keeps its scales in f16
-_CHUNK_VALUES = 1 << 18
+_CHUNK_VALUES = 1 << 18  # small enough to stay in the processor's cache
+# An open file keeps every page that was read in memory, and each opening parses the header again.
+_CHUNKS_PER_OPENING = 16
 
 
 @dataclass(frozen=True, slots=True)
 class SourceTensor:
-    """A tensor of a safetensors file, or a contiguous part of one. `offset` counts bytes from the file's start."""
+    """A tensor of a safetensors file, or the rows from `first_row` on of the matrix at `outer_index` in one."""
 
     name: str
     path: Path
-    dtype: str
     shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * _STORAGE[self.dtype].itemsize
+    outer_index: tuple[int, ...] = ()
+    first_row: int = 0
 
     def split(self, rows: int) -> list["SourceTensor"]:
-        """Cut into matrices of `rows` rows each, across all leading axes. The last may be shorter."""
-        total, columns = math.prod(self.shape[:-1]), self.shape[-1]
-        row_bytes = self.size_bytes // total
+        """Cut a stack of matrices into matrices of `rows` rows each, which must divide their height."""
+        count, height, width = self.shape
         return [
-            replace(self, shape=(min(rows, total - start), columns), offset=self.offset + start * row_bytes)
-            for start in range(0, total, rows)
+            replace(self, shape=(rows, width), outer_index=(index,), first_row=start)
+            for index in range(count)
+            for start in range(0, height, rows)
         ]
 
-    def chunks(self) -> Iterator[NDArray[np.float32]]:
-        """All rows in order, about a megabyte at a time."""
-        return (part.read() for part in self.split(max(1, _CHUNK_VALUES // self.shape[-1])))
+    def chunks(self, rows: int | None = None) -> Iterator[NDArray[np.float32]]:
+        """A vector or a matrix in order, `rows` rows at a time, or else about a megabyte. The last may be shorter."""
+        import ml_dtypes  # noqa: F401 (it gives numpy the bfloat16 that safetensors asks for)
 
-    def read(self) -> NDArray[np.float32]:
-        with reading(self.path), self.path.open("rb") as file:
-            file.seek(self.offset)
-            stored = np.frombuffer(file.read(self.size_bytes), _STORAGE[self.dtype]).reshape(self.shape)
-        values = (stored.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else stored
+        rows = rows or max(1, _CHUNK_VALUES // math.prod(self.shape[1:]))
+        end = self.first_row + self.shape[0]
+        starts = range(self.first_row, end, rows)
+        for first in range(0, len(starts), _CHUNKS_PER_OPENING):
+            with _opening(self.path) as file:
+                stored = file.get_slice(self.name)
+                parts = [
+                    stored[*self.outer_index, start : min(start + rows, end)]
+                    for start in starts[first : first + _CHUNKS_PER_OPENING]
+                ]
+            yield from map(self._widen, parts)
+
+    def _widen(self, stored: NDArray[Any]) -> NDArray[np.float32]:
+        values = stored.astype(np.float32, copy=False)
         if not (peak := np.abs(values).max()) <= _MAX_WEIGHT:
             raise ModelError(
                 f"{self.path} has a weight of magnitude {peak:g} in {self.name}, and weights must be finite and at "
                 f"most {_MAX_WEIGHT:g}. Download the checkpoint again, or use another one."
             )
-        return values.astype(np.float32, copy=False)
+        return values
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,35 +122,33 @@ def section(values: Any, source: str) -> Metadata:
     return Metadata({key: value for key, value in values.items() if value is not None}, source)
 
 
-def _list_tensors(path: Path) -> list[SourceTensor]:
-    with reading(path), path.open("rb") as file:
-        file_bytes = path.stat().st_size
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if not 0 < header_bytes <= min(file_bytes - 8, _MAX_HEADER_BYTES):
-            raise ModelError(
-                f"{path} is cut short or is not a safetensors file. Download it again; in a Git clone, "
-                "run `git lfs pull`."
-            )
-        header = json.loads(file.read(header_bytes))
-        header.pop("__metadata__", None)
-
-        tensors = []
-        for name, entry in header.items():
-            shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
-            if not (name.isprintable() and all(type(size) is int and size >= 0 for size in (*shape, start, end))):
-                raise ValueError(f"the entry for {name!r} is malformed")
-            if entry["dtype"] not in _STORAGE:
+def _list_tensors(path: Path) -> Iterator[SourceTensor]:
+    with _opening(path) as file:
+        for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
+            if not name.isprintable():
+                raise ValueError(f"{name!r} is not a tensor's name")
+            stored = file.get_slice(name)
+            if (dtype := stored.get_dtype()) not in _DTYPES:
                 raise ModelError(
-                    f"{path} stores {name} as {entry['dtype']!r}, and Strata converts only {', '.join(_STORAGE)}. "
+                    f"{path} stores {name} as {dtype!r}, and Strata converts only {', '.join(_DTYPES)}. "
                     "Use the unquantized checkpoint, or a GGUF of it."
                 )
-            tensor = SourceTensor(name, path, entry["dtype"], shape, 8 + header_bytes + start)
-            if end - start != tensor.size_bytes:
-                raise ValueError(f"the shape of {name} does not match its size")
-            if tensor.offset + tensor.size_bytes > file_bytes:
-                raise ModelError(f"{path} is cut short: {name} runs past its {file_bytes:,} bytes. Download it again.")
-            tensors.append(tensor)
-        return tensors
+            yield SourceTensor(name, path, tuple(stored.get_shape()))
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[Any]:
+    """Open a safetensors file, whose header the library checks against its size."""
+    with reading(path):
+        path.open("rb").close()  # safetensors drops the cause of a failed opening
+        try:
+            with safe_open(path, framework="numpy") as file:
+                yield file
+        except SafetensorError as error:
+            raise ModelError(
+                f"{path} is cut short, corrupt or not a safetensors file ({error}). "
+                "Download it again; in a Git clone, run `git lfs pull`."
+            ) from error
 
 
 @contextmanager
@@ -154,6 +159,8 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError as error:
         raise ModelError(f"{path} is missing. Download the whole checkpoint into one folder.") from error
     except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+        raise ModelError(
+            f"{path} cannot be read: {error.strerror or error}. Check the path and its permissions."
+        ) from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"{path} is corrupt ({type(error).__name__}: {error}). Download it again.") from error

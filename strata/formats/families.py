@@ -172,7 +172,7 @@ class _Planner:
     def attention(self, block: str, module: str) -> Iterator[Target]:
         for role, heads in (("q", self.heads), ("k", self.kv_heads)):
             source = self.claim((heads * self.head_dim, self.width), f"{module}.{role}_proj.weight")
-            chunks = map(_pair_halves, source.split(self.head_dim)) if self.family.adjacent_rope else source.chunks()
+            chunks = map(_pair_halves, source.chunks(self.head_dim)) if self.family.adjacent_rope else source.chunks()
             yield Target(f"{block}.attn_{role}.weight", source.shape, chunks)
             if self.family.qk_norm:
                 yield self.copy(f"{block}.attn_{role}_norm", f"{module}.{role}_norm", self.head_dim)
@@ -225,9 +225,9 @@ class _Planner:
         return tensor
 
 
-def _pair_halves(head: SourceTensor) -> NDArray[np.float32]:
+def _pair_halves(head: NDArray[np.float32]) -> NDArray[np.float32]:
     """Reorder one head's rows from [first half, second half] to alternate between the halves."""
-    return head.read().reshape(2, -1, head.shape[-1]).swapaxes(0, 1).reshape(head.shape)
+    return head.reshape(2, -1, head.shape[-1]).swapaxes(0, 1).reshape(head.shape)
 
 
 def _llama3_factors(rope: Metadata, head_dim: int) -> NDArray[np.float32]:
