@@ -17,10 +17,12 @@ def convert(
     ] = None,
 ) -> None:
     """Convert a safetensors checkpoint to a Q8_0 GGUF file, and print its path."""
+    from strata.formats.convert import check_output
     from strata.formats.convert import convert as write_gguf
 
     source = Path(checkpoint).absolute()
     out = out or Path(f"{(source.parent if source.is_file() else source).resolve().name}-Q8_0.gguf")
+    check_output(out)  # before any download
     with showing_progress() as progress:
         write_gguf(locate_checkpoint(checkpoint, progress), out, progress)
     terminal.write(f"{out}\n")

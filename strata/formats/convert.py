@@ -2,8 +2,9 @@
 
 import math
 import shutil
-from collections.abc import Mapping
-from contextlib import closing
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _UNDER_HALF = np.float32(0.5 - 2**-25)
 
 def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
     """Write the checkpoint in the folder `checkpoint` to `out`, which is replaced whole or left as it was."""
+    check_output(out)
     source = Checkpoint(checkpoint)
     plan = plan_conversion(source)
     keys = {
@@ -35,13 +37,24 @@ def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
         **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
         **text_keys(source, plan.vocab_size),
     }
-    try:
-        if out.exists() and (not out.is_file() or any(map(out.samefile, source.weight_files()))):
+    with _writing(out), replacing(out) as scratch:
+        _check_room(plan, scratch.parent)
+        _write_header(scratch, plan, keys)
+        _append_tensors(scratch, plan.targets, progress)
+
+
+def check_output(out: Path) -> None:
+    """Refuse a path that cannot be written, or that holds anything but a .gguf file. Nothing is created."""
+    with _writing(out):
+        if out.exists() and not (out.is_file() and out.suffix.lower() == ".gguf"):
             raise ModelError(f"{out} cannot be replaced by the converted model. Give the name of a new .gguf file.")
-        with replacing(out) as scratch:
-            _check_room(plan, scratch.parent)
-            _write_header(scratch, plan, keys)
-            _append_tensors(scratch, plan.targets, progress)
+        tempfile.TemporaryFile(dir=next(folder for folder in out.absolute().parents if folder.exists())).close()
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ModelError(
             f"{out} cannot be written: {error.strerror}. Check the folder's permissions and free space."

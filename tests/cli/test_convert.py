@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from strata.formats.gguf import ModelFile
 from tests.cli.support import CHECKPOINT, MODEL
 
@@ -21,6 +23,13 @@ def test_what_cannot_be_converted_or_written(strata):
     Path("file").touch()
     assert strata("convert", MODEL).refused("not a safetensors checkpoint")
     assert strata("convert", CHECKPOINT, "file/out.gguf").refused("file/out.gguf cannot be written")
+
+
+def test_the_output_is_checked_before_any_download(strata, monkeypatch):
+    monkeypatch.setattr("strata.formats.hub.fetch_checkpoint", lambda *_: pytest.fail("The download began."))
+    Path("notes.txt").touch()
+    assert strata("convert", "owner/repo", "notes.txt").refused("notes.txt cannot be replaced")
+    assert strata("convert", "owner/repo", "notes.txt/new/out.gguf").refused("out.gguf cannot be written")
 
 
 def test_an_interrupted_conversion_leaves_nothing_in_the_cache(strata, monkeypatch):

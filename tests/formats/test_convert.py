@@ -114,7 +114,17 @@ def test_rows_that_do_not_fill_blocks_stay_f16(copy_of, out):
     assert np.array_equal(values(tensor), load_file(checkpoint / "model.safetensors")[UP.replace("up", "down")])
 
 
-def test_shards_f32_and_small_chunks_change_nothing(copy_of, out, monkeypatch):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_reading_a_few_rows_at_a_time_changes_nothing(family, out, monkeypatch):
+    convert(FIXTURES / family / "checkpoint", out)
+    expected = out.read_bytes()
+    monkeypatch.setattr("strata.formats.checkpoint._CHUNK_VALUES", 5 * 64)
+    monkeypatch.setattr("strata.formats.checkpoint._CHUNKS_PER_OPENING", 3)
+    convert(FIXTURES / family / "checkpoint", out)
+    assert out.read_bytes() == expected
+
+
+def test_shards_and_f32_change_nothing(copy_of, out):
     convert(LLAMA, out)
     expected = out.read_bytes()
     checkpoint = copy_of("llama")
@@ -125,7 +135,6 @@ def test_shards_f32_and_small_chunks_change_nothing(copy_of, out, monkeypatch):
         save_file({name: weights[name] for name in weights if homes[name] == home}, checkpoint / home)
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     (checkpoint / "model.safetensors").unlink()
-    monkeypatch.setattr("strata.formats.checkpoint._CHUNK_VALUES", 7 * 64)
     convert(checkpoint, out)
     assert out.read_bytes() == expected
 
@@ -253,7 +262,7 @@ def test_unusable_weights_are_refused(weight, cause, copy_of, out):
         ("model.safetensors", lambda data: data[:-1], "cut short"),
         ("model.safetensors", lambda data: b"", "cut short"),
         ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "not a safetensors file"),
-        ("model.safetensors", lambda data: data.replace(b"[96,64]", b"[97,64]", 1), "does not match its size"),
+        ("model.safetensors", lambda data: data.replace(b"[96,64]", b"[97,64]", 1), "invalid shape"),
         ("model.safetensors", lambda data: data.replace(b'"shape"', b'"shade"', 1), "corrupt"),
         ("model.safetensors", None, "has neither"),
         ("config.json", lambda data: data[:50], "corrupt"),
@@ -279,9 +288,9 @@ def test_a_damaged_file_is_named(name, damage, cause, copy_of, out):
         convert(path.parent, out)
 
 
-def test_neither_a_folder_nor_the_weights_are_overwritten(copy_of):
+def test_only_a_gguf_file_is_overwritten(copy_of):
     checkpoint = copy_of("llama")
-    for out in (checkpoint, checkpoint / "model.safetensors"):
+    for out in (checkpoint, checkpoint / "model.safetensors", checkpoint / "config.json"):
         with refused(out, "cannot be replaced"):
             convert(checkpoint, out)
 
