@@ -7,13 +7,14 @@ seconds and MiB. It answers each line of JSON, [template, variables], with one o
     "refused"   why the template does not take these variables
     "broken"    what is wrong with the template itself
 
-It exits when its input ends, and without an answer when a template runs out of time.
+It exits when its input ends. When a template runs out of time, SIGALRM ends it without an answer.
 """
 
 import contextlib
-import faulthandler
 import functools
 import json
+import resource
+import signal
 import sys
 from datetime import datetime
 from typing import Any, NoReturn
@@ -80,16 +81,15 @@ def answer(request: bytes, mebibytes: int) -> tuple[str, str]:
 
 
 def main(seconds: float, mebibytes: int) -> None:
-    if sys.platform != "win32":
-        import resource
-
-        with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none to set
-            resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
+    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none to set
+        resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
+    # The default action needs no GIL, so it also ends a single long operation such as 9 ** 9 ** 9.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     for request in sys.stdin.buffer:
-        # This watchdog needs no GIL, so it also ends a single long operation such as 9 ** 9 ** 9.
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
         reply = answer(request, mebibytes)
-        faulthandler.cancel_dump_traceback_later()
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps(reply), flush=True)
 
 

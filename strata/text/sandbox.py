@@ -6,6 +6,7 @@ three nested loops all pass it. No list of such tricks is complete, so templates
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -33,14 +34,17 @@ class Sandbox:
         request = json.dumps([template, variables], ensure_ascii=False)
         require_unicode(request)
         with self._lock:
-            # A renderer is kept only once it has answered, so an interrupted call leaves no stale reply behind.
+            # A renderer is kept only once its call is over, so an interrupted call leaves no stale reply behind.
             renderer, self._renderer = self._renderer, None
             if renderer is None or not renderer.running:
                 renderer = _Renderer()
-            reply = renderer.ask(request)
-            if reply:
-                self._renderer = renderer
-        outcome, text = json.loads(reply) if reply else ("broken", f"did not finish within {SECONDS:g} seconds")
+            outcome, text = renderer.ask(request)
+            self._renderer = renderer
+        if outcome == "died":
+            raise ModelError(
+                f"The process that renders the chat template of {self._source} {text}. "
+                "Try again; if it recurs, check the free memory and reinstall Strata, or use --raw."
+            )
         if outcome == "refused":
             raise RequestError(f"The model's chat template does not accept this conversation: {_one_line(text)}")
         if outcome == "broken":
@@ -48,7 +52,7 @@ class Sandbox:
                 f"The chat template in {self._source} {_one_line(text)}. "
                 "Use --raw to send a prompt without it, or use another file."
             )
-        return str(text)
+        return text
 
 
 class _Renderer:
@@ -68,14 +72,20 @@ class _Renderer:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, request: str) -> bytes:
-        """Send a line and read one. The answer is empty if the process ended first."""
+    def ask(self, request: str) -> tuple[str, str]:
+        """Send a line, and return the reply's outcome and text. If the process ends first, they say why."""
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(request.encode() + b"\n")
             self._process.stdin.flush()
         reply: bytes = self._process.stdout.readline()
-        return reply if reply.endswith(b"\n") else b""
+        if reply.endswith(b"\n"):
+            outcome, text = json.loads(reply)
+            return outcome, text
+        code = self._process.wait()
+        if code == -signal.SIGALRM:
+            return "broken", f"did not finish within {SECONDS:g} seconds"
+        return "died", f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -139,6 +139,18 @@ def test_an_endless_template_is_stopped_and_the_next_call_works(endless, monkeyp
     assert template.render([]) == "ok"
 
 
+@pytest.mark.parametrize(("ending", "cause"), [("exit 1", "exited with code 1"), ("kill -9 $$", "ended by signal 9")])
+def test_a_renderer_that_dies_is_not_blamed_on_the_template(ending, cause, tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\n{ending}\n")
+    python.chmod(0o700)
+    template = chat("ok")
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match=rf"\AThe process .*{cause}\. Try again"):
+        patch.setattr(sys, "executable", str(python))
+        template.render([])
+    assert template.render([]) == "ok"
+
+
 @pytest.mark.parametrize(
     ("source", "messages", "message"),
     [
