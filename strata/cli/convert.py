@@ -13,16 +13,18 @@ from strata.formats.locate import locate_checkpoint
 def convert(
     checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or owner/repo.")],
     out: Annotated[
-        Path | None, typer.Argument(metavar="OUT", help="The file to write. Unset: NAME-Q8_0.gguf, in this folder.")
-    ] = None,
+        str, typer.Argument(metavar="OUT", help="The file to write, or a folder to write NAME-Q8_0.gguf in.")
+    ] = ".",
 ) -> None:
     """Convert a safetensors checkpoint to a Q8_0 GGUF file, and print its path."""
     from strata.formats.convert import check_output
     from strata.formats.convert import convert as write_gguf
 
     source = Path(checkpoint).absolute()
-    out = out or Path(f"{(source.parent if source.is_file() else source).resolve().name}-Q8_0.gguf")
-    check_output(out)  # before any download
+    path = Path(out)
+    if out.endswith("/") or path.is_dir():
+        path /= f"{(source.parent if source.is_file() else source).resolve().name}-Q8_0.gguf"
+    check_output(path)  # before any download
     with showing_progress() as progress:
-        write_gguf(locate_checkpoint(checkpoint, progress), out, progress)
-    terminal.write(f"{out}\n")
+        write_gguf(locate_checkpoint(checkpoint, progress), path, progress)
+    terminal.write(f"{path}\n")

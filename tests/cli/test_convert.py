@@ -19,6 +19,11 @@ def test_the_output_can_be_named(strata):
     assert ModelFile.open(Path("out.gguf")).tensors["token_embd.weight"].type.name == "Q8_0"
 
 
+def test_the_output_can_be_a_folder_old_or_new(strata):
+    for folder in ("models/", "models"):
+        assert strata("convert", CHECKPOINT, folder).out == "models/checkpoint-Q8_0.gguf\n"
+
+
 def test_what_cannot_be_converted_or_written(strata):
     Path("file").touch()
     assert strata("convert", MODEL).refused("not a safetensors checkpoint")
