@@ -1,8 +1,10 @@
 """The commands under one name, and the one place where a failure becomes a line and an exit code."""
 
+import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, cast
 
 import typer
@@ -26,8 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     terminal.tolerate_any_locale()
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+        with _brief_warnings():
             return int(_app()(list(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "strata"
@@ -42,6 +43,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail("Out of memory. Close other programs, or lower --ram, --max-context or --prefill.")
     except (KeyboardInterrupt, typer.Abort):
         return 130
+
+
+@contextmanager
+def _brief_warnings() -> Iterator[None]:
+    """Show each Python warning as one line, and hide logged ones: the Hub's client logs two lines for every retry."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 def _app() -> typer.Typer:

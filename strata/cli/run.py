@@ -57,7 +57,7 @@ def run(
         ignore_eos=ignore_eos,
         logprobs=logprobs or 0,
     )
-    given = read_token_ids(tokens_file) if tokens_file else _read_prompt(prompt, prompt_file)
+    given = read_token_ids(tokens_file) if tokens_file else _read_prompt(prompt, prompt_file, raw)
     if given is None and (raw or as_json):
         raise FlagError(f"{'--raw' if raw else '--json'} is not for a chat. Give a prompt, a file or a pipe.")
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -76,12 +76,12 @@ def run(
             answerer.answer(engine.template.encode([*opening, message]))
 
 
-def _read_prompt(prompt: str | None, file: Path | None) -> str | None:
+def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str | None:
     """None if the user is at a terminal and has given none."""
     if file:
         return read_text(file)
     if prompt is None and sys.stdin:
         return None if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(), "Standard input")
-    if not prompt:
+    if not prompt or (prompt.isspace() and not raw):
         raise RequestError("The prompt is empty. Write one, or leave it out to chat at a terminal.")
     return prompt

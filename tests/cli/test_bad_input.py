@@ -1,4 +1,5 @@
 import errno
+import logging
 import struct
 import warnings
 from pathlib import Path
@@ -102,3 +103,17 @@ def test_the_systems_errors_and_warnings_are_one_line_each(strata, monkeypatch, 
     result = strata("run", *TINY, "Hello")
     warning, rest = result.err.split("\n", 1)
     assert warning == "warning: [bold]Low memory." and result._replace(err=rest).refused(phrase)
+
+
+def test_a_blank_message_is_refused(strata):
+    assert strata("run", " \n", "--model", MODEL).refused("The prompt is empty")
+
+
+def test_a_download_that_keeps_failing_is_one_line(strata, monkeypatch, caplog):
+    def retry_and_fail(*_, **__):
+        logging.getLogger("huggingface_hub.file_download").warning("Trying to resume download...")
+        raise ConnectionError("peer closed connection")
+
+    monkeypatch.setattr("huggingface_hub.model_info", retry_and_fail)
+    assert strata("info", "owner/repo:Q8_0").refused("peer closed connection")
+    assert not caplog.records
