@@ -29,6 +29,7 @@ from transformers import AutoConfig, AutoTokenizer, GraniteMoeForCausalLM
 
 import strata
 
+LIMIT = 1.25
 BLOCK = 64  # neighbouring positions err together, so standard errors count blocks of them
 
 
@@ -215,9 +216,13 @@ def main() -> None:
         print(f"{args.model.name}: {len(baseline)} positions in {len(contexts)} passages of text {digest}\n")
         print("|                   | Mean KL           | Median KL | Top-1  | Ratio         |\n|---|---|---|---|---|")
         print(table_row("llama.cpp", baseline, agree, baseline), flush=True)
+        ratios = []
         for kv in ("int8", "int16"):
             scores = compare(reference, run_strata(args.model, kv, contexts, cache))
             print(table_row(f"strata --kv {kv}", *scores, baseline), flush=True)
+            ratios.append(scores[0].mean() / baseline.mean())
+    if max(ratios) > LIMIT:
+        sys.exit(f"Strata's mean KL is more than {LIMIT} times llama.cpp's.")
 
 
 if __name__ == "__main__":

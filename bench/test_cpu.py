@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from strata.formats.locate import DEFAULT_MODEL
 from strata.formats.types import WeightType
 from tests.synthetic import Model
 
@@ -33,9 +34,11 @@ def test_run(benchmark, report, pytestconfig, tmp_path):
 
     benchmark.pedantic(run, rounds=3)
     prompt, decode, kibibytes, cores = np.median(runs, axis=0).tolist()
-    report(
+    figures = report(
         prompt=lambda _: prompt,
         decode=lambda _: decode,
         peak_gb=lambda _: kibibytes * 1024 / 1e9,
         cores=lambda _: cores,
     )
+    if figures and model == DEFAULT_MODEL:
+        assert figures["decode"] >= 3 and figures["prompt"] >= 15 and figures["peak_gb"] < 4

@@ -63,7 +63,6 @@ class Attention:
     rates        int64 [rotated values / 2]: each pair's rotation for one position, in 2**-64 turns
     interleaved  pair i is values 2i and 2i + 1, rather than i and i + len(rates)
     gains        f32 [2, width]: per-head RMS norms of queries and keys, before the rotation
-    sensitive    its cache is int16 in every KV format
     """
 
     heads: int
@@ -74,10 +73,6 @@ class Attention:
     interleaved: bool
     gains: NDArray[np.float32] | None
     epsilon: float
-    sensitive: bool = False
-
-    def cached_bytes(self, kv_bytes: int) -> int:
-        return 2 if self.sensitive else kv_bytes
 
     @property
     def padded_width(self) -> int:

@@ -1,6 +1,8 @@
 """The Python API: how requests end, fail and share the engine, and the memory plan."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,6 +99,22 @@ def test_a_stream_keeps_the_updates_of_other_requests(engine):
     assert Completion.gather(updates).choices == want.choices
 
 
+def test_a_step_leaves_an_open_streams_updates_alone(engine):
+    stream = engine.stream(REQUEST)
+    first = next(stream)
+    assert (engine.step(), engine.step(), engine.busy) == ([], [], False)
+    assert Completion.gather([first, *stream]).choices == engine.generate(REQUEST).choices
+
+
+def test_ctrl_c_while_a_step_is_taken_in_cancels_its_requests(engine, monkeypatch):
+    ids = [engine.submit(REQUEST) for _ in range(2)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("strata.engine.job.Job._accept", mock.Mock(side_effect=KeyboardInterrupt))
+        engine.step()
+    assert [(update.request_id, update.finish.reason) for update in engine.step()] == [(i, "cancelled") for i in ids]
+    assert not engine.busy
+
+
 def test_closing_a_stream_cancels_it(engine):
     stream = engine.stream(REQUEST)
     next(stream)
@@ -133,6 +151,12 @@ def test_overflow_fails_its_request_alone(tmp_path, device):
         updates = engine.step()
         assert {update.request_id for update in updates} == {mate}
         assert Completion.gather(updates).choices == want.choices
+
+
+@pytest.mark.gpu
+def test_a_step_on_another_thread(path):
+    with Engine(path, Config(device="cuda", expert_cache=3)) as engine, ThreadPoolExecutor(1) as thread:
+        assert thread.submit(engine.generate, REQUEST).result().choices == engine.generate(REQUEST).choices
 
 
 def test_a_failed_step_fails_its_requests_and_no_later_one(engine, monkeypatch):

@@ -8,8 +8,9 @@ import pytest
 
 from strata import Config, Engine, ModelError, Request
 from strata.cpu.sampling import log_softmax
+from strata.formats.gguf import ModelFile
 from strata.formats.types import WeightType
-from strata.models import FAMILIES
+from strata.models import FAMILIES, read_network
 from tests.synthetic import Model, float_tensor, random_tensor
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -61,6 +62,7 @@ def test_gpu_equals_cpu(family):
         ({"granitemoe.expert_used_count": 5}, "expert_used_count to 5, where 1 to 4"),
         ({"granitemoe.feed_forward_length": 64}, "ffn_gate_exps"),
         ({"granitemoe.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"granitemoe.rope.scaling.attn_factor": 1.2}, "attn_factor"),
         ({"granitemoe.rope.dimension_count": 7}, "even number"),
         ({"granitemoe.logit_scale": -1.0}, "positive number"),
         ({"granitemoe.embedding_length": "wide"}, "an integer is needed"),
@@ -70,6 +72,14 @@ def test_gpu_equals_cpu(family):
 def test_bad_settings_are_refused(tmp_path, keys, message):
     with pytest.raises(ModelError, match=message):
         Engine(TINY.write(tmp_path / "model.gguf", **keys), Config(device="cpu"))
+
+
+@pytest.mark.parametrize("key", ["rope.scaling.factor", "rope.scale_linear"])
+def test_linear_rope_scaling(tmp_path, key):
+    def rates(name, **keys):
+        return read_network(ModelFile.open(TINY.write(tmp_path / name, **keys))).inventory.attention[0].rates
+
+    assert np.abs(rates("a.gguf", **{f"granitemoe.{key}": 4.0}) - rates("b.gguf") // 4).max() <= 1
 
 
 def test_a_tensor_that_would_be_ignored_is_refused(tmp_path):

@@ -21,16 +21,23 @@ REQUEST = Request(
     logits=True,
 )
 HASHES = {
-    (1, "int8"): "10709852bee2c639e2467f4a375b47aa3cc6eeac79e4c696495be878c1b2c79f",
+    (1, "int8"): "95a8b87d4675a9a7618b27b31a9e705e64a98eb98410d030c685b6f73ee04bb2",
     (1, "int16"): "f6e4a3b3d9eb242b3651fe3a29b03c69b5360793708061d5d88ace90f251c8a5",
 }
 
 
+CUDA = [{}, {"expert_cache": 28}, {"expert_cache": 0, "prefill": 40}, {"expert_cache": 9, "pcie_frac": 0.5}]
+
+
 @pytest.mark.parametrize("kv", ["int8", "int16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_hash(tmp_path, device, kv):
+@pytest.mark.parametrize(
+    "config",
+    [{"device": "cpu"}, *(pytest.param({"device": "cuda", **own}, marks=pytest.mark.gpu) for own in CUDA)],
+    ids=str,
+)
+def test_hash(tmp_path, config, kv):
     """A model with every weight type, past the first span of attention."""
-    with Engine(MODEL.write(tmp_path / "model.gguf"), Config(device=device, kv=kv)) as engine:
+    with Engine(MODEL.write(tmp_path / "model.gguf"), Config(kv=kv, **config)) as engine:
         answer = engine.generate(REQUEST)
     assert len(set(answer.token_ids)) > 12
     digest = hashlib.sha256(answer.logits.tobytes() + repr(answer.choices).encode()).hexdigest()

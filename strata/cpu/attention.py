@@ -12,6 +12,7 @@ from strata.numerics import SEGMENT, SPAN
 from strata.ops import Attention, Span
 
 _BLOCK_SCORES = 1 << 17  # scores in one thread's task
+_RUN = 16 * SPAN  # segments taken at once, which bounds a task's memory
 
 
 class Partial(NamedTuple):
@@ -47,9 +48,14 @@ def attend(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Spa
 
     def work(task: tuple[slice, slice, Array]) -> None:
         rows, heads, table = task
-        table = table[: positions[rows][-1] // SEGMENT + 1]
-        kept = cache.codes[:, heads].take(table, axis=2), cache.scales[:, heads].take(table, axis=2)
-        out[rows, heads] = _softmax(query_codes[rows, heads], query_scales[rows, heads], positions[rows], *kept)
+        table, runs = table[: positions[rows][-1] // SEGMENT + 1], []
+        for first in range(0, len(table), _RUN):
+            kept = (array[:, heads, table[first : first + _RUN]] for array in (cache.codes, cache.scales))
+            reach = positions[rows] - first * SEGMENT
+            runs.append(_fold(_segments(query_codes[rows, heads], query_scales[rows, heads], reach, *kept), SPAN))
+        whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*runs, strict=True))), len(table))
+        result = out[rows, heads].swapaxes(0, 1)
+        result[...] = (whole.value / whole.weight + f32(0)).reshape(result.shape)
 
     workers.map(work, _tasks(attention, spans))
     return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
@@ -101,12 +107,15 @@ def _hadamard(x: Array) -> Array:
     return x
 
 
-def _softmax(queries: Array, query_scales: Array, positions: Array, codes: Array, scales: Array) -> Array:
-    """queries [rows, kv_heads, group, padded] over codes [2, kv_heads, segments, SEGMENT, padded]."""
+def _segments(queries: Array, query_scales: Array, reach: Array, codes: Array, scales: Array) -> Partial:
+    """queries [rows, kv_heads, group, padded] over codes [2, kv_heads, segments, SEGMENT, padded].
+
+    A row sees the keys up to its `reach`. The result is [kv_heads, segments, rows * group, 1 or padded].
+    """
     rows, kv_heads, group, _ = queries.shape
     queries, query_scales = (x.swapaxes(0, 1).reshape(kv_heads, 1, rows * group, -1) for x in (queries, query_scales))
     (keys, values), (key_scales, value_scales) = codes.astype(np.float64), scales[:, :, :, None]
-    visible = np.arange(keys.shape[1] * SEGMENT).reshape(-1, 1, SEGMENT) <= positions.repeat(group)[:, None]
+    visible = np.arange(keys.shape[1] * SEGMENT).reshape(-1, 1, SEGMENT) <= reach.repeat(group)[:, None]
 
     scores = (queries.astype(np.float64) @ keys.swapaxes(-1, -2)).astype(f32) * key_scales * query_scales
     scores = np.where(visible, scores, f32(-np.inf))
@@ -115,10 +124,7 @@ def _softmax(queries: Array, query_scales: Array, positions: Array, codes: Array
     one = f32(2**numerics.TERM_BITS)
     weight = rounded(weights * one).sum(axis=-1, keepdims=True, dtype=np.int32).astype(f32) * (f32(1) / one)
     shares, unit = quantize(np.where(visible, weights * value_scales, f32(0)), numerics.WIDE)
-    segments = Partial(top, weight, (shares.astype(np.float64) @ values).astype(f32) * unit)
-
-    whole = _fold(_fold(segments, SPAN), -(-keys.shape[1] // SPAN))
-    return np.asarray((whole.value / whole.weight + f32(0)).reshape(kv_heads, rows, group, -1).swapaxes(0, 1))
+    return Partial(top, weight, (shares.astype(np.float64) @ values).astype(f32) * unit)
 
 
 def _fold(parts: Partial, run: int) -> Partial:

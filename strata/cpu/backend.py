@@ -21,7 +21,6 @@ class CpuBackend:
         self._ops = CpuOps(network.inventory, capacity, self._workers, progress)
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
-        require_ieee()
         with self._workers.engaged():
             hidden = self._network.forward(self._ops, spans)
             ends = np.cumsum([len(span.tokens) for span in spans])

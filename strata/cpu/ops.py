@@ -22,10 +22,7 @@ class CpuOps:
     def __init__(self, inventory: Inventory, capacity: Capacity, workers: Workers, progress: Progress) -> None:
         self._workers = workers
         self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
-        self._kv = {
-            layer: KvPages(layer, capacity.pages, layer.cached_bytes(capacity.kv_bytes))
-            for layer in inventory.attention
-        }
+        self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
 

@@ -9,6 +9,8 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from strata.cpu.arithmetic import require_ieee
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -28,6 +30,7 @@ class Workers:
     @contextmanager
     def engaged(self) -> Iterator[None]:
         """Keep BLAS from adding threads of its own, and let non-finite values travel on to the sampler in silence."""
+        require_ieee()
         with self._libraries.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
             yield
 

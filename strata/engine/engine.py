@@ -1,7 +1,9 @@
 """The engine: submit, cancel and step, and the blocking calls built on them."""
 
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -49,6 +51,7 @@ class Engine:
         self._scheduler = Scheduler(self.plan.capacity)
         self._jobs: dict[int, Job] = {}
         self._undelivered: list[Update] = []
+        self._streamed: set[int] = set()
         self._ids = itertools.count()
 
     @property
@@ -59,7 +62,7 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has more to return."""
-        return bool(self._jobs or self._undelivered)
+        return bool({*self._jobs, *(update.request_id for update in self._undelivered)} - self._streamed)
 
     def expert_uses(self) -> tuple[int, int]:
         """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
@@ -85,8 +88,7 @@ class Engine:
     def step(self) -> list[Update]:
         """Run one batch of prompt chunks and answer tokens, and return what is new."""
         self._advance()
-        updates, self._undelivered = self._undelivered, []
-        return updates
+        return self._take(lambda request_id: request_id not in self._streamed)
 
     def stream(self, request: Request) -> Iterator[Update]:
         """Yield one request's updates, and raise its error if it fails. Closing the iterator cancels it.
@@ -94,8 +96,10 @@ class Engine:
         Submitted requests advance too, and their updates wait for `step`.
         """
         request_id = self.submit(request)
+        mine = partial(operator.eq, request_id)
+        self._streamed.add(request_id)
         try:
-            while (updates := self._take(request_id)) or request_id in self._jobs:
+            while (updates := self._take(mine)) or request_id in self._jobs:
                 if not updates:
                     self._advance()
                 for update in updates:
@@ -104,7 +108,8 @@ class Engine:
                     yield update
         finally:
             self.cancel(request_id)
-            self._take(request_id)
+            self._take(mine)
+            self._streamed.remove(request_id)
 
     def generate(self, request: Request) -> Completion:
         """One request's whole answer."""
@@ -145,16 +150,21 @@ class Engine:
             for job, _ in step:
                 self._post(job, job.end("error", error))
             return
-        for (job, _), span, outcome in zip(step, spans, outcomes, strict=True):
-            if update := job.advance(span, outcome):
-                self._post(job, update)
+        try:
+            for (job, _), span, outcome in zip(step, spans, outcomes, strict=True):
+                if update := job.advance(span, outcome):
+                    self._post(job, update)
+        except BaseException:  # a step can be run again after Ctrl-C, but not taken in again
+            for job, _ in step:
+                self.cancel(job.id)
+            raise
 
     def _post(self, job: Job, update: Update) -> None:
         self._undelivered.append(update)
         if update.finish:
             self._scheduler.remove(self._jobs.pop(job.id))
 
-    def _take(self, request_id: int) -> list[Update]:
-        taken = [update for update in self._undelivered if update.request_id == request_id]
-        self._undelivered = [update for update in self._undelivered if update.request_id != request_id]
+    def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
+        taken = [update for update in self._undelivered if wanted(update.request_id)]
+        self._undelivered = [update for update in self._undelivered if not wanted(update.request_id)]
         return taken

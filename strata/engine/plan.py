@@ -69,8 +69,7 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     size = tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
     token_bytes = sum(
-        2 * layer.kv_heads * (layer.padded_width * layer.cached_bytes(capacity.kv_bytes) + 4)
-        for layer in inventory.attention
+        2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention
     )
     plan = Plan(
         on_gpu=on_gpu,

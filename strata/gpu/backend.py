@@ -69,10 +69,12 @@ class GpuBackend:
             torch.cuda.synchronize()
 
     def _warm_up(self, capacity: Capacity, progress: Progress) -> None:
-        """Run a prompt and an answer token, so that the first request does not wait for their kernels to compile."""
+        """Compile the usual kernels. The largest graph is captured first, so that the others fit in its memory."""
         progress("Preparing kernels", 0, 1)
-        for rows in (min(capacity.step_rows, FEW_ROWS + 1), 1):
-            self.run([Span([0] * rows, 0, np.zeros(1, np.int32), Draw())])
+        few = min(FEW_ROWS, capacity.step_rows)
+        draws = min(few, capacity.sequences)
+        for lengths in ([min(FEW_ROWS + 1, capacity.step_rows)], [few - draws + 1] + [1] * (draws - 1), [1]):
+            self.run([Span([0] * length, 0, np.zeros(1, np.int32), Draw()) for length in lengths])
         progress("Preparing kernels", 1, 1)
 
     def _step(self, shape: Shape) -> Operand[Tensor]:

@@ -52,7 +52,7 @@ class Card:
 
     def host_words(self, count: int) -> torch.Tensor:
         """int32 host memory that copies to and from the card without blocking."""
-        return torch.empty(count, dtype=torch.int32, pin_memory=self.real)
+        return torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=self.real)
 
     def wait(self) -> None:
         if self.real:

@@ -108,6 +108,7 @@ class CachedExperts:
                 self._shelves[layer] = Shelf(
                     pool, i * count, size, self._homes[layer].pin(card), base, capacity, *outputs
                 )
+                self._fill(layer, range(i * capacity // len(members), (i + 1) * capacity // len(members)))
             self._pools.append(self._shelves[members[0]])
             base += capacity * size
 
@@ -146,6 +147,17 @@ class CachedExperts:
         for shelf in self._pools:
             shelf.pool.owners.fill_(-1)
             shelf.pool.slots.fill_(-1)
+
+    def _fill(self, experts: Experts, slots: range) -> None:
+        """Start with a layer's first experts. Long steps admit none, and would otherwise find the cache empty."""
+        shelf, count = self._shelves[experts], len(slots)
+        start = shelf.base - self._memory.data_ptr() + slots.start * shelf.size
+        self._memory.narrow(0, start, count * shelf.size).copy_(
+            torch.from_numpy(self._homes[experts].array[: count * shelf.size])
+        )
+        order = torch.arange(count, device=self._memory.device)
+        shelf.pool.owners.narrow(0, slots.start, count).copy_(order + shelf.first)
+        shelf.pool.slots.narrow(0, shelf.first, count).copy_(order + slots.start)
 
     def _vacate_staging(self) -> None:
         end = self._memory.data_ptr() + 2 * self._staging_half

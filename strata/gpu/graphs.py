@@ -23,6 +23,7 @@ class Graphs(Generic[Result]):
             known[0].replay()
             return known[1]
         result = work()
+        torch.cuda.empty_cache()  # a capture cannot reclaim what other steps left cached
         graph = torch.cuda.CUDAGraph()
         collecting = gc.isenabled()
         gc.disable()  # freeing another graph or pinned memory would spoil the capture

@@ -51,7 +51,7 @@ class GpuOps:
         )
         self._vectors = {vector: torch.tensor(vector.values, device=card.device) for vector in inventory.vectors}
         self._kv = {
-            layer: KvPages.allocate(layer, capacity.pages, layer.cached_bytes(capacity.kv_bytes), card.device)
+            layer: KvPages.allocate(layer, capacity.pages, capacity.kv_bytes, card.device)
             for layer in inventory.attention
         }
         self._workers = workers

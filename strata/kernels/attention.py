@@ -84,13 +84,19 @@ def _finish(whole: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _wide_dot(high: tl.tensor, low: tl.tensor, cached: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+def _load_page(first: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+    page: tl.tuple = ()
+    for byte in tl.static_range(BYTES):
+        page += (tl.load(first + byte * first.numel),)
+    return page
+
+
+@triton.jit
+def _wide_dot(high: tl.tensor, low: tl.tensor, page: tl.tuple) -> tl.tensor:
     """The exact product of int16 rows, given as two bytes, and a page of the cache, rounded once to f32."""
-    page = tl.load(cached)
-    total = tl.dot(low, page, tl.dot(high, page, out_dtype=tl.int32) << 8, out_dtype=tl.int32)
-    if BYTES == 2:
-        page = tl.load(cached + cached.numel)
-        rest = tl.dot(low, page, tl.dot(high, page, out_dtype=tl.int32) << 8, out_dtype=tl.int32)
+    total = tl.dot(low, page[0], tl.dot(high, page[0], out_dtype=tl.int32) << 8, out_dtype=tl.int32)
+    if len(page) == 2:
+        rest = tl.dot(low, page[1], tl.dot(high, page[1], out_dtype=tl.int32) << 8, out_dtype=tl.int32)
         total = (total.to(tl.int64) << 8) + rest.to(tl.int64)
     return total.to(tl.float32)
 
@@ -107,19 +113,19 @@ def _segment(
 ) -> tl.tuple:
     D: tl.constexpr = query[0].shape[1]
     token, i = tl.arange(0, SEGMENT), tl.arange(0, D)
-    keys = codes + slab * (BYTES * SEGMENT * D) + (token[None, :] * D + i[:, None])
-    values = codes + (slab + KV_HEADS) * (BYTES * SEGMENT * D) + (token[:, None] * D + i[None, :])
+    keys = _load_page(codes + slab * (BYTES * SEGMENT * D) + (token[None, :] * D + i[:, None]), BYTES)
+    values = _load_page(codes + (slab + KV_HEADS) * (BYTES * SEGMENT * D) + (token[:, None] * D + i[None, :]), BYTES)
     key_scales = tl.load(scales + slab * SEGMENT + token[None, :])
     value_scales = tl.load(scales + (slab + KV_HEADS) * SEGMENT + token[None, :])
 
-    scores = tl.where(visible, _wide_dot(query[0], query[1], keys, BYTES) * key_scales * query[2], -INFINITY)
+    scores = tl.where(visible, _wide_dot(query[0], query[1], keys) * key_scales * query[2], -INFINITY)
     top = tl.maximum(tl.ceil(tl.max(scores, 1, keep_dims=True)), NO_SCORE)
     weights = exp2(scores - top)
     weight = tl.sum(rounded(weights * TERM_ONE), 1, keep_dims=True).to(tl.float32) * (1 / TERM_ONE)
     shares = tl.where(visible, weights * value_scales, 0.0)
     whole, unit = quantize(shares, peak(shares, 1), WIDE)
     high, low = split_bytes(whole)
-    return top, weight, _wide_dot(high, low, values, BYTES) * unit
+    return top, weight, _wide_dot(high, low, values) * unit
 
 
 @triton.jit(do_not_specialize=["spans"])

@@ -49,7 +49,7 @@ class KvPages:
         return cls(
             attention,
             torch.empty((*heads, kv_bytes, numerics.SEGMENT, attention.padded_width), dtype=torch.int8, device=device),
-            torch.empty((*heads, numerics.SEGMENT), device=device),
+            torch.empty((*heads, numerics.SEGMENT), dtype=torch.float32, device=device),
             torch.tensor(attention.rates, device=device),
             None if attention.gains is None else torch.tensor(attention.gains, device=device),
         )

@@ -41,7 +41,6 @@ class SelfAttention:
             interleaved=interleaved,
             gains=np.stack([reader.floats(f"{prefix}attn_{name}_norm", head) for name in "qk"]) if head_norms else None,
             epsilon=epsilon,
-            sensitive=prefix == "blk.0.",  # scores of raw embeddings are huge: in granite they err 500 times as much
         )
         reader.inventory.attention.append(self.attention)
 

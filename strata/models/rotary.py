@@ -21,7 +21,10 @@ def read_rates(reader: Reader, head_width: int) -> NDArray[np.int64]:
     scaling = reader.word("rope.scaling.type", "linear")
     if scaling not in ("none", "linear"):
         reader.refuse(f"scales its RoPE by {scaling[:20]!r}, where only linear and Llama 3 scaling are supported")
-    stretch = reader.positive("rope.scaling.factor", 1.0) if scaling == "linear" else 1.0
+    if reader.positive("rope.scaling.attn_factor", 1.0) != 1:
+        reader.refuse("sets rope.scaling.attn_factor, which is not supported")
+    factor = reader.positive("rope.scaling.factor", reader.positive("rope.scale_linear", 1.0))  # the older key
+    stretch = factor if scaling == "linear" else 1.0
     divisors = reader.floats("rope_freqs", rotated // 2) if reader.has("rope_freqs") else np.ones(rotated // 2)
     if divisors.min() <= 0:
         reader.refuse("has a divisor in rope_freqs.weight that is not positive")

@@ -82,15 +82,17 @@ def misses_of(card, cache, choices):
 def test_favourites_outlive_a_run_of_strangers(card):
     """LRU would lose expert 0 to the four that come after its last use."""
     cache = make_cache(card, LAYERS[:1], 3 * expert_size(LAYERS[0]))
+    cache.clear()
     misses = [misses_of(card, cache, [[expert]]) for expert in (*[0] * 8, 1, 2, 3, 4, 0, 4, 1)]
     assert misses == [1, *[0] * 7, 1, 1, 1, 1, 0, 0, 1]
 
 
 def test_a_long_step_costs_the_cache_only_its_staging_area(card):
     cache = make_cache(card, LAYERS[:1], 4 * expert_size(LAYERS[0]))
-    assert misses_of(card, cache, [[0, 1], [2, 3]]) == 4
-    misses_of(card, cache, [[4, 5]] * 33)
+    assert misses_of(card, cache, [[0, 1], [2, 3]]) == 0  # it starts full
+    assert misses_of(card, cache, [[4, 5], [2, 3]] * 17) == 2
     assert misses_of(card, cache, [[2, 3]]) == 0
+    assert misses_of(card, cache, [[0, 1]]) == 2
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +105,15 @@ def assert_answers_as_numpy(engine, path):
     with Engine(path, Config(device="cpu")) as oracle:
         got, want = engine.generate(REQUEST), oracle.generate(REQUEST)
     assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)
+
+
+def test_torchs_default_type_does_not_reach_the_logits(card, path):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with Engine(path, Config(device="cuda", expert_cache=5)) as engine:
+            assert_answers_as_numpy(engine, path)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_ctrl_c_between_choosing_slots_and_filling_them(card, path, monkeypatch):

@@ -142,6 +142,6 @@ def test_on_numpy(model):
 
 def test_on_kernels(model, card):
     """The interpreter takes seconds for a step, so it gets less traffic."""
-    lengths, runs, steps = ([63, 1, 5, 20, 64, 127, 189], 60, 30) if COMPILED else ([3, 1, 18], 4, 7)
+    lengths, runs, steps = ([63, 1, 5, 20, 64, 127, 189], 60, 30) if COMPILED else ([3, 63, 1, 18], 4, 7)
     machine = functools.partial(Traffic, model, "cuda", lengths)
     run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
