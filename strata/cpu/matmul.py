@@ -5,7 +5,7 @@ another for a type with offsets. For fine weights s counts the rests too. Terms 
 change a bit. Wide weights: one exact integer dot product a row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,11 @@ from strata.cpu.workers import Workers
 from strata.formats.schemes import SCHEMES, WIDE, Scheme
 from strata.ops import Operand
 
-_BLOCK_TERMS = 1 << 17  # terms in flight: enough to outweigh a call's overhead, few enough to stay in cache
+_BLOCK_TERMS = 1 << 16  # in one call, for each thread: the more threads, the longer a call must be to be worth the lock
+_FEW_TERMS = 1 << 15  # a slab with no more leaves its rounding to the calling thread
+_GEMV_ROWS = 256  # OpenBLAS takes a global lock for a longer matrix-vector product
+
+Block = tuple[Array, Array, Array]  # exact sums [groups, rows, outputs], dw [groups, outputs], dx [groups, rows, 1]
 
 
 class Factors(NamedTuple):
@@ -59,34 +63,46 @@ def multiply(
     factors = {kind: Factors.of(x, SCHEMES[kind]) for kind in {slab.tensor.type for _, slab in blocks}}
     tasks = [(factors[slab.tensor.type].rows(rows), slab) for rows, slab in blocks]
 
-    def work(task: tuple[Factors, Slab]) -> tuple[Array, Array]:
-        weights = decoded.get(task[1])
-        return _totals(task[0], weights), weights.units
+    budget = _BLOCK_TERMS * workers.threads
+
+    def work(task: tuple[Factors, Slab]) -> tuple[Array | list[Block], Array]:
+        own, weights = task[0], decoded.get(task[1])
+        if weights.scales is None:
+            return own.codes @ weights.codes.astype(np.float64).T + 0.0, weights.units
+        products = _dot_products(own, weights, weights.scales, budget, workers)
+        return list(products) if len(own.units) * weights.scales.size <= _FEW_TERMS else _add_terms(
+            products
+        ), weights.units
 
     out = np.empty((len(x.codes), outputs), f32)
-    for (rows, slab), (own, _), (totals, units) in zip(blocks, tasks, workers.map(work, tasks), strict=True):
+    for (rows, slab), (own, _), (done, units) in zip(blocks, tasks, workers.map(work, tasks), strict=True):
+        totals = _add_terms(done) if isinstance(done, list) else done
         out[rows, slab.column : slab.column + slab.rows] = totals.astype(f32) * units * own.units
     return out
 
 
-def _totals(x: Factors, weights: Groups) -> Array:
-    """Whole numbers [rows, outputs], in the units of both sides."""
-    if weights.scales is None:
-        return np.asarray(x.codes @ weights.codes.astype(np.float64).T + 0.0)
-
-    rows, (groups, outputs) = len(x.units), weights.scales.shape
-    stride = max(_BLOCK_TERMS // (rows * outputs), 1)
-    total = None
+def _dot_products(x: Factors, weights: Groups, scales: Array, budget: int, workers: Workers) -> Iterator[Block]:
+    """A few groups at a time, about `budget` terms."""
+    rows, (groups, outputs) = len(x.units), scales.shape
+    stride = max(budget // (rows * outputs), 1)
+    run = _GEMV_ROWS if rows == 1 and outputs % _GEMV_ROWS == 0 else outputs
     for first in range(0, groups, stride):
         block = slice(first, first + stride)
-        parts = [(x.codes[block] @ weights.codes[block].astype(f32).swapaxes(1, 2), weights.scales)]
+        codes = workers.as_floats(weights.codes[block]).reshape(-1, outputs // run, run, numerics.GROUP)
+        dots = x.codes[block, None] @ codes.swapaxes(2, 3)
+        yield dots.reshape(-1, rows, outputs), scales[block], x.scales[block]
         if weights.offset_scales is not None:
             steps = np.ones((1, outputs, 2), f32) if weights.offset_steps is None else weights.offset_steps[block]
-            parts.append((x.sums[block] @ steps.astype(f32).swapaxes(1, 2), weights.offset_scales))
-        for exact, dw in parts:
-            exact *= dw[block, None] * x.scales[block]
-            exact += f32(numerics.ROUNDER)
-            surplus = (-len(exact) * numerics.ROUNDER_BITS + 2**31) % 2**32 - 2**31
-            terms = np.add.reduce(exact.view(np.int32), axis=0, dtype=np.int32, initial=surplus)
-            total = terms if total is None else np.add(total, terms, out=total)
+            yield x.sums[block] @ steps.astype(f32).swapaxes(1, 2), weights.offset_scales[block], x.scales[block]
+
+
+def _add_terms(blocks: Iterable[Block]) -> Array:
+    """int32 [rows, outputs]."""
+    total = None
+    for exact, dw, dx in blocks:
+        exact *= dw[:, None] * dx
+        exact += f32(numerics.ROUNDER)
+        surplus = (-len(exact) * numerics.ROUNDER_BITS + 2**31) % 2**32 - 2**31
+        terms = np.add.reduce(exact.view(np.int32), axis=0, dtype=np.int32, initial=surplus)
+        total = terms if total is None else np.add(total, terms, out=total)
     return np.asarray(total)

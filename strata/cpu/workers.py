@@ -1,6 +1,9 @@
 """Threads for numpy, which releases the interpreter's lock inside its loops."""
 
+import itertools
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -9,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from strata.cpu.arithmetic import require_ieee
+from strata.cpu.arithmetic import Array, require_ieee
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -19,12 +22,18 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Workers:
-    """The calling thread and `threads - 1` others."""
+def _claim_cores(turns: Iterator[int], threads: int) -> None:
+    """Keep this thread off the others' cores. Linux tends to wake a thread beside its waker, and bursts are short."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[next(turns) % len(cores) :: threads])
 
+
+class Workers:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._pool = ThreadPoolExecutor(max(threads - 1, 1), thread_name_prefix="strata")
+        self._pool = ThreadPoolExecutor(threads, "strata", _claim_cores, (itertools.count(), threads))
+        self._own = threading.local()
         self._libraries = ThreadpoolController()
 
     @contextmanager
@@ -44,17 +53,28 @@ class Workers:
                     for index, task in pending:
                         results[index] = work(task)
             finally:
-                for _ in pending:
-                    pass
+                deque(pending, 0)
 
-        helpers = [self._pool.submit(drain) for _ in range(min(self.threads, len(tasks)) - 1)]
+        if (count := min(self.threads, len(tasks))) <= 1:
+            return [work(task) for task in tasks]
+        helpers = [self._pool.submit(drain) for _ in range(count)]
         try:
-            drain()
+            wait(helpers)
         finally:
+            deque(pending, 0)
             wait(helpers)
         for helper in helpers:
             helper.result()
         return [results[index] for index in range(len(tasks))]
+
+    def as_floats(self, codes: Array) -> Array:
+        """f32 in this thread's own buffer, until its next call. Fresh pages would cost more than the conversion."""
+        buffer = getattr(self._own, "buffer", None)
+        if buffer is None or buffer.size < codes.size:
+            buffer = self._own.buffer = np.empty(codes.size, np.float32)
+        floats = buffer[: codes.size].reshape(codes.shape)
+        floats[...] = codes
+        return np.asarray(floats)
 
     def close(self) -> None:
         self._pool.shutdown()

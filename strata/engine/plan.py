@@ -97,8 +97,9 @@ def _share_out(plan: Plan, config: Config) -> Plan:
     left = plan.budget - plan.kv_cache - plan.workspace
     weights = plan.all_weights if plan.on_gpu else min(plan.all_weights, max(left, 0))
     if weights > left:
+        dense = f"{format_size(weights)} of weights, " if weights else ""
         raise ConfigError(
-            f"{format_size(plan.budget)} of {memory} cannot hold {format_size(weights)} of weights, "
+            f"{format_size(plan.budget)} of {memory} cannot hold {dense}"
             f"{format_size(plan.kv_cache)} of KV cache for {plan.max_context} tokens and "
             f"{format_size(plan.workspace)} of workspace. Lower --max-context or --prefill, or {remedy}."
         )

@@ -1,10 +1,12 @@
 """How kernels are told about weights and routes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from strata.formats.tiles import TileLayout
+from strata.ops import Operand
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +22,11 @@ class Panel:
     offset: int
     column: int
     book: Tensor
+
+    def constants(self, x: Operand[Tensor], out: Tensor) -> dict[str, Any]:
+        """What both product kernels are compiled for. SHARE is how many rows of `out` read each row of x."""
+        where = {"OFFSET": self.offset, "COLUMN": self.column, "STRIDE": out.shape[1]}
+        return {"layout": self.layout, "OUTPUTS": self.outputs, "SHARE": len(out) // len(x.codes), **where}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 
 import pytest
@@ -12,7 +13,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test, and each process that it starts, works in an empty folder with an empty cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
 
