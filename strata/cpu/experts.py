@@ -1,5 +1,7 @@
 """Routing, the experts themselves and the mixing of their outputs."""
 
+from itertools import accumulate, pairwise
+
 import numpy as np
 
 from strata.cpu.arithmetic import Array, best, exp, f32, fixed, unfixed
@@ -8,6 +10,8 @@ from strata.cpu.operands import swiglu, take_rows
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.ops import Experts, Matrix, Operand
+
+_BUSY_ROUTES = 16
 
 
 def route(scores: Array, top_k: int) -> tuple[Array, Array]:
@@ -36,19 +40,28 @@ class ExpertRunner:
 
     def run(self, x: Operand[Array], experts: Experts, rows: Array, choices: Array) -> Array:
         """f32 [routes, width]: route i is expert choices[i] applied to row rows[i]."""
-        order = np.argsort(choices)
-        used, starts, counts = (
-            array.tolist() for array in np.unique(choices[order], return_index=True, return_counts=True)
-        )
-        runs = sorted(zip(counts, used, starts, strict=True), reverse=True)  # the busiest first, to finish together
-        found = sum(slabs(experts.down, expert)[0] in self._decoded for expert in used)
-        self.hits, self.misses = self.hits + found, self.misses + len(used) - found
+        groups = [(expert, np.flatnonzero(choices == expert)) for expert in np.unique(choices).tolist()]
+        groups.sort(key=lambda group: -len(group[1]))  # the busiest first, so that the threads finish together
+        found = sum(slabs(experts.down, expert)[0] in self._decoded for expert, _ in groups)
+        self.hits, self.misses = self.hits + found, self.misses + len(groups) - found
+        out = np.empty((len(rows), experts.down.outputs), f32)
 
-        def apply(matrix: Matrix, x: Operand[Array]) -> Array:
-            blocks = [
-                (slice(start, start + count), slab) for count, expert, start in runs for slab in slabs(matrix, expert)
-            ]
-            return multiply(x, blocks, matrix.outputs, self._decoded, self._workers)
+        def work(bundle: list[tuple[int, Array]]) -> None:
+            routes = np.concatenate([own for _, own in bundle])
+            hidden = swiglu(self._apply(experts.gate_up, take_rows(x, rows[routes]), bundle))
+            out[routes] = self._apply(experts.down, hidden, bundle)
 
-        routed = apply(experts.down, swiglu(apply(experts.gate_up, take_rows(x, rows[order]))))
-        return np.asarray(routed[np.argsort(order)])
+        # Busy experts are a task each. Idle ones go together, and share out only their products.
+        busy = len(rows) >= _BUSY_ROUTES * len(groups) and len(groups) >= self._workers.threads
+        self._workers.map(work, [[group] for group in groups] if busy else [groups])
+        return out
+
+    def _apply(self, matrix: Matrix, x: Operand[Array], bundle: list[tuple[int, Array]]) -> Array:
+        """x has each expert's rows in turn."""
+        spans = pairwise(accumulate((len(own) for _, own in bundle), initial=0))
+        blocks = [
+            (slice(*span), slab)
+            for (expert, _), span in zip(bundle, spans, strict=True)
+            for slab in slabs(matrix, expert)
+        ]
+        return multiply(x, blocks, matrix.outputs, self._decoded, self._workers)

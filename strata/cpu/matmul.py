@@ -20,7 +20,6 @@ from strata.ops import Operand
 
 _BLOCK_TERMS = 1 << 16  # in one call, for each thread: the more threads, the longer a call must be to be worth the lock
 _FEW_TERMS = 1 << 15  # a slab with no more leaves its rounding to the calling thread
-_GEMV_ROWS = 256  # OpenBLAS takes a global lock for a longer matrix-vector product
 
 Block = tuple[Array, Array, Array]  # exact sums [groups, rows, outputs], dw [groups, outputs], dx [groups, rows, 1]
 
@@ -63,13 +62,11 @@ def multiply(
     factors = {kind: Factors.of(x, SCHEMES[kind]) for kind in {slab.tensor.type for _, slab in blocks}}
     tasks = [(factors[slab.tensor.type].rows(rows), slab) for rows, slab in blocks]
 
-    budget = _BLOCK_TERMS * workers.threads
-
     def work(task: tuple[Factors, Slab]) -> tuple[Array | list[Block], Array]:
         own, weights = task[0], decoded.get(task[1])
         if weights.scales is None:
             return own.codes @ weights.codes.astype(np.float64).T + 0.0, weights.units
-        products = _dot_products(own, weights, weights.scales, budget, workers)
+        products = _dot_products(own, weights, weights.scales, workers)
         return list(products) if len(own.units) * weights.scales.size <= _FEW_TERMS else _add_terms(
             products
         ), weights.units
@@ -81,16 +78,13 @@ def multiply(
     return out
 
 
-def _dot_products(x: Factors, weights: Groups, scales: Array, budget: int, workers: Workers) -> Iterator[Block]:
-    """A few groups at a time, about `budget` terms."""
+def _dot_products(x: Factors, weights: Groups, scales: Array, workers: Workers) -> Iterator[Block]:
+    """A few groups at a time."""
     rows, (groups, outputs) = len(x.units), scales.shape
-    stride = max(budget // (rows * outputs), 1)
-    run = _GEMV_ROWS if rows == 1 and outputs % _GEMV_ROWS == 0 else outputs
+    stride = max(_BLOCK_TERMS * min(workers.threads, 16) // (rows * outputs), 1)
     for first in range(0, groups, stride):
         block = slice(first, first + stride)
-        codes = workers.as_floats(weights.codes[block]).reshape(-1, outputs // run, run, numerics.GROUP)
-        dots = x.codes[block, None] @ codes.swapaxes(2, 3)
-        yield dots.reshape(-1, rows, outputs), scales[block], x.scales[block]
+        yield x.codes[block] @ workers.as_floats(weights.codes[block]).swapaxes(1, 2), scales[block], x.scales[block]
         if weights.offset_scales is not None:
             steps = np.ones((1, outputs, 2), f32) if weights.offset_steps is None else weights.offset_steps[block]
             yield x.sums[block] @ steps.astype(f32).swapaxes(1, 2), weights.offset_scales[block], x.scales[block]

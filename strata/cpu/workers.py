@@ -44,10 +44,16 @@ class Workers:
             yield
 
     def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-        """Do the tasks in any order, and list their results. After an error none starts, and none runs on return."""
+        """Do the tasks in any order, and list their results. After an error none starts, and none runs on return.
+
+        A task that itself calls `map` does that work alone.
+        """
+        if (count := min(self.threads, len(tasks))) <= 1 or getattr(self._own, "is_worker", False):
+            return [work(task) for task in tasks]
         pending, results = enumerate(tasks), {}
 
         def drain() -> None:
+            self._own.is_worker = True
             try:
                 with np.errstate(all="ignore"):
                     for index, task in pending:
@@ -55,8 +61,6 @@ class Workers:
             finally:
                 deque(pending, 0)
 
-        if (count := min(self.threads, len(tasks))) <= 1:
-            return [work(task) for task in tasks]
         helpers = [self._pool.submit(drain) for _ in range(count)]
         try:
             wait(helpers)

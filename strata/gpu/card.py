@@ -1,15 +1,12 @@
 """The GPU that the kernels run on."""
 
-import os
-import shutil
-import sysconfig
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
 from strata.errors import ConfigError
+from strata.gpu.toolchain import can_build_launchers
 from strata.kernels.launch import INTERPRETED
 
 
@@ -32,8 +29,7 @@ class Card:
         name = torch.cuda.get_device_name(0)
         if torch.cuda.get_device_capability(0) < (8, 0):
             raise ConfigError(f"The {name} is too old for Triton. Use an RTX 30 series or newer, or pass --device cpu.")
-        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        if not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        if not can_build_launchers():
             raise ConfigError(
                 "Triton needs a C compiler and Python's headers to reach the GPU. Install them (gcc and python3-dev on "
                 "Debian), or pass --device cpu."
