@@ -63,6 +63,7 @@ class Attention:
     rates        int64 [rotated values / 2]: each pair's rotation for one position, in 2**-64 turns
     interleaved  pair i is values 2i and 2i + 1, rather than i and i + len(rates)
     gains        f32 [2, width]: per-head RMS norms of queries and keys, before the rotation
+    gated        each query is followed by as many logits, whose sigmoid scales the head's output
     """
 
     heads: int
@@ -73,6 +74,7 @@ class Attention:
     interleaved: bool
     gains: NDArray[np.float32] | None
     epsilon: float
+    gated: bool = False
 
     @property
     def padded_width(self) -> int:
@@ -84,6 +86,55 @@ class Attention:
         return float(np.float32(self.scale * numerics.LOG2_E / self.padded_width))
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Convolution:
+    """Causal, each channel by itself. taps: f32 [taps, channels], `stride` tokens apart, the last on the current one."""
+
+    taps: NDArray[np.float32]
+    stride: int = 1
+
+    @property
+    def channels(self) -> int:
+        return int(self.taps.shape[1])
+
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens it reads."""
+        return (len(self.taps) - 1) * self.stride
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class DeltaNet:
+    """A gated DeltaNet layer, which owns its share of every sequence's recurrent state.
+
+    Value head j uses key head j mod key_heads. Its matrix decays by exp(decay_rates * softplus(alpha + time_biases)).
+    `gains` (f32 [width]) are those of each head's output norm, which sigmoid(z) or silu(z) then scales.
+    """
+
+    key_heads: int
+    value_heads: int
+    width: int  # a power of two
+    convolution: Convolution
+    decay_rates: NDArray[np.float32]
+    time_biases: NDArray[np.float32]
+    gains: NDArray[np.float32]
+    epsilon: float
+    sigmoid_gate: bool
+
+    @property
+    def unit_epsilon(self) -> float:
+        """With `unit_gains`, makes an RMS norm scale keys to length 1 and queries to 1 / sqrt(width)."""
+        return float(np.float32(1e-6 / self.width))
+
+    @property
+    def unit_gains(self) -> tuple[float, float]:
+        return 1 / self.width, float(np.float32(1 / math.sqrt(self.width)))
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * (self.value_heads * self.width**2 + self.convolution.reach * self.convolution.channels)
+
+
 @dataclass(slots=True)
 class Inventory:
     """Everything that a back end must hold to run a model."""
@@ -93,6 +144,7 @@ class Inventory:
     matrices: list[Matrix] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)
     attention: list[Attention] = field(default_factory=list)
+    delta_nets: list[DeltaNet] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -163,13 +215,17 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them."""
+    """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them.
+
+    `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh.
+    """
 
     tokens: Sequence[int]
     start: int
     pages: NDArray[np.int32]
     draw: Draw | None = None
     wants_logits: bool = False
+    slot: int = 0
 
     @property
     def stop(self) -> int:
@@ -193,20 +249,20 @@ class Ops(Protocol[T, Batch_contra]):
     def add_norm(self, x: T | None, y: T, scale: float, gains: Vector, epsilon: float) -> tuple[T, Operand[T]]:
         """x + scale * y, and its RMS norm."""
 
-    def operand(self, x: T) -> Operand[T]:
-        """x, ready to be multiplied."""
-
     def swiglu(self, gate_up: T) -> Operand[T]:
         """silu(first half) * second half."""
 
     def matmul(self, x: Operand[T], matrix: Matrix) -> T:
         """x times the matrix's transpose."""
 
-    def attend(self, qkv: T, attention: Attention, batch: Batch_contra) -> T:
+    def attend(self, qkv: T, attention: Attention, batch: Batch_contra) -> Operand[T]:
         """Store each row's key and value, then attend over its sequence up to itself."""
 
-    def mix(self, x: Operand[T], scores: T, experts: Experts) -> T:
-        """The top_k experts by score, weighted by the softmax of their scores."""
+    def delta(self, projected: T, layer: DeltaNet, batch: Batch_contra) -> Operand[T]:
+        """Advance each sequence's state by its rows of [q | k | v | z | beta | alpha], and read it after each."""
+
+    def mix(self, x: Operand[T], scores: T, experts: Experts, shared: T | None) -> T:
+        """The top_k experts by score, weighted by their scores' softmax, plus `shared` by one more score's sigmoid."""
 
 
 class Network(Protocol):
@@ -224,7 +280,7 @@ class Backend(Protocol):
     """A loaded model, as the engine drives it."""
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
-        """One step: writes the spans' KV entries and answers each span."""
+        """One step: advances the spans' state and answers each span. After an error their state is spoilt."""
 
     def expert_uses(self) -> tuple[int, int]:
         """How often an expert was found in the cache so far, and how often not."""

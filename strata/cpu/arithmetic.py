@@ -70,6 +70,18 @@ def silu(x: Array) -> Array:
     return np.asarray(x / (f32(1) + exp(-x)))
 
 
+def sigmoid(x: Array) -> Array:
+    return np.asarray(f32(1) / (f32(1) + exp(-x)))
+
+
+def softplus(x: Array) -> Array:
+    """max(x, 0) + log(1 + exp(-|x|)), keeping the precision of small results."""
+    small = exp(-np.abs(x))
+    return np.where(x < 0, f32(0), x) + np.where(
+        small < 0.375, log_ratio(small / (small + f32(2))), log(small + f32(1))
+    )
+
+
 def cos_sin(positions: Array, rates: Array) -> tuple[Array, Array]:
     """[positions, rates] each. A rate is in 2**-64 turns, so integer overflow is the exact range reduction."""
     ticks = ((positions.astype(np.int64)[:, None] * rates) >> 32).astype(np.int32)

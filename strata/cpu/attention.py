@@ -80,7 +80,8 @@ def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array,
     """Queries [rows, kv_heads, their heads, padded], and keys with values [rows, 2, kv_heads, padded]."""
     rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
     x = np.zeros((rows, heads + 2 * kv_heads, attention.padded_width), f32)
-    x[..., : attention.width] = qkv.reshape(rows, -1, attention.width)
+    stored = qkv.reshape(rows, -1, attention.width)
+    x[..., : attention.width] = np.delete(stored, np.s_[1 : 2 * heads : 2], axis=1) if attention.gated else stored
     turned = x[:, : heads + kv_heads]
     if attention.gains is not None:
         own = turned[..., : attention.width]

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from strata.cpu.arithmetic import Array, best, exp, f32, fixed, unfixed
+from strata.cpu.arithmetic import Array, best, exp, f32, fixed, sigmoid, unfixed
 from strata.cpu.matmul import multiply
 from strata.cpu.operands import swiglu, take_rows
 from strata.cpu.weights import DecodedSlabs, slabs
@@ -22,12 +22,15 @@ def route(scores: Array, top_k: int) -> tuple[Array, Array]:
     return choices.astype(np.int32), weights / unfixed(fixed(weights).sum(axis=1, keepdims=True))
 
 
-def combine(routed: Array, gates: Array) -> Array:
-    """From +0, add gates[:, r] * routed[:, r] for ranks r = 0, 1, ..., rounding each product first."""
+def combine(routed: Array, gates: Array, shared: Array | None, scores: Array) -> Array:
+    """From +0, add gates[:, r] * routed[:, r] for ranks r = 0, 1, ..., rounding each product first.
+
+    Then add the shared expert's output times the sigmoid of the last score.
+    """
     total = np.zeros((len(routed), routed.shape[-1]), f32)
     for rank in range(gates.shape[1]):
         total += gates[:, rank, None] * routed[:, rank]
-    return total
+    return total if shared is None else total + sigmoid(scores[:, -1:]) * shared
 
 
 class ExpertRunner:

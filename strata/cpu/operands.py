@@ -3,7 +3,7 @@
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, binade, f32, in_steps, peak, quantize, silu
+from strata.cpu.arithmetic import Array, binade, f32, in_steps, peak, quantize, sigmoid, silu
 from strata.ops import Operand
 
 
@@ -30,6 +30,12 @@ def make_operand(x: Array) -> Operand[Array]:
 def swiglu(gate_up: Array) -> Operand[Array]:
     width = gate_up.shape[1] // 2
     return make_operand(silu(gate_up[:, :width]) * gate_up[:, width:])
+
+
+def gate_heads(x: Array, qkv: Array, width: int) -> Operand[Array]:
+    """Each head of x times the sigmoid of the logits that follow its query in qkv."""
+    logits = qkv[:, : 2 * x.shape[1]].reshape(len(x), -1, 2, width)[:, :, 1]
+    return make_operand(x * sigmoid(logits.reshape(x.shape)))
 
 
 def take_rows(x: Operand[Array], rows: Array | slice) -> Operand[Array]:

@@ -8,12 +8,13 @@ from strata.cpu import operands
 from strata.cpu.arithmetic import Array, f32, normalize
 from strata.cpu.attention import KvPages, attend
 from strata.cpu.decode import dequantize
+from strata.cpu.delta import DeltaState, delta
 from strata.cpu.experts import ExpertRunner, combine, route
 from strata.cpu.matmul import multiply
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
-from strata.ops import Attention, Capacity, Experts, Inventory, Matrix, Operand, Span, Vector
+from strata.ops import Attention, Capacity, DeltaNet, Experts, Inventory, Matrix, Operand, Span, Vector
 
 
 class CpuOps:
@@ -23,6 +24,7 @@ class CpuOps:
         self._workers = workers
         self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
         self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
+        self._deltas = {layer: DeltaState(layer, capacity.sequences) for layer in inventory.delta_nets}
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
 
@@ -48,9 +50,6 @@ class CpuOps:
         total = y * f32(scale) if x is None else x + y * f32(scale)
         return total, operands.make_operand(normalize(total, gains.values, epsilon))
 
-    def operand(self, x: Array) -> Operand[Array]:
-        return operands.make_operand(x)
-
     def swiglu(self, gate_up: Array) -> Operand[Array]:
         return operands.swiglu(gate_up)
 
@@ -58,10 +57,14 @@ class CpuOps:
         blocks = [(slice(None), slab) for slab in slabs(matrix)]
         return multiply(x, blocks, matrix.outputs, self._dense, self._workers)
 
-    def attend(self, qkv: Array, attention: Attention, batch: Sequence[Span]) -> Array:
-        return attend(qkv, attention, self._kv[attention], batch, self._workers)
+    def attend(self, qkv: Array, attention: Attention, batch: Sequence[Span]) -> Operand[Array]:
+        out = attend(qkv, attention, self._kv[attention], batch, self._workers)
+        return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
 
-    def mix(self, x: Operand[Array], scores: Array, experts: Experts) -> Array:
-        choices, gates = route(scores, experts.top_k)
+    def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
+        return operands.make_operand(delta(projected, layer, self._deltas[layer], batch, self._workers))
+
+    def mix(self, x: Operand[Array], scores: Array, experts: Experts, shared: Array | None) -> Array:
+        choices, gates = route(scores[:, : experts.count], experts.top_k)
         routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
-        return combine(routed.reshape(*choices.shape, -1), gates)
+        return combine(routed.reshape(*choices.shape, -1), gates, shared, scores)

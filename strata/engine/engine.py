@@ -150,11 +150,15 @@ class Engine:
             for job, _ in step:
                 self._post(job, job.end("error", error))
             return
+        except BaseException:  # Ctrl-C too. Recurrent state may be half advanced, so these jobs are read again
+            for job in self._scheduler.running[::-1]:
+                self._scheduler.evict(job)
+            raise
         try:
             for (job, _), span, outcome in zip(step, spans, outcomes, strict=True):
                 if update := job.advance(span, outcome):
                     self._post(job, update)
-        except BaseException:  # a step can be run again after Ctrl-C, but not taken in again
+        except BaseException:  # an outcome cannot be taken in twice
             for job, _ in step:
                 self.cancel(job.id)
             raise

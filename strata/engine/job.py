@@ -17,7 +17,7 @@ from strata.text.tokenizer import Tokenizer
 
 
 class Job:
-    """The first `cached` of `tokens` have their keys and values in `pages`. The scheduler owns those two."""
+    """The first `cached` of `tokens` have their state in `pages` and `slot`. The scheduler owns those three."""
 
     def __init__(
         self, request_id: int, request: Request, sampling: Sampling, tokenizer: Tokenizer, vocabulary: int, context: int
@@ -34,6 +34,7 @@ class Job:
         self.tokens = [int(token) for token in prompt]
         self.cached = 0
         self.pages = np.empty(0, np.int32)
+        self.slot = 0
         self._answer: list[int] = []
         self._room = min(context - len(prompt), context if request.max_new is None else request.max_new)
         self._reported = 0  # rows of logits; a job that loses its pages computes them again
@@ -63,6 +64,7 @@ class Job:
             self.pages,
             draw,
             self.request.logits and stop > self._reported,
+            self.slot,
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Update | None:

@@ -25,7 +25,7 @@ class Plan:
     on_gpu: bool
     max_context: int
     budget: int
-    kv_cache: int
+    kv_cache: int  # with the recurrent state
     workspace: int
     all_weights: int  # dense; `capacity.matrix_bytes` of them are kept
     all_experts: int  # `capacity.expert_bytes` of them are cached
@@ -75,7 +75,8 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         on_gpu=on_gpu,
         max_context=context,
         budget=ram if free_vram is None else free_vram,
-        kv_cache=capacity.pages * numerics.SEGMENT * token_bytes,
+        kv_cache=capacity.pages * numerics.SEGMENT * token_bytes
+        + capacity.sequences * sum(layer.state_bytes for layer in inventory.delta_nets),
         workspace=_workspace(network, capacity, on_gpu),
         all_weights=sum(size(matrix.parts) for matrix in dense),
         all_experts=sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts),
@@ -130,5 +131,7 @@ def _workspace(network: Network, capacity: Capacity, on_gpu: bool) -> int:
     if not on_gpu:
         return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
     spans = -(-capacity.pages // numerics.SPAN)
-    partials = 4 * FEW_ROWS * spans * max(layer.heads * (layer.padded_width + 2) for layer in inventory.attention)
+    partials = (
+        4 * FEW_ROWS * spans * max((layer.heads * (layer.padded_width + 2) for layer in inventory.attention), default=0)
+    )
     return step + 2 * partials + _DRIVER_BYTES

@@ -40,6 +40,7 @@ class Scheduler:
             while job in self.running and not self._cover(job):
                 self.evict(self.running[-1])
         while self.waiting and len(self.running) < self._sequences and self._cover(self.waiting[0]):
+            self.waiting[0].slot = min({*range(self._sequences)} - {job.slot for job in self.running})
             self.running.append(self.waiting.popleft())
 
         step, rows, logit_rows = [], self.step_rows, LOGIT_ROWS

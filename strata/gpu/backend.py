@@ -74,7 +74,7 @@ class GpuBackend:
         few = min(FEW_ROWS, capacity.step_rows)
         draws = min(few, capacity.sequences)
         for lengths in ([min(FEW_ROWS + 1, capacity.step_rows)], [few - draws + 1] + [1] * (draws - 1), [1]):
-            self.run([Span([0] * length, 0, np.zeros(1, np.int32), Draw()) for length in lengths])
+            self.run([Span([0] * length, 0, np.zeros(1, np.int32), Draw(), slot=i) for i, length in enumerate(lengths)])
         progress("Preparing kernels", 1, 1)
 
     def _step(self, shape: Shape) -> Operand[Tensor]:

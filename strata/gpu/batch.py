@@ -9,7 +9,7 @@ from torch import Tensor
 
 from strata.gpu.card import Card
 from strata.kernels.attention import BLOCK_ROWS
-from strata.kernels.kv import Places
+from strata.kernels.places import SPAN_WORDS, Places
 from strata.kernels.sampling import RECORD_WORDS, pack_draw, pack_edits
 from strata.numerics import SEGMENT
 from strata.ops import FEW_ROWS, Capacity, Span
@@ -19,13 +19,20 @@ class Shape(NamedTuple):
     """Steps of one shape launch the same kernels on the same addresses. A step of few rows has no blocks."""
 
     rows: int
+    spans: int
     draws: int
     blocks: int
 
     def sections(self) -> list[slice]:
-        """Tokens, positions, tables, the rows that draw, their records, and blocks. Page tables and edits follow."""
+        """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Page tables and edits follow."""
         sections, start = [], 0
-        for words in (self.rows, self.rows, self.rows, self.draws, self.draws * RECORD_WORDS, 2 * self.blocks):
+        for words in (
+            *[self.rows] * 4,
+            self.spans * SPAN_WORDS,
+            self.draws,
+            self.draws * RECORD_WORDS,
+            2 * self.blocks,
+        ):
             sections.append(slice(start, start + words))
             start += -(-words // 4) * 4  # a kernel is compiled anew for a pointer that is not aligned
         return sections
@@ -44,7 +51,7 @@ class Batch(NamedTuple):
 class Inputs:
     def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
         rows, sequences = capacity.step_rows, capacity.sequences
-        largest = Shape(rows, sequences, sequences + rows // BLOCK_ROWS).sections()[-1].stop
+        largest = Shape(rows, sequences, sequences, sequences + rows // BLOCK_ROWS).sections()[-1].stop
         self._host = card.host_words(largest + sequences * (capacity.pages + 3 * vocabulary))
         self._words = self._host.numpy()
         self._device = torch.empty_like(self._host, device=card.device)
@@ -53,16 +60,18 @@ class Inputs:
     def send(self, spans: Sequence[Span]) -> Shape:
         rows = sum(len(span.tokens) for span in spans)
         blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > FEW_ROWS else 0
-        shape = Shape(rows, sum(span.draw is not None for span in spans), blocks)
+        shape = Shape(rows, len(spans), sum(span.draw is not None for span in spans), blocks)
         sections = shape.sections()
         columns: list[list[int]] = [[] for _ in sections]
-        tokens, positions, tables, drawing, records, runs = columns
+        tokens, positions, tables, owners, described, drawing, records, runs = columns
         end = sections[-1].stop
-        for span in spans:
+        for index, span in enumerate(spans):
             first, count, pages = len(tokens), len(span.tokens), -(-span.stop // SEGMENT)
             tokens += span.tokens
             positions += range(span.start, span.stop)
             tables += [end] * count
+            owners += [index] * count
+            described += (first, count, span.start, span.slot)
             self._words[end : end + pages] = span.pages[:pages]
             end += pages
             for start in range(0, count if blocks else 0, BLOCK_ROWS):
@@ -79,8 +88,10 @@ class Inputs:
         return shape
 
     def batch(self, shape: Shape) -> Batch:
-        tokens, positions, tables, drawing, records, blocks = (self._device[section] for section in shape.sections())
-        places = Places(positions, tables, self._device)
+        tokens, positions, tables, owners, spans, drawing, records, blocks = (
+            self._device[section] for section in shape.sections()
+        )
+        places = Places(positions, tables, self._device, owners, spans.view(-1, SPAN_WORDS))
         return Batch(
             tokens, places, drawing, records.view(-1, RECORD_WORDS), blocks.view(-1, 2) if shape.blocks else None
         )

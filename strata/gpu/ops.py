@@ -15,12 +15,13 @@ from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts,
 from strata.gpu.weights import Packer
 from strata.kernels import operands
 from strata.kernels.attention import attend
+from strata.kernels.delta import DeltaState, delta
 from strata.kernels.embed import embed
 from strata.kernels.kv import KvPages
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
 from strata.kernels.routing import combine, route
-from strata.ops import FEW_ROWS, Attention, Capacity, Experts, Inventory, Matrix, Operand, Vector
+from strata.ops import FEW_ROWS, Attention, Capacity, DeltaNet, Experts, Inventory, Matrix, Operand, Vector
 
 _ALIGNMENT = 128
 
@@ -54,6 +55,9 @@ class GpuOps:
             layer: KvPages.allocate(layer, capacity.pages, capacity.kv_bytes, card.device)
             for layer in inventory.attention
         }
+        self._deltas = {
+            layer: DeltaState.allocate(layer, capacity.sequences, card.device) for layer in inventory.delta_nets
+        }
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
 
@@ -67,9 +71,6 @@ class GpuOps:
     ) -> tuple[Tensor, Operand[Tensor]]:
         return operands.add_norm(x, y, scale, self._vectors[gains], epsilon)
 
-    def operand(self, x: Tensor) -> Operand[Tensor]:
-        return operands.make_operand(x)
-
     def swiglu(self, gate_up: Tensor) -> Operand[Tensor]:
         return operands.swiglu(gate_up)
 
@@ -79,13 +80,17 @@ class GpuOps:
             (matvec if len(out) <= FEW_ROWS else matmul)(x, self._weights[matrix], panel, out)
         return out
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        return attend(qkv, self._kv[attention], batch.places, batch.blocks)
+    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Operand[Tensor]:
+        out = attend(qkv, self._kv[attention], batch.places, batch.blocks)
+        return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
 
-    def mix(self, x: Operand[Tensor], scores: Tensor, experts: Experts) -> Tensor:
+    def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
+        return operands.make_operand(delta(projected, self._deltas[layer], batch.places))
+
+    def mix(self, x: Operand[Tensor], scores: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         count = len(scores) * experts.top_k
         grouped = len(scores) > FEW_ROWS and count > 2 * experts.count
-        routes = route(scores, experts.top_k, listed=grouped or self.experts.counts_routes)
+        routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self.experts.counts_routes)
         addresses, partly = self.experts.place(experts, routes)
 
         def apply(matrix: Matrix, x: Operand[Tensor]) -> Tensor:
@@ -100,7 +105,7 @@ class GpuOps:
         routed = apply(experts.down, operands.swiglu(apply(experts.gate_up, x)))
         if partly:
             self._compute_on_host(x, experts, routes.choices, addresses, routed)
-        return combine(routed, routes.gates)
+        return combine(routed, routes.gates, shared, scores)
 
     def _compute_on_host(
         self, x: Operand[Tensor], experts: Experts, choices: Tensor, addresses: Tensor, routed: Tensor

@@ -89,6 +89,17 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return over(1.0, 1.0 + exp(-x))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = exp(-tl.abs(x))
+    return tl.where(x < 0, 0.0, x) + tl.where(small < 0.375, log_ratio(tl.div_rn(small, small + 2.0)), log(small + 1.0))
+
+
+@triton.jit
 def cos_sin(position: tl.tensor, rates: tl.tensor) -> tl.tuple:
     ticks = (position.to(tl.int64) * rates >> 32).to(tl.int32)
     quarter = ticks + (1 << 29) >> 30

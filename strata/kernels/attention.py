@@ -12,8 +12,9 @@ from torch import Tensor
 from strata import numerics
 from strata.kernels.arithmetic import exp2, peak, quantize, rounded, split_bytes, two_to
 from strata.kernels.constants import INFINITY, NO_SCORE, SEGMENT, SPAN, TERM_ONE, WIDE
-from strata.kernels.kv import KvPages, Places, store_kv
+from strata.kernels.kv import KvPages, store_kv
 from strata.kernels.launch import launch
+from strata.kernels.places import Places
 
 BLOCK_ROWS = 64
 _SPLITS = 32  # programs that share the spans of one row and KV head

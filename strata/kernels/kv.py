@@ -1,7 +1,6 @@
 """From a projection's output to quantized queries and entries of the KV cache."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
@@ -12,21 +11,10 @@ from strata import numerics
 from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, peak, quantize, split_bytes
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
 from strata.kernels.launch import launch, warps_for
+from strata.kernels.places import Places
 from strata.ops import Attention
 
 _TILE = 512
-
-
-class Places(NamedTuple):
-    """Where a step's rows stand, all int32.
-
-    positions  [rows]
-    tables     [rows]  where in `pages` the row's sequence has its page table
-    """
-
-    positions: Tensor
-    tables: Tensor
-    pages: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +71,7 @@ def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tenso
         WIDTH=attention.width,
         PAIRS=len(attention.rates),
         INTERLEAVED=attention.interleaved,
+        GATED=attention.gated,
         BYTES=cache.codes.shape[2],
         BH=block,
         STAGES=padded.bit_length() - 1,
@@ -133,6 +122,7 @@ def _store_kv(
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    GATED: tl.constexpr,
     BYTES: tl.constexpr,
     BH: tl.constexpr,
     STAGES: tl.constexpr,
@@ -144,7 +134,10 @@ def _store_kv(
     head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
     is_query, is_value, exists = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
 
-    stored = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH + i, exists & (i < WIDTH), 0.0)
+    source = row * (HEADS + 2 * KV_HEADS) + head
+    if GATED:
+        source += row * HEADS + tl.minimum(head, HEADS)
+    stored = tl.load(qkv + source * WIDTH + i, exists & (i < WIDTH), 0.0)
     x = stored
     if gains is not None:
         shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)

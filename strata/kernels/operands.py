@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.arithmetic import binade, norm_factors, over, peak, quantize, rounded, silu, split_bytes
+from strata.kernels.arithmetic import binade, norm_factors, over, peak, quantize, rounded, sigmoid, silu, split_bytes
 from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
 from strata.kernels.launch import launch, warps_for
 from strata.ops import Operand
@@ -25,6 +25,11 @@ def make_operand(x: Tensor) -> Operand[Tensor]:
 def swiglu(gate_up: Tensor) -> Operand[Tensor]:
     """silu(gate) * up, from f32 [rows, 2 * width]."""
     return _produce(_swiglu, gate_up, gate_up.shape[1] // 2)
+
+
+def gate_heads(x: Tensor, qkv: Tensor, width: int) -> Operand[Tensor]:
+    """Each head of x times the sigmoid of the logits that follow its query in qkv."""
+    return _produce(_gate_heads, x, x.shape[1], qkv, qkv.shape[1], width)
 
 
 def add_norm(
@@ -91,6 +96,21 @@ def _swiglu(out: tl.tuple, gate_up: tl.tensor, WIDTH: tl.constexpr, BG: tl.const
     row, column, inside = _place(WIDTH, BG)
     gates = gate_up + 2 * row * WIDTH + column
     _store(out, silu(tl.load(gates, inside, 0.0)) * tl.load(gates + WIDTH, inside, 0.0), WIDTH, BG)
+
+
+@triton.jit
+def _gate_heads(
+    out: tl.tuple,
+    x: tl.tensor,
+    qkv: tl.tensor,
+    PITCH: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BG: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    logits = tl.load(qkv + row * PITCH + column // HEAD * 2 * HEAD + HEAD + column % HEAD, inside, 0.0)
+    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * sigmoid(logits), WIDTH, BG)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import exp, fixed, ordered, unfixed, unordered
+from strata.kernels.arithmetic import exp, fixed, ordered, sigmoid, unfixed, unordered
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.panels import Routes
 from strata.numerics import power_of_two
@@ -31,6 +31,7 @@ def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
         routes.counts,
         routes.lists,
         EXPERTS=experts,
+        PITCH=scores.stride(0),
         TOP_K=top_k,
         BE=power_of_two(experts),
         BK=power_of_two(top_k),
@@ -39,15 +40,16 @@ def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
     return routes
 
 
-def combine(routed: Tensor, gates: Tensor) -> Tensor:
+def combine(routed: Tensor, gates: Tensor, shared: Tensor | None, scores: Tensor) -> Tensor:
     """f32 [rows, width] from routed [rows * top_k, width] and gates [rows, top_k].
 
-    Order: from +0, add ranks 0, 1, ..., top_k - 1, rounding each product first. Nothing else is summed.
+    Order: from +0, add ranks 0, 1, ..., top_k - 1, and then shared [rows, width] times the sigmoid of the row's last
+    score, rounding each product first. Nothing else is summed.
     """
     (rows, top_k), width = gates.shape, routed.shape[1]
     out = routed.new_empty((rows, width))
-    grid = (rows, triton.cdiv(width, _COLUMNS))
-    launch(_combine, grid, routed, gates, out, TOP_K=top_k, WIDTH=width, BN=_COLUMNS, warps=warps_for(_COLUMNS, 4))
+    grid, sizes = (rows, triton.cdiv(width, _COLUMNS)), {"TOP_K": top_k, "WIDTH": width, "SCORES": scores.shape[1]}
+    launch(_combine, grid, routed, gates, shared, scores, out, **sizes, BN=_COLUMNS, warps=warps_for(_COLUMNS, 4))
     return out
 
 
@@ -59,13 +61,14 @@ def _route(
     counts: tl.tensor,
     lists: tl.tensor,
     EXPERTS: tl.constexpr,
+    PITCH: tl.constexpr,
     TOP_K: tl.constexpr,
     BE: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
     row, expert, rank = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
     free = expert < EXPERTS
-    keys = ordered(tl.load(scores + row * EXPERTS + expert, free, 0.0))
+    keys = ordered(tl.load(scores + row * PITCH + expert, free, 0.0))
     chosen, chosen_keys = tl.zeros((BK,), tl.int32), tl.full((BK,), -(2**31), tl.int32)
     for i in tl.static_range(TOP_K):
         best = tl.max(tl.where(free, keys, -(2**31)), 0)
@@ -84,11 +87,23 @@ def _route(
 
 @triton.jit
 def _combine(
-    routed: tl.tensor, gates: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr
+    routed: tl.tensor,
+    gates: tl.tensor,
+    shared: tl.tensor,
+    scores: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCORES: tl.constexpr,
+    BN: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     total = tl.zeros((BN,), tl.float32)
     for rank in tl.static_range(TOP_K):
         route = row * TOP_K + rank
         total += tl.load(gates + route) * tl.load(routed + route * WIDTH + column, column < WIDTH, 0.0)
+    if shared is not None:
+        total += sigmoid(tl.load(scores + row * SCORES + SCORES - 1)) * tl.load(
+            shared + row * WIDTH + column, column < WIDTH, 0.0
+        )
     tl.store(out + row * WIDTH + column, total, column < WIDTH)

@@ -5,16 +5,21 @@ from types import MappingProxyType
 
 from strata.errors import ModelError
 from strata.formats.gguf import ModelFile
+from strata.models.blocks import Style
 from strata.models.reader import Reader
 from strata.models.transformer import Transformer
 from strata.ops import Network
 
+_QWEN35 = Style(head_norms=True, gated_attention=True, second_norm="post_attention_norm")
+
 FAMILIES = MappingProxyType(
     {
-        "granitemoe": partial(Transformer, interleaved=True, head_norms=False),
-        "llama": partial(Transformer, interleaved=True, head_norms=False),
-        "qwen3": partial(Transformer, interleaved=False, head_norms=True),
-        "qwen3moe": partial(Transformer, interleaved=False, head_norms=True),
+        "granitemoe": partial(Transformer, style=Style(interleaved=True)),
+        "llama": partial(Transformer, style=Style(interleaved=True)),
+        "qwen3": partial(Transformer, style=Style(head_norms=True)),
+        "qwen3moe": partial(Transformer, style=Style(head_norms=True)),
+        "qwen35": partial(Transformer, style=_QWEN35),
+        "qwen35moe": partial(Transformer, style=_QWEN35),
     }
 )
 

@@ -1,74 +1,157 @@
 """The blocks that families are made of. Each maps normalised rows to an update of the residual stream."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.models.reader import Reader
-from strata.ops import Attention, Batch, Operand, Ops, T
+from strata.models.rotary import read_rates
+from strata.ops import Attention, Batch, Convolution, DeltaNet, Operand, Ops, T
 
 _MAX_HEAD_WIDTH = 256
 _MAX_EXPERTS = 1024
 _MAX_TOP_K = 32
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Style:
+    """What a family fixes, and its files do not record."""
+
+    interleaved: bool = False  # RoPE pairs neighbours, as llama.cpp's converter arranges for llama and granite
+    head_norms: bool = False  # queries and keys have an RMS norm for each head
+    gated_attention: bool = False
+    sigmoid_delta_gate: bool = False  # rather than SiLU
+    second_norm: str = "ffn_norm"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Common:
+    """What every block of a model is built from."""
+
+    reader: Reader
+    style: Style
+    width: int
+    head_width: int
+    epsilon: float
+    rates: NDArray[np.int64]
+
+    @classmethod
+    def read(cls, reader: Reader, style: Style) -> "Common":
+        width = reader.count("embedding_length")
+        head = reader.count("attention.key_length", width // reader.count("attention.head_count"), most=_MAX_HEAD_WIDTH)
+        return cls(
+            reader, style, width, head, reader.positive("attention.layer_norm_rms_epsilon"), read_rates(reader, head)
+        )
+
+
 class SelfAttention:
-    def __init__(
-        self,
-        reader: Reader,
-        prefix: str,
-        width: int,
-        *,
-        rates: NDArray[np.int64],
-        epsilon: float,
-        interleaved: bool,
-        head_norms: bool,
-    ) -> None:
-        heads, head = reader.count("attention.head_count"), head_width(reader, width)
+    def __init__(self, common: Common, prefix: str) -> None:
+        reader, style, head = common.reader, common.style, common.head_width
+        heads = reader.count("attention.head_count")
         kv_heads = reader.count("attention.head_count_kv", heads, most=heads)
         if heads % kv_heads:
             reader.refuse(f"has {heads} query heads, which its {kv_heads} key heads do not divide")
-        outputs = {"q": heads * head, "k": kv_heads * head, "v": kv_heads * head}
-        self.qkv = reader.matrix(width, {f"{prefix}attn_{name}": rows for name, rows in outputs.items()})
-        self.output = reader.matrix(heads * head, {f"{prefix}attn_output": width})
+        outputs = {
+            "attn_q": (1 + style.gated_attention) * heads * head,
+            "attn_k": kv_heads * head,
+            "attn_v": kv_heads * head,
+        }
+        self.qkv = reader.matrix(common.width, reader.merged(prefix, "attn_qkv", outputs))
+        self.output = reader.matrix(heads * head, {f"{prefix}attn_output": common.width})
+        norms = [reader.floats(f"{prefix}attn_{name}_norm", head) for name in "qk" if style.head_norms]
         self.attention = Attention(
             heads=heads,
             kv_heads=kv_heads,
             width=head,
             scale=reader.positive("attention.scale", 1 / math.sqrt(head)),
-            rates=rates,
-            interleaved=interleaved,
-            gains=np.stack([reader.floats(f"{prefix}attn_{name}_norm", head) for name in "qk"]) if head_norms else None,
-            epsilon=epsilon,
+            rates=common.rates,
+            interleaved=style.interleaved,
+            gains=np.stack(norms) if norms else None,
+            epsilon=common.epsilon,
+            gated=style.gated_attention,
         )
         reader.inventory.attention.append(self.attention)
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
-        return ops.matmul(ops.operand(ops.attend(ops.matmul(x, self.qkv), self.attention, batch)), self.output)
+        return ops.matmul(ops.attend(ops.matmul(x, self.qkv), self.attention, batch), self.output)
+
+
+class Recurrence:
+    """Gated DeltaNet."""
+
+    def __init__(self, common: Common, prefix: str) -> None:
+        reader = common.reader
+        key_heads, heads = reader.count("ssm.group_count"), reader.count("ssm.time_step_rank")
+        width = reader.count("ssm.state_size", least=8, most=_MAX_HEAD_WIDTH)
+        if width.bit_count() > 1:
+            reader.refuse(f"has DeltaNet heads of {width} values, where a power of two is needed")
+        inner, channels = heads * width, (2 * key_heads + heads) * width
+        outputs = reader.merged(prefix, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": inner})
+        outputs |= reader.merged(prefix, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+        self.projection = reader.matrix(common.width, outputs)
+        self.output = reader.matrix(inner, {f"{prefix}ssm_out": common.width})
+        taps = reader.floats(f"{prefix}ssm_conv1d", channels, reader.count("ssm.conv_kernel", least=2, most=16))
+        self.layer = DeltaNet(
+            key_heads=key_heads,
+            value_heads=heads,
+            width=width,
+            convolution=Convolution(taps.T.copy()),
+            decay_rates=reader.floats(f"{prefix}ssm_a", heads, suffix=""),
+            time_biases=reader.floats(f"{prefix}ssm_dt", heads, suffix=".bias"),
+            gains=reader.floats(f"{prefix}ssm_norm", width),
+            epsilon=common.epsilon,
+            sigmoid_gate=common.style.sigmoid_delta_gate,
+        )
+        reader.inventory.delta_nets.append(self.layer)
+
+    def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
+        return ops.matmul(ops.delta(ops.matmul(x, self.projection), self.layer, batch), self.output)
 
 
 class FeedForward:
-    def __init__(self, reader: Reader, prefix: str, width: int) -> None:
-        hidden = reader.count("feed_forward_length")
-        self.gate_up = reader.matrix(width, {f"{prefix}ffn_gate": hidden, f"{prefix}ffn_up": hidden})
-        self.down = reader.matrix(hidden, {f"{prefix}ffn_down": width})
+    def __init__(self, common: Common, prefix: str, suffix: str = "", key: str = "feed_forward_length") -> None:
+        reader, hidden = common.reader, common.reader.count(key)
+        self.gate_up = reader.matrix(common.width, {f"{prefix}ffn_{name}{suffix}": hidden for name in ("gate", "up")})
+        self.down = reader.matrix(hidden, {f"{prefix}ffn_down{suffix}": common.width})
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
         return ops.matmul(ops.swiglu(ops.matmul(x, self.gate_up)), self.down)
 
 
 class Mixture:
-    def __init__(self, reader: Reader, prefix: str, width: int) -> None:
+    """Routed experts, and in some families a gated one that every token uses."""
+
+    def __init__(self, common: Common, prefix: str) -> None:
+        reader = common.reader
         count = reader.count("expert_count", most=_MAX_EXPERTS)
         top_k = reader.count("expert_used_count", most=min(count, _MAX_TOP_K))
         hidden = reader.count("expert_feed_forward_length", 0, least=0) or reader.count("feed_forward_length")
-        self.router = reader.matrix(width, {f"{prefix}ffn_gate_inp": count})
-        self.experts = reader.experts(prefix, count, top_k, width, hidden)
+        scores, self.shared = {f"{prefix}ffn_gate_inp": count}, None
+        if reader.has(gate := f"{prefix}ffn_gate_inp_shexp"):
+            scores[gate], self.shared = 1, FeedForward(common, prefix, "_shexp", "expert_shared_feed_forward_length")
+        self.router = reader.matrix(common.width, scores)
+        self.experts = reader.experts(prefix, count, top_k, common.width, hidden)
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
-        return ops.mix(x, ops.matmul(x, self.router), self.experts)
+        return ops.mix(x, ops.matmul(x, self.router), self.experts, self.shared(ops, x, batch) if self.shared else None)
 
 
-def head_width(reader: Reader, width: int) -> int:
-    return reader.count("attention.key_length", width // reader.count("attention.head_count"), most=_MAX_HEAD_WIDTH)
+Block = SelfAttention | Recurrence | FeedForward | Mixture
+
+
+def read_layer(common: Common, prefix: str) -> tuple[Block, Block]:
+    """The block that mixes tokens and the one that does not, each of the kind that the layer has tensors for."""
+    mixer = Recurrence if common.reader.has(f"{prefix}ssm_conv1d") else SelfAttention
+    feed = Mixture if common.reader.has(f"{prefix}ffn_gate_inp") else FeedForward
+    return mixer(common, prefix), feed(common, prefix)
+
+
+def layer_prefixes(reader: Reader) -> list[str]:
+    """Draft layers, which a file counts among its blocks, are left out."""
+    blocks = reader.count("block_count")
+    layers = blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    for draft in range(layers, blocks):
+        reader.pass_over(f"blk.{draft}.")
+    return [f"blk.{layer}." for layer in range(layers)]

@@ -46,18 +46,31 @@ class Reader:
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self._file.tensors
 
-    def floats(self, name: str, length: int) -> NDArray[np.float32]:
-        return read_floats(self._tensor(name, (length,)))
+    def floats(self, name: str, *shape: int, suffix: str = ".weight") -> NDArray[np.float32]:
+        return read_floats(self._tensor(name, shape, suffix))
+
+    def merged(self, prefix: str, name: str, outputs: dict[str, int]) -> dict[str, int]:
+        """For `matrix`: some outputs, from the one tensor `name` if the file has them merged."""
+        if self.has(prefix + name):
+            return {prefix + name: sum(outputs.values())}
+        return {prefix + part: rows for part, rows in outputs.items()}
+
+    def pass_over(self, prefix: str) -> None:
+        """Some tensors play no part in the logits."""
+        self._unread = {name for name in self._unread if not name.startswith(prefix)}
 
     def vector(self, name: str, length: int, divisor: float = 1.0) -> Vector:
         self.inventory.vectors.append(vector := Vector(self.floats(name, length) / np.float32(divisor)))
         return vector
 
-    def table(self, name: str, inputs: int) -> Matrix:
-        """A matrix with as many rows as the file gives it."""
-        rows = self._file.tensor(f"{name}.weight").shape[0]
-        self.inventory.tables.append(table := Matrix((self._tensor(name, (rows, inputs)),)))
-        return table
+    def vocabulary(self, width: int) -> tuple[Matrix, Matrix]:
+        """The embedding and the head, which are one matrix in a file without `output`."""
+        rows = self._file.tensor("token_embd.weight").shape[0]
+        self.inventory.tables.append(table := self._stack((), width, {"token_embd": rows}))
+        self.inventory.matrices.append(
+            head := self._stack((), width, {"output": rows}) if self.has("output") else table
+        )
+        return table, head
 
     def matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
         """Tensors that read the same input, by name and number of outputs."""
@@ -65,7 +78,9 @@ class Reader:
         return matrix
 
     def experts(self, prefix: str, count: int, top_k: int, width: int, hidden: int) -> Experts:
-        gate_up = self._stack((count,), width, {f"{prefix}ffn_gate_exps": hidden, f"{prefix}ffn_up_exps": hidden})
+        gate_up = self._stack(
+            (count,), width, self.merged(prefix, "ffn_gate_up_exps", {"ffn_gate_exps": hidden, "ffn_up_exps": hidden})
+        )
         down = self._stack((count,), hidden, {f"{prefix}ffn_down_exps": width})
         self.inventory.experts.append(experts := Experts(gate_up, down, top_k))
         return experts
@@ -87,6 +102,8 @@ class Reader:
             )
         return Matrix(tuple(self._tensor(name, (*outer, rows, inputs)) for name, rows in outputs.items()))
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        self._unread.discard(f"{name}.weight")
-        return self._file.tensor(f"{name}.weight", shape)
+    def _tensor(self, name: str, shape: tuple[int, ...], suffix: str = ".weight") -> StoredTensor:
+        self._unread.discard(name := name + suffix)
+        if shape == (1, *(stored := self._file.tensor(name)).shape):  # a matrix of one row may be stored as a vector
+            return StoredTensor(name, stored.type, shape, stored.data[None])
+        return self._file.tensor(name, shape)

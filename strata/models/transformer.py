@@ -1,50 +1,26 @@
-"""The pre-norm transformer of granitemoe, llama, qwen3 and qwen3moe, dense or with experts."""
+"""The pre-norm transformer with one residual stream."""
 
-from strata.models.blocks import FeedForward, Mixture, SelfAttention, head_width
+from strata.models.blocks import Block, Common, Style, layer_prefixes, read_layer
 from strata.models.reader import Reader
-from strata.models.rotary import read_rates
 from strata.ops import Batch, Operand, Ops, T, Vector
 
 
 class Transformer:
-    """interleaved: RoPE pairs neighbours, as llama.cpp's converter arranges for llama and granite.
-    head_norms: queries and keys have an RMS norm for each head.
-    """
-
-    def __init__(self, reader: Reader, *, interleaved: bool, head_norms: bool) -> None:
+    def __init__(self, reader: Reader, style: Style) -> None:
+        common = Common.read(reader, style)
         self.inventory = reader.inventory
         self.trained_context = reader.count("context_length", most=2**31 - 1)
-        self.epsilon = reader.positive("attention.layer_norm_rms_epsilon")
+        self.epsilon = common.epsilon
         self.embedding_scale = reader.positive("embedding_scale", 1.0)
         self.residual_scale = reader.positive("residual_scale", 1.0)
+        self.embedding, self.head = reader.vocabulary(common.width)
 
-        width = reader.count("embedding_length")
-        rates = read_rates(reader, head_width(reader, width))
-        self.embedding = reader.table("token_embd", width)
-        self.blocks: list[SelfAttention | FeedForward | Mixture] = []
+        self.blocks: list[Block] = []
         self.norms: list[Vector] = []  # one before each block, and one before the head
-        for layer in range(reader.count("block_count")):
-            prefix = f"blk.{layer}."
-            feed = Mixture if reader.has(f"{prefix}ffn_gate_inp") else FeedForward
-            self.norms += [reader.vector(f"{prefix}attn_norm", width), reader.vector(f"{prefix}ffn_norm", width)]
-            self.blocks += [
-                SelfAttention(
-                    reader,
-                    prefix,
-                    width,
-                    rates=rates,
-                    epsilon=self.epsilon,
-                    interleaved=interleaved,
-                    head_norms=head_norms,
-                ),
-                feed(reader, prefix, width),
-            ]
-        self.norms.append(reader.vector("output_norm", width, divisor=reader.positive("logit_scale", 1.0)))
-        if reader.has("output"):
-            self.head = reader.matrix(width, {"output": self.embedding.outputs})
-        else:
-            self.head = self.embedding
-            self.inventory.matrices.append(self.head)
+        for prefix in layer_prefixes(reader):
+            self.norms += [reader.vector(prefix + name, common.width) for name in ("attn_norm", style.second_norm)]
+            self.blocks += read_layer(common, prefix)
+        self.norms.append(reader.vector("output_norm", common.width, divisor=reader.positive("logit_scale", 1.0)))
 
     def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
         embedded = ops.embed(self.embedding, batch)

@@ -1,0 +1,32 @@
+"""How kernels find a row's sequence."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SPAN_WORDS = 4
+_SPAN_WORDS = tl.constexpr(SPAN_WORDS)
+
+
+class Places(NamedTuple):
+    """Where a step's rows stand, all int32.
+
+    positions  [rows]
+    tables     [rows]  where in `pages` the row's sequence has its page table
+    owners     [rows]  the row's span
+    spans      [spans, SPAN_WORDS]  first row, length, first position, and the slot of the sequence's recurrent state
+    """
+
+    positions: Tensor
+    tables: Tensor
+    pages: Tensor
+    owners: Tensor
+    spans: Tensor
+
+
+@triton.jit
+def load_span(places: tl.tuple, span: tl.tensor) -> tl.tuple:
+    at = places.spans + span * _SPAN_WORDS
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3).to(tl.int64)
