@@ -15,6 +15,8 @@ from strata import numerics
 from strata.formats.types import StoredTensor
 
 FEW_ROWS = 16  # up to here a step is bound by latency, and a GPU replays it as a graph
+SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
+NGRAM_REACH = 7  # the most earlier tokens that a span carries
 
 T = TypeVar("T")
 Batch = TypeVar("Batch")
@@ -56,6 +58,65 @@ class Experts:
         return self.down.parts[0].shape[0]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Convolution:
+    """Causal, each channel by itself. taps: f32 [taps, channels], `stride` tokens apart, the last on this token."""
+
+    taps: NDArray[np.float32]
+    stride: int = 1
+
+    @property
+    def channels(self) -> int:
+        return int(self.taps.shape[1])
+
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens it reads."""
+        return (len(self.taps) - 1) * self.stride
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.reach * self.channels
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Indexer:
+    """Chooses, for all heads of a token, the `blocks` best blocks of `ratio` earlier tokens. It sees only those.
+
+    A block's key is the mean of its tokens' raw keys. Queries and keys get an RMS norm (`gains`, f32 [2, width]) and
+    the attention's RoPE. A score is the sum over the heads of max(0, query . key).
+    """
+
+    heads: int
+    width: int
+    ratio: int
+    blocks: int
+    gains: NDArray[np.float32]
+
+    @property
+    def pooling(self) -> Convolution:
+        return Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ngrams:
+    """A hashed embedding of each token with those before it. All three arrays are uint64.
+
+    An n-gram's hash is the xor of its tokens times their multipliers. The heads are split evenly among n = 2, 3, ...,
+    and head h takes row hash mod sizes[h] + offsets[h]. Tokens before a `separator` count as separators.
+    """
+
+    table: StoredTensor
+    multipliers: NDArray[np.uint64]
+    sizes: NDArray[np.uint64]
+    offsets: NDArray[np.uint64]
+    separator: int
+
+    @property
+    def width(self) -> int:
+        return len(self.sizes) * self.table.shape[1]
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Attention:
     """A layer of causal attention, which owns its share of every page of the KV cache.
@@ -75,6 +136,11 @@ class Attention:
     gains: NDArray[np.float32] | None
     epsilon: float
     gated: bool = False
+    indexer: Indexer | None = None
+
+    def most_keys(self, context: int) -> int:
+        """How many keys one query can see."""
+        return min(context, (self.indexer.blocks + 1) * self.indexer.ratio) if self.indexer else context
 
     @property
     def padded_width(self) -> int:
@@ -84,23 +150,6 @@ class Attention:
     def score_scale(self) -> float:
         """Takes a product of two Hadamard-rotated vectors to a score in base 2."""
         return float(np.float32(self.scale * numerics.LOG2_E / self.padded_width))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Convolution:
-    """Causal, each channel by itself. taps: f32 [taps, channels], `stride` tokens apart, the last on the current one."""
-
-    taps: NDArray[np.float32]
-    stride: int = 1
-
-    @property
-    def channels(self) -> int:
-        return int(self.taps.shape[1])
-
-    @property
-    def reach(self) -> int:
-        """How many earlier tokens it reads."""
-        return (len(self.taps) - 1) * self.stride
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -122,6 +171,10 @@ class DeltaNet:
     sigmoid_gate: bool
 
     @property
+    def key_of_value(self) -> NDArray[np.intp]:
+        return np.arange(self.value_heads) % self.key_heads
+
+    @property
     def unit_epsilon(self) -> float:
         """With `unit_gains`, makes an RMS norm scale keys to length 1 and queries to 1 / sqrt(width)."""
         return float(np.float32(1e-6 / self.width))
@@ -132,7 +185,7 @@ class DeltaNet:
 
     @property
     def state_bytes(self) -> int:
-        return 4 * (self.value_heads * self.width**2 + self.convolution.reach * self.convolution.channels)
+        return 4 * self.value_heads * self.width**2 + self.convolution.state_bytes
 
 
 @dataclass(slots=True)
@@ -145,6 +198,8 @@ class Inventory:
     experts: list[Experts] = field(default_factory=list)
     attention: list[Attention] = field(default_factory=list)
     delta_nets: list[DeltaNet] = field(default_factory=list)
+    convolutions: list[Convolution] = field(default_factory=list)  # those that no other part owns
+    ngrams: list[Ngrams] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -217,7 +272,8 @@ class Choice:
 class Span:
     """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them.
 
-    `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh.
+    `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh. `before` is the tokens
+    just before it, as many as there are up to NGRAM_REACH.
     """
 
     tokens: Sequence[int]
@@ -226,6 +282,7 @@ class Span:
     draw: Draw | None = None
     wants_logits: bool = False
     slot: int = 0
+    before: Sequence[int] = ()
 
     @property
     def stop(self) -> int:
@@ -249,20 +306,47 @@ class Ops(Protocol[T, Batch_contra]):
     def add_norm(self, x: T | None, y: T, scale: float, gains: Vector, epsilon: float) -> tuple[T, Operand[T]]:
         """x + scale * y, and its RMS norm."""
 
+    def operand(self, x: T) -> Operand[T]:
+        """x, ready to be multiplied."""
+
     def swiglu(self, gate_up: T) -> Operand[T]:
         """silu(first half) * second half."""
 
     def matmul(self, x: Operand[T], matrix: Matrix) -> T:
         """x times the matrix's transpose."""
 
-    def attend(self, qkv: T, attention: Attention, batch: Batch_contra) -> Operand[T]:
-        """Store each row's key and value, then attend over its sequence up to itself."""
+    def attend(self, qkv: T, index: T | None, attention: Attention, batch: Batch_contra) -> Operand[T]:
+        """Store each row's key and value, then attend over its sequence up to itself. `index` is for the indexer."""
 
     def delta(self, projected: T, layer: DeltaNet, batch: Batch_contra) -> Operand[T]:
         """Advance each sequence's state by its rows of [q | k | v | z | beta | alpha], and read it after each."""
 
     def mix(self, x: Operand[T], scores: T, experts: Experts, shared: T | None) -> T:
         """The top_k experts by score, weighted by their scores' softmax, plus `shared` by one more score's sigmoid."""
+
+    def inject(self, x: T | None, y: T, low: T | None, streams: int) -> T:
+        """Add y to each of x's streams, times 2 sigmoid(that stream's one of low's last columns / streams).
+
+        Without x and low, start each stream as y.
+        """
+
+    def stream_norm(self, x: T, gains: Vector, epsilon: float, streams: int) -> T:
+        """The RMS norm of each stream."""
+
+    def squeeze(self, low: T, rank: int, streams: int) -> T:
+        """silu(low's first `rank` columns / streams)."""
+
+    def merge(self, x: T, logits: T, streams: int) -> T:
+        """The mean over the streams of sigmoid(logits) * x."""
+
+    def look_up(self, ngrams: Ngrams, batch: Batch_contra) -> T:
+        """Each token's n-gram embedding."""
+
+    def match(self, keys: T, queries: T, value: T) -> T:
+        """The value in each stream, times the sigmoid of the signed root of its key . query / sqrt(width)."""
+
+    def add_convolved(self, x: T, y: T, source: T, convolution: Convolution, streams: int, batch: Batch_contra) -> T:
+        """x + y + silu(the convolution of source along each sequence)."""
 
 
 class Network(Protocol):

@@ -6,6 +6,7 @@ The back end runs as usual on host memory, under a driver that only names the ta
 compilation. So the kernels are compiled with the arguments and options that they really get.
 """
 
+import dataclasses
 import json
 import re
 import sys
@@ -24,7 +25,8 @@ from strata.gpu.batch import Inputs
 from strata.gpu.card import Card
 from strata.gpu.ops import GpuOps
 from strata.kernels.sampling import sample
-from strata.ops import Attention, Experts, Inventory, Matrix, Span, Vector
+from strata.ops import Attention, Convolution, Experts, Indexer, Inventory, Matrix, Span, Vector
+from tests.property.test_hybrid import delta_net
 from tests.synthetic import capacity, random_tensor
 
 # A float product or sum without a rounding mode may be fused by the assembler.
@@ -49,6 +51,10 @@ def exercise():
     inventory = Inventory(
         [gains := Vector(np.ones(512, np.float32))], matrices, matrices, [Experts(*stacks, 2)], attention
     )
+    indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, gains=np.ones((2, 128), np.float32))
+    attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
+    inventory.delta_nets.append(recurrent := delta_net(16, 3, 128, 4, True))
+    inventory.convolutions.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
     card, draw = Card("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
     for limits in (capacity(), capacity(kv_bytes=2, expert_bytes=1 << 20)):
         ops, inputs = GpuOps(inventory, limits, card, Workers(1), silent), Inputs(card, limits, 1)
@@ -56,9 +62,14 @@ def exercise():
             batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
             x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
             ops.add_norm(x, x, 1.0, gains, 1e-6)
-            ops.mix(ops.operand(x), torch.zeros(rows, 8), inventory.experts[0])
+            ops.mix(ops.operand(x), torch.zeros(rows, 9), inventory.experts[0], x if rows == 1 else None)
             for layer in attention:
-                ops.attend(torch.zeros(rows, (layer.heads + 2 * layer.kv_heads) * layer.width), layer, batch)
+                qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
+                ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
+            ops.delta(torch.zeros(rows, 16480), recurrent, batch)
+            streams = ops.inject(None, ops.merge(x, x, 4), None, 4)
+            ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part := ops.squeeze(x, 128, 4), x, 4)
+            ops.add_convolved(ops.match(x, x, part), x, x, convolution, 4, batch)
             for matrix in matrices if rows != 40 else ():
                 ops.embed(matrix, batch)
                 ops.matmul(normed, matrix)

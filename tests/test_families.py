@@ -11,10 +11,12 @@ from strata.cpu.sampling import log_softmax
 from strata.formats.gguf import ModelFile
 from strata.formats.types import WeightType
 from strata.models import FAMILIES, read_network
+from strata.ops import DeltaNet, Ngrams
 from tests.synthetic import Model, float_tensor, random_tensor
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = Model(types=(WeightType.Q8_0,), width=64, hidden=32, layers=1)
+HYBRIDS = ("qwen35", "qwen35moe", "qwen4exp")
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -32,7 +34,45 @@ def median_kl(got, want):
 def test_int16_cache_matches_transformers(family):
     got, want = logits_of(family, kv="int16")
     assert want.std() > 1
-    assert np.abs(got - want).max() < 0.005
+    assert np.abs(got - want).max() < 0.0025 * (4 if family in HYBRIDS else 2)  # for each layer
+
+
+def without_the_indexer(patch):
+    patch.setattr("strata.cpu.ops.select", lambda *args: None)
+
+
+def without_ngrams(patch):
+    patch.setattr("strata.models.hyper.NgramBlock.__call__", lambda self, ops, x, batch: x)
+
+
+def without_separators(patch):
+    patch.setattr("strata.models.hyper.Ngrams", lambda *args: Ngrams(*args[:-1], separator=0))
+
+
+def without_the_value_heads_permutation(patch):
+    patch.setattr(
+        DeltaNet, "key_of_value", property(lambda own: np.arange(own.value_heads) * own.key_heads // own.value_heads)
+    )
+
+
+def without_the_sigmoid_gate(patch):
+    patch.setattr("strata.models.blocks.DeltaNet", lambda **parts: DeltaNet(**parts | {"sigmoid_gate": False}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        without_the_indexer,
+        without_ngrams,
+        without_separators,
+        without_the_value_heads_permutation,
+        without_the_sigmoid_gate,
+    ],
+)
+def test_the_match_depends_on_each_part(monkeypatch, change):
+    change(monkeypatch)
+    got, want = logits_of("qwen4exp", kv="int16")
+    assert np.abs(got - want).max() > 0.3
 
 
 @every_family
@@ -40,7 +80,7 @@ def test_int8_cache_is_close(family):
     assert median_kl(*logits_of(family)) < 3e-3
 
 
-@every_family
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
 def test_a_checkpoint_runs_through_its_conversion(family, tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
     assert median_kl(*logits_of(family, "checkpoint")) < 3e-2

@@ -3,6 +3,7 @@
 They may change only together with strata.numerics.VERSION.
 """
 
+import dataclasses
 import hashlib
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from strata import Config, Engine, Request, Sampling, numerics
 from strata.formats.types import WeightType
 from tests.synthetic import Model
+from tests.test_families import FIXTURES
 
 MODEL = Model(types=tuple(WeightType), embedding=WeightType.Q6_K, layers=4, experts=8, top_k=3, vocabulary=1000)
 REQUEST = Request(
@@ -26,19 +28,34 @@ HASHES = {
 }
 
 
+HYBRID_HASHES = {1: "c68a1cff248349a541fc98453713a6b047d6c1f70fee681789bfa290e70b9e95"}
 CUDA = [{}, {"expert_cache": 28}, {"expert_cache": 0, "prefill": 40}, {"expert_cache": 9, "pcie_frac": 0.5}]
 
 
-@pytest.mark.parametrize("kv", ["int8", "int16"])
-@pytest.mark.parametrize(
+every_placement = pytest.mark.parametrize(
     "config",
     [{"device": "cpu"}, *(pytest.param({"device": "cuda", **own}, marks=pytest.mark.gpu) for own in CUDA)],
     ids=str,
 )
+
+
+def digest(model, request, config):
+    with Engine(model, config) as engine:
+        answer = engine.generate(request)
+    assert len(set(answer.token_ids)) > 12
+    return hashlib.sha256(answer.logits.tobytes() + repr(answer.choices).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("kv", ["int8", "int16"])
+@every_placement
 def test_hash(tmp_path, config, kv):
     """A model with every weight type, past the first span of attention."""
-    with Engine(MODEL.write(tmp_path / "model.gguf"), Config(kv=kv, **config)) as engine:
-        answer = engine.generate(REQUEST)
-    assert len(set(answer.token_ids)) > 12
-    digest = hashlib.sha256(answer.logits.tobytes() + repr(answer.choices).encode()).hexdigest()
-    assert digest == HASHES[numerics.VERSION, kv]
+    assert (
+        digest(MODEL.write(tmp_path / "model.gguf"), REQUEST, Config(kv=kv, **config)) == HASHES[numerics.VERSION, kv]
+    )
+
+
+@every_placement
+def test_hash_of_qwen4exp(config):
+    request = dataclasses.replace(REQUEST, prompt=[token % 320 for token in REQUEST.prompt])
+    assert digest(FIXTURES / "qwen4exp/model.gguf", request, Config(**config)) == HYBRID_HASHES[numerics.VERSION]

@@ -28,7 +28,7 @@ def compile_in_child(*arguments):
 def test_every_kernel(architecture):
     kernels = compile_in_child("-m", "tests.ptx_audit", str(architecture))
     source = "".join(path.read_text() for path in (ROOT / "strata/kernels").glob("*.py"))
-    launched = set(re.findall(r"(?:launch|_produce)\(\s*(_\w+)", source))
+    launched = set(re.findall(r"(?:launch|_produce|_by_stream)\(\s*(_\w+)", source))
     assert {kernel["name"] for kernel in kernels} == launched
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, cos_sin, exp2, f32, normalize, quantize, rounded, two_to
+from strata.cpu.arithmetic import Array, exp2, f32, normalize, quantize, rounded, two_to
+from strata.cpu.rotary import rotate
 from strata.cpu.workers import Workers
 from strata.numerics import SEGMENT, SPAN
 from strata.ops import Attention, Span
@@ -33,8 +34,18 @@ class KvPages:
         self.scales = np.zeros(shape, f32)
 
 
-def attend(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Span], workers: Workers) -> Array:
-    """f32 [rows, heads * width] from qkv [rows, (heads + 2 * kv_heads) * width], whose rows are the spans' tokens."""
+def attend(
+    qkv: Array,
+    attention: Attention,
+    cache: KvPages,
+    spans: Sequence[Span],
+    workers: Workers,
+    seen: Sequence[Array] | None = None,
+) -> Array:
+    """f32 [rows, heads * width] from qkv [rows, (heads + 2 * kv_heads) * width], whose rows are the spans' tokens.
+
+    With `seen`, a row attends only to the positions listed for it, which are cut into segments by rank.
+    """
     positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
     pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
     queries, pairs = _prepare(qkv, attention, positions)
@@ -48,12 +59,19 @@ def attend(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Spa
 
     def work(task: tuple[slice, slice, Array]) -> None:
         rows, heads, table = task
-        table, runs = table[: positions[rows][-1] // SEGMENT + 1], []
-        for first in range(0, len(table), _RUN):
-            kept = (array[:, heads, table[first : first + _RUN]] for array in (cache.codes, cache.scales))
-            reach = positions[rows] - first * SEGMENT
-            runs.append(_fold(_segments(query_codes[rows, heads], query_scales[rows, heads], reach, *kept), SPAN))
-        whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*runs, strict=True))), len(table))
+        reach, runs = positions[rows] if seen is None else np.array([len(seen[rows.start]) - 1]), []
+        segments = reach[-1] // SEGMENT + 1
+        for first in range(0, segments, _RUN):
+            ranks = np.arange(first * SEGMENT, min(first + _RUN, segments) * SEGMENT).reshape(-1, SEGMENT)
+            if seen is None:
+                place: tuple[Array | slice, Array | slice] = table[ranks[:, 0] // SEGMENT], slice(None)
+            else:
+                tokens = seen[rows.start].take(ranks, mode="clip")
+                place = table[tokens // SEGMENT], tokens % SEGMENT
+            kept = (array[:, heads, place[0], place[1]] for array in (cache.codes, cache.scales))
+            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], reach - first * SEGMENT, *kept)
+            runs.append(_fold(parts, SPAN))
+        whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*runs, strict=True))), segments)
         result = out[rows, heads].swapaxes(0, 1)
         result[...] = (whole.value / whole.weight + f32(0)).reshape(result.shape)
 
@@ -66,7 +84,7 @@ def _tasks(attention: Attention, spans: Sequence[Span]) -> list[tuple[slice, sli
     tasks, row = [], 0
     for span in spans:
         scores = span.stop * (attention.heads // attention.kv_heads)
-        rows = min(max(_BLOCK_SCORES // scores, 8), len(span.tokens))
+        rows = 1 if attention.indexer else min(max(_BLOCK_SCORES // scores, 8), len(span.tokens))
         heads = max(_BLOCK_SCORES // max(scores * rows, span.stop * attention.width), 1)
         end = row + len(span.tokens)
         for first in range(row, end, rows):
@@ -87,17 +105,7 @@ def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array,
         own = turned[..., : attention.width]
         own[...] = normalize(own, attention.gains.repeat((heads, kv_heads), axis=0), attention.epsilon)
 
-    count = len(attention.rates)
-    cos, sin = (table[:, None] for table in cos_sin(positions, attention.rates))
-    halves = (
-        (np.s_[: 2 * count : 2], np.s_[1 : 2 * count : 2])
-        if attention.interleaved
-        else np.s_[:count, count : 2 * count]
-    )
-    a, b = turned[..., halves[0]], turned[..., halves[1]]
-    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
-
-    turned[...] = _hadamard(turned)
+    turned[...] = _hadamard(rotate(turned, positions, attention))
     return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:].reshape(rows, 2, kv_heads, -1)
 
 

@@ -26,9 +26,8 @@ def delta(projected: Array, layer: DeltaNet, state: DeltaState, spans: Sequence[
     mixed, z, beta, alpha = np.split(projected, np.cumsum([channels, heads * layer.width, heads]), axis=1)
     mixed = silu(convolve(mixed, layer.convolution, state.tails, spans)).reshape(rows, -1, layer.width)
     q, k, v = np.split(mixed, [layer.key_heads, 2 * layer.key_heads], axis=1)
-    shared = np.arange(heads) % layer.key_heads
     q, k = (
-        normalize(x, np.array(gain, f32), layer.unit_epsilon)[:, shared]
+        normalize(x, np.array(gain, f32), layer.unit_epsilon)[:, layer.key_of_value]
         for x, gain in zip((q, k), layer.unit_gains, strict=True)
     )
     decay, strength = exp(layer.decay_rates * softplus(alpha + layer.time_biases)), sigmoid(beta)

@@ -5,16 +5,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from strata.cpu import operands
-from strata.cpu.arithmetic import Array, f32, normalize
+from strata.cpu import streams as hyper
+from strata.cpu.arithmetic import Array, f32, normalize, silu
 from strata.cpu.attention import KvPages, attend
+from strata.cpu.convolution import convolve, new_tails
 from strata.cpu.decode import dequantize
 from strata.cpu.delta import DeltaState, delta
 from strata.cpu.experts import ExpertRunner, combine, route
+from strata.cpu.indexer import IndexPages, select
 from strata.cpu.matmul import multiply
+from strata.cpu.ngrams import look_up
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
-from strata.ops import Attention, Capacity, DeltaNet, Experts, Inventory, Matrix, Operand, Span, Vector
+from strata.ops import (
+    Attention,
+    Capacity,
+    Convolution,
+    DeltaNet,
+    Experts,
+    Inventory,
+    Matrix,
+    Ngrams,
+    Operand,
+    Span,
+    Vector,
+)
 
 
 class CpuOps:
@@ -25,6 +41,14 @@ class CpuOps:
         self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
         self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
         self._deltas = {layer: DeltaState(layer, capacity.sequences) for layer in inventory.delta_nets}
+        self._indexes = {
+            layer: IndexPages(layer.indexer, capacity.pages, capacity.sequences)
+            for layer in inventory.attention
+            if layer.indexer
+        }
+        self._tails = {
+            convolution: new_tails(convolution, capacity.sequences) for convolution in inventory.convolutions
+        }
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
 
@@ -50,6 +74,9 @@ class CpuOps:
         total = y * f32(scale) if x is None else x + y * f32(scale)
         return total, operands.make_operand(normalize(total, gains.values, epsilon))
 
+    def operand(self, x: Array) -> Operand[Array]:
+        return operands.make_operand(x)
+
     def swiglu(self, gate_up: Array) -> Operand[Array]:
         return operands.swiglu(gate_up)
 
@@ -57,8 +84,9 @@ class CpuOps:
         blocks = [(slice(None), slab) for slab in slabs(matrix)]
         return multiply(x, blocks, matrix.outputs, self._dense, self._workers)
 
-    def attend(self, qkv: Array, attention: Attention, batch: Sequence[Span]) -> Operand[Array]:
-        out = attend(qkv, attention, self._kv[attention], batch, self._workers)
+    def attend(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> Operand[Array]:
+        seen = None if index is None else select(index, attention, self._indexes[attention], batch)
+        out = attend(qkv, attention, self._kv[attention], batch, self._workers, seen)
         return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
 
     def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
@@ -68,3 +96,19 @@ class CpuOps:
         choices, gates = route(scores[:, : experts.count], experts.top_k)
         routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
         return combine(routed.reshape(*choices.shape, -1), gates, shared, scores)
+
+    def stream_norm(self, x: Array, gains: Vector, epsilon: float, streams: int) -> Array:
+        return hyper.stream_norm(x, gains.values, epsilon, streams)
+
+    def look_up(self, ngrams: Ngrams, batch: Sequence[Span]) -> Array:
+        return look_up(ngrams, batch, self._workers)
+
+    def add_convolved(
+        self, x: Array, y: Array, source: Array, convolution: Convolution, streams: int, batch: Sequence[Span]
+    ) -> Array:
+        return np.asarray(x + y + silu(convolve(source, convolution, self._tails[convolution], batch)))
+
+    inject = staticmethod(hyper.inject)
+    squeeze = staticmethod(hyper.squeeze)
+    merge = staticmethod(hyper.merge)
+    match = staticmethod(hyper.match)

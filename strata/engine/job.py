@@ -11,7 +11,7 @@ from strata.cpu.sampling import usable
 from strata.engine.requests import Finish, FinishReason, Request, Timings, Update
 from strata.engine.sampling import BAN, Sampling
 from strata.errors import NumericsError, RequestError, StrataError
-from strata.ops import Choice, Outcome, Span
+from strata.ops import NGRAM_REACH, Choice, Outcome, Span
 from strata.text.stream import TextStream
 from strata.text.tokenizer import Tokenizer
 
@@ -65,6 +65,7 @@ class Job:
             draw,
             self.request.logits and stop > self._reported,
             self.slot,
+            self.tokens[max(self.cached - NGRAM_REACH, 0) : self.cached],
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Update | None:

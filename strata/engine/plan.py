@@ -10,7 +10,7 @@ from strata.engine.scheduler import LOGIT_ROWS
 from strata.engine.sizes import format_size
 from strata.errors import ConfigError
 from strata.formats.tiles import tiled_bytes
-from strata.ops import FEW_ROWS, Capacity, Network
+from strata.ops import FEW_ROWS, SCORED_ROWS, Capacity, Inventory, Network
 
 _MIB = 1 << 20
 _PROCESS_BYTES = 256 * _MIB  # the interpreter, its libraries and the tokenizer
@@ -68,15 +68,11 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     ram = free_ram * 9 // 10 if ram is None else ram
     size = tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
-    token_bytes = sum(
-        2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention
-    )
     plan = Plan(
         on_gpu=on_gpu,
         max_context=context,
         budget=ram if free_vram is None else free_vram,
-        kv_cache=capacity.pages * numerics.SEGMENT * token_bytes
-        + capacity.sequences * sum(layer.state_bytes for layer in inventory.delta_nets),
+        kv_cache=_state(inventory, capacity),
         workspace=_workspace(network, capacity, on_gpu),
         all_weights=sum(size(matrix.parts) for matrix in dense),
         all_experts=sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts),
@@ -130,8 +126,19 @@ def _workspace(network: Network, capacity: Capacity, on_gpu: bool) -> int:
     )
     if not on_gpu:
         return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
-    spans = -(-capacity.pages // numerics.SPAN)
-    partials = (
-        4 * FEW_ROWS * spans * max((layer.heads * (layer.padded_width + 2) for layer in inventory.attention), default=0)
-    )
-    return step + 2 * partials + _DRIVER_BYTES
+    context, attention = capacity.pages * numerics.SEGMENT, 0
+    for layer in inventory.attention:
+        spans = -(-layer.most_keys(context) // (numerics.SPAN * numerics.SEGMENT))
+        scores = 8 * SCORED_ROWS * context // layer.indexer.ratio if layer.indexer else 0
+        attention = max(attention, 4 * FEW_ROWS * spans * layer.heads * (layer.padded_width + 2) + scores)
+    return step + 2 * attention + _DRIVER_BYTES  # graphs have a pool of their own
+
+
+def _state(inventory: Inventory, capacity: Capacity) -> int:
+    """The pages of the KV cache and the indexers, and each sequence's recurrent state."""
+    indexers = [layer.indexer for layer in inventory.attention if layer.indexer]
+    token = sum(2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention)
+    page = numerics.SEGMENT * token + sum(numerics.SEGMENT // own.ratio * (2 * own.width + 4) for own in indexers)
+    convolutions = inventory.convolutions + [own.pooling for own in indexers]
+    sequence = sum(part.state_bytes for part in inventory.delta_nets) + sum(part.state_bytes for part in convolutions)
+    return capacity.pages * page + capacity.sequences * sequence

@@ -40,6 +40,7 @@ class GpuBackend:
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with _vram_errors():
             try:
+                self._ops.send_ngrams(spans)
                 shape = self._inputs.send(spans)
                 if self._graphs and shape.rows <= FEW_ROWS:
                     hidden = self._graphs.run(shape, partial(self._step, shape))

@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     blocks: int
 
     def sections(self) -> list[slice]:
-        """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Page tables and edits follow."""
+        """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Pages and edits follow."""
         sections, start = [], 0
         for words in (
             *[self.rows] * 4,

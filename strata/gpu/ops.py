@@ -1,10 +1,14 @@
 """The operations of strata.ops on Triton kernels. torch only allocates and copies."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from strata.cpu.arithmetic import require_ieee
 from strata.cpu.experts import ExpertRunner
+from strata.cpu.ngrams import look_up
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
@@ -14,14 +18,30 @@ from strata.gpu.card import Card
 from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts, expert_size
 from strata.gpu.weights import Packer
 from strata.kernels import operands
+from strata.kernels import streams as hyper
 from strata.kernels.attention import attend
+from strata.kernels.convolution import Taps
 from strata.kernels.delta import DeltaState, delta
 from strata.kernels.embed import embed
+from strata.kernels.indexer import IndexPages, select
 from strata.kernels.kv import KvPages
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
 from strata.kernels.routing import combine, route
-from strata.ops import FEW_ROWS, Attention, Capacity, DeltaNet, Experts, Inventory, Matrix, Operand, Vector
+from strata.ops import (
+    FEW_ROWS,
+    Attention,
+    Capacity,
+    Convolution,
+    DeltaNet,
+    Experts,
+    Inventory,
+    Matrix,
+    Ngrams,
+    Operand,
+    Span,
+    Vector,
+)
 
 _ALIGNMENT = 128
 
@@ -58,8 +78,25 @@ class GpuOps:
         self._deltas = {
             layer: DeltaState.allocate(layer, capacity.sequences, card.device) for layer in inventory.delta_nets
         }
+        self._indexes = {
+            layer: IndexPages.allocate(layer.indexer, capacity.pages, capacity.sequences, card.device)
+            for layer in inventory.attention
+            if layer.indexer
+        }
+        self._taps = {own: Taps.allocate(own, capacity.sequences, card.device) for own in inventory.convolutions}
+        self._ngrams = {
+            own: torch.empty((capacity.step_rows, own.width), dtype=torch.float32, device=card.device)
+            for own in inventory.ngrams
+        }
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
+
+    def send_ngrams(self, spans: Sequence[Span]) -> None:
+        """Before a step: the host reads the rows that `look_up` will find."""
+        for ngrams, buffer in self._ngrams.items():
+            require_ieee()
+            rows = torch.from_numpy(look_up(ngrams, spans, self._workers))
+            buffer[: len(rows)].copy_(rows)
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = batch.tokens.new_empty((len(batch.tokens), table.inputs), dtype=torch.float32)
@@ -71,6 +108,9 @@ class GpuOps:
     ) -> tuple[Tensor, Operand[Tensor]]:
         return operands.add_norm(x, y, scale, self._vectors[gains], epsilon)
 
+    def operand(self, x: Tensor) -> Operand[Tensor]:
+        return operands.make_operand(x)
+
     def swiglu(self, gate_up: Tensor) -> Operand[Tensor]:
         return operands.swiglu(gate_up)
 
@@ -80,8 +120,10 @@ class GpuOps:
             (matvec if len(out) <= FEW_ROWS else matmul)(x, self._weights[matrix], panel, out)
         return out
 
-    def attend(self, qkv: Tensor, attention: Attention, batch: Batch) -> Operand[Tensor]:
-        out = attend(qkv, self._kv[attention], batch.places, batch.blocks)
+    def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Operand[Tensor]:
+        cache = self._kv[attention]
+        chosen = None if index is None else select(index, self._indexes[attention], cache, batch.places)
+        out = attend(qkv, cache, batch.places, batch.blocks, chosen)
         return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
 
     def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
@@ -106,6 +148,22 @@ class GpuOps:
         if partly:
             self._compute_on_host(x, experts, routes.choices, addresses, routed)
         return combine(routed, routes.gates, shared, scores)
+
+    def stream_norm(self, x: Tensor, gains: Vector, epsilon: float, streams: int) -> Tensor:
+        return hyper.stream_norm(x, self._vectors[gains], epsilon, streams)
+
+    def look_up(self, ngrams: Ngrams, batch: Batch) -> Tensor:
+        return self._ngrams[ngrams][: len(batch.tokens)]
+
+    def add_convolved(
+        self, x: Tensor, y: Tensor, source: Tensor, convolution: Convolution, streams: int, batch: Batch
+    ) -> Tensor:
+        return hyper.add_convolved(x, y, source, self._taps[convolution], batch.places, streams)
+
+    inject = staticmethod(hyper.inject)
+    squeeze = staticmethod(hyper.squeeze)
+    merge = staticmethod(hyper.merge)
+    match = staticmethod(hyper.match)
 
     def _compute_on_host(
         self, x: Operand[Tensor], experts: Experts, choices: Tensor, addresses: Tensor, routed: Tensor

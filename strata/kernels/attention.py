@@ -21,23 +21,25 @@ _SPLITS = 32  # programs that share the spans of one row and KV head
 _FOLD_AHEAD = 4  # spans whose loads are in flight together
 
 
-def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None) -> Tensor:
+def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, chosen: Tensor | None = None) -> Tensor:
     """Cache each row's key and value, and return its attention as f32 [rows, heads * width].
 
     blocks  int32 [blocks, 2]: the first row and the length of each run of at most BLOCK_ROWS rows of one sequence.
             A program then walks all the keys for a tile of queries. With None, for few rows, the spans are computed
             side by side and a second kernel merges them.
+    chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
     """
     attention, rows = cache.attention, len(qkv)
     group, padded = attention.heads // attention.kv_heads, attention.padded_width
-    spans = triton.cdiv(len(cache.codes), numerics.SPAN)
+    spans = triton.cdiv(attention.most_keys(len(cache.codes) * numerics.SEGMENT), numerics.SPAN * numerics.SEGMENT)
     queries = store_kv(qkv, cache, places)
     out = qkv.new_empty((rows, attention.heads * attention.width))
-    if blocks is None:
-        tile, partials = 16, qkv.new_empty((rows, attention.heads, spans, padded + 2))
-        grid = (rows * triton.cdiv(group, tile), attention.kv_heads, min(spans, _SPLITS))
+    partials = qkv.new_empty((rows, attention.heads, spans, padded + 2)) if blocks is None else None
+    if blocks is None or chosen is not None:
+        tile, blocks = 16, None
+        grid = (rows * triton.cdiv(group, tile), attention.kv_heads, 1 if partials is None else min(spans, _SPLITS))
     else:
-        tile, partials = min(64, 4096 // padded), None
+        tile = min(64, 4096 // padded)
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
     shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
     launch(
@@ -48,12 +50,15 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None) -
         cache.scales,
         places,
         blocks,
+        chosen,
         partials,
         out,
         spans,
         **shape,
         KV_HEADS=attention.kv_heads,
         BYTES=cache.codes.shape[2],
+        KEEP=attention.indexer and attention.indexer.blocks,
+        RATIO=attention.indexer and attention.indexer.ratio,
         BM=tile,
         TILES=grid[0] // (rows if blocks is None else len(blocks)),
         warps=4,  # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows
@@ -109,15 +114,15 @@ def _segment(
     codes: tl.tensor,
     scales: tl.tensor,
     slab: tl.tensor,
+    token: tl.tensor,
     KV_HEADS: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> tl.tuple:
     D: tl.constexpr = query[0].shape[1]
-    token, i = tl.arange(0, SEGMENT), tl.arange(0, D)
-    keys = _load_page(codes + slab * (BYTES * SEGMENT * D) + (token[None, :] * D + i[:, None]), BYTES)
-    values = _load_page(codes + (slab + KV_HEADS) * (BYTES * SEGMENT * D) + (token[:, None] * D + i[None, :]), BYTES)
-    key_scales = tl.load(scales + slab * SEGMENT + token[None, :])
-    value_scales = tl.load(scales + (slab + KV_HEADS) * SEGMENT + token[None, :])
+    i, entry, scale = tl.arange(0, D), slab * (BYTES * SEGMENT) + token, scales + (slab * SEGMENT + token)[None, :]
+    keys = _load_page(codes + entry[None, :] * D + i[:, None], BYTES)
+    values = _load_page(codes + (entry[:, None] + KV_HEADS * BYTES * SEGMENT) * D + i[None, :], BYTES)
+    key_scales, value_scales = tl.load(scale), tl.load(scale + KV_HEADS * SEGMENT)
 
     scores = tl.where(visible, _wide_dot(query[0], query[1], keys) * key_scales * query[2], -INFINITY)
     top = tl.maximum(tl.ceil(tl.max(scores, 1, keep_dims=True)), NO_SCORE)
@@ -137,6 +142,7 @@ def _attend(
     scales: tl.tensor,
     places: tl.tuple,
     blocks: tl.tensor,
+    chosen: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
     spans: tl.tensor,
@@ -145,6 +151,8 @@ def _attend(
     D: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BYTES: tl.constexpr,
+    KEEP: tl.constexpr,
+    RATIO: tl.constexpr,
     BM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
@@ -157,6 +165,8 @@ def _attend(
     else:
         first, length = block, 1
     origin, table = tl.load(places.positions + first), places.pages + tl.load(places.tables + first)
+    if chosen is not None:  # from here on, positions are ranks
+        origin -= tl.maximum((origin + 1) // RATIO - KEEP, 0) * RATIO
     last = origin + (tl.minimum(start + BM, length * SHARERS) - 1) // SHARERS
     if (start >= length * SHARERS) | (tl.program_id(2) * SPAN * SEGMENT > last):
         return
@@ -172,9 +182,16 @@ def _attend(
     for span in range(tl.program_id(2), tl.cdiv(segments, SPAN), tl.num_programs(2)):
         part = _nothing(BM, D)
         for segment in range(span * SPAN, tl.minimum(span * SPAN + SPAN, segments)):
-            visible = segment * SEGMENT + tl.arange(0, SEGMENT)[None, :] <= origin + pair // SHARERS
-            slab = tl.load(table + segment).to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
-            part = _merge(part, _segment(query, visible, codes, scales, slab, KV_HEADS, BYTES))
+            token = tl.arange(0, SEGMENT)
+            visible = segment * SEGMENT + token[None, :] <= origin + pair // SHARERS
+            if chosen is not None:
+                rank = tl.minimum(segment * SEGMENT + token, last)
+                position = tl.load(chosen + first * (KEEP + 1) + rank // RATIO) * RATIO + rank % RATIO
+                page, token = tl.load(table + position // SEGMENT), position % SEGMENT
+            else:
+                page = tl.load(table + segment)
+            slab = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
+            part = _merge(part, _segment(query, visible, codes, scales, slab, token, KV_HEADS, BYTES))
         if partials is not None:
             entry = partials + (head * spans + span) * (D + 2)
             tl.store(entry + D, part[0], exists)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet, in three kernels: the convolution and gates, the recurrence, and the output's norm.
+"""Gated DeltaNet, in three steps: the convolution and gates, the recurrence, and the output's norm.
 
 The recurrence goes token by token in every step. Its sums along the key axis add neighbours, then neighbouring sums,
 and so on. Two values have only one sum, so neither the tile nor where a step ends can change a bit.
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import exp, norm_factors, sigmoid, silu, softplus
-from strata.kernels.convolution import convolve, keep_tail, new_tails
+from strata.kernels.convolution import Taps, convolve, keep_tails
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.places import Places, load_span
 from strata.ops import DeltaNet
@@ -25,19 +25,18 @@ class DeltaState:
     """A layer's small weights, and its state for each sequence: matrices f32 [sequences, heads, value, key]."""
 
     layer: DeltaNet
-    taps: Tensor
+    taps: Taps
     decay_rates: Tensor
     time_biases: Tensor
     gains: Tensor
     matrices: Tensor
-    tails: Tensor
 
     @classmethod
     def allocate(cls, layer: DeltaNet, sequences: int, device: torch.device) -> "DeltaState":
-        small = (layer.convolution.taps, layer.decay_rates, layer.time_biases, layer.gains)
-        taps, rates, biases, gains = (torch.tensor(values, device=device) for values in small)
+        small = (layer.decay_rates, layer.time_biases, layer.gains)
+        rates, biases, gains = (torch.tensor(values, device=device) for values in small)
         matrices = gains.new_empty((sequences, layer.value_heads, layer.width, layer.width))
-        return cls(layer, taps, rates, biases, gains, matrices, new_tails(layer.convolution, sequences, device))
+        return cls(layer, Taps.allocate(layer.convolution, sequences, device), rates, biases, gains, matrices)
 
 
 def delta(projected: Tensor, state: DeltaState, places: Places) -> Tensor:
@@ -47,16 +46,29 @@ def delta(projected: Tensor, state: DeltaState, places: Places) -> Tensor:
     mixed, gates = projected.new_empty((rows, channels)), projected.new_empty((rows, 2, layer.value_heads))
     out = projected.new_empty((rows, layer.value_heads * layer.width))
     shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width, "BLOCK": block}
-    by_row = {**shape, "PITCH": projected.shape[1], "REACH": layer.convolution.reach}
+    by_row = {**shape, "PITCH": projected.shape[1]}
     grid, warps = (rows, triton.cdiv(channels, block * layer.width)), warps_for(block * layer.width, 4)
-    small = (state.taps, state.decay_rates, state.time_biases, layer.unit_epsilon, *layer.unit_gains)
-    launch(_prepare, grid, projected, state.tails, places, mixed, gates, *small, **by_row, warps=warps)
+    small = (state.taps.weights, state.decay_rates, state.time_biases, layer.unit_epsilon, *layer.unit_gains)
+    launch(
+        _prepare,
+        grid,
+        projected,
+        state.taps.tails,
+        places,
+        mixed,
+        gates,
+        *small,
+        **by_row,
+        REACH=layer.convolution.reach,
+        warps=warps,
+    )
+    keep_tails(projected, state.taps, places)
     sweep = (layer.width // block, layer.value_heads, len(places.spans))
     launch(
         _recur, sweep, mixed, gates, state.matrices, places, out, **shape, STAGES=layer.width.bit_length() - 1, warps=1
     )
-    finish = (projected, state.tails, places, out, state.gains, layer.epsilon)
-    launch(_gate, grid, *finish, **by_row, SIGMOID=layer.sigmoid_gate, warps=warps)
+    grid = (rows, triton.cdiv(layer.value_heads, block))
+    launch(_gate, grid, projected, out, state.gains, layer.epsilon, **by_row, SIGMOID=layer.sigmoid_gate, warps=warps)
     return out
 
 
@@ -136,8 +148,6 @@ def _recur(
 @triton.jit
 def _gate(
     projected: tl.tensor,
-    tails: tl.tensor,
-    places: tl.tuple,
     out: tl.tensor,
     gains: tl.tensor,
     epsilon: tl.float32,
@@ -146,14 +156,11 @@ def _gate(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     PITCH: tl.constexpr,
-    REACH: tl.constexpr,
     SIGMOID: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     row, i = tl.program_id(0), tl.arange(0, D)[None, :]
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]) * D + i
-    keep_tail(projected, tails, places, row, channel, PITCH, CHANNELS, REACH)
-
     at, exists = out + row.to(tl.int64) * HEADS * D + channel, channel < HEADS * D
     x, z = tl.load(at, exists, 0.0), tl.load(projected + row.to(tl.int64) * PITCH + CHANNELS + channel, exists, 0.0)
     shrink, inverse = norm_factors(x, 1, epsilon, D)

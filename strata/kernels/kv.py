@@ -81,7 +81,7 @@ def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tenso
 
 
 @triton.jit
-def _rotate(
+def rotate(
     x: tl.tensor, position: tl.tensor, rates: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
     i = tl.arange(0, x.shape[1])
@@ -142,7 +142,7 @@ def _store_kv(
     if gains is not None:
         shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)
         x = x * shrink * inverse * tl.load(gains + tl.where(is_query, 0, WIDTH) + i, i < WIDTH, 0.0)
-    x = _rotate(x, position, rates, PAIRS, INTERLEAVED)
+    x = rotate(x, position, rates, PAIRS, INTERLEAVED)
     x = tl.where(is_value, stored, _hadamard(x, STAGES))
 
     top = peak(x, 1)

@@ -33,6 +33,7 @@ from strata.kernels.arithmetic import (
 from strata.kernels.constants import GREATEST_KEY, INFINITY, LEAST_KEY, LOGIT_LIMIT, SHARE_BITS, WHOLE_SHARE
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.noise import gumbel
+from strata.kernels.ranking import bisect, survey
 from strata.ops import Choice, Draw
 
 _RECORD = struct.Struct("<Q6i6f8x")
@@ -172,37 +173,6 @@ def _shortlist(
 
 
 @triton.jit
-def _survey(listed: tl.tensor, masses: tl.tensor, length: tl.tensor, cut: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """The mass (or, with None, the number) of the keys from `cut` up, the least of them, and the greatest below."""
-    mass = tl.zeros((BLOCK,), tl.int64)
-    above, below = mass + GREATEST_KEY, mass + LEAST_KEY
-    for first in range(0, length, BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        keys = tl.load(listed + index, index < length, LEAST_KEY)
-        kept = (index < length) & (keys >= cut)
-        mass += kept.to(tl.int64) if masses is None else tl.where(kept, tl.load(masses + index, index < length, 0), 0)
-        above, below = tl.where(kept, tl.minimum(above, keys), above), tl.where(kept, below, tl.maximum(below, keys))
-    return tl.sum(mass, 0), tl.min(above, 0), tl.max(below, 0)
-
-
-@triton.jit
-def _bisect(
-    listed: tl.tensor,
-    masses: tl.tensor,
-    length: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    target: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The highest cut from `low` to `high` that keeps `target` mass. Each bound jumps to a key that is in the list."""
-    while low < high:
-        mass, above, below = _survey(listed, masses, length, (low >> 1) + (high >> 1) + 1, BLOCK)
-        low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
-    return low
-
-
-@triton.jit
 def _choose(
     logits: tl.tensor,
     records: tl.tensor,
@@ -227,13 +197,13 @@ def _choose(
     top_k, share = tl.load(record + _TOP_K), tl.load(record + _SHARE).to(tl.int64)
     cut, best = tl.full((), LEAST_KEY, tl.int64), tl.max(tl.load(summary + CHUNKS, chunk < CHUNKS, LEAST_KEY), 0)
     if top_k < length:
-        cut = _bisect(listed, None, length, cut, best, top_k, BLOCK)
+        cut = bisect(listed, None, length, cut, best, top_k, BLOCK)
     if (share < WHOLE_SHARE) & (length > 1):
         total = tl.sum(tl.load(summary + 3 * CHUNKS, chunk < CHUNKS, 0), 0)
         if top_k < V:
-            total = _survey(listed, listed + V, length, cut, BLOCK)[0]
+            total = survey(listed, listed + V, length, cut, BLOCK)[0]
         target = (total >> SHARE_BITS) * share + (total % WHOLE_SHARE * share >> SHARE_BITS)
-        cut = _bisect(listed, listed + V, length, cut, best, target, BLOCK)
+        cut = bisect(listed, listed + V, length, cut, best, target, BLOCK)
     winners = tl.full((BLOCK,), LEAST_KEY, tl.int64)
     for first in range(0, length, BLOCK):
         index = first + tl.arange(0, BLOCK)

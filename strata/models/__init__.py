@@ -1,18 +1,21 @@
 """Model families, each written once against strata.ops and with no arithmetic of its own."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
 from strata.errors import ModelError
 from strata.formats.gguf import ModelFile
 from strata.models.blocks import Style
+from strata.models.hyper import HyperTransformer
 from strata.models.reader import Reader
 from strata.models.transformer import Transformer
 from strata.ops import Network
 
 _QWEN35 = Style(head_norms=True, gated_attention=True, second_norm="post_attention_norm")
 
-FAMILIES = MappingProxyType(
+FAMILIES: Mapping[str, Callable[[Reader], Network]] = MappingProxyType(
     {
         "granitemoe": partial(Transformer, style=Style(interleaved=True)),
         "llama": partial(Transformer, style=Style(interleaved=True)),
@@ -20,6 +23,7 @@ FAMILIES = MappingProxyType(
         "qwen3moe": partial(Transformer, style=Style(head_norms=True)),
         "qwen35": partial(Transformer, style=_QWEN35),
         "qwen35moe": partial(Transformer, style=_QWEN35),
+        "qwen4exp": partial(HyperTransformer, style=replace(_QWEN35, sigmoid_delta_gate=True)),
     }
 )
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata.models.reader import Reader
 from strata.models.rotary import read_rates
-from strata.ops import Attention, Batch, Convolution, DeltaNet, Operand, Ops, T
+from strata.ops import Attention, Batch, Convolution, DeltaNet, Indexer, Matrix, Operand, Ops, T
 
 _MAX_HEAD_WIDTH = 256
 _MAX_EXPERTS = 1024
@@ -61,6 +61,10 @@ class SelfAttention:
         self.qkv = reader.matrix(common.width, reader.merged(prefix, "attn_qkv", outputs))
         self.output = reader.matrix(heads * head, {f"{prefix}attn_output": common.width})
         norms = [reader.floats(f"{prefix}attn_{name}_norm", head) for name in "qk" if style.head_norms]
+        self.index: Matrix | None = None
+        indexer = None
+        if reader.has(f"{prefix}indexer.q_proj"):
+            indexer, self.index = _read_indexer(common, prefix)
         self.attention = Attention(
             heads=heads,
             kv_heads=kv_heads,
@@ -71,11 +75,28 @@ class SelfAttention:
             gains=np.stack(norms) if norms else None,
             epsilon=common.epsilon,
             gated=style.gated_attention,
+            indexer=indexer,
         )
         reader.inventory.attention.append(self.attention)
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
-        return ops.matmul(ops.attend(ops.matmul(x, self.qkv), self.attention, batch), self.output)
+        index = ops.matmul(x, self.index) if self.index else None
+        return ops.matmul(ops.attend(ops.matmul(x, self.qkv), index, self.attention, batch), self.output)
+
+
+def _read_indexer(common: Common, prefix: str) -> tuple[Indexer, Matrix]:
+    reader, layer = common.reader, int(prefix.split(".")[1])
+    heads = reader.count("attention.indexer.head_count", most=16)
+    width = reader.count("attention.indexer.key_length", least=max(2 * len(common.rates), 32), most=_MAX_HEAD_WIDTH)
+    ratio = int(reader.words("attention.compress_ratios", reader.count("block_count"))[layer])
+    if width.bit_count() > 1 or ratio not in (2, 4, 8, 16):
+        reader.refuse(f"indexes blocks of {ratio} tokens with heads of {width}, where powers of two are needed")
+    gains = np.stack([reader.floats(f"{prefix}indexer.{name}_norm", width) for name in "qk"])
+    blocks = reader.count("attention.indexer.top_k", least=ratio) // ratio
+    projection = reader.matrix(
+        common.width, {f"{prefix}indexer.q_proj": heads * width, f"{prefix}indexer.k_proj": width}
+    )
+    return Indexer(heads=heads, width=width, ratio=ratio, blocks=blocks, gains=gains), projection
 
 
 class Recurrence:

@@ -43,6 +43,16 @@ class Reader:
     def word(self, key: str, default: str) -> str:
         return self._file.metadata.string(self._prefix + key, default)
 
+    def words(self, key: str, length: int) -> NDArray[np.uint64]:
+        values = self._file.metadata.integers(self._prefix + key)
+        if len(values) != length or not all(0 <= value < 2**63 for value in values):
+            self.refuse(f"does not give {self._prefix}{key} as {length} whole numbers")
+        return np.array(values, np.uint64)
+
+    def table(self, name: str, width: int) -> StoredTensor:
+        """A matrix with as many rows as the file gives it."""
+        return self._tensor(name, (self._file.tensor(f"{name}.weight").shape[0], width))
+
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self._file.tensors
 
@@ -65,10 +75,9 @@ class Reader:
 
     def vocabulary(self, width: int) -> tuple[Matrix, Matrix]:
         """The embedding and the head, which are one matrix in a file without `output`."""
-        rows = self._file.tensor("token_embd.weight").shape[0]
-        self.inventory.tables.append(table := self._stack((), width, {"token_embd": rows}))
+        self.inventory.tables.append(table := Matrix((self.table("token_embd", width),)))
         self.inventory.matrices.append(
-            head := self._stack((), width, {"output": rows}) if self.has("output") else table
+            head := self._stack((), width, {"output": table.outputs}) if self.has("output") else table
         )
         return table, head
 

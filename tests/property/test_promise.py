@@ -1,6 +1,7 @@
 """The promise: whatever else happens in the engine, a request gets the bytes that it gets alone, token by token."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from strata.formats.types import WeightType
 from tests.conftest import COMPILED
 from tests.property.support import examples
 from tests.synthetic import Model
+from tests.test_families import FIXTURES
 
 CONTEXT = 192  # three pages, so that requests evict each other
 MODEL = Model(
@@ -30,6 +32,8 @@ MODEL = Model(
     kv_heads=1,
     vocabulary=260,
 )
+HYBRID = FIXTURES / "qwen4exp/model.gguf"
+LENGTHS = [63, 1, 5, 20, 64, 127, 189]
 SAMPLINGS = (
     Sampling(temperature=0, seed=0),
     Sampling(seed=1),
@@ -135,13 +139,42 @@ class Traffic(RuleBasedStateMachine):
                 assert len(self.scheduler.free_pages) == self.engine.plan.capacity.pages
 
 
+def run(model, device, lengths, runs, steps):
+    machine = functools.partial(Traffic, model, device, lengths)
+    run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
+
+
 def test_on_numpy(model):
-    machine = functools.partial(Traffic, model, "cpu", [63, 1, 5, 20, 64, 127, 189])
-    run_state_machine_as_test(machine, settings=settings(examples(40), stateful_step_count=25))
+    run(model, "cpu", LENGTHS, 40, 25)
+
+
+def test_recurrent_state_on_numpy():
+    run(HYBRID, "cpu", [37, 1, 2, 5, 64], 15, 25)
 
 
 def test_on_kernels(model, card):
     """The interpreter takes seconds for a step, so it gets less traffic."""
-    lengths, runs, steps = ([63, 1, 5, 20, 64, 127, 189], 60, 30) if COMPILED else ([3, 63, 1, 18], 4, 7)
-    machine = functools.partial(Traffic, model, "cuda", lengths)
-    run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
+    run(model, "cuda", *((LENGTHS, 60, 30) if COMPILED else ([3, 1, 18], 4, 7)))
+
+
+def test_across_a_page_on_kernels(model, card):
+    with Engine(model, Config(device="cuda", prefill=40, expert_cache=7)) as engine:
+        got, want = engine.generate(make_request(64, 2, 2, logits=True)), alone(model, "int8", 64, 2, 2)
+    assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)
+
+
+@pytest.mark.gpu
+def test_recurrent_state_on_kernels():
+    run(HYBRID, "cuda", LENGTHS, 25, 30)
+
+
+def test_an_interrupted_step_leaves_no_trace_in_recurrent_state(monkeypatch):
+    with Engine(HYBRID, Config(device="cpu")) as engine:
+        engine.submit(make_request(5, 3, 1, logits=True))
+        updates = engine.step()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("strata.cpu.ops.CpuOps.attend", mock.Mock(side_effect=KeyboardInterrupt))
+            engine.step()
+        while engine.busy:
+            updates += engine.step()
+    assert Completion.gather(updates).logits.tobytes() == alone(HYBRID, "int8", 5, 3, 1).logits.tobytes()

@@ -79,7 +79,10 @@ def test_routes_stay_in_bounds_on_nan(card):
 
 @examples(5)
 @given(seed=seeds, width=widths, top_k=st.integers(1, 10))
-def test_combine(card, seed, width, top_k):
+@pytest.mark.parametrize("with_shared", [False, True])
+def test_combine(card, with_shared, seed, width, top_k):
     routed, gates = activations(seed, (3 * top_k, width)), np.random.default_rng(seed).random((3, top_k), np.float32)
-    got = routing.combine(to_card(card, routed), to_card(card, gates))
-    assert_same(got, experts.combine(routed.reshape(3, top_k, width), gates))
+    shared, scores = activations(seed + 1, (3, width)) if with_shared else None, activations(seed, (3, 5), huge=30)
+    got = routing.combine(*(part if part is None else to_card(card, part) for part in (routed, gates, shared, scores)))
+    with np.errstate(over="ignore"):
+        assert_same(got, experts.combine(routed.reshape(3, top_k, width), gates, shared, scores))

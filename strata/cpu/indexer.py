@@ -1,0 +1,55 @@
+"""The sparse indexer: which blocks of its past each token attends to."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strata import numerics
+from strata.cpu.arithmetic import Array, best, f32, normalize, quantize
+from strata.cpu.convolution import convolve, new_tails
+from strata.cpu.rotary import rotate
+from strata.numerics import SEGMENT
+from strata.ops import Attention, Indexer, Span
+
+
+class IndexPages:
+    """An int16 key with a scale for each complete block, and each sequence's raw keys since then."""
+
+    def __init__(self, indexer: Indexer, pages: int, sequences: int) -> None:
+        self.indexer = indexer
+        self.codes = np.zeros((pages, SEGMENT // indexer.ratio, indexer.width), np.int16)
+        self.scales = np.zeros(self.codes.shape[:2], f32)
+        self.tails = new_tails(indexer.pooling, sequences)
+
+
+def select(projected: Array, attention: Attention, cache: IndexPages, spans: Sequence[Span]) -> list[Array]:
+    """For each row of [queries | key], the positions that it sees, in order: its best blocks and the unfinished one.
+
+    A row's queries share one scale, so a score is an exact integer sum times the block's scale.
+    """
+    indexer, ratio = cache.indexer, cache.indexer.ratio
+    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+    queries = projected[:, : -indexer.width].reshape(len(positions), indexer.heads, -1)
+    keys = convolve(projected[:, -indexer.width :], indexer.pooling, cache.tails, spans)[:, None]
+    queries = rotate(normalize(queries, indexer.gains[0], attention.epsilon), positions, attention)
+    keys = rotate(normalize(keys, indexer.gains[1], attention.epsilon), positions // ratio * ratio, attention)
+    query_codes = quantize(queries.reshape(len(positions), -1), numerics.WIDE)[0].reshape(queries.shape)
+    key_codes, key_scales = quantize(keys[:, 0], numerics.WIDE)
+
+    seen, first = [], 0
+    for span in spans:
+        ends = first + np.flatnonzero(positions[first : first + len(span.tokens)] % ratio == ratio - 1)
+        place = span.pages[positions[ends] // SEGMENT], positions[ends] % SEGMENT // ratio
+        cache.codes[place], cache.scales[place] = key_codes[ends], key_scales[ends, 0]
+        pages = span.pages[: -(-span.stop // SEGMENT)]
+        codes, scales = cache.codes[pages].reshape(-1, indexer.width).astype(np.float64), cache.scales[pages].ravel()
+        for row, position in enumerate(range(span.start, span.stop), first):
+            blocks = np.arange(complete := (position + 1) // ratio)
+            if complete > indexer.blocks:
+                exact = np.maximum(codes[:complete] @ query_codes[row].T, 0).sum(axis=1)
+                blocks = np.sort(best(exact.astype(f32) * scales[:complete], indexer.blocks))
+            seen.append(
+                np.append(blocks[:, None] * ratio + np.arange(ratio), np.arange(complete * ratio, position + 1))
+            )
+        first += len(span.tokens)
+    return seen

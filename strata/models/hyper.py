@@ -1,0 +1,81 @@
+"""qwen4exp: several residual streams, which each block reads and writes through a hyper-connection."""
+
+import numpy as np
+
+from strata.models.blocks import Block, Common, Style, layer_prefixes, read_layer
+from strata.models.reader import Reader
+from strata.ops import NGRAM_REACH, Batch, Convolution, Ngrams, Operand, Ops, T
+
+
+class Connection:
+    """Reads the streams into one input. The same product gives the logits by which the block's output is written."""
+
+    def __init__(self, common: Common, streams: int, prefix: str, *, writes: bool) -> None:
+        reader, width = common.reader, streams * common.width
+        self.streams, self.epsilon, self.rank = streams, common.epsilon, reader.count("hyper_connection.low_rank")
+        self.gains = reader.vector(f"{prefix}norm", width)
+        outputs = {"down": self.rank, "inject": streams} if writes else {"down": self.rank}
+        self.down = reader.matrix(width, reader.merged(prefix, "down_inject", outputs))
+        self.up = reader.matrix(self.rank, {f"{prefix}up": width})
+
+    def __call__(self, ops: Ops[T, Batch], x: T) -> tuple[Operand[T], T]:
+        normed = ops.stream_norm(x, self.gains, self.epsilon, self.streams)
+        low = ops.matmul(ops.operand(normed), self.down)
+        logits = ops.matmul(ops.operand(ops.squeeze(low, self.rank, self.streams)), self.up)
+        return ops.operand(ops.merge(normed, logits, self.streams)), low
+
+
+class NgramBlock:
+    """Adds the token's hashed n-gram embedding to each stream, as far as it matches that stream."""
+
+    def __init__(self, common: Common, streams: int, prefix: str) -> None:
+        reader, width = common.reader, streams * common.width
+        self.streams, self.epsilon = streams, common.epsilon
+        size = reader.count("ple.ngram_size", least=2, most=NGRAM_REACH + 1)
+        heads = (size - 1) * reader.count("ple.heads_per_ngram")
+        sizes, offsets = reader.words("ple.head_vocab_sizes", heads), reader.words("ple.head_offsets", heads)
+        table = reader.table("per_layer_token_embd", reader.count("embedding_length_per_layer_input"))
+        if not sizes.all() or (sizes + offsets).max() > table.shape[0]:
+            reader.refuse(f"has n-gram heads that do not lie within its table of {table.shape[0]} rows")
+        separator = reader.count("ple.eos_token_id", least=0, most=2**31 - 1)
+        self.ngrams = Ngrams(table, reader.words("ple.layer_multipliers", size), sizes, offsets, separator)
+        self.key = reader.matrix(self.ngrams.width, {f"{prefix}ple_key": width})
+        self.value = reader.matrix(self.ngrams.width, {f"{prefix}ple_value": common.width})
+        self.gains = [reader.vector(f"{prefix}ple_norm_{name}", width) for name in ("key", "query", "conv")]
+        taps = reader.floats(f"{prefix}ple_conv1d", width, reader.count("ple.conv_kernel", least=2, most=16))
+        self.convolution = Convolution(np.ascontiguousarray(taps.T), stride=size)
+        reader.inventory.ngrams.append(self.ngrams)
+        reader.inventory.convolutions.append(self.convolution)
+
+    def __call__(self, ops: Ops[T, Batch], x: T, batch: Batch) -> T:
+        def norm(index: int, y: T) -> T:
+            return ops.stream_norm(y, self.gains[index], self.epsilon, self.streams)
+
+        embedded = ops.operand(ops.look_up(self.ngrams, batch))
+        gated = ops.match(norm(0, ops.matmul(embedded, self.key)), norm(1, x), ops.matmul(embedded, self.value))
+        return ops.add_convolved(x, gated, norm(2, gated), self.convolution, self.streams, batch)
+
+
+class HyperTransformer:
+    def __init__(self, reader: Reader, style: Style) -> None:
+        common = Common.read(reader, style)
+        self.inventory = reader.inventory
+        self.trained_context = reader.count("context_length", most=2**31 - 1)
+        self.streams = streams = reader.count("hyper_connection.count", most=16)
+        self.embedding, self.head = reader.vocabulary(common.width)
+        self.layers: list[tuple[NgramBlock | None, list[tuple[Connection, Block]]]] = []
+        for prefix in layer_prefixes(reader):
+            ngrams = NgramBlock(common, streams, prefix) if reader.has(f"{prefix}ple_key") else None
+            connections = [Connection(common, streams, f"{prefix}hc_{name}_", writes=True) for name in ("attn", "ffn")]
+            self.layers.append((ngrams, list(zip(connections, read_layer(common, prefix), strict=True))))
+        self.last = Connection(common, streams, "output_hc_", writes=False)
+
+    def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
+        x = ops.inject(None, ops.embed(self.embedding, batch), None, self.streams)
+        for ngrams, blocks in self.layers:
+            if ngrams:
+                x = ngrams(ops, x, batch)
+            for connection, block in blocks:
+                merged, low = connection(ops, x)
+                x = ops.inject(x, block(ops, merged, batch), low, self.streams)
+        return self.last(ops, x)[0]

@@ -1,0 +1,141 @@
+"""The operations with state between steps, and those on residual streams: the kernels against numpy."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from strata.cpu.ops import CpuOps
+from strata.cpu.workers import Workers
+from strata.formats.progress import silent
+from strata.gpu.batch import Inputs
+from strata.gpu.ops import GpuOps
+from strata.ops import Convolution, DeltaNet, Indexer, Inventory, Span, Vector
+from tests.property.support import activations, assert_same, examples, seeds, to_card
+from tests.property.test_attention import layer as attention_layer
+from tests.synthetic import capacity
+
+
+def random(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def delta_net(key_heads, repeats, width, taps, sigmoid_gate):
+    heads = key_heads * repeats
+    return DeltaNet(
+        key_heads=key_heads,
+        value_heads=heads,
+        width=width,
+        convolution=Convolution(random(0, taps, (2 * key_heads + heads) * width)),
+        decay_rates=-np.exp(3 * random(1, heads)),
+        time_biases=4 * random(2, heads),
+        gains=random(3, width),
+        epsilon=2.0**-20,
+        sigmoid_gate=sigmoid_gate,
+    )
+
+
+def both(card, inventory, pages=16):
+    limits = capacity(pages=pages)
+    return (
+        GpuOps(inventory, limits, card, Workers(1), silent),
+        CpuOps(inventory, limits, Workers(2), silent),
+        Inputs(card, limits, 1),
+    )
+
+
+def check_steps(card, inventory, steps, width, seed, apply):
+    """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left."""
+    pages = sum(map(sum, steps)) // 64 + 1
+    gpu, cpu, inputs = both(card, inventory, 2 * pages)
+    tables, starts = np.random.default_rng(seed).permutation(2 * pages).astype(np.int32).reshape(2, -1), [0, 0]
+    for index, lengths in enumerate([*steps, (2, 0)]):
+        starts = starts if index < len(steps) else [0, 0]
+        spans = [Span([0] * count, starts[i], tables[i], slot=1 - i) for i, count in enumerate(lengths) if count]
+        starts = np.add(starts, lengths).tolist()
+        x = activations(seed + index, (sum(lengths), width), huge=30)
+        with np.errstate(all="ignore"):
+            want = apply(cpu, x, spans, np.ascontiguousarray)
+            got = apply(gpu, to_card(card, x), inputs.batch(inputs.send(spans)), lambda part: part.contiguous())
+        assert all(np.isfinite(field).all() for field in want)
+        assert_same(got, want)
+
+
+def check_delta(card, layer, steps, seed):
+    width = layer.convolution.channels + layer.value_heads * (layer.width + 2)
+    check_steps(
+        card, Inventory(delta_nets=[layer]), steps, width, seed, lambda ops, x, batch, _: ops.delta(x, layer, batch)
+    )
+
+
+def check_indexer(card, attention, indexer, steps, seed):
+    attention = dataclasses.replace(attention, gated=True, indexer=indexer)
+    own = 2 * (attention.heads + attention.kv_heads) * attention.width
+
+    def apply(ops, x, batch, whole):
+        return ops.attend(whole(x[:, :own]), whole(x[:, own:]), attention, batch)
+
+    check_steps(card, Inventory(attention=[attention]), steps, own + (indexer.heads + 1) * indexer.width, seed, apply)
+
+
+short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=2, max_size=3)
+
+
+@examples(4)
+@given(
+    layer=st.builds(
+        delta_net, st.integers(1, 2), st.integers(1, 3), st.sampled_from([8, 16, 32]), st.integers(2, 4), st.booleans()
+    ),
+    steps=short_steps,
+    seed=seeds,
+)
+@example(layer=delta_net(2, 3, 16, 4, True), steps=[(1, 5), (1, 1), (6, 2)], seed=0)
+def test_delta_net(card, layer, steps, seed):
+    check_delta(card, layer, steps, seed)
+
+
+@pytest.mark.gpu
+def test_delta_net_of_the_flagships_size(card):
+    check_delta(card, delta_net(16, 3, 128, 4, True), [(90, 1), (1, 1), (3, 40)], 0)
+
+
+@examples(2)
+@given(heads=st.integers(1, 4), ratio=st.sampled_from([2, 4]), blocks=st.integers(1, 2), steps=short_steps, seed=seeds)
+@example(heads=4, ratio=4, blocks=2, steps=[(15, 2), (1, 1), (3, 0)], seed=0)
+def test_sparse_attention(card, heads, ratio, blocks, steps, seed):
+    indexer = Indexer(heads=heads, width=32, ratio=ratio, blocks=blocks, gains=random(0, 2, 32))
+    check_indexer(card, attention_layer(1, 2, 32, 8, False, True), indexer, steps, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("blocks", "chunks"), [(70, 2), (512, 5)])
+def test_sparse_attention_of_the_flagships_size(card, blocks, chunks):
+    indexer = Indexer(heads=4, width=128, ratio=4, blocks=blocks, gains=random(0, 2, 128))
+    check_indexer(
+        card, attention_layer(2, 12, 256, 32, False, True), indexer, [(459, 3)] * chunks + [(1, 1), (7, 2)], 0
+    )
+
+
+@examples(3)
+@given(streams=st.integers(1, 4), width=st.integers(1, 70), steps=short_steps, seed=seeds)
+@example(streams=4, width=2560, steps=[(1, 2), (11, 1), (1, 1)], seed=0)
+def test_streams(card, streams, width, steps, seed):
+    whole_width = streams * width
+    gains, convolution = Vector(random(0, whole_width)), Convolution(random(1, 4, whole_width), stride=3)
+
+    def apply(ops, inputs, batch, whole):
+        x, other = whole(inputs[:, :whole_width]), whole(inputs[:, whole_width : 2 * whole_width])
+        y, low = whole(inputs[:, -width:]), whole(inputs[:, -streams - 5 :])
+        return (
+            ops.inject(None, y, None, streams),
+            ops.inject(x, y, low, streams),
+            ops.stream_norm(x, gains, 2.0**-20, streams),
+            ops.squeeze(low, 5, streams),
+            ops.merge(x, other, streams),
+            ops.match(x, other, y),
+            ops.add_convolved(x, other, other, convolution, streams, batch),
+        )
+
+    check_steps(card, Inventory([gains], convolutions=[convolution]), steps, 2 * whole_width + width + 5, seed, apply)
