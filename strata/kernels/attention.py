@@ -29,7 +29,7 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, c
             side by side and a second kernel merges them.
     chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
     """
-    attention, rows = cache.attention, len(qkv)
+    attention, indexer, rows = cache.attention, cache.attention.indexer, len(qkv)
     group, padded = attention.heads // attention.kv_heads, attention.padded_width
     spans = triton.cdiv(attention.most_keys(len(cache.codes) * numerics.SEGMENT), numerics.SPAN * numerics.SEGMENT)
     queries = store_kv(qkv, cache, places)
@@ -42,6 +42,7 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, c
         tile = min(64, 4096 // padded)
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
     shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
+    shape |= {"KEEP": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
     launch(
         _attend,
         grid,
@@ -57,8 +58,6 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, c
         **shape,
         KV_HEADS=attention.kv_heads,
         BYTES=cache.codes.shape[2],
-        KEEP=attention.indexer and attention.indexer.blocks,
-        RATIO=attention.indexer and attention.indexer.ratio,
         BM=tile,
         TILES=grid[0] // (rows if blocks is None else len(blocks)),
         warps=4,  # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows
@@ -68,6 +67,14 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, c
             _fold, (rows, attention.heads), partials, places.positions, out, spans, **shape, AHEAD=_FOLD_AHEAD, warps=1
         )
     return out
+
+
+@triton.jit
+def _own_rank(position: tl.tensor, KEEP: tl.constexpr, RATIO: tl.constexpr) -> tl.tensor:
+    """The rank of the last key that a position sees: the position, less the blocks that an indexer leaves out."""
+    if KEEP > 0:
+        position -= tl.maximum((position + 1) // RATIO - KEEP, 0) * RATIO
+    return position
 
 
 @triton.jit
@@ -164,9 +171,8 @@ def _attend(
         first, length = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
     else:
         first, length = block, 1
-    origin, table = tl.load(places.positions + first), places.pages + tl.load(places.tables + first)
-    if chosen is not None:  # from here on, positions are ranks
-        origin -= tl.maximum((origin + 1) // RATIO - KEEP, 0) * RATIO
+    origin = _own_rank(tl.load(places.positions + first), KEEP, RATIO)
+    table = places.pages + tl.load(places.tables + first)
     last = origin + (tl.minimum(start + BM, length * SHARERS) - 1) // SHARERS
     if (start >= length * SHARERS) | (tl.program_id(2) * SPAN * SEGMENT > last):
         return
@@ -212,10 +218,12 @@ def _fold(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     D: tl.constexpr,
+    KEEP: tl.constexpr,
+    RATIO: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
     head, i = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1), tl.arange(0, D)[None, :]
-    used = tl.load(positions + tl.program_id(0)) // (SPAN * SEGMENT) + 1
+    used = _own_rank(tl.load(positions + tl.program_id(0)), KEEP, RATIO) // (SPAN * SEGMENT) + 1
     whole = _nothing(1, D)
     for first in range(0, used, AHEAD):
         for ahead in tl.static_range(AHEAD):

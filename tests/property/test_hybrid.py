@@ -109,6 +109,21 @@ def test_sparse_attention(card, heads, ratio, blocks, steps, seed):
     check_indexer(card, attention_layer(1, 2, 32, 8, False, True), indexer, steps, seed)
 
 
+@pytest.mark.parametrize("position", [767, 770])
+def test_sparse_attention_far_past_its_budget(card, position):
+    """One row on a blank history. Its 64 blocks fill one span, and the unfinished block starts another."""
+    indexer = Indexer(heads=1, width=32, ratio=4, blocks=64, gains=random(0, 2, 32))
+    attention = dataclasses.replace(attention_layer(1, 1, 32, 8), indexer=indexer)
+    gpu, cpu, inputs = both(card, Inventory(attention=[attention]))
+    kv, index = gpu._kv[attention], gpu._indexes[attention]
+    for tensor in (kv.codes, kv.scales, index.codes, index.scales, index.pooling.tails):
+        tensor.zero_()
+    spans, qkv, projected = [Span([0], position, np.arange(16, dtype=np.int32))], random(1, 1, 96), random(2, 1, 64)
+    got = gpu.attend(to_card(card, qkv), to_card(card, projected), attention, inputs.batch(inputs.send(spans)))
+    with np.errstate(all="ignore"):
+        assert_same(got, cpu.attend(qkv, projected, attention, spans))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("blocks", "chunks"), [(70, 2), (512, 5)])
 def test_sparse_attention_of_the_flagships_size(card, blocks, chunks):
