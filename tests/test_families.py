@@ -122,6 +122,15 @@ def test_linear_rope_scaling(tmp_path, key):
     assert np.abs(rates("a.gguf", **{f"granitemoe.{key}": 4.0}) - rates("b.gguf") // 4).max() <= 1
 
 
+def test_a_draft_layer_is_passed_over_and_an_ordinary_one_is_not(tmp_path):
+    model, keys = dataclasses.replace(TINY, layers=2), {"granitemoe.nextn_predict_layers": 1}
+    mark = random_tensor(WeightType.F32, (64,), 0, name="blk.1.nextn.enorm.weight")
+    path = model.write(tmp_path / "draft.gguf", lambda tensors: [*tensors, mark], **keys)
+    assert len(read_network(ModelFile.open(path)).inventory.attention) == 1
+    with pytest.raises(ModelError, match="block 1 as a draft layer"):
+        read_network(ModelFile.open(model.write(tmp_path / "plain.gguf", **keys)))
+
+
 def test_a_tensor_that_would_be_ignored_is_refused(tmp_path):
     bias = random_tensor(WeightType.F32, (64,), 0, name="blk.0.attn_q.bias")
     with pytest.raises(ModelError, match=r"blk\.0\.attn_q\.bias"):

@@ -151,7 +151,7 @@ class Engine:
                 self._post(job, job.end("error", error))
             return
         except BaseException:  # Ctrl-C too. Recurrent state may be half advanced, so these jobs are read again
-            for job in self._scheduler.running[::-1]:
+            for job, _ in reversed(step):
                 self._scheduler.evict(job)
             raise
         try:

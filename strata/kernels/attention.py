@@ -191,7 +191,7 @@ def _attend(
             token = tl.arange(0, SEGMENT)
             visible = segment * SEGMENT + token[None, :] <= origin + pair // SHARERS
             if chosen is not None:
-                rank = tl.minimum(segment * SEGMENT + token, last)
+                rank = tl.minimum(token + segment * SEGMENT, last)
                 position = tl.load(chosen + first * (KEEP + 1) + rank // RATIO) * RATIO + rank % RATIO
                 page, token = tl.load(table + position // SEGMENT), position % SEGMENT
             else:

@@ -174,5 +174,6 @@ def layer_prefixes(reader: Reader) -> list[str]:
     blocks = reader.count("block_count")
     layers = blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
     for draft in range(layers, blocks):
-        reader.pass_over(f"blk.{draft}.")
+        if reader.pass_over(f"blk.{draft}.") and not reader.has(f"blk.{draft}.nextn.enorm"):
+            reader.refuse(f"counts block {draft} as a draft layer, but it is an ordinary one")
     return [f"blk.{layer}." for layer in range(layers)]

@@ -65,9 +65,11 @@ class Reader:
             return {prefix + name: sum(outputs.values())}
         return {prefix + part: rows for part, rows in outputs.items()}
 
-    def pass_over(self, prefix: str) -> None:
-        """Some tensors play no part in the logits."""
-        self._unread = {name for name in self._unread if not name.startswith(prefix)}
+    def pass_over(self, prefix: str) -> bool:
+        """Accept the tensors under a prefix as playing no part in the logits. Returns whether there are any."""
+        passed = {name for name in self._unread if name.startswith(prefix)}
+        self._unread -= passed
+        return bool(passed)
 
     def vector(self, name: str, length: int, divisor: float = 1.0) -> Vector:
         self.inventory.vectors.append(vector := Vector(self.floats(name, length) / np.float32(divisor)))
