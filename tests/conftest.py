@@ -18,6 +18,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.name != "test_on_kernels")  # the longest by far, so it must not start last
     for item in items:
         if item.get_closest_marker("gpu") and not COMPILED:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -1,4 +1,4 @@
-"""Changes to Triton's interpreter that leave its results alone: they make it faster, and let 3.6 run on numpy 2.4."""
+"""Changes to Triton's interpreter that leave its results alone: they make it faster, and mend two of its faults."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ def tune_interpreter(patch):
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_tensor_index(tensor, scope):
+        """3.6 reads a scalar in a way that numpy 2.4 refuses."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
@@ -18,6 +19,13 @@ def tune_interpreter(patch):
         with np.errstate(all="ignore"):
             return self.rewrite()(*args, **kwargs)
 
+    def splat_keeping_truth(self, kind, scalar):
+        """A scalar comparison is spread out in its operands' type, which 3.9 then refuses as a mask."""
+        spread = splat(self, kind, scalar)
+        return interpreter.TensorHandle(spread.data != 0, tl.int1) if scalar.data.dtype == bool else spread
+
+    splat = interpreter.InterpreterBuilder.create_splat
+    patch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_keeping_truth)
     patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_index)
     patch.setattr(interpreter.InterpretedFunction, "__call__", call_device_function)
     patch_language = interpreter._patch_lang
