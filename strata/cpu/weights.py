@@ -10,7 +10,7 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu.decode import Groups, decode
-from strata.formats.gguf import release
+from strata.formats.mapping import release
 from strata.formats.types import StoredTensor, WeightType
 from strata.ops import Matrix
 

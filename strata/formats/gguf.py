@@ -1,20 +1,17 @@
 """A GGUF model, single or sharded, as read-only views of the mapped files."""
 
-import mmap
 import stat
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
 from strata.errors import ModelError
 from strata.formats.header import parse_header
+from strata.formats.mapping import MappedFile
 from strata.formats.metadata import Metadata
 from strata.formats.shards import shard_names
 from strata.formats.types import StoredTensor
@@ -52,27 +49,6 @@ class ModelFile:
         raise ModelError(f"{self.paths[0]} {problem}. Download or convert the model again.")
 
 
-def release(data: NDArray[np.uint8]) -> None:
-    """Drop the pages under a view of a model file from this process's resident set. Other arrays are left alone.
-
-    The view stays valid: reading it again brings the pages back from the page cache or the disk.
-    """
-    owner: object = data
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if not (isinstance(owner, _MappedFile) and data.size and hasattr(mmap, "MADV_DONTNEED")):
-        return
-    origin, _ = byte_bounds(np.frombuffer(owner, np.uint8))
-    low, high = byte_bounds(data)
-    start = (low - origin) // mmap.PAGESIZE * mmap.PAGESIZE
-    with suppress(OSError):  # locked pages refuse the advice
-        owner.madvise(mmap.MADV_DONTNEED, start, high - origin - start)
-
-
-class _MappedFile(mmap.mmap):
-    """Marks our own read-only maps. Dropping the pages of a private or anonymous map would lose its contents."""
-
-
 @dataclass(frozen=True, slots=True)
 class _Shard:
     path: Path
@@ -101,7 +77,7 @@ class _Shard:
         return self.metadata.integer("split.tensors.count")
 
 
-def _map(path: Path) -> _MappedFile:
+def _map(path: Path) -> MappedFile:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -109,8 +85,7 @@ def _map(path: Path) -> _MappedFile:
             raise ModelError(f"{path} is {kind}. Give the path of a .gguf file.")
         if status.st_size == 0:
             raise ModelError(f"{path} is empty. Download or convert it again.")
-        with path.open("rb") as file:
-            return _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return MappedFile.open(path)
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.workers import Workers
-from strata.formats.gguf import release
+from strata.formats.mapping import release
 from strata.formats.tiles import TILE_ROWS, tile_layout, tiled_bytes, write_tiles
 from strata.formats.types import StoredTensor, WeightType
 from strata.kernels.decode import packed_codebook

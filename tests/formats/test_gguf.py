@@ -8,7 +8,8 @@ import gguf
 import numpy as np
 import pytest
 
-from strata.formats.gguf import ModelFile, release
+from strata.formats.gguf import ModelFile
+from strata.formats.mapping import release
 from strata.formats.metadata import Metadata
 from strata.formats.types import WeightType
 from tests.formats.samples import (
