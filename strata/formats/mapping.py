@@ -3,7 +3,8 @@
 import mmap
 import os
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,16 @@ class MappedFile(mmap.mmap):
         weakref.finalize(mapped, os.close, mapped.descriptor)
         return mapped
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Tell the user of a failed read. EOFError stands for a file that ends too soon."""
+        try:
+            yield
+        except EOFError:
+            raise ModelError(f"{self.path} has been cut short since it was opened. Download it again.") from None
+        except OSError as error:
+            raise ModelError(f"{self.path} cannot be read: {error.strerror}. Check the disk.") from error
+
 
 def origin(data: NDArray[np.uint8]) -> tuple[MappedFile, int] | None:
     """The file that an array is a view of, and the offset of its first byte. None for other arrays."""
@@ -43,10 +54,15 @@ def release(data: NDArray[np.uint8]) -> None:
 
     The view stays valid: reading it again brings the pages back from the page cache or the disk.
     """
-    if (found := origin(data)) and hasattr(mmap, "MADV_DONTNEED"):
+    advise(data, "MADV_DONTNEED")
+
+
+def advise(data: NDArray[np.uint8], advice: str) -> None:
+    """Give `madvise` the pages under a view of a model file, if this system knows the advice of that name."""
+    if (found := origin(data)) and hasattr(mmap, advice):
         (file, offset), (low, high) = found, byte_bounds(data)
-        with suppress(OSError):  # locked pages refuse the advice
-            file.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, offset % mmap.PAGESIZE + high - low)
+        with suppress(OSError):  # locked pages refuse some advice
+            file.madvise(getattr(mmap, advice), offset - offset % mmap.PAGESIZE, offset % mmap.PAGESIZE + high - low)
 
 
 def read_into(data: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
@@ -55,10 +71,8 @@ def read_into(data: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
         out.reshape(data.shape)[...] = data
         return
     (file, offset), done = found, 0
-    try:
+    with file.reading():
         while done < out.size:
             if not (count := os.preadv(file.descriptor, [out[done:].data], offset + done)):
-                raise ModelError(f"{file.path} has been cut short since it was opened. Download it again.")
+                raise EOFError
             done += count
-    except OSError as error:
-        raise ModelError(f"{file.path} cannot be read: {error.strerror}. Check the disk.") from error

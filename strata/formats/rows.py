@@ -1,0 +1,240 @@
+"""Scattered rows of a table too large to load, such as the 28.8 GB of n-gram embeddings."""
+
+import mmap
+import os
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import ConfigError, ModelError
+from strata.formats.mapping import MappedFile, advise, origin, read_into
+from strata.formats.progress import Progress, silent, tally
+from strata.formats.types import StoredTensor
+
+TableIo = Literal["mmap", "direct", "ram"]
+Rows = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+
+_THREADS = 32  # they wait for the disk, so this is its queue's depth and not a number of cores
+_ADVISED_ROWS = 256  # up to here a system call for each row costs less than waking threads
+_BLOCK_BYTES = 4096  # O_DIRECT's alignment on common disks
+_LOAD_BYTES = 32 << 20
+_AHEAD_ROWS = 1 << 18  # four prompt chunks: 24 MB of the flagship's rows
+_AHEAD_CALLS = 16
+
+
+class RowReader:
+    """Reads rows by number, for one thread at a time. The mode changes speed and memory, never a byte.
+
+    mmap    through the page cache, which keeps the pages that are used and no others
+    direct  from the disk each time, leaving the page cache alone
+    ram     from a copy of the whole table, made here
+
+    A table that is no view of a model file is read where it lies, in any mode.
+    """
+
+    def __init__(self, table: StoredTensor, mode: TableIo, progress: Progress = silent) -> None:
+        self._count, self._row_bytes = table.data.shape
+        # Two pools, so that a step's own rows never queue behind a prompt's.
+        self._now = ThreadPoolExecutor(_THREADS, "strata-rows")
+        self._later = ThreadPoolExecutor(_THREADS, "strata-rows-ahead")
+        self._ahead: deque[_Ahead] = deque()
+        self._source: _Memory | _Mapped | _Direct
+        if not (table.data.flags.c_contiguous and (place := origin(table.data))):
+            self._source = _Memory(np.ascontiguousarray(table.data))
+        elif mode == "ram":
+            self._source = _Memory(_load(table.data, progress))
+        elif mode == "direct":
+            self._source = _Direct(*place)
+        else:
+            self._source = _Mapped(table.data, *place)
+
+    def read(self, rows: Rows, out: Bytes) -> None:
+        """Fill `out`, uint8 [len(rows), row bytes]."""
+        assert out.shape == (len(rows), self._row_bytes) and self._has(rows)
+        if not (self._ahead and isinstance(self._source, _Direct)):
+            self._fetch(rows, out)
+            return
+        missing = np.arange(len(rows))
+        for ahead in self._ahead:
+            missing = ahead.hand_over(rows, missing, out)
+        self._ahead = deque(ahead for ahead in self._ahead if ahead.unread.any())
+        rest = np.empty((len(missing), self._row_bytes), np.uint8)
+        self._fetch(rows[missing], rest)
+        out[missing] = rest
+
+    def read_ahead(self, rows: Rows) -> None:
+        """Start on rows that will be read soon, in any order and grouping. The newest calls displace the oldest."""
+        assert self._has(rows)
+        if isinstance(self._source, _Memory) or not len(rows):
+            return
+        rows = np.sort(rows[:_AHEAD_ROWS])
+        rows = rows[np.diff(rows, prepend=-1) > 0]
+        while len(self._ahead) >= _AHEAD_CALLS or sum(len(own.rows) for own in self._ahead) + len(rows) > _AHEAD_ROWS:
+            _cancel(self._ahead.popleft().pieces)
+        data = np.empty((len(rows), self._row_bytes), np.uint8)
+        size, pieces = self._start(self._later, rows, data)
+        self._ahead.append(_Ahead(rows, data, size, pieces, np.ones(len(rows), bool)))
+
+    def close(self) -> None:
+        for pool in (self._now, self._later):
+            pool.shutdown(cancel_futures=True)
+        self._ahead.clear()
+        if isinstance(self._source, _Direct):
+            self._source.close()
+        self._source = _Memory(np.empty((0, self._row_bytes), np.uint8))
+
+    def _has(self, rows: Rows) -> bool:
+        return not len(rows) or bool(rows.min() >= 0 and rows.max() < self._count)
+
+    def _fetch(self, rows: Rows, out: Bytes) -> None:
+        if len(rows) <= self._source.rows_alone:
+            self._source.gather(rows, out)
+        else:
+            _finish(self._start(self._now, rows, out)[1])
+
+    def _start(self, pool: ThreadPoolExecutor, rows: Rows, out: Bytes) -> tuple[int, list[Future[None]]]:
+        size = max(self._source.rows_alone, -(-len(rows) // _THREADS))
+        parts = (slice(first, first + size) for first in range(0, len(rows), size))
+        return size, [pool.submit(self._source.gather, rows[part], out[part]) for part in parts]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Ahead:
+    """Distinct rows in rising order, on their way into `data`. Each of `pieces` brings `size` of them."""
+
+    rows: Rows
+    data: Bytes
+    size: int
+    pieces: list[Future[None]]
+    unread: NDArray[np.bool_]
+
+    def hand_over(self, rows: Rows, missing: Rows, out: Bytes) -> Rows:
+        """Fill those of `out[missing]` that are held here, and return the others. A failed piece holds nothing."""
+        places = np.searchsorted(self.rows[:-1], wanted := rows[missing])
+        held = self.rows[places] == wanted
+        self.unread[places[held]] = False
+        for piece in np.flatnonzero(np.bincount(places[held] // self.size)):
+            if self.pieces[piece].exception():
+                held &= places // self.size != piece
+        out[missing[held]] = self.data[places[held]]
+        return np.asarray(missing[~held])
+
+
+class _Memory:
+    rows_alone = 1 << 13
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+
+    def gather(self, rows: Rows, out: Bytes) -> None:
+        self._data.take(rows, 0, out, "clip")  # "raise" would copy twice
+
+
+class _Mapped:
+    """numpy copies without the interpreter's lock, so each thread waits for a page of its own."""
+
+    rows_alone = _ADVISED_ROWS
+
+    def __init__(self, data: Bytes, file: MappedFile, start: int) -> None:
+        self._data, self._file, self._start = data, file, start
+        advise(data, "MADV_RANDOM")
+
+    def gather(self, rows: Rows, out: Bytes) -> None:
+        file, row_bytes = self._file, out.shape[1]
+        with file.reading():
+            if file.size() < self._start + self._data.size:  # a page past the end would be a fatal signal
+                raise EOFError
+            if len(rows) <= _ADVISED_ROWS:  # the disk then works on all that are cold at once
+                for offset in (self._start + rows * row_bytes).tolist():
+                    file.madvise(mmap.MADV_WILLNEED, offset & -mmap.PAGESIZE, offset % mmap.PAGESIZE + row_bytes)
+        self._data.take(rows, 0, out, "clip")
+
+
+class _Direct:
+    rows_alone = 1
+
+    def __init__(self, file: MappedFile, start: int) -> None:
+        self._file, self._start = file, start
+        try:
+            self._descriptor = _open_direct(file)
+        except OSError as error:
+            warnings.warn(
+                f"{file.path} cannot be read directly ({error.strerror}), so its rows go through the page cache.",
+                stacklevel=3,
+            )
+            self._descriptor = os.dup(file.descriptor)
+        self.close: Callable[[], object] = weakref.finalize(self, os.close, self._descriptor)
+
+    def gather(self, rows: Rows, out: Bytes) -> None:
+        row_bytes = out.shape[1]
+        blocks = _aligned(row_bytes + 2 * _BLOCK_BYTES)
+        with self._file.reading():
+            for index, offset in enumerate((self._start + rows * row_bytes).tolist()):
+                skip = offset % _BLOCK_BYTES
+                end = skip + row_bytes
+                if os.preadv(self._descriptor, [blocks.data[: end + -end % _BLOCK_BYTES]], offset - skip) < end:
+                    raise EOFError
+                out[index] = blocks[skip:end]
+
+
+def _open_direct(file: MappedFile) -> int:
+    """Some file systems refuse the flag, and others only the first read."""
+    if not hasattr(os, "O_DIRECT"):
+        raise OSError(0, "this system has no O_DIRECT")
+    descriptor = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
+    try:
+        if not os.path.sameopenfile(descriptor, file.descriptor):
+            raise ModelError(f"{file.path} has been replaced since it was opened. Start again.")
+        os.preadv(descriptor, [_aligned(_BLOCK_BYTES).data], 0)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _aligned(size: int) -> Bytes:
+    room = np.empty(size + _BLOCK_BYTES, np.uint8)
+    return room[-room.ctypes.data % _BLOCK_BYTES :][:size]
+
+
+def _load(data: Bytes, progress: Progress) -> Bytes:
+    try:
+        flat, copy = data.reshape(-1), np.empty(data.size, np.uint8)
+    except MemoryError:
+        raise ConfigError(
+            f"--ple-io ram needs {data.size / 2**30:.1f} GiB for the n-gram table, and the system refused it. "
+            "Pass --ple-io mmap to leave the table on the disk."
+        ) from None
+    advance = tally(progress, "Loading the n-gram table", data.size)
+
+    def load(part: slice) -> None:
+        read_into(flat[part], copy[part])
+        advance(copy[part].size)
+
+    with ThreadPoolExecutor(4, "strata-rows") as pool:
+        _finish([pool.submit(load, slice(first, first + _LOAD_BYTES)) for first in range(0, data.size, _LOAD_BYTES)])
+    return copy.reshape(data.shape)
+
+
+def _finish(pieces: list[Future[None]]) -> None:
+    """Wait for the pieces. After an error or an interrupt none starts, and none is still writing on return."""
+    try:
+        for piece in pieces:
+            piece.result()
+    except BaseException:
+        _cancel(pieces)
+        wait([piece for piece in pieces if not piece.cancelled()])
+        raise
+
+
+def _cancel(pieces: list[Future[None]]) -> None:
+    for piece in pieces:
+        piece.cancel()
