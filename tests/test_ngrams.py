@@ -1,19 +1,30 @@
 """The n-gram hash and table at the flagship's size."""
 
 import dataclasses
+from contextlib import closing
 
 import numpy as np
+import pytest
 
+from strata import Config, Engine
 from strata.cpu.decode import dequantize
-from strata.cpu.ngrams import look_up, table_rows
+from strata.cpu.ngrams import NgramReader, table_rows
 from strata.cpu.workers import Workers
-from strata.formats.types import StoredTensor, WeightType
+from strata.formats.gguf import ModelFile
+from strata.formats.mapping import origin
+from strata.formats.types import WeightType
+from strata.models import read_network
 from strata.ops import Ngrams, Span
+from tests.flagship import SETTINGS, TABLE, TABLE_ROWS, shapes, typed, vocabulary, write_pack
 from tests.synthetic import random_tensor
 
-SIZES = 20_000_000 + np.array([3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171], np.uint64)
-MULTIPLIERS = np.array([23703573157769, 20109073645365, 8052911324071], np.uint64)
-FLAGSHIP = Ngrams(None, MULTIPLIERS, SIZES, np.cumsum(SIZES) - SIZES, separator=248044)
+HASH = (
+    np.array(SETTINGS[f"ple.{name}"], np.uint64) for name in ("layer_multipliers", "head_vocab_sizes", "head_offsets")
+)
+FLAGSHIP = Ngrams(None, *HASH, separator=248044)
+LAST_ROW = random_tensor(WeightType.IQ4_NL, (1, 160), 0)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be read directly")
 
 
 def test_the_published_rows():
@@ -30,14 +41,65 @@ def test_an_ngram_starts_again_after_a_separator_and_goes_on_across_spans():
     assert (rows[2] != table_rows(FLAGSHIP, [], [248044])).all()
 
 
-def test_the_last_of_320_million_rows(tmp_path):
-    """The 28.8 GB file is sparse."""
-    last, rows = random_tensor(WeightType.IQ4_NL, (1, 160), 0), 320_001_536
-    data = np.memmap(tmp_path / "table", np.uint8, "w+", shape=(rows, 90))
-    data[-1] = last.data[0]
-    table = StoredTensor("table", WeightType.IQ4_NL, (rows, 160), data)
-    ngrams = dataclasses.replace(
-        FLAGSHIP, table=table, sizes=np.ones(2, np.uint64), offsets=np.array([0, rows - 1], np.uint64)
+def metadata(**changes):
+    own = {f"qwen4exp.{name}": value for name, value in (SETTINGS | changes).items()}
+    return {"general.architecture": "qwen4exp", **own}
+
+
+def write_last_row(path, end):
+    with path.open("r+b") as file:
+        file.seek(end - LAST_ROW.data.size)
+        file.write(LAST_ROW.data.tobytes())
+
+
+def check_the_last_row(file):
+    """The last 90 rows are padding that no hash reaches, so two heads of one row each are pointed at the two ends."""
+    (ngrams,) = read_network(file).inventory.ngrams
+    assert np.array_equal(table_rows(ngrams, [7], [8, 9]), table_rows(FLAGSHIP, [7], [8, 9]))
+    ends = dataclasses.replace(ngrams, sizes=np.ones(2, np.uint64), offsets=np.array([0, TABLE_ROWS - 1], np.uint64))
+    for mode in ("mmap", "direct"):
+        with closing(NgramReader(ends, mode)) as reader:
+            found = reader.look_up([Span([1], 0, None)], Workers(1))
+        assert found.tolist() == [[0] * 160 + dequantize(LAST_ROW)[0].tolist()]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Sparse files take no room, but would alarm whatever measures or copies the folder later."""
+    yield tmp_path
+    for path in tmp_path.iterdir():
+        path.unlink()
+
+
+def test_the_full_size_pack_opens_and_reads_the_last_of_320_million_rows(folder):
+    types = {TABLE: "IQ4_NL", "ssm_conv1d": "F32", "ple_conv1d": "F16", "token_embd": "IQ4_XS"}
+    types |= dict.fromkeys(("hc_", "ffn_gate_inp", "ssm_alpha", "ssm_beta", "indexer", "ple_"), "BF16")
+    types |= {"1.ffn_down_exps": "Q2_0", "ffn_down": "IQ4_NL", "_exps": "IQ3_S", "": "Q6_K"}
+    *weights, table = typed(shapes(), types)
+    first, second = write_pack(folder, metadata() | vocabulary(), [weights, [table]])
+    assert second.stat().st_size == 28_800_138_432  # as published
+    write_last_row(second, 28_800_138_432)
+
+    with Engine(first, Config(device="cpu", ram="64GiB", max_context=262_144)) as engine:
+        assert len(engine.file.tensors) == 1224 and engine.plan.expert_count == 48 * 512
+        assert engine.tokenizer.stop_ids == {248044, 248046}
+        check_the_last_row(engine.file)
+
+
+def test_another_publishers_layout(folder):
+    """The first shard has no tensor, the table lies among weights, and one layer's 256 experts span two files."""
+    types = {TABLE: "IQ4_NL", "ffn_down_exps": "Q5_1", "_exps": "Q4_K"}
+    types |= dict.fromkeys(("conv1d", "inject", "ffn_gate_inp", "ssm_alpha", "ssm_beta"), "F32") | {"": "Q8_0"}
+    *weights, table = typed(shapes(experts=256), types)
+    cut = [name for name, _, _ in weights].index("blk.11.ffn_up_exps.weight")
+    extra = {
+        "attention.recurrent_layers": [True, True, True, False] * 12,
+        "ple.seed": 1234,
+        "ple.row_count": TABLE_ROWS,
+    }
+    paths = write_pack(
+        folder, metadata(expert_count=256, **extra), [[], [weights[0], table, *weights[1:cut]], weights[cut:]]
     )
-    assert look_up(ngrams, [Span([1], 0, None)], Workers(1)).tolist() == [[0] * 160 + dequantize(last)[0].tolist()]
-    (tmp_path / "table").unlink()
+    file = ModelFile.open(paths[-1])
+    write_last_row(paths[1], origin(file.tensor(TABLE).data)[1] + 90 * TABLE_ROWS)
+    check_the_last_row(file)
