@@ -22,9 +22,7 @@ def cache_folder() -> Path:
 def converted_folder(folder: Path, progress: Progress) -> Path:
     """The conversion of a local checkpoint. It is redone when a file's size or modification time changes."""
     folder = folder.resolve()
-    inputs = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
-    state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
-    return _converted(folder.name, str(folder), repr(state), lambda: folder, progress)
+    return _converted(folder.name, str(folder), state_of(folder), lambda: folder, progress)
 
 
 def converted_repo(repo: str, fetch: Callable[[], Path], progress: Progress) -> Path:
@@ -32,18 +30,23 @@ def converted_repo(repo: str, fetch: Callable[[], Path], progress: Progress) -> 
     return _converted(repo.partition("/")[2], repo, "", fetch, progress)
 
 
-def _converted(name: str, source: str, state: str, fetch: Callable[[], Path], progress: Progress) -> Path:
-    prefix = f"{name}-Q8_0.{_digest(source)}."
+def state_of(checkpoint: Path) -> str:
+    """The sizes and modification times of a checkpoint's files, or of its one file."""
+    files = checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]
+    inputs = sorted(path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
+    return repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()])
+
+
+def kept(name: str, source: str, state: str, write: Callable[[Path], None]) -> Path:
+    """The file for a source in a state, made by `write` unless it is there. It replaces those of other states."""
+    prefix = f"{name}.{_digest(source)}."
     path = cache_folder() / f"{prefix}{_digest(state)}.gguf"
     if _is_sound(path):
         return path
-
-    from strata.formats.convert import convert  # its imports take longer than finding a cached model
-
     try:
         with exclusive(path.with_suffix(".lock")):
             if not _is_sound(path):  # another process may have made it while this one waited
-                convert(fetch(), path, progress)
+                write(path)
             for outdated in path.parent.iterdir():
                 if outdated.name.startswith(prefix) and outdated != path:
                     outdated.unlink(missing_ok=True)
@@ -52,6 +55,15 @@ def _converted(name: str, source: str, state: str, fetch: Callable[[], Path], pr
             f"The cache {path.parent} cannot be written: {error.strerror}. Set STRATA_CACHE to another folder."
         ) from error
     return path
+
+
+def _converted(name: str, source: str, state: str, fetch: Callable[[], Path], progress: Progress) -> Path:
+    def write(path: Path) -> None:
+        from strata.formats.convert import convert  # its imports take longer than finding a cached model
+
+        convert(fetch(), path, progress)
+
+    return kept(f"{name}-Q8_0", source, state, write)
 
 
 def _is_sound(path: Path) -> bool:

@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from strata.errors import ModelError
 from strata.formats.metadata import Metadata
+
+INDEX = "model.safetensors.index.json"
 
 _DTYPES = ("F32", "F16", "BF16")
 _MAX_WEIGHT = 65504.0  # Q8_0 keeps its scales in f16
@@ -42,9 +44,12 @@ class SourceTensor:
         ]
 
     def chunks(self, rows: int | None = None) -> Iterator[NDArray[np.float32]]:
-        """A vector or a matrix in order, `rows` rows at a time, or else about a megabyte. The last may be shorter."""
+        """The rows in order, `rows` at a time, or else about a megabyte. The last of a matrix may be fewer."""
         import ml_dtypes  # noqa: F401 (it gives numpy the bfloat16 that safetensors asks for)
 
+        if len(self.shape) == 3:
+            yield from (chunk for matrix in self.split(self.shape[1]) for chunk in matrix.chunks(rows))
+            return
         rows = rows or max(1, _CHUNK_VALUES // math.prod(self.shape[1:]))
         end = self.first_row + self.shape[0]
         starts = range(self.first_row, end, rows)
@@ -55,16 +60,18 @@ class SourceTensor:
                     stored[*self.outer_index, start : min(start + rows, end)]
                     for start in starts[first : first + _CHUNKS_PER_OPENING]
                 ]
-            yield from map(self._widen, parts)
+            yield from (widen(part, self.name, self.path) for part in parts)
 
-    def _widen(self, stored: NDArray[Any]) -> NDArray[np.float32]:
-        values = stored.astype(np.float32, copy=False)
-        if not (peak := np.abs(values).max()) <= _MAX_WEIGHT:
-            raise ModelError(
-                f"{self.path} has a weight of magnitude {peak:g} in {self.name}, and weights must be finite and at "
-                f"most {_MAX_WEIGHT:g}. Download the checkpoint again, or use another one."
-            )
-        return values
+
+class Located(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def path(self) -> Path: ...
+
+
+T = TypeVar("T", bound=Located)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,27 +99,42 @@ class Checkpoint:
         return section(values, str(self.folder / name))
 
     def weight_files(self) -> list[Path]:
-        single, index_name = self.folder / "model.safetensors", "model.safetensors.index.json"
+        single = self.folder / "model.safetensors"
         if single.exists():
             return [single]
-        if index := self.settings(index_name):
-            with reading(self.folder / index_name):
+        if index := self.settings(INDEX):
+            with reading(self.folder / INDEX):
                 return sorted({self.folder / name for name in index["weight_map"].values()})
         raise ModelError(
-            f"{self.folder} has neither model.safetensors nor {index_name}. "
+            f"{self.folder} has neither model.safetensors nor {INDEX}. "
             "Give a checkpoint that was saved as safetensors, or a GGUF file."
         )
 
     def tensors(self) -> dict[str, SourceTensor]:
         """Every tensor of every shard, each checked to lie inside its file."""
-        tensors: dict[str, SourceTensor] = {}
-        for path in self.weight_files():
-            for tensor in _list_tensors(path):
-                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                    raise ModelError(
-                        f"{path} and {first.path.name} both hold {tensor.name}. Download the checkpoint again."
-                    )
-        return tensors
+        return gather(tensor for path in self.weight_files() for tensor in list_tensors(path))
+
+
+def gather(tensors: Iterable[T]) -> dict[str, T]:
+    """The tensors of several shards by name, which no two may share."""
+    named: dict[str, T] = {}
+    for tensor in tensors:
+        if (first := named.setdefault(tensor.name, tensor)) is not tensor:
+            raise ModelError(
+                f"{tensor.path} and {first.path.name} both hold {tensor.name}. Download the checkpoint again."
+            )
+    return named
+
+
+def widen(stored: NDArray[Any], name: str, path: Path) -> NDArray[np.float32]:
+    """Some values of the tensor `name` as f32, checked to be within the reach of every weight type."""
+    values = stored.astype(np.float32, copy=False)
+    if not (peak := np.abs(values).max()) <= _MAX_WEIGHT:
+        raise ModelError(
+            f"{path} has a weight of magnitude {peak:g} in {name}, and weights must be finite and at "
+            f"most {_MAX_WEIGHT:g}. Download the checkpoint again, or use another one."
+        )
+    return values
 
 
 def section(values: Any, source: str) -> Metadata:
@@ -122,18 +144,23 @@ def section(values: Any, source: str) -> Metadata:
     return Metadata({key: value for key, value in values.items() if value is not None}, source)
 
 
-def _list_tensors(path: Path) -> Iterator[SourceTensor]:
+def list_tensors(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Iterator[SourceTensor]:
     with _opening(path) as file:
-        for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
-            if not name.isprintable():
-                raise ValueError(f"{name!r} is not a tensor's name")
+        for name in filter(wanted, file.keys()):
             stored = file.get_slice(name)
-            if (dtype := stored.get_dtype()) not in _DTYPES:
-                raise ModelError(
-                    f"{path} stores {name} as {dtype!r}, and Strata converts only {', '.join(_DTYPES)}. "
-                    "Use the unquantized checkpoint, or a GGUF of it."
-                )
+            check_tensor(name, stored.get_dtype(), path)
             yield SourceTensor(name, path, tuple(stored.get_shape()))
+
+
+def check_tensor(name: str, dtype: str, path: Path) -> None:
+    """Check an entry of a safetensors header. Call this while `reading` the file."""
+    if not name.isprintable():
+        raise ValueError(f"{name!r} is not a tensor's name")
+    if dtype not in _DTYPES:
+        raise ModelError(
+            f"{path} stores {name} as {dtype!r}, and Strata converts only {', '.join(_DTYPES)}. "
+            "Use the unquantized checkpoint, or a GGUF of it."
+        )
 
 
 @contextmanager

@@ -3,26 +3,27 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.errors import ModelError
 from strata.formats.atomic import replacing
 from strata.formats.checkpoint import Checkpoint
-from strata.formats.families import Plan, Target, plan_conversion
+from strata.formats.families import Target, plan_conversion
 from strata.formats.progress import Progress, silent
+from strata.formats.quantize import encode
 from strata.formats.types import WeightType
 from strata.formats.vocabulary import text_keys
 
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
-_Q8_0_BLOCK = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
-_UNDER_HALF = np.float32(0.5 - 2**-25)
+
+Typed = Sequence[tuple[Target, WeightType]]
 
 
 def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
@@ -37,10 +38,18 @@ def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
         **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
         **text_keys(source, plan.vocab_size),
     }
+    targets = [(target, _weight_type(target)) for target in plan.targets]
+    write_gguf(out, plan.architecture, keys, targets, "Converting", progress)
+
+
+def write_gguf(
+    out: Path, architecture: str, keys: Mapping[str, Any], targets: Typed, label: str, progress: Progress
+) -> None:
+    """Write each target in its type to `out`, which is replaced whole or left as it was."""
     with _writing(out), replacing(out) as scratch:
-        _check_room(plan, scratch.parent)
-        _write_header(scratch, plan, keys)
-        _append_tensors(scratch, plan.targets, progress)
+        _check_room(targets, scratch.parent)
+        _write_header(scratch, architecture, keys, targets)
+        _append_tensors(scratch, targets, label, progress)
 
 
 def check_output(out: Path) -> None:
@@ -68,12 +77,12 @@ def _weight_type(target: Target) -> WeightType:
     return WeightType.F16 if target.shape[-1] % WeightType.Q8_0.block_values else WeightType.Q8_0
 
 
-def _size_bytes(target: Target) -> int:
-    return math.prod(target.shape[:-1]) * _weight_type(target).row_bytes(target.shape[-1])
+def _size_bytes(target: Target, kind: WeightType) -> int:
+    return math.prod(target.shape[:-1]) * kind.row_bytes(target.shape[-1])
 
 
-def _check_room(plan: Plan, folder: Path) -> None:
-    needed, free = sum(map(_size_bytes, plan.targets)), shutil.disk_usage(folder).free
+def _check_room(targets: Typed, folder: Path) -> None:
+    needed, free = sum(starmap(_size_bytes, targets)), shutil.disk_usage(folder).free
     if free < needed:
         raise ModelError(
             f"The converted model needs {needed / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. "
@@ -81,48 +90,29 @@ def _check_room(plan: Plan, folder: Path) -> None:
         )
 
 
-def _write_header(path: Path, plan: Plan, keys: Mapping[str, Any]) -> None:
-    with closing(gguf.GGUFWriter(path, plan.architecture)) as writer:
+def _write_header(path: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> None:
+    with closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in keys.items():
             # llama.cpp insists on widths: sizes and ids are unsigned, and top_k and lists of integers are signed.
             unsigned = type(value) is int and key != "general.sampling.top_k"
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )
-        for target in plan.targets:
-            ggml_type = gguf.GGMLQuantizationType(_weight_type(target).ggml_id)
-            writer.add_tensor_info(target.name, target.shape, np.dtype(np.float32), _size_bytes(target), ggml_type)
+        for target, kind in targets:
+            size, ggml_type = _size_bytes(target, kind), gguf.GGMLQuantizationType(kind.ggml_id)
+            writer.add_tensor_info(target.name, target.shape, np.dtype(np.float32), size, ggml_type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
 
 
-def _append_tensors(path: Path, targets: list[Target], progress: Progress) -> None:
+def _append_tensors(path: Path, targets: Typed, label: str, progress: Progress) -> None:
     """The gguf writer takes only whole tensors, and a layer's experts can fill gigabytes, so the data is streamed."""
-    done, total = 0, sum(map(_size_bytes, targets))
+    done, total = 0, sum(starmap(_size_bytes, targets))
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
-        for target in targets:
+        for target, kind in targets:
             for chunk in target.chunks:
-                done += file.write(_encode(chunk, _weight_type(target)))
-                progress("Converting", done, total)
+                done += file.write(encode(chunk, kind))
+                progress(label, done, total)
             file.write(bytes(-file.tell() % _ALIGNMENT))
-
-
-def _encode(values: NDArray[np.float32], weight_type: WeightType) -> bytes:
-    if weight_type is WeightType.Q8_0:
-        return _quantize(values.reshape(-1, weight_type.block_values)).tobytes()
-    return values.astype(f"<f{weight_type.block_bytes}").tobytes()
-
-
-def _quantize(blocks: NDArray[np.float32]) -> NDArray[np.void]:
-    """ggml's Q8_0 rounding, at twice the speed of the gguf package and with no step that depends on the processor."""
-    scales = np.abs(blocks.T, order="C").max(axis=0) / np.float32(127)  # numpy is slow along a short last axis
-    with np.errstate(divide="ignore", over="ignore"):
-        inverses = np.reciprocal(scales)
-    inverses[np.isinf(inverses)] = 0  # such a scale is zero in f16, and casting an infinity is undefined
-    levels = blocks * inverses[:, None]
-    levels += np.copysign(_UNDER_HALF, levels)  # so that truncation rounds halves away from zero
-    packed = np.empty(len(blocks), _Q8_0_BLOCK)
-    packed["scale"], packed["levels"] = scales, levels.astype(np.int8)
-    return packed

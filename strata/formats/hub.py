@@ -1,7 +1,7 @@
 """Fetch models from the Hugging Face Hub into its usual cache."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,12 +10,17 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from strata.errors import ModelError
 from strata.formats.atomic import unwinding_on_signals
 from strata.formats.catalog import choose_model, list_models, on_offer
-from strata.formats.checkpoint import Checkpoint
+from strata.formats.checkpoint import INDEX, Checkpoint
 from strata.formats.families import family_of
 from strata.formats.progress import Progress
 
@@ -27,25 +32,28 @@ _SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "model.safetensors.index.json",
+    INDEX,
 )
 
+Chooser = Callable[[Iterable[str], str, str], list[str]]
+"""Picks the shards that a quantization means among the files of a repository, as `choose_model` does."""
 
-def fetch_gguf(repo: str, quant: str, progress: Progress) -> Path:
+
+def fetch_gguf(repo: str, quant: str, progress: Progress, choose: Chooser = choose_model) -> Path:
     """The first shard of one quantization. If all its shards were fetched before, the network is not used."""
     for snapshot in _snapshots(repo):
         with suppress(ModelError):
-            shards = choose_model((path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")), quant, repo)
+            shards = choose((path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")), quant, repo)
             if all((snapshot / shard).is_file() for shard in shards):
                 return snapshot / shards[0]
-    revision = _Revision.latest(repo)
-    return revision.download(choose_model(revision.sizes, quant, repo), f"Downloading {repo}:{quant}", progress)[0]
+    revision = Revision.latest(repo)
+    return revision.download(choose(revision.sizes, quant, repo), f"Downloading {repo}:{quant}", progress)[0]
 
 
 def fetch_checkpoint(repo: str, progress: Progress) -> Path:
     """The folder of a checkpoint: the latest, or one fetched before if the Hub does not answer."""
     try:
-        revision = _Revision.latest(repo)
+        revision = Revision.latest(repo)
     except ModelError:
         if complete := next(filter(_holds_checkpoint, _snapshots(repo)), None):
             return complete
@@ -71,7 +79,7 @@ def fetch_checkpoint(repo: str, progress: Progress) -> Path:
 
 
 @dataclass(frozen=True, slots=True)
-class _Revision:
+class Revision:
     """One commit of a repository, so that all files match even if it changes during a download."""
 
     repo: str
@@ -79,14 +87,13 @@ class _Revision:
     sizes: dict[str, int]
 
     @classmethod
-    def latest(cls, repo: str) -> "_Revision":
+    def latest(cls, repo: str) -> "Revision":
         with _explaining(repo, f"{repo} is not a local path or a cached model, and Hugging Face did not provide it"):
             info = huggingface_hub.model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
         return cls(repo, info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()})
 
     def download(self, files: Sequence[str], label: str, progress: Progress) -> list[Path]:
-        if missing := [file for file in files if file not in self.sizes]:
-            raise ModelError(f"{self.repo} lacks {missing[0]}, so its model is incomplete. Choose another one.")
+        self._require(files)
         meter = _Meter(progress, label, {file: self.sizes[file] for file in files})
         paths = []
         for file in files:
@@ -98,6 +105,43 @@ class _Revision:
             size = paths[-1].stat().st_size
             meter.record(file, size, size)
         return paths
+
+    def read(self, file: str, span: range, chunk_bytes: int) -> Iterator[bytes]:
+        """Stream some bytes of a file past the cache, in pieces of which only the last may be shorter.
+
+        A connection that breaks is opened again where it left off, provided that it brought at least one piece.
+        """
+        self._require([file])
+        done = span.start
+        with _explaining(self.repo, f"The download of {file} from {self.repo} failed"):
+            while (start := done) < span.stop:
+                try:
+                    for piece in self._request(file, range(start, span.stop), chunk_bytes):
+                        if len(piece) != min(chunk_bytes, span.stop - done):
+                            break
+                        done += len(piece)
+                        yield piece
+                except Exception:  # the HTTP client differs between versions of huggingface_hub
+                    if done == start:
+                        raise
+                if done == start:
+                    raise EOFError(f"the server did not send bytes {start} to {span.stop - 1}")
+
+    def _request(self, file: str, span: range, chunk_bytes: int) -> Iterator[bytes]:
+        url = huggingface_hub.hf_hub_url(self.repo, file, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+        with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            hf_raise_for_status(response)
+            if not response.headers.get("Content-Range", "").startswith(f"bytes {span.start}-"):
+                raise ModelError(
+                    f"The server of {self.repo} does not send parts of {file}. "
+                    "Download the checkpoint and give its folder, or use a GGUF file."
+                )
+            yield from response.iter_bytes(chunk_bytes)
+
+    def _require(self, files: Iterable[str]) -> None:
+        if missing := [file for file in files if file not in self.sizes]:
+            raise ModelError(f"{self.repo} lacks {missing[0]}, so its model is incomplete. Choose another one.")
 
 
 class _Meter:
@@ -145,6 +189,8 @@ def _holds_checkpoint(folder: Path) -> bool:
 def _explaining(repo: str, failure: str) -> Iterator[None]:
     try:
         yield
+    except ModelError:
+        raise
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."

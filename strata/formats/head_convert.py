@@ -1,0 +1,111 @@
+"""Quantize the `mtp.*` tensors of a checkpoint, on disk or on the Hub, into a GGUF file.
+
+The file keeps the checkpoint's names and norms, as the C++ Strata's heads do, so `heads.py` reads both in one way.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain, count, takewhile
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import ModelError
+from strata.formats.checkpoint import INDEX, Checkpoint, gather, list_tensors, reading
+from strata.formats.convert import write_gguf
+from strata.formats.families import Target
+from strata.formats.head_layout import Shape, architecture_of, checkpoint_parts, fit
+from strata.formats.hub import Revision
+from strata.formats.metadata import Metadata
+from strata.formats.progress import Progress
+from strata.formats.remote import list_remote_tensors
+from strata.formats.types import WeightType
+
+_EXPERTS = "mtp.layers.0.mlp.experts"
+_SENSITIVE = ("ffn_gate_inp", "hc_", "nextn.hc_", "indexer.")
+
+
+class Weights(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    def chunks(self) -> Iterator[NDArray[np.float32]]: ...
+
+
+def head_type(part: str, shape: Shape) -> WeightType:
+    """What chooses experts, keys or streams stays BF16, as in the published packs. So do rows of partial blocks."""
+    if len(shape) == 1:
+        return WeightType.F32
+    kind = WeightType.Q4_0 if part.endswith("_exps") else WeightType.Q8_0
+    return WeightType.BF16 if part.startswith(_SENSITIVE) or shape[-1] % kind.block_values else kind
+
+
+def local_tensors(path: Path) -> Mapping[str, Weights]:
+    """The head's tensors in a safetensors file or a folder. Shards that hold none of them need not be there."""
+    files = [path]
+    if path.is_dir():
+        names = [file.name for file in path.iterdir()]
+        files = [path / name for name in _head_files(names, lambda: path)]
+    return gather(tensor for file in files for tensor in list_tensors(file, _in_head))
+
+
+def remote_tensors(revision: Revision, progress: Progress) -> Mapping[str, Weights]:
+    """The head's tensors in a repository. Only the index and the headers of the shards that hold them are fetched."""
+
+    def fetch_index() -> Path:
+        return revision.download([INDEX], f"Downloading the index of {revision.repo}", progress)[0].parent
+
+    files = _head_files(revision.sizes, fetch_index)
+    return gather(tensor for file in files for tensor in list_remote_tensors(revision, file, _in_head))
+
+
+def convert_head(tensors: Mapping[str, Weights], model: Metadata, source: str, out: Path, progress: Progress) -> None:
+    """Write a head to `out`, whole or not at all. No weight is read unless the head fits `model`."""
+    if not tensors:
+        raise ModelError(f"{source} has no mtp.* tensors in safetensors. Give a checkpoint that kept its MTP head.")
+    targets = {
+        part: Target(name, tensors[name].shape, tensors[name].chunks())
+        for part, name in checkpoint_parts(tensors).items()
+    }
+    _stack_experts(targets, source)
+    fit({part: target.shape for part, target in targets.items()}, model, source)
+    typed = [(target, head_type(part, target.shape)) for part, target in targets.items()]
+    write_gguf(out, f"{architecture_of(targets)}-mtp", {}, typed, f"Converting the MTP head of {source}", progress)
+
+
+def _in_head(name: str) -> bool:
+    return bool(checkpoint_parts([name]))
+
+
+def _head_files(files: Collection[str], index_folder: Callable[[], Path]) -> list[str]:
+    """The files that the index gives for the head. If it gives none, the head can only be in one that it leaves out."""
+    homes: Mapping[str, str] = {}
+    if INDEX in files:
+        folder = index_folder()
+        index = Checkpoint(folder).settings(INDEX)
+        with reading(folder / INDEX):
+            homes = {name: file.strip() for name, file in index["weight_map"].items()}
+    unlisted = {file for file in files if file.endswith(".safetensors") and "/" not in file} - set(homes.values())
+    return sorted({file for name, file in homes.items() if _in_head(name)} or unlisted)
+
+
+def _stack_experts(targets: dict[str, Target], source: str) -> None:
+    """Replace a tensor for each expert, as Qwen3.5 has, by the two tensors for all experts that later models have."""
+    experts = list(takewhile(lambda index: f"{_EXPERTS}.{index}.down_proj" in targets, count()))
+    if not experts:
+        return
+    for fused, roles in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+        names = [f"{_EXPERTS}.{index}.{role}_proj" for index in experts for role in roles]
+        if missing := [name for name in names if name not in targets]:
+            raise ModelError(f"{source} lacks the tensor {missing[0]}. Download it again.")
+        matrices = [targets.pop(name) for name in names]
+        if len(matrices[0].shape) != 2 or any(matrix.shape != matrices[0].shape for matrix in matrices):
+            raise ModelError(f"The experts of {source} are not matrices of one shape. Download it again.")
+        rows, columns = matrices[0].shape
+        shape = (len(experts), len(roles) * rows, columns)
+        targets[f"ffn_{fused}_exps"] = Target(f"{_EXPERTS}.{fused}_proj", shape, _joined(matrices))
+
+
+def _joined(targets: Iterable[Target]) -> Iterator[NDArray[np.float32]]:
+    return chain.from_iterable(target.chunks for target in targets)

@@ -1,0 +1,95 @@
+"""Turn what `--mtp` takes into a GGUF file on this machine. The Hub's client and the converter are imported late."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from strata.errors import ModelError
+from strata.formats import cache
+from strata.formats.catalog import on_offer, quant_of
+from strata.formats.metadata import Metadata
+from strata.formats.progress import Progress
+from strata.formats.shards import shard_names
+
+_HUB_NAME = re.compile(
+    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<quant>.+)|/(?P<file>.+\.gguf))?", re.ASCII | re.IGNORECASE
+)
+_HEAD_FILE = re.compile(r"(?!.*(MMPROJ|IMATRIX)).*(?<![A-Z0-9])MTP(?![A-Z0-9]).*\.GGUF")
+
+
+def locate_head(source: str | Path, model: Metadata, progress: Progress) -> Path:
+    """The file that holds the head, downloaded and converted as needed. Only a head that fits `model` is converted."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if source and path.exists():
+            return _local(path, model, progress)
+        if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)):
+            looks_local = name["repo"].lower().endswith((".gguf", ".safetensors")) or Path(name["owner"]).is_dir()
+            if name["quant"] or not looks_local:
+                return _remote(name["repo"], name["quant"] or name["file"], model, progress)
+    except OSError as error:
+        raise ModelError(
+            f"{error.filename or source} cannot be read: {error.strerror}. Check the path and its permissions."
+        ) from error
+    raise ModelError(
+        f"There is no file or folder {str(source)!r}. Check the path, or name a head on Hugging Face as "
+        "owner/repo, owner/repo:QUANT or owner/repo/file.gguf."
+    )
+
+
+def _local(path: Path, model: Metadata, progress: Progress) -> Path:
+    def convert(out: Path) -> None:
+        from strata.formats import head_convert
+
+        head_convert.convert_head(head_convert.local_tensors(path), model, str(path), out, progress)
+
+    if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
+        return cache.kept(f"mtp-{path.resolve().name}", f"mtp:{path.resolve()}", cache.state_of(path), convert)
+    if not path.is_dir():
+        return path
+    heads = _list_heads(file.name for file in path.iterdir())
+    if not heads:
+        raise ModelError(f"{path} holds no safetensors and no GGUF file named as an MTP head. Give the head's file.")
+    if len(heads) > 1:
+        raise ModelError(f"{path} holds several MTP heads. Give the path of one of {', '.join(heads)}.")
+    return path / heads[0]
+
+
+def _remote(repo: str, choice: str | None, model: Metadata, progress: Progress) -> Path:
+    def convert(out: Path) -> None:
+        from strata.formats import head_convert, hub
+
+        revision = hub.Revision.latest(repo)
+        if not any(file.endswith(".safetensors") for file in revision.sizes) and (heads := _list_heads(revision.sizes)):
+            raise ModelError(f"{repo} holds GGUF heads. Give {repo}:QUANT, where QUANT is one of {on_offer(heads)}.")
+        head_convert.convert_head(head_convert.remote_tensors(revision, progress), model, repo, out, progress)
+
+    if choice is None:
+        return cache.kept(f"mtp-{repo.partition('/')[2]}", f"mtp:{repo}", "", convert)
+    from strata.formats import hub
+
+    return hub.fetch_gguf(repo, choice, progress, _choose_head)
+
+
+def _list_heads(files: Iterable[str]) -> list[str]:
+    return sorted({shard_names(file)[0] for file in files if _HEAD_FILE.fullmatch(file.upper())})
+
+
+def _choose_head(files: Iterable[str], choice: str, repo: str) -> list[str]:
+    """All shards of the head that `choice` means: a quantization, or any GGUF file's path or name."""
+    files = sorted(files)
+    heads = _list_heads(files)
+    if choice.lower().endswith(".gguf"):
+        matches = [choice] if choice in files else [file for file in files if PurePosixPath(file).name == choice]
+    else:
+        matches = [head for head in heads if quant_of(head).upper() == choice.upper()]
+        # A "shared" file is the same head without a copy of the embedding and the output, which would be dropped.
+        matches = [head for head in matches if "-SHARED-" in head.upper()] or matches
+    if len(matches) == 1:
+        return shard_names(matches[0])
+    if matches:
+        raise ModelError(f"{repo} has several {choice} heads. After the colon, put one of {', '.join(matches)}.")
+    if heads:
+        raise ModelError(f"{repo} has no MTP head {choice}. After the colon, put one of {on_offer(heads)}.")
+    raise ModelError(f"{repo} has no MTP head {choice}, nor any other in GGUF. Give the id of the model's checkpoint.")
