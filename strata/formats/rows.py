@@ -7,13 +7,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.errors import ConfigError, ModelError
+from strata.errors import ConfigError
 from strata.formats.mapping import MappedFile, advise, origin, read_into
 from strata.formats.progress import Progress, silent, tally
 from strata.formats.types import StoredTensor
@@ -23,7 +24,6 @@ Rows = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 _THREADS = 32  # they wait for the disk, so this is its queue's depth and not a number of cores
-_ADVISED_ROWS = 256  # up to here a system call for each row costs less than waking threads
 _BLOCK_BYTES = 4096  # O_DIRECT's alignment on common disks
 _LOAD_BYTES = 32 << 20
 _AHEAD_ROWS = 1 << 18  # four prompt chunks: 24 MB of the flagship's rows
@@ -59,7 +59,7 @@ class RowReader:
     def read(self, rows: Rows, out: Bytes) -> None:
         """Fill `out`, uint8 [len(rows), row bytes]."""
         assert out.shape == (len(rows), self._row_bytes) and self._has(rows)
-        if not (self._ahead and isinstance(self._source, _Direct)):
+        if not (self._ahead and isinstance(self._source, _Direct)):  # a map has kept the pages that were read ahead
             self._fetch(rows, out)
             return
         missing = np.arange(len(rows))
@@ -95,13 +95,15 @@ class RowReader:
         return not len(rows) or bool(rows.min() >= 0 and rows.max() < self._count)
 
     def _fetch(self, rows: Rows, out: Bytes) -> None:
-        if len(rows) <= self._source.rows_alone:
-            self._source.gather(rows, out)
-        else:
+        if len(rows) > self._source.rows_alone:
             _finish(self._start(self._now, rows, out)[1])
+            return
+        if isinstance(self._source, _Mapped):
+            self._source.announce(rows)
+        self._source.gather(rows, out)
 
     def _start(self, pool: ThreadPoolExecutor, rows: Rows, out: Bytes) -> tuple[int, list[Future[None]]]:
-        size = max(self._source.rows_alone, -(-len(rows) // _THREADS))
+        size = -(-len(rows) // _THREADS)
         parts = (slice(first, first + size) for first in range(0, len(rows), size))
         return size, [pool.submit(self._source.gather, rows[part], out[part]) for part in parts]
 
@@ -129,7 +131,7 @@ class _Ahead:
 
 
 class _Memory:
-    rows_alone = 1 << 13
+    rows_alone = 1 << 16  # the most that the caller's thread reads without help
 
     def __init__(self, data: Bytes) -> None:
         self._data = data
@@ -141,20 +143,24 @@ class _Memory:
 class _Mapped:
     """numpy copies without the interpreter's lock, so each thread waits for a page of its own."""
 
-    rows_alone = _ADVISED_ROWS
+    rows_alone = 256  # up to here, a system call for each row costs less than waking threads
 
     def __init__(self, data: Bytes, file: MappedFile, start: int) -> None:
         self._data, self._file, self._start = data, file, start
         advise(data, "MADV_RANDOM")
 
+    def announce(self, rows: Rows) -> None:
+        """Set the disk to work on all the cold rows at once, without waiting for any."""
+        madvise, row_bytes, page = self._file.madvise, self._data.shape[1], mmap.PAGESIZE
+        with suppress(OSError):
+            for row in rows.tolist():
+                offset = self._start + row * row_bytes
+                madvise(mmap.MADV_WILLNEED, offset & -page, offset % page + row_bytes)
+
     def gather(self, rows: Rows, out: Bytes) -> None:
-        file, row_bytes = self._file, out.shape[1]
-        with file.reading():
-            if file.size() < self._start + self._data.size:  # a page past the end would be a fatal signal
+        with self._file.reading():
+            if self._file.size() < self._start + self._data.size:  # a page past the end would be a fatal signal
                 raise EOFError
-            if len(rows) <= _ADVISED_ROWS:  # the disk then works on all that are cold at once
-                for offset in (self._start + rows * row_bytes).tolist():
-                    file.madvise(mmap.MADV_WILLNEED, offset & -mmap.PAGESIZE, offset % mmap.PAGESIZE + row_bytes)
         self._data.take(rows, 0, out, "clip")
 
 
@@ -192,7 +198,7 @@ def _open_direct(file: MappedFile) -> int:
     descriptor = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
     try:
         if not os.path.sameopenfile(descriptor, file.descriptor):
-            raise ModelError(f"{file.path} has been replaced since it was opened. Start again.")
+            raise OSError(0, "another file has taken its name")
         os.preadv(descriptor, [_aligned(_BLOCK_BYTES).data], 0)
     except BaseException:
         os.close(descriptor)

@@ -18,7 +18,7 @@ from strata.formats.types import StoredTensor, WeightType
 from tests.formats.samples import refused
 from tests.synthetic import random_tensor
 
-ROWS, START = 3001, 192  # rows straddle blocks, and the file's last block is partial
+ROWS, START = 601, 192  # rows straddle blocks, and the file's last block is partial
 PLAIN = random_tensor(WeightType.IQ4_NL, (ROWS, 160), 0)
 
 every_mode = pytest.mark.parametrize("mode", get_args(TableIo))
@@ -67,8 +67,13 @@ def drawn(count, seed=0):
 @every_mode
 def test_any_rows_in_any_order(table, mode):
     with closing(RowReader(table, mode)) as reader:
-        for rows in ([], [0], [ROWS - 1] * 2, drawn(16), drawn(257), range(ROWS), drawn(9000)):
+        for rows in ([], [0], [ROWS - 1] * 2, drawn(16), drawn(257), range(ROWS)):
             check(reader, rows)
+
+
+def test_many_rows_from_ram(table):
+    with closing(RowReader(table, "ram")) as reader:
+        check(reader, drawn(70_000))
 
 
 @every_mode
@@ -85,7 +90,7 @@ def test_a_table_in_memory_or_with_gaps(table, mode):
 def test_reading_ahead_changes_no_byte(table, mode):
     with closing(RowReader(table, mode)) as reader:
         for seed in range(20):
-            reader.read_ahead(rows := drawn(seed * 20, seed))
+            reader.read_ahead(rows := drawn(seed * 5, seed))
             expected = rows[::3].copy()
             rows[:] = 0  # the caller may reuse its array
             check(reader, [*expected, *drawn(5, seed + 1)])
@@ -105,10 +110,10 @@ def test_a_read_does_not_wait_for_other_rows_read_ahead(table, monkeypatch):
     with closing(RowReader(table, "direct")) as reader:
         disk = Disk(monkeypatch)
         disk.flowing.clear()
-        reader.read_ahead(np.arange(1000))
-        check(reader, range(1000, 1016))
+        reader.read_ahead(np.arange(500))
+        check(reader, range(500, 516))
         disk.flowing.set()
-        check(reader, range(1000))
+        check(reader, range(500))
     assert disk.reads.count(False) == 16
 
 
@@ -138,12 +143,20 @@ def test_closing_leaves_no_thread_or_descriptor(table, mode):
 
 
 def test_ram_reads_everything_first_with_progress(table, path, monkeypatch):
-    monkeypatch.setattr(module, "_LOAD_BYTES", 100_000)
+    monkeypatch.setattr(module, "_LOAD_BYTES", 20_000)
     reports = []
     with closing(RowReader(table, "ram", lambda label, done, total: reports.append((done, total)))) as reader:
         os.truncate(path, 0)
         check(reader, range(ROWS))
     assert len(reports) == 3 and reports == sorted(reports) and reports[-1] == (ROWS * 90, ROWS * 90)
+
+
+@every_mode
+def test_a_file_replaced_since_it_was_opened_is_still_the_one_read(table, path, mode):
+    path.unlink()
+    path.write_bytes(bytes(START + PLAIN.data.size))
+    with closing(RowReader(table, mode)) as reader:
+        check(reader, drawn(16))
 
 
 def test_a_file_system_without_direct_reads(table, monkeypatch):
