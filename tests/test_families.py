@@ -1,15 +1,20 @@
-"""Each family against transformers, on a tiny checkpoint that llama.cpp converted (see fixtures/make_families.py)."""
+"""Each family against transformers, on tiny checkpoints that llama.cpp converted and quantized.
+
+fixtures/make_families.py and fixtures/make_quantized.py rebuild them.
+"""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from strata import Config, Engine, ModelError, Request
+from strata.cpu.decode import dequantize
 from strata.cpu.sampling import log_softmax
 from strata.formats.gguf import ModelFile
-from strata.formats.types import WeightType
+from strata.formats.types import StoredTensor, WeightType
 from strata.models import FAMILIES, read_network
 from strata.ops import DeltaNet, Ngrams
 from tests.synthetic import Model, float_tensor, random_tensor
@@ -17,6 +22,7 @@ from tests.synthetic import Model, float_tensor, random_tensor
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = Model(types=(WeightType.Q8_0,), width=64, hidden=32, layers=1)
 HYBRIDS = ("qwen35", "qwen35moe", "qwen4exp")
+WITHIN_BUDGET = 35  # the tiny indexer sees all of so many tokens. Two ends of text lie among the later ones
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -26,8 +32,12 @@ def logits_of(family, source="model.gguf", **config):
         return engine.generate(Request(prompt=reference["tokens"], max_new=0, logits=True)).logits, reference["logits"]
 
 
+def kl(got, want):
+    return (np.exp(log_softmax(want)) * (log_softmax(want) - log_softmax(got))).sum(axis=1)
+
+
 def median_kl(got, want):
-    return np.median((np.exp(log_softmax(want)) * (log_softmax(want) - log_softmax(got))).sum(axis=1))
+    return np.median(kl(got, want))
 
 
 @every_family
@@ -59,7 +69,7 @@ def without_the_sigmoid_gate(patch):
     patch.setattr("strata.models.blocks.DeltaNet", lambda **parts: DeltaNet(**parts | {"sigmoid_gate": False}))
 
 
-@pytest.mark.parametrize(
+every_part = pytest.mark.parametrize(
     "change",
     [
         without_the_indexer,
@@ -69,10 +79,93 @@ def without_the_sigmoid_gate(patch):
         without_the_sigmoid_gate,
     ],
 )
+
+
+@every_part
 def test_the_match_depends_on_each_part(monkeypatch, change):
     change(monkeypatch)
     got, want = logits_of("qwen4exp", kv="int16")
     assert np.abs(got - want).max() > 0.3
+
+
+def error_over_llama_cpps(family):
+    """The ratio of KL from transformers: medians within the indexer's budget and past it, and the mean of all.
+
+    Both engines round activations, which now and then turns a router's choice. The mean is mostly those tokens.
+    """
+    ours = kl(*logits_of(f"quantized/{family}"))
+    theirs = np.load(FIXTURES / "quantized" / family / "reference.npz")["llama_cpp_kl"]
+    assert np.median(theirs) < 5e-3
+    medians = [np.median(ours[part]) / np.median(theirs[part]) for part in np.s_[:WITHIN_BUDGET, WITHIN_BUDGET:]]
+    return *medians, ours.mean() / theirs.mean()
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_quantized_files_are_as_close_as_in_llama_cpp(family):
+    within, past, mean = error_over_llama_cpps(family)
+    assert within < 1 and past < 1 and mean < 2
+
+
+@every_part
+def test_the_quantized_match_depends_on_each_part(monkeypatch, change):
+    change(monkeypatch)
+    _, past, mean = error_over_llama_cpps("qwen4exp")
+    assert past > 4 and mean > 4
+
+
+def with_tensors(patch, edit):
+    """Models open with each tensor replaced by those that `edit` lists."""
+
+    def open_edited(path, open_file=ModelFile.open):
+        file = open_file(path)
+        return dataclasses.replace(file, tensors={new.name: new for old in file.tensors.values() for new in edit(old)})
+
+    patch.setattr(ModelFile, "open", open_edited)
+
+
+def widened(tensor):
+    values = dequantize(
+        StoredTensor(tensor.name, tensor.type, (1, math.prod(tensor.shape)), tensor.data.reshape(1, -1))
+    )
+    return float_tensor(WeightType.F32, values.reshape(tensor.shape), tensor.name)
+
+
+def separated(tensor):
+    """The converter merges tensors that the published packs hold apart."""
+    for merged, first, second, rows in (
+        ("down_inject", "down", "inject", 32),
+        ("attn_qkv_gate", "attn_qkv", "attn_gate", 384),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", 8),
+    ):
+        if merged in tensor.name:
+            parts = {first: tensor.rows(slice(rows)), second: tensor.rows(slice(rows, None))}
+            return [dataclasses.replace(own, name=tensor.name.replace(merged, name)) for name, own in parts.items()]
+    return [tensor]
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_the_quantized_error_comes_from_rounding_activations(monkeypatch, family):
+    """As F32, the same weights get finer activations. At token 91, two indexer scores are within 0.1%."""
+    with_tensors(monkeypatch, lambda tensor: [widened(tensor)])
+    got, want = logits_of(f"quantized/{family}", kv="int16")
+    assert np.abs(np.delete(got - want, [91] if family == "qwen4exp" else [], axis=0)).max() < 0.01
+
+
+def test_separate_tensors_give_the_bytes_of_merged_ones(monkeypatch):
+    merged, _ = logits_of("quantized/qwen4exp")
+    with_tensors(monkeypatch, separated)
+    names = ModelFile.open(FIXTURES / "quantized/qwen4exp/model.gguf").tensors
+    assert {f"blk.0.{name}.weight" for name in ("hc_ffn_inject", "attn_gate", "ssm_alpha")} <= set(names)
+    assert logits_of("quantized/qwen4exp")[0].tobytes() == merged.tobytes()
+
+
+def test_f32_injects_beside_quantized_rows(monkeypatch):
+    """As in Unsloth's packs."""
+    with_tensors(
+        monkeypatch, lambda tensor: [widened(own) if "inject" in own.name else own for own in separated(tensor)]
+    )
+    within, past, mean = error_over_llama_cpps("qwen4exp")
+    assert within < 1 and past < 1 and mean < 2
 
 
 @every_family
@@ -87,7 +180,7 @@ def test_a_checkpoint_runs_through_its_conversion(family, tmp_path, monkeypatch)
 
 
 @pytest.mark.gpu
-@every_family
+@pytest.mark.parametrize("family", [*FAMILIES, *(f"quantized/{family}" for family in HYBRIDS)])
 def test_gpu_equals_cpu(family):
     assert logits_of(family, device="cuda", prefill=40)[0].tobytes() == logits_of(family)[0].tobytes()
 
