@@ -66,7 +66,7 @@ def convert_head(tensors: Mapping[str, Weights], model: Metadata, source: str, o
         raise ModelError(f"{source} has no mtp.* tensors in safetensors. Give a checkpoint that kept its MTP head.")
     targets = {
         part: Target(name, tensors[name].shape, tensors[name].chunks())
-        for part, name in checkpoint_parts(tensors).items()
+        for part, name in checkpoint_parts(sorted(tensors)).items()
     }
     _stack_experts(targets, source)
     fit({part: target.shape for part, target in targets.items()}, model, source)
