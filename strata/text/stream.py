@@ -1,7 +1,9 @@
 """A reply's tokens as text, piece by piece, up to a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from strata.text.tokenizer import Tokenizer
 
@@ -24,6 +26,11 @@ class TextStream:
     def stopped(self) -> bool:
         """Whether a stop string has appeared. Nothing is shown after that."""
         return self.stop is not None
+
+    @property
+    def mid_character(self) -> bool:
+        """Whether the last bytes begin a character that is not yet whole."""
+        return bool(self._utf8.getstate()[0])
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that has become safe to show."""
@@ -56,3 +63,63 @@ class TextStream:
     def _release(self, count: int) -> str:
         shown, self._held = self._held[:count], self._held[count:]
         return shown
+
+
+class Piece(NamedTuple):
+    """A token with its share of the text. A character that spans tokens belongs to the one that completes it."""
+
+    position: int
+    token: int
+    text: str
+    outside: bool = False  # it ends the turn, or lies within the stop string
+
+
+class PieceStream:
+    """`TextStream`'s text, divided by token. Every token comes out once, in order, when its share is certain."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), end_ids: Collection[int] = ()) -> None:
+        self._size = tokenizer.size
+        self._end_ids = end_ids
+        self._whole = {*tokenizer.markers.values()} - tokenizer.control_ids | {*end_ids}
+        self._uncut = TextStream(tokenizer)
+        self._cut = TextStream(tokenizer, stops) if stops else None
+        self._held: deque[Piece] = deque()
+        self._count = 0
+        self._shown = 0  # characters of the held pieces that come before any stop string
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended the text."""
+        return self._cut.stop if self._cut else None
+
+    def push(self, token: int) -> list[Piece]:
+        if token in self._whole:
+            self._end_character()
+        text = ""
+        if token < self._size and token not in self._end_ids:  # a head may have more rows than there are tokens
+            text = self._uncut.push(token)
+            self._shown += len(self._cut.push(token) if self._cut else text)
+        self._held.append(Piece(self._count, token, text, token in self._end_ids))
+        self._count += 1
+        pieces = []
+        while len(self._held) > self._uncut.mid_character and len(self._held[0].text) <= self._shown:
+            pieces.append(self._held.popleft())
+            self._shown -= len(pieces[-1].text)
+        return pieces
+
+    def flush(self) -> list[Piece]:
+        """End the reply, and return the tokens that were held back."""
+        self._end_character()
+        shown = self._shown + (len(self._cut.flush()) if self._cut else 0)
+        pieces = []
+        while self._held:
+            piece = self._held.popleft()
+            outside = piece.outside or (self.stop is not None and not shown)
+            pieces.append(piece._replace(text=piece.text[:shown], outside=outside))
+            shown -= len(pieces[-1].text)
+        return pieces
+
+    def _end_character(self) -> None:
+        if rest := self._uncut.flush():
+            self._held[-1] = self._held[-1]._replace(text=self._held[-1].text + rest)
+            self._shown += 0 if self._cut else len(rest)

@@ -33,6 +33,11 @@ class ChatTemplate:
             if (token_id := named_id(metadata, name, tokenizer.size)) is not None:
                 self._defaults[variable] = tokenizer.decode([token_id])
 
+    @property
+    def source(self) -> str:
+        """The template for conversations with tools, which is usually the only one. Empty if there is none."""
+        return self._metadata.string(f"{_KEY}.tool_use", self._metadata.string(_KEY, ""))
+
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt as text, for people to read. It cannot tell markers from users' text, so run `encode`'s ids."""
         return self._render(
@@ -57,9 +62,7 @@ class ChatTemplate:
         return self._sandbox.render(self._template(inputs), self._defaults | inputs)
 
     def _template(self, inputs: dict[str, object]) -> str:
-        template = self._metadata.string(_KEY, "")
-        if inputs.get("tools"):
-            template = self._metadata.string(f"{_KEY}.tool_use", template)
+        template = self.source if inputs.get("tools") else self._metadata.string(_KEY, "")
         if not template:
             raise ModelError(f"{self._metadata.source} has no chat template. Use --raw to send the prompt as it is.")
         return template
