@@ -4,7 +4,7 @@ A model describes its parts and chains operations. A back end loads the parts an
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.formats.rows import TableIo
 from strata.formats.types import StoredTensor
 
 FEW_ROWS = 16  # up to here a step is bound by latency, and a GPU replays it as a graph
+MOST_GRAPHS = 24  # shapes of step that a GPU keeps as graphs
+LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
 SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
 NGRAM_REACH = 7  # the most earlier tokens that a span carries
 
@@ -214,6 +217,9 @@ class Capacity:
     expert_bytes: int  # for the expert cache
     pcie_frac: float
     threads: int
+    table_io: TableIo = "mmap"
+    scratch_bytes: int = 0  # for a long step's temporaries
+    vram: int | None = None  # a cap on all that torch takes
 
 
 class Operand(NamedTuple, Generic[T]):
@@ -273,7 +279,7 @@ class Span:
     """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them.
 
     `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh. `before` is the tokens
-    just before it, as many as there are up to NGRAM_REACH.
+    just before it, as many as there are up to NGRAM_REACH, and `after` those that the next step is likely to read.
     """
 
     tokens: Sequence[int]
@@ -283,6 +289,7 @@ class Span:
     wants_logits: bool = False
     slot: int = 0
     before: Sequence[int] = ()
+    after: Sequence[int] = ()
 
     @property
     def stop(self) -> int:
@@ -321,8 +328,8 @@ class Ops(Protocol[T, Batch_contra]):
     def delta(self, projected: T, layer: DeltaNet, batch: Batch_contra) -> Operand[T]:
         """Advance each sequence's state by its rows of [q | k | v | z | beta | alpha], and read it after each."""
 
-    def mix(self, x: Operand[T], scores: T, experts: Experts, shared: T | None) -> T:
-        """The top_k experts by score, weighted by their scores' softmax, plus `shared` by one more score's sigmoid."""
+    def mix(self, x: Operand[T], scores: T, experts: Experts, shared: Callable[[], T] | None) -> T:
+        """The top_k experts by score, weighted by their softmax, plus `shared()` by one more score's sigmoid."""
 
     def inject(self, x: T | None, y: T, low: T | None, streams: int) -> T:
         """Add y to each of x's streams, times 2 sigmoid(that stream's one of low's last columns / streams).
@@ -368,5 +375,8 @@ class Backend(Protocol):
 
     def expert_uses(self) -> tuple[int, int]:
         """How often an expert was found in the cache so far, and how often not."""
+
+    def expert_map(self) -> NDArray[np.bool_]:
+        """[layers, experts]: which are in the cache."""
 
     def close(self) -> None: ...

@@ -24,13 +24,23 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Engines leave records in Strata's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STRATA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def card():
     """The GPU, or the interpreter in its place. Every test that launches a kernel asks for this."""
     from strata.gpu.card import Card
     from tests.interpreter import tune_interpreter
+    from tests.tiles import repack_on_numpy
 
     with pytest.MonkeyPatch.context() as patch:
         if not COMPILED:
             tune_interpreter(patch)
+            patch.setattr("strata.kernels.repack.Repacker.__call__", repack_on_numpy)  # see property/test_repack.py
         yield Card.open()

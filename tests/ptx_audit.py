@@ -62,7 +62,7 @@ def exercise():
             batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
             x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
             ops.add_norm(x, x, 1.0, gains, 1e-6)
-            ops.mix(ops.operand(x), torch.zeros(rows, 9), inventory.experts[0], x if rows == 1 else None)
+            ops.mix(ops.operand(x), torch.zeros(rows, 9), inventory.experts[0], x.clone if rows == 1 else None)
             for layer in attention:
                 qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                 ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)

@@ -181,7 +181,7 @@ def test_a_ram_budget_too_small_for_the_weights_changes_no_bit(path, engine):
 
 
 def plan(path, free_vram, free_ram=GIB, **config):
-    return make_plan(read_network(ModelFile.open(path)), Config(**config), free_ram, free_vram)
+    return make_plan(read_network(ModelFile.open(path)), Config(**{"prefill": 512, **config}), free_ram, free_vram)
 
 
 def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
@@ -197,6 +197,9 @@ def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
     ("arguments", "message"),
     [
         ({"free_vram": 1 << 20}, "1 MiB of free VRAM cannot hold .* Lower --max-context"),
+        ({"free_vram": GIB, "vram": "9MiB"}, "9 MiB of VRAM cannot hold .* for the driver.* raise --vram"),
+        ({"free_vram": GIB, "vram": "11"}, "--vram is '11', which is not a size"),
+        ({"free_vram": GIB, "ple_io": "fast"}, "--ple-io is 'fast'; choose one of mmap, direct, ram"),
         ({"free_vram": None, "ram": "1MB"}, "of RAM cannot hold .* raise --ram"),
         ({"free_vram": GIB, "free_ram": 1000, "expert_cache": 1}, "experts need .* of RAM"),
         ({"free_vram": GIB, "max_context": 5000}, "trained for 4096"),
@@ -209,6 +212,20 @@ def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
 def test_what_cannot_fit_is_refused_with_the_numbers(path, arguments, message):
     with pytest.raises(ConfigError, match=message):
         plan(path, **arguments)
+
+
+def test_vram_caps_the_whole_process(path):
+    network, roomy = read_network(ModelFile.open(path)), plan(path, GIB)
+    cap = roomy.total + 5000 - 1
+    capped = make_plan(network, Config(prefill=512, vram=f"{cap}B"), GIB, GIB, 5000)
+    assert (capped.total, capped.expert_slots, capped.capacity.vram) == (cap, 7, cap - capped.driver)
+    assert plan(path, roomy.total - 1, vram="1TiB").expert_slots == 7  # no more than is free
+
+
+def test_steps_get_shorter_before_experts_are_crowded_out(path):
+    roomy = plan(path, GIB, prefill=None)
+    tight = plan(path, roomy.total - 1, prefill=None)
+    assert (roomy.capacity.step_rows, tight.capacity.step_rows, tight.expert_slots) == (4096, 2048, 8)
 
 
 def test_a_cache_larger_than_the_room_is_refused(path):

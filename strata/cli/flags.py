@@ -42,6 +42,8 @@ class EngineFlags:
     pcie_frac: Annotated[
         float, _engine("F", "The share of missed experts that the GPU fetches; the CPU computes the rest.")
     ] = _DEFAULTS.pcie_frac
+    vram: Annotated[str, _engine("SIZE", "A cap on the whole use of the GPU, such as 11GiB, or auto.")] = _DEFAULTS.vram
+    ple_io: Annotated[str, _engine("MODE", "How the n-gram table is read: mmap, direct or ram.")] = _DEFAULTS.ple_io
     ram: Annotated[str | None, _engine("SIZE", "The RAM budget, such as 8GiB. Unset: most of what is free.")] = None
     threads: Annotated[int | None, _engine("N", "CPU threads. Unset: one for each core.")] = None
 

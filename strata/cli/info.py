@@ -95,9 +95,13 @@ def _plan(engine: "Engine") -> Iterator[Row]:
         yield "expert cache", format_size(capacity.expert_bytes), f"{plan.expert_slots} of {plan.expert_count} experts"
     yield "KV cache", format_size(plan.kv_cache), f"{plan.max_context} tokens in {engine.config.kv}"
     yield "workspace", format_size(plan.workspace), f"steps of {capacity.step_rows} tokens"
+    if plan.driver:
+        yield "driver", format_size(plan.driver), "its context, kernels, graphs and page tables"
     yield "total", format_size(plan.total), f"of {format_size(plan.budget)} of {'VRAM' if plan.on_gpu else 'RAM'}"
     if plan.pinned:
         yield "pinned RAM", format_size(plan.pinned), "every expert, to fill the cache from"
+    if plan.tables:
+        yield "n-gram table", format_size(plan.tables), "in RAM"
 
 
 def _print(headings: Row, rows: Iterable[Row], text_columns: int = 3) -> None:

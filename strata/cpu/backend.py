@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.operands import take_rows
@@ -41,5 +42,11 @@ class CpuBackend:
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses
 
+    def expert_map(self) -> NDArray[np.bool_]:
+        layers = self._network.inventory.experts
+        return np.array([[self._ops.experts.holds(own, i) for i in range(own.count)] for own in layers], bool, ndmin=2)
+
     def close(self) -> None:
+        for reader in self._ops.ngrams.values():
+            reader.close()
         self._workers.close()

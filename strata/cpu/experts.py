@@ -41,11 +41,14 @@ class ExpertRunner:
         self._workers = workers
         self._decoded = decoded
 
+    def holds(self, experts: Experts, expert: int) -> bool:
+        return slabs(experts.down, expert)[0] in self._decoded
+
     def run(self, x: Operand[Array], experts: Experts, rows: Array, choices: Array) -> Array:
         """f32 [routes, width]: route i is expert choices[i] applied to row rows[i]."""
         groups = [(expert, np.flatnonzero(choices == expert)) for expert in np.unique(choices).tolist()]
         groups.sort(key=lambda group: -len(group[1]))  # the busiest first, so that the threads finish together
-        found = sum(slabs(experts.down, expert)[0] in self._decoded for expert, _ in groups)
+        found = sum(self.holds(experts, expert) for expert, _ in groups)
         self.hits, self.misses = self.hits + found, self.misses + len(groups) - found
         out = np.empty((len(rows), experts.down.outputs), f32)
 

@@ -7,7 +7,10 @@ import numpy as np
 from strata.cpu.arithmetic import Array
 from strata.cpu.decode import dequantize
 from strata.cpu.workers import Workers
-from strata.ops import Ngrams, Span
+from strata.formats.progress import Progress, silent
+from strata.formats.rows import RowReader, TableIo
+from strata.formats.types import StoredTensor
+from strata.ops import NGRAM_REACH, Ngrams, Span
 
 _TASK_ROWS = 1024
 
@@ -26,10 +29,30 @@ def table_rows(ngrams: Ngrams, before: Sequence[int], tokens: Sequence[int]) -> 
     return np.asarray(by_head % ngrams.sizes + ngrams.offsets).astype(np.int64)
 
 
-def look_up(ngrams: Ngrams, spans: Sequence[Span], workers: Workers) -> Array:
-    """f32 [rows, ngrams.width]: each token's rows of the table, in head order."""
-    rows = np.concatenate([table_rows(ngrams, span.before, span.tokens) for span in spans]).ravel()
-    pieces = [rows[first : first + _TASK_ROWS] for first in range(0, len(rows), _TASK_ROWS)]
-    return np.concatenate(workers.map(lambda piece: dequantize(ngrams.table.rows(piece)), pieces)).reshape(
-        -1, ngrams.width
-    )
+class NgramReader:
+    """Fetches the stored rows that a step needs, and starts on those of the next."""
+
+    def __init__(self, ngrams: Ngrams, mode: TableIo, progress: Progress = silent) -> None:
+        self._ngrams = ngrams
+        self._table = RowReader(ngrams.table, mode, progress)
+
+    def read(self, spans: Sequence[Span], buffer: Array) -> Array:
+        """uint8 [tokens * heads, row bytes], at the start of `buffer`."""
+        rows = np.concatenate([table_rows(self._ngrams, span.before, span.tokens) for span in spans]).ravel()
+        self._table.read(rows, buffer[: len(rows)])
+        for span in spans:
+            if span.after:
+                before = [*span.before, *span.tokens[-NGRAM_REACH:]]
+                self._table.read_ahead(table_rows(self._ngrams, before, span.after).ravel())
+        return buffer[: len(rows)]
+
+    def look_up(self, spans: Sequence[Span], workers: Workers) -> Array:
+        """f32 [tokens, ngrams.width]: each token's rows of the table, in head order."""
+        table, count = self._ngrams.table, sum(len(span.tokens) for span in spans) * len(self._ngrams.sizes)
+        data = self.read(spans, np.empty((count, table.data.shape[1]), np.uint8))
+        rows = StoredTensor(table.name, table.type, (count, table.shape[1]), data)
+        pieces = [rows.rows(slice(first, first + _TASK_ROWS)) for first in range(0, count, _TASK_ROWS)]
+        return np.concatenate(workers.map(dequantize, pieces)).reshape(-1, self._ngrams.width)
+
+    def close(self) -> None:
+        self._table.close()

@@ -1,6 +1,6 @@
 """The operations of strata.ops on numpy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from strata.cpu.delta import DeltaState, delta
 from strata.cpu.experts import ExpertRunner, combine, route
 from strata.cpu.indexer import IndexPages, select
 from strata.cpu.matmul import multiply
-from strata.cpu.ngrams import look_up
+from strata.cpu.ngrams import NgramReader
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
@@ -49,6 +49,7 @@ class CpuOps:
         self._tails = {
             convolution: new_tails(convolution, capacity.sequences) for convolution in inventory.convolutions
         }
+        self.ngrams = {own: NgramReader(own, capacity.table_io, progress) for own in inventory.ngrams}
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
 
@@ -92,16 +93,16 @@ class CpuOps:
     def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
         return operands.make_operand(delta(projected, layer, self._deltas[layer], batch, self._workers))
 
-    def mix(self, x: Operand[Array], scores: Array, experts: Experts, shared: Array | None) -> Array:
+    def mix(self, x: Operand[Array], scores: Array, experts: Experts, shared: Callable[[], Array] | None) -> Array:
         choices, gates = route(scores[:, : experts.count], experts.top_k)
         routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
-        return combine(routed.reshape(*choices.shape, -1), gates, shared, scores)
+        return combine(routed.reshape(*choices.shape, -1), gates, shared() if shared else None, scores)
 
     def stream_norm(self, x: Array, gains: Vector, epsilon: float, streams: int) -> Array:
         return hyper.stream_norm(x, gains.values, epsilon, streams)
 
     def look_up(self, ngrams: Ngrams, batch: Sequence[Span]) -> Array:
-        return look_up(ngrams, batch, self._workers)
+        return self.ngrams[ngrams].look_up(batch, self._workers)
 
     def add_convolved(
         self, x: Array, y: Array, source: Array, convolution: Convolution, streams: int, batch: Sequence[Span]

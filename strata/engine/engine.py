@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from strata import numerics
 from strata.cpu.backend import CpuBackend
 from strata.engine.config import Config
@@ -45,7 +48,8 @@ class Engine:
         self.sampling = Sampling.recommended(self.file.metadata)
         self._card = find_card(self.config.device)
         self.device = self._card.name if self._card else "cpu"
-        self.plan = make_plan(self._network, self.config, free_ram(), self._card.free_bytes() if self._card else None)
+        vram = (self._card.free_bytes(), self._card.overhead_bytes()) if self._card else (None, 0)
+        self.plan = make_plan(self._network, self.config, free_ram(), *vram)
         self._progress = progress
         self._backend: Backend | None = None
         self._scheduler = Scheduler(self.plan.capacity)
@@ -68,8 +72,14 @@ class Engine:
         """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
         return self._backend.expert_uses() if self._backend else (0, 0)
 
+    def expert_map(self) -> NDArray[np.bool_]:
+        """[layers, experts]: which are in the cache now."""
+        if self._backend:
+            return self._backend.expert_map()
+        return np.array([[False] * layer.count for layer in self._network.inventory.experts], bool, ndmin=2)
+
     def load(self) -> None:
-        """Load the weights now, and on a GPU compile the usual kernels."""
+        """Load the weights now, and on a GPU compile every kernel that a request can need."""
         self._loaded()
 
     def submit(self, request: Request) -> int:

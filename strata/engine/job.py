@@ -66,6 +66,7 @@ class Job:
             self.request.logits and stop > self._reported,
             self.slot,
             self.tokens[max(self.cached - NGRAM_REACH, 0) : self.cached],
+            self.tokens[stop : stop + count],
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Update | None:

@@ -6,16 +6,19 @@ from strata import numerics
 from strata.cpu.weights import decoded_bytes
 from strata.cpu.workers import available_cores
 from strata.engine.config import DEFAULT_CONTEXT, Config
-from strata.engine.scheduler import LOGIT_ROWS
 from strata.engine.sizes import format_size
 from strata.errors import ConfigError
 from strata.formats.tiles import tiled_bytes
-from strata.ops import FEW_ROWS, SCORED_ROWS, Capacity, Inventory, Network
+from strata.ops import FEW_ROWS, LOGIT_ROWS, MOST_GRAPHS, SCORED_ROWS, Capacity, Inventory, Network
 
 _MIB = 1 << 20
 _PROCESS_BYTES = 256 * _MIB  # the interpreter, its libraries and the tokenizer
 _THREAD_BYTES = 32 * _MIB  # one task's temporaries
-_DRIVER_BYTES = 384 * _MIB  # compiled kernels, graphs and the allocator's slack
+_KERNEL_BYTES = 64 * _MIB  # compiled kernels, and what the driver keeps for streams and launches
+_GRAPH_BYTES = 12 << 10  # in one graph, for each matrix and the small kernels around it
+_MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
+_SLACK_BYTES = 96 * _MIB  # the allocator's rounding, small weights and the step's inputs
+_GPU_ROWS, _LEAST_GPU_ROWS, _CPU_ROWS = 4096, 256, 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +33,8 @@ class Plan:
     all_weights: int  # dense; `capacity.matrix_bytes` of them are kept
     all_experts: int  # `capacity.expert_bytes` of them are cached
     expert_count: int
+    driver: int = 0  # VRAM that torch does not see
+    tables: int = 0  # RAM for n-gram tables
     capacity: Capacity
 
     @property
@@ -43,11 +48,14 @@ class Plan:
 
     @property
     def total(self) -> int:
-        return self.capacity.matrix_bytes + self.kv_cache + self.workspace + self.capacity.expert_bytes
+        return self.capacity.matrix_bytes + self.kv_cache + self.workspace + self.driver + self.capacity.expert_bytes
 
 
-def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | None) -> Plan:
-    """Plan for a GPU with `free_vram` bytes, or for numpy if that is None. Raises ConfigError if nothing fits."""
+def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | None, overhead: int = 0) -> Plan:
+    """Plan for numpy, or for a GPU with `free_vram` bytes beside the `overhead` that the process already holds.
+
+    Raises ConfigError if nothing fits.
+    """
     inventory, on_gpu = network.inventory, free_vram is not None
     context = config.max_context or min(network.trained_context, DEFAULT_CONTEXT)
     if context > network.trained_context:
@@ -58,43 +66,68 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         kv_bytes=1 if config.kv == "int8" else 2,
         pages=-(-context // numerics.SEGMENT),
         sequences=config.parallel,
-        step_rows=min(config.prefill or (2048 if on_gpu else 512), context),
+        step_rows=min(config.prefill or (_GPU_ROWS if on_gpu else _CPU_ROWS), context),
         matrix_bytes=0,
         expert_bytes=0,
         pcie_frac=config.pcie_frac,
         threads=config.threads or available_cores(),
+        table_io=config.ple_io,
     )
-    ram = config.ram_bytes()
+    ram, cap = config.ram_bytes(), config.vram_bytes()
     ram = free_ram * 9 // 10 if ram is None else ram
     size = tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
+    experts = sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
+    tables = sum(own.table.data.size for own in inventory.ngrams if config.ple_io == "ram")
+    graphs = MOST_GRAPHS * len(inventory.matrices) * _GRAPH_BYTES
     plan = Plan(
         on_gpu=on_gpu,
         max_context=context,
-        budget=ram if free_vram is None else free_vram,
+        budget=ram - tables if free_vram is None else min(free_vram + overhead, 1 << 62 if cap is None else cap),
         kv_cache=_state(inventory, capacity),
-        workspace=_workspace(network, capacity, on_gpu),
+        workspace=0,
         all_weights=sum(size(matrix.parts) for matrix in dense),
-        all_experts=sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts),
+        all_experts=experts,
         expert_count=sum(layer.count for layer in inventory.experts),
+        driver=overhead + _KERNEL_BYTES + graphs + experts // _MAPPING_SHARE if on_gpu else 0,
+        tables=tables,
         capacity=capacity,
     )
-    plan = _share_out(plan, config)
-    if plan.pinned > ram:
+    plan = _with_steps(plan, network, capacity.step_rows)
+    while on_gpu and not config.prefill and plan.capacity.step_rows > _LEAST_GPU_ROWS and _cramped(plan):
+        plan = _with_steps(plan, network, plan.capacity.step_rows // 2)
+    if tables > ram:
         raise ConfigError(
-            f"The experts need {format_size(plan.pinned)} of RAM, but the budget is {format_size(ram)}. "
-            "Free some memory, raise --ram, or choose a smaller quantization."
+            f"--ple-io ram needs {format_size(tables)} of RAM for the n-gram table, but the budget is "
+            f"{format_size(ram)}. Use --ple-io mmap, which leaves it on disk."
         )
+    plan = _share_out(plan, config, capped=on_gpu and plan.budget == cap)
+    if plan.pinned + tables > ram:
+        table = (f" and the n-gram table {format_size(tables)}", "use --ple-io mmap, ") if tables else ("", "")
+        raise ConfigError(
+            f"The experts need {format_size(plan.pinned)} of RAM{table[0]}, but the budget is {format_size(ram)}. "
+            f"Free some memory, {table[1]}raise --ram, or choose a smaller quantization."
+        )
+    if on_gpu and cap is not None:
+        plan = replace(plan, capacity=replace(plan.capacity, vram=plan.budget - plan.driver))
     return plan
 
 
-def _share_out(plan: Plan, config: Config) -> Plan:
+def _cramped(plan: Plan) -> bool:
+    """Whether the workspace would take more than it leaves to the experts, and keep some of them out."""
+    left = plan.budget - plan.driver - plan.kv_cache - plan.workspace - plan.all_weights
+    return left < min(plan.workspace, plan.all_experts)
+
+
+def _share_out(plan: Plan, config: Config, *, capped: bool) -> Plan:
     """Dense weights first, then experts. numpy decodes what it cannot keep; a GPU must keep every dense weight."""
     memory, remedy = ("free VRAM", "pass --device cpu") if plan.on_gpu else ("RAM", "raise --ram")
-    left = plan.budget - plan.kv_cache - plan.workspace
+    if capped:
+        memory, remedy = "VRAM", "raise --vram"
+    left = plan.budget - plan.driver - plan.kv_cache - plan.workspace
     weights = plan.all_weights if plan.on_gpu else min(plan.all_weights, max(left, 0))
     if weights > left:
-        dense = f"{format_size(weights)} of weights, " if weights else ""
+        dense = f"{format_size(weights)} of weights, {format_size(plan.driver)} for the driver, " if weights else ""
         raise ConfigError(
             f"{format_size(plan.budget)} of {memory} cannot hold {dense}"
             f"{format_size(plan.kv_cache)} of KV cache for {plan.max_context} tokens and "
@@ -111,27 +144,28 @@ def _share_out(plan: Plan, config: Config) -> Plan:
     return replace(plan, capacity=replace(plan.capacity, matrix_bytes=weights, expert_bytes=experts))
 
 
-def _workspace(network: Network, capacity: Capacity, on_gpu: bool) -> int:
-    """A bound on one step's temporaries: a few copies of the widest activations, the logits and the sampler's lists."""
-    inventory, vocabulary = network.inventory, network.head.outputs
+def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
+    """Bound the temporaries of a step of so many rows: the widest block's activations, logits and sampling."""
+    inventory, vocabulary, capacity = network.inventory, network.head.outputs, replace(plan.capacity, step_rows=rows)
+    dense = [matrix for matrix in inventory.matrices if matrix is not network.head]
     widest = max(
-        [matrix.inputs + matrix.outputs for matrix in inventory.matrices if matrix is not network.head]
-        + [
-            layer.top_k * (layer.gate_up.outputs + layer.down.inputs + layer.down.outputs)
-            for layer in inventory.experts
-        ]
+        [2 * (matrix.inputs + matrix.outputs) for matrix in dense]
+        + [own.top_k * (own.gate_up.outputs + own.down.inputs + own.down.outputs) for own in inventory.experts]
     )
-    step = 4 * (
-        3 * capacity.step_rows * widest + (min(LOGIT_ROWS, capacity.step_rows) + 16 * capacity.sequences) * vocabulary
-    )
-    if not on_gpu:
-        return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
-    context, attention = capacity.pages * numerics.SEGMENT, 0
+    row = 4 * widest + 10 * max(matrix.inputs for matrix in dense)  # the residual streams, and gaps between blocks
+    logits, sampler = 4 * min(LOGIT_ROWS, rows) * vocabulary, 32 * capacity.sequences * vocabulary
+    if not plan.on_gpu:
+        fixed = _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
+        return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits + fixed)
+
+    scores = partials = 0
     for layer in inventory.attention:
-        spans = -(-layer.most_keys(context) // (numerics.SPAN * numerics.SEGMENT))
-        scores = 8 * SCORED_ROWS * context // layer.indexer.ratio if layer.indexer else 0
-        attention = max(attention, 4 * FEW_ROWS * spans * layer.heads * (layer.padded_width + 2) + scores)
-    return step + 2 * attention + _DRIVER_BYTES  # graphs have a pool of their own
+        spans = -(-layer.most_keys(plan.max_context) // (numerics.SPAN * numerics.SEGMENT))
+        partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
+        scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
+    short = FEW_ROWS * (row + partials + scores) + sampler  # graphs have a pool of their own
+    long = max(rows * row + SCORED_ROWS * scores, logits + sampler + rows * row // 8, short)
+    return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=long + short + _SLACK_BYTES)
 
 
 def _state(inventory: Inventory, capacity: Capacity) -> int:

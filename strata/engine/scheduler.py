@@ -6,9 +6,7 @@ import numpy as np
 
 from strata.engine.job import Job
 from strata.numerics import SEGMENT
-from strata.ops import Capacity
-
-LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
+from strata.ops import LOGIT_ROWS, Capacity
 
 
 class Scheduler:

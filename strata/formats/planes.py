@@ -11,7 +11,7 @@ from strata.formats.blocks import split_blocks
 from strata.formats.schemes import SCHEMES, Scheme
 from strata.formats.types import StoredTensor, WeightType
 
-_LEAST_EXPONENT = -100  # keeps a row's unit and its inverse normal numbers
+LEAST_EXPONENT = -100  # keeps a row's unit and its inverse normal numbers
 _MARGIN = 1.01  # room for the roundings in a term's scale
 
 
@@ -54,11 +54,11 @@ def read_planes(matrix: StoredTensor) -> Planes:
     # Magnitudes order like their bit patterns, with infinities and NaNs on top; numpy's f16 maximum is far slower.
     peaks = np.array([(plane.view(np.uint16) & 0x7FFF).max(axis=1) for plane in scales]).view(np.float16)
     _require_finite(matrix, peaks)
-    exponents = _term_exponents(SCHEMES[matrix.type], peaks.astype(np.float64), matrix.shape[1] // numerics.GROUP)
+    exponents = term_exponents(SCHEMES[matrix.type], peaks.astype(np.float64), matrix.shape[1] // numerics.GROUP)
     return Planes(matrix.type, words, small, scales, exponents)
 
 
-def _term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> NDArray[np.int8]:
+def term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> NDArray[np.int8]:
     """The finest units in which each term of a row stays within TERM_BITS, and their sum within an int32."""
     reach = np.array([scheme.reach * scheme.factor, scheme.offset_reach])[: len(peaks), None]
     bound = (peaks * reach).max(axis=0) * (numerics.GROUP * 2 * _MARGIN)  # normalised activations are below 2
@@ -71,7 +71,7 @@ def _widen(matrix: StoredTensor) -> Planes:
     values = read_floats(matrix)
     rows, inputs = values.shape
     peaks = np.abs(values).max(axis=1).astype(np.float64)
-    exponents = np.maximum(np.frexp(peaks / numerics.WIDE)[1], _LEAST_EXPONENT)
+    exponents = np.maximum(np.frexp(peaks / numerics.WIDE)[1], LEAST_EXPONENT)
     codes = np.zeros((rows, numerics.whole_groups(inputs) * numerics.GROUP), np.int16)
     codes[:, :inputs] = np.rint(values * np.ldexp(np.float32(1), -exponents)[:, None])
     halves = ((codes + 128 >> 8).astype(np.int8), codes.astype(np.int8))
@@ -81,6 +81,10 @@ def _widen(matrix: StoredTensor) -> Planes:
 
 def _require_finite(tensor: StoredTensor, values: NDArray[np.floating]) -> None:
     if not np.isfinite(values).all():
-        raise ModelError(
-            f"Tensor {tensor.name} holds a NaN or an infinity, so the file is damaged. Fetch or convert it again."
-        )
+        raise damage(tensor)
+
+
+def damage(tensor: StoredTensor) -> ModelError:
+    return ModelError(
+        f"Tensor {tensor.name} holds a NaN or an infinity, so the file is damaged. Fetch or convert it again."
+    )

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.arithmetic import require_ieee
@@ -15,9 +16,10 @@ from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Inputs, Shape
 from strata.gpu.card import Card
 from strata.gpu.graphs import Graphs
-from strata.gpu.ops import GpuOps
+from strata.gpu.ops import GpuOps, most_ungrouped_rows
+from strata.kernels.launch import rehearsal
 from strata.kernels.sampling import RESULT_WORDS, sample, unpack_choice
-from strata.ops import FEW_ROWS, Capacity, Draw, Network, Operand, Outcome, Span
+from strata.ops import FEW_ROWS, LOGIT_ROWS, Capacity, Draw, Network, Operand, Outcome, Span
 
 
 class GpuBackend:
@@ -26,21 +28,28 @@ class GpuBackend:
         self._network = network
         self._card = card
         self._workers = Workers(capacity.threads)
-        with _vram_errors():
-            self._ops = GpuOps(network.inventory, capacity, card, self._workers, progress)
-            self._inputs = Inputs(card, capacity, network.head.outputs)
-        self._results = card.host_words(capacity.sequences * RESULT_WORDS).view(-1, RESULT_WORDS)
-        self._result_words = self._results.numpy()
-        self._graphs: Graphs[Operand[Tensor]] | None = (
-            Graphs() if card.real and not self._ops.experts.asks_host else None
-        )
-        if card.real:
-            self._warm_up(capacity, progress)
+        self._capped = capacity.vram is not None
+        if self._capped:
+            card.limit(capacity.vram)
+        try:
+            with _vram_errors():
+                self._ops = GpuOps(network.inventory, capacity, card, self._workers, progress)
+                self._inputs = Inputs(card, capacity, network.head.outputs)
+                self._results = card.host_words(capacity.sequences * RESULT_WORDS).view(-1, RESULT_WORDS)
+                self._result_words = self._results.numpy()
+                self._graphs = Graphs() if card.real and not self._ops.experts.asks_host else None
+                if card.real:
+                    self._prepare(capacity, progress)
+                self._ops.experts.open()
+        except BaseException:
+            self._release()
+            raise
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with _vram_errors():
             try:
-                self._ops.send_ngrams(spans)
+                for table in self._ops.ngrams.values():
+                    table.send(spans)
                 shape = self._inputs.send(spans)
                 if self._graphs and shape.rows <= FEW_ROWS:
                     hidden = self._graphs.run(shape, partial(self._step, shape))
@@ -64,19 +73,49 @@ class GpuBackend:
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.uses()
 
+    def expert_map(self) -> NDArray[np.bool_]:
+        return self._ops.experts.held()
+
     def close(self) -> None:
+        self._ops.experts.close()
+        for rows in self._ops.ngrams.values():
+            rows.reader.close()
+        self._release()
+
+    def _release(self) -> None:
         self._workers.close()
         if self._card.real:
             torch.cuda.synchronize()
+        if self._capped:
+            self._card.limit(None)
 
-    def _warm_up(self, capacity: Capacity, progress: Progress) -> None:
-        """Compile the usual kernels. The largest graph is captured first, so that the others fit in its memory."""
-        progress("Preparing kernels", 0, 1)
+    def _prepare(self, capacity: Capacity, progress: Progress) -> None:
+        """Compile every kernel that a request can reach, and capture the first graphs."""
+
+        def send(lengths: Sequence[int]) -> Shape:
+            self._card.wait()
+            pages = np.zeros(capacity.pages, np.int32)
+            return self._inputs.send([Span([0] * count, 0, pages, Draw(), slot=i) for i, count in enumerate(lengths)])
+
+        # One block, which torch keeps and cuts temporaries from. Blocks of many sizes would strand its free memory.
+        torch.cuda.empty_cache()
+        torch.empty(capacity.scratch_bytes, dtype=torch.uint8, device=self._card.device)
+
+        # Each choice of kernel holds for a doubling of the rows at least, unless the rows end or become grouped there.
+        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)}
+        counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
+        with rehearsal(capacity.threads, progress):
+            for rows in sorted({min(count, capacity.step_rows) for count in counts}):
+                hidden = self._step(send([rows]))
+                if rows <= LOGIT_ROWS:
+                    self._ops.matmul(hidden, self._network.head)
+                del hidden
         few = min(FEW_ROWS, capacity.step_rows)
         draws = min(few, capacity.sequences)
-        for lengths in ([min(FEW_ROWS + 1, capacity.step_rows)], [few - draws + 1] + [1] * (draws - 1), [1]):
-            self.run([Span([0] * length, 0, np.zeros(1, np.int32), Draw(), slot=i) for i, length in enumerate(lengths)])
-        progress("Preparing kernels", 1, 1)
+        for lengths in ([few - draws + 1] + [1] * (draws - 1), [1]):  # the largest first: the others fit in its memory
+            shape = send(lengths)
+            if self._graphs:
+                self._graphs.capture(shape, partial(self._step, shape))
 
     def _step(self, shape: Shape) -> Operand[Tensor]:
         batch = self._inputs.batch(shape)
@@ -96,8 +135,8 @@ def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:
 def _vram_errors() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError as error:
         raise ConfigError(
             "The GPU ran out of memory; another program may have taken some. Close it, or lower --expert-cache, "
             "--max-context or --prefill."
-        ) from None
+        ) from error

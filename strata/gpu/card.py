@@ -9,6 +9,8 @@ from strata.errors import ConfigError
 from strata.gpu.toolchain import can_build_launchers
 from strata.kernels.launch import INTERPRETED
 
+_CONTEXT_BYTES, _STACK_BYTES = 320 << 20, 1 << 10
+
 
 @dataclass(frozen=True, slots=True)
 class Card:
@@ -45,6 +47,25 @@ class Card:
             return int(psutil.virtual_memory().available)
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
+
+    def overhead_bytes(self) -> int:
+        """What this process holds before it allocates anything.
+
+        Drivers do not tell one process's share everywhere. So this is all that is in use, unless that is more than a
+        context takes: its fixed part, and a stack for every thread that the card can run.
+        """
+        if not self.real:
+            return 0
+        card, (free, total) = torch.cuda.get_device_properties(self.device), torch.cuda.mem_get_info(self.device)
+        stacks = card.multi_processor_count * card.max_threads_per_multi_processor * _STACK_BYTES
+        return int(min(total - free, _CONTEXT_BYTES + stacks))
+
+    def limit(self, size: int | None) -> None:
+        """Keep torch to `size` more bytes. It then gives up blocks that it has cached, rather than take new ones."""
+        if self.real:
+            total = torch.cuda.mem_get_info(self.device)[1]
+            share = 1.0 if size is None else (torch.cuda.memory_reserved(self.device) + size) / total
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.device)
 
     def host_words(self, count: int) -> torch.Tensor:
         """int32 host memory that copies to and from the card without blocking."""

@@ -2,18 +2,21 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.formats.tiles import tiled_bytes
 from strata.gpu.card import Card
 from strata.gpu.pinned import HostBuffer
+from strata.gpu.usage import load_usage, save_usage
 from strata.gpu.weights import Packer
 from strata.kernels.panels import Routes
-from strata.kernels.placement import SHARE_ONE, Pool, Shelf, fetch, place
+from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Pool, Shelf, fetch, place
 from strata.ops import Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
@@ -46,6 +49,15 @@ class ExpertStore(Protocol):
     def clear(self) -> None:
         """Forget what is cached. A step that was cut short may have promised slots that it never filled."""
 
+    def held(self) -> NDArray[np.bool_]:
+        """[layers, experts]: which are in VRAM."""
+
+    def open(self) -> None:
+        """Before the first request: take in the experts that earlier runs used most."""
+
+    def close(self) -> None:
+        """Leave word of those that this run used most."""
+
 
 def expert_size(experts: Experts) -> int:
     return tiled_bytes(experts.gate_up.parts + experts.down.parts)
@@ -74,13 +86,18 @@ class ResidentExperts:
     def clear(self) -> None:
         """They never move."""
 
+    def held(self) -> NDArray[np.bool_]:
+        return np.array([[True] * layer.count for layer in self._addresses], bool, ndmin=2)
+
+    open = close = clear
+
 
 class CachedExperts:
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
 
     A step of few rows admits its misses. A longer one passes them through a staging area, which borrows the start of
-    the cache, and leaves the rest as it is. One that needs nearly every expert fills half of that area with the next
-    layer's, on a second stream, while the other half is in use.
+    the cache, and leaves the rest as it is. One that needs nearly every expert borrows a second area, and fills one
+    with the next layer's, on a second stream, while the other is in use.
     """
 
     counts_routes = True
@@ -89,28 +106,28 @@ class CachedExperts:
         self._layers = list(layers)
         self._share = round(pcie_frac * SHARE_ONE)
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
-        self._staging_half = min(budget // 4, max(layer.count * expert_size(layer) for layer in layers)) // 16 * 16
-        self._stream = torch.cuda.Stream(card.device) if card.real else None
+        self._staging = min(budget // 2, max(layer.count * expert_size(layer) for layer in layers)) // 16 * 16
+        self._stream = torch.cuda.Stream(card.device, priority=-1) if card.real else None
         self._homes = {layer: HostBuffer(layer.count * expert_size(layer)) for layer in layers}
+        pinned_at = {}
         for layer, home in self._homes.items():
+            home.touch(packer.workers)
+            pinned_at[layer] = home.pin(card)
             packer.add(layer.gate_up.parts + layer.down.parts, torch.from_numpy(home.array).view(layer.count, -1))
-        packer.flush()
+            packer.flush()
 
         self._shelves: dict[Experts, Shelf] = {}
-        self._pools: list[Shelf] = []  # the first shelf of each
+        self._members = _pool_members(layers)
         base, whole = self._memory.data_ptr(), sum(home.array.size for home in self._homes.values())
-        for members in _pool_members(layers):
+        for members in self._members:
             count, size = members[0].count, expert_size(members[0])
             capacity = len(members) * count * budget // whole
             pool = _empty_pool(capacity, len(members) * count, card.device)
             for i, layer in enumerate(members):
                 outputs = pool.last.new_zeros(count), pool.slots.new_zeros(1 + count)
-                self._shelves[layer] = Shelf(
-                    pool, i * count, size, self._homes[layer].pin(card), base, capacity, *outputs
-                )
-                self._fill(layer, range(i * capacity // len(members), (i + 1) * capacity // len(members)))
-            self._pools.append(self._shelves[members[0]])
+                self._shelves[layer] = Shelf(pool, i * count, size, pinned_at[layer], base, capacity, *outputs)
             base += capacity * size
+        self._pools = [self._shelves[members[0]] for members in self._members]
 
         pinned = sum(self._homes[layer].array.size for layer, shelf in self._shelves.items() if shelf.home)
         if pinned < whole:
@@ -124,12 +141,13 @@ class CachedExperts:
     def place(self, experts: Experts, routes: Routes) -> Placed:
         shelf, index = self._shelves[experts], self._layers.index(experts)
         staged = len(routes.choices) > _ADMIT_ROWS
+        streamed = staged and not self.asks_host and routes.choices.numel() >= _STREAM_USES * experts.count
         if staged and index == 0:
-            self._vacate_staging()
-        if staged and not self.asks_host and routes.choices.numel() >= _STREAM_USES * experts.count:
+            self._vacate((1 + streamed) * self._staging)
+        if streamed:
             self._stream_around(index)
         else:
-            staging = (self._memory.data_ptr(), 2 * self._staging_half) if staged else None
+            staging = (self._memory.data_ptr(), self._staging) if staged else None
             place(shelf, routes.counts, self._share, staging)
             if shelf.home:
                 fetch(shelf)
@@ -148,26 +166,50 @@ class CachedExperts:
             shelf.pool.owners.fill_(-1)
             shelf.pool.slots.fill_(-1)
 
-    def _fill(self, experts: Experts, slots: range) -> None:
-        """Start with a layer's first experts. Long steps admit none, and would otherwise find the cache empty."""
-        shelf, count = self._shelves[experts], len(slots)
-        start = shelf.base - self._memory.data_ptr() + slots.start * shelf.size
-        self._memory.narrow(0, start, count * shelf.size).copy_(
-            torch.from_numpy(self._homes[experts].array[: count * shelf.size])
-        )
-        order = torch.arange(count, device=self._memory.device)
-        shelf.pool.owners.narrow(0, slots.start, count).copy_(order + shelf.first)
-        shelf.pool.slots.narrow(0, shelf.first, count).copy_(order + slots.start)
+    def held(self) -> NDArray[np.bool_]:
+        return np.asarray(self._by_layer(lambda pool, layers: pool.slots) >= 0)
 
-    def _vacate_staging(self) -> None:
-        end = self._memory.data_ptr() + 2 * self._staging_half
+    def open(self) -> None:
+        """The most used go last, where staging does not reach. With no record, each layer gets its first experts."""
+        usage = load_usage(self._layers)
+        self.clear()
+        for shelf, members in zip(self._pools, self._members, strict=True):
+            uses, pool = usage[[self._layers.index(layer) for layer in members]], shelf.pool
+            experts, layers = np.divmod(
+                np.argsort(-uses.T.ravel(), kind="stable")[: shelf.capacity][::-1], len(members)
+            )
+            for slot, (layer, expert) in enumerate(zip(layers, experts, strict=True)):
+                self._copy(members[layer], expert, shelf.base + slot * shelf.size)
+            owners = torch.from_numpy(layers * uses.shape[1] + experts).to(pool.owners)
+            pool.owners[: len(owners)] = owners
+            pool.slots[owners] = torch.arange(len(owners)).to(owners)
+            pool.uses.copy_(torch.from_numpy(uses.ravel()))
+            pool.last.zero_()
+            pool.tally.zero_()
+
+    def close(self) -> None:
+        def faded(pool: Pool, layers: int) -> Tensor:
+            return pool.uses * 0.5 ** ((pool.tally[2] - pool.last).float() / (layers * HALF_LIFE))
+
+        if any(self.uses()):
+            save_usage(self._layers, self._by_layer(faded))
+
+    def _by_layer(self, read: Callable[[Pool, int], Tensor]) -> NDArray[Any]:
+        """[layers, experts], from a value for each expert of a pool with so many layers."""
+        rows: dict[Experts, NDArray[Any]] = {}
+        for shelf, members in zip(self._pools, self._members, strict=True):
+            rows.update(zip(members, read(shelf.pool, len(members)).view(len(members), -1).cpu().numpy(), strict=True))
+        return np.array([rows[layer] for layer in self._layers])
+
+    def _vacate(self, size: int) -> None:
+        end = self._memory.data_ptr() + size
         for shelf in self._pools:
             if (count := -((shelf.base - end) // shelf.size)) > 0:
                 shelf.pool.slots.masked_fill_(shelf.pool.slots < count, -1)
                 shelf.pool.owners[:count] = -1
 
     def _stream_around(self, index: int) -> None:
-        """Wait for this layer's experts, and start on the next layer's once the previous one is done with its half."""
+        """Wait for this layer's experts, and start on the next layer's once the previous one is done with its area."""
         if index == 0:
             self._stage(0)
         if self._stream:
@@ -179,14 +221,17 @@ class CachedExperts:
 
     def _stage(self, index: int) -> None:
         shelf = self._shelves[self._layers[index]]
-        place(shelf, None, SHARE_ONE, (self._memory.data_ptr() + index % 2 * self._staging_half, self._staging_half))
+        place(shelf, None, SHARE_ONE, (self._memory.data_ptr() + index % 2 * self._staging, self._staging))
         fetch(shelf)
 
     def _copy_from_host(self, experts: Experts) -> None:
-        shelf, home = self._shelves[experts], torch.from_numpy(self._homes[experts].array).view(experts.count, -1)
-        (count, *moved), addresses = shelf.moves.tolist(), shelf.addresses.tolist()
+        (count, *moved), addresses = self._shelves[experts].moves.tolist(), self._shelves[experts].addresses.tolist()
         for expert in moved[:count]:
-            self._memory.narrow(0, addresses[expert] - self._memory.data_ptr(), shelf.size).copy_(home[expert])
+            self._copy(experts, expert, addresses[expert])
+
+    def _copy(self, experts: Experts, expert: int, address: int) -> None:
+        source = torch.from_numpy(self._homes[experts].array.reshape(experts.count, -1)[expert])
+        self._memory.narrow(0, address - self._memory.data_ptr(), len(source)).copy_(source, non_blocking=True)
 
 
 def _pool_members(layers: Sequence[Experts]) -> list[list[Experts]]:
@@ -201,7 +246,7 @@ def _empty_pool(capacity: int, experts: int, device: torch.device) -> Pool:
     return Pool(
         owners=torch.full((max(capacity, 1),), -1, dtype=torch.int32, device=device),
         slots=torch.full((experts,), -1, dtype=torch.int32, device=device),
-        uses=torch.zeros(experts, dtype=torch.int32, device=device),
+        uses=torch.zeros(experts, dtype=torch.float32, device=device),
         last=torch.zeros(experts, dtype=torch.int64, device=device),
         tally=torch.zeros(3, dtype=torch.int64, device=device),
     )

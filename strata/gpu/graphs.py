@@ -1,41 +1,48 @@
-"""CUDA graphs, one for each shape of step."""
+"""CUDA graphs, one for each shape of step that keeps coming."""
 
-import gc
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
+
+from strata.kernels.launch import collector_paused
+from strata.ops import MOST_GRAPHS
 
 Result = TypeVar("Result")
 
 
-class Graphs(Generic[Result]):
+class Graphs:
     """They share one pool of memory, so a result holds only until the next call."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
-        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Result]] = {}
+        self._seen: set[Hashable] = set()
+        self._captured: OrderedDict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = OrderedDict()
 
     def run(self, shape: Hashable, work: Callable[[], Result]) -> Result:
-        """Replay `work`. The first time, run it directly, which compiles its kernels, and then record it."""
-        if known := self._captured.get(shape):
-            known[0].replay()
-            return known[1]
-        result = work()
-        torch.cuda.empty_cache()  # a capture cannot reclaim what other steps left cached
+        """Do `work`, whose kernels are loaded. From a shape's second time on, that is a replay."""
+        if shape not in self._seen:
+            self._seen.add(shape)
+            return work()
+        if shape not in self._captured:
+            self.capture(shape, work)
+        self._captured.move_to_end(shape)
+        graph, result = self._captured[shape]
+        graph.replay()
+        return result  # type: ignore[no-any-return]
+
+    def capture(self, shape: Hashable, work: Callable[[], object]) -> None:
+        """Record `work` without running it."""
+        if len(self._captured) == MOST_GRAPHS:
+            self._seen.discard(self._captured.popitem(last=False)[0])
         graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
-        gc.disable()  # freeing another graph or pinned memory would spoil the capture
-        try:
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    recorded = work()
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
-        self._captured[shape] = graph, recorded
-        return result
+        with collector_paused(), torch.cuda.stream(self._stream):  # freeing a graph or pinned memory would spoil it
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+        self._seen.add(shape)
+        self._captured[shape] = graph, result

@@ -1,14 +1,12 @@
 """The operations of strata.ops on Triton kernels. torch only allocates and copies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from strata.cpu.arithmetic import require_ieee
 from strata.cpu.experts import ExpertRunner
-from strata.cpu.ngrams import look_up
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
@@ -16,6 +14,7 @@ from strata.formats.tiles import tiled_bytes
 from strata.gpu.batch import Batch
 from strata.gpu.card import Card
 from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts, expert_size
+from strata.gpu.ngrams import NgramRows
 from strata.gpu.weights import Packer
 from strata.kernels import operands
 from strata.kernels import streams as hyper
@@ -25,6 +24,7 @@ from strata.kernels.delta import DeltaState, delta
 from strata.kernels.embed import embed
 from strata.kernels.indexer import IndexPages, select
 from strata.kernels.kv import KvPages
+from strata.kernels.launch import rehearsing
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
 from strata.kernels.routing import combine, route
@@ -39,11 +39,15 @@ from strata.ops import (
     Matrix,
     Ngrams,
     Operand,
-    Span,
     Vector,
 )
 
 _ALIGNMENT = 128
+
+
+def most_ungrouped_rows(experts: Experts) -> int:
+    """Up to here each route is a product of its own. Beyond, each expert takes its routes together."""
+    return max(FEW_ROWS, 2 * experts.count // experts.top_k)
 
 
 class GpuOps:
@@ -70,6 +74,7 @@ class GpuOps:
             if capacity.expert_bytes < routed
             else ResidentExperts(inventory.experts, card, packer)
         )
+        torch.cuda.empty_cache()  # or what follows would settle in the loader's blocks, and keep them
         self._vectors = {vector: torch.tensor(vector.values, device=card.device) for vector in inventory.vectors}
         self._kv = {
             layer: KvPages.allocate(layer, capacity.pages, capacity.kv_bytes, card.device)
@@ -84,19 +89,10 @@ class GpuOps:
             if layer.indexer
         }
         self._taps = {own: Taps.allocate(own, capacity.sequences, card.device) for own in inventory.convolutions}
-        self._ngrams = {
-            own: torch.empty((capacity.step_rows, own.width), dtype=torch.float32, device=card.device)
-            for own in inventory.ngrams
-        }
+        self.ngrams = {own: NgramRows(own, capacity, card, packer, progress) for own in inventory.ngrams}
+        self._side = torch.cuda.Stream(card.device) if card.real else None
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
-
-    def send_ngrams(self, spans: Sequence[Span]) -> None:
-        """Before a step: the host reads the rows that `look_up` will find."""
-        for ngrams, buffer in self._ngrams.items():
-            require_ieee()
-            rows = torch.from_numpy(look_up(ngrams, spans, self._workers))
-            buffer[: len(rows)].copy_(rows)
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = batch.tokens.new_empty((len(batch.tokens), table.inputs), dtype=torch.float32)
@@ -129,9 +125,15 @@ class GpuOps:
     def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
         return operands.make_operand(delta(projected, self._deltas[layer], batch.places))
 
-    def mix(self, x: Operand[Tensor], scores: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+    def mix(self, x: Operand[Tensor], scores: Tensor, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
+        extra, side = None, self._side if len(scores) <= FEW_ROWS else None
+        if shared:  # a few rows leave the card half idle, most of all while it waits for an expert
+            if side:
+                side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                extra = shared()
         count = len(scores) * experts.top_k
-        grouped = len(scores) > FEW_ROWS and count > 2 * experts.count
+        grouped = len(scores) > most_ungrouped_rows(experts)
         routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self.experts.counts_routes)
         addresses, partly = self.experts.place(experts, routes)
 
@@ -145,15 +147,17 @@ class GpuOps:
             return out
 
         routed = apply(experts.down, operands.swiglu(apply(experts.gate_up, x)))
-        if partly:
+        if partly and not rehearsing():
             self._compute_on_host(x, experts, routes.choices, addresses, routed)
-        return combine(routed, routes.gates, shared, scores)
+        if shared and side:
+            torch.cuda.current_stream().wait_stream(side)
+        return combine(routed, routes.gates, extra, scores)
 
     def stream_norm(self, x: Tensor, gains: Vector, epsilon: float, streams: int) -> Tensor:
         return hyper.stream_norm(x, self._vectors[gains], epsilon, streams)
 
     def look_up(self, ngrams: Ngrams, batch: Batch) -> Tensor:
-        return self._ngrams[ngrams][: len(batch.tokens)]
+        return self.ngrams[ngrams].look_up(len(batch.tokens))
 
     def add_convolved(
         self, x: Tensor, y: Tensor, source: Tensor, convolution: Convolution, streams: int, batch: Batch

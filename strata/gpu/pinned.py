@@ -1,6 +1,6 @@
 """Host memory that kernels can read.
 
-It is filled first and pinned afterwards, which is many times faster than torch's pinned allocator and wastes nothing.
+It is touched first and pinned afterwards, which is many times faster than torch's pinned allocator and wastes nothing.
 The driver's own calls are used because, unlike the runtime's, they leave no error behind when they fail.
 """
 
@@ -11,9 +11,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from strata.cpu.workers import Workers
 from strata.gpu.card import Card
 
 _PORTABLE_AND_MAPPED = 3
+_TOUCH_BYTES = 16 << 20
 
 
 class HostBuffer:
@@ -22,6 +24,14 @@ class HostBuffer:
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.array = np.frombuffer(pages, np.uint8)
+
+    def touch(self, workers: Workers) -> None:
+        """Have the system hand over every page, which takes one thread far longer than the pinning does."""
+        pieces = [
+            self.array[first : first + _TOUCH_BYTES : mmap.PAGESIZE]
+            for first in range(0, self.array.size, _TOUCH_BYTES)
+        ]
+        workers.map(lambda piece: piece.fill(0), pieces)
 
     def pin(self, card: Card) -> int:
         """The address at which the card reads this memory, or 0 if the system refuses to pin it."""

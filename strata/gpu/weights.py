@@ -1,32 +1,49 @@
-"""Packing weights into tiles, on all threads, and describing them to the kernels."""
+"""Bringing weights from the file into tiles, and describing them to the kernels."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from queue import SimpleQueue
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.workers import Workers
-from strata.formats.mapping import release
-from strata.formats.tiles import TILE_ROWS, tile_layout, tiled_bytes, write_tiles
+from strata.formats.mapping import read_into
+from strata.formats.planes import damage
+from strata.formats.tiles import TILE_ROWS, tile_layout, tiled_bytes
 from strata.formats.types import StoredTensor, WeightType
 from strata.kernels.decode import packed_codebook
 from strata.kernels.panels import Panel
+from strata.kernels.repack import Repacker
 
-_TASK_BYTES = 4 << 20
+_TASK_BYTES = 16 << 20
+
+
+class _Task(NamedTuple):
+    """Some experts' slice of each part, or some rows of one matrix, and uint8 [matrices, bytes] for their tiles."""
+
+    parts: Sequence[StoredTensor]
+    target: Tensor
+
+    @property
+    def sizes(self) -> list[int]:
+        """What each part takes of a buffer."""
+        return [-(-part.data.size // 16) * 16 for part in self.parts]
 
 
 class Packer:
-    """Writes tiles to the card or to host memory, a few megabytes at a time, and lets go of the file's pages."""
+    """Threads read the file into small pinned buffers. The card makes the tiles, also those that go back to RAM."""
 
     def __init__(self, device: torch.device, workers: Workers, advance: Callable[[int], None]) -> None:
         self._device = device
-        self._workers = workers
+        self.workers = workers
         self._advance = advance
         self._books: dict[WeightType, Tensor] = {}
-        self._tasks: list[tuple[StoredTensor, Tensor]] = []
+        self._repackers: dict[tuple[WeightType, int], Repacker] = {}
+        self._tasks: list[_Task] = []
+        self._launching = threading.Lock()
 
     def panels(self, parts: Sequence[StoredTensor], offset: int = 0) -> list[Panel]:
         """For parts that lie end to end from `offset`. Neighbours of one type make one panel, and so one launch."""
@@ -43,29 +60,65 @@ class Packer:
             offset, column = offset + layout.matrix_bytes(rows), column + rows
         return panels
 
+    def repacker(self, tensor: StoredTensor) -> Repacker:
+        if (key := (tensor.type, tensor.shape[-1])) not in self._repackers:
+            self._repackers[key] = Repacker.make(*key, self._device)
+        return self._repackers[key]
+
     def add(self, parts: Sequence[StoredTensor], out: Tensor) -> None:
         """Queue matrices for uint8 [bytes], or stacks of experts for uint8 [experts, bytes]."""
-        for part, target in zip(parts, out.split([tiled_bytes([part]) for part in parts], dim=-1), strict=True):
-            stride = max(_TASK_BYTES // part.data[0].size, 1)
-            if out.ndim == 1:
-                stride = -(-stride // TILE_ROWS) * TILE_ROWS
-                targets = target.split(tile_layout(part.type, part.shape[-1]).matrix_bytes(stride))
-            else:
-                targets = target.split(stride)
-            self._tasks += [(part.rows(slice(i * stride, (i + 1) * stride)), piece) for i, piece in enumerate(targets)]
+        if out.ndim == 2:
+            stride = max(_TASK_BYTES // out.shape[1], 1)
+            pieces = (slice(first, first + stride) for first in range(0, len(out), stride))
+            self._tasks += [_Task([part.rows(piece) for part in parts], out[piece]) for piece in pieces]
+            return
+        for part, target in zip(parts, out.split([tiled_bytes([part]) for part in parts]), strict=True):
+            tile = tile_layout(part.type, part.shape[-1]).size
+            tiles = max(_TASK_BYTES // tile, 1)
+            for i, piece in enumerate(target.split(tiles * tile)):
+                rows = slice(i * tiles * TILE_ROWS, (i + 1) * tiles * TILE_ROWS)
+                self._tasks.append(_Task([part.rows(rows)], piece[None]))
 
     def flush(self) -> None:
         tasks, self._tasks = self._tasks, []
-        self._workers.map(self._write, tasks)
+        if not tasks:
+            return
+        damaged = torch.zeros(
+            (len(tasks), max(len(task.parts) for task in tasks)), dtype=torch.int32, device=self._device
+        )
+        buffers: SimpleQueue[Tensor] = SimpleQueue()
+        size, pinned = max(sum(task.sizes) for task in tasks), self._device.type == "cuda"
+        for _ in tasks[: self.workers.threads]:
+            buffers.put(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned))
 
-    def _write(self, task: tuple[StoredTensor, Tensor]) -> None:
-        source, target = task
-        tiles: NDArray[np.uint8] = np.empty(target.shape, np.uint8) if target.is_cuda else target.numpy()
-        write_tiles(source, tiles)
-        release(source.data)
-        if target.is_cuda:
-            target.copy_(torch.from_numpy(tiles))
-        self._advance(tiles.size)
+        def work(index: int) -> None:
+            buffer = buffers.get()
+            try:
+                self._write(tasks[index], buffer, damaged[index])
+            finally:
+                buffers.put(buffer)
+
+        self.workers.map(work, range(len(tasks)))
+        for index, part in damaged.cpu().nonzero().tolist():
+            raise damage(tasks[index].parts[part])
+
+    def _write(self, task: _Task, buffer: Tensor, damaged: Tensor) -> None:
+        buffer, target = buffer[: sum(task.sizes)], task.target
+        for part, room in zip(task.parts, buffer.split(task.sizes), strict=True):
+            read_into(part.data, room.numpy()[: part.data.size])
+        with self._launching:
+            stored = buffer.to(self._device, non_blocking=True).split(task.sizes)
+            tiles = target if target.device == self._device else torch.empty_like(target, device=self._device)
+            outs = tiles.split([tiled_bytes([part]) for part in task.parts], dim=1)
+            for i, part in enumerate(task.parts):
+                rows = stored[i][: part.data.size].view(len(target), -1, part.data.shape[-1])
+                self.repacker(part)(rows, outs[i], damaged[i:])
+            target.copy_(tiles, non_blocking=True)
+            done = torch.cuda.current_stream().record_event() if tiles.is_cuda else None
+            del stored, tiles, outs, rows  # the next thread's task can then reuse their memory
+        if done:
+            done.synchronize()
+        self._advance(target.numel())
 
     def _book(self, kind: WeightType) -> Tensor:
         if kind not in self._books:

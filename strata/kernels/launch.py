@@ -1,19 +1,81 @@
 """The one place where kernels are launched."""
 
+import gc
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import triton
 
+from strata.formats.progress import Progress
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_rehearsed: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
 
 
 def launch(
     kernel: Any, grid: tuple[int, ...], *args: object, warps: int = 4, stages: int = 1, **constants: object
 ) -> None:
     """Launch with IEEE arithmetic: no product is fused into a sum, and no subnormal is flushed."""
-    kernel[grid](
-        *args, **constants, num_warps=warps, num_stages=stages, enable_fp_fusion=False, enable_reflect_ftz=False
-    )
+    constants.update(num_warps=warps, num_stages=stages, enable_fp_fusion=False, enable_reflect_ftz=False)
+    if (rehearsed := _rehearsed.get()) is None:
+        kernel.run(*args, **constants, grid=grid, warmup=False)
+    elif (call := (id(kernel), _outline(args), *constants.values())) not in rehearsed:
+        rehearsed[call] = kernel.run(*args, **constants, grid=grid, warmup=True)
+
+
+def _outline(value: Any) -> Hashable:
+    """All that could make Triton compile anew for an argument. Its own test of that takes ten times as long."""
+    if isinstance(value, tuple):
+        return tuple(map(_outline, value))
+    if isinstance(value, int):
+        return value == 1, value % 16 == 0, value.bit_length() > 31
+    return (value.dtype, value.data_ptr() % 16) if hasattr(value, "data_ptr") else type(value)
+
+
+def rehearsing() -> bool:
+    """Whether launches are only compiled just now, so that what they would write must not be read."""
+    return _rehearsed.get() is not None
+
+
+@contextmanager
+def rehearsal(threads: int, progress: Progress) -> Iterator[None]:
+    """Launches in the block do not run. Their kernels are compiled side by side, or read from Triton's disk cache."""
+    wanted: dict[Hashable, Any] = {}
+    token, pool = _rehearsed.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
+    try:
+        with collector_paused(), triton.AsyncCompileMode(pool) as mode:  # a collection can break another thread's parse
+            try:
+                yield
+                for done, future in enumerate(mode.raw_futures):
+                    progress("Preparing kernels", done, len(mode.raw_futures))
+                    future.result()
+            except BaseException:
+                mode.raw_futures.clear()  # Ctrl-C must not wait for the queue
+                raise
+        kernels = {own.result() if hasattr(own, "result") else own for own in wanted.values()}
+        # Each signature's launcher is built by the C compiler, and cached too.
+        list(pool.map(lambda own: triton.runtime.driver.active.launcher_cls(own.src, own.metadata), kernels))
+        for kernel in kernels:
+            kernel.run  # noqa: B018  (reading it loads the kernel onto the card)
+    finally:
+        _rehearsed.reset(token)
+        pool.shutdown(cancel_futures=True)
+    progress("Preparing kernels", 1, 1)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def warps_for(elements: int, per_thread: int, most: int = 16) -> int:

@@ -51,7 +51,7 @@ def matmul(
         routes and routes.lists,
         out,
         most,
-        **panel.constants(x, out),
+        **panel.arguments(x, out),
         BM=tiling.rows,
         BN=tiling.outputs,
         warps=tiling.warps,
@@ -68,11 +68,11 @@ def _matmul(
     lists: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    outputs: tl.tensor,
+    offset: tl.tensor,
+    leftmost: tl.tensor,
+    pitch: tl.tensor,
     layout: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    COLUMN: tl.constexpr,
-    STRIDE: tl.constexpr,
     SHARE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -82,12 +82,12 @@ def _matmul(
     if counts is not None:
         address = tl.load(weights + tl.program_id(2))
         count = tl.where(address == 0, 0, tl.load(counts + tl.program_id(2)))
-        base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + OFFSET
+        base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
     else:
-        count, base = rows, weights + OFFSET
+        count, base = rows, weights + offset
 
     column = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
-    row = tl.minimum(column, OUTPUTS - 1)
+    row = tl.minimum(column, outputs - 1)
     for first in range(tl.program_id(0) * BM, count, tl.num_programs(0) * BM):
         wanted = first + tl.arange(0, BM)[:, None]
         target = tl.minimum(wanted, count - 1)
@@ -97,7 +97,7 @@ def _matmul(
         exponent = row_exponents(base, row, layout)
         totals = _accumulate(x, source, base, row, exponent, book, layout)
         product = scale_back(totals, G, exponent, x.units + 2 * source, scheme)
-        tl.store(out + target.to(tl.int64) * STRIDE + COLUMN + column, product, (column < OUTPUTS) & (wanted < count))
+        tl.store(out + target.to(tl.int64) * pitch + leftmost + column, product, (column < outputs) & (wanted < count))
 
 
 @triton.jit

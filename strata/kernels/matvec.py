@@ -62,7 +62,7 @@ def matvec(
         choices,
         out,
         rows,
-        **panel.constants(x, out),
+        **panel.arguments(x, out),
         BM=tiling.rows,
         BN=tiling.outputs,
         BG=tiling.groups,
@@ -82,7 +82,7 @@ def _dot(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "outputs", "leftmost", "pitch"])
 def _matvec(
     x: tl.tuple,
     weights: tl.tensor,
@@ -90,11 +90,11 @@ def _matvec(
     choices: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    outputs: tl.tensor,
+    offset: tl.tensor,
+    leftmost: tl.tensor,
+    pitch: tl.tensor,
     layout: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    COLUMN: tl.constexpr,
-    STRIDE: tl.constexpr,
     SHARE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -108,15 +108,15 @@ def _matvec(
         address = tl.load(weights + tl.load(choices + first))
         if address == 0:
             return
-        base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + OFFSET
+        base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
     else:
-        base = weights + OFFSET
+        base = weights + offset
 
     column = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
     row = (
         column
         if BN == TILE_ROWS
-        else tl.minimum(column // TILE_ROWS, (OUTPUTS - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
+        else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
     )
     exponent = row_exponents(base, row, layout)
     zero = tl.zeros((BG, BN), tl.int32)
@@ -162,5 +162,5 @@ def _matvec(
         units = x.units + tl.minimum(first + m, rows - 1) // SHARE * 2
         product = scale_back(reduced, (G + BG - 1) // BG * BG, exponent, units, scheme)
         tl.store(
-            out + (first + m).to(tl.int64) * STRIDE + COLUMN + column, product, (column < OUTPUTS) & (first + m < rows)
+            out + (first + m).to(tl.int64) * pitch + leftmost + column, product, (column < outputs) & (first + m < rows)
         )

@@ -23,10 +23,10 @@ class Panel:
     column: int
     book: Tensor
 
-    def constants(self, x: Operand[Tensor], out: Tensor) -> dict[str, Any]:
-        """What both product kernels are compiled for. SHARE is how many rows of `out` read each row of x."""
-        where = {"OFFSET": self.offset, "COLUMN": self.column, "STRIDE": out.shape[1]}
-        return {"layout": self.layout, "OUTPUTS": self.outputs, "SHARE": len(out) // len(x.codes), **where}
+    def arguments(self, x: Operand[Tensor], out: Tensor) -> dict[str, Any]:
+        """What both product kernels are told. SHARE is how many rows of `out` read each row of x."""
+        where = {"outputs": self.outputs, "offset": self.offset, "leftmost": self.column, "pitch": out.shape[1]}
+        return {"layout": self.layout, "SHARE": len(out) // len(x.codes), **where}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,13 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from strata.kernels.arithmetic import exp2
 from strata.kernels.constants import INFINITY
 from strata.kernels.launch import launch, warps_for
 from strata.numerics import power_of_two
 
 SHARE_ONE = 1 << 16
 _SHARE_ONE = tl.constexpr(SHARE_ONE)
-_MAX_USES = tl.constexpr(32)  # beyond this, old favourites would outstay a change of topic
+HALF_LIFE = 128  # steps in which a use comes to count for half, so that old favourites do not outstay a change of topic
+_HALF_LIFE = tl.constexpr(HALF_LIFE)
 _COPIERS, _COPY_WORDS = 32, 4096
 
 
@@ -24,7 +26,7 @@ class Pool(NamedTuple):
 
     owners  int32 [slots]    -1 if free
     slots   int32 [experts]  -1 if not cached
-    uses    int32 [experts]
+    uses    f32   [experts]  as of the last one
     last    int64 [experts]  the clock at the last use
     tally   int64 [3]        hits, misses, and the clock, which ticks once a layer
     """
@@ -118,9 +120,10 @@ def _place(
     hits, misses, clock = tl.load(pool.tally), tl.load(pool.tally + 1), tl.load(pool.tally + 2) + 1
     if counts is not None:
         needed &= tl.load(counts + expert, needed, 0) > 0
-        uses = tl.load(pool.uses + own, needed, 0)
+        age = (clock - tl.load(pool.last + own, needed, 0)).to(tl.float32)
+        uses = tl.load(pool.uses + own, needed, 0.0) * exp2(-tl.div_rn(age, (layers * _HALF_LIFE).to(tl.float32)))
         tl.debug_barrier()
-        tl.store(pool.uses + own, tl.minimum(uses + 1, _MAX_USES), needed)
+        tl.store(pool.uses + own, uses + 1.0, needed)
         tl.store(pool.last + own, clock, needed)
         tl.store(pool.tally, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
         tl.store(pool.tally + 1, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
@@ -159,7 +162,7 @@ def _evict(
     slot = tl.arange(0, BS)
     owner = tl.load(pool.owners + slot, slot < capacity, -1)
     age = clock - tl.load(pool.last + owner, owner >= 0, 0)
-    worth = tl.div_rn(tl.load(pool.uses + owner, owner >= 0, 0).to(tl.float32), (age + layers).to(tl.float32))
+    worth = tl.div_rn(tl.load(pool.uses + owner, owner >= 0, -1.0), (age + layers).to(tl.float32))
     spare = (slot < capacity) & (age > 0)
     worth, count = tl.where(spare, worth, INFINITY), tl.minimum(wanted, tl.sum(spare.to(tl.int32), 0))
     into = rank

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -156,7 +157,8 @@ class Mixture:
         self.experts = reader.experts(prefix, count, top_k, common.width, hidden)
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
-        return ops.mix(x, ops.matmul(x, self.router), self.experts, self.shared(ops, x, batch) if self.shared else None)
+        shared = partial(self.shared, ops, x, batch) if self.shared else None
+        return ops.mix(x, ops.matmul(x, self.router), self.experts, shared)
 
 
 Block = SelfAttention | Recurrence | FeedForward | Mixture

@@ -1,6 +1,7 @@
 """The expert cache: whatever it decides, every needed expert's address holds that expert's bytes."""
 
 import ctypes
+import functools
 
 import numpy as np
 import pytest
@@ -33,11 +34,13 @@ WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
 
 
 def make_cache(card, layers, budget, pcie_frac=1.0):
-    return CachedExperts(layers, card, Packer(card.device, Workers(1), lambda size: None), budget, pcie_frac)
+    cache = CachedExperts(layers, card, Packer(card.device, Workers(1), lambda size: None), budget, pcie_frac)
+    cache.open()
+    return cache
 
 
-def routes_to(card, choices):
-    counts = np.bincount(np.ravel(choices), minlength=COUNT).astype(np.int32)
+def routes_to(card, choices, count=COUNT):
+    counts = np.bincount(np.ravel(choices), minlength=count).astype(np.int32)
     return Routes(choices=torch.tensor(choices), gates=None, counts=to_card(card, counts), lists=None)
 
 
@@ -90,9 +93,43 @@ def test_favourites_outlive_a_run_of_strangers(card):
 def test_a_long_step_costs_the_cache_only_its_staging_area(card):
     cache = make_cache(card, LAYERS[:1], 4 * expert_size(LAYERS[0]))
     assert misses_of(card, cache, [[0, 1], [2, 3]]) == 0  # it starts full
-    assert misses_of(card, cache, [[4, 5], [2, 3]] * 17) == 2
-    assert misses_of(card, cache, [[2, 3]]) == 0
-    assert misses_of(card, cache, [[0, 1]]) == 2
+    assert misses_of(card, cache, [[4, 5], [0, 1]] * 17) == 2
+    assert misses_of(card, cache, [[0, 1]]) == 0
+    assert misses_of(card, cache, [[2, 3]]) == 2
+
+
+@pytest.mark.parametrize("drift", [0.5, 1.0])
+def test_the_policy_misses_no_more_than_lru(card, drift):
+    """Each expert has a lasting appeal, and one that follows the topic, which drifts or is new at each step."""
+    count, slots, rng = 64, 12, np.random.default_rng(0)
+    experts = Experts(*(Matrix((random_tensor(WeightType.Q4_0, (count, 16, 32), 0),)),) * 2, 4)
+    cache, recent, lru_misses = make_cache(card, [experts], slots * expert_size(experts)), [*range(slots)], 0
+    appeal, topic = rng.standard_normal((2, count))
+    for _ in range(2000 if COMPILED else 100):
+        topic = np.sqrt(1 - drift**2) * topic + drift * rng.standard_normal(count)
+        choices = np.argsort(appeal + topic + 0.6 * rng.standard_normal(count))[-4:].tolist()
+        cache.place(experts, routes_to(card, [choices], count))
+        lru_misses += len({*choices} - {*recent})
+        recent = [*choices, *(expert for expert in recent if expert not in choices)][:slots]
+    assert 0 < cache.uses()[1] <= lru_misses
+
+
+def test_a_restart_begins_with_the_last_favourites(card, tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
+    start = functools.partial(make_cache, card, LAYERS[:1], 2 * expert_size(LAYERS[0]))
+    cache = start()
+    for choices in ([[3, 5]], [[3, 5]], [[1, 2]]):
+        misses_of(card, cache, choices)
+    cache.close()
+    cache, want = start(), pack(card, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
+    assert np.flatnonzero(cache.held()).tolist() == [3, 5]
+    addresses = cache.place(LAYERS[0], routes_to(card, [[3, 5]])).addresses.tolist()
+    assert cache.uses() == (2, 0) and read(card, addresses[5], want.shape[1]) == want[5].tobytes()
+
+    (record,) = tmp_path.glob("*/*/*")
+    for damaged in (b"", b"\xff" * 7, b"\xff" * 24):
+        record.write_bytes(damaged)
+        assert np.flatnonzero(start().held()).tolist() == [0, 1]
 
 
 @pytest.fixture(scope="module")

@@ -168,6 +168,20 @@ def test_recurrent_state_on_kernels():
     run(HYBRID, "cuda", LENGTHS, 25, 30)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["auto", 9])
+def test_no_request_compiles_a_kernel(monkeypatch, cache):
+    with Engine(HYBRID, Config(device="cuda", expert_cache=cache, parallel=20, prefill=300)) as engine:
+        engine.load()
+        monkeypatch.setattr("triton.JITFunction._do_compile", lambda kernel, *_: pytest.fail(f"{kernel} compiles"))
+        for length in (*range(1, 70), 129, 301, 640):
+            engine.generate(make_request(length, 2, length % 3, logits=length % 2 == 0))
+        for length in range(1, 21):
+            engine.submit(make_request(length, length, 1, logits=False))
+        while engine.busy:
+            engine.step()
+
+
 def test_an_interrupted_step_leaves_no_trace_in_recurrent_state(monkeypatch):
     with Engine(HYBRID, Config(device="cpu")) as engine:
         engine.submit(make_request(5, 3, 1, logits=True))

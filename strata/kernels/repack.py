@@ -1,0 +1,164 @@
+"""From a file's rows to tiles, on the GPU, at about the cost of the copy. formats/planes.py is the numpy form."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata.formats import planes, wiring
+from strata.formats.tiles import TileLayout, tile_layout
+from strata.formats.types import WeightType
+from strata.kernels.arithmetic import as_bits, as_float, rounded, split_bytes, two_to
+from strata.kernels.constants import GROUP, TILE_ROWS, WIDE
+from strata.kernels.launch import launch
+
+_NO_EXPONENT, _DAMAGED, _MAGNITUDES = map(tl.constexpr, (wiring.NO_EXPONENT, wiring.DAMAGED, wiring.MAGNITUDES))
+_LEAST_EXPONENT = tl.constexpr(planes.LEAST_EXPONENT)
+_BLOCK = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Repacker:
+    """For rows of one type and length. `tables` are those of formats.wiring.Wiring; float types need none."""
+
+    kind: WeightType
+    inputs: int
+    layout: TileLayout
+    tables: tuple[Tensor, ...] = ()
+    blank: int = 0
+
+    @classmethod
+    def make(cls, kind: WeightType, inputs: int, device: torch.device) -> "Repacker":
+        if not kind.quantized:
+            return cls(kind, inputs, tile_layout(kind, inputs))
+        found = wiring.find_wiring(kind, inputs)
+        tables = (found.sources, found.flips, found.places, found.exponents)
+        on_card = tuple(torch.tensor(table, device=device) for table in tables)
+        return cls(kind, inputs, tile_layout(kind, inputs), on_card, found.blank)
+
+    def __call__(self, stored: Tensor, out: Tensor, damaged: Tensor) -> None:
+        """Write uint8 [matrices, rows, row bytes] as tiles to out [matrices, bytes]. Rows past the last are zeros.
+
+        Sets int32 `damaged` [1] to 1 if a weight or a scale is not finite.
+        """
+        (matrices, rows, row_bytes), layout = stored.shape, self.layout
+        grid = (triton.cdiv(rows, TILE_ROWS.value), matrices)
+        common = (stored, out, damaged, rows, out.stride(0), layout.size, layout.exponents.start)
+        if self.tables:
+            scales = (layout.scales[0].start, len(layout.scales), layout.groups // layout.scales[0].span)
+            launch(
+                _rewire,
+                grid,
+                *common,
+                *self.tables,
+                row_bytes,
+                len(self.tables[1]),
+                *scales,
+                self.blank,
+                BLOCK=_BLOCK,
+                warps=8,
+            )
+        else:
+            launch(_widen, grid, *common, self.inputs, KIND=self.kind.name, BLOCK=_BLOCK)
+
+
+_PLACE = ["damaged", "rows", "pitch", "size", "exponents_at"]
+
+
+@triton.jit
+def _tile(out: tl.tensor, rows: tl.tensor, pitch: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """This program's tile, its rows within it and among all the stored ones, and which of them exist."""
+    tile, matrix, own = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, TILE_ROWS)[:, None]
+    row = tile * TILE_ROWS + own
+    return out + matrix * pitch + tile * size, own, matrix * rows + row, row < rows
+
+
+@triton.jit(do_not_specialize=[*_PLACE, "row_bytes", "count", "scales_at", "planes", "scales", "blank"])
+def _rewire(
+    stored: tl.tensor,
+    out: tl.tensor,
+    damaged: tl.tensor,
+    rows: tl.int32,
+    pitch: tl.int64,
+    size: tl.int32,
+    exponents_at: tl.int32,
+    sources: tl.tensor,
+    flips: tl.tensor,
+    places: tl.tensor,
+    exponents: tl.tensor,
+    row_bytes: tl.int32,
+    count: tl.int32,
+    scales_at: tl.int32,
+    planes: tl.int32,
+    scales: tl.int32,
+    blank: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    tile, own, row, exists = _tile(out, rows, pitch, size)
+    bit = tl.arange(0, 8)[:, None, None]
+    for first in range(0, count, BLOCK):
+        index = first + tl.arange(0, BLOCK)[None, :]
+        inside = index < count
+        source = tl.load(sources + bit * count + index[None, :, :], inside[None, :, :], -1)
+        found = tl.load((stored + row * row_bytes)[None, :, :] + (source >> 3), exists[None, :, :] & (source >= 0), 0)
+        byte = tl.sum((found.to(tl.int32) >> (source & 7) & 1) << bit, 0) ^ tl.load(flips + index, inside, 0)
+        place = tl.load(places + index, inside, 0) + own * tl.load(places + count + index, inside, 0)
+        tl.store(tile + place, byte.to(tl.uint8), inside)
+    tl.debug_barrier()
+
+    exponent = tl.full((TILE_ROWS, 1), _NO_EXPONENT, tl.int32)
+    for plane in range(planes):
+        halves, top = (tile + scales_at).to(tl.pointer_type(tl.int16)), tl.zeros((TILE_ROWS, 1), tl.int32)
+        for first in range(0, scales, BLOCK):
+            item = first + tl.arange(0, BLOCK)[None, :]
+            scale = tl.load(halves + (item + plane * scales) * TILE_ROWS + own, item < scales, 0).to(tl.int32)
+            top = tl.maximum(top, tl.max(scale & 0x7FFF, 1, keep_dims=True))
+        exponent = tl.maximum(exponent, tl.load(exponents + top + _MAGNITUDES.value * plane).to(tl.int32))
+    tl.store(tile + exponents_at + own, tl.where(exponent == _NO_EXPONENT, blank, exponent).to(tl.uint8))
+    tl.store(damaged, 1, tl.max(exponent) == _DAMAGED)
+
+
+@triton.jit
+def _floats(stored: tl.tensor, at: tl.tensor, wanted: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "BF16":
+        values = as_float(tl.load(stored.to(tl.pointer_type(tl.int16)) + at, wanted, 0).to(tl.int32) << 16)
+    else:
+        values = tl.load(stored.to(tl.pointer_type(tl.float16 if KIND == "F16" else tl.float32)) + at, wanted, 0.0)
+    return values.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=[*_PLACE, "inputs"])
+def _widen(
+    stored: tl.tensor,
+    out: tl.tensor,
+    damaged: tl.tensor,
+    rows: tl.int32,
+    pitch: tl.int64,
+    size: tl.int32,
+    exponents_at: tl.int32,
+    inputs: tl.int32,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    tile, own, row, exists = _tile(out, rows, pitch, size)
+    top, groups = tl.zeros((TILE_ROWS, 1), tl.int32), tl.cdiv(inputs, GROUP)
+    for first in range(0, inputs, BLOCK):
+        index = first + tl.arange(0, BLOCK)[None, :]
+        values = _floats(stored, row * inputs + index, exists & (index < inputs), KIND)
+        top = tl.maximum(top, tl.max(as_bits(values) & 0x7FFFFFFF, 1, keep_dims=True))
+    # The least power of two above top / WIDE. Floats order as their bits do, so the difference counts binades.
+    exponent = (top - as_bits(tl.full((), WIDE, tl.float32)) >> 23) + 1
+    exponent = tl.where(top == 0, 0, tl.maximum(exponent, _LEAST_EXPONENT))
+    exponent = tl.where(top >= 0x7F800000, _DAMAGED, exponent)
+    tl.store(tile + exponents_at + own, exponent.to(tl.uint8))
+    tl.store(damaged, 1, tl.max(exponent) == _DAMAGED)
+
+    for first in range(0, inputs, BLOCK):
+        index = first + tl.arange(0, BLOCK)[None, :]
+        values = _floats(stored, row * inputs + index, exists & (index < inputs), KIND)
+        high, low = split_bytes(rounded(values * two_to(-exponent)))
+        place = tile + ((index % GROUP // 4 * groups + index // GROUP) * TILE_ROWS + own) * 4 + index % 4
+        tl.store(place, high.to(tl.uint8), index < groups * GROUP)
+        tl.store(place + groups * GROUP * TILE_ROWS, low.to(tl.uint8), index < groups * GROUP)
