@@ -1,6 +1,7 @@
 """The commands under one name, and the one place where a failure becomes a line and an exit code."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,16 @@ from typing import Annotated, cast
 
 import typer
 
-from strata.cli import terminal
+from strata.cli import pasted, terminal
 from strata.cli.convert import convert
 from strata.cli.flags import with_flag_groups
 from strata.cli.info import info
 from strata.cli.run import run
 from strata.cli.score import score
+from strata.cli.serve import serve
 from strata.errors import StrataError
 
-COMMANDS = (run, score, info, convert)
+COMMANDS = (run, serve, score, info, convert)
 
 # Some releases of typer use click's class and some their own, and none exports it.
 _UsageError = cast("type[typer.BadParameter]", typer.BadParameter.__base__)
@@ -29,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     terminal.tolerate_any_locale()
     try:
         with _brief_warnings():
-            return int(_app()(list(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
+            return int(_app()(_in_own_words(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "strata"
         problem = error.format_message()
@@ -43,6 +45,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail("Out of memory. Close other programs, or lower --ram, --max-context or --prefill.")
     except (KeyboardInterrupt, typer.Abort):
         return 130
+
+
+def _in_own_words(arguments: Sequence[str]) -> list[str]:
+    """The C++ Strata has `--serve` among its flags where this one has a command."""
+    if arguments and arguments[0].startswith("-") and "--serve" in arguments:
+        arguments = ["serve", *(argument for argument in arguments if argument != "--serve")]
+    if not arguments or arguments[0] != "serve":
+        return list(arguments)
+    own, dropped = pasted.translate(arguments[1:], os.environ)
+    if dropped:
+        terminal.note(f"Not needed here, and ignored: {', '.join(dropped)}.")
+    return ["serve", *own]
 
 
 @contextmanager

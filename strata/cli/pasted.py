@@ -1,0 +1,111 @@
+"""The flags and variables of the C++ Strata and of llama-server, so that a pasted command line starts the server."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from strata.cli.flags import FlagError
+
+Translate = Callable[[str], list[str]]  # from a value to our own arguments; to none if it is not needed here
+
+
+class Foreign(NamedTuple):
+    value: str | None  # a pattern for the next argument, if that can be the flag's value
+    translate: Translate
+
+
+_ANY = ".*"
+_SWITCH = Foreign(None, lambda _: [])
+_UNNEEDED = Foreign(_ANY, lambda _: [])
+
+
+def _to(flag: str, change: Callable[[str], str] = str, *, unless: str = "(?!)", value: str = _ANY) -> Foreign:
+    return Foreign(value, lambda given: [] if re.fullmatch(unless, given) else [flag, change(given)])
+
+
+def _plus_one(count: str) -> str:
+    return str(int(count) + 1) if re.fullmatch(r"\d{1,9}", count) else count
+
+
+def _kv(name: str) -> str:
+    """The nearest format that is at least as fine."""
+    if re.fullmatch(r"b?fp?(16|32)", name):
+        return "int16"
+    return "int8" if re.fullmatch(r"i?q[458]_(0|1|nl)|k8v4", name) else name
+
+
+_FLAGS = {
+    # Strata
+    "--native": _to("--model"),
+    "--ple-gguf": _to("--model"),  # any shard opens all of them
+    "--kv": _to("--kv", _kv),
+    "--prefill": _to("--prefill", lambda given: given.removeprefix("auto:"), unless="auto"),
+    "--pool-workers": _to("--threads", unless="0"),
+    "--batch": _to("--parallel"),
+    "--slots": _to("--parallel", unless="", value=r"\d+"),  # a switch in llama-server
+    "--serve --vision": _SWITCH,
+    "--adapt-every --adapt-swaps --expert-cache-device1 --kv-resident --lookup-chain --ple-inflight": _UNNEEDED,
+    "--slot-save-path --tokens-file": _UNNEEDED,
+    # llama-server
+    "-hf -hfr --hf-repo": _to("--model"),
+    "-md --model-draft --spec-draft-model": _to("--mtp"),
+    "--spec-type": Foreign(_ANY, lambda kind: ["--spec", "1"] if kind == "none" else []),
+    "--spec-draft-n-max --draft-max --draft": _to("--spec", _plus_one),
+    "--spec-draft-p-min --draft-p-min": _to("--spec-min-p"),
+    "--ctx-checkpoints": _to("--prompt-cache"),
+    "-c --ctx-size": _to("--max-context", unless="0"),
+    "-ub --ubatch-size": _to("--prefill"),
+    "-ctk -ctv --cache-type-k --cache-type-v": _to("--kv", _kv),
+    "-np": _to("--parallel", unless="-1"),
+    "-t": _to("--threads", unless="-1|0"),
+    "-n --predict --n-predict": _to("--max-new", unless="-[12]"),
+    "-s --seed": _to("--seed", unless="-1"),
+    "--repeat-last-n": _to("--penalty-last-n"),
+    "-a": _to("--alias"),
+    "-fa --flash-attn": Foreign("on|off|auto|0|1", lambda _: []),
+    "--jinja --metrics --mlock --no-mmap --no-warmup --no-webui -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,
+    "-ngl --gpu-layers --n-gpu-layers -ngld --gpu-layers-draft -dev -devd --device-draft -ot -ncmoe": _UNNEEDED,
+    "--n-cpu-moe --moe-cache-mib -b --batch-size -tb --threads-batch -fit --fit -lm -lv --verbosity": _UNNEEDED,
+}
+FLAGS = {name: foreign for names, foreign in _FLAGS.items() for name in names.split()}
+
+VARIABLES: Mapping[str, Translate] = {
+    "STRATA_SPEC_PROB": lambda given: ["--spec-accept", "reject"] if given == "1" else [],
+    **dict.fromkeys(
+        (
+            "STRATA_IQ_MT_MIN",
+            "STRATA_PCIE_FRAC_DEFAULT",
+            "STRATA_PREFILL_CPU_SHARE",
+            "STRATA_ROUTE_TAIL_SKIP",
+            "STRATA_SPEC_COUPLED",
+            "STRATA_SPEC_PROB_GATE",
+        ),
+        _UNNEEDED.translate,
+    ),
+}
+
+
+def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """`strata serve`'s own arguments, and the names that were dropped. Of two that set one thing, the later wins."""
+    weak: list[str] = []  # these go first, so that any flag overrides them
+    own: list[str] = []
+    dropped: list[str] = []
+    for name, convert in VARIABLES.items():
+        if name in environment:
+            weak += (meant := convert(environment[name]))
+            dropped += [] if meant else [name]
+    rest = deque(arguments)
+    while rest:
+        argument = rest.popleft()
+        name, equals, value = argument.partition("=")
+        if not (foreign := FLAGS.get(name)):
+            own.append(argument)
+            continue
+        if not equals and foreign.value and rest and re.fullmatch(foreign.value, rest[0], re.DOTALL):
+            value = rest.popleft()
+        elif not equals and foreign.value == _ANY:
+            raise FlagError(f"{name} needs a value.")
+        (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
+        dropped += [] if meant else [f"{name} {value}" if name in ("--prefill", "--seed") else name]
+    return weak + own, list(dict.fromkeys(dropped))

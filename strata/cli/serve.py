@@ -1,0 +1,105 @@
+"""`strata serve`: from flags to a server, and from signals to its end."""
+
+import functools
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from strata.cli import terminal
+from strata.cli.flags import EngineFlags, Parallel, SamplerFlags
+from strata.cli.progress import showing_progress
+from strata.serve.settings import Settings
+
+if TYPE_CHECKING:
+    from strata.serve.server import Server
+
+_DEFAULTS = Settings()
+_SWITCH_SECONDS = 0.0005  # the longest that the engine waits for Python's lock; the default is ten times that
+
+_server: Any = functools.partial(typer.Option, rich_help_panel="Server")
+
+
+def serve(
+    *,
+    host: Annotated[str, _server(metavar="ADDRESS", help="Listen here; 0.0.0.0 is every network.")] = _DEFAULTS.host,
+    port: Annotated[int, _server(metavar="N", help="0 takes any free one.")] = _DEFAULTS.port,
+    api_key: Annotated[
+        list[str] | None, _server(metavar="KEYS", envvar="STRATA_API_KEY", help="Ask for one of these, such as a1,b2.")
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None, _server(metavar="NAME", help="Without a key, answer to this name too. Repeatable.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, _server(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable.")
+    ] = None,
+    alias: Annotated[str | None, _server(metavar="NAME", help="The model's name in replies.")] = None,
+    max_queue: Annotated[int, _server(metavar="N", help="Answers that may wait.")] = _DEFAULTS.max_queue,
+    max_new: Annotated[int | None, _server(metavar="N", help="The cap for requests that name none.")] = None,
+    parallel: Parallel = 4,
+    sampler: SamplerFlags,
+    flags: EngineFlags,
+) -> None:
+    """Serve the APIs of OpenAI, Anthropic and llama-server, and a chat page.
+
+    The sampler's flags apply where a request is silent.
+    """
+    config = flags.config(parallel)
+    settings = Settings(
+        host=host,
+        port=port,
+        api_keys=[key.strip() for keys in api_key or () for key in keys.split(",")],
+        allowed_hosts=allowed_host or (),
+        cors_origins=[origin.removesuffix("/") for origin in cors_origin or ()],
+        alias=alias,
+        max_queue=max_queue,
+        max_new=max_new,
+        sampling=sampler.given(),
+    )
+
+    from strata import Engine, Sampling
+    from strata.serve.guard import is_loopback
+    from strata.serve.server import Server, bind
+
+    Sampling(**settings.sampling)  # to check them before any download
+    with (
+        bind(settings) as listener,
+        showing_progress() as progress,
+        Engine(flags.model, config, progress=progress) as engine,
+    ):
+        if not (settings.api_keys or is_loopback(host)):
+            terminal.note("warning: Anyone who can reach this machine can use the server. Consider --api-key.")
+        if engine.plan.on_gpu and config.pcie_frac < 1:
+            terminal.note("warning: --pcie-frac below 1 is much slower here, and the numbers are the same without it.")
+        server = Server(engine, settings, listener, _log)
+        with _tending(server):
+            server.run()
+
+
+@contextmanager
+def _tending(server: "Server") -> Iterator[None]:
+    """The first signal drains the server. A second, or one during the load, ends it at once."""
+
+    def end(*_: object) -> None:
+        if not server.serving:
+            raise KeyboardInterrupt
+        server.drain()
+
+    handlers = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):  # whoever read the log has gone, but the clients have not
+        for line in text.splitlines():
+            terminal.note(line)

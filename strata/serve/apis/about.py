@@ -1,0 +1,88 @@
+"""The routes that describe the server."""
+
+import time
+from dataclasses import asdict
+from importlib import metadata
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from strata.serve import meters
+from strata.serve.bridge import Bridge
+from strata.serve.faults import Fault
+from strata.serve.model import ServedModel
+from strata.serve.wire import Json, json_response
+
+
+class About:
+    def __init__(self, model: ServedModel, bridge: Bridge) -> None:
+        self._model = model
+        self._bridge = bridge
+        self._started = time.time()
+
+    async def health(self, request: Request) -> Response:
+        if self._bridge.loaded:
+            return json_response({"status": "ok", "loaded": True})
+        body = Fault(503, "Loading model").body("/health")
+        return json_response(body | {"status": "loading", "loaded": False}, 503)
+
+    async def models(self, request: Request) -> Response:
+        name = self._model.name
+        return json_response(
+            {"object": "list", "data": [self._card()], "has_more": False, "first_id": name, "last_id": name}
+        )
+
+    async def model(self, request: Request) -> Response:
+        """Any name means the one model, as it does in a request."""
+        return json_response(self._card())
+
+    async def props(self, request: Request) -> Response:
+        model = self._model
+        capabilities = ("tools", "tool_calls", "parallel_tool_calls", "system_role")
+        return json_response(
+            {
+                "default_generation_settings": {"n_ctx": model.context, "params": asdict(model.sampling)},
+                "total_slots": model.parallel,
+                "model_alias": model.name,
+                "model_path": model.path,
+                "device": model.device,
+                "chat_template": model.template.source,
+                "chat_template_caps": {f"supports_{name}": bool(model.template.source) for name in capabilities},
+                "modalities": {"vision": False, "audio": False},
+                "build_info": _version(),
+                "system_fingerprint": model.fingerprint,
+                "is_sleeping": False,
+            }
+        )
+
+    async def status(self, request: Request) -> Response:
+        gauges = await self._bridge.gauges()
+        return json_response({"loaded": self._bridge.loaded} | meters.status(self._bridge.totals, gauges))
+
+    async def metrics(self, request: Request) -> Response:
+        gauges = await self._bridge.gauges()
+        return Response(meters.prometheus(self._bridge.totals, gauges), media_type="text/plain; version=0.0.4")
+
+    def _card(self) -> Json:
+        """With the keys that OpenAI's, Anthropic's, vLLM's and llama-server's clients read."""
+        model = self._model
+        return {
+            "id": model.name,
+            "object": "model",
+            "type": "model",
+            "display_name": model.name,
+            "owned_by": "strata",
+            "created": int(self._started),
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            "context_length": model.context,
+            "max_model_len": model.context,
+            "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+            "meta": {"n_ctx": model.context, "n_vocab": model.vocabulary},
+        }
+
+
+def _version() -> str:
+    try:
+        return f"strata {metadata.version('strata')}"
+    except metadata.PackageNotFoundError:
+        return "strata"

@@ -1,0 +1,126 @@
+"""llama-server's own routes: /completion, /tokenize, /detokenize and /apply-template."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from strata.serve.answer import Answer, Step
+from strata.serve.apis.chat import ChatBody
+from strata.serve.exchange import Reply
+from strata.serve.faults import invalid
+from strata.serve.fields import Alternatives, Fields, Generation, Items, Whole, also, raw_prompts
+from strata.serve.model import ServedModel
+from strata.serve.order import Order
+from strata.serve.wire import Json, data_frame
+from strata.text.stream import Piece
+
+_STOP_TYPES = {"turn": "eos", "word": "word", "length": "limit"}
+
+
+class CompletionBody(Generation):
+    prompt: Any
+    n_probs: Alternatives = 0
+    post_sampling_probs: bool = False
+    return_tokens: bool = False
+
+    def order(self) -> Order:
+        if self.post_sampling_probs and self.n_probs:
+            raise invalid("post_sampling_probs", "is not supported. Leave it out to get the model's own logprobs.")
+        max_new = 0 if self.max_new == 0 else None
+        return self._order(raw_prompts(self.prompt), "prompt", max_new=max_new, logprobs=self.n_probs)
+
+
+class Completion(Reply[CompletionBody]):
+    body_type = CompletionBody
+
+    def order(self) -> Order:
+        return self.body.order()
+
+    def whole(self) -> Json | list[Json]:
+        replies = [self._share(answer, answer.pieces("content")) | self._outcome(answer) for answer in self.answers]
+        return replies if len(replies) > 1 else replies[0]
+
+    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
+        if step.kind == "text":
+            yield data_frame(self._share(answer, step.pieces))
+
+    def on_finish(self, answer: Answer) -> Iterable[bytes]:
+        yield data_frame(self._share(answer, []) | self._outcome(answer))
+
+    def _share(self, answer: Answer, pieces: Sequence[Piece]) -> Json:
+        share = {
+            "index": answer.index,
+            "content": "".join(piece.text for piece in pieces),
+            "tokens": [piece.token for piece in pieces] if self.body.return_tokens or self.body.stream else [],
+            "stop": False,
+        }
+        if self.body.n_probs or self.body.allowed_token_ids:
+            share["completion_probabilities"] = [self._entry(answer, piece) for piece in pieces]
+        return share
+
+    def _entry(self, answer: Answer, piece: Piece) -> Json:
+        choice = answer.choices[piece.position]
+        top = [self._token(*other) for other in dict([*choice.alternatives, *choice.named]).items()]
+        return self._token(choice.token, choice.logprob) | {"token": piece.text, "top_logprobs": top}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        spelling = self.model.spelling(token)
+        return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
+
+    def _outcome(self, answer: Answer) -> Json:
+        request = answer.request
+        assert request.sampling
+        limits = {"n_predict": -1 if request.max_new is None else request.max_new, "stop": request.stop}
+        return self.provenance() | {
+            "seed": answer.seed,
+            "stop": True,
+            "stop_type": _STOP_TYPES[answer.ending],
+            "stopping_word": answer.stop_word or "",
+            "prompt": _text(self.model, answer.prompt),
+            "tokens_evaluated": len(answer.prompt),
+            "tokens_cached": answer.timings.cache_n,
+            "tokens_predicted": len(answer.choices),
+            "truncated": False,
+            "generation_settings": asdict(request.sampling) | limits | {"n_probs": self.body.n_probs},
+            "timings": answer.timings.record(),
+        }
+
+
+class TokenizeBody(Fields):
+    content: str = also("content", "prompt", default="")
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields):
+    tokens: Items[Whole] = []
+
+
+def tokenize(model: ServedModel, body: bytes) -> Json:
+    given = TokenizeBody.read(body)
+    model.check_size(len(given.content), "content")
+    ids = model.tokenizer.encode(given.content, special=given.parse_special, add_bos=given.add_special)
+    return {"tokens": [{"id": i, "piece": _piece(model.spelling(i))} for i in ids] if given.with_pieces else ids}
+
+
+def detokenize(model: ServedModel, body: bytes) -> Json:
+    ids = DetokenizeBody.read(body).tokens
+    model.check_size(len(ids), "tokens")
+    model.check_ids("tokens", ids)
+    return {"content": _text(model, ids)}
+
+
+def apply_template(model: ServedModel, body: bytes) -> Json:
+    return {"prompt": model.render(ChatBody.read(body).conversation())}
+
+
+def _text(model: ServedModel, ids: Iterable[int]) -> str:
+    return b"".join(map(model.spelling, ids)).decode(errors="replace")
+
+
+def _piece(spelling: bytes) -> str | list[int]:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return list(spelling)

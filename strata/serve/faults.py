@@ -1,0 +1,74 @@
+"""Why a request gets no answer, in the shape of the API that was called."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from strata.errors import RequestError, StrataError
+from strata.serve.wire import json_response
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 501: "api_error", 503: "overloaded_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class Fault(StrataError):
+    """An error with its HTTP status. `param` is the field at fault, and `code` a word for programs."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @staticmethod
+    def of(error: BaseException) -> "Fault":
+        if isinstance(error, Fault):
+            return error
+        if isinstance(error, StrataError):
+            return Fault(400 if isinstance(error, RequestError) else 500, str(error))
+        return Fault(500, f"The server failed with {type(error).__name__}. Its log has the details; try again.")
+
+    def body(self, path: str) -> dict[str, Any]:
+        if path.startswith("/v1/messages"):
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, "message": self._for_anthropic()}}
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        code = self.code if path.startswith("/v1/") else self.status  # llama-server's is the status
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
+
+    def response(self, path: str) -> Response:
+        return json_response(self.body(path), self.status, _HEADERS.get(self.status))
+
+    def _for_anthropic(self) -> str:
+        return str(self)
+
+
+class Overflow(Fault):
+    """Agents decide to shorten their history by these very words."""
+
+    def __init__(self, tokens: int, cap: int | None, context: int, param: str, *, about: bool = False) -> None:
+        answer = "" if tokens > context else f" with an answer of {cap} tokens" if cap else " with its answer"
+        super().__init__(
+            400,
+            f"The prompt of {'about ' * about}{tokens} tokens{answer} exceeds the context window of {context}. "
+            "Shorten it, or start the server with a larger --max-context.",
+            param=param,
+            code="context_length_exceeded",
+        )
+        self._numbers = tokens, cap, context
+
+    def _for_anthropic(self) -> str:
+        tokens, cap, context = self._numbers
+        if tokens > context:
+            return f"prompt is too long: {tokens} tokens > {context} maximum. {self}"
+        return f"input length and `max_tokens` exceed context limit: {tokens} + {cap or 1} > {context}. {self}"
+
+
+def invalid(param: str, problem: str) -> Fault:
+    return Fault(400, f"{param} {problem}", param=param)

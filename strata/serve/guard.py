@@ -1,0 +1,165 @@
+"""What stands before every route: who may call, how much they may send, and what happens when they leave."""
+
+import asyncio
+import contextlib
+import hmac
+import ipaddress
+import re
+import socket
+import traceback
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from strata.errors import StrataError
+from strata.serve.faults import Fault
+from strata.serve.settings import BODY_SECONDS, MAX_BODY_BYTES, Settings
+
+_PUBLIC = re.compile(r"/|(/api|/v1)?/health|/page/[\w.]+")
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+_APP_SCHEMES = re.compile(r"[a-z-]+-extension|app|tauri|vscode-file|vscode-webview")  # no web page can claim these
+_LINGER_SECONDS = 5.0
+
+
+class Access:
+    """A key, or without one a check that the call does not come from a web page of someone else's."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._keys = [key.encode() for key in settings.api_keys]
+        self._origins = set(settings.cors_origins)
+        self._hosts = {name.lower() for name in (settings.host, *settings.allowed_hosts)}
+        if not is_loopback(settings.host):
+            self._hosts |= {socket.gethostname().lower(), "host.docker.internal"}
+
+    def check(self, method: str, path: str, headers: Headers) -> None:
+        if not self._keys:
+            self._check_host(headers.get("host", "localhost").lower())
+            if "origin" in headers and method not in ("GET", "HEAD"):
+                self._check_origin(headers)
+        elif not _PUBLIC.fullmatch(path):
+            offered = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2].strip())
+            if not any(hmac.compare_digest(key, offer.encode()) for key in self._keys for offer in offered):
+                problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+                raise Fault(401, problem, code="invalid_api_key")
+
+    def _check_host(self, authority: str) -> None:
+        """A name of an attacker's can be made to point here, but an address cannot be rebound."""
+        name = _host_name(authority)
+        if not (name in self._hosts or is_loopback(name) or _address(name)):
+            raise Fault(403, f"The host {authority[:100]!r} is not this server's. Use --allowed-host or --api-key.")
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin = headers["origin"]
+        scheme, _, authority = origin.lower().partition("://")
+        own = scheme in ("http", "https") and (
+            authority == headers.get("host", "").lower() or is_loopback(_host_name(authority))
+        )
+        if not (own or self._origins & {origin, "*"} or (authority and _APP_SCHEMES.fullmatch(scheme))):
+            raise Fault(403, f"Pages of {origin[:100]!r} may not call this server. Allow them with --cors-origin.")
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Fault(403, "A page may send only JSON. Set `Content-Type: application/json`.")
+
+
+class Guard:
+    """Hands the application a whole body in one message, and cancels it when the client leaves."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, log: Callable[[str], None]) -> None:
+        self._app = app
+        self._access = Access(settings)
+        self._log = log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        upload, headers = _Upload(receive), Headers(scope=scope)
+        try:
+            self._access.check(scope["method"], scope["path"], headers)
+            body = await upload.read(headers)
+        except Fault as fault:
+            return await upload.refuse(fault, scope["path"], send)
+        return None if body is None else await self._serve(scope, body, receive, send)
+
+    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        started = ended = False
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def sending(message: Message) -> None:
+            nonlocal started, ended
+            started, ended = True, message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        async def answer() -> None:
+            try:
+                await self._app(scope, replay, sending)
+            except Exception as error:
+                if not isinstance(error, StrataError):
+                    self._log(traceback.format_exc())
+                if not started:
+                    await Fault.of(error).response(scope["path"])(scope, replay, sending)
+
+        async with asyncio.TaskGroup() as tasks:
+            answering, leaving = tasks.create_task(answer()), asyncio.ensure_future(receive())
+            leaving.add_done_callback(lambda _: ended or answering.cancel())
+            answering.add_done_callback(lambda _: leaving.cancel())
+
+
+class _Upload:
+    """A request's body on its way in."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._more = True
+
+    async def read(self, headers: Headers) -> bytes | None:
+        """None if the client leaves first."""
+        body, stated = bytearray(), headers.get("content-length", "")
+        if headers.get("content-encoding", "identity") != "identity":
+            raise Fault(415, "The body is compressed. Send it without a Content-Encoding.")
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while max(len(body), int(stated) if stated.isdecimal() else 0) <= MAX_BODY_BYTES:
+                    if not self._more:
+                        return bytes(body)
+                    if (chunk := await self._next()) is None:
+                        return None
+                    body += chunk
+        except TimeoutError:
+            raise Fault(408, f"The body did not arrive within {BODY_SECONDS:g} seconds. Send it again.") from None
+        raise Fault(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+
+    async def refuse(self, fault: Fault, path: str, send: Send) -> None:
+        """Answer at once, but go on reading: a client that is cut off while it sends never sees the answer."""
+        response = fault.response(path)
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while self._more:
+                    await self._next()
+        await send({"type": "http.response.body"})
+
+    async def _next(self) -> bytes | None:
+        message = await self._receive()
+        self._more = message.get("more_body", False)
+        return message.get("body", b"") if message["type"] == "http.request" else None
+
+
+def is_loopback(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
+
+
+def _host_name(authority: str) -> str:
+    match = _AUTHORITY.fullmatch(authority)
+    return match[1] or match[2] if match else ""
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name)
+    return None

@@ -1,0 +1,133 @@
+"""What the server counts, as a line of the log, as JSON for the page and as text for Prometheus."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.engine.engine import Engine
+from strata.engine.requests import Finish, FinishReason
+from strata.serve.wire import Json
+
+
+@dataclass(slots=True)
+class Totals:
+    """Since the start, in tokens and seconds. `predicted` grows with each token, and the others as answers end."""
+
+    cached: int = 0
+    prompt: int = 0
+    prompt_seconds: float = 0.0
+    predicted: int = 0
+    predicted_seconds: float = 0.0
+    drafts: int = 0
+    accepted: int = 0
+    endings: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0))
+
+    def add(self, finish: Finish) -> None:
+        timings = finish.timings
+        self.cached += timings.cache_n
+        self.prompt += timings.prompt_n
+        self.prompt_seconds += timings.prompt_ms / 1000
+        self.predicted_seconds += timings.predicted_ms / 1000
+        self.drafts += timings.draft_n
+        self.accepted += timings.draft_n_accepted
+        self.endings[finish.reason] += 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Gauges:
+    """The engine between two steps. `experts` is [layers, experts], true where cached."""
+
+    running: int = 0
+    waiting: int = 0
+    pages: int
+    free_pages: int
+    hits: int = 0
+    misses: int = 0
+    experts: NDArray[np.bool_] = field(default_factory=lambda: np.zeros((0, 0), np.bool_))
+
+    @classmethod
+    def idle(cls, engine: Engine) -> "Gauges":
+        return cls(pages=engine.plan.capacity.pages, free_pages=engine.plan.capacity.pages)
+
+    @classmethod
+    def read(cls, engine: Engine) -> "Gauges":
+        hits, misses = engine.expert_uses()
+        return cls(
+            running=engine.running,
+            waiting=engine.waiting,
+            pages=engine.plan.capacity.pages,
+            free_pages=engine.free_pages,
+            hits=hits,
+            misses=misses,
+            experts=engine.expert_map(),
+        )
+
+
+def summary(finish: Finish) -> str:
+    timings = finish.timings
+    parts = [
+        f"prompt {timings.cache_n} reused + {timings.prompt_n} read{_rate(timings.prompt_per_second)}",
+        f"answer {timings.predicted_n}{_rate(timings.predicted_per_second)}",
+        *([f"drafts {timings.draft_n_accepted} of {timings.draft_n} accepted"] if timings.draft_n else []),
+        f"seed {finish.seed}",
+        f"error: {finish.error}" if finish.error else finish.reason,
+    ]
+    return " | ".join(parts)
+
+
+def _rate(per_second: float | None) -> str:
+    return f", {per_second:.1f}/s" if per_second else ""
+
+
+def status(totals: Totals, gauges: Gauges) -> Json:
+    layers, experts = gauges.experts.shape
+    return {
+        "running": gauges.running,
+        "waiting": gauges.waiting,
+        "pages": gauges.pages,
+        "free_pages": gauges.free_pages,
+        "answers": totals.endings,
+        "cache_n": totals.cached,
+        "prompt_n": totals.prompt,
+        "predicted_n": totals.predicted,
+        "draft_n": totals.drafts,
+        "draft_n_accepted": totals.accepted,
+        "experts": {
+            "layers": layers,
+            "per_layer": experts,
+            "cached": base64.b64encode(np.packbits(gauges.experts).tobytes()).decode(),
+            "hits": gauges.hits,
+            "misses": gauges.misses,
+        },
+    }
+
+
+def prometheus(totals: Totals, gauges: Gauges) -> str:
+    """Under llama-server's names where it has the same figure, so that its dashboards work."""
+    figures: dict[str, tuple[str, float | dict[str, int]]] = {
+        "llamacpp:prompt_tokens_total": ("Prompt tokens computed", totals.prompt),
+        "llamacpp:prompt_seconds_total": ("Time spent on prompts", totals.prompt_seconds),
+        "llamacpp:tokens_predicted_total": ("Tokens generated", totals.predicted),
+        "llamacpp:tokens_predicted_seconds_total": ("Time spent on answers", totals.predicted_seconds),
+        "llamacpp:requests_processing": ("Answers that are running", gauges.running),
+        "llamacpp:requests_deferred": ("Answers that are waiting", gauges.waiting),
+        "llamacpp:kv_cache_usage_ratio": ("Share of pages that requests hold", 1 - gauges.free_pages / gauges.pages),
+        "strata:answers_total": ("Answers by how they ended", totals.endings),
+        "strata:prompt_tokens_cached_total": ("Prompt tokens reused", totals.cached),
+        "strata:draft_tokens_total": ("Drafts offered", totals.drafts),
+        "strata:draft_tokens_accepted_total": ("Drafts accepted", totals.accepted),
+        "strata:expert_hits_total": ("Uses of a cached expert", gauges.hits),
+        "strata:expert_misses_total": ("Uses of an expert that was not cached", gauges.misses),
+        "strata:experts_cached": ("Experts in the cache", int(gauges.experts.sum())),
+    }
+    lines = []
+    for name, (meaning, value) in figures.items():
+        lines += [f"# HELP {name} {meaning}.", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]
+        if isinstance(value, dict):
+            lines += [f'{name}{{reason="{reason}"}} {count}' for reason, count in value.items()]
+        else:
+            lines.append(f"{name} {value}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,79 @@
+"""The one request model. Every API is translated into it, and nothing below it knows which was called."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from strata.text.arguments import Schema
+
+RawPrompt = Sequence[str | int]  # text, whose markers are markers, and token ids
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Schema = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    """A call in an earlier turn. `arguments` is as the client sent it: a mapping, or JSON that may be cut short."""
+
+    id: str
+    name: str
+    arguments: object
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    call_id: str = ""  # of the call that a tool's turn answers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    """A prompt that goes through the chat template, and whose reply is parsed.
+
+    must_call  True: some tool; a name: that tool
+    ending     "answer" opens the assistant's turn, "continue" goes on with the last turn, and "none" does neither
+    effort     "off", "low", "medium" or "high". None leaves it to the template
+    variables  for the template; they override `effort`
+    """
+
+    turns: Sequence[Turn]
+    tools: Sequence[Tool] = ()
+    must_call: bool | str = False
+    many_calls: bool = True
+    ending: Literal["answer", "continue", "none"] = "answer"
+    effort: str | None = None
+    thinking_budget: int | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    """`n` answers to each of `prompts`. Fields that `Request` has too mean the same.
+
+    prompt_field  what the API calls the prompt, for errors
+    sampling      the fields of `Sampling` that the client gave
+    score_prompt  report the log-probabilities of the prompt's own tokens
+    schema, gbnf  what the answer must be: JSON of this schema, or a sentence of this grammar
+    """
+
+    prompts: Sequence[RawPrompt | Conversation]
+    prompt_field: str
+    n: int = 1
+    max_new: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int = 0
+    allowed: Sequence[int] = ()
+    cache_prompt: bool = True
+    score_prompt: bool = False
+    schema: Schema | None = None
+    gbnf: str | None = None

@@ -1,0 +1,27 @@
+"""JSON and server-sent events as bytes. A float is written with the digits that read back as the same float."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+Json = dict[str, Any]
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, "application/json")
+
+
+def data_frame(data: object) -> bytes:
+    return b"data: %b\n\n" % to_json(data)
+
+
+def typed_frame(data: Json) -> bytes:
+    """An event that is named after its `type`."""
+    return b"event: %b\n%b" % (data["type"].encode(), data_frame(data))
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
