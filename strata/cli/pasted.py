@@ -15,9 +15,13 @@ class Foreign(NamedTuple):
     translate: Translate
 
 
+def _nothing(value: str) -> list[str]:
+    return []
+
+
 _ANY = ".*"
-_SWITCH = Foreign(None, lambda _: [])
-_UNNEEDED = Foreign(_ANY, lambda _: [])
+_SWITCH = Foreign(None, _nothing)
+_UNNEEDED = Foreign(_ANY, _nothing)
 
 
 def _to(flag: str, change: Callable[[str], str] = str, *, unless: str = "(?!)", value: str = _ANY) -> Foreign:
@@ -57,15 +61,17 @@ _FLAGS = {
     "-c --ctx-size": _to("--max-context", unless="0"),
     "-ub --ubatch-size": _to("--prefill"),
     "-ctk -ctv --cache-type-k --cache-type-v": _to("--kv", _kv),
+    "-dev --device": _to("--device", lambda name: {"CUDA0": "cuda", "none": "cpu"}.get(name, name)),
+    "-ngl --gpu-layers --n-gpu-layers": _to("--device", lambda _: "cpu", unless="(?!0$).*"),
     "-np": _to("--parallel", unless="-1"),
     "-t": _to("--threads", unless="-1|0"),
     "-n --predict --n-predict": _to("--max-new", unless="-[12]"),
     "-s --seed": _to("--seed", unless="-1"),
     "--repeat-last-n": _to("--penalty-last-n"),
     "-a": _to("--alias"),
-    "-fa --flash-attn": Foreign("on|off|auto|0|1", lambda _: []),
+    "-fa --flash-attn": Foreign("on|off|auto|0|1", _nothing),
     "--jinja --metrics --mlock --no-mmap --no-warmup --no-webui -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,
-    "-ngl --gpu-layers --n-gpu-layers -ngld --gpu-layers-draft -dev -devd --device-draft -ot -ncmoe": _UNNEEDED,
+    "-ngld --gpu-layers-draft -devd --device-draft -ot -ncmoe": _UNNEEDED,
     "--n-cpu-moe --moe-cache-mib -b --batch-size -tb --threads-batch -fit --fit -lm -lv --verbosity": _UNNEEDED,
 }
 FLAGS = {name: foreign for names, foreign in _FLAGS.items() for name in names.split()}
@@ -81,7 +87,7 @@ VARIABLES: Mapping[str, Translate] = {
             "STRATA_SPEC_COUPLED",
             "STRATA_SPEC_PROB_GATE",
         ),
-        _UNNEEDED.translate,
+        _nothing,
     ),
 }
 
@@ -107,5 +113,5 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         elif not equals and foreign.value == _ANY:
             raise FlagError(f"{name} needs a value.")
         (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
-        dropped += [] if meant else [f"{name} {value}" if name in ("--prefill", "--seed") else name]
+        dropped += [] if meant else [name if foreign.translate is _nothing else f"{name} {value}".strip()]
     return weak + own, list(dict.fromkeys(dropped))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -48,7 +50,7 @@ class Step(NamedTuple):
 
 
 class Answer:
-    """Without a parser it is all content, with a step for every token, even the one that ends the turn."""
+    """Without a parser it is all content, and has a piece for every token, even the one that ends the turn."""
 
     def __init__(
         self, index: int, prompt: list[int], request: Request, tokenizer: Tokenizer, parser: ReplyParser | None
@@ -63,7 +65,8 @@ class Answer:
         self._stream = PieceStream(tokenizer, request.stop, () if request.ignore_eos else tokenizer.stop_ids)
         self._parser = parser
         self._open: Part | None = None
-        self._silent: list[Event] = []  # tokens without text, which alone open no part
+        self._unspoken: list[Event] = []  # tokens without text wait here, since alone they open no part
+        self._steps: list[Step] = []
 
     @property
     def seed(self) -> int | None:
@@ -107,62 +110,64 @@ class Answer:
                 Choice(token, float(logprobs[token]), tuple((int(i), float(logprobs[i])) for i in likeliest))
             )
 
-    def take(self, update: Update) -> list[Step]:
-        pieces = []
-        if update.choice:
-            self.choices.append(update.choice)
-            pieces = self._stream.push(update.choice.token)
-        if update.finish:
+    def take(self, updates: Iterable[Update]) -> list[Step]:
+        """Tokens that arrive together share a step."""
+        pieces: list[Piece] = []
+        for update in updates:
             self.finish = update.finish
+            if update.choice:
+                self.choices.append(update.choice)
+                pieces += self._stream.push(update.choice.token)
+        if self.finish:
             pieces += self._stream.flush()
-        steps: list[Step] = []
-        for piece in pieces:
-            if self._parser:
-                self._sort(self._parser.push(piece), steps)
-            else:
-                self._add("content", piece.text, [piece], steps)
-        if update.finish:
-            self._sort(self._parser.flush() if self._parser else [], steps)
-            self._speak(steps)
-            self._close(steps)
+        if self._parser:
+            self._sort([event for piece in pieces for event in self._parser.push(piece)])
+        elif pieces:
+            self._add("content", "".join(piece.text for piece in pieces), pieces)
+        if self.finish:
+            self._sort(self._parser.flush() if self._parser else [])
+            self._speak()
+            self._close()
+        steps, self._steps = self._steps, []
         return steps
 
-    def _sort(self, events: Iterable[Event], steps: list[Step]) -> None:
-        for event in events:
-            if self._silent and self._silent[0].kind != event.kind:
-                self._speak(steps)
-            if event.piece:
-                self._silent.append(event)
-                if event.text:
-                    self._speak(steps)
-            elif event.kind == "arguments":
-                self._add("call", event.text, [], steps)
-            elif event.kind == "call":
-                self._begin("call", steps, event.text)
-            else:
+    def _sort(self, events: Iterable[Event]) -> None:
+        for kind, group in groupby(events, attrgetter("kind")):
+            run = list(group)
+            if self._unspoken and self._unspoken[0].kind != kind:
+                self._speak()
+            if kind == "call":
+                self._begin("call", run[0].text)
+            elif kind == "arguments":
+                self._add("call", "".join(event.text for event in run), [])
+            elif kind == "called":
                 self.parts[-1].whole = True
-                self._close(steps)
+                self._close()
+            else:
+                self._unspoken += run
+                if any(event.text for event in run):
+                    self._speak()
 
-    def _speak(self, steps: list[Step]) -> None:
-        events, self._silent = self._silent, []
+    def _speak(self) -> None:
+        events, self._unspoken = self._unspoken, []
         if events:
             kind: PartKind = "reasoning" if events[0].kind == "reasoning" else "content"
-            self._add(kind, events[-1].text, [event.piece for event in events if event.piece], steps)
+            self._add(kind, "".join(event.text for event in events), [event.piece for event in events if event.piece])
 
-    def _add(self, kind: PartKind, text: str, pieces: list[Piece], steps: list[Step]) -> None:
-        part = self._open if self._open and self._open.kind == kind else self._begin(kind, steps)
+    def _add(self, kind: PartKind, text: str, pieces: list[Piece]) -> None:
+        part = self._open if self._open and self._open.kind == kind else self._begin(kind)
         part.texts.append(text)
         part.pieces += pieces
-        steps.append(Step("text", part, text, pieces))
+        self._steps.append(Step("text", part, text, pieces))
 
-    def _begin(self, kind: PartKind, steps: list[Step], name: str = "") -> Part:
-        self._close(steps)
+    def _begin(self, kind: PartKind, name: str = "") -> Part:
+        self._close()
         self._open = Part(kind, len(self.parts), name)
         self.parts.append(self._open)
-        steps.append(Step("open", self._open))
+        self._steps.append(Step("open", self._open))
         return self._open
 
-    def _close(self, steps: list[Step]) -> None:
+    def _close(self) -> None:
         if self._open:
-            steps.append(Step("close", self._open))
+            self._steps.append(Step("close", self._open))
         self._open = None

@@ -47,6 +47,7 @@ def make_app(model: ServedModel, bridge: Bridge, settings: Settings, log: Callab
         "/v1/models/{id:path}": about.model,
         "/health /v1/health /api/health": about.health,
         "/props": about.props,
+        "/tokenizer_info": about.tokenizer_info,
         "/status /v1/status": about.status,
         "/metrics /metrics/prometheus": about.metrics,
         "/": _page("index.html", "text/html"),

@@ -8,8 +8,8 @@ import asyncio
 import contextlib
 import queue
 import traceback
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,37 +20,42 @@ from strata.serve.answer import Answer
 from strata.serve.faults import Fault
 from strata.serve.meters import Gauges, Totals, summary
 
-COLLECT_SECONDS = 0.025
+COLLECT_SECONDS = 0.05
 _GAUGE_SECONDS = 0.25  # the longest wait for a step to end, before the last reading has to do
 _FAILURES = 3  # steps in a row, after which the engine is given up
 
-News = tuple[Answer, Update] | Fault | None  # None: the engine has accepted the requests
+News = tuple[Answer, Update] | Fault | None  # None only wakes the reader; the first says that the engine has accepted
 
 
 class Ticket:
     """The mailbox of one HTTP request, on the event loop."""
 
     def __init__(self) -> None:
-        self._news: list[News] = []
+        self._updates: defaultdict[Answer, list[Update]] = defaultdict(list)
+        self._fault: Fault | None = None
         self._arrived = asyncio.Event()
 
     def put(self, news: News) -> None:
-        self._news.append(news)
+        if isinstance(news, Fault):
+            self._fault = self._fault or news
+        elif news and not self._fault:
+            self._updates[news[0]].append(news[1])
         self._arrived.set()
 
     async def accepted(self) -> None:
         await self._arrived.wait()
-        if isinstance(self._news[0], Fault):
-            raise self._news[0]
+        if self._fault and not self._updates:
+            raise self._fault
 
-    async def take(self, seconds: float) -> list[News]:
-        """All that has come, or nothing if nothing comes in time."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._arrived.wait()
-        self._arrived.clear()
-        news, self._news = self._news, []
-        return news
+    async def take(self) -> Mapping[Answer, list[Update]]:
+        """Wait for news, and return the updates in it. A fault is raised once those before it are taken."""
+        if not self._fault:
+            await self._arrived.wait()
+            self._arrived.clear()
+        if self._fault and not self._updates:
+            raise self._fault
+        updates, self._updates = self._updates, defaultdict(list)
+        return updates
 
 
 class Bridge:

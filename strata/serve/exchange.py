@@ -3,8 +3,8 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
@@ -72,8 +72,8 @@ class Reply(ABC, Generic[Body]):
 class Exchange:
     """The ASGI application of one route. It ends with one reply or one error, or by being cancelled."""
 
-    def __init__(self, api: Callable[[ServedModel, str, bytes], Reply[Body]], model: ServedModel, bridge: Bridge):
-        self._api: Callable[[ServedModel, str, bytes], Reply[Generation]] = api  # type: ignore[assignment]
+    def __init__(self, api: type[Reply[Any]], model: ServedModel, bridge: Bridge) -> None:
+        self._api = api
         self._model = model
         self._bridge = bridge
 
@@ -81,38 +81,44 @@ class Exchange:
         reply = await asyncio.to_thread(self._api, self._model, scope["path"], (await receive())["body"])
         async with self._bridge.running(reply.answers) as ticket:
             if reply.body.stream:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                async for frames in _frames(reply, ticket):
-                    await send({"type": "http.response.body", "body": frames, "more_body": True})
-                return await send({"type": "http.response.body"})
+                return await _stream(reply, ticket, send)
             while not all(answer.finish for answer in reply.answers):
-                for news in await ticket.take(KEEP_ALIVE_SECONDS):
-                    if isinstance(news, Fault):
-                        raise news
-                    if news:
-                        news[0].take(news[1])
+                for answer, updates in (await ticket.take()).items():
+                    answer.take(updates)
         response = await asyncio.to_thread(lambda: json_response(reply.whole()))
         return await response(scope, receive, send)
 
 
-async def _frames(reply: Reply[Generation], ticket: Ticket) -> AsyncIterator[bytes]:
+async def _stream(reply: Reply[Body], ticket: Ticket, send: Send) -> None:
     """One write for each delivery of the bridge, and one to show life while the model writes nothing that shows."""
-    yield b"".join(reply.on_start())
-    unfinished, written = len(reply.answers), time.monotonic()
-    while unfinished:
-        frames: list[bytes] = []
-        for news in await ticket.take(written + KEEP_ALIVE_SECONDS - time.monotonic()):
-            if isinstance(news, Fault):
-                yield b"".join([*frames, reply.on_fault(news)])
-                return
-            if news:
-                answer, update = news
-                for step in answer.take(update):
+    written = time.monotonic()
+
+    async def write(frames: Iterable[bytes], more: bool = True) -> None:
+        nonlocal written
+        written = time.monotonic()
+        await send({"type": "http.response.body", "body": b"".join(frames), "more_body": more})
+
+    async def nudge() -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            ticket.put(None)
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await write(reply.on_start())
+    nudging = asyncio.create_task(nudge())
+    try:
+        while not all(answer.finish for answer in reply.answers):
+            frames: list[bytes] = []
+            for answer, updates in (await ticket.take()).items():
+                for step in answer.take(updates):
                     frames += reply.on_step(answer, step)
-                if update.finish:
-                    frames += reply.on_finish(answer)
-                    unfinished -= 1
-        if frames or time.monotonic() >= written + KEEP_ALIVE_SECONDS:
-            yield b"".join(frames) or reply.on_silence()
-            written = time.monotonic()
-    yield b"".join(reply.on_end())
+                frames += reply.on_finish(answer) if answer.finish else ()
+            if frames or time.monotonic() - written >= KEEP_ALIVE_SECONDS / 2:
+                await write(frames or [reply.on_silence()])
+    except Exception as error:
+        await write([reply.on_fault(Fault.of(error))], more=False)
+        raise
+    else:
+        await write(reply.on_end(), more=False)
+    finally:
+        nudging.cancel()

@@ -81,8 +81,7 @@ class ServedModel:
 
     def encode(self, prompt: RawPrompt | Conversation, field: str) -> list[int]:
         if isinstance(prompt, Conversation):
-            inputs, begun = template_inputs(prompt, self.dialect)
-            self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(begun), field)
+            inputs, begun = self._inputs(prompt, field)
             return self.template.encode(**inputs) + self.tokenizer.encode(begun, special=False)
         self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), field)
         ids: list[int] = []
@@ -92,7 +91,7 @@ class ServedModel:
         return ids
 
     def render(self, conversation: Conversation) -> str:
-        inputs, begun = template_inputs(conversation, self.dialect)
+        inputs, begun = self._inputs(conversation, "messages")
         return self.template.render(**inputs) + begun
 
     def spelling(self, token: int) -> bytes:
@@ -108,6 +107,11 @@ class ServedModel:
         """Refuse text that is far too long, without the seconds that it takes to tokenize."""
         if characters > max(16 * self.context, 2**20):
             raise Overflow(characters // 4, None, self.context, field, about=True)
+
+    def _inputs(self, conversation: Conversation, field: str) -> tuple[Json, str]:
+        inputs, begun = template_inputs(conversation, self.dialect)
+        self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(begun), field)
+        return inputs, begun
 
     def _check_room(self, tokens: int, max_new: int | None, field: str, agent: bool) -> None:
         """A cap is lowered to fit. But an agent that gets a stub of an answer asks again, and has to be told."""

@@ -9,6 +9,8 @@ from strata.text.calls import CallReader, Event
 from strata.text.dialect import OPEN_CALL, Dialect, Thinking
 from strata.text.stream import Piece
 
+_HELD_BLANKS = 64  # tokens; a model can fall into writing nothing else
+
 
 class ReplyParser:
     """Drops only markup and the blanks around it. Whatever is not a call of one of `tools` stays text.
@@ -83,7 +85,7 @@ class ReplyParser:
                 return self._open(opening)
             if "<" in text and OPEN_CALL.startswith(text[text.rindex("<") :]):
                 return None
-        return None if text[-1:].isspace() else self._show()
+        return None if text[-1:].isspace() and len(self._held) < _HELD_BLANKS else self._show()
 
     def _open(self, opening: list[Piece]) -> None:
         self._reader = CallReader(self._dialect.style, self._tools, self._room)

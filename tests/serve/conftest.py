@@ -1,12 +1,21 @@
 import pytest
 
+from strata import Config, Engine
 from tests.serve.scripted import ScriptedEngine
-from tests.serve.support import serving
+from tests.serve.support import TRAINED, serving
 
 
 @pytest.fixture(scope="session")
 def scripted():
     """One server for the tests that leave it as they found it. It may log no traceback."""
     with serving(ScriptedEngine()) as client:
+        yield client
+    assert not client.errors and not [line for line in client.log if "Traceback" in line]
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """The same with the real engine, on the small trained model with its drafts."""
+    with Engine(TRAINED, Config(device="cpu", threads=1)) as engine, serving(engine) as client:
         yield client
     assert not client.errors and not [line for line in client.log if "Traceback" in line]

@@ -46,8 +46,8 @@ def asking(route, text):
     return {"input": text} if route == RESPONSES else {"messages": user(text)} if route in TOOLS else {"prompt": text}
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def eventually(condition, patience=PATIENCE_SECONDS):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
@@ -217,14 +217,14 @@ def serving(engine, **settings):
 
 
 @contextmanager
-def process(*command, environment=None):
+def process(*command, environment=None, patience=PATIENCE_SECONDS):
     """A client with the `process`, and a function for its `log` so far."""
     with tempfile.NamedTemporaryFile() as file:
         arguments = [*map(str, command), "--port", "0"]
         with subprocess.Popen(arguments, stderr=file, cwd=ROOT, env=os.environ | (environment or {})) as child:
             try:
                 log = Path(file.name).read_text
-                eventually(lambda: child.poll() is not None or re.search(r"at http://.*\n", log()))
+                eventually(lambda: child.poll() is not None or re.search(r"at http://.*\n", log()), patience)
                 assert child.poll() is None, log()
                 yield Client(re.search(r"at (http://.*)", log())[1], process=child, log=log)
             finally:

@@ -290,7 +290,7 @@ def test_the_model_cards_sampling_applies_without_thinking():
 def test_tokenizing_and_the_servers_account_of_itself(scripted):
     tokens = scripted.json("/tokenize", {"content": "é<think>", "with_pieces": True})["tokens"]
     assert [token["piece"] for token in tokens] == [[0xC3], [0xA9], "<think>"]
-    assert scripted.json("/detokenize", {"tokens": [token["id"] for token in tokens]}) == {"content": "é<think>"}
+    assert scripted.json("/detokenize", {"tokens": [token["id"] for token in tokens]})["content"] == "é<think>"
     assert scripted.json("/tokenize", {"content": "<think>", "parse_special": False})["tokens"][0] == ord("<")
     assert scripted.json("/v1/models")["data"] == [scripted.json("/v1/models/any/name")]
     props = scripted.json("/props")

@@ -55,6 +55,13 @@ class About:
             }
         )
 
+    async def tokenizer_info(self, request: Request) -> Response:
+        """vLLM's route. With it, lm-evaluation-harness needs no tokenizer of its own."""
+        tokenizer = self._model.tokenizer
+        ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        tokens = {name: None if token is None else tokenizer.decode([token]) for name, token in ids.items()}
+        return json_response(tokens | {"chat_template": self._model.template.source})
+
     async def status(self, request: Request) -> Response:
         gauges = await self._bridge.gauges()
         return json_response({"loaded": self._bridge.loaded} | meters.status(self._bridge.totals, gauges))

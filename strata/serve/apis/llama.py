@@ -88,7 +88,7 @@ class Completion(Reply[CompletionBody]):
 
 class TokenizeBody(Fields):
     content: str = also("content", "prompt", default="")
-    add_special: bool = False
+    add_special: bool = also("add_special", "add_special_tokens", default=False)
     parse_special: bool = True
     with_pieces: bool = False
 
@@ -108,7 +108,7 @@ def detokenize(model: ServedModel, body: bytes) -> Json:
     ids = DetokenizeBody.read(body).tokens
     model.check_size(len(ids), "tokens")
     model.check_ids("tokens", ids)
-    return {"content": _text(model, ids)}
+    return dict.fromkeys(("content", "prompt"), _text(model, ids))  # llama-server's key, and vLLM's
 
 
 def apply_template(model: ServedModel, body: bytes) -> Json:

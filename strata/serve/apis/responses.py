@@ -17,6 +17,8 @@ from strata.serve.order import Call, Order, Tool, Turn
 from strata.serve.wire import Json, typed_frame
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_CALL_ITEMS = ("function_call", "custom_tool_call")
+_OWN_ITEMS = ("reasoning", *_CALL_ITEMS)
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
@@ -121,29 +123,25 @@ def _qualified(namespace: str, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def _turns(items: Sequence[Item]) -> list[Turn]:
+def _turns(items: Sequence[Item]) -> Iterator[Turn]:
     """The reasoning, text and calls that follow one another are one turn of the assistant's."""
-    turns: list[Turn] = []
-
-    def assistant() -> Turn:
-        if not turns or turns[-1].role != "assistant":
-            turns.append(Turn(role="assistant"))
-        return turns[-1]
-
-    for item in items:
-        if item.type == "message" and item.role == "assistant":
-            assistant().text += words_of(item.content, "")
-        elif item.type == "message":
-            turns.append(Turn(role="user" if item.role == "user" else "system", text=words_of(item.content)))
-        elif item.type == "reasoning":
-            assistant().reasoning += item.reasoning()
-        elif item.type in ("function_call", "custom_tool_call"):
-            assistant().calls.append(item.call())
-        elif item.type in ("function_call_output", "custom_tool_call_output"):
-            turns.append(Turn(role="tool", text=item.result(), call_id=item.call_id))
-        elif item.type == "item_reference":
-            raise invalid("input", "refers to a stored item, and there are none. Send the item itself.")
-    return turns
+    for own, group in itertools.groupby(items, lambda item: item.role == "assistant" or item.type in _OWN_ITEMS):
+        run = list(group)
+        if own:
+            yield Turn(
+                role="assistant",
+                text=words_of((block for item in run if item.type == "message" for block in item.content), ""),
+                reasoning="".join(item.reasoning() for item in run if item.type == "reasoning"),
+                calls=[item.call() for item in run if item.type in _CALL_ITEMS],
+            )
+            continue
+        for item in run:
+            if item.type == "message":
+                yield Turn(role="user" if item.role == "user" else "system", text=words_of(item.content))
+            elif item.type.removesuffix("_output") in _CALL_ITEMS:
+                yield Turn(role="tool", text=item.result(), call_id=item.call_id)
+            elif item.type == "item_reference":
+                raise invalid("input", "refers to a stored item, and there are none. Send the item itself.")
 
 
 class Responses(Reply[ResponsesBody]):

@@ -140,7 +140,8 @@ async function watch() {
       const speed = last ? (1000 * (now.predicted_n - last.predicted_n)) / (now.time - last.time) : 0;
       $("speed").textContent = now.loaded ? `${Math.max(speed, 0).toFixed(1)} tokens/s` : "loading";
       $("drafts").textContent = now.draft_n ? percent(now.draft_n_accepted / now.draft_n) : "–";
-      $("requests").textContent = `${now.running} running, ${now.waiting} waiting`;
+      $("running").textContent = now.running;
+      $("waiting").textContent = now.waiting;
       $("context").textContent = percent(1 - now.free_pages / now.pages);
       drawExperts(now.experts);
       last = now;

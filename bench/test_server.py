@@ -1,0 +1,60 @@
+"""One streamed chat through `strata serve`, timed by its client, against `strata run`.
+
+STRATA_BENCH_MODEL names a model, as for --model, and STRATA_BENCH_FLAGS adds engine flags for both. Without a model,
+the small trained one runs on the CPU.
+"""
+
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+
+from tests.serve.support import CHAT, ROOT, TRAINED, process, user
+
+MODEL = os.environ.get("STRATA_BENCH_MODEL")
+FLAGS = [
+    *(("--model", MODEL) if MODEL else ("--model", str(TRAINED), "--device", "cpu", "--threads", "1")),
+    *shlex.split(os.environ.get("STRATA_BENCH_FLAGS", "")),
+    *("--seed", "0"),
+]
+STRATA = (sys.executable, "-m", "strata")
+PROMPT = "Explain how a hash table grows."
+ROUNDS = 3
+
+
+def run_alone(tokens):
+    """`strata run`'s own record of the answer, whose speed leaves out the first token."""
+    command = [*STRATA, "run", *FLAGS, "--json", "--ignore-eos", "--max-new", str(tokens), PROMPT]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL))
+
+
+def stream(client, tokens):
+    """The answer's ids, and its tokens a second from the first piece of text to the last event."""
+    body = {"messages": user(PROMPT), "max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
+    with closing(client.open(CHAT, body | {"stream": True})) as connection:
+        events = [(time.perf_counter(), line) for line in connection.getresponse() if line.startswith(b"data: {")]
+    return json.loads(events[-1][1][6:])["choices"][0]["token_ids"], (tokens - 1) / (events[-1][0] - events[1][0])
+
+
+def test_one_stream(benchmark, report):
+    tokens, rounds = (8, 1) if benchmark.disabled else (1024 if MODEL else 128, ROUNDS)
+    records, streams = [], []
+    with ExitStack() as server:
+
+        def restart():
+            """Each answer is the first of its process on both sides, or warm caches would favour the server."""
+            server.close()
+            records.append(run_alone(tokens))
+            return [server.enter_context(process(*STRATA, "serve", *FLAGS, patience=900))], {}
+
+        benchmark.pedantic(lambda client: streams.append(stream(client, tokens)), setup=restart, rounds=rounds)
+    assert all(ids == records[0]["token_ids"] for ids, _ in streams)
+    alone = statistics.median(record["timings"]["predicted_per_second"] for record in records)
+    served = statistics.median(speed for _, speed in streams)
+    figures = report(tokens_per_second=lambda _: served, run=lambda _: alone, percent=lambda _: 100 * served / alone)
+    if figures and MODEL:
+        assert figures["percent"] >= 95

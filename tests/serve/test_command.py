@@ -1,0 +1,76 @@
+"""`strata serve`'s flags, its own and pasted ones."""
+
+import socket
+
+import pytest
+
+from strata.cli import main, pasted
+from tests.cli.support import Result
+from tests.serve.support import LLAMA, PATIENCE_SECONDS, REAL, TRAINED, process
+
+STRATA = (
+    "--serve --native M --ple-gguf M --ple-io mmap --expert-cache auto --adapt-swaps 0 --adapt-every=4 "
+    "--prefill auto:64 --spec 4 --spec-min-p 0.5 --suffix-draft 3 --max-context 512 --kv fp16 --kv-resident 32768 "
+    "--pool-workers 1 --prompt-cache 6 --slots 2 --vision --greedy"
+)
+LLAMA_SERVER = (
+    "-m M -c 512 -np 2 -ngl 99 -fa on --jinja --spec-type draft-mtp -md M -ngld 99 -devd CUDA0 -ctk f16 -ctv f16 "
+    "--spec-draft-n-max 3 --spec-draft-p-min 0 --ctx-checkpoints 32 -lv 5 --slots --temp 0 -s -1"
+)
+
+
+@pytest.mark.parametrize(
+    ("line", "dropped"),
+    [
+        (STRATA, "--serve, --adapt-swaps, --adapt-every, --kv-resident, --vision"),
+        (LLAMA_SERVER, "-ngl 99, -fa, --jinja, --spec-type draft-mtp, -ngld, -devd, -lv, --slots, -s -1"),
+    ],
+    ids=["Strata", "llama-server"],
+)
+def test_a_pasted_command_line_starts_the_engine(line, dropped):
+    arguments = [TRAINED if word == "M" else word for word in line.split()]
+    with process(*REAL, *arguments, environment={"STRATA_SPEC_PROB": "1", "STRATA_IQ_MT_MIN": "1"}) as client:
+        assert client.log().splitlines()[0] == f"Not needed here, and ignored: STRATA_IQ_MT_MIN, {dropped}."
+        props, reply = client.json("/props"), client.json(LLAMA, {"prompt": "def add(", "n_predict": 12})
+        client.process.terminate()
+        assert client.process.wait(PATIENCE_SECONDS) == 0
+    assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (2, 512)
+    assert reply["system_fingerprint"].endswith("int16") and reply["generation_settings"]["temperature"] == 0
+    assert reply["timings"]["draft_n"]
+
+
+@pytest.mark.parametrize(
+    ("line", "own"),
+    [
+        ("--native a --ple-gguf b", "--model b --model a"),
+        ("--spec-draft-n-max=3 --spec-type none", "--spec 4 --spec 1"),
+        ("--prefill auto -c 0 --kv k8v4 --kv int16", "--kv int8 --kv int16"),
+        ("-ngl 0 -ngl 10 --device CUDA0", "--device cpu --device cuda"),
+        ("-fa --port 1 --slots -n 9 --unknown", "--port 1 --max-new 9 --unknown"),
+    ],
+)
+def test_translation(line, own):
+    assert pasted.translate(line.split(), {})[0] == own.split()
+    assert pasted.translate(line.split(), {"STRATA_SPEC_PROB": "1"})[0] == ["--spec-accept", "reject", *own.split()]
+
+
+def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main(["serve", "--help"]) == 0
+    shown = set(capsys.readouterr().out.split())
+    targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
+    assert targets <= shown and shown & set(pasted.FLAGS) == {"--device", "--kv", "--prefill", "--seed"}
+
+
+def test_bad_settings_are_refused_before_the_model_is_opened(capsys):
+    def refused(*arguments, words, code=1):
+        return Result(main([*arguments, "-m", "absent.gguf"]), *capsys.readouterr()).refused(words, code=code)
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert refused("--serve", "--port", str(taken.getsockname()[1]), words="Address already in use")
+    assert refused("serve", "--port", "70000", words="--port is 70000")
+    assert refused("serve", "--api-key", "a1,", words="--api-key has a key that is empty")
+    assert refused("serve", "--cors-origin", "app.invalid", words="--cors-origin is")
+    assert refused("serve", "--top-p", "2", words="top_p is 2.0")
+    assert refused("serve", "--warp", words="--warp", code=2)
+    assert Result(main(["serve", "-ngl"]), *capsys.readouterr()).refused("-ngl needs a value", code=2)
