@@ -6,13 +6,25 @@ from typing import TYPE_CHECKING
 from strata.errors import ConfigError, ModelError, NumericsError, RequestError, StrataError
 
 if TYPE_CHECKING:
-    from strata.engine.api import Choice, Completion, Config, Engine, Finish, Request, Sampling, Timings, Update
+    from strata.engine.api import (
+        Choice,
+        Completion,
+        Config,
+        Constraint,
+        Engine,
+        Finish,
+        Request,
+        Sampling,
+        Timings,
+        Update,
+    )
 
 __all__ = [
     "Choice",
     "Completion",
     "Config",
     "ConfigError",
+    "Constraint",
     "Engine",
     "Finish",
     "ModelError",

@@ -19,6 +19,8 @@ FEW_ROWS = 16  # up to here a step is bound by latency, and a GPU replays it as 
 MOST_GRAPHS = 24  # shapes of step that a GPU keeps as graphs
 LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
 SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
+DRAFTED_EDITS = 8192  # a draw with this many biases and penalties takes no drafts
+PAIRED_ROWS = 1024  # rows that a draft head joins with their tokens at once
 NGRAM_REACH = 7  # the most earlier tokens that a span carries
 
 T = TypeVar("T")
@@ -50,11 +52,16 @@ class Matrix:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Experts:
-    """A layer's experts, each down(silu(gate x) * up x). Every tensor has the experts on its first axis."""
+    """A layer's experts, each down(silu(gate x) * up x). Every tensor has the experts on its first axis.
+
+    A cache may try the `router` early, on the layer before's input. Only drafts use a layer that is `drafting`.
+    """
 
     gate_up: Matrix
     down: Matrix
     top_k: int
+    router: Matrix | None = None
+    drafting: bool = False
 
     @property
     def count(self) -> int:
@@ -77,9 +84,18 @@ class Convolution:
         """How many earlier tokens it reads."""
         return (len(self.taps) - 1) * self.stride
 
-    @property
-    def state_bytes(self) -> int:
-        return 4 * self.reach * self.channels
+    def state_bytes(self, drafts: int) -> int:
+        return 4 * (self.reach + drafts) * self.channels
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Delay:
+    """Gives each token the row of the token before it, and the first token zeros."""
+
+    width: int
+
+    def state_bytes(self, drafts: int) -> int:
+        return 4 * (1 + drafts) * self.width
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -187,8 +203,14 @@ class DeltaNet:
         return 1 / self.width, float(np.float32(1 / math.sqrt(self.width)))
 
     @property
-    def state_bytes(self) -> int:
-        return 4 * self.value_heads * self.width**2 + self.convolution.state_bytes
+    def inputs(self) -> int:
+        """Of the recurrence, for one token: [q | k | v | decay | strength], padded."""
+        return -(-(self.convolution.channels + 2 * self.value_heads) // 16) * 16
+
+    def state_bytes(self, drafts: int) -> int:
+        """The matrices never take in a draft. Its inputs are logged, for the next step to replay if it was kept."""
+        log = max(2 * drafts, 1) * self.inputs
+        return 4 * (self.value_heads * self.width**2 + log) + self.convolution.state_bytes(drafts)
 
 
 @dataclass(slots=True)
@@ -203,6 +225,7 @@ class Inventory:
     delta_nets: list[DeltaNet] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)  # those that no other part owns
     ngrams: list[Ngrams] = field(default_factory=list)
+    delays: list[Delay] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -218,6 +241,8 @@ class Capacity:
     pcie_frac: float
     threads: int
     table_io: TableIo = "mmap"
+    drafts: int = 0  # the most in one span
+    draft_ranges: tuple[range, ...] = ()  # the ids that a draft head scores, in whole tiles; by default all
     scratch_bytes: int = 0  # for a long step's temporaries
     vram: int | None = None  # a cap on all that torch takes
 
@@ -241,14 +266,31 @@ class Operand(NamedTuple, Generic[T]):
     units: T
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Proposal:
+    """A draft, and the distribution that it was drawn from: int32 ids in rising order, with their f32 chances."""
+
+    token: int
+    confidence: float
+    tokens: NDArray[np.int32]
+    chances: NDArray[np.float32]
+
+    @classmethod
+    def sure(cls, token: int) -> "Proposal":
+        return cls(token, 1.0, np.array([token], np.int32), np.ones(1, np.float32))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Draw:
-    """How to choose the token that follows a span, in the form that the samplers read. The default is greedy.
+    """How to choose the token that follows a row, in the form that the samplers read. The default is greedy.
 
     top_k   1 (greedy) to the size of the vocabulary (off)
     share   top-p in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
     floor   the logarithm of min-p: how far below the best a score may be
     edited  int32, distinct ids; `biases` (f32, -inf bans) and `counts` (int32, earlier uses) go with it
+    mask    int32, with bit i % 32 of word i // 32 set if id i may be chosen
+    named   ids whose log-probabilities are wanted
+    draft   the token that is guessed here, or -1. With an `offer` it is judged by rejection sampling
     """
 
     seed: int = 0
@@ -263,15 +305,21 @@ class Draw:
     edited: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
     biases: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
     counts: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    mask: NDArray[np.int32] | None = None
+    named: tuple[int, ...] = ()
+    purpose: int = numerics.PURPOSE_TARGET
+    draft: int = -1
+    offer: Proposal | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """A token with its log-probability, and the likeliest tokens with theirs, all before the sampler's chain."""
+    """A token, the likeliest tokens and those that the request named, with log-probabilities from before the chain."""
 
     token: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...]
+    named: tuple[tuple[int, float], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,6 +328,9 @@ class Span:
 
     `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh. `before` is the tokens
     just before it, as many as there are up to NGRAM_REACH, and `after` those that the next step is likely to read.
+
+    It ends in a draft for each of `judged`, and `draw` is for the token after it. The last `replay` tokens before it
+    were drafts of the sequence's last span.
     """
 
     tokens: Sequence[int]
@@ -290,6 +341,14 @@ class Span:
     slot: int = 0
     before: Sequence[int] = ()
     after: Sequence[int] = ()
+    judged: Sequence[Draw] = ()
+    replay: int = 0
+
+    @property
+    def draws(self) -> list[tuple[Draw, int]]:
+        """Those of its last rows, each with the position that it chooses a token for."""
+        draws = [*self.judged, self.draw] if self.draw else []
+        return [(draw, position) for position, draw in enumerate(draws, self.stop - len(self.judged))]
 
     @property
     def stop(self) -> int:
@@ -298,9 +357,9 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What a span asked for. A draw from logits that are not all within +-LOGIT_LIMIT yields no choice."""
+    """A span's choices, up to the first that is not a kept draft. Logits not all within +-LOGIT_LIMIT yield None."""
 
-    choice: Choice | None
+    choices: Sequence[Choice | None]
     logits: NDArray[np.float32] | None  # [tokens, vocabulary]
 
 
@@ -324,6 +383,15 @@ class Ops(Protocol[T, Batch_contra]):
 
     def attend(self, qkv: T, index: T | None, attention: Attention, batch: Batch_contra) -> Operand[T]:
         """Store each row's key and value, then attend over its sequence up to itself. `index` is for the indexer."""
+
+    def remember(self, qkv: T, index: T | None, attention: Attention, batch: Batch_contra) -> None:
+        """As `attend`, but only store."""
+
+    def previous(self, x: T | None, delay: Delay, batch: Batch_contra) -> T:
+        """The row of x before each row, in its sequence. Without x, spans are single rows, and no state changes."""
+
+    def multiply_pairs(self, first: T, streams: T, matrix: Matrix) -> T:
+        """[first | stream] times the matrix's transpose, for each stream of first's width."""
 
     def delta(self, projected: T, layer: DeltaNet, batch: Batch_contra) -> Operand[T]:
         """Advance each sequence's state by its rows of [q | k | v | z | beta | alpha], and read it after each."""
@@ -356,6 +424,16 @@ class Ops(Protocol[T, Batch_contra]):
         """x + y + silu(the convolution of source along each sequence)."""
 
 
+class DraftHead(Protocol):
+    """A multi-token prediction head. Its row at position p takes the token at p, and a hidden row from p - 1."""
+
+    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Operand[T], T]:
+        """The rows that the model's `head` turns into logits, and the hidden rows for the next position.
+
+        Without `hidden`, it takes those that the model's last step left.
+        """
+
+
 class Network(Protocol):
     """A model, as a back end drives it."""
 
@@ -363,12 +441,33 @@ class Network(Protocol):
     head: Matrix
     trained_context: int
 
+    @property
+    def drafter(self) -> DraftHead | None: ...
+
     def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
-        """For each token of the batch, the row that `head` turns into logits."""
+        """For each token of the batch, the row that `head` turns into logits. The drafter's cache is kept up too."""
+
+
+class Store(Protocol):
+    """Pages, or the states of sequences, by number."""
+
+    def save(self, index: int) -> NDArray[np.uint8]:
+        """A copy in host memory."""
+
+    def load(self, index: int, data: NDArray[np.uint8]) -> None: ...
 
 
 class Backend(Protocol):
-    """A loaded model, as the engine drives it."""
+    """A loaded model, as the engine drives it. All that a sequence leaves behind is in `pages` and `states`."""
+
+    @property
+    def pages(self) -> Store: ...
+
+    @property
+    def states(self) -> Store: ...
+
+    def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
+        """A chain of drafts after each span, which is one token with a draw. One that meets a NaN ends there."""
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         """One step: advances the spans' state and answers each span. After an error their state is spoilt."""

@@ -25,7 +25,8 @@ from strata.gpu.batch import Inputs
 from strata.gpu.card import Card
 from strata.gpu.ops import GpuOps
 from strata.kernels.sampling import sample
-from strata.ops import Attention, Convolution, Experts, Indexer, Inventory, Matrix, Span, Vector
+from strata.kernels.speculation import judge, propose
+from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
 from tests.property.test_hybrid import delta_net
 from tests.synthetic import capacity, random_tensor
 
@@ -48,15 +49,21 @@ def exercise():
     stacks = [
         Matrix((random_tensor(WeightType.IQ3_S, (8, rows, inputs), 0),)) for rows, inputs in ((512, 512), (512, 256))
     ]
+    router = matrices[0]
     inventory = Inventory(
-        [gains := Vector(np.ones(512, np.float32))], matrices, matrices, [Experts(*stacks, 2)], attention
+        [gains := Vector(np.ones(512, np.float32))],
+        matrices,
+        matrices,
+        [Experts(*stacks, 2, router) for _ in range(2)],
+        attention,
     )
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, gains=np.ones((2, 128), np.float32))
     attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
     inventory.delta_nets.append(recurrent := delta_net(16, 3, 128, 4, True))
     inventory.convolutions.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
+    inventory.delays.append(delay := Delay(512))
     card, draw = Card("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
-    for limits in (capacity(), capacity(kv_bytes=2, expert_bytes=1 << 20)):
+    for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20)):
         ops, inputs = GpuOps(inventory, limits, card, Workers(1), silent), Inputs(card, limits, 1)
         for rows in (1, 40, 200):
             batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
@@ -73,7 +80,10 @@ def exercise():
             for matrix in matrices if rows != 40 else ():
                 ops.embed(matrix, batch)
                 ops.matmul(normed, matrix)
-            sample(torch.zeros(1, 248320), batch.records, batch.places.pages)
+            ops.previous(x, delay, batch)
+            drawn = sample(logits := torch.zeros(1, 248320), batch.records, batch.places.pages)
+            judge(drawn, logits, batch.records, batch.places.pages)
+            propose(drawn, batch.records, batch.tokens)
         ops.matmul(ops.operand(torch.zeros(8, 512)), matrices[list(WeightType).index(WeightType.IQ3_S)])
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 
-from strata import Choice, Completion, Engine, Finish, Request, Timings, Update
+from strata import Choice, Completion, Engine, Finish, Request, Update
 from strata.cli import terminal
 
 
@@ -46,7 +46,7 @@ class Answerer:
                 for choice in completion.choices
             ],
             "finish_reason": completion.finish.reason,
-            "timings": _timings_record(completion.finish.timings),
+            "timings": completion.finish.timings.record(),
             "seed": completion.finish.seed,
             "prompt_token_ids": prompt,
             "system_fingerprint": self.engine.fingerprint,
@@ -70,6 +70,10 @@ class Answerer:
             f"answer {_speed(timings.predicted_n, timings.predicted_per_second)}",
             self.engine.device,
         ]
+        if timings.cache_n:
+            parts[0] += f", {timings.cache_n} reused"
+        if timings.draft_n:
+            parts[1] += f", {timings.draft_n_accepted} of {timings.draft_n} drafts kept"
         if sampling.temperature and sampling.seed is None:
             parts.append(f"seed {finish.seed}")
         if misses:
@@ -81,19 +85,3 @@ class Answerer:
 
 def _speed(tokens: int, per_second: float | None) -> str:
     return f"{tokens} token{'s' * (tokens != 1)}" + (f", {per_second:.1f}/s" if per_second else "")
-
-
-def _timings_record(timings: Timings) -> dict[str, float | None]:
-    """llama-server's keys."""
-    record: dict[str, float | None] = {"cache_n": 0}
-    for stage, count, milliseconds, per_second in (
-        ("prompt", timings.prompt_n, timings.prompt_ms, timings.prompt_per_second),
-        ("predicted", timings.predicted_n, timings.predicted_ms, timings.predicted_per_second),
-    ):
-        record |= {
-            f"{stage}_n": count,
-            f"{stage}_ms": milliseconds,
-            f"{stage}_per_token_ms": per_second and 1000 / per_second,
-            f"{stage}_per_second": per_second,
-        }
-    return record

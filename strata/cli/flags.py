@@ -20,6 +20,7 @@ def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 
 _engine = functools.partial(_flag, "Engine")
+_drafts = functools.partial(_flag, "Speculation")
 _sampler = functools.partial(_flag, "Sampler, in its order (unset: what the model recommends)")
 
 Parallel = Annotated[int, _engine("N", "Requests that run together.")]
@@ -44,6 +45,21 @@ class EngineFlags:
     ] = _DEFAULTS.pcie_frac
     vram: Annotated[str, _engine("SIZE", "A cap on the whole use of the GPU, such as 11GiB, or auto.")] = _DEFAULTS.vram
     ple_io: Annotated[str, _engine("MODE", "How the n-gram table is read: mmap, direct or ram.")] = _DEFAULTS.ple_io
+    prompt_cache: Annotated[
+        str, _engine("SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off.")
+    ] = "auto"
+    mtp: Annotated[str | None, _drafts("HEAD", "A draft head: a GGUF file, or a checkpoint's folder or id.")] = None
+    spec: Annotated[int, _drafts("N", "A token and its drafts, up to 8; 0 or 1 is off.")] = _DEFAULTS.spec
+    spec_min_p: Annotated[float, _drafts("P", "The confidence that the head needs to draft; above 1 it is off.")] = (
+        _DEFAULTS.spec_min_p
+    )
+    spec_accept: Annotated[
+        str, _drafts("RULE", "match keeps the text of plain decoding; reject only its distribution.")
+    ] = _DEFAULTS.spec_accept
+    spec_fixed: Annotated[bool, _drafts(None, "Always draft the whole window, paying or not.", "--spec-fixed")] = False
+    suffix_draft: Annotated[int, _drafts("N", "Draft from the text itself after a repeat of N tokens; 0 is off.")] = (
+        _DEFAULTS.suffix_draft
+    )
     ram: Annotated[str | None, _engine("SIZE", "The RAM budget, such as 8GiB. Unset: most of what is free.")] = None
     threads: Annotated[int | None, _engine("N", "CPU threads. Unset: one for each core.")] = None
 

@@ -100,6 +100,8 @@ def _plan(engine: "Engine") -> Iterator[Row]:
     yield "total", format_size(plan.total), f"of {format_size(plan.budget)} of {'VRAM' if plan.on_gpu else 'RAM'}"
     if plan.pinned:
         yield "pinned RAM", format_size(plan.pinned), "every expert, to fill the cache from"
+    if plan.prompt_cache is not None:
+        yield "prefix cache", format_size(plan.prompt_cache), "of RAM, at most"
     if plan.tables:
         yield "n-gram table", format_size(plan.tables), "in RAM"
 

@@ -83,7 +83,7 @@ def _read(engine: "Engine", ids: list[int], out: BinaryIO | None) -> list[float]
         write_array_header_1_0(out, {"descr": "<f4", "fortran_order": False, "shape": (len(ids), engine.vocabulary)})
     logprobs: list[float] = []
     with showing_progress("{:,}".format) as progress:
-        for update in engine.stream(Request(prompt=ids, max_new=0, logits=True)):
+        for update in engine.stream(Request(prompt=ids, max_new=0, logits=True, cache_prompt=False)):
             assert update.logits is not None
             if out:
                 out.write(update.logits.astype("<f4", order="C", copy=False).data)

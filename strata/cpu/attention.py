@@ -34,6 +34,17 @@ class KvPages:
         self.scales = np.zeros(shape, f32)
 
 
+def store_kv(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Span]) -> tuple[Array, Array]:
+    """Cache each row's key and value. Returns the queries, and the rows' positions."""
+    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+    pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
+    queries, pairs = _prepare(qkv, attention, positions)
+    codes, scales = quantize(pairs, cache.limit)
+    cache.codes[:, :, pages, positions % SEGMENT] = codes.transpose(1, 2, 0, 3)
+    cache.scales[:, :, pages, positions % SEGMENT] = scales[..., 0].transpose(1, 2, 0)
+    return queries, positions
+
+
 def attend(
     qkv: Array,
     attention: Attention,
@@ -46,13 +57,7 @@ def attend(
 
     With `seen`, a row attends only to the positions listed for it, which are cut into segments by rank.
     """
-    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-    pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
-    queries, pairs = _prepare(qkv, attention, positions)
-    codes, scales = quantize(pairs, cache.limit)
-    cache.codes[:, :, pages, positions % SEGMENT] = codes.transpose(1, 2, 0, 3)
-    cache.scales[:, :, pages, positions % SEGMENT] = scales[..., 0].transpose(1, 2, 0)
-
+    queries, positions = store_kv(qkv, attention, cache, spans)
     query_codes, query_scales = quantize(queries, numerics.WIDE)
     query_scales *= f32(attention.score_scale)
     out = np.empty(queries.shape, f32)

@@ -1,17 +1,18 @@
 """Steps on numpy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.cpu.arithmetic import require_ieee
+from strata.cpu.arithmetic import Array, require_ieee
 from strata.cpu.operands import take_rows
 from strata.cpu.ops import CpuOps
-from strata.cpu.sampling import sample
+from strata.cpu.speculation import chains, judge, propose
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
-from strata.ops import Capacity, Network, Outcome, Span
+from strata.ops import Capacity, Choice, Network, Outcome, Proposal, Span
 
 
 class CpuBackend:
@@ -20,24 +21,39 @@ class CpuBackend:
         self._network = network
         self._workers = Workers(capacity.threads)
         self._ops = CpuOps(network.inventory, capacity, self._workers, progress)
+        self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
+        self.pages, self.states = self._ops.pages, self._ops.states
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with self._workers.engaged():
             hidden = self._network.forward(self._ops, spans)
             ends = np.cumsum([len(span.tokens) for span in spans])
-            counts = [len(span.tokens) if span.wants_logits else int(span.draw is not None) for span in spans]
+            counts = [len(span.tokens) if span.wants_logits else len(span.draws) for span in spans]
             rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
             if not len(rows):
-                return [Outcome(None, None)] * len(spans)
+                return [Outcome((), None)] * len(spans)
             logits = np.split(
                 self._ops.matmul(take_rows(hidden, rows), self._network.head), np.cumsum(counts[:-1], dtype=int)
             )
             return [
-                Outcome(
-                    sample(own[-1], span.draw, span.stop) if span.draw else None, own if span.wants_logits else None
-                )
+                Outcome(list(_choices(span, own)), own if span.wants_logits else None)
                 for span, own in zip(spans, logits, strict=True)
             ]
+
+    def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
+        drafter, hidden, rounds = self._network.drafter, None, []
+        assert drafter
+        with self._workers.engaged():
+            for _ in range(length):
+                x, hidden = drafter.draft(self._ops, spans, hidden)
+                logits = self._ops.score(x, self._network.head, self._ranges)
+                drafts = [propose(row, *span.draws[0]) for row, span in zip(logits, spans, strict=True)]
+                spans = [
+                    replace(span, tokens=[draft.token if draft else 0], start=span.stop)
+                    for span, draft in zip(spans, drafts, strict=True)
+                ]
+                rounds.append(drafts)
+        return chains(rounds)
 
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses
@@ -50,3 +66,10 @@ class CpuBackend:
         for reader in self._ops.ngrams.values():
             reader.close()
         self._workers.close()
+
+
+def _choices(span: Span, logits: Array) -> Iterator[Choice | None]:
+    for draw, position in span.draws:
+        yield (choice := judge(logits[position - span.stop - 1], draw, position))
+        if not choice or choice.token != draw.draft:
+            return

@@ -5,19 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from strata.cpu.arithmetic import Array, exp, f32, normalize, sigmoid, silu, softplus
-from strata.cpu.convolution import convolve, new_tails
+from strata.cpu.convolution import by_span, convolve, keep, new_tails, recall
 from strata.cpu.workers import Workers
-from strata.ops import DeltaNet, Span
+from strata.ops import Capacity, DeltaNet, Span
 
 _BLOCK_STATE = 1 << 17  # values of state in one thread's task
 
 
 class DeltaState:
-    """For each sequence: a matrix [value, key] for each value head, and the convolution's last inputs."""
+    """For each sequence: a matrix [value, key] for each value head, as of its last token that was no draft; the
+    convolution's last inputs; and a ring of the drafts' inputs to the recurrence.
+    """
 
-    def __init__(self, layer: DeltaNet, sequences: int) -> None:
-        self.matrices = np.zeros((sequences, layer.value_heads, layer.width, layer.width), f32)
-        self.tails = new_tails(layer.convolution, sequences)
+    def __init__(self, layer: DeltaNet, capacity: Capacity) -> None:
+        self.matrices = np.zeros((capacity.sequences, layer.value_heads, layer.width, layer.width), f32)
+        self.tails = new_tails(layer.convolution.reach, layer.convolution.channels, capacity)
+        self.log = np.zeros((capacity.sequences, max(2 * capacity.drafts, 1), layer.inputs), f32)
 
 
 def delta(projected: Array, layer: DeltaNet, state: DeltaState, spans: Sequence[Span], workers: Workers) -> Array:
@@ -25,30 +28,39 @@ def delta(projected: Array, layer: DeltaNet, state: DeltaState, spans: Sequence[
     rows, heads, channels = len(projected), layer.value_heads, layer.convolution.channels
     mixed, z, beta, alpha = np.split(projected, np.cumsum([channels, heads * layer.width, heads]), axis=1)
     mixed = silu(convolve(mixed, layer.convolution, state.tails, spans)).reshape(rows, -1, layer.width)
-    q, k, v = np.split(mixed, [layer.key_heads, 2 * layer.key_heads], axis=1)
-    q, k = (
-        normalize(x, np.array(gain, f32), layer.unit_epsilon)[:, layer.key_of_value]
-        for x, gain in zip((q, k), layer.unit_gains, strict=True)
-    )
-    decay, strength = exp(layer.decay_rates * softplus(alpha + layer.time_biases)), sigmoid(beta)
-    out = np.empty(v.shape, f32)
+    for part, gain in zip(np.split(mixed[:, : 2 * layer.key_heads], 2, axis=1), layer.unit_gains, strict=True):
+        part[...] = normalize(part, np.array(gain, f32), layer.unit_epsilon)
+    decay, padding = exp(layer.decay_rates * softplus(alpha + layer.time_biases)), layer.inputs - channels - 2 * heads
+    inputs = np.hstack([mixed.reshape(rows, -1), decay, sigmoid(beta), np.zeros((rows, padding), f32)])
+    out, stride = np.empty((rows, heads, layer.width), f32), max(_BLOCK_STATE // layer.width**2, 1)
 
-    def work(task: tuple[Span, int, slice]) -> None:
-        span, first, own = task
-        matrix = state.matrices[span.slot, own]
-        if not span.start:
-            matrix[...] = 0
-        for row in range(first, first + len(span.tokens)):
-            key = k[row, own, None]
-            matrix *= decay[row, own, None, None]
-            matrix += ((v[row, own] - _pair_sum(matrix * key)) * strength[row, own, None])[..., None] * key
-            out[row, own] = _pair_sum(matrix * q[row, own, None])
-
-    stride, firsts = max(_BLOCK_STATE // layer.width**2, 1), np.cumsum([0] + [len(span.tokens) for span in spans])
-    blocks = [slice(head, head + stride) for head in range(0, heads, stride)]
-    workers.map(work, [(span, int(first), own) for span, first in zip(spans, firsts, strict=False) for own in blocks])
+    tasks = []
+    for (span, own), (_, outputs) in zip(by_span(inputs, spans), by_span(out, spans), strict=True):
+        tokens = np.concatenate([recall(state.log, span, span.replay), own]) if span.replay else own
+        keep(state.log, span, own[len(own) - len(span.judged) :])
+        tasks += [(span, tokens, outputs, slice(head, head + stride)) for head in range(0, heads, stride)]
+    workers.map(lambda task: _recur(layer, state.matrices, *task), tasks)
     gate = sigmoid(z) if layer.sigmoid_gate else silu(z)
     return np.asarray(normalize(out, layer.gains, layer.epsilon).reshape(rows, -1) * gate + f32(0))
+
+
+def _recur(layer: DeltaNet, matrices: Array, span: Span, tokens: Array, out: Array, heads: slice) -> None:
+    """Commit the replayed tokens and the span's sure ones to some heads' matrices, then run on through its drafts."""
+    channels, matrix = layer.convolution.channels, matrices[span.slot, heads]
+    q, k, v = np.split(
+        tokens[:, :channels].reshape(len(tokens), -1, layer.width), [layer.key_heads, 2 * layer.key_heads], 1
+    )
+    q, k, v = q[:, layer.key_of_value[heads], None], k[:, layer.key_of_value[heads], None], v[:, heads]
+    decay, strength = (own[:, heads, None] for own in np.split(tokens[:, channels:][:, : 2 * layer.value_heads], 2, 1))
+    if not span.start:
+        matrix[...] = 0
+    for row in range(len(tokens)):
+        if row == len(tokens) - len(span.judged):
+            matrix = matrix.copy()
+        matrix *= decay[row, ..., None]
+        matrix += ((v[row] - _pair_sum(matrix * k[row])) * strength[row])[..., None] * k[row]
+        if row >= span.replay:
+            out[row - span.replay, heads] = _pair_sum(matrix * q[row])
 
 
 def _pair_sum(x: Array) -> Array:

@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from strata import numerics
 from strata.cpu import operands
 from strata.cpu import streams as hyper
 from strata.cpu.arithmetic import Array, f32, normalize, silu
-from strata.cpu.attention import KvPages, attend
-from strata.cpu.convolution import convolve, new_tails
+from strata.cpu.attention import KvPages, attend, store_kv
+from strata.cpu.convolution import convolve, new_tails, previous
 from strata.cpu.decode import dequantize
 from strata.cpu.delta import DeltaState, delta
 from strata.cpu.experts import ExpertRunner, combine, route
-from strata.cpu.indexer import IndexPages, select
+from strata.cpu.indexer import IndexPages, select, store_blocks
 from strata.cpu.matmul import multiply
 from strata.cpu.ngrams import NgramReader
+from strata.cpu.store import CpuStore
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
@@ -22,6 +24,7 @@ from strata.ops import (
     Attention,
     Capacity,
     Convolution,
+    Delay,
     DeltaNet,
     Experts,
     Inventory,
@@ -40,15 +43,17 @@ class CpuOps:
         self._workers = workers
         self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
         self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
-        self._deltas = {layer: DeltaState(layer, capacity.sequences) for layer in inventory.delta_nets}
-        self._indexes = {
-            layer: IndexPages(layer.indexer, capacity.pages, capacity.sequences)
-            for layer in inventory.attention
-            if layer.indexer
-        }
-        self._tails = {
-            convolution: new_tails(convolution, capacity.sequences) for convolution in inventory.convolutions
-        }
+        self._deltas = {layer: DeltaState(layer, capacity) for layer in inventory.delta_nets}
+        self._indexes = {own: IndexPages(own.indexer, capacity) for own in inventory.attention if own.indexer}
+        self._tails = {own: new_tails(own.reach, own.channels, capacity) for own in inventory.convolutions}
+        self._delays = {own: new_tails(1, own.width, capacity) for own in inventory.delays}
+        self.pages = CpuStore(
+            [np.moveaxis(array, 2, 0) for own in self._kv.values() for array in (own.codes, own.scales)]
+            + [array for own in self._indexes.values() for array in (own.codes, own.scales)]
+        )
+        recurrent = [array for own in self._deltas.values() for array in (own.matrices, own.tails, own.log)]
+        rings = [*self._tails.values(), *self._delays.values(), *(own.tails for own in self._indexes.values())]
+        self.states = CpuStore(recurrent + rings)
         self.ngrams = {own: NgramReader(own, capacity.table_io, progress) for own in inventory.ngrams}
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
@@ -89,6 +94,32 @@ class CpuOps:
         seen = None if index is None else select(index, attention, self._indexes[attention], batch)
         out = attend(qkv, attention, self._kv[attention], batch, self._workers, seen)
         return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
+
+    def remember(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> None:
+        if index is not None:
+            store_blocks(index, attention, self._indexes[attention], batch)
+        store_kv(qkv, attention, self._kv[attention], batch)
+
+    def previous(self, x: Array | None, delay: Delay, batch: Sequence[Span]) -> Array:
+        return previous(x, self._delays[delay], batch)
+
+    def multiply_pairs(self, first: Array, streams: Array, matrix: Matrix) -> Array:
+        apart = streams.reshape(-1, first.shape[1])
+        pairs = np.hstack([first.repeat(len(apart) // len(first), axis=0), apart])
+        return self.matmul(self.operand(pairs), matrix).reshape(len(first), -1)
+
+    def score(self, x: Operand[Array], head: Matrix, ranges: Sequence[range]) -> Array:
+        """Logits, but UNSCORED outside the ranges."""
+        wanted = [
+            own
+            for own in slabs(head)
+            if any(own.first < ids.stop and ids.start < own.first + own.rows for ids in ranges)
+        ]
+        logits = multiply(x, [(slice(None), slab) for slab in wanted], head.outputs, self._dense, self._workers)
+        out = np.full_like(logits, numerics.UNSCORED)
+        for ids in ranges:
+            out[:, ids.start : ids.stop] = logits[:, ids.start : ids.stop]
+        return out
 
     def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
         return operands.make_operand(delta(projected, layer, self._deltas[layer], batch, self._workers))

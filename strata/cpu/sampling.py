@@ -1,4 +1,4 @@
-"""The sampler: bias, penalties, top-k, top-p, min-p, temperature, then Gumbel-max on Philox noise."""
+"""The sampler: bias, penalties, mask, top-k, top-p, min-p, temperature, then Gumbel-max on Philox noise."""
 
 import numpy as np
 
@@ -19,9 +19,9 @@ def philox(counter: tuple[Array | int, ...], seed: int) -> tuple[Array, ...]:
     return a, b, c, d
 
 
-def gumbel(seed: int, position: int, tokens: Array) -> Array:
+def gumbel(seed: int, position: int, tokens: Array, purpose: int = numerics.PURPOSE_TARGET) -> Array:
     """-log(-log(1 - v)) for uniform v. Small v, which make the tail, keep their precision down to 2**-62."""
-    high, low, _, _ = philox((position, tokens, numerics.PURPOSE_TARGET, 0), seed)
+    high, low, _, _ = philox((position, tokens, purpose, 0), seed)
     v = (high << 30 | low >> 2 | 1).astype(np.int64).astype(f32) * f32(2**-62)
     wait = np.where(v < 0.25, log_ratio(v / (f32(2) - v)), -log(np.maximum(f32(1) - v, f32(2**-25))))
     return -log(wait)
@@ -44,6 +44,8 @@ def survivors(logits: Array, draw: Draw) -> tuple[Array, Array]:
     damped = np.where(edited > 0, edited / f32(draw.repeat_penalty), edited * f32(draw.repeat_penalty))
     penalty = draw.counts.astype(f32) * f32(draw.frequency_penalty) + f32(draw.presence_penalty)
     scores[draw.edited] = np.where(draw.counts > 0, damped - penalty, edited)
+    if draw.mask is not None:
+        scores[np.unpackbits(draw.mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
 
     tokens = best(scores, draw.top_k)
     shifted = scores[tokens] - scores[tokens[0]]
@@ -59,8 +61,17 @@ def sample(logits: Array, draw: Draw, position: int) -> Choice | None:
     if not usable(logits):
         return None
     tokens, scores = survivors(logits, draw)
-    noisy = scores + gumbel(draw.seed, position, tokens)
-    token = int(tokens[noisy == noisy.max()].min())
+    return describe(logits, draw, winner(tokens, scores + gumbel(draw.seed, position, tokens, draw.purpose)))
+
+
+def winner(tokens: Array, noisy: Array) -> int:
+    return int(tokens[noisy == noisy.max()].min())
+
+
+def describe(logits: Array, draw: Draw, token: int) -> Choice:
     logprobs = log_softmax(logits)
-    alternatives = tuple((int(other), float(logprobs[other])) for other in best(logits, draw.alternatives))
-    return Choice(token, float(logprobs[token]), alternatives)
+    alternatives, named = (
+        tuple((int(other), float(logprobs[other])) for other in others)
+        for others in (best(logits, draw.alternatives), draw.named)
+    )
+    return Choice(token, float(logprobs[token]), alternatives, named)

@@ -1,6 +1,7 @@
-"""The engine's settings. Only `kv` reaches the logits; the rest change speed and memory."""
+"""The engine's settings. Only `kv` reaches the logits, and only that and `spec_accept` reach a seed's tokens."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args
 
 from strata.engine.sizes import parse_size
@@ -8,9 +9,11 @@ from strata.errors import ConfigError
 
 TableIo = Literal["mmap", "direct", "ram"]
 Device = Literal["auto", "cuda", "cpu"]
+Acceptance = Literal["match", "reject"]
 KvFormat = Literal["int8", "int16"]
 
 DEFAULT_CONTEXT = 8192
+MAX_WINDOW = 8  # a token and its drafts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +29,13 @@ class Config:
     ple_io        how the n-gram table is read: through the page cache, past it, or into RAM at the start
     ram           the budget of host memory, such as "8GiB". None: most of what is free
     threads       for numpy. None: every core that the process may use
+    prompt_cache  RAM for the prefix cache: "auto", a number of checkpoints, or a size. 0 is off
+    mtp           a draft head: a GGUF file, or a checkpoint's folder or id. None: the model's own, if it has one
+    spec          the window: a token and its drafts. 0 or 1 is off
+    spec_min_p    the confidence that the head needs to draft. Above 1 the head is not loaded
+    spec_accept   "match" gives the tokens of plain decoding; "reject" their distribution, and implies `spec_fixed`
+    spec_fixed    always draft the whole window, whether or not it pays
+    suffix_draft  draft from the text itself after a repeat of this many tokens. 0 is off
     """
 
     device: Device = "auto"
@@ -39,28 +49,41 @@ class Config:
     ple_io: TableIo = "mmap"
     ram: str | None = None
     threads: int | None = None
+    prompt_cache: int | str = "auto"
+    mtp: str | Path | None = None
+    spec: int = 4
+    spec_min_p: float = 0.0
+    spec_accept: Acceptance = "match"
+    spec_fixed: bool = False
+    suffix_draft: int = 3
 
     def __post_init__(self) -> None:
         for flag, word, choices in (
             ("--device", self.device, Device),
             ("--kv", self.kv, KvFormat),
             ("--ple-io", self.ple_io, TableIo),
+            ("--spec-accept", self.spec_accept, Acceptance),
         ):
             if word not in get_args(choices):
                 raise ConfigError(f"{flag} is {word!r}; choose one of {', '.join(get_args(choices))}.")
-        for flag, count, most in (
-            ("--max-context", self.max_context, 2**24),
-            ("--prefill", self.prefill, 2**14),
-            ("--parallel", self.parallel, 256),
-            ("--threads", self.threads, 1024),
+        for flag, count, least, most in (
+            ("--max-context", self.max_context, 1, 2**24),
+            ("--prefill", self.prefill, 1, 2**14),
+            ("--parallel", self.parallel, 1, 256),
+            ("--threads", self.threads, 1, 1024),
+            ("--spec", self.spec, 0, MAX_WINDOW),
+            ("--suffix-draft", self.suffix_draft, 0, 64),
         ):
-            if count is not None and not (isinstance(count, int) and 1 <= count <= most):
-                raise ConfigError(f"{flag} is {count}; choose a whole number from 1 to {most}.")
+            if count is not None and not (isinstance(count, int) and least <= count <= most):
+                raise ConfigError(f"{flag} is {count}; choose a whole number from {least} to {most}.")
+        if not self.spec_min_p >= 0:
+            raise ConfigError(f"--spec-min-p is {self.spec_min_p}; choose 0 to 1, or more to turn the head off.")
         if not 0 <= self.pcie_frac <= 1:
             raise ConfigError(f"--pcie-frac is {self.pcie_frac}; choose a share from 0 to 1.")
         self.ram_bytes()
         self.vram_bytes()
         self.expert_cache_bytes(0, 1)
+        self.prompt_cache_bytes(1)
 
     def ram_bytes(self) -> int | None:
         return None if self.ram is None else parse_size(self.ram, "--ram")
@@ -70,14 +93,24 @@ class Config:
 
     def expert_cache_bytes(self, all_bytes: int, all_experts: int) -> int | None:
         """The cache asked for, given how many experts there are and their size. None for "auto"."""
-        text = str(self.expert_cache).strip()
-        if text == "auto":
-            return None
-        if text.isascii() and text.isdecimal() and len(text) < 16:
-            return -(-int(text) * all_bytes // max(all_experts, 1))
-        try:
-            return parse_size(text, "--expert-cache")
-        except ConfigError:
-            raise ConfigError(
-                f"--expert-cache is {text!r}; choose auto, a number of experts, or a size such as 4GiB."
-            ) from None
+        return _amount("--expert-cache", self.expert_cache, "experts", all_bytes, max(all_experts, 1))
+
+    def prompt_cache_bytes(self, checkpoint: int) -> int | None:
+        """The prefix cache asked for, given a checkpoint's size. None for "auto"."""
+        return _amount("--prompt-cache", self.prompt_cache, "checkpoints", checkpoint, 1)
+
+    @property
+    def uses_head(self) -> bool:
+        return self.spec > 1 and self.spec_min_p <= 1
+
+
+def _amount(flag: str, value: int | str, things: str, size: int, count: int) -> int | None:
+    """Bytes, from a size or from a number of things, `count` of which take `size`. None for "auto"."""
+    if (text := str(value).strip()) == "auto":
+        return None
+    if text.isascii() and text.isdecimal() and len(text) < 16:
+        return -(-int(text) * size // count)
+    try:
+        return parse_size(text, flag)
+    except ConfigError:
+        raise ConfigError(f"{flag} is {text!r}; choose auto, a number of {things}, or a size such as 4GiB.") from None

@@ -2,7 +2,9 @@
 
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -13,18 +15,21 @@ from numpy.typing import NDArray
 from strata import numerics
 from strata.cpu.backend import CpuBackend
 from strata.engine.config import Config
-from strata.engine.job import Job
+from strata.engine.job import Job, Terms
 from strata.engine.machine import find_card, free_ram
 from strata.engine.plan import make_plan
 from strata.engine.requests import Completion, Request, Update
 from strata.engine.sampling import Sampling
 from strata.engine.scheduler import Scheduler
-from strata.errors import StrataError
+from strata.errors import RequestError, StrataError
 from strata.formats.gguf import ModelFile
+from strata.formats.heads import canonical, with_head
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
 from strata.models import read_network
-from strata.ops import Backend
+from strata.ops import Backend, Outcome, Proposal, Span
+from strata.spec.speculator import Rules, Speculator
+from strata.text.draft_vocabulary import draft_ranges
 from strata.text.template import ChatTemplate
 from strata.text.tokenizer import Tokenizer
 
@@ -41,7 +46,7 @@ class Engine:
     ) -> None:
         self.config = config or Config()
         self.file = ModelFile.open(locate(model, progress))
-        self._network = read_network(self.file)
+        self._network = read_network(self._with_head(progress), drafting=self.config.uses_head)
         self.vocabulary = self._network.head.outputs
         self.tokenizer = Tokenizer(self.file.metadata)
         self.template = ChatTemplate(self.file.metadata, self.tokenizer)
@@ -50,9 +55,22 @@ class Engine:
         self.device = self._card.name if self._card else "cpu"
         vram = (self._card.free_bytes(), self._card.overhead_bytes()) if self._card else (None, 0)
         self.plan = make_plan(self._network, self.config, free_ram(), *vram)
+        if self._network.drafter:
+            ranges = draft_ranges(self.tokenizer, self.vocabulary)
+            self.plan = replace(self.plan, capacity=replace(self.plan.capacity, draft_ranges=ranges))
         self._progress = progress
         self._backend: Backend | None = None
-        self._scheduler = Scheduler(self.plan.capacity)
+        self._scheduler = Scheduler(self.plan, partial(Engine._loaded, weakref.proxy(self)))
+        reject = self.config.spec_accept == "reject"
+        self._speculator = Speculator(
+            Rules(
+                head=self._network.drafter is not None,
+                gate=self.config.spec_min_p,
+                least_match=self.config.suffix_draft,
+                reject=reject,
+                fixed=self.config.spec_fixed or reject,
+            )
+        )
         self._jobs: dict[int, Job] = {}
         self._undelivered: list[Update] = []
         self._streamed: set[int] = set()
@@ -67,6 +85,19 @@ class Engine:
     def busy(self) -> bool:
         """Whether `step` has more to return."""
         return bool({*self._jobs, *(update.request_id for update in self._undelivered)} - self._streamed)
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._scheduler.waiting)
+
+    @property
+    def free_pages(self) -> int:
+        """Pages of the KV cache that no request holds, though the prefix cache may be using them."""
+        return self._scheduler.cache.pages.spare
 
     def expert_uses(self) -> tuple[int, int]:
         """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
@@ -84,8 +115,15 @@ class Engine:
 
     def submit(self, request: Request) -> int:
         """Queue a request and return its id, or raise RequestError."""
-        sampling = request.sampling or self.sampling
-        job = Job(next(self._ids), request, sampling, self.tokenizer, self.vocabulary, self.plan.max_context)
+        terms = Terms(
+            tokenizer=self.tokenizer,
+            sampling=self.sampling,
+            vocabulary=self.vocabulary,
+            context=self.plan.max_context,
+            drafts=self.plan.capacity.drafts,
+            reject=self._speculator.rules.reject,
+        )
+        job = Job(next(self._ids), request, terms)
         self._jobs[job.id] = job
         self._scheduler.add(job)
         return job.id
@@ -127,6 +165,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request and free the weights. A later step would load them again."""
+        self._scheduler.reset()
         for request_id in list(self._jobs):
             self.cancel(request_id)
         if self._backend:
@@ -139,6 +178,11 @@ class Engine:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _with_head(self, progress: Progress) -> ModelFile:
+        if not self.config.uses_head:
+            return self.file
+        return with_head(self.file, self.config.mtp, progress) if self.config.mtp else canonical(self.file)
+
     def _loaded(self) -> Backend:
         if self._backend is None:
             if self._card:
@@ -150,33 +194,68 @@ class Engine:
         return self._backend
 
     def _advance(self) -> None:
-        if not (step := self._scheduler.next_step()):
+        try:
+            step = self._scheduler.next_step()
+        except StrataError as error:  # the prefix cache could not be reached
+            self._fail([*self._jobs.values()], error)
+            return
+        if not step:
             return
         try:
             backend = self._loaded()
-            spans = [job.span(count) for job, count in step]
-            outcomes = backend.run(spans)
+            spans = self._spans(backend, step)
+            started = self._speculator.clock()
+            outcomes = backend.run([*spans.values()]) if spans else []
         except StrataError as error:
-            for job, _ in step:
-                self._post(job, job.end("error", error))
+            self._fail([job for job, _ in step], error)
             return
         except BaseException:  # Ctrl-C too. Recurrent state may be half advanced, so these jobs are read again
             for job, _ in reversed(step):
-                self._scheduler.evict(job)
+                if job in self._scheduler.running:
+                    self._scheduler.evict(job, sound=False)
             raise
+        if spans and all(job.answering for job in spans):
+            self._speculator.timed([*spans.values()], self._speculator.clock() - started)
         try:
-            for (job, _), span, outcome in zip(step, spans, outcomes, strict=True):
-                if update := job.advance(span, outcome):
-                    self._post(job, update)
+            for (job, span), outcome in zip(spans.items(), outcomes, strict=True):
+                self._take_in(job, span, outcome)
         except BaseException:  # an outcome cannot be taken in twice
-            for job, _ in step:
-                self.cancel(job.id)
+            for job in spans:
+                if job.id in self._jobs:
+                    self._post(job, job.end("cancelled"), sound=False)
             raise
 
-    def _post(self, job: Job, update: Update) -> None:
+    def _spans(self, backend: Backend, step: list[tuple[Job, int]]) -> dict[Job, Span]:
+        answering = [(job, rows - 1) for job, rows in step if job.answering]
+        drafts: dict[Job, list[Proposal]] = {}
+        if answering and self.plan.capacity.drafts:
+            drafts.update(zip(dict(answering), self._speculator.propose(backend, answering), strict=True))
+        spans = {}
+        for job, rows in step:
+            try:
+                spans[job] = job.span(1 if job.answering else rows, drafts.get(job, ()))
+            except RequestError as error:  # from its constraint
+                self._fail([job], error)
+        return spans
+
+    def _take_in(self, job: Job, span: Span, outcome: Outcome) -> None:
+        try:
+            for update in job.advance(span, outcome):
+                self._post(job, update)
+        except RequestError as error:  # from its constraint
+            self._fail([job], error)
+        if job.id in self._jobs:
+            self._scheduler.stepped(job)
+
+    def _fail(self, jobs: list[Job], error: StrataError) -> None:
+        for job in jobs:
+            if job.id in self._jobs:
+                self._post(job, job.end("error", error))
+
+    def _post(self, job: Job, update: Update, *, sound: bool = True) -> None:
         self._undelivered.append(update)
         if update.finish:
-            self._scheduler.remove(self._jobs.pop(job.id))
+            self._scheduler.remove(self._jobs.pop(job.id), sound=sound and not update.finish.error)
 
     def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
         taken = [update for update in self._undelivered if wanted(update.request_id)]

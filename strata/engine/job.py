@@ -1,65 +1,128 @@
 """One request on its way through the engine."""
 
-import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.cpu.sampling import usable
+from strata.engine.chooser import Chooser
 from strata.engine.requests import Finish, FinishReason, Request, Timings, Update
-from strata.engine.sampling import BAN, Sampling
+from strata.engine.sampling import Sampling
 from strata.errors import NumericsError, RequestError, StrataError
-from strata.ops import NGRAM_REACH, Choice, Outcome, Span
+from strata.numerics import SEGMENT
+from strata.ops import NGRAM_REACH, Choice, Outcome, Proposal, Span
+from strata.spec.speculator import Drafting
 from strata.text.stream import TextStream
 from strata.text.tokenizer import Tokenizer
 
 
-class Job:
-    """The first `cached` of `tokens` have their state in `pages` and `slot`. The scheduler owns those three."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Terms:
+    """What an engine sets for all its jobs."""
 
-    def __init__(
-        self, request_id: int, request: Request, sampling: Sampling, tokenizer: Tokenizer, vocabulary: int, context: int
-    ) -> None:
+    tokenizer: Tokenizer
+    sampling: Sampling  # for a request that has none
+    vocabulary: int
+    context: int
+    drafts: int
+    reject: bool
+
+
+class Job:
+    """The first `cached` of `tokens` have their state in `pages` and `slot`; the last `replay` of them were drafts.
+
+    The scheduler seats a job there, and plans the `stops` at which it takes checkpoints.
+    """
+
+    def __init__(self, request_id: int, request: Request, terms: Terms) -> None:
+        tokenizer, sampling, context = terms.tokenizer, request.sampling or terms.sampling, terms.context
         prompt = tokenizer.encode(request.prompt, add_bos=True) if isinstance(request.prompt, str) else request.prompt
         _check_length(len(prompt), request.max_new, context)
-        _check_ids("The prompt", prompt, vocabulary)
-        _check_ids("The logit bias", list(sampling.logit_bias), vocabulary)
-        if sum(bias == BAN for bias in sampling.logit_bias.values()) == vocabulary:
-            raise RequestError("The logit bias bans every token. Leave at least one.")
+        _check_ids("The prompt", prompt, terms.vocabulary)
+        _check_ids("The logit bias", list(sampling.logit_bias), terms.vocabulary)
+        _check_ids("The list of allowed tokens", request.allowed, terms.vocabulary)
 
         self.id = request_id
         self.request = request
         self.tokens = [int(token) for token in prompt]
-        self.cached = 0
-        self.pages = np.empty(0, np.int32)
-        self.slot = 0
+        self.drafting = Drafting()
+        self.unseat()
+        self._terms = terms
+        self._chooser = Chooser(request, sampling, terms.vocabulary, reject=terms.reject)
         self._answer: list[int] = []
         self._room = min(context - len(prompt), context if request.max_new is None else request.max_new)
         self._reported = 0  # rows of logits; a job that loses its pages computes them again
-        self._sampling = sampling
-        self._seed = secrets.randbits(32) if sampling.seed is None else int(sampling.seed)
-        self._vocabulary = vocabulary
+        self._reused: int | None = None
+        self._drafts = self._kept = 0
         self._end_ids = frozenset() if request.ignore_eos else tokenizer.stop_ids
-        self._spelled = tokenizer.size  # a head may have more rows than there are tokens
         self._text = TextStream(tokenizer, request.stop)
         self._started: float | None = None
         self._answered: float | None = None
 
     @property
-    def unread(self) -> int:
-        return len(self.tokens) - self.cached
+    def answering(self) -> bool:
+        """Whether all that is left to read is the token that it has just chosen."""
+        return bool(self._answer) and self.cached == len(self.tokens) - 1
 
-    def span(self, count: int) -> Span:
-        """The next `count` tokens, with a draw if they are the last."""
+    @property
+    def chunk(self) -> int:
+        """The most tokens to read in one step. An answer that is read again stops short of its last, to draft there."""
+        end = len(self.tokens) - bool(self._answer)
+        return min([end, *(stop for stop in self.stops if stop > self.cached)]) - self.cached
+
+    @property
+    def window(self) -> int:
+        """The most drafts after its last token. The answer has room for them, and for the token that follows them."""
+        if not (self._answer and self._chooser.takes_drafts(self._answer)):
+            return 0
+        return min(self._terms.drafts, self._room - len(self._answer) - 1)
+
+    @property
+    def pages_needed(self) -> int:
+        return -(-(len(self.tokens) + self.window) // SEGMENT)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens need not be read, if their state can be had."""
+        return min(len(self.tokens) - 1, self._reported) if self.request.logits else len(self.tokens) - 1
+
+    def checkpoint_places(self, seen: int) -> list[int]:
+        """Where later prompts may part from this one, given that it parts from an earlier one after `seen` tokens.
+
+        A chat goes on from the end of its last turn. Any other prompt may come again, and needs its last token read.
+        """
+        last, ends = len(self.tokens) - 1, self._terms.tokenizer.stop_ids
+        turn = next(
+            (place for place in range(last, max(last - SEGMENT, 0), -1) if self.tokens[place - 1] in ends), last
+        )
+        return [seen, turn] if self.cached + SEGMENT < seen < turn - SEGMENT else [turn]
+
+    def start_clock(self) -> None:
         self._started = self._started or time.perf_counter()
-        draw = None
-        if count == self.unread and self._room:
-            draw = self._sampling.draw(self._seed, self._answer, self._vocabulary, self.request.logprobs)
-        stop = self.cached + count
+
+    def seat(self, slot: int, pages: Sequence[int], cached: int, replay: int) -> None:
+        self.slot, self.pages, self.replay = slot, np.array(pages, np.int32), replay
+        self.cached = self.checkpointed = cached
+        self.stops: list[int] = []
+        if cached and self._reused is None:
+            self._reused = cached
+
+    def unseat(self) -> None:
+        self.seat(0, [], 0, 0)
+
+    def draft_span(self) -> Span:
+        return Span(self.tokens[-1:], self.cached, self.pages, self._chooser.for_head(self._answer), slot=self.slot)
+
+    def span(self, count: int, drafts: Sequence[Proposal] = ()) -> Span:
+        """The next `count` tokens. If they are the last, with drafts and draws."""
+        stop, self._reused = self.cached + count, self._reused or 0
+        *judged, draw = self._chooser.draws(self._answer, drafts) if stop == len(self.tokens) and self._room else [None]
         return Span(
-            self.tokens[self.cached : stop],
+            self.tokens[self.cached : stop] + [draft.token for draft in drafts[: len(judged)]],
             self.cached,
             self.pages,
             draw,
@@ -67,23 +130,36 @@ class Job:
             self.slot,
             self.tokens[max(self.cached - NGRAM_REACH, 0) : self.cached],
             self.tokens[stop : stop + count],
+            [own for own in judged if own],
+            self.replay,
         )
 
-    def advance(self, span: Span, outcome: Outcome) -> Update | None:
-        """Take in the outcome of `span`. There is no update where the caller has nothing to learn."""
-        self.cached = span.stop
-        logits, choice = outcome.logits, outcome.choice
-        if logits is not None:
-            logits, self._reported = logits[self._reported - span.start :], span.stop
-        if (span.draw and not choice) or (logits is not None and not usable(logits)):
-            problem = (
-                f"The logits are not finite by position {span.stop - 1}. Fetch the model again: it may be damaged."
-            )
-            return self.end("error", NumericsError(problem))
+    def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:
+        """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""
+        self._drafts += len(span.judged)
+        for kept, choice in enumerate(outcome.choices or [None]):
+            self.cached, self.replay, logits = span.stop - len(span.judged) + kept, kept, outcome.logits
+            if logits is not None:
+                logits, self._reported = logits[self._reported - span.start : self.cached - span.start], self.cached
+            if (span.draw and not choice) or (logits is not None and not usable(logits)):
+                where = f"The logits are not finite by position {self.cached - 1}."
+                yield self.end("error", NumericsError(f"{where} Fetch the model again: it may be damaged."))
+                return
+            self._kept += bool(choice and kept < len(span.judged) and choice.token == span.judged[kept].draft)
+            if update := self._take(choice, logits):
+                yield update
+                if update.finish:
+                    return
 
-        text, reason = "", None if self.unread else self._accept(choice)
-        if choice and choice.token not in self._end_ids and choice.token < self._spelled:
-            text = self._text.push(choice.token)
+    def end(self, reason: FinishReason, error: StrataError | None = None) -> Update:
+        """The last update of a job that is cut short."""
+        return Update(request_id=self.id, text=self._text.flush(), finish=self._finish(reason, error))
+
+    def _take(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:
+        """There is no update where the caller has nothing to learn."""
+        text, reason = "", None if self.cached < len(self.tokens) else self._accept(choice)
+        if choice and choice.token not in self._end_ids and choice.token < self._terms.tokenizer.size:
+            text = self._text.push(choice.token)  # a head may have more rows than there are tokens
         if reason:
             text += self._text.flush()
         if self._text.stopped:
@@ -94,13 +170,11 @@ class Job:
             request_id=self.id, choice=choice, text=text, logits=logits, finish=reason and self._finish(reason)
         )
 
-    def end(self, reason: FinishReason, error: StrataError | None = None) -> Update:
-        """The last update of a job that is cut short."""
-        return Update(request_id=self.id, text=self._text.flush(), finish=self._finish(reason, error))
-
     def _accept(self, choice: Choice | None) -> FinishReason | None:
         self._answered = self._answered or time.perf_counter()
         if choice:
+            if self.request.constraint:
+                self.request.constraint.accept(choice.token)
             self.tokens.append(choice.token)
             self._answer.append(choice.token)
             if choice.token in self._end_ids:
@@ -108,15 +182,18 @@ class Job:
         return "length" if len(self._answer) == self._room else None
 
     def _finish(self, reason: FinishReason, error: StrataError | None = None) -> Finish:
-        now = time.perf_counter()
+        now, reused = time.perf_counter(), self._reused or 0
         answered = self._answered or now
         timings = Timings(
-            prompt_n=len(self.tokens) - len(self._answer) if self._answered else self.cached,
+            prompt_n=max((len(self.tokens) - len(self._answer) if self._answered else self.cached) - reused, 0),
             prompt_ms=1000 * (answered - (self._started or now)),
             predicted_n=len(self._answer),
             predicted_ms=1000 * (now - answered),
+            cache_n=reused,
+            draft_n=self._drafts,
+            draft_n_accepted=self._kept,
         )
-        return Finish(reason=reason, seed=self._seed, timings=timings, error=error)
+        return Finish(reason=reason, seed=self._chooser.seed, timings=timings, error=error)
 
 
 def _check_length(length: int, max_new: int | None, context: int) -> None:

@@ -9,7 +9,18 @@ from strata.engine.config import DEFAULT_CONTEXT, Config
 from strata.engine.sizes import format_size
 from strata.errors import ConfigError
 from strata.formats.tiles import tiled_bytes
-from strata.ops import FEW_ROWS, LOGIT_ROWS, MOST_GRAPHS, SCORED_ROWS, Capacity, Inventory, Network
+from strata.ops import (
+    FEW_ROWS,
+    LOGIT_ROWS,
+    MOST_GRAPHS,
+    SCORED_ROWS,
+    Capacity,
+    Convolution,
+    Delay,
+    DeltaNet,
+    Inventory,
+    Network,
+)
 
 _MIB = 1 << 20
 _PROCESS_BYTES = 256 * _MIB  # the interpreter, its libraries and the tokenizer
@@ -18,6 +29,7 @@ _KERNEL_BYTES = 64 * _MIB  # compiled kernels, and what the driver keeps for str
 _GRAPH_BYTES = 12 << 10  # in one graph, for each matrix and the small kernels around it
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _SLACK_BYTES = 96 * _MIB  # the allocator's rounding, small weights and the step's inputs
+_PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
 _GPU_ROWS, _LEAST_GPU_ROWS, _CPU_ROWS = 4096, 256, 512
 
 
@@ -35,6 +47,8 @@ class Plan:
     expert_count: int
     driver: int = 0  # VRAM that torch does not see
     tables: int = 0  # RAM for n-gram tables
+    state: int = 0  # of one sequence, beside its pages
+    prompt_cache: int | None = None  # RAM for the prefix cache; None if it is off
     capacity: Capacity
 
     @property
@@ -62,17 +76,20 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         raise ConfigError(
             f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less."
         )
+    rows = min(config.prefill or (_GPU_ROWS if on_gpu else _CPU_ROWS), context)
     capacity = Capacity(
         kv_bytes=1 if config.kv == "int8" else 2,
         pages=-(-context // numerics.SEGMENT),
         sequences=config.parallel,
-        step_rows=min(config.prefill or (_GPU_ROWS if on_gpu else _CPU_ROWS), context),
+        step_rows=rows,
         matrix_bytes=0,
         expert_bytes=0,
         pcie_frac=config.pcie_frac,
         threads=config.threads or available_cores(),
         table_io=config.ple_io,
+        drafts=max(min(config.spec, rows) - 1, 0) if network.drafter or config.suffix_draft else 0,
     )
+    page, state = _page_bytes(inventory, capacity.kv_bytes), _state_bytes(inventory, capacity.drafts)
     ram, cap = config.ram_bytes(), config.vram_bytes()
     ram = free_ram * 9 // 10 if ram is None else ram
     size = tiled_bytes if on_gpu else decoded_bytes
@@ -84,7 +101,8 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         on_gpu=on_gpu,
         max_context=context,
         budget=ram - tables if free_vram is None else min(free_vram + overhead, 1 << 62 if cap is None else cap),
-        kv_cache=_state(inventory, capacity),
+        kv_cache=capacity.pages * page + capacity.sequences * state,
+        state=state,
         workspace=0,
         all_weights=sum(size(matrix.parts) for matrix in dense),
         all_experts=experts,
@@ -110,7 +128,7 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         )
     if on_gpu and cap is not None:
         plan = replace(plan, capacity=replace(plan.capacity, vram=plan.budget - plan.driver))
-    return plan
+    return _with_prompt_cache(plan, config, page, ram)
 
 
 def _cramped(plan: Plan) -> bool:
@@ -153,7 +171,8 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
         + [own.top_k * (own.gate_up.outputs + own.down.inputs + own.down.outputs) for own in inventory.experts]
     )
     row = 4 * widest + 10 * max(matrix.inputs for matrix in dense)  # the residual streams, and gaps between blocks
-    logits, sampler = 4 * min(LOGIT_ROWS, rows) * vocabulary, 32 * capacity.sequences * vocabulary
+    draws = min(capacity.sequences * (1 + capacity.drafts), rows)
+    logits, sampler = 4 * min(LOGIT_ROWS, rows) * vocabulary, 32 * draws * vocabulary
     if not plan.on_gpu:
         fixed = _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
         return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits + fixed)
@@ -163,16 +182,39 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
         spans = -(-layer.most_keys(plan.max_context) // (numerics.SPAN * numerics.SEGMENT))
         partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
-    short = FEW_ROWS * (row + partials + scores) + sampler  # graphs have a pool of their own
-    long = max(rows * row + SCORED_ROWS * scores, logits + sampler + rows * row // 8, short)
+    short = (
+        FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
+    )  # graphs have a pool of their own
+    long = max(rows * row + SCORED_ROWS * scores, logits + sampler + rows * row // 8, plan.state, short)
     return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=long + short + _SLACK_BYTES)
 
 
-def _state(inventory: Inventory, capacity: Capacity) -> int:
-    """The pages of the KV cache and the indexers, and each sequence's recurrent state."""
+def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:
+    """One page of the KV cache and of the indexers."""
     indexers = [layer.indexer for layer in inventory.attention if layer.indexer]
-    token = sum(2 * layer.kv_heads * (layer.padded_width * capacity.kv_bytes + 4) for layer in inventory.attention)
-    page = numerics.SEGMENT * token + sum(numerics.SEGMENT // own.ratio * (2 * own.width + 4) for own in indexers)
-    convolutions = inventory.convolutions + [own.pooling for own in indexers]
-    sequence = sum(part.state_bytes for part in inventory.delta_nets) + sum(part.state_bytes for part in convolutions)
-    return capacity.pages * page + capacity.sequences * sequence
+    token = sum(2 * layer.kv_heads * (layer.padded_width * kv_bytes + 4) for layer in inventory.attention)
+    return numerics.SEGMENT * token + sum(numerics.SEGMENT // own.ratio * (2 * own.width + 4) for own in indexers)
+
+
+def _state_bytes(inventory: Inventory, drafts: int) -> int:
+    """What one sequence holds beside its pages."""
+    pooling = [layer.indexer.pooling for layer in inventory.attention if layer.indexer]
+    parts: list[DeltaNet | Convolution | Delay] = [
+        *inventory.delta_nets,
+        *inventory.convolutions,
+        *pooling,
+        *inventory.delays,
+    ]
+    return sum(part.state_bytes(drafts) for part in parts)
+
+
+def _with_prompt_cache(plan: Plan, config: Config, page: int, ram: int) -> Plan:
+    """It gets RAM last. A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS."""
+    left = max(ram - plan.tables - (plan.pinned if plan.on_gpu else plan.total), 0)
+    asked = config.prompt_cache_bytes(plan.state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
+    if asked is not None and asked > left:
+        raise ConfigError(
+            f"--prompt-cache {config.prompt_cache} needs {format_size(asked)}, but only {format_size(left)} of RAM is "
+            "left beside the model. Ask for less, or leave it out."
+        )
+    return replace(plan, prompt_cache=min(left, _PROMPT_CACHE_BYTES) if asked is None else asked or None)

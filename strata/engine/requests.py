@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,19 @@ from strata.errors import RequestError, StrataError
 from strata.ops import Choice
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Constraint(Protocol):
+    """Restricts one request's tokens, as a grammar does. A RequestError from either method fails that request alone."""
+
+    def masks(self, drafts: Sequence[int]) -> list[NDArray[np.int32] | None]:
+        """What may come next, then after drafts[:1], after drafts[:2], ..., up to the first that forbids its draft.
+
+        A mask has bit i % 32 of word i // 32 set if id i is allowed; None allows all. This changes no state.
+        """
+
+    def accept(self, token: int) -> None:
+        """Take in the token that was chosen."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +39,8 @@ class Request:
     ignore_eos  go on past the tokens that end a turn
     logprobs    how many of the likeliest tokens to report beside each chosen one
     logits      report the logits after every token that is read, prompt and answer alike
+    allowed     the only ids that may be chosen. Each choice then names them all, with their log-probabilities
+    cache_prompt  whether the prefix cache is read and written
     """
 
     prompt: str | Sequence[int]
@@ -35,6 +50,9 @@ class Request:
     ignore_eos: bool = False
     logprobs: int = 0
     logits: bool = False
+    allowed: Sequence[int] = ()
+    constraint: Constraint | None = None
+    cache_prompt: bool = True
 
     def __post_init__(self) -> None:
         if self.max_new is not None:
@@ -46,12 +64,33 @@ class Request:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:
-    """The prompt's time runs from its first step to the first chosen token, and the answer's from there on."""
+    """The prompt's time runs from its first step to the first chosen token, and the answer's from there on.
+
+    The prompt is `cache_n` tokens that were reused, and `prompt_n` that were read.
+    """
 
     prompt_n: int
     prompt_ms: float
     predicted_n: int
     predicted_ms: float
+    cache_n: int = 0
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+    def record(self) -> dict[str, float | None]:
+        """With llama-server's keys."""
+        record: dict[str, float | None] = {"cache_n": self.cache_n}
+        for stage, count, milliseconds, per_second in (
+            ("prompt", self.prompt_n, self.prompt_ms, self.prompt_per_second),
+            ("predicted", self.predicted_n, self.predicted_ms, self.predicted_per_second),
+        ):
+            record |= {
+                f"{stage}_n": count,
+                f"{stage}_ms": milliseconds,
+                f"{stage}_per_token_ms": per_second and 1000 / per_second,
+                f"{stage}_per_second": per_second,
+            }
+        return record | ({"draft_n": self.draft_n, "draft_n_accepted": self.draft_n_accepted} if self.draft_n else {})
 
     @property
     def prompt_per_second(self) -> float | None:
@@ -73,7 +112,7 @@ class Finish:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Update:
-    """One step's news of one request. Every request has exactly one update with a `finish`, its last."""
+    """News of one request, with one token at most. Every request has exactly one update with a `finish`, its last."""
 
     request_id: int
     choice: Choice | None = None

@@ -69,12 +69,16 @@ class Sampling:
         except RequestError as error:
             raise ModelError(f"{metadata.source} has a bad general.sampling key: {error}") from None
 
+    @property
+    def reach(self) -> int:
+        """How many of the answer's last tokens bear on a draw."""
+        if self.repeat_penalty == 1 and not (self.frequency_penalty or self.presence_penalty):
+            return 0
+        return 2**31 if self.penalty_last_n < 0 else self.penalty_last_n
+
     def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> Draw:
         """How to choose the token after `answer`."""
-        penalised = self.penalty_last_n and (
-            self.repeat_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        )
-        counts = Counter(answer if self.penalty_last_n < 0 else answer[-self.penalty_last_n :]) if penalised else {}
+        counts = Counter(answer[-self.reach :]) if self.reach else {}
         edited = [*{**self.logit_bias, **counts}]
         biases = (self.logit_bias.get(token, 0.0) for token in edited)
         return Draw(

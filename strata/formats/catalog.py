@@ -9,7 +9,7 @@ from strata.formats.shards import model_stem, shard_names
 
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])")
 # Vision projectors, draft heads and importance matrices are GGUF files too.
-_COMPANION = re.compile(r"MMPROJ|(^|/)MTP\b|(^|/)MTP_|[-._]MTP$|(^|[-._/])IMATRIX(_[A-Z]+)?$")
+_COMPANION = re.compile(r"MMPROJ|(^|/)MTP\b|(^|/)MTP_|[-._]MTP$|(^|/)IMATRIX\b|(^|[-._/])IMATRIX(_[A-Z]+)?$")
 
 
 def list_models(files: Iterable[str]) -> list[str]:

@@ -1,7 +1,8 @@
 """Steps on the GPU: one copy in, a graph or a run of launches, and one copy out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,16 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.arithmetic import require_ieee
+from strata.cpu.speculation import chains
 from strata.cpu.workers import Workers
 from strata.errors import ConfigError
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Inputs, Shape
 from strata.gpu.card import Card
-from strata.gpu.graphs import Graphs
+from strata.gpu.graphs import Graphs, Result
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
 from strata.kernels.launch import rehearsal
-from strata.kernels.sampling import RESULT_WORDS, sample, unpack_choice
-from strata.ops import FEW_ROWS, LOGIT_ROWS, Capacity, Draw, Network, Operand, Outcome, Span
+from strata.kernels.records import KEPT, RESULT_WORDS, unpack_choice, unpack_proposal
+from strata.kernels.sampling import sample
+from strata.kernels.speculation import judge, propose
+from strata.ops import FEW_ROWS, LOGIT_ROWS, Capacity, Draw, Network, Operand, Outcome, Proposal, Span
 
 
 class GpuBackend:
@@ -28,6 +32,7 @@ class GpuBackend:
         self._network = network
         self._card = card
         self._workers = Workers(capacity.threads)
+        self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
         self._capped = capacity.vram is not None
         if self._capped:
             card.limit(capacity.vram)
@@ -35,7 +40,10 @@ class GpuBackend:
             with _vram_errors():
                 self._ops = GpuOps(network.inventory, capacity, card, self._workers, progress)
                 self._inputs = Inputs(card, capacity, network.head.outputs)
-                self._results = card.host_words(capacity.sequences * RESULT_WORDS).view(-1, RESULT_WORDS)
+                links = range(capacity.drafts if network.drafter else 0)
+                self._links = [Inputs(card, capacity, network.head.outputs, drafting=True) for _ in links]
+                draws = capacity.sequences * (1 + capacity.drafts)
+                self._results = card.host_words(draws * RESULT_WORDS.value).view(draws, -1)
                 self._result_words = self._results.numpy()
                 self._graphs = Graphs() if card.real and not self._ops.experts.asks_host else None
                 if card.real:
@@ -44,31 +52,40 @@ class GpuBackend:
         except BaseException:
             self._release()
             raise
+        self.pages, self.states = self._ops.pages, self._ops.states
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
-        with _vram_errors():
-            try:
-                for table in self._ops.ngrams.values():
-                    table.send(spans)
-                shape = self._inputs.send(spans)
-                if self._graphs and shape.rows <= FEW_ROWS:
-                    hidden = self._graphs.run(shape, partial(self._step, shape))
-                else:
-                    hidden = self._step(shape)
-            except BaseException:  # Ctrl-C too
-                self._ops.experts.clear()
-                raise
-            finally:
-                self._card.wait()  # also after an error, since the next step writes to the same buffers
+        with self._stepping():
+            for table in self._ops.ngrams.values():
+                table.send(spans)
+            shape = self._inputs.send(spans)
+            hidden = self._launch(shape, shape.rows, partial(self._step, shape))
 
-            outcomes, results, row = [], iter(self._result_words), 0
+        outcomes, row, drawn = [], 0, 0
+        with _vram_errors():
             for span in spans:
-                row, logits = row + len(span.tokens), None
+                row, draws, logits = row + len(span.tokens), [draw for draw, _ in span.draws], None
                 if span.wants_logits:
-                    rows = torch.arange(row - len(span.tokens), row, device=self._card.device)
-                    logits = self._ops.matmul(_take(hidden, rows), self._network.head).cpu().numpy()
-                outcomes.append(Outcome(unpack_choice(next(results), span.draw) if span.draw else None, logits))
-            return outcomes
+                    logits = self._logits(hidden, row - len(span.tokens), row).cpu().numpy()
+                choices = []
+                for index, (draw, result) in enumerate(zip(draws, self._result_words[drawn:], strict=False)):
+                    own = row - len(draws) + index
+                    named = (
+                        self._logits(hidden, own, own + 1)[0, list(draw.named)].cpu().numpy() if draw.named else None
+                    )
+                    choices.append(unpack_choice(result, draw, named))
+                    if draw.draft < 0 or not result[KEPT.value]:
+                        break
+                outcomes.append(Outcome(choices, logits))
+                drawn += len(draws)
+        return outcomes
+
+    def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
+        with self._stepping():
+            shape = self._send_chain(spans, length)
+            self._launch((shape, length), shape.rows, partial(self._chain, shape, length))
+        rounds = self._result_words[: length * len(spans)].reshape(length, len(spans), -1)
+        return chains([[unpack_proposal(result) for result in results] for results in rounds])
 
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.uses()
@@ -89,13 +106,29 @@ class GpuBackend:
         if self._capped:
             self._card.limit(None)
 
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with _vram_errors():
+            try:
+                yield
+            except BaseException:  # Ctrl-C too
+                self._ops.experts.clear()
+                raise
+            finally:
+                self._card.wait()  # also after an error, since the next step writes to the same buffers
+
+    def _launch(self, key: Hashable, rows: int, work: Callable[[], Result]) -> Result:
+        return self._graphs.run(key, work) if self._graphs and rows <= FEW_ROWS else work()
+
     def _prepare(self, capacity: Capacity, progress: Progress) -> None:
         """Compile every kernel that a request can reach, and capture the first graphs."""
 
-        def send(lengths: Sequence[int]) -> Shape:
-            self._card.wait()
-            pages = np.zeros(capacity.pages, np.int32)
-            return self._inputs.send([Span([0] * count, 0, pages, Draw(), slot=i) for i, count in enumerate(lengths)])
+        def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
+            self._card.wait()  # for the last ones to have been sent
+            pages, judged = np.zeros(capacity.pages + 1, np.int32), [Draw()] * drafts
+            return [
+                Span([0] * rows, 0, pages, Draw(), slot=i, judged=judged[: rows - 1]) for i, rows in enumerate(lengths)
+            ]
 
         # One block, which torch keeps and cuts temporaries from. Blocks of many sizes would strand its free memory.
         torch.cuda.empty_cache()
@@ -106,25 +139,49 @@ class GpuBackend:
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
-                hidden = self._step(send([rows]))
-                if rows <= LOGIT_ROWS:
-                    self._ops.matmul(hidden, self._network.head)
-                del hidden
+                self._logits(self._step(self._inputs.send(spans([rows], capacity.drafts))), 0, min(rows, LOGIT_ROWS))
+            for rows in sorted({min(count, capacity.sequences) for count in counts}) if self._links else ():
+                self._chain(self._send_chain(spans([1] * rows), len(self._links)), len(self._links))
         few = min(FEW_ROWS, capacity.step_rows)
-        draws = min(few, capacity.sequences)
-        for lengths in ([few - draws + 1] + [1] * (draws - 1), [1]):  # the largest first: the others fit in its memory
-            shape = send(lengths)
-            if self._graphs:
-                self._graphs.capture(shape, partial(self._step, shape))
+        widest = [len(part) for part in np.array_split(range(few), min(few, capacity.sequences))]
+        for lengths in (widest, [1]) if self._graphs else ():  # the largest first: the others fit in its memory
+            assert self._graphs
+            shape = self._inputs.send(spans(lengths, capacity.drafts))
+            self._graphs.capture(shape, partial(self._step, shape))
 
     def _step(self, shape: Shape) -> Operand[Tensor]:
         batch = self._inputs.batch(shape)
         hidden = self._network.forward(self._ops, batch)
         if shape.draws:
             drawing = hidden if shape.draws == shape.rows else _take(hidden, batch.drawing)
-            results = sample(self._ops.matmul(drawing, self._network.head), batch.records, batch.places.pages)
-            self._results[: shape.draws].copy_(results, non_blocking=True)
+            logits = self._ops.matmul(drawing, self._network.head)
+            drawn = sample(logits, batch.records, batch.places.pages)
+            if shape.drafted:
+                judge(drawn, logits, batch.records, batch.places.pages)
+            self._results[: shape.draws].copy_(drawn.results, non_blocking=True)
         return hidden
+
+    def _logits(self, hidden: Operand[Tensor], first: int, stop: int) -> Tensor:
+        rows = torch.arange(first, stop, device=self._card.device)
+        return self._ops.matmul(_take(hidden, rows), self._network.head)
+
+    def _send_chain(self, spans: Sequence[Span], length: int) -> Shape:
+        for ahead, link in enumerate(self._links[:length]):
+            shape = link.send([replace(span, start=span.start + ahead) for span in spans])
+        return shape
+
+    def _chain(self, shape: Shape, length: int) -> None:
+        """Each position's draw writes the next one's tokens, so the host is not asked in between."""
+        batches, drafter, hidden = [link.batch(shape) for link in self._links[:length]], self._network.drafter, None
+        assert drafter
+        for batch, after, results in zip(
+            batches, [*batches[1:], batches[0]], self._results.split(shape.rows), strict=False
+        ):
+            x, hidden = drafter.draft(self._ops, batch, hidden)
+            drawn = sample(self._ops.score(x, self._network.head, self._ranges), batch.records, batch.places.pages)
+            propose(drawn, batch.records, after.tokens)
+            results.copy_(drawn.results, non_blocking=True)
+            del drawn
 
 
 def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from strata.gpu.card import Card
 from strata.kernels.attention import BLOCK_ROWS
 from strata.kernels.places import SPAN_WORDS, Places
-from strata.kernels.sampling import RECORD_WORDS, pack_draw, pack_edits
-from strata.numerics import SEGMENT
-from strata.ops import FEW_ROWS, Capacity, Span
+from strata.kernels.records import RECORD_WORDS, pack_draw, pack_lists
+from strata.numerics import MAX_OFFERS, SEGMENT
+from strata.ops import DRAFTED_EDITS, FEW_ROWS, Capacity, Span
 
 
 class Shape(NamedTuple):
@@ -22,15 +22,16 @@ class Shape(NamedTuple):
     spans: int
     draws: int
     blocks: int
+    drafted: bool = False
 
     def sections(self) -> list[slice]:
-        """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Pages and edits follow."""
+        """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Pages and lists follow."""
         sections, start = [], 0
         for words in (
             *[self.rows] * 4,
             self.spans * SPAN_WORDS,
             self.draws,
-            self.draws * RECORD_WORDS,
+            self.draws * RECORD_WORDS.value,
             2 * self.blocks,
         ):
             sections.append(slice(start, start + words))
@@ -39,7 +40,7 @@ class Shape(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Views of the buffer. `places.pages` is the whole of it, which records also index for their edits."""
+    """Views of the buffer. `places.pages` is the whole of it, which records also index for their lists."""
 
     tokens: Tensor
     places: Places
@@ -49,10 +50,14 @@ class Batch(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
-        rows, sequences = capacity.step_rows, capacity.sequences
-        largest = Shape(rows, sequences, sequences, sequences + rows // BLOCK_ROWS).sections()[-1].stop
-        self._host = card.host_words(largest + sequences * (capacity.pages + 3 * vocabulary))
+    def __init__(self, card: Card, capacity: Capacity, vocabulary: int, *, drafting: bool = False) -> None:
+        """For the model's steps or, if `drafting`, for one position of the head's."""
+        sequences, window = capacity.sequences, 1 if drafting else 1 + capacity.drafts
+        rows, mask = sequences if drafting else capacity.step_rows, -(-vocabulary // 32)
+        largest = Shape(rows, sequences, sequences * window, sequences + rows // BLOCK_ROWS).sections()[-1].stop
+        lists = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
+        lists = lists if drafting else max(lists, 3 * vocabulary + mask)
+        self._host = card.host_words(largest + sequences * (capacity.pages + lists))
         self._words = self._host.numpy()
         self._device = torch.empty_like(self._host, device=card.device)
         self._vocabulary = vocabulary
@@ -60,7 +65,13 @@ class Inputs:
     def send(self, spans: Sequence[Span]) -> Shape:
         rows = sum(len(span.tokens) for span in spans)
         blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > FEW_ROWS else 0
-        shape = Shape(rows, len(spans), sum(span.draw is not None for span in spans), blocks)
+        shape = Shape(
+            rows,
+            len(spans),
+            sum(len(span.judged) + 1 for span in spans if span.draw),
+            blocks,
+            any(span.judged for span in spans),
+        )
         sections = shape.sections()
         columns: list[list[int]] = [[] for _ in sections]
         tokens, positions, tables, owners, described, drawing, records, runs = columns
@@ -71,17 +82,17 @@ class Inputs:
             positions += range(span.start, span.stop)
             tables += [end] * count
             owners += [index] * count
-            described += (first, count, span.start, span.slot)
+            described += (first, count, span.start, span.slot, len(span.judged), span.replay)
             self._words[end : end + pages] = span.pages[:pages]
             end += pages
             for start in range(0, count if blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
-            if span.draw:
-                drawing.append(first + count - 1)
-                records += memoryview(pack_draw(span.draw, span.stop, end, self._vocabulary)).cast("i")
-                edits = pack_edits(span.draw)
-                self._words[end : end + len(edits)] = edits
-                end += len(edits)
+            for draw, position in span.draws:
+                drawing.append(first + position - span.start - 1)
+                records += memoryview(pack_draw(draw, position, end, self._vocabulary)).cast("i")
+                lists = pack_lists(draw)
+                self._words[end : end + len(lists)] = lists
+                end += len(lists)
         for section, column in zip(sections, columns, strict=True):
             self._words[section] = np.array(column, np.int32)
         self._device[:end].copy_(self._host[:end], non_blocking=True)
@@ -93,5 +104,5 @@ class Inputs:
         )
         places = Places(positions, tables, self._device, owners, spans.view(-1, SPAN_WORDS))
         return Batch(
-            tokens, places, drawing, records.view(-1, RECORD_WORDS), blocks.view(-1, 2) if shape.blocks else None
+            tokens, places, drawing, records.view(-1, RECORD_WORDS.value), blocks.view(-1, 2) if shape.blocks else None
         )

@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -43,6 +44,12 @@ class ExpertStore(Protocol):
     def place(self, experts: Experts, routes: Routes) -> Placed:
         """Make a layer's experts readable by the kernels that follow. Layers come in order."""
 
+    def following(self, experts: Experts) -> Experts | None:
+        """The next layer, if a guess at its routes would help."""
+
+    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
+        """After `place`: start on the next layer's experts, by a guess that the stream `source` is making."""
+
     def uses(self) -> tuple[int, int]:
         """Hits and misses so far."""
 
@@ -80,6 +87,12 @@ class ResidentExperts:
     def place(self, experts: Experts, routes: Routes) -> Placed:
         return Placed(self._addresses[experts], partly=False)
 
+    def following(self, experts: Experts) -> None:
+        return None
+
+    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
+        """Nothing is missing."""
+
     def uses(self) -> tuple[int, int]:
         return 0, 0
 
@@ -95,15 +108,17 @@ class ResidentExperts:
 class CachedExperts:
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
 
-    A step of few rows admits its misses. A longer one passes them through a staging area, which borrows the start of
-    the cache, and leaves the rest as it is. One that needs nearly every expert borrows a second area, and fills one
-    with the next layer's, on a second stream, while the other is in use.
+    A step of few rows admits its misses, and on a second stream a few that it foresees for the next layer. A longer one
+    passes them through a staging area, which borrows the start of the cache, and leaves the rest as it is. One that
+    needs nearly every expert borrows a second area, and fills one with the next layer's while the other is in use.
     """
 
     counts_routes = True
 
     def __init__(self, layers: Sequence[Experts], card: Card, packer: Packer, budget: int, pcie_frac: float) -> None:
         self._layers = list(layers)
+        self._next = dict(pairwise(layer for layer in layers if not layer.drafting))
+        self._guess: Routes | None = None  # held for as long as the second stream may read it
         self._share = round(pcie_frac * SHARE_ONE)
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
         self._staging = min(budget // 2, max(layer.count * expert_size(layer) for layer in layers)) // 16 * 16
@@ -140,9 +155,12 @@ class CachedExperts:
 
     def place(self, experts: Experts, routes: Routes) -> Placed:
         shelf, index = self._shelves[experts], self._layers.index(experts)
-        staged = len(routes.choices) > _ADMIT_ROWS
-        streamed = staged and not self.asks_host and routes.choices.numel() >= _STREAM_USES * experts.count
-        if staged and index == 0:
+        if self._guess and self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        self._guess, staged = None, len(routes.choices) > _ADMIT_ROWS
+        dense = routes.choices.numel() >= _STREAM_USES * experts.count
+        streamed = staged and dense and not (self.asks_host or experts.drafting)
+        if staged and (index == 0 or experts.drafting):
             self._vacate((1 + streamed) * self._staging)
         if streamed:
             self._stream_around(index)
@@ -155,6 +173,19 @@ class CachedExperts:
                 self._copy_from_host(experts)
         return Placed(shelf.addresses, partly=not shelf.home or self._share < SHARE_ONE)
 
+    def following(self, experts: Experts) -> Experts | None:
+        return None if self.asks_host else self._next.get(experts)
+
+    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
+        self._guess = guess
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())  # this layer's own misses go first
+            if source:
+                self._stream.wait_stream(source)
+        with torch.cuda.stream(self._stream):
+            place(self._shelves[experts], guess.counts, SHARE_ONE, None, early=True)
+            fetch(self._shelves[experts])
+
     def uses(self) -> tuple[int, int]:
         hits, misses, _ = torch.stack([shelf.pool.tally for shelf in self._pools]).sum(0).tolist()
         return hits, misses
@@ -162,6 +193,7 @@ class CachedExperts:
     def clear(self) -> None:
         if self._stream:
             self._stream.synchronize()
+        self._guess = None
         for shelf in self._pools:
             shelf.pool.owners.fill_(-1)
             shelf.pool.slots.fill_(-1)
@@ -215,7 +247,7 @@ class CachedExperts:
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
             self._stream.wait_stream(torch.cuda.current_stream())
-        if index + 1 < len(self._layers):
+        if self._layers[index] in self._next:
             with torch.cuda.stream(self._stream):
                 self._stage(index + 1)
 

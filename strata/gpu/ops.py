@@ -1,11 +1,13 @@
 """The operations of strata.ops on Triton kernels. torch only allocates and copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from strata import numerics
 from strata.cpu.experts import ExpertRunner
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
@@ -15,24 +17,28 @@ from strata.gpu.batch import Batch
 from strata.gpu.card import Card
 from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts, expert_size
 from strata.gpu.ngrams import NgramRows
+from strata.gpu.store import GpuStore
 from strata.gpu.weights import Packer
 from strata.kernels import operands
 from strata.kernels import streams as hyper
 from strata.kernels.attention import attend
-from strata.kernels.convolution import Taps
+from strata.kernels.convolution import Taps, new_tails, previous
 from strata.kernels.delta import DeltaState, delta
 from strata.kernels.embed import embed
-from strata.kernels.indexer import IndexPages, select
-from strata.kernels.kv import KvPages
+from strata.kernels.indexer import IndexPages, select, store_blocks
+from strata.kernels.kv import KvPages, store_kv
 from strata.kernels.launch import rehearsing
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
+from strata.kernels.panels import Panel
 from strata.kernels.routing import combine, route
 from strata.ops import (
     FEW_ROWS,
+    PAIRED_ROWS,
     Attention,
     Capacity,
     Convolution,
+    Delay,
     DeltaNet,
     Experts,
     Inventory,
@@ -80,15 +86,17 @@ class GpuOps:
             layer: KvPages.allocate(layer, capacity.pages, capacity.kv_bytes, card.device)
             for layer in inventory.attention
         }
-        self._deltas = {
-            layer: DeltaState.allocate(layer, capacity.sequences, card.device) for layer in inventory.delta_nets
-        }
+        self._deltas = {own: DeltaState.allocate(own, capacity, card.device) for own in inventory.delta_nets}
         self._indexes = {
-            layer: IndexPages.allocate(layer.indexer, capacity.pages, capacity.sequences, card.device)
-            for layer in inventory.attention
-            if layer.indexer
+            own: IndexPages.allocate(own.indexer, capacity, card.device) for own in inventory.attention if own.indexer
         }
-        self._taps = {own: Taps.allocate(own, capacity.sequences, card.device) for own in inventory.convolutions}
+        self._taps = {own: Taps.allocate(own, capacity, card.device) for own in inventory.convolutions}
+        self._delays = {own: new_tails(1, own.width, capacity, card.device) for own in inventory.delays}
+        paged: list[KvPages | IndexPages] = [*self._kv.values(), *self._indexes.values()]
+        self.pages = GpuStore([tensor for own in paged for tensor in (own.codes, own.scales)], capacity.pages)
+        recurrent = [tensor for own in self._deltas.values() for tensor in (own.matrices, own.taps.tails, own.log)]
+        rings = [own.tails for own in (*self._taps.values(), *(index.pooling for index in self._indexes.values()))]
+        self.states = GpuStore([*recurrent, *rings, *self._delays.values()], capacity.sequences)
         self.ngrams = {own: NgramRows(own, capacity, card, packer, progress) for own in inventory.ngrams}
         self._side = torch.cuda.Stream(card.device) if card.real else None
         self._workers = workers
@@ -111,10 +119,30 @@ class GpuOps:
         return operands.swiglu(gate_up)
 
     def matmul(self, x: Operand[Tensor], matrix: Matrix) -> Tensor:
-        out = x.scales.new_empty((len(x.codes), matrix.outputs))
-        for panel in self._panels[matrix]:
-            (matvec if len(out) <= FEW_ROWS else matmul)(x, self._weights[matrix], panel, out)
+        return self._multiply(x, matrix, self._panels[matrix], x.scales.new_empty((len(x.codes), matrix.outputs)))
+
+    def score(self, x: Operand[Tensor], head: Matrix, ranges: Sequence[range]) -> Tensor:
+        """Logits, but UNSCORED outside the ranges."""
+        (whole,), out = self._panels[head], x.scales.new_full((len(x.codes), head.outputs), numerics.UNSCORED)
+        at = whole.layout.matrix_bytes
+        panels = [replace(whole, outputs=len(ids), offset=at(ids.start), column=ids.start) for ids in ranges]
+        return self._multiply(x, head, panels, out)
+
+    def multiply_pairs(self, first: Tensor, streams: Tensor, matrix: Matrix) -> Tensor:
+        out = first.new_empty((len(first), streams.shape[1] // first.shape[1] * matrix.outputs))
+        for own, others, products in zip(*(part.split(PAIRED_ROWS) for part in (first, streams, out)), strict=True):
+            apart = others.view(len(own), -1, own.shape[1])
+            pairs = self.operand(torch.cat([own[:, None].expand_as(apart), apart], 2).view(-1, matrix.inputs))
+            self._multiply(pairs, matrix, self._panels[matrix], products.view(-1, matrix.outputs))
         return out
+
+    def previous(self, x: Tensor | None, delay: Delay, batch: Batch) -> Tensor:
+        return previous(x, self._delays[delay], batch.places)
+
+    def remember(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> None:
+        if index is not None:
+            store_blocks(index, self._indexes[attention], self._kv[attention], batch.places)
+        store_kv(qkv, self._kv[attention], batch.places)
 
     def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Operand[Tensor]:
         cache = self._kv[attention]
@@ -126,16 +154,21 @@ class GpuOps:
         return operands.make_operand(delta(projected, self._deltas[layer], batch.places))
 
     def mix(self, x: Operand[Tensor], scores: Tensor, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
-        extra, side = None, self._side if len(scores) <= FEW_ROWS else None
-        if shared:  # a few rows leave the card half idle, most of all while it waits for an expert
-            if side:
-                side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
+        few, extra, foreseen = len(scores) <= FEW_ROWS, None, None
+        following = self.experts.following(experts) if few else None
+        side = self._side if few and (shared or following) else None
+        if side:  # a few rows leave the card half idle, most of all while it waits for an expert
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            if following and following.router:
+                foreseen = route(self.matmul(x, following.router)[:, : following.count], following.top_k, listed=True)
+            if shared:
                 extra = shared()
-        count = len(scores) * experts.top_k
-        grouped = len(scores) > most_ungrouped_rows(experts)
+        count, grouped = len(scores) * experts.top_k, len(scores) > most_ungrouped_rows(experts)
         routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self.experts.counts_routes)
         addresses, partly = self.experts.place(experts, routes)
+        if following and foreseen:
+            self.experts.prefetch(following, foreseen, side)
 
         def apply(matrix: Matrix, x: Operand[Tensor]) -> Tensor:
             out = scores.new_empty((count, matrix.outputs))
@@ -149,7 +182,7 @@ class GpuOps:
         routed = apply(experts.down, operands.swiglu(apply(experts.gate_up, x)))
         if partly and not rehearsing():
             self._compute_on_host(x, experts, routes.choices, addresses, routed)
-        if shared and side:
+        if side:
             torch.cuda.current_stream().wait_stream(side)
         return combine(routed, routes.gates, extra, scores)
 
@@ -168,6 +201,11 @@ class GpuOps:
     squeeze = staticmethod(hyper.squeeze)
     merge = staticmethod(hyper.merge)
     match = staticmethod(hyper.match)
+
+    def _multiply(self, x: Operand[Tensor], matrix: Matrix, panels: Sequence[Panel], out: Tensor) -> Tensor:
+        for panel in panels:
+            (matvec if len(out) <= FEW_ROWS else matmul)(x, self._weights[matrix], panel, out)
+        return out
 
     def _compute_on_host(
         self, x: Operand[Tensor], experts: Experts, choices: Tensor, addresses: Tensor, routed: Tensor

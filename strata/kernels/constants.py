@@ -30,7 +30,10 @@ ATANH = tl.constexpr(numerics.ATANH)
 SIN = tl.constexpr(numerics.SIN)
 COS = tl.constexpr(numerics.COS)
 PHILOX_ROUNDS = tl.constexpr(numerics.PHILOX_ROUNDS)
-PURPOSE_TARGET = tl.constexpr(numerics.PURPOSE_TARGET)
+PURPOSE_ACCEPT = tl.constexpr(numerics.PURPOSE_ACCEPT)
+PURPOSE_RESIDUAL = tl.constexpr(numerics.PURPOSE_RESIDUAL)
+MAX_OFFERS = tl.constexpr(numerics.MAX_OFFERS)
+LEAST_SHARE = tl.constexpr(numerics.LEAST_SHARE)
 
 TILE_ROWS = tl.constexpr(tiles.TILE_ROWS)
 

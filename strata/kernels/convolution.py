@@ -1,6 +1,7 @@
 """Causal convolutions over a sequence's tokens.
 
-A sequence's last REACH inputs are kept in a ring, by position. Rows read it side by side, so a later kernel writes it.
+A sequence's last inputs are kept in a ring, as in cpu/convolution.py. Rows read it side by side, so a later kernel
+writes it.
 """
 
 from dataclasses import dataclass
@@ -12,30 +13,80 @@ from torch import Tensor
 
 from strata.kernels.launch import launch
 from strata.kernels.places import Places, load_span
-from strata.ops import Convolution
+from strata.ops import Capacity, Convolution
 
 _COLUMNS = 1024
 
 
+def new_tails(reach: int, channels: int, capacity: Capacity, device: torch.device) -> Tensor:
+    """Each sequence's ring: f32 [sequences, ring, channels]."""
+    return torch.empty((capacity.sequences, reach + capacity.drafts, channels), dtype=torch.float32, device=device)
+
+
 @dataclass(frozen=True, slots=True)
 class Taps:
-    """A convolution's weights, and its rings: f32 [sequences, reach, channels]."""
+    """A convolution's weights, and its rings."""
 
     convolution: Convolution
     weights: Tensor
     tails: Tensor
 
     @classmethod
-    def allocate(cls, convolution: Convolution, sequences: int, device: torch.device) -> "Taps":
-        weights = torch.tensor(convolution.taps, device=device)
-        return cls(convolution, weights, weights.new_empty((sequences, convolution.reach, convolution.channels)))
+    def allocate(cls, convolution: Convolution, capacity: Capacity, device: torch.device) -> "Taps":
+        tails = new_tails(convolution.reach, convolution.channels, capacity, device)
+        return cls(convolution, torch.tensor(convolution.taps, device=device), tails)
 
 
-def keep_tails(x: Tensor, taps: Taps, places: Places) -> None:
+def keep_tails(x: Tensor, tails: Tensor, places: Places) -> None:
     """Put each span's last rows of x [rows, channels] in its ring, once they have been convolved."""
-    _, reach, channels = taps.tails.shape
-    grid = (len(places.spans), reach, triton.cdiv(channels, _COLUMNS))
-    launch(_keep_tails, grid, x, taps.tails, places, PITCH=x.stride(0), CHANNELS=channels, REACH=reach, BN=_COLUMNS)
+    _, ring, channels = tails.shape
+    grid = (len(places.spans), ring, triton.cdiv(channels, _COLUMNS))
+    launch(_keep_tails, grid, x, tails, places, PITCH=x.stride(0), CHANNELS=channels, RING=ring, BN=_COLUMNS)
+
+
+def previous(x: Tensor | None, tails: Tensor, places: Places) -> Tensor:
+    """Each row's predecessor in its sequence. Without x, every span is one row, and nothing is kept."""
+    (_, ring, channels), rows = tails.shape, len(places.positions)
+    out, grid = tails.new_empty((rows, channels)), (rows, triton.cdiv(channels, _COLUMNS))
+    launch(_previous, grid, tails if x is None else x, tails, places, out, CHANNELS=channels, RING=ring, BN=_COLUMNS)
+    if x is not None:
+        keep_tails(x, tails, places)
+    return out
+
+
+@triton.jit
+def _earlier(
+    x: tl.tensor,
+    tails: tl.tensor,
+    span: tl.tuple,
+    source: tl.tensor,
+    channel: tl.tensor,
+    PITCH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    RING: tl.constexpr,
+) -> tl.tensor:
+    """Row `source` of x, as if the span went on backwards: through its ring, and then as zeros."""
+    first, _, start, slot = span
+    position = start + source - first
+    kept = tails + (slot * RING + tl.maximum(position, 0) % RING) * CHANNELS
+    at = tl.where(source >= first, x + source.to(tl.int64) * PITCH, kept)
+    return tl.load(at + channel, (channel < CHANNELS) & (position >= 0), 0.0)
+
+
+@triton.jit
+def _previous(
+    x: tl.tensor,
+    tails: tl.tensor,
+    places: tl.tuple,
+    out: tl.tensor,
+    CHANNELS: tl.constexpr,
+    RING: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    row, channel = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)
+    span = load_span(places, tl.load(places.owners + row))
+    values = _earlier(x, tails, span, row - 1, channel, CHANNELS, CHANNELS, RING)
+    tl.store(out + row.to(tl.int64) * CHANNELS + channel, values, channel < CHANNELS)
 
 
 @triton.jit
@@ -50,18 +101,13 @@ def convolve(
     CHANNELS: tl.constexpr,
     REACH: tl.constexpr,
     STRIDE: tl.constexpr,
+    RING: tl.constexpr,
 ) -> tl.tensor:
     """Some channels of one row of x, whose rows are PITCH apart. Order: from +0, each tap's product, oldest first."""
-    first, _, start, slot = load_span(places, tl.load(places.owners + row))
-    total, inside = tl.zeros(channel.shape, tl.float32), channel < CHANNELS
+    span, total = load_span(places, tl.load(places.owners + row)), tl.zeros(channel.shape, tl.float32)
     for tap in tl.static_range(REACH // STRIDE + 1):
-        source = row + (tap * STRIDE - REACH)
-        position = start + source - first
-        kept = tails + (slot * REACH + tl.maximum(position, 0) % REACH) * CHANNELS
-        at = tl.where(source >= first, x + source.to(tl.int64) * PITCH, kept)
-        total += tl.load(at + channel, inside & (position >= 0), 0.0) * tl.load(
-            taps + tap * CHANNELS + channel, inside, 0.0
-        )
+        weights = tl.load(taps + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
+        total += _earlier(x, tails, span, row + (tap * STRIDE - REACH), channel, PITCH, CHANNELS, RING) * weights
     return total
 
 
@@ -72,11 +118,11 @@ def _keep_tails(
     places: tl.tuple,
     PITCH: tl.constexpr,
     CHANNELS: tl.constexpr,
-    REACH: tl.constexpr,
+    RING: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     first, length, start, slot = load_span(places, tl.program_id(0))
     offset, channel = length - 1 - tl.program_id(1), tl.program_id(2) * BN + tl.arange(0, BN)
     kept = (channel < CHANNELS) & (offset >= 0)
-    ring = tails + (slot * REACH + (start + offset) % REACH) * CHANNELS
+    ring = tails + (slot * RING + (start + offset) % RING) * CHANNELS
     tl.store(ring + channel, tl.load(x + (first + offset).to(tl.int64) * PITCH + channel, kept), kept)

@@ -14,15 +14,19 @@ from torch import Tensor
 from strata.kernels.arithmetic import exp, norm_factors, sigmoid, silu, softplus
 from strata.kernels.convolution import Taps, convolve, keep_tails
 from strata.kernels.launch import launch, warps_for
-from strata.kernels.places import Places, load_span
-from strata.ops import DeltaNet
+from strata.kernels.places import Places, load_span, load_window
+from strata.ops import Capacity, DeltaNet
 
 _TILE = 512  # values for each program, of a row's heads or of a head's matrix
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaState:
-    """A layer's small weights, and its state for each sequence: matrices f32 [sequences, heads, value, key]."""
+    """A layer's small weights, and its state for each sequence.
+
+    matrices  f32 [sequences, heads, value, key]  as of the last token that was no draft
+    log       f32 [sequences, ring, layer.inputs]  the drafts' inputs to the recurrence, by position
+    """
 
     layer: DeltaNet
     taps: Taps
@@ -30,20 +34,22 @@ class DeltaState:
     time_biases: Tensor
     gains: Tensor
     matrices: Tensor
+    log: Tensor
 
     @classmethod
-    def allocate(cls, layer: DeltaNet, sequences: int, device: torch.device) -> "DeltaState":
+    def allocate(cls, layer: DeltaNet, capacity: Capacity, device: torch.device) -> "DeltaState":
         small = (layer.decay_rates, layer.time_biases, layer.gains)
         rates, biases, gains = (torch.tensor(values, device=device) for values in small)
-        matrices = gains.new_empty((sequences, layer.value_heads, layer.width, layer.width))
-        return cls(layer, Taps.allocate(layer.convolution, sequences, device), rates, biases, gains, matrices)
+        matrices = gains.new_empty((capacity.sequences, layer.value_heads, layer.width, layer.width))
+        log = gains.new_empty((capacity.sequences, max(2 * capacity.drafts, 1), layer.inputs))
+        return cls(layer, Taps.allocate(layer.convolution, capacity, device), rates, biases, gains, matrices, log)
 
 
 def delta(projected: Tensor, state: DeltaState, places: Places) -> Tensor:
     """f32 [rows, value_heads * width], from rows of [q | k | v | z | beta | alpha]."""
     layer, rows = state.layer, len(projected)
     block, channels = min(_TILE // layer.width, layer.width), layer.convolution.channels
-    mixed, gates = projected.new_empty((rows, channels)), projected.new_empty((rows, 2, layer.value_heads))
+    mixed, logged = projected.new_empty((rows, layer.inputs)), {"INPUTS": layer.inputs, "LOG": state.log.shape[1]}
     out = projected.new_empty((rows, layer.value_heads * layer.width))
     shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width, "BLOCK": block}
     by_row = {**shape, "PITCH": projected.shape[1]}
@@ -56,16 +62,28 @@ def delta(projected: Tensor, state: DeltaState, places: Places) -> Tensor:
         state.taps.tails,
         places,
         mixed,
-        gates,
+        state.log,
         *small,
         **by_row,
+        **logged,
         REACH=layer.convolution.reach,
+        RING=state.taps.tails.shape[1],
         warps=warps,
     )
-    keep_tails(projected, state.taps, places)
+    keep_tails(projected, state.taps.tails, places)
     sweep = (layer.width // block, layer.value_heads, len(places.spans))
     launch(
-        _recur, sweep, mixed, gates, state.matrices, places, out, **shape, STAGES=layer.width.bit_length() - 1, warps=1
+        _recur,
+        sweep,
+        mixed,
+        state.log,
+        state.matrices,
+        places,
+        out,
+        **shape,
+        **logged,
+        STAGES=layer.width.bit_length() - 1,
+        warps=1,
     )
     grid = (rows, triton.cdiv(layer.value_heads, block))
     launch(_gate, grid, projected, out, state.gains, layer.epsilon, **by_row, SIGMOID=layer.sigmoid_gate, warps=warps)
@@ -78,7 +96,7 @@ def _prepare(
     tails: tl.tensor,
     places: tl.tuple,
     mixed: tl.tensor,
-    gates: tl.tensor,
+    log: tl.tensor,
     taps: tl.tensor,
     decay_rates: tl.tensor,
     time_biases: tl.tensor,
@@ -90,20 +108,31 @@ def _prepare(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     PITCH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LOG: tl.constexpr,
     REACH: tl.constexpr,
+    RING: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     row, head = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     channel = head * D + tl.arange(0, D)[None, :]
-    x = silu(convolve(projected, taps, tails, places, row, channel, PITCH, CHANNELS, REACH, 1))
+    x = silu(convolve(projected, taps, tails, places, row, channel, PITCH, CHANNELS, REACH, 1, RING))
     shrink, inverse = norm_factors(x, 1, epsilon, D)
     x = tl.where(head < 2 * KEY_HEADS, x * shrink * inverse * tl.where(head < KEY_HEADS, query_gain, key_gain), x)
-    tl.store(mixed + row.to(tl.int64) * CHANNELS + channel, x, channel < CHANNELS)
 
     beta, exists = projected + row.to(tl.int64) * PITCH + CHANNELS + HEADS * D + head, head < HEADS
     time = softplus(tl.load(beta + HEADS, exists, 0.0) + tl.load(time_biases + head, exists, 0.0))
-    tl.store(gates + 2 * row * HEADS + head, exp(tl.load(decay_rates + head, exists, 0.0) * time), exists)
-    tl.store(gates + (2 * row + 1) * HEADS + head, sigmoid(tl.load(beta, exists, 0.0)), exists)
+    decay, strength = exp(tl.load(decay_rates + head, exists, 0.0) * time), sigmoid(tl.load(beta, exists, 0.0))
+
+    span = tl.load(places.owners + row)
+    first, length, start, slot = load_span(places, span)
+    drafted = row >= first + length - load_window(places, span)[0]
+    for logged in tl.static_range(2):
+        at = log + (slot * LOG + (start + row - first) % LOG) * INPUTS if logged else mixed + row.to(tl.int64) * INPUTS
+        if drafted | (logged == 0):
+            tl.store(at + channel, x, channel < CHANNELS)
+            tl.store(at + CHANNELS + head, decay, exists)
+            tl.store(at + CHANNELS + HEADS + head, strength, exists)
 
 
 @triton.jit
@@ -114,9 +143,28 @@ def _pair_sum(x: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _advance(
+    matrix: tl.tensor,
+    inputs: tl.tensor,
+    value: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """Some value rows of a head's matrix after one more token, and their outputs."""
+    D: tl.constexpr = 1 << STAGES
+    head, key = tl.program_id(1), tl.arange(0, D)[None, :]
+    q, k = tl.load(inputs + head % KEY_HEADS * D + key), tl.load(inputs + (head % KEY_HEADS + KEY_HEADS) * D + key)
+    v, gates = tl.load(inputs + (head + 2 * KEY_HEADS) * D + value), inputs + (2 * KEY_HEADS + HEADS) * D + head
+    matrix *= tl.load(gates)
+    matrix += (v - _pair_sum(matrix * k, STAGES)) * tl.load(gates + HEADS) * k
+    return matrix, _pair_sum(matrix * q, STAGES)
+
+
+@triton.jit
 def _recur(
     mixed: tl.tensor,
-    gates: tl.tensor,
+    log: tl.tensor,
     matrices: tl.tensor,
     places: tl.tuple,
     out: tl.tensor,
@@ -124,25 +172,26 @@ def _recur(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LOG: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    head, value, key = (
-        tl.program_id(1),
-        tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None],
-        tl.arange(0, D)[None, :],
-    )
+    """Commit the last step's kept drafts and this span's sure tokens, then run on through its drafts."""
+    head, value = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     first, length, start, slot = load_span(places, tl.program_id(2))
-    kept = matrices + ((slot * HEADS + head) * D + value) * D + key
+    drafts, replay = load_window(places, tl.program_id(2))
+    kept = matrices + ((slot * HEADS + head) * D + value) * D + tl.arange(0, D)[None, :]
+    mixed, out = mixed + first.to(tl.int64) * INPUTS, out + (first.to(tl.int64) * HEADS + head) * D + value
     matrix = tl.load(kept, start > 0, 0.0)
-    for offset in range(length):
-        row = first.to(tl.int64) + offset
-        heads = mixed + row * (2 * KEY_HEADS + HEADS) * D
-        q, k = tl.load(heads + head % KEY_HEADS * D + key), tl.load(heads + (head % KEY_HEADS + KEY_HEADS) * D + key)
-        v = tl.load(heads + (head + 2 * KEY_HEADS) * D + value)
-        matrix *= tl.load(gates + 2 * row * HEADS + head)
-        matrix += (v - _pair_sum(matrix * k, STAGES)) * tl.load(gates + (2 * row + 1) * HEADS + head) * k
-        tl.store(out + (row * HEADS + head) * D + value, _pair_sum(matrix * q, STAGES))
+    for position in range(start - replay, start):
+        matrix = _advance(matrix, log + (slot * LOG + position % LOG) * INPUTS, value, KEY_HEADS, HEADS, STAGES)[0]
+    for offset in range(length - drafts):
+        matrix, output = _advance(matrix, mixed + offset * INPUTS, value, KEY_HEADS, HEADS, STAGES)
+        tl.store(out + offset * (HEADS * D), output)
     tl.store(kept, matrix)
+    for offset in range(length - drafts, length):
+        matrix, output = _advance(matrix, mixed + offset * INPUTS, value, KEY_HEADS, HEADS, STAGES)
+        tl.store(out + offset * (HEADS * D), output)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from strata.kernels.kv import KvPages, rotate
 from strata.kernels.launch import launch
 from strata.kernels.places import Places
 from strata.kernels.ranking import bisect
-from strata.ops import SCORED_ROWS, Indexer
+from strata.ops import SCORED_ROWS, Capacity, Indexer
 
 _HEADS = tl.constexpr(16)  # a tensor core's least number of rows
 _TILE, _SPLITS, _LIST = 64, 32, 2048
@@ -32,16 +32,16 @@ class IndexPages:
     pooling: Taps
 
     @classmethod
-    def allocate(cls, indexer: Indexer, pages: int, sequences: int, device: torch.device) -> "IndexPages":
-        gains, blocks = torch.tensor(indexer.gains, device=device), pages * numerics.SEGMENT // indexer.ratio
+    def allocate(cls, indexer: Indexer, capacity: Capacity, device: torch.device) -> "IndexPages":
+        gains, blocks = torch.tensor(indexer.gains, device=device), capacity.pages * numerics.SEGMENT // indexer.ratio
         codes = gains.new_empty((blocks, 2, indexer.width), dtype=torch.int8)
-        return cls(indexer, codes, gains.new_empty(blocks), gains, Taps.allocate(indexer.pooling, sequences, device))
+        return cls(indexer, codes, gains.new_empty(blocks), gains, Taps.allocate(indexer.pooling, capacity, device))
 
 
-def select(projected: Tensor, cache: IndexPages, kv: KvPages, places: Places) -> Tensor:
-    """int32 [rows, blocks + 1]: each row's chosen blocks in order, then its unfinished one. The rest is not written."""
-    indexer, rows, room = cache.indexer, len(projected), len(cache.scales)
-    shape = {"D": indexer.width, "RATIO": indexer.ratio}
+def store_blocks(projected: Tensor, cache: IndexPages, kv: KvPages, places: Places) -> Tensor:
+    """Cache the key of each block that a row completes. Returns the queries: int8 [rows, heads, 2, width]."""
+    indexer, rows = cache.indexer, len(projected)
+    shape = {"D": indexer.width, "RATIO": indexer.ratio, "RING": cache.pooling.tails.shape[1]}
     queries = projected.new_empty((rows, indexer.heads, 2, indexer.width), dtype=torch.int8)
     weights = (cache.pooling.weights, cache.pooling.tails, cache.gains, kv.rates, kv.attention.epsilon)
     rotary = {"PAIRS": len(kv.rates), "INTERLEAVED": kv.attention.interleaved}
@@ -58,8 +58,14 @@ def select(projected: Tensor, cache: IndexPages, kv: KvPages, places: Places) ->
         **shape,
         **rotary,
     )
-    keep_tails(projected[:, -indexer.width :], cache.pooling, places)
+    keep_tails(projected[:, -indexer.width :], cache.pooling.tails, places)
+    return queries
 
+
+def select(projected: Tensor, cache: IndexPages, kv: KvPages, places: Places) -> Tensor:
+    """int32 [rows, blocks + 1]: each row's chosen blocks in order, then its unfinished one. The rest is not written."""
+    indexer, rows, room = cache.indexer, len(projected), len(cache.scales)
+    queries, shape = store_blocks(projected, cache, kv, places), {"D": indexer.width, "RATIO": indexer.ratio}
     chosen = places.positions.new_empty((rows, indexer.blocks + 1))
     keys = projected.new_empty((min(rows, SCORED_ROWS), room), dtype=torch.int64)
     for first in range(0, rows, SCORED_ROWS):
@@ -101,6 +107,7 @@ def _index(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     RATIO: tl.constexpr,
+    RING: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
@@ -115,7 +122,7 @@ def _index(
     tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
 
     if position % RATIO == RATIO - 1:
-        key = convolve(projected + HEADS * D, taps, tails, places, row, i, PITCH, D, RATIO - 1, 1)
+        key = convolve(projected + HEADS * D, taps, tails, places, row, i, PITCH, D, RATIO - 1, 1, RING)
         key_shrink, key_inverse = norm_factors(key, None, epsilon, D)
         key = rotate(
             key * key_shrink * key_inverse * tl.load(gains + D + i), position - (RATIO - 1), rates, PAIRS, INTERLEAVED

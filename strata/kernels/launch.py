@@ -33,7 +33,7 @@ def _outline(value: Any) -> Hashable:
         return tuple(map(_outline, value))
     if isinstance(value, int):
         return value == 1, value % 16 == 0, value.bit_length() > 31
-    return (value.dtype, value.data_ptr() % 16) if hasattr(value, "data_ptr") else type(value)
+    return (value.dtype, value.data_ptr() % 16) if hasattr(value, "data_ptr") else type(value).__name__
 
 
 def rehearsing() -> bool:

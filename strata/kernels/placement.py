@@ -18,6 +18,7 @@ SHARE_ONE = 1 << 16
 _SHARE_ONE = tl.constexpr(SHARE_ONE)
 HALF_LIFE = 128  # steps in which a use comes to count for half, so that old favourites do not outstay a change of topic
 _HALF_LIFE = tl.constexpr(HALF_LIFE)
+_EARLY_MOVES = tl.constexpr(4)  # about what PCIe carries during a layer. A wrong guess beyond that would cost time
 _COPIERS, _COPY_WORDS = 32, 4096
 
 
@@ -59,12 +60,16 @@ class Shelf(NamedTuple):
     moves: Tensor
 
 
-def place(shelf: Shelf, counts: Tensor | None, share: int, staging: tuple[int, int] | None) -> None:
+def place(
+    shelf: Shelf, counts: Tensor | None, share: int, staging: tuple[int, int] | None, *, early: bool = False
+) -> None:
     """Find an address for each expert with a count above 0 (with None, for all).
 
     Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1)
     or, given a staging area (address, bytes), go there and leave the cache alone. Any that find no room are read where
     they lie, in pinned memory.
+
+    Counts that come `early` are a guess. A few of its misses are admitted, beside the experts of the layer under way.
     """
     experts, slots = len(shelf.addresses), 0 if staging else len(shelf.pool.owners)
     target, room = (staging[0], staging[1] // shelf.size) if staging else (shelf.base, shelf.capacity)
@@ -84,6 +89,7 @@ def place(shelf: Shelf, counts: Tensor | None, share: int, staging: tuple[int, i
         room,
         share,
         len(shelf.pool.slots) // experts,
+        EARLY=early,
         EXPERTS=experts,
         BE=power_of_two(experts),
         BS=tile if slots else 0,
@@ -110,6 +116,7 @@ def _place(
     room: tl.int32,
     share: tl.int32,
     layers: tl.int32,
+    EARLY: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     BS: tl.constexpr,
@@ -117,23 +124,24 @@ def _place(
     expert = tl.arange(0, BE)
     own, needed = first + expert, expert < EXPERTS
     slot = tl.load(pool.slots + own, needed, -1)
-    hits, misses, clock = tl.load(pool.tally), tl.load(pool.tally + 1), tl.load(pool.tally + 2) + 1
+    hits, misses, clock = tl.load(pool.tally), tl.load(pool.tally + 1), tl.load(pool.tally + 2) + (1 - EARLY)
     if counts is not None:
         needed &= tl.load(counts + expert, needed, 0) > 0
         age = (clock - tl.load(pool.last + own, needed, 0)).to(tl.float32)
         uses = tl.load(pool.uses + own, needed, 0.0) * exp2(-tl.div_rn(age, (layers * _HALF_LIFE).to(tl.float32)))
         tl.debug_barrier()
-        tl.store(pool.uses + own, uses + 1.0, needed)
+        tl.store(pool.uses + own, uses + (1 - EARLY), needed)
         tl.store(pool.last + own, clock, needed)
-        tl.store(pool.tally, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
-        tl.store(pool.tally + 1, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
-        tl.store(pool.tally + 2, clock)
+        if not EARLY:
+            tl.store(pool.tally, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
+            tl.store(pool.tally + 1, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
+            tl.store(pool.tally + 2, clock)
 
     missed = needed & (slot < 0)
     turn = misses + tl.cumsum(missed.to(tl.int32), 0)
     fetched = missed & (turn * share // _SHARE_ONE > (turn - 1) * share // _SHARE_ONE)
     rank, wanted = tl.cumsum(fetched.to(tl.int32), 0) - 1, tl.sum(fetched.to(tl.int32), 0)
-    into, moved = rank, tl.minimum(wanted, room)
+    into, moved = rank, tl.minimum(wanted, tl.minimum(room, _EARLY_MOVES) if EARLY else room)
     if BS > 0:  # noqa: SIM102  (the outer test is settled at compile time)
         if moved > 0:
             tl.debug_barrier()
@@ -141,6 +149,9 @@ def _place(
             tl.store(pool.slots + own, into, fetched & (rank < moved))
             tl.store(pool.owners + into, own, fetched & (rank < moved))
 
+    if EARLY:  # every copy counts as a miss, whether or not it is then used
+        tl.store(pool.tally, hits - moved)
+        tl.store(pool.tally + 1, misses + moved)
     address = tl.where(fetched & (home != 0), home + expert.to(tl.int64) * size, 0)
     address = tl.where(fetched & (rank < moved), target + into.to(tl.int64) * size, address)
     tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), expert < EXPERTS)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SPAN_WORDS = 4
+SPAN_WORDS = 6
 _SPAN_WORDS = tl.constexpr(SPAN_WORDS)
 
 
@@ -16,7 +16,8 @@ class Places(NamedTuple):
     positions  [rows]
     tables     [rows]  where in `pages` the row's sequence has its page table
     owners     [rows]  the row's span
-    spans      [spans, SPAN_WORDS]  first row, length, first position, and the slot of the sequence's recurrent state
+    spans      [spans, SPAN_WORDS]  first row, length, first position, the slot of the sequence's recurrent state,
+                                    its drafts, and the earlier drafts to replay
     """
 
     positions: Tensor
@@ -30,3 +31,9 @@ class Places(NamedTuple):
 def load_span(places: tl.tuple, span: tl.tensor) -> tl.tuple:
     at = places.spans + span * _SPAN_WORDS
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3).to(tl.int64)
+
+
+@triton.jit
+def load_window(places: tl.tuple, span: tl.tensor) -> tl.tuple:
+    at = places.spans + span * _SPAN_WORDS
+    return tl.load(at + 4), tl.load(at + 5)

@@ -15,6 +15,8 @@ from strata.kernels.launch import launch, warps_for
 from strata.kernels.places import Places
 from strata.numerics import power_of_two
 
+_MERGED = 256  # columns for each program
+
 
 def inject(x: Tensor | None, y: Tensor, low: Tensor | None, streams: int) -> Tensor:
     return _by_stream(_inject, y, y.shape[1], streams, x, low, PITCH=0 if low is None else low.shape[1])
@@ -29,7 +31,10 @@ def squeeze(low: Tensor, rank: int, streams: int) -> Tensor:
 
 
 def merge(x: Tensor, logits: Tensor, streams: int) -> Tensor:
-    return _by_stream(_merge_streams, x, x.shape[1] // streams, 1, logits, SOURCES=streams)
+    width = x.shape[1] // streams
+    out, grid = x.new_empty((len(x), width)), (len(x), triton.cdiv(width, _MERGED))
+    launch(_merge_streams, grid, out, x, logits, WIDTH=width, STREAMS=streams, BN=_MERGED)
+    return out
 
 
 def match(keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
@@ -38,11 +43,11 @@ def match(keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
 
 def add_convolved(x: Tensor, y: Tensor, source: Tensor, taps: Taps, places: Places, streams: int) -> Tensor:
     """x + y + silu(the convolution of source)."""
-    shape = {"REACH": taps.convolution.reach, "STRIDE": taps.convolution.stride}
+    shape = {"REACH": taps.convolution.reach, "STRIDE": taps.convolution.stride, "RING": taps.tails.shape[1]}
     out = _by_stream(
         _add_convolved, x, x.shape[1] // streams, streams, y, source, taps.weights, taps.tails, places, **shape
     )
-    keep_tails(source, taps, places)
+    keep_tails(source, taps.tails, places)
     return out
 
 
@@ -125,17 +130,16 @@ def _merge_streams(
     out: tl.tensor,
     x: tl.tensor,
     logits: tl.tensor,
-    SOURCES: tl.constexpr,
     WIDTH: tl.constexpr,
     STREAMS: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    row, column, at, inside = _cell(WIDTH, STREAMS, BN)
-    total = tl.zeros((BN,), tl.float32)
-    for stream in tl.static_range(SOURCES):
-        source = (row * SOURCES + stream) * WIDTH + column
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    total, inside = tl.zeros((BN,), tl.float32), column < WIDTH
+    for stream in tl.static_range(STREAMS):
+        source = (row * STREAMS + stream) * WIDTH + column
         total += sigmoid(tl.load(logits + source, inside, 0.0)) * tl.load(x + source, inside, 0.0)
-    tl.store(out + at, total * (1 / SOURCES), inside)
+    tl.store(out + row * WIDTH + column, total * (1 / STREAMS), inside)
 
 
 @triton.jit
@@ -170,6 +174,7 @@ def _add_convolved(
     places: tl.tuple,
     REACH: tl.constexpr,
     STRIDE: tl.constexpr,
+    RING: tl.constexpr,
     WIDTH: tl.constexpr,
     STREAMS: tl.constexpr,
     BN: tl.constexpr,
@@ -177,6 +182,6 @@ def _add_convolved(
     _, column, at, inside = _cell(WIDTH, STREAMS, BN)
     channel = tl.program_id(1) * WIDTH + column
     mixed = convolve(
-        source, taps, tails, places, tl.program_id(0), channel, STREAMS * WIDTH, STREAMS * WIDTH, REACH, STRIDE
+        source, taps, tails, places, tl.program_id(0), channel, STREAMS * WIDTH, STREAMS * WIDTH, REACH, STRIDE, RING
     )
     tl.store(out + at, tl.load(x + at, inside, 0.0) + tl.load(y + at, inside, 0.0) + silu(mixed), inside)

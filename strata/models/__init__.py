@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 from strata.errors import ModelError
 from strata.formats.gguf import ModelFile
+from strata.formats.head_layout import ARCHITECTURES
 from strata.models.blocks import Style
 from strata.models.hyper import HyperTransformer
 from strata.models.reader import Reader
@@ -28,15 +29,17 @@ FAMILIES: Mapping[str, Callable[[Reader], Network]] = MappingProxyType(
 )
 
 
-def read_network(file: ModelFile) -> Network:
-    """Check a file against its family and describe its parts. No matrix is read."""
+def read_network(file: ModelFile, *, drafting: bool = False) -> Network:
+    """Check a file against its family and describe its parts, with its draft head if `drafting`. No matrix is read."""
     architecture = file.metadata.string("general.architecture")
     if architecture not in FAMILIES:
         raise ModelError(
             f"{file.paths[0]} has the architecture {architecture[:40]!r}, which Strata does not run. "
             f"Choose a model of one of these: {', '.join(FAMILIES)}."
         )
-    reader = Reader(file, architecture)
+    reader = Reader(file, architecture, drafting=drafting and architecture in ARCHITECTURES)
+    if "prism.hadamard.version" in file.metadata:
+        reader.refuse("has weights that are rotated for another engine (prism.hadamard.version)")
     network = FAMILIES[architecture](reader)
     reader.require_all_read()
     return network

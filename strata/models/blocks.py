@@ -1,6 +1,7 @@
 """The blocks that families are made of. Each maps normalised rows to an update of the residual stream."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +15,7 @@ from strata.ops import Attention, Batch, Convolution, DeltaNet, Indexer, Matrix,
 _MAX_HEAD_WIDTH = 256
 _MAX_EXPERTS = 1024
 _MAX_TOP_K = 32
+_RATIO = 4
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,12 +86,20 @@ class SelfAttention:
         index = ops.matmul(x, self.index) if self.index else None
         return ops.matmul(ops.attend(ops.matmul(x, self.qkv), index, self.attention, batch), self.output)
 
+    def remember(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> None:
+        """Cache the rows' keys and values, for later rows to attend to."""
+        index = ops.matmul(x, self.index) if self.index else None
+        ops.remember(ops.matmul(x, self.qkv), index, self.attention, batch)
+
 
 def _read_indexer(common: Common, prefix: str) -> tuple[Indexer, Matrix]:
     reader, layer = common.reader, int(prefix.split(".")[1])
     heads = reader.count("attention.indexer.head_count", most=16)
     width = reader.count("attention.indexer.key_length", least=max(2 * len(common.rates), 32), most=_MAX_HEAD_WIDTH)
     ratio = int(reader.words("attention.compress_ratios", reader.count("block_count"))[layer])
+    if not ratio:  # llama.cpp's converter writes zeros for a configuration that it does not understand
+        warnings.warn(f"The model has an indexer but no compress ratio. Using the flagship's {_RATIO}.", stacklevel=1)
+        ratio = _RATIO
     if width.bit_count() > 1 or ratio not in (2, 4, 8, 16):
         reader.refuse(f"indexes blocks of {ratio} tokens with heads of {width}, where powers of two are needed")
     gains = np.stack([reader.floats(f"{prefix}indexer.{name}_norm", width) for name in "qk"])
@@ -154,7 +164,7 @@ class Mixture:
         if reader.has(gate := f"{prefix}ffn_gate_inp_shexp"):
             scores[gate], self.shared = 1, FeedForward(common, prefix, "_shexp", "expert_shared_feed_forward_length")
         self.router = reader.matrix(common.width, scores)
-        self.experts = reader.experts(prefix, count, top_k, common.width, hidden)
+        self.experts = reader.experts(prefix, count, top_k, hidden, self.router)
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
         shared = partial(self.shared, ops, x, batch) if self.shared else None
@@ -172,7 +182,7 @@ def read_layer(common: Common, prefix: str) -> tuple[Block, Block]:
 
 
 def layer_prefixes(reader: Reader) -> list[str]:
-    """Draft layers, which a file counts among its blocks, are left out."""
+    """Draft layers, which a file counts among its blocks, are left out, and need not be read."""
     blocks = reader.count("block_count")
     layers = blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
     for draft in range(layers, blocks):

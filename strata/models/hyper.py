@@ -3,8 +3,9 @@
 import numpy as np
 
 from strata.models.blocks import Block, Common, Style, layer_prefixes, read_layer
+from strata.models.mtp import HeadInput, head_prefix
 from strata.models.reader import Reader
-from strata.ops import NGRAM_REACH, Batch, Convolution, Ngrams, Operand, Ops, T
+from strata.ops import NGRAM_REACH, Batch, Convolution, Matrix, Ngrams, Operand, Ops, T
 
 
 class Connection:
@@ -23,6 +24,10 @@ class Connection:
         low = ops.matmul(ops.operand(normed), self.down)
         logits = ops.matmul(ops.operand(ops.squeeze(low, self.rank, self.streams)), self.up)
         return ops.operand(ops.merge(normed, logits, self.streams)), low
+
+    def around(self, ops: Ops[T, Batch], block: Block, x: T, batch: Batch) -> T:
+        merged, low = self(ops, x)
+        return ops.inject(x, block(ops, merged, batch), low, self.streams)
 
 
 class NgramBlock:
@@ -56,6 +61,24 @@ class NgramBlock:
         return ops.add_convolved(x, gated, norm(2, gated), self.convolution, self.streams, batch)
 
 
+class HyperHead:
+    """One more layer on the streams, with a last connection of its own."""
+
+    def __init__(self, common: Common, streams: int, prefix: str, embedding: Matrix) -> None:
+        self.streams, self.layer = streams, HeadInput(common, prefix, embedding, streams)
+        self.connections = [Connection(common, streams, f"{prefix}hc_{name}_", writes=True) for name in ("attn", "ffn")]
+        self.last = Connection(common, streams, f"{prefix}nextn.hc_head_", writes=False)
+
+    def follow(self, ops: Ops[T, Batch], batch: Batch, trunk: T) -> None:
+        self.layer.attention.remember(ops, self.connections[0](ops, self.layer.following(ops, batch, trunk))[0], batch)
+
+    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Operand[T], T]:
+        x = self.layer.drafting(ops, batch, hidden)
+        for connection, block in zip(self.connections, (self.layer.attention, self.layer.feed), strict=True):
+            x = connection.around(ops, block, x, batch)
+        return self.last(ops, x)[0], x
+
+
 class HyperTransformer:
     def __init__(self, reader: Reader, style: Style) -> None:
         common = Common.read(reader, style)
@@ -69,6 +92,8 @@ class HyperTransformer:
             connections = [Connection(common, streams, f"{prefix}hc_{name}_", writes=True) for name in ("attn", "ffn")]
             self.layers.append((ngrams, list(zip(connections, read_layer(common, prefix), strict=True))))
         self.last = Connection(common, streams, "output_hc_", writes=False)
+        drafts = head_prefix(reader, len(self.layers))
+        self.drafter = HyperHead(common, streams, drafts, self.embedding) if drafts else None
 
     def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
         x = ops.inject(None, ops.embed(self.embedding, batch), None, self.streams)
@@ -76,6 +101,7 @@ class HyperTransformer:
             if ngrams:
                 x = ngrams(ops, x, batch)
             for connection, block in blocks:
-                merged, low = connection(ops, x)
-                x = ops.inject(x, block(ops, merged, batch), low, self.streams)
+                x = connection.around(ops, block, x, batch)
+        if self.drafter:
+            self.drafter.follow(ops, batch, x)
         return self.last(ops, x)[0]

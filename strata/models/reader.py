@@ -17,7 +17,8 @@ from strata.ops import Experts, Inventory, Matrix, Vector
 class Reader:
     """Keys are given without the architecture's prefix, and tensors without ".weight"."""
 
-    def __init__(self, file: ModelFile, architecture: str) -> None:
+    def __init__(self, file: ModelFile, architecture: str, *, drafting: bool = False) -> None:
+        self.drafting = drafting  # whether a draft head is to be read, if the file has one
         self.inventory = Inventory()
         self._file = file
         self._prefix = f"{architecture}."
@@ -88,12 +89,13 @@ class Reader:
         self.inventory.matrices.append(matrix := self._stack((), inputs, outputs))
         return matrix
 
-    def experts(self, prefix: str, count: int, top_k: int, width: int, hidden: int) -> Experts:
+    def experts(self, prefix: str, count: int, top_k: int, hidden: int, router: Matrix) -> Experts:
+        width, drafting = router.inputs, self.has(f"{prefix}nextn.enorm")
         gate_up = self._stack(
             (count,), width, self.merged(prefix, "ffn_gate_up_exps", {"ffn_gate_exps": hidden, "ffn_up_exps": hidden})
         )
         down = self._stack((count,), hidden, {f"{prefix}ffn_down_exps": width})
-        self.inventory.experts.append(experts := Experts(gate_up, down, top_k))
+        self.inventory.experts.append(experts := Experts(gate_up, down, top_k, router, drafting))
         return experts
 
     def require_all_read(self) -> None:

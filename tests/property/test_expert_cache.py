@@ -70,6 +70,10 @@ def test_addresses_hold_their_experts(card, seed, budget, pcie_frac, steps):
         for experts, want in zip(LAYERS, packed, strict=True):
             choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
             addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
+            if rows < 16 and (following := cache.following(experts)):  # a guess must not evict what is in use
+                cache.prefetch(following, routes_to(card, rng.integers(0, COUNT, (rows, TOP_K))), None)
+                if card.real:
+                    torch.cuda.synchronize()
             for expert in np.unique(choices):
                 left += not addresses[expert]
                 assert not addresses[expert] or read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
@@ -112,6 +116,15 @@ def test_the_policy_misses_no_more_than_lru(card, drift):
         lru_misses += len({*choices} - {*recent})
         recent = [*choices, *(expert for expert in recent if expert not in choices)][:slots]
     assert 0 < cache.uses()[1] <= lru_misses
+
+
+def test_a_guess_fetches_early_and_counts_as_a_miss(card):
+    layers = [LAYERS[0], LAYERS[2]]
+    cache = make_cache(card, layers, 4 * expert_size(LAYERS[0]))
+    cache.place(layers[0], routes_to(card, [[0, 1]]))
+    cache.prefetch(cache.following(layers[0]), routes_to(card, [[4, 5]]), None)
+    cache.place(layers[1], routes_to(card, [[4, 5]]))
+    assert (cache.uses(), np.flatnonzero(cache.held()).tolist()) == ((2, 2), [0, 1, COUNT + 4, COUNT + 5])
 
 
 def test_a_restart_begins_with_the_last_favourites(card, tmp_path, monkeypatch):

@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 from strata.cpu.ops import CpuOps
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
+from strata.formats.types import WeightType
 from strata.gpu.batch import Inputs
 from strata.gpu.ops import GpuOps
-from strata.ops import Convolution, DeltaNet, Indexer, Inventory, Span, Vector
+from strata.ops import Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Span, Vector
 from tests.property.support import activations, assert_same, examples, seeds, to_card
 from tests.property.test_attention import layer as attention_layer
-from tests.synthetic import capacity
+from tests.synthetic import capacity, random_tensor
+
+DRAFTS = 3
 
 
 def random(seed, *shape):
@@ -38,7 +41,7 @@ def delta_net(key_heads, repeats, width, taps, sigmoid_gate):
 
 
 def both(card, inventory, pages=16):
-    limits = capacity(pages=pages)
+    limits = capacity(pages=pages, drafts=DRAFTS)
     return (
         GpuOps(inventory, limits, card, Workers(1), silent),
         CpuOps(inventory, limits, Workers(2), silent),
@@ -47,14 +50,22 @@ def both(card, inventory, pages=16):
 
 
 def check_steps(card, inventory, steps, width, seed, apply):
-    """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left."""
-    pages = sum(map(sum, steps)) // 64 + 1
+    """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left.
+
+    A span ends in up to DRAFTS drafts, and the next one starts after those that were kept.
+    """
+    pages, rng, replays = sum(map(sum, steps)) // 64 + 1, np.random.default_rng(seed), [0, 0]
     gpu, cpu, inputs = both(card, inventory, 2 * pages)
     tables, starts = np.random.default_rng(seed).permutation(2 * pages).astype(np.int32).reshape(2, -1), [0, 0]
     for index, lengths in enumerate([*steps, (2, 0)]):
-        starts = starts if index < len(steps) else [0, 0]
-        spans = [Span([0] * count, starts[i], tables[i], slot=1 - i) for i, count in enumerate(lengths) if count]
-        starts = np.add(starts, lengths).tolist()
+        starts, replays, spans = (starts, replays, []) if index < len(steps) else ([0, 0], [0, 0], [])
+        for i in np.flatnonzero(lengths).tolist():
+            judged = [Draw()] * min(lengths[i] - 1, DRAFTS)
+            spans.append(
+                Span([0] * lengths[i], starts[i], tables[i], Draw(), slot=1 - i, judged=judged, replay=replays[i])
+            )
+            replays[i] = int(rng.integers(len(judged) + 1))
+            starts[i] += lengths[i] - len(judged) + replays[i]
         x = activations(seed + index, (sum(lengths), width), huge=30)
         with np.errstate(all="ignore"):
             want = apply(cpu, x, spans, np.ascontiguousarray)
@@ -139,6 +150,7 @@ def test_sparse_attention_of_the_flagships_size(card, blocks, chunks):
 def test_streams(card, streams, width, steps, seed):
     whole_width = streams * width
     gains, convolution = Vector(random(0, whole_width)), Convolution(random(1, 4, whole_width), stride=3)
+    delay = Delay(whole_width)
 
     def apply(ops, inputs, batch, whole):
         x, other = whole(inputs[:, :whole_width]), whole(inputs[:, whole_width : 2 * whole_width])
@@ -151,6 +163,27 @@ def test_streams(card, streams, width, steps, seed):
             ops.merge(x, other, streams),
             ops.match(x, other, y),
             ops.add_convolved(x, other, other, convolution, streams, batch),
+            ops.previous(x, delay, batch),
         )
 
-    check_steps(card, Inventory([gains], convolutions=[convolution]), steps, 2 * whole_width + width + 5, seed, apply)
+    check_steps(
+        card,
+        Inventory([gains], convolutions=[convolution], delays=[delay]),
+        steps,
+        2 * whole_width + width + 5,
+        seed,
+        apply,
+    )
+
+
+def test_a_draft_heads_products(card, monkeypatch):
+    """Pairs go in runs of two rows here, and the reduced vocabulary ends inside a tile."""
+    monkeypatch.setattr("strata.gpu.ops.PAIRED_ROWS", 2)
+    matrix, ranges = Matrix((random_tensor(WeightType.Q4_0, (56, 64), 0),)), (range(16), range(32, 56))
+    gpu, cpu, _ = both(card, Inventory(matrices=[matrix]))
+    first, streams = random(0, 3, 32), random(1, 3, 64)
+    got = gpu.multiply_pairs(to_card(card, first), to_card(card, streams), matrix)
+    assert_same(got, cpu.multiply_pairs(first, streams, matrix))
+    want, whole = cpu.score(x := cpu.operand(streams), matrix, ranges), cpu.matmul(x, matrix)
+    assert_same(gpu.score(to_card(card, x), matrix, ranges), want)
+    assert (want == whole).all(axis=0).tolist() == [True] * 16 + [False] * 16 + [True] * 24

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from strata import Sampling
 from strata.cpu import sampling as oracle
 from strata.gpu.batch import Inputs
-from strata.kernels.sampling import sample, unpack_choice
+from strata.kernels.records import unpack_choice
+from strata.kernels.sampling import sample
 from strata.ops import Span
 from tests.property.support import activations, examples, seeds, to_card
 from tests.synthetic import capacity
@@ -33,7 +34,7 @@ def on_card(card, logits, draws, positions):
         Span([0], position - 1, np.zeros(1, np.int32), draw) for draw, position in zip(draws, positions, strict=True)
     ]
     batch = inputs.batch(inputs.send(spans))
-    results = sample(to_card(card, logits), batch.records, batch.places.pages).cpu().numpy()
+    results = sample(to_card(card, logits), batch.records, batch.places.pages).results.cpu().numpy()
     return [unpack_choice(result, draw) for result, draw in zip(results, draws, strict=True)]
 
 

@@ -1,0 +1,30 @@
+"""Who holds each page of the KV cache."""
+
+
+class Pages:
+    """A page is held by any number of jobs, and may be kept by the prefix cache as well. With neither it is free."""
+
+    def __init__(self, count: int) -> None:
+        self.holders = [0] * count
+        self.kept: set[int] = set()
+        self.free = list(reversed(range(count)))
+        self.spare = count  # pages that no job holds
+
+    def hold(self, page: int) -> int:
+        self.spare -= not self.holders[page]
+        self.holders[page] += 1
+        return page
+
+    def release(self, page: int) -> None:
+        self.holders[page] -= 1
+        self.spare += not self.holders[page]
+        self._settle(page)
+
+    def forget(self, page: int) -> None:
+        """The prefix cache gives a page up."""
+        self.kept.remove(page)
+        self._settle(page)
+
+    def _settle(self, page: int) -> None:
+        if not self.holders[page] and page not in self.kept:
+            self.free.append(page)
