@@ -1,12 +1,13 @@
-"""Measure a model of the flagship's size on a GPU: with all experts resident, and within 11 GiB.
+"""Measure a model of the flagship's size on a GPU: within 11 GiB, with all experts resident, and with drafts.
 
-    python bench/flagship.py twin-00001-of-00002.gguf
+    python -m bench.flagship twin-00001-of-00002.gguf --mtp twin-mtp.gguf
 
-Each case is a process of its own, watched from here, on a GPU that nothing else uses. The first starts with an empty
-kernel cache. Fails if any two answers to one prompt differ in a byte.
+Each case is a process of its own, watched from here, on a GPU that nothing else uses. `11GiB-cold` starts with an empty
+kernel cache, and `cpu` is for twins of a few layers. Fails if any two answers to one prompt differ in a byte.
 """
 
 import argparse
+import dataclasses
 import hashlib
 import json
 import os
@@ -19,7 +20,13 @@ from statistics import median
 import numpy as np
 import psutil
 
-CASES = {"11GiB-cold": "11GiB", "11GiB": "11GiB", "resident": "auto"}
+CASES = {
+    "11GiB-cold": {"vram": "11GiB"},
+    "11GiB": {"vram": "11GiB"},
+    "resident": {"spec": 0},
+    "drafts": {"spec": 4, "suffix_draft": 0},
+    "cpu": {"device": "cpu", "spec": 0},
+}
 LENGTHS = (28, 101, 1032, 3051)
 CONTEXT, PROMPT, ANSWER, ROUNDS = 32768, 4096, 128, 3
 GIB = 1 << 30
@@ -34,46 +41,56 @@ def request(engine, length, answer, seed, **options):
     return Request(prompt=prompt, max_new=answer, sampling=sampling, ignore_eos=True, **options)
 
 
-def hashes(engine):
+def hashes(engine, **options):
     """Of 4 tokens with 128 log-probabilities each, which rest on every logit, and for short prompts of all logits."""
     found = []
     for length in LENGTHS:
-        answer = engine.generate(request(engine, length, 4, 0, logprobs=128, logits=length < 128))
+        answer = engine.generate(request(engine, length, 4, 0, logprobs=128, logits=length < 128, **options))
         logits = b"" if answer.logits is None else answer.logits.tobytes()
         found.append(hashlib.sha256(repr(answer.choices).encode() + logits).hexdigest()[:12])
     return found
 
 
-def speeds(engine):
-    def timings(length, answer, first):
-        return [engine.generate(request(engine, length, answer, first + i)).finish.timings for i in range(ROUNDS)]
+def timings(engine, length, answer, seed):
+    return [engine.generate(request(engine, length, answer, seed + i)).finish.timings for i in range(ROUNDS)]
 
-    engine.generate(request(engine, 1, 2 * ANSWER, 1))
-    before, decodes = np.array(engine.expert_uses()), timings(1, ANSWER, 10)
+
+def decoding(engine, seed):
+    """After a warm-up on other tokens."""
+    engine.generate(request(engine, 1, 2 * ANSWER, seed))
+    before, found = np.array(engine.expert_uses()), timings(engine, 1, ANSWER, seed + 1)
     hits, misses = (engine.expert_uses() - before).tolist()
     return {
-        "decode": round(median(own.predicted_per_second for own in decodes), 1),
+        "tokens_per_s": round(median(own.predicted_per_second for own in found), 1),
         "hit_rate": round(hits / (hits + misses), 3) if misses else 1,
-        "prompt_4k": round(median(own.prompt_per_second for own in timings(PROMPT, 1, 20))),
+        "drafts": sum(own.draft_n for own in found),
+        "kept": sum(own.draft_n_accepted for own in found),
     }
 
 
-def serve(model, case):
+def serve(model, mtp, case):
     """The child: a line of JSON when it is ready, and one after each stage."""
     from strata import Config, Engine
 
     def say(**figures):
         print(json.dumps(figures), flush=True)
 
-    with Engine(model, Config(device="cuda", vram=CASES[case], max_context=CONTEXT, parallel=1)) as engine:
+    settings = {"device": "cuda", "max_context": CONTEXT, "parallel": 1, "mtp": mtp if case == "drafts" else None}
+    with Engine(model, Config(**settings | CASES[case])) as engine:
         engine.load()
         ready = time.time() - psutil.Process().create_time()
-        say(ready_s=round(ready, 1), slots=engine.plan.expert_slots, experts_gb=round(engine.plan.pinned / 1e9, 2))
+        say(ready_s=round(ready, 1), slots=engine.plan.expert_slots, pinned_gb=round(engine.plan.pinned / 1e9, 2))
         say(first=hashes(engine))
-        if not case.endswith("cold"):
-            say(**speeds(engine))
-            whole = engine.generate(request(engine, CONTEXT - 8, 8, 30)).finish.timings
-            say(prompt_32k=round(whole.prompt_per_second), again=hashes(engine))
+        if case in ("11GiB-cold", "cpu"):
+            return
+        say(decode=decoding(engine, 10))
+        if case == "drafts":  # as --spec-fixed would, without a second load
+            engine._speculator.rules = dataclasses.replace(engine._speculator.rules, fixed=True)
+            say(whole_windows=decoding(engine, 20))
+        say(prompt_4k=round(median(own.prompt_per_second for own in timings(engine, PROMPT, 1, 30))))
+        say(resumed=hashes(engine))
+        whole = engine.generate(request(engine, CONTEXT - 8, 8, 40)).finish.timings
+        say(prompt_32k=round(whole.prompt_per_second), again=hashes(engine, cache_prompt=False))
 
 
 def private_bytes(process):
@@ -88,12 +105,14 @@ def private_bytes(process):
     return total
 
 
-def watch(model, case, environment):
+def watch(case, environment):
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     idle, host = int(subprocess.check_output(query)), 0
     with tempfile.TemporaryFile() as used, tempfile.TemporaryFile() as said:
         driver = subprocess.Popen([*query, "--loop-ms=50"], stdout=used)
-        child = psutil.Popen([sys.executable, __file__, model, "--serve", case], stdout=said, env=environment)
+        child = psutil.Popen(
+            [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--serve", case], stdout=said, env=environment
+        )
         try:
             while child.poll() is None:
                 host = max(host, private_bytes(child))
@@ -113,17 +132,20 @@ def watch(model, case, environment):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:-1])
+    parser.add_argument("--mtp", help="a head for the case `drafts`, such as bench.twin_head writes")
     parser.add_argument("--serve", choices=CASES, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if "drafts" in args.cases and not args.mtp:
+        parser.error("the case `drafts` needs --mtp")
     if args.serve:
-        return serve(args.model, args.serve)
+        return serve(args.model, args.mtp, args.serve)
     seen = set()
     with tempfile.TemporaryDirectory() as folder:
         empty = {"TRITON_CACHE_DIR": folder} if "11GiB-cold" in args.cases else {}
         for case in args.cases:
-            figures = watch(args.model, case, os.environ | {"STRATA_CACHE": folder} | empty)
-            seen |= {tuple(figures[key]) for key in ("first", "again") if key in figures}
+            figures = watch(case, os.environ | {"STRATA_CACHE": folder} | empty)
+            seen |= {tuple(figures[key]) for key in ("first", "resumed", "again") if key in figures}
             print(case, json.dumps(figures), flush=True)
     return sys.exit("The bytes differ." if len(seen) > 1 else None)
 
