@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from strata.cli.flags import FlagError
+from strata.engine.config import MAX_WINDOW
 
 Translate = Callable[[str], list[str]]  # from a value to our own arguments; to none if it is not needed here
 
@@ -28,8 +29,8 @@ def _to(flag: str, change: Callable[[str], str] = str, *, unless: str = "(?!)", 
     return Foreign(value, lambda given: [] if re.fullmatch(unless, given) else [flag, change(given)])
 
 
-def _plus_one(count: str) -> str:
-    return str(int(count) + 1) if re.fullmatch(r"\d{1,9}", count) else count
+def _window(count: str) -> str:
+    return str(min(int(count) + 1, MAX_WINDOW)) if re.fullmatch(r"\d{1,9}", count) else count
 
 
 def _kv(name: str) -> str:
@@ -55,7 +56,7 @@ _FLAGS = {
     "-hf -hfr --hf-repo": _to("--model"),
     "-md --model-draft --spec-draft-model": _to("--mtp"),
     "--spec-type": Foreign(_ANY, lambda kind: ["--spec", "1"] if kind == "none" else []),
-    "--spec-draft-n-max --draft-max --draft": _to("--spec", _plus_one),
+    "--spec-draft-n-max --draft-max --draft": _to("--spec", _window),
     "--spec-draft-p-min --draft-p-min": _to("--spec-min-p"),
     "--ctx-checkpoints": _to("--prompt-cache"),
     "-c --ctx-size": _to("--max-context", unless="0"),

@@ -1,6 +1,7 @@
 """`strata serve`: from flags to a server, and from signals to its end."""
 
 import functools
+import resource
 import signal
 import sys
 from collections.abc import Iterator
@@ -74,9 +75,17 @@ def serve(
             terminal.note("warning: Anyone who can reach this machine can use the server. Consider --api-key.")
         if engine.plan.on_gpu and config.pcie_frac < 1:
             terminal.note("warning: --pcie-frac below 1 is much slower here, and the numbers are the same without it.")
+        _allow_many_connections()
         server = Server(engine, settings, listener, _log)
         with _tending(server):
             server.run()
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than a full queue needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**16)), hard))
 
 
 @contextmanager

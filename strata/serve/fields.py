@@ -12,7 +12,7 @@ from strata import numerics
 from strata.engine.sampling import BAN, Sampling
 from strata.serve.faults import Fault, invalid
 from strata.serve.order import Conversation, Order, RawPrompt
-from strata.serve.settings import MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
+from strata.serve.settings import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 from strata.serve.wire import Json
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ class Generation(Fields):
     ] = also("stop", "stop_sequences", default=[])
     ignore_eos: bool = False
     cache_prompt: bool = True
-    allowed_token_ids: Items[Whole] = []
+    allowed_token_ids: Annotated[Items[Whole], Field(max_length=MAX_ALLOWED)] = []
     json_schema: Json | None = None
     grammar: str = ""
 

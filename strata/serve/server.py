@@ -83,7 +83,9 @@ class Server:
         config.backlog = 1024
         config.errorlog = logging.getLogger("hypercorn.error")
         config.include_server_header = False
-        config.keep_alive_timeout = 120  # above clients' own, or one may reuse a connection as it closes
+        # Above the SDKs' own, or one may reuse a connection as it closes. But no higher: Hypercorn keeps the socket
+        # of an idle connection for this long even when the client has closed it.
+        config.keep_alive_timeout = 20
         config.graceful_timeout = DRAIN_SECONDS + _FAREWELL_SECONDS
         config.max_app_queue_size = 0  # a full queue would block the connection for ever once the route has ended
         try:

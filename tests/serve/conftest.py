@@ -16,6 +16,6 @@ def scripted():
 @pytest.fixture(scope="session")
 def trained():
     """The same with the real engine, on the small trained model with its drafts."""
-    with Engine(TRAINED, Config(device="cpu", threads=1)) as engine, serving(engine) as client:
+    with Engine(TRAINED, Config(device="cpu", threads=1, spec_fixed=True)) as engine, serving(engine) as client:
         yield client
     assert not client.errors and not [line for line in client.log if "Traceback" in line]
