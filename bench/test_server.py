@@ -1,7 +1,7 @@
 """One streamed chat through `strata serve`, timed by its client, against `strata run`.
 
 STRATA_BENCH_MODEL names a model, as for --model, and STRATA_BENCH_FLAGS adds engine flags for both. Without a model,
-the small trained one runs on the CPU.
+the small trained one runs on the CPU. Each of STRATA_BENCH_ROUNDS (3) loads the model twice.
 """
 
 import json
@@ -23,7 +23,7 @@ FLAGS = [
 ]
 STRATA = (sys.executable, "-m", "strata")
 PROMPT = "Explain how a hash table grows."
-ROUNDS = 3
+ROUNDS = int(os.environ.get("STRATA_BENCH_ROUNDS", 3))
 
 
 def run_alone(tokens):
