@@ -2,8 +2,8 @@
 
     python -m bench.flagship twin-00001-of-00002.gguf --mtp twin-mtp.gguf
 
-Each case is a process of its own, watched from here, on a GPU that nothing else uses. `11GiB-cold` starts with an empty
-kernel cache, and `cpu` is for twins of a few layers. Fails if any two answers to one prompt differ in a byte.
+Each case is a process of its own, watched from here, on a GPU that nothing else uses. The first starts with an empty
+kernel cache. `cpu` is for twins of a few layers. Fails if any two answers to one prompt differ in a byte.
 """
 
 import argparse
@@ -21,8 +21,8 @@ import numpy as np
 import psutil
 
 CASES = {
-    "11GiB-cold": {"vram": "11GiB"},
     "11GiB": {"vram": "11GiB"},
+    "restart": {"vram": "11GiB"},
     "resident": {"spec": 0},
     "drafts": {"spec": 4, "suffix_draft": 0},
     "cpu": {"device": "cpu", "spec": 0},
@@ -81,7 +81,7 @@ def serve(model, mtp, case):
         ready = time.time() - psutil.Process().create_time()
         say(ready_s=round(ready, 1), slots=engine.plan.expert_slots, pinned_gb=round(engine.plan.pinned / 1e9, 2))
         say(first=hashes(engine))
-        if case in ("11GiB-cold", "cpu"):
+        if case in ("restart", "cpu"):
             return
         say(decode=decoding(engine, 10))
         if case == "drafts":  # as --spec-fixed would, without a second load
@@ -142,9 +142,8 @@ def main():
         return serve(args.model, args.mtp, args.serve)
     seen = set()
     with tempfile.TemporaryDirectory() as folder:
-        empty = {"TRITON_CACHE_DIR": folder} if "11GiB-cold" in args.cases else {}
         for case in args.cases:
-            figures = watch(case, os.environ | {"STRATA_CACHE": folder} | empty)
+            figures = watch(case, os.environ | {"STRATA_CACHE": folder, "TRITON_CACHE_DIR": folder})
             seen |= {tuple(figures[key]) for key in ("first", "resumed", "again") if key in figures}
             print(case, json.dumps(figures), flush=True)
     return sys.exit("The bytes differ." if len(seen) > 1 else None)

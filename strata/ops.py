@@ -16,7 +16,6 @@ from strata.formats.rows import TableIo
 from strata.formats.types import StoredTensor
 
 FEW_ROWS = 16  # up to here a step is bound by latency, and a GPU replays it as a graph
-MOST_GRAPHS = 24  # shapes of step that a GPU keeps as graphs
 LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
 SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
 DRAFTED_EDITS = 8192  # a draw with this many biases and penalties takes no drafts
@@ -60,7 +59,7 @@ class Experts:
     gate_up: Matrix
     down: Matrix
     top_k: int
-    router: Matrix | None = None
+    router: Matrix
     drafting: bool = False
 
     @property
@@ -246,6 +245,11 @@ class Capacity:
     scratch_bytes: int = 0  # for a long step's temporaries
     vram: int | None = None  # a cap on all that torch takes
 
+    @property
+    def graphs(self) -> int:
+        """How many shapes of step a GPU keeps as graphs: those of answers with their drafts, and a few more."""
+        return min(3 + sum(1 + count * self.drafts for count in range(1, self.sequences + 1)), 28)
+
 
 class Operand(NamedTuple, Generic[T]):
     """Activations as matrix products read them, padded with zeros to whole groups.
@@ -396,8 +400,8 @@ class Ops(Protocol[T, Batch_contra]):
     def delta(self, projected: T, layer: DeltaNet, batch: Batch_contra) -> Operand[T]:
         """Advance each sequence's state by its rows of [q | k | v | z | beta | alpha], and read it after each."""
 
-    def mix(self, x: Operand[T], scores: T, experts: Experts, shared: Callable[[], T] | None) -> T:
-        """The top_k experts by score, weighted by their softmax, plus `shared()` by one more score's sigmoid."""
+    def mix(self, x: Operand[T], experts: Experts, shared: Callable[[], T] | None) -> T:
+        """The router's top_k experts, weighted by their softmax, plus `shared()` by one more score's sigmoid."""
 
     def inject(self, x: T | None, y: T, low: T | None, streams: int) -> T:
         """Add y to each of x's streams, times 2 sigmoid(that stream's one of low's last columns / streams).

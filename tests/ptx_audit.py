@@ -24,6 +24,7 @@ from strata.formats.types import WeightType
 from strata.gpu.batch import Inputs
 from strata.gpu.card import Card
 from strata.gpu.ops import GpuOps
+from strata.kernels.chain import step_on
 from strata.kernels.sampling import sample
 from strata.kernels.speculation import judge, propose
 from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
@@ -49,11 +50,12 @@ def exercise():
     stacks = [
         Matrix((random_tensor(WeightType.IQ3_S, (8, rows, inputs), 0),)) for rows, inputs in ((512, 512), (512, 256))
     ]
-    router = matrices[0]
+    router, large = matrices[0], Matrix((random_tensor(WeightType.IQ3_S, (1024, 512), 0),))
+    long = Matrix((random_tensor(WeightType.BF16, (16, 10240), 0),))
     inventory = Inventory(
         [gains := Vector(np.ones(512, np.float32))],
         matrices,
-        matrices,
+        [*matrices, large, long],
         [Experts(*stacks, 2, router) for _ in range(2)],
         attention,
     )
@@ -69,7 +71,7 @@ def exercise():
             batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
             x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
             ops.add_norm(x, x, 1.0, gains, 1e-6)
-            ops.mix(ops.operand(x), torch.zeros(rows, 9), inventory.experts[0], x.clone if rows == 1 else None)
+            ops.mix(ops.operand(x), inventory.experts[0], x.clone if rows == 1 else None)
             for layer in attention:
                 qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                 ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
@@ -83,8 +85,10 @@ def exercise():
             ops.previous(x, delay, batch)
             drawn = sample(logits := torch.zeros(1, 248320), batch.records, batch.places.pages)
             judge(drawn, logits, batch.records, batch.places.pages)
+            step_on(batch.places, batch.records)
             propose(drawn, batch.records, batch.tokens)
-        ops.matmul(ops.operand(torch.zeros(8, 512)), matrices[list(WeightType).index(WeightType.IQ3_S)])
+        for rows, matrix in ((8, large), (1, long), (4, long)):
+            ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
 
 
 def compile_all(architecture, launches):

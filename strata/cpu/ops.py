@@ -124,7 +124,8 @@ class CpuOps:
     def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
         return operands.make_operand(delta(projected, layer, self._deltas[layer], batch, self._workers))
 
-    def mix(self, x: Operand[Array], scores: Array, experts: Experts, shared: Callable[[], Array] | None) -> Array:
+    def mix(self, x: Operand[Array], experts: Experts, shared: Callable[[], Array] | None) -> Array:
+        scores = self.matmul(x, experts.router)
         choices, gates = route(scores[:, : experts.count], experts.top_k)
         routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
         return combine(routed.reshape(*choices.shape, -1), gates, shared() if shared else None, scores)

@@ -12,7 +12,6 @@ from strata.formats.tiles import tiled_bytes
 from strata.ops import (
     FEW_ROWS,
     LOGIT_ROWS,
-    MOST_GRAPHS,
     SCORED_ROWS,
     Capacity,
     Convolution,
@@ -25,10 +24,10 @@ from strata.ops import (
 _MIB = 1 << 20
 _PROCESS_BYTES = 256 * _MIB  # the interpreter, its libraries and the tokenizer
 _THREAD_BYTES = 32 * _MIB  # one task's temporaries
-_KERNEL_BYTES = 64 * _MIB  # compiled kernels, and what the driver keeps for streams and launches
-_GRAPH_BYTES = 12 << 10  # in one graph, for each matrix and the small kernels around it
+_KERNEL_BYTES = 176 * _MIB  # compiled kernels, and what the driver keeps for streams and launches
+_GRAPH_BYTES = 24 << 10  # in one graph, for each matrix and the small kernels around it
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
-_SLACK_BYTES = 96 * _MIB  # the allocator's rounding, small weights and the step's inputs
+_SLACK_BYTES = 64 * _MIB  # the allocator's rounding, small weights and the step's inputs
 _PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
 _GPU_ROWS, _LEAST_GPU_ROWS, _CPU_ROWS = 4096, 256, 512
 
@@ -96,7 +95,7 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
     experts = sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
     tables = sum(own.table.data.size for own in inventory.ngrams if config.ple_io == "ram")
-    graphs = MOST_GRAPHS * len(inventory.matrices) * _GRAPH_BYTES
+    graphs = (capacity.graphs + bool(network.drafter)) * len(inventory.matrices) * _GRAPH_BYTES
     plan = Plan(
         on_gpu=on_gpu,
         max_context=context,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,6 +18,7 @@ from strata.gpu.batch import Inputs, Shape
 from strata.gpu.card import Card
 from strata.gpu.graphs import Graphs, Result
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
+from strata.kernels.chain import step_on
 from strata.kernels.launch import rehearsal
 from strata.kernels.records import KEPT, RESULT_WORDS, unpack_choice, unpack_proposal
 from strata.kernels.sampling import sample
@@ -40,12 +40,11 @@ class GpuBackend:
             with _vram_errors():
                 self._ops = GpuOps(network.inventory, capacity, card, self._workers, progress)
                 self._inputs = Inputs(card, capacity, network.head.outputs)
-                links = range(capacity.drafts if network.drafter else 0)
-                self._links = [Inputs(card, capacity, network.head.outputs, drafting=True) for _ in links]
                 draws = capacity.sequences * (1 + capacity.drafts)
                 self._results = card.host_words(draws * RESULT_WORDS.value).view(draws, -1)
                 self._result_words = self._results.numpy()
-                self._graphs = Graphs() if card.real and not self._ops.experts.asks_host else None
+                self._graphs = Graphs(capacity.graphs) if card.real and not self._ops.experts.asks_host else None
+                self._chains = self._graphs and Graphs(capacity.graphs, self._graphs)  # far smaller, so counted apart
                 if card.real:
                     self._prepare(capacity, progress)
                 self._ops.experts.open()
@@ -59,7 +58,7 @@ class GpuBackend:
             for table in self._ops.ngrams.values():
                 table.send(spans)
             shape = self._inputs.send(spans)
-            hidden = self._launch(shape, shape.rows, partial(self._step, shape))
+            hidden = _launch(self._graphs, shape, shape.rows, partial(self._step, shape))
 
         outcomes, row, drawn = [], 0, 0
         with _vram_errors():
@@ -82,8 +81,8 @@ class GpuBackend:
 
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         with self._stepping():
-            shape = self._send_chain(spans, length)
-            self._launch((shape, length), shape.rows, partial(self._chain, shape, length))
+            shape = self._inputs.send(spans)
+            _launch(self._chains, (shape, length), shape.rows, partial(self._chain, shape, length))
         rounds = self._result_words[: length * len(spans)].reshape(length, len(spans), -1)
         return chains([[unpack_proposal(result) for result in results] for results in rounds])
 
@@ -117,15 +116,12 @@ class GpuBackend:
             finally:
                 self._card.wait()  # also after an error, since the next step writes to the same buffers
 
-    def _launch(self, key: Hashable, rows: int, work: Callable[[], Result]) -> Result:
-        return self._graphs.run(key, work) if self._graphs and rows <= FEW_ROWS else work()
-
     def _prepare(self, capacity: Capacity, progress: Progress) -> None:
         """Compile every kernel that a request can reach, and capture the first graphs."""
 
         def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
             self._card.wait()  # for the last ones to have been sent
-            pages, judged = np.zeros(capacity.pages + 1, np.int32), [Draw()] * drafts
+            pages, judged = np.zeros(capacity.pages, np.int32), [Draw()] * drafts
             return [
                 Span([0] * rows, 0, pages, Draw(), slot=i, judged=judged[: rows - 1]) for i, rows in enumerate(lengths)
             ]
@@ -140,8 +136,8 @@ class GpuBackend:
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
                 self._logits(self._step(self._inputs.send(spans([rows], capacity.drafts))), 0, min(rows, LOGIT_ROWS))
-            for rows in sorted({min(count, capacity.sequences) for count in counts}) if self._links else ():
-                self._chain(self._send_chain(spans([1] * rows), len(self._links)), len(self._links))
+            for rows in sorted({min(count, capacity.sequences) for count in counts}) if self._network.drafter else ():
+                self._chain(self._inputs.send(spans([1] * rows)), min(capacity.drafts + 1, 2))
         few = min(FEW_ROWS, capacity.step_rows)
         widest = [len(part) for part in np.array_split(range(few), min(few, capacity.sequences))]
         for lengths in (widest, [1]) if self._graphs else ():  # the largest first: the others fit in its memory
@@ -165,23 +161,22 @@ class GpuBackend:
         rows = torch.arange(first, stop, device=self._card.device)
         return self._ops.matmul(_take(hidden, rows), self._network.head)
 
-    def _send_chain(self, spans: Sequence[Span], length: int) -> Shape:
-        for ahead, link in enumerate(self._links[:length]):
-            shape = link.send([replace(span, start=span.start + ahead) for span in spans])
-        return shape
-
     def _chain(self, shape: Shape, length: int) -> None:
-        """Each position's draw writes the next one's tokens, so the host is not asked in between."""
-        batches, drafter, hidden = [link.batch(shape) for link in self._links[:length]], self._network.drafter, None
+        """Each position's draw becomes the batch's next token."""
+        batch, drafter, hidden, results = self._inputs.batch(shape), self._network.drafter, None, []
         assert drafter
-        for batch, after, results in zip(
-            batches, [*batches[1:], batches[0]], self._results.split(shape.rows), strict=False
-        ):
+        for _ in range(length):
             x, hidden = drafter.draft(self._ops, batch, hidden)
             drawn = sample(self._ops.score(x, self._network.head, self._ranges), batch.records, batch.places.pages)
-            propose(drawn, batch.records, after.tokens)
-            results.copy_(drawn.results, non_blocking=True)
-            del drawn
+            propose(drawn, batch.records, batch.tokens)
+            step_on(batch.places, batch.records)
+            results.append(drawn.results)
+            del drawn  # its lists are large
+        self._results[: length * shape.rows].copy_(torch.cat(results), non_blocking=True)
+
+
+def _launch(graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[], Result]) -> Result:
+    return graphs.run(key, work) if graphs and rows <= FEW_ROWS else work()
 
 
 def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:

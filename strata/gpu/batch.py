@@ -1,9 +1,9 @@
 """A step's inputs, packed into one buffer of int32 that reaches the card in one copy."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from strata.gpu.card import Card
 from strata.kernels.attention import BLOCK_ROWS
 from strata.kernels.places import SPAN_WORDS, Places
 from strata.kernels.records import RECORD_WORDS, pack_draw, pack_lists
-from strata.numerics import MAX_OFFERS, SEGMENT
+from strata.numerics import MAX_OFFERS
 from strata.ops import DRAFTED_EDITS, FEW_ROWS, Capacity, Span
 
 
@@ -24,19 +24,21 @@ class Shape(NamedTuple):
     blocks: int
     drafted: bool = False
 
-    def sections(self) -> list[slice]:
-        """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Pages and lists follow."""
-        sections, start = [], 0
-        for words in (
-            *[self.rows] * 4,
-            self.spans * SPAN_WORDS,
-            self.draws,
-            self.draws * RECORD_WORDS.value,
-            2 * self.blocks,
-        ):
-            sections.append(slice(start, start + words))
-            start += -(-words // 4) * 4  # a kernel is compiled anew for a pointer that is not aligned
-        return sections
+
+@lru_cache(maxsize=256)
+def _sections(shape: Shape) -> list[slice]:
+    """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Pages and lists follow."""
+    sections, start = [], 0
+    for words in (
+        *[shape.rows] * 4,
+        shape.spans * SPAN_WORDS,
+        shape.draws,
+        shape.draws * RECORD_WORDS.value,
+        2 * shape.blocks,
+    ):
+        sections.append(slice(start, start + words))
+        start += -(-words // 4) * 4  # a kernel is compiled anew for a pointer that is not aligned
+    return sections
 
 
 class Batch(NamedTuple):
@@ -50,14 +52,18 @@ class Batch(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, card: Card, capacity: Capacity, vocabulary: int, *, drafting: bool = False) -> None:
-        """For the model's steps or, if `drafting`, for one position of the head's."""
-        sequences, window = capacity.sequences, 1 if drafting else 1 + capacity.drafts
-        rows, mask = sequences if drafting else capacity.step_rows, -(-vocabulary // 32)
-        largest = Shape(rows, sequences, sequences * window, sequences + rows // BLOCK_ROWS).sections()[-1].stop
-        lists = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
-        lists = lists if drafting else max(lists, 3 * vocabulary + mask)
-        self._host = card.host_words(largest + sequences * (capacity.pages + lists))
+    def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
+        rows, sequences, window, mask = (
+            capacity.step_rows,
+            capacity.sequences,
+            1 + capacity.drafts,
+            -(-vocabulary // 32),
+        )
+        largest = _sections(Shape(max(rows, sequences), sequences, sequences * window, sequences + rows // BLOCK_ROWS))[
+            -1
+        ].stop
+        drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
+        self._host = card.host_words(largest + sequences * (capacity.pages + max(drafted, 3 * vocabulary + mask)))
         self._words = self._host.numpy()
         self._device = torch.empty_like(self._host, device=card.device)
         self._vocabulary = vocabulary
@@ -72,18 +78,18 @@ class Inputs:
             blocks,
             any(span.judged for span in spans),
         )
-        sections = shape.sections()
+        sections = _sections(shape)
         columns: list[list[int]] = [[] for _ in sections]
         tokens, positions, tables, owners, described, drawing, records, runs = columns
         end = sections[-1].stop
         for index, span in enumerate(spans):
-            first, count, pages = len(tokens), len(span.tokens), -(-span.stop // SEGMENT)
+            first, count, pages = len(tokens), len(span.tokens), len(span.pages)
             tokens += span.tokens
             positions += range(span.start, span.stop)
             tables += [end] * count
             owners += [index] * count
             described += (first, count, span.start, span.slot, len(span.judged), span.replay)
-            self._words[end : end + pages] = span.pages[:pages]
+            self._words[end : end + pages] = span.pages
             end += pages
             for start in range(0, count if blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
@@ -94,13 +100,13 @@ class Inputs:
                 self._words[end : end + len(lists)] = lists
                 end += len(lists)
         for section, column in zip(sections, columns, strict=True):
-            self._words[section] = np.array(column, np.int32)
+            self._words[section] = column
         self._device[:end].copy_(self._host[:end], non_blocking=True)
         return shape
 
     def batch(self, shape: Shape) -> Batch:
         tokens, positions, tables, owners, spans, drawing, records, blocks = (
-            self._device[section] for section in shape.sections()
+            self._device[section] for section in _sections(shape)
         )
         places = Places(positions, tables, self._device, owners, spans.view(-1, SPAN_WORDS))
         return Batch(

@@ -73,4 +73,4 @@ class Card:
 
     def wait(self) -> None:
         if self.real:
-            torch.cuda.current_stream().synchronize()
+            torch.cuda.current_stream(self.device).synchronize()  # without the device, torch looks for one

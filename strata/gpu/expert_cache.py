@@ -13,7 +13,7 @@ from torch import Tensor
 
 from strata.formats.tiles import tiled_bytes
 from strata.gpu.card import Card
-from strata.gpu.pinned import HostBuffer
+from strata.gpu.pinned import HostBuffer, touch
 from strata.gpu.usage import load_usage, save_usage
 from strata.gpu.weights import Packer
 from strata.kernels.panels import Routes
@@ -126,7 +126,7 @@ class CachedExperts:
         self._homes = {layer: HostBuffer(layer.count * expert_size(layer)) for layer in layers}
         pinned_at = {}
         for layer, home in self._homes.items():
-            home.touch(packer.workers)
+            touch(home.array, packer.workers)
             pinned_at[layer] = home.pin(card)
             packer.add(layer.gate_up.parts + layer.down.parts, torch.from_numpy(home.array).view(layer.count, -1))
             packer.flush()

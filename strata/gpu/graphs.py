@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 
 from strata.kernels.launch import collector_paused
-from strata.ops import MOST_GRAPHS
 
 Result = TypeVar("Result")
 
@@ -15,9 +14,11 @@ Result = TypeVar("Result")
 class Graphs:
     """They share one pool of memory, so a result holds only until the next call."""
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+    def __init__(self, most: int, beside: "Graphs | None" = None) -> None:
+        """Keep the `most` that were used last, in a new pool or in that of others."""
+        self._most = most
+        self._pool: Any = beside._pool if beside else torch.cuda.graph_pool_handle()
+        self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream()
         self._seen: set[Hashable] = set()
         self._captured: OrderedDict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = OrderedDict()
 
@@ -35,7 +36,7 @@ class Graphs:
 
     def capture(self, shape: Hashable, work: Callable[[], object]) -> None:
         """Record `work` without running it."""
-        if len(self._captured) == MOST_GRAPHS:
+        if len(self._captured) == self._most:
             self._seen.discard(self._captured.popitem(last=False)[0])
         graph = torch.cuda.CUDAGraph()
         with collector_paused(), torch.cuda.stream(self._stream):  # freeing a graph or pinned memory would spoil it

@@ -19,21 +19,21 @@ class NgramRows:
         self.reader = NgramReader(ngrams, capacity.table_io, progress)
         shape = (capacity.step_rows * len(ngrams.sizes), ngrams.table.data.shape[1])
         self._host = torch.zeros(shape, dtype=torch.uint8, device="cpu", pin_memory=card.real)
-        self._stored = torch.zeros(shape, dtype=torch.uint8, device=card.device)
+        self._rows = self._host.numpy()
         self._order = torch.arange(shape[0], dtype=torch.int32, device=card.device)
         self._damaged = self._order.new_zeros(1)
         self._repack, (self._panel,) = packer.repacker(ngrams.table), packer.panels([ngrams.table])
 
     def send(self, spans: Sequence[Span]) -> None:
         """Before a step."""
-        count = len(self.reader.read(spans, self._host.numpy()))
-        self._stored[:count].copy_(self._host[:count], non_blocking=True)
+        self.reader.read(spans, self._rows)
 
     def look_up(self, tokens: int) -> Tensor:
         """f32 [tokens, width]. A damaged row decodes to values that are not finite, and so fails its request alone."""
         count = tokens * len(self._ngrams.sizes)
-        tiles = self._stored.new_empty(self._panel.layout.matrix_bytes(count))
-        self._repack(self._stored[None, :count], tiles[None], self._damaged)
+        stored = self._host[None, :count].to(self._order.device, non_blocking=True)
+        tiles = stored.new_empty(self._panel.layout.matrix_bytes(count))
+        self._repack(stored, tiles[None], self._damaged)
         out = self._order.new_empty((count, self._ngrams.table.shape[1]), dtype=torch.float32)
         embed(tiles, self._panel, self._order[:count], out)
         return out.view(tokens, -1)

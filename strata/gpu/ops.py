@@ -93,10 +93,10 @@ class GpuOps:
         self._taps = {own: Taps.allocate(own, capacity, card.device) for own in inventory.convolutions}
         self._delays = {own: new_tails(1, own.width, capacity, card.device) for own in inventory.delays}
         paged: list[KvPages | IndexPages] = [*self._kv.values(), *self._indexes.values()]
-        self.pages = GpuStore([tensor for own in paged for tensor in (own.codes, own.scales)], capacity.pages)
+        self.pages = GpuStore([tensor for own in paged for tensor in (own.codes, own.scales)], capacity.pages, workers)
         recurrent = [tensor for own in self._deltas.values() for tensor in (own.matrices, own.taps.tails, own.log)]
         rings = [own.tails for own in (*self._taps.values(), *(index.pooling for index in self._indexes.values()))]
-        self.states = GpuStore([*recurrent, *rings, *self._delays.values()], capacity.sequences)
+        self.states = GpuStore([*recurrent, *rings, *self._delays.values()], capacity.sequences, workers)
         self.ngrams = {own: NgramRows(own, capacity, card, packer, progress) for own in inventory.ngrams}
         self._side = torch.cuda.Stream(card.device) if card.real else None
         self._workers = workers
@@ -153,17 +153,18 @@ class GpuOps:
     def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
         return operands.make_operand(delta(projected, self._deltas[layer], batch.places))
 
-    def mix(self, x: Operand[Tensor], scores: Tensor, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
-        few, extra, foreseen = len(scores) <= FEW_ROWS, None, None
+    def mix(self, x: Operand[Tensor], experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
+        few, extra, foreseen = len(x.codes) <= FEW_ROWS, None, None
         following = self.experts.following(experts) if few else None
         side = self._side if few and (shared or following) else None
         if side:  # a few rows leave the card half idle, most of all while it waits for an expert
             side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            if following and following.router:
+            if following:
                 foreseen = route(self.matmul(x, following.router)[:, : following.count], following.top_k, listed=True)
             if shared:
                 extra = shared()
+        scores = self.matmul(x, experts.router)
         count, grouped = len(scores) * experts.top_k, len(scores) > most_ungrouped_rows(experts)
         routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self.experts.counts_routes)
         addresses, partly = self.experts.place(experts, routes)

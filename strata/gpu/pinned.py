@@ -10,12 +10,19 @@ import weakref
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.cpu.workers import Workers
 from strata.gpu.card import Card
 
 _PORTABLE_AND_MAPPED = 3
-_TOUCH_BYTES = 16 << 20
+_TOUCH_BYTES = 8 << 20
+
+
+def touch(array: NDArray[np.uint8], workers: Workers) -> None:
+    """Have the system hand over every page of new memory, which takes one thread far longer than filling it does."""
+    pieces = [array[first : first + _TOUCH_BYTES : mmap.PAGESIZE] for first in range(0, array.size, _TOUCH_BYTES)]
+    workers.map(lambda piece: piece.fill(0), pieces)
 
 
 class HostBuffer:
@@ -24,14 +31,6 @@ class HostBuffer:
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.array = np.frombuffer(pages, np.uint8)
-
-    def touch(self, workers: Workers) -> None:
-        """Have the system hand over every page, which takes one thread far longer than the pinning does."""
-        pieces = [
-            self.array[first : first + _TOUCH_BYTES : mmap.PAGESIZE]
-            for first in range(0, self.array.size, _TOUCH_BYTES)
-        ]
-        workers.map(lambda piece: piece.fill(0), pieces)
 
     def pin(self, card: Card) -> int:
         """The address at which the card reads this memory, or 0 if the system refuses to pin it."""

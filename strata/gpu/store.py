@@ -7,17 +7,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from strata.cpu.workers import Workers
+from strata.gpu.pinned import touch
+
 
 class GpuStore:
     """Each tensor is cut into `count` equal pieces, and an entry is one piece of each. It crosses PCIe as one."""
 
-    def __init__(self, tensors: Sequence[Tensor], count: int) -> None:
+    def __init__(self, tensors: Sequence[Tensor], count: int, workers: Workers) -> None:
+        self._workers = workers
         self._tensors = [tensor.view(count, -1).view(torch.uint8) for tensor in tensors]
         self._sizes = [tensor.shape[1] for tensor in self._tensors]
 
     def save(self, index: int) -> NDArray[np.uint8]:
         data = np.empty(sum(self._sizes), np.uint8)  # numpy asks for huge pages, and torch does not
         if self._tensors:
+            touch(data, self._workers)
             torch.from_numpy(data).copy_(torch.cat([tensor[index] for tensor in self._tensors]))
         return data
 

@@ -17,6 +17,7 @@ from strata.numerics import power_of_two
 from strata.ops import Operand
 
 _BUSY_THREADS = 1 << 17  # about what a large GPU holds at once
+_FEW_OUTPUTS = 768
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,10 @@ class MatvecTiling:
     @classmethod
     def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
         """A small product spreads its groups over threads to cut latency. A large one loops, to cut the reduction."""
+        if copies * panel.outputs <= _FEW_OUTPUTS:  # too few programs for a card: each gets less, and L2 the repeats
+            if (whole := power_of_two(panel.layout.groups)) <= 128:
+                return cls(1, 16, max(whole, 8), warps_for(16 * max(whole, 8), 4))
+            return cls(1, 4, min(whole, 512), warps_for(4 * whole, 4)) if rows == 1 else cls(2, 4, 256, 8)
         groups = min(max(power_of_two(panel.layout.groups), 8), 128 if rows == 1 else 64)
         while groups > 16 and copies * panel.outputs * groups // 4 > _BUSY_THREADS:
             groups //= 2
@@ -115,7 +120,7 @@ def _matvec(
     column = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
     row = (
         column
-        if BN == TILE_ROWS
+        if BN <= TILE_ROWS
         else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
     )
     exponent = row_exponents(base, row, layout)

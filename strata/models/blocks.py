@@ -163,12 +163,11 @@ class Mixture:
         scores, self.shared = {f"{prefix}ffn_gate_inp": count}, None
         if reader.has(gate := f"{prefix}ffn_gate_inp_shexp"):
             scores[gate], self.shared = 1, FeedForward(common, prefix, "_shexp", "expert_shared_feed_forward_length")
-        self.router = reader.matrix(common.width, scores)
-        self.experts = reader.experts(prefix, count, top_k, hidden, self.router)
+        self.experts = reader.experts(prefix, count, top_k, hidden, reader.matrix(common.width, scores))
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
         shared = partial(self.shared, ops, x, batch) if self.shared else None
-        return ops.mix(x, ops.matmul(x, self.router), self.experts, shared)
+        return ops.mix(x, self.experts, shared)
 
 
 Block = SelfAttention | Recurrence | FeedForward | Mixture

@@ -26,7 +26,7 @@ REQUEST = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore
 
 
 def layer(kind, seed):
-    return Experts(*(Matrix((random_tensor(kind, (COUNT, rows, 32), seed + rows),)) for rows in (64, 32)), TOP_K)
+    return Experts(*(Matrix((random_tensor(kind, (COUNT, rows, 32), seed + rows),)) for rows in (64, 32)), TOP_K, None)
 
 
 LAYERS = [layer(WeightType.Q4_0, 0), layer(WeightType.Q8_0, 1), layer(WeightType.Q4_0, 2)]
@@ -106,7 +106,7 @@ def test_a_long_step_costs_the_cache_only_its_staging_area(card):
 def test_the_policy_misses_no_more_than_lru(card, drift):
     """Each expert has a lasting appeal, and one that follows the topic, which drifts or is new at each step."""
     count, slots, rng = 64, 12, np.random.default_rng(0)
-    experts = Experts(*(Matrix((random_tensor(WeightType.Q4_0, (count, 16, 32), 0),)),) * 2, 4)
+    experts = Experts(*(Matrix((random_tensor(WeightType.Q4_0, (count, 16, 32), 0),)),) * 2, 4, None)
     cache, recent, lru_misses = make_cache(card, [experts], slots * expert_size(experts)), [*range(slots)], 0
     appeal, topic = rng.standard_normal((2, count))
     for _ in range(2000 if COMPILED else 100):

@@ -22,7 +22,7 @@ from strata.ops import Matrix
 from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_card
 from tests.synthetic import random_tensor
 
-matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16], [16, 8, 64], [2, 4])))
+matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 8, 64], [2, 4])))
 matmul_tilings = st.builds(MatmulTiling, *map(st.sampled_from, ([32, 16, 64], [64, 128], [4, 8], [1, 3])))
 
 
@@ -111,7 +111,7 @@ def check_dense(card, kernel, tensor, rows, seed, tiling):
 @pytest.mark.parametrize(**every_type)
 @examples(3)
 @given(seed=seeds, rows=st.integers(1, 7), outputs=st.integers(1, 50), blocks=st.integers(1, 5), tiling=matvec_tilings)
-@example(seed=0, rows=8, outputs=37, blocks=3, tiling=None)
+@example(seed=0, rows=8, outputs=37, blocks=3, tiling=MatvecTiling(8, 16, 32, 4))
 @example(seed=1, rows=1, outputs=16, blocks=10, tiling=None)
 def test_matvec(card, kind, seed, rows, outputs, blocks, tiling):
     check_dense(card, matvec, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
@@ -125,9 +125,9 @@ def test_matmul(card, kind, seed, rows, outputs, blocks, tiling):
     check_dense(card, matmul, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
 
 
-@pytest.mark.parametrize("kernel", [matvec, matmul])
-def test_rows_past_512_groups(card, kernel):
-    check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), 6, 0, None)
+@pytest.mark.parametrize(("kernel", "rows"), [(matvec, 1), (matvec, 3), (matmul, 6)])
+def test_rows_past_512_groups(card, kernel, rows):
+    check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, None)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
