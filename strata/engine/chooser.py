@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,28 +41,29 @@ class Chooser:
         """One draw for a whole chain of drafts. Any would be right; the nearer the target's, the more are kept."""
         return replace(self._sampling.draw(self.seed, answer, self._vocabulary, 0), mask=self._allowed)
 
-    def draws(self, answer: Sequence[int], drafts: Sequence[Proposal]) -> list[Draw]:
+    def draws(self, answer: Sequence[int], drafts: Sequence[Proposal]) -> tuple[list[Draw], int]:
         """One to judge each draft, and one for the token after them: each as plain decoding would have made it.
 
-        Drafts after one that the constraint forbids are left out. That one is still judged, as any other would be.
+        Drafts are left out after one that the constraint forbids, or that leaves no token to follow it. That one is
+        still judged, or `reject` would be biased, so a last draw stands in. Returns the draws, and how many are real.
         """
         tokens, constraint = [draft.token for draft in drafts], self._request.constraint
         masks = [self._allowed] * (len(drafts) + 1)
         if constraint:
-            masks = [*map(self._joined, constraint.masks(tokens)), self._allowed][: len(masks)]
-            masks = masks[: next((i for i, own in enumerate(masks) if self._is_empty(own)), None)]
-        if not masks:
+            masks = [*takewhile(self._leaves_a_token, map(self._joined, constraint.masks(tokens)[: len(masks)]))]
+        if not (real := len(masks)):
             raise RequestError(
                 "The constraint, the allowed tokens and the logit bias together leave no token to choose."
             )
 
+        masks = [*masks, self._allowed][: len(drafts) + 1]
         recent, draws = list(answer[max(len(answer) - self._sampling.reach, 0) :]), []
         for row, mask in enumerate(masks):
             draw = self._sampling.draw(self.seed, recent + tokens[:row], self._vocabulary, self._request.logprobs)
             if row + 1 < len(masks):
                 draw = replace(draw, draft=tokens[row], offer=drafts[row] if self._reject else None)
             draws.append(draw if mask is None else replace(draw, mask=mask, named=self._named))
-        return draws
+        return draws, real
 
     def _joined(self, mask: Mask | None) -> Mask | None:
         if mask is not None and (mask.dtype != np.int32 or mask.shape != self._possible.shape):
@@ -71,8 +73,8 @@ class Chooser:
         given = [own for own in (mask, self._allowed) if own is not None]
         return reduce(np.bitwise_and, given) if given else None
 
-    def _is_empty(self, mask: Mask | None) -> bool:
-        return mask is not None and not (mask & self._possible).any()
+    def _leaves_a_token(self, mask: Mask | None) -> bool:
+        return mask is None or bool((mask & self._possible).any())
 
 
 def _packed(flags: NDArray[np.bool_]) -> Mask:

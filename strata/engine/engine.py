@@ -206,6 +206,8 @@ class Engine:
             spans = self._spans(backend, step)
             started = self._speculator.clock()
             outcomes = backend.run([*spans.values()]) if spans else []
+            if spans and all(job.answering for job in spans):
+                self._speculator.timed([*spans.values()], self._speculator.clock() - started)
         except StrataError as error:
             self._fail([job for job, _ in step], error)
             return
@@ -214,11 +216,11 @@ class Engine:
                 if job in self._scheduler.running:
                     self._scheduler.evict(job, sound=False)
             raise
-        if spans and all(job.answering for job in spans):
-            self._speculator.timed([*spans.values()], self._speculator.clock() - started)
         try:
             for (job, span), outcome in zip(spans.items(), outcomes, strict=True):
                 self._take_in(job, span, outcome)
+        except StrataError as error:  # from the prefix cache
+            self._fail([*spans], error)
         except BaseException:  # an outcome cannot be taken in twice
             for job in spans:
                 if job.id in self._jobs:

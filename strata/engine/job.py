@@ -14,7 +14,7 @@ from strata.engine.requests import Finish, FinishReason, Request, Timings, Updat
 from strata.engine.sampling import Sampling
 from strata.errors import NumericsError, RequestError, StrataError
 from strata.numerics import SEGMENT
-from strata.ops import NGRAM_REACH, Choice, Outcome, Proposal, Span
+from strata.ops import NGRAM_REACH, Choice, Draw, Outcome, Proposal, Span
 from strata.spec.speculator import Drafting
 from strata.text.stream import TextStream
 from strata.text.tokenizer import Tokenizer
@@ -58,6 +58,7 @@ class Job:
         self._reported = 0  # rows of logits; a job that loses its pages computes them again
         self._reused: int | None = None
         self._drafts = self._kept = 0
+        self._real_draws = 0  # of its last span
         self._end_ids = frozenset() if request.ignore_eos else tokenizer.stop_ids
         self._text = TextStream(tokenizer, request.stop)
         self._started: float | None = None
@@ -120,24 +121,27 @@ class Job:
     def span(self, count: int, drafts: Sequence[Proposal] = ()) -> Span:
         """The next `count` tokens. If they are the last, with drafts and draws."""
         stop, self._reused = self.cached + count, self._reused or 0
-        *judged, draw = self._chooser.draws(self._answer, drafts) if stop == len(self.tokens) and self._room else [None]
+        draws: list[Draw] = []
+        if stop == len(self.tokens) and self._room:
+            draws, self._real_draws = self._chooser.draws(self._answer, drafts)
+        judged = draws[:-1]
         return Span(
             self.tokens[self.cached : stop] + [draft.token for draft in drafts[: len(judged)]],
             self.cached,
             self.pages,
-            draw,
+            draws[-1] if draws else None,
             self.request.logits and stop > self._reported,
             self.slot,
             self.tokens[max(self.cached - NGRAM_REACH, 0) : self.cached],
             self.tokens[stop : stop + count],
-            [own for own in judged if own],
+            judged,
             self.replay,
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:
         """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""
         self._drafts += len(span.judged)
-        for kept, choice in enumerate(outcome.choices or [None]):
+        for kept, choice in enumerate(outcome.choices[: self._real_draws] or [None]):
             self.cached, self.replay, logits = span.stop - len(span.judged) + kept, kept, outcome.logits
             if logits is not None:
                 logits, self._reported = logits[self._reported - span.start : self.cached - span.start], self.cached

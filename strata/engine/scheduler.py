@@ -34,9 +34,9 @@ class Scheduler:
 
     def remove(self, job: Job, *, sound: bool = True) -> None:
         """The state of a job that is `sound` is offered to the prefix cache first."""
-        (self.running if job in self.running else self.waiting).remove(job)
         with self._guarded():
             try:
+                (self.running if job in self.running else self.waiting).remove(job)
                 if sound and job.cached > job.checkpointed + FEW_ROWS * (self._plan.state > 0):
                     self._checkpoint(job)
                 for page in job.pages.tolist():

@@ -9,6 +9,7 @@ _MEMORY = 0.9  # of a request's acceptance, from one round to the next
 _PRIOR_DRAFTS = 2.0  # what other requests' acceptance counts for
 _SAMPLES, _LEAST_SAMPLES = 9, 5  # a shape's first two steps are slow on a GPU, so a median needs five
 _PLAIN_EVERY = 64
+_STALE_AFTER = 256  # steps. A shape that was dear once is not run again, so nothing else would correct its time
 _FIRST_GUESS = 0.2, 0.05
 
 
@@ -42,16 +43,19 @@ class Costs:
     def __init__(self) -> None:
         self._steps: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_SAMPLES))
         self._head: deque[float] = deque(maxlen=_SAMPLES)
-        self._since_plain = 0
+        self._count = 0
+        self._last: dict[int, int] = {}  # the count at each shape's latest step
 
     @property
     def wants_plain(self) -> bool:
         """Whether the next round should go without drafts, to measure what the others are compared with."""
-        return len(self._steps[0]) < _LEAST_SAMPLES or self._since_plain >= _PLAIN_EVERY
+        return len(self._steps[0]) < _LEAST_SAMPLES or self._count - self._last[0] >= _PLAIN_EVERY
 
     def add_step(self, drafts: int, seconds: float) -> None:
         self._steps[drafts].append(seconds)
-        self._since_plain = self._since_plain + 1 if drafts else 0
+        self._last[drafts] = self._count = self._count + 1
+        for stale in [own for own, last in self._last.items() if self._count - last > _STALE_AFTER]:
+            del self._steps[stale], self._last[stale]
 
     def add_head(self, seconds: float) -> None:
         """For one draft of each sequence."""
