@@ -46,6 +46,16 @@ def test_a_model_without_a_template(strata):
     assert strata("run", "Hello", "-m", model, "--device", "cpu").refused("--raw")
 
 
+def test_a_head_or_a_prefix_cache_that_does_not_fit(strata):
+    hybrid, other = (MODEL.parents[1] / family / "model.gguf" for family in ("qwen4exp", "qwen35"))
+    run = "run", "Hello", "--device", "cpu", "--model"
+    assert strata(*run, MODEL, "--mtp", hybrid.with_name("mtp.gguf")).refused("qwen3moe", "Leave out --mtp")
+    assert strata(*run, hybrid, "--mtp", other.with_name("mtp.gguf")).refused("'qwen35'", "'qwen4exp'")
+    assert strata(*run, hybrid, "--mtp", hybrid).refused("holds no MTP head")
+    assert strata(*run, hybrid, "--mtp", "absent.gguf").refused("absent.gguf")
+    assert strata(*run, hybrid, "--prompt-cache", "100TiB").refused("--prompt-cache 100TiB needs")
+
+
 def test_requests_that_the_model_cannot_serve(strata):
     Path("ids.txt").write_text("1, 2, 320")
     assert strata("run", *TINY, "--tokens-file", "ids.txt").refused("320", "0 to 319")
@@ -71,6 +81,15 @@ def test_requests_that_the_model_cannot_serve(strata):
         ("walk", "walk", 2),
         ("run Hi --device tpu", "--device", 1),
         ("run Hi --expert-cache lots", "--expert-cache", 1),
+        ("run Hi --spec 9", "--spec is 9", 1),
+        ("run Hi --spec -1", "--spec is -1", 1),
+        ("run Hi --spec many", "--spec", 2),
+        ("run Hi --spec-min-p -0.1", "--spec-min-p is -0.1", 1),
+        ("run Hi --spec-min-p nan", "--spec-min-p is nan", 1),
+        ("run Hi --spec-accept always", "match, reject", 1),
+        ("run Hi --suffix-draft 65", "--suffix-draft is 65", 1),
+        ("run Hi --prompt-cache lots", "--prompt-cache is 'lots'", 1),
+        ("run Hi --prompt-cache -1", "--prompt-cache is '-1'", 1),
         ("run Hi --top-p 1.5", "1.5", 1),
         ("run Hi --temp nan", "nan", 1),
         ("run Hi --max-new -2", "-2", 1),

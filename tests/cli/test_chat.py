@@ -11,7 +11,9 @@ def say(terminal, line):
 
 
 def prompt_tokens(screen):
-    return int(re.search(r"prompt (\d+) tokens", screen)[1])
+    """Those that were read, and those that were reused."""
+    read, reused = re.search(r"prompt (\d+) tokens[^|]*?(?:(\d+) reused )?\|", screen).groups(0)
+    return int(read) + int(reused)
 
 
 def length(*contents):
@@ -25,7 +27,8 @@ def test_a_chat_remembers_until_it_is_told_to_forget():
     with on_terminal("run", *TINY, *always("z"), "--max-new", 3, "--max-context", 128, "--system", "S") as terminal:
         assert "Ctrl-D" in terminal.until(PROMPT)
         assert "zzz" in say(terminal, "one")
-        assert prompt_tokens(say(terminal, "two")) == length("S", "one", "zzz", "two")
+        assert prompt_tokens(second := say(terminal, "two")) == length("S", "one", "zzz", "two")
+        assert f"{length('S', 'one') + 2} reused" in second  # all that the first turn read
         say(terminal, "/undo")
 
         assert "exceeds the context window of 128" in say(terminal, "q" * 200)

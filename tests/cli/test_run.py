@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from strata import Request, Sampling
-from tests.cli.support import TINY, always, on_terminal, tiny_engine
+from tests.cli.support import MODEL, TINY, always, on_terminal, tiny_engine
 
 RUN = ("run", *TINY, "--max-new", 6)
 SEEDED = (*RUN, "--seed", 0, "--json")
@@ -58,6 +58,17 @@ def test_only_the_kv_format_changes_the_logprobs(strata):
     assert squeezed.record["logprobs"] == plain.record["logprobs"]
     assert "expert cache" in squeezed.err and "expert cache" not in plain.err
     assert strata(*SEEDED, "Hello", "--kv", "int16").record["logprobs"] != plain.record["logprobs"]
+
+
+def test_a_head_from_its_own_file_drafts_and_changes_no_logprob(strata):
+    model = MODEL.parents[1] / "qwen35/model.gguf"
+    run = "run", "Hello", "--model", model, "--device", "cpu", "--max-new", 6, "--seed", 0, "--suffix-draft", 0
+    drafting = *run, "--mtp", model.with_name("mtp.gguf"), "--spec-fixed"
+    plain, drafted, off = (strata(*line, "--json").record for line in (run, drafting, (*drafting, "--spec", 1)))
+    assert plain["logprobs"] == drafted["logprobs"] == off["logprobs"]
+    assert "draft_n" not in plain["timings"] | off["timings"]
+    kept, count = drafted["timings"]["draft_n_accepted"], drafted["timings"]["draft_n"]
+    assert count and f"{kept} of {count} drafts kept" in strata(*drafting).err
 
 
 def test_an_answer_ends_at_a_stop_string_the_end_of_turn_or_a_full_context(strata):

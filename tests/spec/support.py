@@ -1,0 +1,145 @@
+"""Requests for the trained model, what plain decoding on numpy makes of them, and ways to watch or script drafts."""
+
+import functools
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from strata import Completion, Config, Engine, Request, Sampling
+from strata.ops import Proposal
+from tests.test_families import FIXTURES
+
+TRAINED = FIXTURES / "trained/model.gguf"
+STATELESS = FIXTURES / "qwen3moe/model.gguf"
+CONTEXT = 320
+END = 1023  # of the trained model's turn
+
+GREEDY = Sampling(temperature=0, seed=0)
+SEEDED = Sampling(temperature=0.8, top_k=20, top_p=0.95, min_p=0.02, seed=3)
+PENALISED = replace(SEEDED, repeat_penalty=1.1, frequency_penalty=0.3, presence_penalty=0.2, penalty_last_n=5)
+LOOP = "class Reader:\n    def __init__(self"  # greedy, it goes on with ", name, value, value, value"
+
+_answers = {}
+
+
+def ask(prompt, max_new=12, sampling=GREEDY, **others):
+    return Request(prompt=prompt, max_new=max_new, sampling=sampling, logprobs=3, **others)
+
+
+@functools.cache
+def plain_engine(model):
+    return Engine(model, Config(device="cpu", max_context=CONTEXT, threads=1, spec=0, prompt_cache=0))
+
+
+def plain(request, model=TRAINED):
+    """Alone, cold and without drafts."""
+    if (key := (model, repr(request))) not in _answers:
+        _answers[key] = plain_engine(model).generate(request)
+    return _answers[key]
+
+
+def chat():
+    """Greedy, its answer ends by itself after 25 tokens."""
+    return plain_engine(TRAINED).template.encode([{"role": "user", "content": "Return the name of the file."}])
+
+
+def code(length, start=0):
+    return np.load(TRAINED.with_name("reference.npz"))["tokens"][start : start + length].tolist()
+
+
+def noise(length, seed):
+    return np.random.default_rng(seed).integers(0, 300, length).tolist()
+
+
+def said(answer):
+    """All of an answer that neither drafts nor the cache may change. A float's repr tells all its bits."""
+    timings = answer.finish.timings
+    return (
+        [repr((choice, choice.named)) for choice in answer.choices],
+        answer.text,
+        None if answer.logits is None else answer.logits.tobytes(),
+        (answer.finish.reason, timings.cache_n + timings.prompt_n, timings.predicted_n),
+    )
+
+
+def counts(answer):
+    return answer.finish.timings.draft_n, answer.finish.timings.draft_n_accepted
+
+
+def reused(answer):
+    return answer.finish.timings.cache_n
+
+
+def together(engine, requests, between=lambda: None):
+    """The answers to requests that are submitted at once. `between` is called after each step."""
+    updates = {engine.submit(request): [] for request in requests}
+    while engine.busy:
+        for update in engine.step():
+            updates[update.request_id].append(update)
+        between()
+    return [Completion.gather(own) for own in updates.values()]
+
+
+def assert_plain(engine, requests, model=TRAINED, **options):
+    answers = together(engine, requests, **options)
+    assert [said(answer) for answer in answers] == [said(plain(request, model)) for request in requests]
+    return answers
+
+
+def evict_all(engine):
+    for job in reversed([*engine._scheduler.running]):
+        engine._scheduler.evict(job)
+
+
+def watch_drafts(engine, patch):
+    """Fills with each request's rounds of drafts, distributions and all, in the order of their first rounds."""
+    rounds, propose = defaultdict(list), engine._speculator.propose
+
+    def watched(backend, sequences):
+        drafts = propose(backend, sequences)
+        for (job, _), own in zip(sequences, drafts, strict=True):
+            rounds[job.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.chances.tobytes()) for x in own])
+        return drafts
+
+    patch.setattr(engine._speculator, "propose", watched)
+    return rounds
+
+
+def script_drafts(engine, patch, answer_to, spoil=lambda right: right):
+    """Drafts become `spoil` of the tokens that `answer_to(request)` says will come."""
+
+    def drafts(job, most):
+        right = (answer_to(job.request)[len(job._answer) :] + [0] * most)[:most]
+        return [Proposal.sure(token) for token in spoil(right)[:most]]
+
+    patch.setattr(engine._speculator, "propose", lambda _, sequences: [drafts(*own) for own in sequences])
+
+
+def audit(engine):
+    """The books of the pages and of the prefix cache's tree agree with each other and with the running jobs."""
+    scheduler, cache = engine._scheduler, engine._scheduler.cache
+    pages, every = cache.pages, range(engine.plan.capacity.pages)
+    held = [page for job in scheduler.running for page in job.pages.tolist()]
+    assert pages.holders == [held.count(page) for page in every]
+    assert engine.free_pages == len({*every} - {*held})
+    assert sorted(pages.free) == sorted({*every} - {*held} - pages.kept)
+    assert len({job.slot for job in scheduler.running}) == len(scheduler.running)
+    for job in scheduler.running:  # nobody else writes where it will
+        assert all(pages.holders[page] == 1 for page in job.pages[job.cached // 64 :])
+
+    nodes, unseen = [], [(child, 0) for child in cache._root.children]
+    while unseen:
+        node, start = unseen.pop()
+        nodes.append(node)
+        unseen += [(child, start + 64) for child in node.children]
+        assert (node.page is None) != (node.stored is None)
+        assert len(node.tokens) == 64 if node.children else node.checkpoints
+        assert all(start < position <= start + len(node.tokens) for position in node.checkpoints)
+        assert [own for own in node.parent.children if own.tokens[: len(node.tokens)] == node.tokens] == [node]
+    pooled = [node for node in nodes if node.page is not None]
+    checkpoints = [own for node in nodes for own in node.checkpoints.values()]
+    assert sorted(node.page for node in pooled) == sorted(pages.kept)
+    assert ({*pooled}, {*checkpoints}) == ({*cache._pooled}, {*cache._checkpoints})
+    copies = [node.stored for node in nodes if node.stored is not None] + [own.state for own in checkpoints]
+    assert cache.bytes == sum(own.nbytes for own in copies) <= (engine.plan.prompt_cache or 0)
