@@ -4,7 +4,7 @@ A case decodes 300,000 seeds, over as many rounds as each needs. With a GPU ever
 one it goes through a vectorised form, which is shown here to equal the kernels and numpy seed for seed.
 
 Power. The events are every beginning of an answer and every token at every position: 132 at most. A case fails if, for
-any of them, n KL(frequency || chance) > 20, where the chance comes from a float64 sampler that shares no code with ours.
+any of them, n KL(frequency || chance) > 20, where the chance comes from a separate sampler chain in float64.
 
 - By Chernoff's bound, a right sampler fails a case with probability below 132 * 2 exp(-20) = 5.5e-7.
 - By Pinsker's inequality, any frequency that is 0.58 points off fails. So by Hoeffding's, a bias of one point in any
@@ -32,7 +32,7 @@ THREE_TOKENS = Case(p=[[0.1, 0.6, 0.3]] * 3, q=[[0.5, 0.25, 0.25]] * 3)
 PENALISED = Case(
     p=[[0.3, 0.45, 0.25], [0.5, 0.15, 0.35], [0.22, 0.31, 0.47]],
     q=[[0.8, 0.13, 0.07], [0.31, 0.36, 0.33], [0.7, 0.2, 0.1]],
-    gate=0.45,
+    gate=0.5,
     window=2,
     sampling=Sampling(repeat_penalty=1.3, frequency_penalty=0.4, penalty_last_n=2, min_p=0.05, temperature=0.8),
 )
@@ -209,7 +209,7 @@ def test_a_residual_that_shares_the_drafts_noise_is_caught(sampler, monkeypatch)
     monkeypatch.setattr(numerics, "PURPOSE_DRAFT", numerics.PURPOSE_RESIDUAL)
     answers, _ = decode(THREE_TOKENS, sampler, SAMPLES)
     assert surprise(answers, distribution(THREE_TOKENS)) > LIMIT
-    assert first_token(answers, 1) > 0.61
+    assert first_token(answers, 1) == pytest.approx(0.63, abs=0.004)
     assert surprise(decode(NEAR_TIE, sampler, SAMPLES)[0], distribution(NEAR_TIE)) < LIMIT
 
 
