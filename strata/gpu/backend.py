@@ -12,10 +12,9 @@ from torch import Tensor
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.speculation import chains
 from strata.cpu.workers import Workers
-from strata.errors import ConfigError
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Inputs, Shape
-from strata.gpu.card import Card
+from strata.gpu.card import Card, vram_errors
 from strata.gpu.graphs import Graphs, Result
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
 from strata.kernels.chain import step_on
@@ -37,7 +36,7 @@ class GpuBackend:
         if self._capped:
             card.limit(capacity.vram)
         try:
-            with _vram_errors():
+            with vram_errors():
                 self._ops = GpuOps(network.inventory, capacity, card, self._workers, progress)
                 self._inputs = Inputs(card, capacity, network.head.outputs)
                 draws = capacity.sequences * (1 + capacity.drafts)
@@ -61,7 +60,7 @@ class GpuBackend:
             hidden = _launch(self._graphs, shape, shape.rows, partial(self._step, shape))
 
         outcomes, row, drawn = [], 0, 0
-        with _vram_errors():
+        with vram_errors():
             for span in spans:
                 row, draws, logits = row + len(span.tokens), [draw for draw, _ in span.draws], None
                 if span.wants_logits:
@@ -107,7 +106,7 @@ class GpuBackend:
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        with _vram_errors():
+        with vram_errors():
             try:
                 yield
             except BaseException:  # Ctrl-C too
@@ -181,14 +180,3 @@ def _launch(graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[], 
 
 def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:
     return Operand(*(field.index_select(0, rows) for field in x))
-
-
-@contextmanager
-def _vram_errors() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise ConfigError(
-            "The GPU ran out of memory; another program may have taken some. Close it, or lower --expert-cache, "
-            "--max-context or --prefill."
-        ) from error

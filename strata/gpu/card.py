@@ -1,5 +1,7 @@
 """The GPU that the kernels run on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -74,3 +76,14 @@ class Card:
     def wait(self) -> None:
         if self.real:
             torch.cuda.current_stream(self.device).synchronize()  # without the device, torch looks for one
+
+
+@contextmanager
+def vram_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, --expert-cache, "
+            "--max-context or --prefill."
+        ) from error

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.workers import Workers
+from strata.gpu.card import vram_errors
 from strata.gpu.pinned import touch
 
 
@@ -19,6 +20,7 @@ class GpuStore:
         self._tensors = [tensor.view(count, -1).view(torch.uint8) for tensor in tensors]
         self._sizes = [tensor.shape[1] for tensor in self._tensors]
 
+    @vram_errors()
     def save(self, index: int) -> NDArray[np.uint8]:
         data = np.empty(sum(self._sizes), np.uint8)  # numpy asks for huge pages, and torch does not
         if self._tensors:
@@ -26,6 +28,7 @@ class GpuStore:
             torch.from_numpy(data).copy_(torch.cat([tensor[index] for tensor in self._tensors]))
         return data
 
+    @vram_errors()
     def load(self, index: int, data: NDArray[np.uint8]) -> None:
         if self._tensors:
             pieces = torch.from_numpy(data).to(self._tensors[0].device).split(self._sizes)
