@@ -1,6 +1,7 @@
 """The promise: whatever else happens in the engine, a request gets the bytes that it gets alone, token by token."""
 
 import functools
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -20,6 +21,7 @@ from strata import Completion, Config, Engine, Request, Sampling
 from strata.formats.types import WeightType
 from tests.conftest import COMPILED
 from tests.property.support import examples
+from tests.spec.support import audit
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
 
@@ -33,11 +35,13 @@ MODEL = Model(
     vocabulary=260,
 )
 HYBRID = FIXTURES / "qwen4exp/model.gguf"
+HEAD = HYBRID.with_name("mtp.gguf")
 LENGTHS = [63, 1, 5, 20, 64, 127, 189]
 SAMPLINGS = (
     Sampling(temperature=0, seed=0),
     Sampling(seed=1),
     Sampling(top_k=20, top_p=0.9, min_p=0.02, temperature=0.7, repeat_penalty=1.3, logit_bias={7: 3.0}, seed=2),
+    Sampling(temperature=3, frequency_penalty=0.2, logit_bias={7: 60.0, 8: 60.0}, seed=3),  # lookups often hit
 )
 
 
@@ -46,24 +50,38 @@ def model(tmp_path_factory):
     return MODEL.write(tmp_path_factory.mktemp("promise") / "model.gguf")
 
 
-def make_request(length, max_new, chain, logits):
-    prompt = np.random.default_rng(length).integers(0, MODEL.vocabulary, length).tolist()
+def make_request(length, max_new, chain, logits, fork=0):
+    """All prompts share their first `fork` tokens."""
+    shared, own = (np.random.default_rng(seed).integers(0, MODEL.vocabulary, length).tolist() for seed in (0, length))
+    prompt = shared[:fork] + own[fork:]
     return Request(
         prompt=prompt, max_new=max_new, sampling=SAMPLINGS[chain], ignore_eos=True, logprobs=2, logits=logits
     )
 
 
+def plainly(model, kv, prefill, request):
+    limits = {"max_context": CONTEXT, "prefill": prefill, "parallel": 1, "threads": 1}
+    with Engine(model, Config(device="cpu", kv=kv, spec=0, prompt_cache=0, **limits)) as engine:
+        return engine.generate(request)
+
+
 @functools.cache
-def alone(model, kv, length, max_new, chain):
-    with Engine(model, Config(device="cpu", kv=kv, prefill=1, parallel=1, threads=1)) as engine:
-        return engine.generate(make_request(length, max_new, chain, logits=True))
+def token_by_token(model, kv, length, fork):
+    return plainly(model, kv, 1, make_request(length, 0, 0, True, fork)).logits
+
+
+@functools.cache
+def alone(model, kv, length, max_new, chain, fork=0):
+    answer = plainly(model, kv, CONTEXT, make_request(length, max_new, chain, True, fork))
+    assert answer.logits[:length].tobytes() == token_by_token(model, kv, length, fork).tobytes()
+    return answer
 
 
 class Traffic(RuleBasedStateMachine):
-    def __init__(self, model, device, lengths):
+    def __init__(self, model, device, lengths, windows, seen):
         super().__init__()
-        self.model, self.device, self.lengths = model, device, lengths
-        self.engine, self.pending = None, {}
+        self.model, self.device, self.lengths, self.windows = model, device, lengths, windows
+        self.engine, self.pending, self.seen = None, {}, seen
 
     @initialize(
         kv=st.sampled_from(["int8", "int16"]),
@@ -72,22 +90,35 @@ class Traffic(RuleBasedStateMachine):
         cache=st.sampled_from([3, "auto", 0, 1, 7]),
         pcie_frac=st.sampled_from([1.0, 0.5, 0.0]),
         threads=st.integers(1, 3),
+        prompt_cache=st.sampled_from(["auto", "20KiB", "300KiB", 0]),
+        fixed=st.sampled_from([True, True, False]),
+        head=st.booleans(),
+        data=st.data(),
     )
-    def start(self, kv, prefill, parallel, cache, pcie_frac, threads):
+    def start(self, kv, prefill, parallel, cache, pcie_frac, threads, prompt_cache, fixed, head, data):
         limits = {"max_context": CONTEXT, "prefill": prefill, "parallel": parallel, "threads": threads}
+        limits |= {"spec": data.draw(st.sampled_from(self.windows)), "spec_fixed": fixed, "suffix_draft": 1}
+        limits |= {"prompt_cache": prompt_cache, "mtp": HEAD if self.model == HYBRID and head else None}
         self.engine = Engine(
             self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
         )
         self.scheduler = self.engine._scheduler
-        self.submit_one(self.lengths[0], 3, 2, True)
+        self.submit_one(self.lengths[0], 5, 3, True, CONTEXT)
 
-    @rule(data=st.data(), max_new=st.sampled_from([3, 0, 1]), chain=st.integers(0, 2), logits=st.booleans())
-    def submit(self, data, max_new, chain, logits):
-        self.submit_one(data.draw(st.sampled_from(self.lengths)), max_new, chain, logits)
+    @rule(
+        data=st.data(),
+        max_new=st.sampled_from([5, 0, 1]),
+        chain=st.sampled_from([3, 0, 1, 2]),
+        logits=st.booleans(),
+        forks=st.booleans(),
+    )
+    def submit(self, data, max_new, chain, logits, forks):
+        length = data.draw(st.sampled_from(self.lengths))
+        self.submit_one(length, max_new, chain, logits, length * 2 // 3 if forks else CONTEXT)
 
-    def submit_one(self, length, max_new, chain, logits):
-        request_id = self.engine.submit(make_request(length, max_new, chain, logits))
-        self.pending[request_id] = alone(self.model, self.engine.config.kv, length, max_new, chain), logits, []
+    def submit_one(self, length, max_new, chain, logits, fork):
+        request_id = self.engine.submit(make_request(length, max_new, chain, logits, fork))
+        self.pending[request_id] = alone(self.model, self.engine.config.kv, length, max_new, chain, fork), logits, []
 
     @precondition(lambda self: self.pending)
     @rule(data=st.data())
@@ -117,6 +148,8 @@ class Traffic(RuleBasedStateMachine):
                 self.compare(Completion.gather(updates), want, logits)
 
     def compare(self, got, want, logits):
+        timings = got.finish.timings
+        self.seen.update(reused=timings.cache_n, drafted=timings.draft_n, kept=timings.draft_n_accepted)
         got_logits = b"" if got.logits is None else got.logits.tobytes()
         if got.finish.reason == "cancelled":
             assert repr(got.choices) == repr(want.choices[: len(got.choices)])
@@ -126,35 +159,38 @@ class Traffic(RuleBasedStateMachine):
             assert got_logits == (want.logits.tobytes() if logits else b"")
 
     @invariant()
-    def every_page_has_one_owner(self):
-        held = [page for job in self.scheduler.running for page in job.pages]
-        assert sorted(held + self.scheduler.free_pages) == list(range(self.engine.plan.capacity.pages))
+    def the_books_agree(self):
+        audit(self.engine)
 
     def teardown(self):
         if self.engine:
             with self.engine:
                 while self.engine.busy:
                     self.step()
+                audit(self.engine)
                 assert not self.pending
-                assert len(self.scheduler.free_pages) == self.engine.plan.capacity.pages
+                assert self.engine.free_pages == self.engine.plan.capacity.pages
 
 
-def run(model, device, lengths, runs, steps):
-    machine = functools.partial(Traffic, model, device, lengths)
+def run(model, device, lengths, runs, steps, windows=(4, 2, 8, 0)):
+    machine = functools.partial(Traffic, model, device, lengths, windows, seen := Counter())
     run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
+    return seen
 
 
 def test_on_numpy(model):
-    run(model, "cpu", LENGTHS, 40, 25)
+    seen = run(model, "cpu", LENGTHS, 30, 25)
+    assert seen["reused"] and 0 < seen["kept"] < seen["drafted"]
 
 
 def test_recurrent_state_on_numpy():
-    run(HYBRID, "cpu", [37, 1, 2, 5, 64], 15, 25)
+    seen = run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
+    assert seen["reused"] and 0 < seen["kept"] < seen["drafted"]
 
 
 def test_on_kernels(model, card):
     """The interpreter takes seconds for a step, so it gets less traffic."""
-    run(model, "cuda", *((LENGTHS, 60, 30) if COMPILED else ([3, 1, 18], 4, 7)))
+    run(model, "cuda", *((LENGTHS, 60, 30, [4, 0]) if COMPILED else ([3, 1, 18], 1, 5, [2])))
 
 
 def test_across_a_page_on_kernels(model, card):
@@ -165,13 +201,14 @@ def test_across_a_page_on_kernels(model, card):
 
 @pytest.mark.gpu
 def test_recurrent_state_on_kernels():
-    run(HYBRID, "cuda", LENGTHS, 25, 30)
+    run(HYBRID, "cuda", LENGTHS, 25, 30, [4])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", ["auto", 9])
 def test_no_request_compiles_a_kernel(monkeypatch, cache):
-    with Engine(HYBRID, Config(device="cuda", expert_cache=cache, parallel=20, prefill=300)) as engine:
+    config = Config(device="cuda", expert_cache=cache, parallel=20, prefill=300, mtp=HEAD, spec_fixed=True)
+    with Engine(HYBRID, config) as engine:
         engine.load()
         monkeypatch.setattr("triton.JITFunction._do_compile", lambda kernel, *_: pytest.fail(f"{kernel} compiles"))
         for length in (*range(1, 70), 129, 301, 640):
@@ -185,7 +222,7 @@ def test_no_request_compiles_a_kernel(monkeypatch, cache):
 def test_an_interrupted_step_leaves_no_trace_in_recurrent_state(monkeypatch):
     with Engine(HYBRID, Config(device="cpu")) as engine:
         engine.submit(make_request(5, 3, 1, logits=True))
-        updates = engine.step()
+        updates = engine.step() + engine.step()
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr("strata.cpu.ops.CpuOps.attend", mock.Mock(side_effect=KeyboardInterrupt))
             engine.step()
