@@ -84,6 +84,6 @@ def vram_errors() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise ConfigError(
-            "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, --expert-cache, "
-            "--max-context or --prefill."
+            "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, "
+            "--expert-cache, --max-context or --prefill."
         ) from error
