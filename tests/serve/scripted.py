@@ -115,7 +115,8 @@ class _Job:
         except RequestError as error:
             return self.update(None, "error", error)
         self.count += 1
-        self.text.push(token)
+        if token < self.tokenizer.size:
+            self.text.push(token)
         ended = self.text.stopped or (token in self.tokenizer.stop_ids and not self.request.ignore_eos)
         others = tuple((other, -1.0 - other / 3) for other in range(65, 65 + self.request.logprobs))
         choice = Choice(token, -((token * 7 % 11) ** 2) / 60, others)
