@@ -206,9 +206,16 @@ class DeltaNet:
         """Of the recurrence, for one token: [q | k | v | decay | strength], padded."""
         return -(-(self.convolution.channels + 2 * self.value_heads) // 16) * 16
 
+    @staticmethod
+    def logged(drafts: int) -> int:
+        """The matrices never take in a draft. Its inputs go to a ring, for the next step to replay if it was kept.
+
+        The ring spans one step's drafts, the token after them, and the next step's drafts.
+        """
+        return 2 * drafts + 1
+
     def state_bytes(self, drafts: int) -> int:
-        """The matrices never take in a draft. Its inputs are logged, for the next step to replay if it was kept."""
-        log = max(2 * drafts, 1) * self.inputs
+        log = self.logged(drafts) * self.inputs
         return 4 * (self.value_heads * self.width**2 + log) + self.convolution.state_bytes(drafts)
 
 
@@ -333,8 +340,8 @@ class Span:
     `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh. `before` is the tokens
     just before it, as many as there are up to NGRAM_REACH, and `after` those that the next step is likely to read.
 
-    It ends in a draft for each of `judged`, and `draw` is for the token after it. The last `replay` tokens before it
-    were drafts of the sequence's last span.
+    With `judged`, it is one token and a draft for each of those. `draw` is for the token after it all. The last
+    `replay` tokens before it were drafts of the sequence's last span.
     """
 
     tokens: Sequence[int]

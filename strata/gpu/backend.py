@@ -15,6 +15,7 @@ from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Inputs, Shape
 from strata.gpu.card import Card, vram_errors
+from strata.gpu.expert_cache import ADMIT_ROWS
 from strata.gpu.graphs import Graphs, Result
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
 from strata.kernels.chain import step_on
@@ -129,8 +130,8 @@ class GpuBackend:
         torch.cuda.empty_cache()
         torch.empty(capacity.scratch_bytes, dtype=torch.uint8, device=self._card.device)
 
-        # Each choice of kernel holds for a doubling of the rows at least, unless the rows end or become grouped there.
-        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)}
+        # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.
+        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)} | {ADMIT_ROWS + 1}
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):

@@ -21,7 +21,7 @@ from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Pool, Shelf, fetch, p
 from strata.ops import Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
-_ADMIT_ROWS = 32  # a longer step needs too many experts to say much about the next ones
+ADMIT_ROWS = 32  # a longer step needs too many experts to say much about the next ones
 _STREAM_USES = 16  # routes for each expert, from which a layer needs nearly all of them
 
 
@@ -157,7 +157,7 @@ class CachedExperts:
         shelf, index = self._shelves[experts], self._layers.index(experts)
         if self._guess and self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
-        self._guess, staged = None, len(routes.choices) > _ADMIT_ROWS
+        self._guess, staged = None, len(routes.choices) > ADMIT_ROWS
         dense = routes.choices.numel() >= _STREAM_USES * experts.count
         streamed = staged and dense and not (self.asks_host or experts.drafting)
         if staged and (index == 0 or experts.drafting):

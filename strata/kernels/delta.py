@@ -41,7 +41,7 @@ class DeltaState:
         small = (layer.decay_rates, layer.time_biases, layer.gains)
         rates, biases, gains = (torch.tensor(values, device=device) for values in small)
         matrices = gains.new_empty((capacity.sequences, layer.value_heads, layer.width, layer.width))
-        log = gains.new_empty((capacity.sequences, max(2 * capacity.drafts, 1), layer.inputs))
+        log = gains.new_empty((capacity.sequences, layer.logged(capacity.drafts), layer.inputs))
         return cls(layer, Taps.allocate(layer.convolution, capacity, device), rates, biases, gains, matrices, log)
 
 

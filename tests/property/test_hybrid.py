@@ -52,7 +52,7 @@ def both(card, inventory, pages=16):
 def check_steps(card, inventory, steps, width, seed, apply):
     """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left.
 
-    A span ends in up to DRAFTS drafts, and the next one starts after those that were kept.
+    A short span is a token and drafts, and the next one starts after those that were kept: all, or some.
     """
     pages, rng, replays = sum(map(sum, steps)) // 64 + 1, np.random.default_rng(seed), [0, 0]
     gpu, cpu, inputs = both(card, inventory, 2 * pages)
@@ -60,11 +60,11 @@ def check_steps(card, inventory, steps, width, seed, apply):
     for index, lengths in enumerate([*steps, (2, 0)]):
         starts, replays, spans = (starts, replays, []) if index < len(steps) else ([0, 0], [0, 0], [])
         for i in np.flatnonzero(lengths).tolist():
-            judged = [Draw()] * min(lengths[i] - 1, DRAFTS)
+            judged = [Draw()] * (lengths[i] - 1 if lengths[i] <= 1 + DRAFTS else 0)
             spans.append(
                 Span([0] * lengths[i], starts[i], tables[i], Draw(), slot=1 - i, judged=judged, replay=replays[i])
             )
-            replays[i] = int(rng.integers(len(judged) + 1))
+            replays[i] = int(rng.integers(len(judged) + 1)) if index % 2 else len(judged)
             starts[i] += lengths[i] - len(judged) + replays[i]
         x = activations(seed + index, (sum(lengths), width), huge=30)
         with np.errstate(all="ignore"):
@@ -102,7 +102,7 @@ short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size
     steps=short_steps,
     seed=seeds,
 )
-@example(layer=delta_net(2, 3, 16, 4, True), steps=[(1, 5), (1, 1), (6, 2)], seed=0)
+@example(layer=delta_net(2, 3, 16, 4, True), steps=[(1, 4), (1, 4), (6, 2)], seed=0)
 def test_delta_net(card, layer, steps, seed):
     check_delta(card, layer, steps, seed)
 

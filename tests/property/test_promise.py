@@ -211,7 +211,7 @@ def test_no_request_compiles_a_kernel(monkeypatch, cache):
     with Engine(HYBRID, config) as engine:
         engine.load()
         monkeypatch.setattr("triton.JITFunction._do_compile", lambda kernel, *_: pytest.fail(f"{kernel} compiles"))
-        for length in (*range(1, 70), 129, 301, 640):
+        for length in (*range(1, 70), 129, 301, 500):
             engine.generate(make_request(length, 2, length % 3, logits=length % 2 == 0))
         for length in range(1, 21):
             engine.submit(make_request(length, length, 1, logits=False))
