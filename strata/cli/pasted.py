@@ -1,8 +1,11 @@
 """The flags and variables of the C++ Strata and of llama-server, so that a pasted command line starts the server."""
 
+import os
 import re
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from strata.cli.flags import FlagError
@@ -40,18 +43,35 @@ def _kv(name: str) -> str:
     return "int8" if re.fullmatch(r"i?q[458]_(0|1|nl)|k8v4", name) else name
 
 
+def _head(given: str) -> list[str]:
+    """The C++ Strata is given `mtp/rt`, a folder in a format of its own, which its setup made from `mtp/mtp-*.gguf`."""
+    folder = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not os.path.isfile(folder / "experts.bin"):  # noqa: PTH113 (Path.is_file raises for a bad name)
+        return ["--mtp", given]
+    for head in [*sorted(folder.glob("mtp*.gguf")), *sorted(folder.absolute().parent.glob("mtp*.gguf"))]:
+        return ["--mtp", str(head)]
+    warnings.warn(
+        f"{given} is in the C++ Strata's own format, with no mtp-q2_0.gguf beside it, so answers will be slower. "
+        "Give --mtp that file, or the model's checkpoint, such as Qwen/Qwen3.8-Flash-Next.",
+        stacklevel=1,
+    )
+    return []
+
+
 _FLAGS = {
     # Strata
     "--native": _to("--model"),
     "--ple-gguf": _to("--model"),  # any shard opens all of them
     "--kv": _to("--kv", _kv),
-    "--prefill": _to("--prefill", lambda given: given.removeprefix("auto:"), unless="auto"),
+    "--prefill": _to("--prefill", unless=r"auto(:\d+)?"),  # N is only a ceiling, which a small card cannot reach
+    "--mtp": Foreign(_ANY, _head),
     "--pool-workers": _to("--threads", unless="0"),
     "--batch": _to("--parallel"),
     "--slots": _to("--parallel", unless="", value=r"\d+"),  # a switch in llama-server
-    "--serve --vision": _SWITCH,
+    "--serve --vision --kv-grow --mmap-experts --resident-experts": _SWITCH,
     "--adapt-every --adapt-swaps --expert-cache-device1 --kv-resident --lookup-chain --ple-inflight": _UNNEEDED,
-    "--slot-save-path --tokens-file": _UNNEEDED,
+    "--adapt-async --adapt-decay --expert-profile --expert-profile-save --pack": _UNNEEDED,
+    "--conversation-cache-mib --ram-keep-gib --slot-save-path --tokens-file --vram-reserve-mib": _UNNEEDED,
     # llama-server
     "-hf -hfr --hf-repo": _to("--model"),
     "-md --model-draft --spec-draft-model": _to("--mtp"),

@@ -9,9 +9,9 @@ from tests.cli.support import Result
 from tests.serve.support import LLAMA, PATIENCE_SECONDS, REAL, TRAINED, process
 
 STRATA = (
-    "--serve --native M --ple-gguf M --ple-io mmap --expert-cache auto --adapt-swaps 0 --adapt-every=4 "
-    "--prefill auto:64 --spec 4 --spec-min-p 0.5 --suffix-draft 3 --max-context 512 --kv fp16 --kv-resident 32768 "
-    "--pool-workers 1 --prompt-cache 6 --slots 2 --vision --greedy"
+    "--serve --pack P --native M --ple-gguf M --ple-io direct --expert-profile P --expert-cache auto --adapt-swaps 0 "
+    "--adapt-every=4 --prefill auto:8192 --mtp DIR --spec 4 --spec-min-p 0.5 --suffix-draft 0 --max-context 512 "
+    "--kv fp16 --kv-resident 32768 --pool-workers 1 --prompt-cache 6 --slots 2 --vision --greedy"
 )
 LLAMA_SERVER = (
     "-m M -c 512 -np 2 -ngl 99 -fa on --jinja --spec-type draft-mtp -md M -ngld 99 -devd CUDA0 -ctk f16 -ctv f16 "
@@ -19,16 +19,29 @@ LLAMA_SERVER = (
 )
 
 
+@pytest.fixture
+def runtime(tmp_path):
+    """The folder that the C++ Strata's setup gives to --mtp."""
+    (folder := tmp_path / "rt").mkdir()
+    (folder / "experts.bin").touch()
+    return folder
+
+
 @pytest.mark.parametrize(
     ("line", "dropped"),
     [
-        (STRATA, "--serve, --adapt-swaps, --adapt-every, --kv-resident, --vision"),
+        (
+            STRATA,
+            "--serve, --pack, --expert-profile, --adapt-swaps, --adapt-every, --prefill auto:8192, --kv-resident, "
+            "--vision",
+        ),
         (LLAMA_SERVER, "-ngl 99, -fa, --jinja, --spec-type draft-mtp, -ngld, -devd, -lv, --slots, -s -1"),
     ],
     ids=["Strata", "llama-server"],
 )
-def test_a_pasted_command_line_starts_the_engine(line, dropped):
-    arguments = [TRAINED if word == "M" else word for word in line.split()]
+def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
+    (runtime.parent / "mtp-q2_0.gguf").symlink_to(TRAINED)
+    arguments = [{"M": TRAINED, "DIR": runtime}.get(word, word) for word in line.split()]
     with process(*REAL, *arguments, environment={"STRATA_SPEC_PROB": "1", "STRATA_IQ_MT_MIN": "1"}) as client:
         assert client.log().splitlines()[0] == f"Not needed here, and ignored: STRATA_IQ_MT_MIN, {dropped}."
         props, reply = client.json("/props"), client.json(LLAMA, {"prompt": "def add(", "n_predict": 12})
@@ -45,6 +58,7 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped):
         ("--native a --ple-gguf b", "--model b --model a"),
         ("--spec-draft-n-max=3 --draft-max 16 --spec-type none", "--spec 4 --spec 8 --spec 1"),
         ("--prefill auto -c 0 --kv k8v4 --kv int16", "--kv int8 --kv int16"),
+        ("--mtp owner/repo --spec-min-p 2 --prefill 64", "--mtp owner/repo --spec-min-p 2 --prefill 64"),
         ("-ngl 0 -ngl 10 --device CUDA0", "--device cpu --device cuda"),
         ("-fa --port 1 --slots -n 9 --unknown", "--port 1 --max-new 9 --unknown"),
     ],
@@ -54,12 +68,17 @@ def test_translation(line, own):
     assert pasted.translate(line.split(), {"STRATA_SPEC_PROB": "1"})[0] == ["--spec-accept", "reject", *own.split()]
 
 
+def test_a_head_in_the_other_stratas_format_alone_is_left_out_with_a_warning(runtime):
+    with pytest.warns(UserWarning, match="no mtp-q2_0.gguf beside it"):
+        assert pasted.translate(["--mtp", str(runtime)], {}) == ([], [f"--mtp {runtime}"])
+
+
 def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     assert main(["serve", "--help"]) == 0
     shown = set(capsys.readouterr().out.split())
     targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
-    assert targets <= shown and shown & set(pasted.FLAGS) == {"--device", "--kv", "--prefill", "--seed"}
+    assert targets <= shown and shown & set(pasted.FLAGS) == {"--device", "--kv", "--mtp", "--prefill", "--seed"}
 
 
 def test_bad_settings_are_refused_before_the_model_is_opened(capsys):
