@@ -1,7 +1,6 @@
 """The values of a tool's arguments, typed by its JSON Schema and never by their looks alone."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,8 +69,7 @@ def from_value(source: str, types: set[str]) -> str:
 def parse(source: str) -> Any:
     """Strict JSON: no NaN, no number beyond a float, no lone surrogate. Raises ValueError."""
     value = from_json(source, allow_inf_nan=False)
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(source)
+    json.dumps(value, allow_nan=False)  # 1e999 is read as infinity, at any depth
     return value
 
 

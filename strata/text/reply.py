@@ -1,15 +1,17 @@
 """A reply's tokens sorted into reasoning, content and tool calls, as they come."""
 
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from strata.text.arguments import Schema
 from strata.text.calls import CallReader, Event
-from strata.text.dialect import OPEN_CALL, Dialect, Thinking
+from strata.text.dialect import CLOSE_CALL, OPEN_CALL, Dialect, Thinking
 from strata.text.stream import Piece
 
 _HELD_BLANKS = 64  # tokens; a model can fall into writing nothing else
+_POSSIBLE_CALL = re.compile(r"(<tool_call>\s*(<\w*|(<function=|\{).*)?)?", re.DOTALL)
 
 
 class ReplyParser:
@@ -28,6 +30,8 @@ class ReplyParser:
         self._kind: Literal["reasoning", "content"] = "reasoning" if thinking == "open" else "content"
         self._after_markup = False
         self._held: list[Piece] = []  # text whose end is blank, or may be the start of <tool_call>
+        self._pondered: list[Piece] = []  # calls at the end of the reasoning so far
+        self._pondered_text = ""
         self._reader: CallReader | None = None
         self._opening: list[Piece] = []  # of a call that has yielded no event so far
         self._body: list[Piece] = []
@@ -37,6 +41,10 @@ class ReplyParser:
     def push(self, piece: Piece) -> list[Event]:
         if not piece.outside:
             self._unread.append(piece)
+        elif self._pondered and self._pondered_text.rstrip().endswith(CLOSE_CALL):  # the reasoning was left open
+            self._show(trim=True)
+            self._unread.extend(self._pondered)
+            self._kind, self._pondered = "content", []
         self._read()
         events, self._events = self._events, []
         return events
@@ -46,6 +54,7 @@ class ReplyParser:
         while self._reader:
             self._take_call(self._reader, self._reader.close())
             self._read()
+        self._keep_thinking()
         self._show()
         events, self._events = self._events, []
         return events
@@ -60,12 +69,27 @@ class ReplyParser:
             elif piece.token == dialect.open_thought and self._may_think and not piece.position:
                 self._kind, self._after_markup = "reasoning", True
             elif piece.token == dialect.close_thought and self._kind == "reasoning" and piece.text.endswith(">"):
+                self._keep_thinking()
                 self._show(trim=True)
                 self._kind, self._after_markup = "content", True
             elif self._tools and self._kind == "content" and piece.token == dialect.open_call:
                 self._open([piece])
+            elif self._pondered or (self._tools and piece.token == dialect.open_call):
+                self._ponder(piece)
             else:
                 self._take_text(piece)
+
+    def _ponder(self, piece: Piece) -> None:
+        """Hold calls within the reasoning while nothing else follows them, since the turn may end there."""
+        self._pondered.append(piece)
+        self._pondered_text += piece.text
+        if not _POSSIBLE_CALL.fullmatch(self._pondered_text.rpartition(CLOSE_CALL)[2].lstrip()[:64]):
+            self._keep_thinking()
+
+    def _keep_thinking(self) -> None:
+        pieces, self._pondered, self._pondered_text = self._pondered, [], ""
+        for piece in pieces:
+            self._take_text(piece)
 
     def _take_text(self, piece: Piece) -> None:
         if self._after_markup and piece.text:

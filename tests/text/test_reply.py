@@ -24,7 +24,8 @@ CALLS = {
 def events_of(reply, style="xml", thinking="closed", tools=TOOLS, width=1, **options):
     """`width` joins that many ordinary tokens into one, as a larger vocabulary would."""
     tokenizer = SPEAKER[style].tokenizer
-    stream, parser = PieceStream(tokenizer), ReplyParser(SPEAKER[style].dialect, thinking, tools, **options)
+    stream = PieceStream(tokenizer, end_ids=tokenizer.stop_ids)
+    parser = ReplyParser(SPEAKER[style].dialect, thinking, tools, **options)
     ids = tokenizer.encode(reply) if isinstance(reply, str) else reply
     pieces = []
     for piece in [*(piece for token in ids for piece in stream.push(token)), *stream.flush()]:
@@ -59,6 +60,19 @@ def test_reasoning_is_divided_from_content():
     assert read("Still thinking \n", thinking="open") == ("Still thinking \n", "", [])
     assert read("A <think> tag</think>", "json", "possible") == ("", "A <think> tag</think>", [])
     assert read(CALLS["xml"] + "</think>No.", thinking="open") == (CALLS["xml"], "No.", [])
+
+
+@pytest.mark.parametrize("style", ["xml", "json"])
+def test_calls_that_end_the_turn_count_even_if_the_reasoning_was_left_open(style):
+    call, end = CALLS[style], "<|im_end|>"
+    assert read(f"Hm.\n\n{call}\n{call}\n{end}", style, "open") == ("Hm.", "", [SHIPPED] * 2)
+    assert read(f"Say {call}? No.\n{call}{end}", style, "open") == (f"Say {call}? No.", "", [SHIPPED])
+    for thought, ending in ((call, ""), (call[:30], end), (f"{call} or not", end), ("A <tool_call> tag", end)):
+        assert read(thought + ending, style, "open") == (thought, "", [])
+
+    parser, tokenizer = ReplyParser(SPEAKER[style].dialect, "open", TOOLS), SPEAKER[style].tokenizer
+    events = [e for i in tokenizer.encode("<tool_call> is") for e in parser.push(Piece(1, i, tokenizer.decode([i])))]
+    assert "".join(event.text for event in events) == "<tool_call> is"
 
 
 def test_ordinary_tokens_that_spell_a_marker_only_quote_it():
@@ -118,6 +132,7 @@ def test_a_long_call_flows_and_is_never_completed_for_the_model(style):
         ({"type": "number"}, " 1e5", 1e5),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "array"}, "[1e999]", "[1e999]"),
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, '[1, "a"]', [1, "a"]),
         ({"type": "object"}, '{"a": ', '{"a": '),
