@@ -6,13 +6,9 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata.cpu.arithmetic import best
-from strata.cpu.sampling import log_softmax
 from strata.engine.requests import Finish, Request, Timings, Update
 from strata.ops import Choice
+from strata.serve.scores import Scores
 from strata.serve.wire import new_id
 from strata.text.calls import Event
 from strata.text.reply import ReplyParser
@@ -58,7 +54,7 @@ class Answer:
         self.index = index
         self.prompt = prompt
         self.request = request
-        self.scores: list[Choice] = []  # of the prompt's tokens after the first
+        self.scores = Scores(prompt, request.logprobs)
         self.choices: list[Choice] = []
         self.parts: list[Part] = []
         self.finish: Finish | None = None
@@ -99,16 +95,6 @@ class Answer:
 
     def pieces(self, kind: PartKind) -> list[Piece]:
         return [piece for part in self.of_kind(kind) for piece in part.pieces]
-
-    def score(self, logits: NDArray[np.float32]) -> None:
-        """Keep what is asked of the next rows. The engine's thread does this, so that rows never pile up."""
-        start = len(self.scores) + 1
-        for row, token in zip(logits, self.prompt[start : start + len(logits)], strict=False):
-            logprobs = log_softmax(row)
-            likeliest = best(row, min(self.request.logprobs, len(row)))
-            self.scores.append(
-                Choice(token, float(logprobs[token]), tuple((int(i), float(logprobs[i])) for i in likeliest))
-            )
 
     def take(self, updates: Iterable[Update]) -> list[Step]:
         """Tokens that arrive together share a step."""

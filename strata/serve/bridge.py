@@ -19,6 +19,7 @@ from strata.errors import StrataError
 from strata.serve.answer import Answer
 from strata.serve.faults import Fault
 from strata.serve.meters import Gauges, Totals, summary
+from strata.serve.scores import Scorer
 
 COLLECT_SECONDS = 0.05
 _GAUGE_SECONDS = 0.25  # the longest wait for a step to end, before the last reading has to do
@@ -55,6 +56,8 @@ class Ticket:
         if self._fault and not self._updates:
             raise self._fault
         updates, self._updates = self._updates, defaultdict(list)
+        for answer in updates:
+            await answer.scores.gather()
         return updates
 
 
@@ -74,6 +77,7 @@ class Bridge:
         self._owners: dict[int, tuple[Ticket, Answer]] = {}
         self._outbox: deque[tuple[Ticket, News]] = deque()
         self._collecting = False
+        self._scorer = Scorer(engine.config.threads)
         self._gauges = Gauges.idle(engine)
         self._tickets: set[Ticket] = set()
         self._refusal: Fault | None = None
@@ -101,6 +105,8 @@ class Bridge:
         finally:
             self._room += len(answers)
             self._tickets.remove(ticket)
+            for answer in answers:
+                answer.scores.wanted = False
             if not all(answer.finish for answer in answers):
                 self._commands.put(partial(self._cancel, ticket))
 
@@ -183,7 +189,7 @@ class Bridge:
             return
         ticket, answer = owner
         if update.logits is not None:
-            answer.score(update.logits)
+            self._scorer.add(answer.scores, update.logits)
             update = replace(update, logits=None)
         self.totals.predicted += update.choice is not None
         if finish := update.finish:

@@ -16,6 +16,7 @@ _TYPES = {
     503: "unavailable_error",
 }
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 501: "api_error", 503: "overloaded_error"}
+_OPENAI_PATHS = ("/v1/", "/chat/", "/responses", "/models")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -39,7 +40,7 @@ class Fault(StrataError):
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
             return {"type": "error", "error": {"type": kind, "message": self._for_anthropic()}}
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        code = self.code if path.startswith("/v1/") else self.status  # llama-server's is the status
+        code = self.code if path.startswith(_OPENAI_PATHS) else self.status  # llama-server's is the status
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
 
     def response(self, path: str) -> Response:

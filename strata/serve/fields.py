@@ -1,6 +1,7 @@
 """Reading a request's body, and the fields that the APIs share. Unknown keys are ignored, and null is the default."""
 
 import contextlib
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -12,7 +13,7 @@ from strata import numerics
 from strata.engine.sampling import BAN, Sampling
 from strata.serve.faults import Fault, invalid
 from strata.serve.order import Conversation, Order, RawPrompt
-from strata.serve.settings import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
+from strata.serve.settings import MAX_ALLOWED, MAX_BODY_VALUES, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 from strata.serve.wire import Json
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ _EFFORTS = {
     **{"low": "low", "medium": "medium"},
     **dict.fromkeys(("high", "xhigh", "max", "maximum"), "high"),
 }
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _MEDIA = {"image", "image_url", "input_image", "input_audio", "audio", "video", "video_url", "file", "input_file"}
 
 
@@ -73,6 +75,14 @@ def also(*names: str, default: object = None) -> Any:
     return Field(default, validation_alias=AliasChoices(*names))
 
 
+def _check_values(body: bytes) -> None:
+    """A body of millions of tiny messages would take minutes and gigabytes to read, and slow every stream meanwhile."""
+    if len(body) > MAX_BODY_VALUES:
+        bare, strings = _STRING.subn(b"", body, MAX_BODY_VALUES + 1)
+        if strings + bare.count(b"[") + bare.count(b"{") > MAX_BODY_VALUES:
+            raise Fault(413, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Send fewer.")
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -83,6 +93,7 @@ class Fields(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        _check_values(body)
         try:
             given = from_json(body, allow_inf_nan=False)
         except ValueError as error:

@@ -54,11 +54,13 @@ class ServedModel:
         self.check_ids("logit_bias", order.sampling.get("logit_bias", ()))
         answers: list[Answer] = []
         for prompt in order.prompts:
-            ids = self.encode(prompt, order.prompt_field)
-            conversation = prompt if isinstance(prompt, Conversation) else None
+            start, begun = self._encode(prompt, order.prompt_field)
+            if begun and (order.schema is not None or order.gbnf is not None):
+                raise invalid(order.prompt_field, "ends in a turn to continue. Leave out that or the format.")
+            ids, conversation = start + begun, prompt if isinstance(prompt, Conversation) else None
             max_new = self._settings.max_new if order.max_new is None else order.max_new
             self._check_room(len(ids), max_new, order.prompt_field, agent=conversation is not None)
-            thinking = self.dialect.thinking_after(ids, self.tokenizer) if conversation else "never"
+            thinking = self.dialect.thinking_after(start, self.tokenizer) if conversation else "never"
             sampling = self._sampling(order, thinking)
             seed = secrets.randbits(31) if sampling.seed is None else sampling.seed
             guide = self._guides(order, conversation or Conversation(turns=()), thinking)
@@ -79,16 +81,8 @@ class ServedModel:
                 answers.append(Answer(len(answers), ids, request, self.tokenizer, parser))
         return answers
 
-    def encode(self, prompt: RawPrompt | Conversation, field: str) -> list[int]:
-        if isinstance(prompt, Conversation):
-            inputs, begun = self._inputs(prompt, field)
-            return self.template.encode(**inputs) + self.tokenizer.encode(begun, special=False)
-        self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), field)
-        ids: list[int] = []
-        for index, item in enumerate(prompt):
-            ids += self.tokenizer.encode(item, add_bos=not index) if isinstance(item, str) else [item]
-        self.check_ids(field, ids)
-        return ids
+    def count(self, conversation: Conversation) -> int:
+        return sum(map(len, self._encode(conversation, "messages")))
 
     def render(self, conversation: Conversation) -> str:
         inputs, begun = self._inputs(conversation, "messages")
@@ -107,6 +101,18 @@ class ServedModel:
         """Refuse text that is far too long, without the seconds that it takes to tokenize."""
         if characters > max(16 * self.context, 2**20):
             raise Overflow(characters // 4, None, self.context, field, about=True)
+
+    def _encode(self, prompt: RawPrompt | Conversation, field: str) -> tuple[list[int], list[int]]:
+        """The ids up to the answer, and those with which it is to begin."""
+        if isinstance(prompt, Conversation):
+            inputs, begun = self._inputs(prompt, field)
+            return self.template.encode(**inputs), self.tokenizer.encode(begun, special=False)
+        self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), field)
+        ids: list[int] = []
+        for index, item in enumerate(prompt):
+            ids += self.tokenizer.encode(item, add_bos=not index) if isinstance(item, str) else [item]
+        self.check_ids(field, ids)
+        return ids, []
 
     def _inputs(self, conversation: Conversation, field: str) -> tuple[Json, str]:
         inputs, begun = template_inputs(conversation, self.dialect)

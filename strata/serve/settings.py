@@ -7,6 +7,7 @@ from typing import Any
 from strata.errors import ConfigError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_BODY_VALUES = 2**19  # strings, lists and objects, each of which takes microseconds to check
 MAX_N = 128
 MAX_ANSWERS = 512  # prompts times n
 MAX_STOPS = 64

@@ -11,16 +11,21 @@ Json = dict[str, Any]
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(body), status, headers, "application/json")
+    return Response(_encoded(body), status, headers, "application/json")
 
 
 def data_frame(data: object) -> bytes:
-    return b"data: %b\n\n" % to_json(data)
+    return b"data: %b\n\n" % _encoded(data)
 
 
 def typed_frame(data: Json) -> bytes:
     """An event that is named after its `type`."""
     return b"event: %b\n%b" % (data["type"].encode(), data_frame(data))
+
+
+def _encoded(value: object) -> bytes:
+    """A reply may repeat a client's 1e999, and JSON has no word for infinity."""
+    return to_json(value, inf_nan_mode="null")
 
 
 def new_id(prefix: str) -> str:

@@ -243,6 +243,7 @@ def test_a_last_turn_of_the_assistants_is_continued(scripted):
     for route, fields in ((MESSAGES, {}), (CHAT, {"continue_final_message": True})):
         prompt = prompt_of(scripted, route, {"messages": turns} | fields)
         assert prompt.endswith("assistant\n<think>\n\n</think>\n\n1, </think>")
+    assert scripted.call(MESSAGES, {"messages": turns, "json_schema": {}}).refused(400, "turn to continue")
 
 
 def test_codexs_declarations_and_items_make_a_round_trip(scripted):
@@ -283,8 +284,9 @@ def test_the_model_cards_sampling_applies_without_thinking():
     with serving(engine, sampling={"top_k": 7}, max_new=3) as client:
         for fields in ({}, PLAIN, PLAIN | {"temperature": 0}):
             client.json(CHAT, asking(CHAT, "Hi") | fields)
+        client.json(MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": "Well,"}]})
     used = [(r.sampling.temperature, r.sampling.presence_penalty, r.sampling.top_k, r.max_new) for r in engine.requests]
-    assert used == [(1.0, 0.0, 7, 3), (0.7, 1.5, 7, 3), (0.0, 0.0, 7, 3)]
+    assert used == [(1.0, 0.0, 7, 3), (0.7, 1.5, 7, 3), (0.0, 0.0, 7, 3), (0.7, 1.5, 7, 3)]
 
 
 def test_tokenizing_and_the_servers_account_of_itself(scripted):
@@ -313,7 +315,8 @@ def test_overflow_is_refused_in_each_apis_words_and_a_cap_is_lowered():
         for route in ROUTES:
             result = client.call(route, asking(route, "a" * 2000) | {"stream": True})
             assert result.refused(400, "exceeds the context window of 512", "The prompt of 20")
-        assert client.call(RESPONSES, {"input": "a" * 2**21}).json["error"] == {
+        assert client.call(RESPONSES, {"input": "a" * 2000}).json["error"]["code"] == "context_length_exceeded"
+        assert client.call("/responses", {"input": "a" * 2**21}).json["error"] == {
             "message": client.call(CHAT, asking(CHAT, "a" * 2**21)).json["error"]["message"],
             "type": "invalid_request_error",
             "param": "input",

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.serve.apis import chat, completions, llama, messages, responses
-from strata.serve.settings import MAX_BODY_BYTES
+from strata.serve.settings import MAX_BODY_BYTES, MAX_BODY_VALUES
 from tests.serve.scripted import ScriptedEngine
 from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, TOOLS, asking, serving, user
 
@@ -97,6 +97,17 @@ def test_an_oversized_body_is_refused_before_it_is_sent_and_after(scripted):
         assert connection.getresponse().status == 413
     result = scripted.call(MESSAGES, iter([b" " * 2**20] * 40))
     assert result.refused(413, "32 MiB") and result.json["error"]["type"] == "request_too_large"
+
+
+def test_a_body_of_countless_values_is_refused_unread_but_text_that_spells_them_is_not(scripted):
+    for value in ({}, [], ""):
+        assert scripted.call(CHAT, {"messages": [value] * MAX_BODY_VALUES}).refused(413, "strings, lists and objects")
+    assert scripted.call(CHAT, HELLO | {"unread": '{"\\[' * MAX_BODY_VALUES}).status == 200
+    assert scripted.call(CHAT, b'"' + b'\\"' * MAX_BODY_VALUES).refused(400, "not valid JSON")
+
+
+def test_a_reply_is_json_whatever_it_repeats(scripted):
+    assert scripted.call(RESPONSES, b'{"input": "Hi", "metadata": {"a": 1e999}}').json["metadata"] == {"a": None}
 
 
 def test_unknown_routes_have_their_apis_shape(scripted):

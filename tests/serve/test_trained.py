@@ -1,16 +1,32 @@
 """The server on the real engine: its numbers are the engine's, whatever else goes on."""
 
+import itertools
 import json
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.sampling import log_softmax
+from strata.serve import scores
 from tests.serve import traffic
-from tests.serve.support import CHAT, LLAMA, REAL, TEXT, TRAINED, asking, process, serving, user
+from tests.serve.support import (
+    CHAT,
+    LLAMA,
+    PATIENCE_SECONDS,
+    REAL,
+    TEXT,
+    TRAINED,
+    asking,
+    eventually,
+    finish,
+    process,
+    serving,
+    user,
+)
 
 LABELS = [16, 17, 18, 19]
 READ = {"max_tokens": 1, "temperature": 0.0, "allowed_token_ids": LABELS, "return_tokens_as_token_ids": True}
@@ -91,6 +107,54 @@ def test_echo_scores_a_prompt(trained, alone):
     assert scored["text"] == text and text[logprobs["text_offset"][-1] :] == logprobs["tokens"][-1]
     assert continued["logprobs"]["token_logprobs"] == [*logprobs["token_logprobs"], rows[-1].max()]
     assert trained.both(TEXT, body | {"prompt": CODE, "max_tokens": 2}).content.startswith(CODE)
+
+
+def test_other_answers_go_on_while_a_prompt_is_scored(trained, monkeypatch):
+    begun, allowed = threading.Event(), threading.Event()
+
+    def held(row):
+        begun.set()
+        allowed.wait(PATIENCE_SECONDS)
+        return log_softmax(row)
+
+    body = {"prompt": [*range(20, 40)], "echo": True, "logprobs": 2, "max_tokens": 0, "seed": 0}
+    expected = trained.json(TEXT, body)["choices"]
+    monkeypatch.setattr(scores, "log_softmax", held)
+    scoring = trained.open(TEXT, body)
+    try:
+        assert begun.wait(PATIENCE_SECONDS) and trained.json(LLAMA, {"prompt": CODE, "n_predict": 2})["content"]
+    finally:
+        allowed.set()
+    assert finish(scoring).json["choices"] == expected
+
+
+def test_a_long_prompt_does_not_stall_a_stream():
+    """The engine takes no step after the prompt's third until the client has seen what the first three gave."""
+    with Engine(TRAINED, Config(**UNAIDED, prefill=8)) as engine, serving(engine) as client:
+        step, seen, shared = engine.step, threading.Event(), []
+
+        def stepping():
+            if len(shared) == 3:
+                seen.wait(PATIENCE_SECONDS)
+            updates = step()
+            if engine.running == 2:
+                shared.append([update.choice.token for update in updates if update.choice and not update.request_id])
+            else:
+                alone.extend(update.choice.token for update in updates if update.choice)
+            return updates
+
+        engine.step, alone = stepping, []
+        body = {"prompt": CODE, "stream": True, "ignore_eos": True, "allowed_token_ids": LABELS}
+        with closing(client.open(LLAMA, body)) as stream, stream.getresponse() as response:
+            tokens = (token for line in response if line.strip() for token in json.loads(line[5:])["tokens"])
+            heard = [next(tokens)]
+            long = client.open(LLAMA, {"prompt": [20] * 64, "n_predict": 0})
+            eventually(lambda: len(shared) == 3)
+            expected = [*alone, *(token for (token,) in shared)]
+            heard += itertools.islice(tokens, len(expected) - 1)
+            assert len(shared) == 3 and heard == expected
+            seen.set()
+            assert finish(long).json["tokens_evaluated"] == 64 and len(shared) > 7 and all(shared)
 
 
 def test_a_schema_holds_with_drafts_as_it_does_without(trained):

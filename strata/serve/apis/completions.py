@@ -59,7 +59,7 @@ class Completions(ChoicesReply[CompletionsBody]):
         """The next tokens of an answer, after its prompt if that is to be echoed and has not been."""
         tokens: list[tuple[int, str, Choice | None]] = []
         if self.body.echo and answer.index not in self._offsets:
-            scores = dict(enumerate(answer.scores, 1))
+            scores = dict(enumerate(answer.scores.choices, 1))
             tokens += [(piece.token, piece.text, scores.get(piece.position)) for piece in self._echo(answer.prompt)]
         tokens += [(piece.token, piece.text, answer.choices[piece.position]) for piece in pieces]
         offsets = [self._offsets[answer.index]]

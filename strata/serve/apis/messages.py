@@ -149,7 +149,7 @@ class MessagesBody(Conversing):
 
 
 def count_tokens(model: ServedModel, body: bytes) -> Json:
-    return {"input_tokens": len(model.encode(MessagesBody.read(body).conversation(), "messages"))}
+    return {"input_tokens": model.count(MessagesBody.read(body).conversation())}
 
 
 class Messages(Reply[MessagesBody]):
