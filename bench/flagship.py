@@ -3,12 +3,14 @@
     python -m bench.flagship twin-00001-of-00002.gguf --mtp twin-mtp.gguf
 
 Each case is a process of its own, watched from here, on a GPU that nothing else uses. The first starts with an empty
-kernel cache. `cpu` is for twins of a few layers. Fails if any two answers to one prompt differ in a byte.
+kernel cache. `drafts` holds the model twice, and `cpu` is for twins of a few layers.
+Fails if any two answers to one prompt differ in a byte.
 """
 
 import argparse
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import subprocess
@@ -29,7 +31,7 @@ CASES = {
 }
 LENGTHS = (28, 101, 1032, 3051)
 CONTEXT, PROMPT, ANSWER, ROUNDS = 32768, 4096, 128, 3
-GIB = 1 << 30
+TURNS, TURN = 32, 16
 
 
 def request(engine, length, answer, seed, **options):
@@ -63,8 +65,26 @@ def decoding(engine, seed):
     return {
         "tokens_per_s": round(median(own.predicted_per_second for own in found), 1),
         "hit_rate": round(hits / (hits + misses), 3) if misses else 1,
-        "drafts": sum(own.draft_n for own in found),
-        "kept": sum(own.draft_n_accepted for own in found),
+    }
+
+
+def against_plain(engine, plain, seed):
+    """The two take turns of a few tokens, since a host's speed drifts by more than is to be measured."""
+    streams = [own.stream(request(own, 1, (TURNS + 2) * TURN, seed)) for own in (engine, plain)]
+    seconds = np.zeros((TURNS + 2, 2))
+    for turn, side in np.ndindex(seconds.shape):
+        started, updates = time.perf_counter(), list(itertools.islice(streams[side], TURN))
+        seconds[turn, side] = time.perf_counter() - started
+        if not side:
+            last = updates[-1]
+    own, other = seconds[1:-1].T  # the first turn reads the prompt, and the last takes a checkpoint
+    return {
+        "ms": round(1000 * own.mean() / TURN, 2),
+        "plain_ms": round(1000 * other.mean() / TURN, 2),
+        "ratio": round(own.sum() / other.sum(), 4),
+        "error": round(np.std(own / other) / TURNS**0.5, 4),
+        "drafts": last.finish.timings.draft_n,
+        "kept": last.finish.timings.draft_n_accepted,
     }
 
 
@@ -83,10 +103,15 @@ def serve(model, mtp, case):
         say(first=hashes(engine))
         if case in ("restart", "cpu"):
             return
+        if case == "drafts":
+            with Engine(model, Config(**settings | CASES["resident"] | {"mtp": None})) as plain:
+                for fixed in (False, True):  # as --spec-fixed would, without another load
+                    engine._speculator.rules = dataclasses.replace(engine._speculator.rules, fixed=fixed)
+                    for own in (engine, plain):
+                        own.generate(request(own, 1, 2 * TURN, 10))
+                    say(**{"whole_windows" if fixed else "policy": against_plain(engine, plain, 11)})
+            return
         say(decode=decoding(engine, 10))
-        if case == "drafts":  # as --spec-fixed would, without a second load
-            engine._speculator.rules = dataclasses.replace(engine._speculator.rules, fixed=True)
-            say(whole_windows=decoding(engine, 20))
         say(prompt_4k=round(median(own.prompt_per_second for own in timings(engine, PROMPT, 1, 30))))
         say(resumed=hashes(engine))
         whole = engine.generate(request(engine, CONTEXT - 8, 8, 40)).finish.timings

@@ -1,4 +1,7 @@
-"""Whole steps through the public API, sampling and detokenizing included, on a model of granite's shape."""
+"""Whole steps through the public API, sampling and detokenizing included, on a model of granite's shape.
+
+Drafts and the prefix cache are off, since the rounds repeat their prompts.
+"""
 
 import json
 import subprocess
@@ -46,7 +49,7 @@ def llama_cpp(model, pytestconfig):
 
 def run(benchmark, model, prompt, answer, streams=1, **config):
     prompts = np.random.default_rng(0).integers(0, GRANITE.vocabulary, (streams, prompt)).tolist()
-    with Engine(model, Config(device="cuda", parallel=streams, **config)) as engine:
+    with Engine(model, Config(device="cuda", parallel=streams, spec=0, prompt_cache=0, **config)) as engine:
 
         def serve():
             for tokens in prompts:

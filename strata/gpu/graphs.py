@@ -1,7 +1,10 @@
 """CUDA graphs, one for each shape of step that keeps coming."""
 
+import signal
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +42,8 @@ class Graphs:
         if len(self._captured) == self._most:
             self._seen.discard(self._captured.popitem(last=False)[0])
         graph = torch.cuda.CUDAGraph()
-        with collector_paused(), torch.cuda.stream(self._stream):  # freeing a graph or pinned memory would spoil it
+        # Freeing a graph or pinned memory would spoil the capture, and so would leaving it with a stream still forked.
+        with collector_paused(), ctrl_c_deferred(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()
@@ -47,3 +51,18 @@ class Graphs:
                 graph.capture_end()
         self._seen.add(shape)
         self._captured[shape] = graph, result
+
+
+@contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    caught: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

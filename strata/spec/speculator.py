@@ -15,7 +15,7 @@ from strata.spec.policy import Acceptance, Costs, best_length
 Source = Literal["head", "lookup", "long lookup"]
 
 _LONG_MATCH = 8  # a match this long is another kind of bet than a short one
-_PROBE_EVERY = 16  # rounds, in which a head that does not pay drafts once, unverified
+_PROBE_EVERY = 32  # rounds, in which a head that does not pay drafts once, unverified
 _FIRST_RATE, _ENGINE_MEMORY = 0.7, 0.98
 
 

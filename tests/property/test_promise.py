@@ -1,6 +1,7 @@
 """The promise: whatever else happens in the engine, a request gets the bytes that it gets alone, token by token."""
 
 import functools
+import signal
 from collections import Counter
 from unittest import mock
 
@@ -217,6 +218,26 @@ def test_no_request_compiles_a_kernel(monkeypatch, cache):
             engine.submit(make_request(length, length, 1, logits=False))
         while engine.busy:
             engine.step()
+
+
+@pytest.mark.gpu
+def test_ctrl_c_while_a_graph_is_captured(monkeypatch):
+    from strata.gpu import ops
+
+    def route(*args, usual=ops.route, **options):
+        if ops.torch.cuda.is_current_stream_capturing():
+            signal.raise_signal(signal.SIGINT)
+        return usual(*args, **options)
+
+    request, usual = make_request(5, 3, 1, logits=True), signal.signal(signal.SIGINT, signal.default_int_handler)
+    with Engine(HYBRID, Config(device="cuda", expert_cache=9, prompt_cache=0)) as engine:
+        engine.generate(request)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(ops, "route", route)
+            engine.generate(request)
+        signal.signal(signal.SIGINT, usual)
+        for _ in range(2):
+            assert engine.generate(request).logits.tobytes() == alone(HYBRID, "int8", 5, 3, 1).logits.tobytes()
 
 
 def test_an_interrupted_step_leaves_no_trace_in_recurrent_state(monkeypatch):
