@@ -14,6 +14,7 @@ from strata.formats.gguf import ModelFile
 from strata.formats.types import WeightType
 from strata.models import read_network
 from tests.synthetic import Model, float_tensor
+from tests.test_families import FIXTURES
 
 MODEL = Model(types=(WeightType.Q4_0, WeightType.Q8_0), width=64, hidden=32, heads=2, kv_heads=1)
 EOS, GIB = MODEL.vocabulary - 1, 1 << 30
@@ -226,6 +227,25 @@ def test_steps_get_shorter_before_experts_are_crowded_out(path):
     roomy = plan(path, GIB, prefill=None)
     tight = plan(path, roomy.total - 1, prefill=None)
     assert (roomy.capacity.step_rows, tight.capacity.step_rows, tight.expert_slots) == (4096, 2048, 8)
+
+
+def test_numpys_expert_cache_leaves_room_for_the_prefix_cache(path):
+    roomy = plan(path, None)
+    ram = f"{roomy.total}B"
+    tight, asked, off = (plan(path, None, ram=ram, prompt_cache=size) for size in ("auto", "999B", 0))
+    assert (tight.prompt_cache, asked.prompt_cache, off.prompt_cache) == (roomy.all_experts // 4, 999, None)
+    assert tight.total + tight.prompt_cache == asked.total + 999 == off.total == roomy.total
+
+
+def test_the_n_gram_table_in_ram_is_counted_and_changes_no_bit():
+    model, answers = FIXTURES / "qwen4exp/model.gguf", set()
+    for mode in ("mmap", "direct", "ram"):
+        with Engine(model, Config(device="cpu", ple_io=mode, prefill=4)) as engine:
+            answers.add(engine.generate(Request(prompt=[*range(10)], max_new=0, logits=True)).logits.tobytes())
+    table = engine.plan.tables
+    assert len(answers) == 1 and table == engine.file.tensor("per_layer_token_embd.weight").data.size
+    with pytest.raises(ConfigError, match=r"--ple-io ram needs .* Use --ple-io mmap"):
+        plan(model, GIB, free_ram=table, ple_io="ram")
 
 
 def test_a_cache_larger_than_the_room_is_refused(path):

@@ -14,6 +14,7 @@ from strata import Config, Engine, ModelError, Request
 from strata.cpu.decode import dequantize
 from strata.cpu.sampling import log_softmax
 from strata.formats.gguf import ModelFile
+from strata.formats.metadata import Metadata
 from strata.formats.types import StoredTensor, WeightType
 from strata.models import FAMILIES, read_network
 from strata.ops import DeltaNet, Ngrams
@@ -222,6 +223,19 @@ def test_a_draft_layer_is_passed_over_and_an_ordinary_one_is_not(tmp_path):
     assert len(read_network(ModelFile.open(path)).inventory.attention) == 1
     with pytest.raises(ModelError, match="block 1 as a draft layer"):
         read_network(ModelFile.open(model.write(tmp_path / "plain.gguf", **keys)))
+
+
+def test_weights_rotated_for_another_engine_are_refused(tmp_path):
+    with pytest.raises(ModelError, match="rotated for another engine"):
+        Engine(TINY.write(tmp_path / "model.gguf", **{"prism.hadamard.version": 1}), Config(device="cpu"))
+
+
+def test_an_indexer_without_a_ratio_gets_the_flagships():
+    file, key = ModelFile.open(FIXTURES / "qwen4exp/model.gguf"), "qwen4exp.attention.compress_ratios"
+    zeros = Metadata({**file.metadata, key: [0] * len(file.metadata[key])}, file.metadata.source)
+    with pytest.warns(UserWarning, match="no compress ratio"):
+        network = read_network(dataclasses.replace(file, metadata=zeros))
+    assert {layer.indexer.ratio for layer in network.inventory.attention} == {4}
 
 
 def test_a_tensor_that_would_be_ignored_is_refused(tmp_path):

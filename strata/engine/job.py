@@ -213,7 +213,7 @@ def _check_length(length: int, max_new: int | None, context: int) -> None:
 
 def _check_ids(what: str, ids: Sequence[int], vocabulary: int) -> None:
     for index, token in enumerate(ids):
-        if not (isinstance(token, Integral) and 0 <= int(token) < vocabulary):
+        if not (isinstance(token, int | Integral) and 0 <= int(token) < vocabulary):
             raise RequestError(
                 f"{what} has the token id {token!r} (at index {index}), outside the vocabulary. "
                 f"Use this model's ids, 0 to {vocabulary - 1}."

@@ -181,9 +181,8 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
         spans = -(-layer.most_keys(plan.max_context) // (numerics.SPAN * numerics.SEGMENT))
         partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
-    short = (
-        FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
-    )  # graphs have a pool of their own
+    # Graphs have a pool of their own.
+    short = FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
     long = max(rows * row + SCORED_ROWS * scores, logits + sampler + rows * row // 8, plan.state, short)
     return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=long + short + _SLACK_BYTES)
 
@@ -208,12 +207,21 @@ def _state_bytes(inventory: Inventory, drafts: int) -> int:
 
 
 def _with_prompt_cache(plan: Plan, config: Config, page: int, ram: int) -> Plan:
-    """It gets RAM last. A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS."""
+    """A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS.
+
+    It gets the RAM that is left. Where numpy's expert cache would take it all, that gives up a quarter, or as asked.
+    """
     left = max(ram - plan.tables - (plan.pinned if plan.on_gpu else plan.total), 0)
-    asked = config.prompt_cache_bytes(plan.state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
-    if asked is not None and asked > left:
+    yielding = 0 if plan.on_gpu or config.expert_cache_bytes(0, 1) is not None else plan.capacity.expert_bytes
+    size = config.prompt_cache_bytes(plan.state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
+    if size == 0:
+        return plan
+    if size is None:
+        size = min(max(left, (left + yielding) // 4), _PROMPT_CACHE_BYTES)
+    if size > left + yielding:
         raise ConfigError(
-            f"--prompt-cache {config.prompt_cache} needs {format_size(asked)}, but only {format_size(left)} of RAM is "
-            "left beside the model. Ask for less, or leave it out."
+            f"--prompt-cache {config.prompt_cache} needs {format_size(size)}, but only "
+            f"{format_size(left + yielding)} of RAM is left beside the model. Ask for less, or leave it out."
         )
-    return replace(plan, prompt_cache=min(left, _PROMPT_CACHE_BYTES) if asked is None else asked or None)
+    capacity = replace(plan.capacity, expert_bytes=plan.capacity.expert_bytes - max(size - left, 0))
+    return replace(plan, prompt_cache=size, capacity=capacity)

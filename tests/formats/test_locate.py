@@ -32,6 +32,7 @@ GGUFS = [
     "mtp-m-Q4_K_M.gguf",
     "MTP/m-Q5_0.gguf",
     "imatrix.gguf",
+    "imatrix-model-Q8_0.gguf",
 ]
 
 
