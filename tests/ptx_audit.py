@@ -91,12 +91,19 @@ def exercise():
             ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
 
 
-def compile_all(architecture, launches):
-    """The compiled kernels of `launches()`."""
+def pretend_driver(architecture):
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     driver.get_current_device.return_value = architecture
+    driver.utils.get_device_properties.return_value = {"max_shared_mem": 1 << 20}
+    driver.utils.load_binary.return_value = (1, 1, 0, 0, 1024)
     triton.runtime.driver.set_active(driver)
+    return driver
+
+
+def compile_all(architecture, launches):
+    """The compiled kernels of `launches()`."""
+    pretend_driver(architecture)
     run, kernels = triton.JITFunction.run, {}
 
     def compile_only(kernel, *args, grid, warmup, **options):

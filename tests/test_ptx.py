@@ -45,3 +45,20 @@ def test_the_audit_sees_inexact_instructions(tmp_path):
         "print(json.dumps(describe(*compile_all(90, lambda: careless[(1,)](torch.zeros(2))))))\n"
     )
     assert {name.split(".")[0] for name in compile_in_child(script)["inexact"]} >= {"fma", "ex2", "div"}
+
+
+def test_a_rehearsal_compiles_and_loads_each_kernel_once_and_runs_none():
+    script = (
+        "import json, torch\n"
+        "from strata.kernels.launch import rehearsal\n"
+        "from strata.kernels.streams import squeeze\n"
+        "from tests.ptx_audit import pretend_driver\n"
+        "driver, reports = pretend_driver(90), []\n"
+        "counts = lambda: [driver.utils.load_binary.call_count, driver.launcher_cls.return_value.call_count]\n"
+        "with rehearsal(2, lambda *report: reports.append(report[1:])):\n"
+        "    [squeeze(torch.zeros(rows, 8), rank, 4) for rows in (1, 2) for rank in (4, 8)]\n"
+        "rehearsed = counts()\n"
+        "squeeze(torch.zeros(3, 8), 4, 4)\n"
+        "print(json.dumps([rehearsed, counts(), reports]))\n"
+    )
+    assert compile_in_child("-c", script) == [[2, 0], [2, 1], [[0, 1], [0, 2], [1, 2], [1, 1]]]

@@ -12,6 +12,7 @@ from strata.engine.sizes import format_size
 from strata.formats.progress import Progress
 
 _LONG_JOBS = ("Downloading", "Converting")
+_COUNTED_JOBS = ("Preparing",)
 
 
 @contextmanager
@@ -34,7 +35,8 @@ def showing_progress(amount: Callable[[int], str] = format_size) -> Iterator[Pro
         if done >= total:
             clear()
             return
-        amounts = f"{amount(done)} of {amount(total)}" if total > 1 else ""
+        spell = str if label.startswith(_COUNTED_JOBS) else amount
+        amounts = f"{spell(done)} of {spell(total)}" if total > 1 else ""
         task = bar.task_ids[0] if bar.tasks else bar.add_task("", amounts=amounts)
         bar.update(task, description=terminal.one_line(label), completed=done, total=total, amounts=amounts)
         bar.start()

@@ -45,6 +45,7 @@ def rehearsing() -> bool:
 def rehearsal(threads: int, progress: Progress) -> Iterator[None]:
     """Launches in the block do not run. Their kernels are compiled side by side, or read from Triton's disk cache."""
     wanted: dict[Hashable, Any] = {}
+    progress("Preparing kernels", 0, 1)
     token, pool = _rehearsed.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
     try:
         with collector_paused(), triton.AsyncCompileMode(pool) as mode:  # a collection can break another thread's parse
