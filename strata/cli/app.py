@@ -11,6 +11,7 @@ from typing import Annotated, cast
 import typer
 
 from strata.cli import pasted, terminal
+from strata.cli.bench import bench
 from strata.cli.convert import convert
 from strata.cli.flags import with_flag_groups
 from strata.cli.info import info
@@ -19,7 +20,7 @@ from strata.cli.score import score
 from strata.cli.serve import serve
 from strata.errors import StrataError
 
-COMMANDS = (run, serve, score, info, convert)
+COMMANDS = (run, serve, score, bench, info, convert)
 
 # Some releases of typer use click's class and some their own, and none exports it.
 _UsageError = cast("type[typer.BadParameter]", typer.BadParameter.__base__)

@@ -1,0 +1,127 @@
+"""`strata bench`: from flags to cases, and from their speeds to a table."""
+
+import itertools
+import json
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from strata.cli import terminal
+from strata.cli.flags import EngineFlags, FlagError
+from strata.cli.progress import showing_progress
+from strata.engine.config import DEFAULT_CONTEXT
+from strata.errors import ConfigError
+
+if TYPE_CHECKING:
+    from strata import Engine
+    from strata.cli.speed import Case
+
+
+class _Row(NamedTuple):
+    """`tokens` is a prompt's length, or the depth at which decoding starts."""
+
+    kind: str
+    tokens: int
+    streams: int = 1
+
+    def __str__(self) -> str:
+        if self.kind == "prompt":
+            return f"Prompt of {self.tokens:,}"
+        return f"Decode at depth {self.tokens:,}" if self.streams == 1 else f"{self.streams} streams, in all"
+
+
+_STREAMS = 4
+_CPU_ROWS = (_Row("prompt", 64), _Row("decode", 1), _Row("decode", 1, _STREAMS))
+_GPU_ROWS = (_Row("prompt", 512), _Row("prompt", 4096), _Row("decode", 1), _Row("decode", 4096), _CPU_ROWS[-1])
+_CPU_ANSWER, _GPU_ANSWER = 8, 128
+
+
+def bench(
+    *,
+    prompts: Annotated[str | None, typer.Option(metavar="N,...", help="Read prompts of these lengths.")] = None,
+    depths: Annotated[str | None, typer.Option(metavar="N,...", help="Decode after this many tokens.")] = None,
+    streams: Annotated[str | None, typer.Option(metavar="N,...", help="Decode this many answers at once.")] = None,
+    max_new: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help=f"Tokens to decode. Unset: {_GPU_ANSWER}, or {_CPU_ANSWER} on a CPU."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")] = False,
+    flags: EngineFlags,
+) -> None:
+    """Measure a model's speed on random tokens.
+
+    With none of --prompts, --depths and --streams, it measures a few of each that suit the device.
+    """
+    rows = [
+        *(_Row("prompt", length) for length in _counts("--prompts", prompts, 2**24)),
+        *(_Row("decode", depth) for depth in _counts("--depths", depths, 2**24)),
+        *(_Row("decode", 1, count) for count in _counts("--streams", streams, 256)),
+    ]
+    config = flags.config(parallel=max((row.streams for row in rows), default=_STREAMS))
+
+    from strata import Engine
+
+    needed = max((_case(row, max_new or _GPU_ANSWER).context for row in rows), default=0)
+    if config.max_context is None and needed > DEFAULT_CONTEXT:
+        config = replace(config, max_context=needed)
+    with showing_progress() as progress, Engine(flags.model, config, progress=progress) as engine:
+        usual, answer = (_CPU_ROWS, _CPU_ANSWER) if engine.device == "cpu" else (_GPU_ROWS, _GPU_ANSWER)
+        answer = max_new or answer
+        rows = rows or [row for row in usual if not _obstacle(engine, row, answer)] or [*usual]
+        for row in rows:
+            if obstacle := _obstacle(engine, row, answer):
+                raise ConfigError(obstacle)
+        engine.load()
+        records = _measure(engine, [*dict.fromkeys(rows)], answer)
+
+    if as_json:
+        about = {"model": flags.model, "device": engine.device, "system_fingerprint": engine.fingerprint}
+        results = [row._asdict() | record for row, record in records.items()]
+        terminal.write(json.dumps(about | {"max_new": answer, "results": results}) + "\n")
+    else:
+        terminal.write(f"{'On ' + engine.device:32}{'tokens/s':>10}{'expert hits':>13}\n")
+        for row, record in records.items():
+            terminal.write(f"{row!s:32}{record['tokens_per_second']:10,.1f}{record['hit_rate']:13.1%}\n")
+
+
+def _counts(flag: str, text: str | None, most: int) -> list[int]:
+    try:
+        counts = [] if text is None else [int(word) for word in text.split(",")]
+    except ValueError:
+        counts = [0]
+    if not all(1 <= count <= most for count in counts):
+        raise FlagError(f"{flag} is {text!r}; give whole numbers from 1 to {most}, with commas between them.")
+    return counts
+
+
+def _case(row: _Row, answer: int) -> "Case":
+    from strata.cli.speed import Case
+
+    return Case(row.tokens, answer if row.kind == "decode" else 0, row.streams)
+
+
+def _obstacle(engine: "Engine", row: _Row, answer: int) -> str | None:
+    """Why the engine would cut this row's answers short, or make its streams wait."""
+    if (needed := _case(row, answer).context) > engine.plan.max_context:
+        return (
+            f"'{row}' needs a context of {needed} tokens, and there are {engine.plan.max_context}. "
+            "Measure less, or raise --max-context."
+        )
+    if row.streams > (most := engine.plan.capacity.step_rows):
+        return f"{row.streams} streams do not fit in a step of {most} tokens. Measure fewer, or raise --prefill."
+    return None
+
+
+def _measure(engine: "Engine", rows: list[_Row], answer: int) -> dict[_Row, dict[str, Any]]:
+    """A prompt that is as long as a depth is timed on the way there."""
+    from strata.cli.speed import measure
+
+    decoded = [row._replace(kind="decode") for row in rows]
+    sources = {row: other if other in rows else row for row, other in zip(rows, decoded, strict=True)}
+    runs, seeds, speeds = dict.fromkeys(sources.values()), itertools.count(), {}
+    with showing_progress(str) as progress:
+        for done, row in enumerate(runs):
+            progress(str(row), done, len(runs))
+            speeds[row] = measure(engine, _case(row, answer), seeds)
+    return {row: asdict(speed) for row in rows if (speed := speeds[sources[row]][row.kind == "decode"])}
