@@ -1,0 +1,65 @@
+"""The contract between models and back ends: what a model is made of, what a step asks for, and the operations.
+
+A model describes its parts and chains operations. A back end loads the parts and does all the arithmetic.
+"""
+
+from strata.ops.parts import (
+    Attention,
+    Convolution,
+    Delay,
+    DeltaNet,
+    Experts,
+    Indexer,
+    Inventory,
+    Matrix,
+    Ngrams,
+    Vector,
+)
+from strata.ops.protocols import Backend, Batch, DraftHead, Network, Operand, Ops, Store, T
+from strata.ops.steps import (
+    DRAFTED_EDITS,
+    FEW_ROWS,
+    LOGIT_ROWS,
+    NGRAM_REACH,
+    PAIRED_ROWS,
+    SCORED_ROWS,
+    Capacity,
+    Choice,
+    Draw,
+    Outcome,
+    Proposal,
+    Span,
+)
+
+__all__ = [
+    "DRAFTED_EDITS",
+    "FEW_ROWS",
+    "LOGIT_ROWS",
+    "NGRAM_REACH",
+    "PAIRED_ROWS",
+    "SCORED_ROWS",
+    "Attention",
+    "Backend",
+    "Batch",
+    "Capacity",
+    "Choice",
+    "Convolution",
+    "Delay",
+    "DeltaNet",
+    "DraftHead",
+    "Draw",
+    "Experts",
+    "Indexer",
+    "Inventory",
+    "Matrix",
+    "Network",
+    "Ngrams",
+    "Operand",
+    "Ops",
+    "Outcome",
+    "Proposal",
+    "Span",
+    "Store",
+    "T",
+    "Vector",
+]

@@ -1,0 +1,139 @@
+"""What a step may hold, what it asks for, and what it yields."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.formats.rows import TableIo
+
+FEW_ROWS = 16  # up to here a step is bound by latency, and a GPU replays it as a graph
+LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
+SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
+DRAFTED_EDITS = 8192  # a draw with this many biases and penalties takes no drafts
+PAIRED_ROWS = 1024  # rows that a draft head joins with their tokens at once
+NGRAM_REACH = 7  # the most earlier tokens that a span carries
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """What a back end may hold and use. Only `kv_bytes` reaches the logits."""
+
+    kv_bytes: int  # of one cached value: 1 or 2
+    pages: int
+    sequences: int
+    step_rows: int
+    matrix_bytes: int  # for dense weights, in the back end's own form
+    expert_bytes: int  # for the expert cache
+    pcie_frac: float
+    threads: int
+    table_io: TableIo = "mmap"
+    drafts: int = 0  # the most in one span
+    draft_ranges: tuple[range, ...] = ()  # the ids that a draft head scores, in whole tiles; by default all
+    scratch_bytes: int = 0  # for a long step's temporaries
+    vram: int | None = None  # a cap on all that torch takes
+
+    @property
+    def graphs(self) -> int:
+        """How many shapes of step a GPU keeps as graphs: those of answers with their drafts, and a few more."""
+        return min(3 + sum(1 + count * self.drafts for count in range(1, self.sequences + 1)), 28)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Proposal:
+    """A draft, and the distribution that it was drawn from: int32 ids in rising order, with their f32 chances."""
+
+    token: int
+    confidence: float
+    tokens: NDArray[np.int32]
+    chances: NDArray[np.float32]
+
+    @classmethod
+    def sure(cls, token: int) -> "Proposal":
+        return cls(token, 1.0, np.array([token], np.int32), np.ones(1, np.float32))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Draw:
+    """How to choose the token that follows a row, in the form that the samplers read. The default is greedy.
+
+    top_k   1 (greedy) to the size of the vocabulary (off)
+    share   top-p in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
+    floor   the logarithm of min-p: how far below the best a score may be
+    edited  int32, distinct ids; `biases` (f32, -inf bans) and `counts` (int32, earlier uses) go with it
+    mask    int32, with bit i % 32 of word i // 32 set if id i may be chosen
+    named   ids whose log-probabilities are wanted
+    draft   the token that is guessed here, or -1. With an `offer` it is judged by rejection sampling
+    """
+
+    seed: int = 0
+    top_k: int = 1
+    share: int = 1 << numerics.SHARE_BITS
+    floor: float = -math.inf
+    sharpness: float = 1.0  # 1 / temperature
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    alternatives: int = 0
+    edited: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    biases: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    counts: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    mask: NDArray[np.int32] | None = None
+    named: tuple[int, ...] = ()
+    purpose: int = numerics.PURPOSE_TARGET
+    draft: int = -1
+    offer: Proposal | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A token, the likeliest tokens and those that the request named, with log-probabilities from before the chain."""
+
+    token: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...]
+    named: tuple[tuple[int, float], ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them.
+
+    `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh. `before` is the tokens
+    just before it, as many as there are up to NGRAM_REACH, and `after` those that the next step is likely to read.
+
+    With `judged`, it is one token and a draft for each of those. `draw` is for the token after it all. The last
+    `replay` tokens before it were drafts of the sequence's last span.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    pages: NDArray[np.int32]
+    draw: Draw | None = None
+    wants_logits: bool = False
+    slot: int = 0
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    judged: Sequence[Draw] = ()
+    replay: int = 0
+
+    @property
+    def draws(self) -> list[tuple[Draw, int]]:
+        """Those of its last rows, each with the position that it chooses a token for."""
+        draws = [*self.judged, self.draw] if self.draw else []
+        return [(draw, position) for position, draw in enumerate(draws, self.stop - len(self.judged))]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A span's choices, up to the first that is not a kept draft. Logits not all within +-LOGIT_LIMIT yield None."""
+
+    choices: Sequence[Choice | None]
+    logits: NDArray[np.float32] | None  # [tokens, vocabulary]
