@@ -2,6 +2,8 @@
 # make test    run the tests; ARGS adds flags to pytest
 # make lint    check style and types
 # make bench   run the benchmarks; ARGS adds flags to pytest
+# make bench-save    save their times as this machine's baseline
+# make bench-check   fail if one is over 10% slower than that
 #
 # Each installs what it needs into .venv first.
 
@@ -15,7 +17,7 @@ export PROMPT
 
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench bench-save bench-check
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -31,6 +33,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/pytest bench $(ARGS)
+
+bench-save bench-check: bench-%: .venv/installed-dev
+	$(BIN)/pytest bench --baseline=$* $(ARGS)
 
 # Each stamp is written last, so an interrupted step runs again.
 .venv/created:

@@ -1,14 +1,49 @@
 """Benchmarks record their figures in pytest-benchmark's `extra_info`, and the run ends with a list of them."""
 
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from pytest_benchmark.plugin import get_cpu_info
+from pytest_benchmark.utils import parse_compare_fail
+
+BASELINES = Path(__file__).with_name("baselines")
+MOST_LOSS = "median:10%"
 
 
 def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="folder with a CUDA build of llama-bench, to compare with")
     parser.addoption("--cpu-model", help="model for the CPU benchmark, as for --model (default: a small random one)")
+    parser.addoption("--baseline", choices=("save", "check"), help="save this machine's times, or compare with them")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Turn --baseline into pytest-benchmark's options, which know a platform but not a card."""
+    if not (option := config.option).baseline:
+        return
+    machine = torch.cuda.get_device_name() if torch.cuda.is_available() else get_cpu_info().get("brand_raw", "CPU")
+    folder = BASELINES / "-".join(re.findall(r"[a-z0-9]+", machine.lower()))
+    option.benchmark_storage = str(folder)
+    if option.baseline == "save":
+        option.benchmark_save = "baseline"
+    elif saved := sorted(folder.glob("*/*.json"), key=lambda path: path.name):
+        option.benchmark_compare, option.benchmark_compare_fail = str(saved[-1]), [parse_compare_fail(MOST_LOSS)]
+    else:
+        raise pytest.UsageError(f"There is no baseline for {machine} in {folder}. Make one with `make bench-save`.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """pytest-benchmark would pass a benchmark that it has nothing to compare with."""
+    result = yield
+    if item.config.option.baseline == "check" and (benchmark := item.funcargs.get("benchmark")):
+        if benchmark.disabled:
+            pytest.fail("Timing is off, so there is nothing to compare.", pytrace=False)
+        if not any(item.nodeid in saved for saved in item.config._benchmarksession.compared_mapping.values()):
+            pytest.fail("The baseline lacks this benchmark. Make a new one with `make bench-save`.", pytrace=False)
+    return result
 
 
 @pytest.fixture(scope="session")

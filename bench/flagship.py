@@ -22,6 +22,9 @@ from statistics import median
 import numpy as np
 import psutil
 
+from strata.cli.speed import ROUNDS, hit_rate
+from strata.cli.speed import random_request as request
+
 CASES = {
     "11GiB": {"vram": "11GiB"},
     "restart": {"vram": "11GiB"},
@@ -30,17 +33,8 @@ CASES = {
     "cpu": {"device": "cpu", "spec": 0},
 }
 LENGTHS = (28, 101, 1032, 3051)
-CONTEXT, PROMPT, ANSWER, ROUNDS = 32768, 4096, 128, 3
+CONTEXT, PROMPT, ANSWER = 32768, 4096, 128
 TURNS, TURN = 32, 16
-
-
-def request(engine, length, answer, seed, **options):
-    """Random tokens, and an answer drawn so hot that it is uniformly random too."""
-    from strata import Request, Sampling
-
-    prompt = np.random.default_rng([length, seed]).integers(0, engine.vocabulary, length).tolist()
-    sampling = Sampling(temperature=1e6, seed=seed)
-    return Request(prompt=prompt, max_new=answer, sampling=sampling, ignore_eos=True, **options)
 
 
 def hashes(engine, **options):
@@ -64,7 +58,7 @@ def decoding(engine, seed):
     hits, misses = (engine.expert_uses() - before).tolist()
     return {
         "tokens_per_s": round(median(own.predicted_per_second for own in found), 1),
-        "hit_rate": round(hits / (hits + misses), 3) if misses else 1,
+        "hit_rate": round(hit_rate(hits, misses), 3),
     }
 
 

@@ -54,3 +54,9 @@ def test_an_old_python_is_named():
     script("python", 'test "$1" = -V && echo Python 3.9.2')
     done = make("run")
     assert done.returncode and "needs Python 3.11 or later, and ./python is Python 3.9.2" in done.stderr
+
+
+def test_baselines_are_saved_and_checked_with_the_given_flags():
+    script(".venv/bin/pytest", 'echo "$@"')
+    assert make("bench-save", "ARGS=-k steps").stdout == "bench --baseline=save -k steps\n"
+    assert make("bench-check").stdout == "bench --baseline=check\n"
