@@ -53,15 +53,9 @@ class Batch(NamedTuple):
 
 class Inputs:
     def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
-        rows, sequences, window, mask = (
-            capacity.step_rows,
-            capacity.sequences,
-            1 + capacity.drafts,
-            -(-vocabulary // 32),
-        )
-        largest = _sections(Shape(max(rows, sequences), sequences, sequences * window, sequences + rows // BLOCK_ROWS))[
-            -1
-        ].stop
+        rows, sequences, window = capacity.step_rows, capacity.sequences, 1 + capacity.drafts
+        widest = Shape(max(rows, sequences), sequences, sequences * window, sequences + rows // BLOCK_ROWS)
+        largest, mask = _sections(widest)[-1].stop, -(-vocabulary // 32)
         drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
         self._host = card.host_words(largest + sequences * (capacity.pages + max(drafted, 3 * vocabulary + mask)))
         self._words = self._host.numpy()
@@ -71,13 +65,8 @@ class Inputs:
     def send(self, spans: Sequence[Span]) -> Shape:
         rows = sum(len(span.tokens) for span in spans)
         blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > FEW_ROWS else 0
-        shape = Shape(
-            rows,
-            len(spans),
-            sum(len(span.judged) + 1 for span in spans if span.draw),
-            blocks,
-            any(span.judged for span in spans),
-        )
+        draws = sum(len(span.judged) + 1 for span in spans if span.draw)
+        shape = Shape(rows, len(spans), draws, blocks, any(span.judged for span in spans))
         sections = _sections(shape)
         columns: list[list[int]] = [[] for _ in sections]
         tokens, positions, tables, owners, described, drawing, records, runs = columns

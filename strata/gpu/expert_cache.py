@@ -202,7 +202,7 @@ class CachedExperts:
         return np.asarray(self._by_layer(lambda pool, layers: pool.slots) >= 0)
 
     def open(self) -> None:
-        """The most used go last, where staging does not reach. With no record, each layer gets its first experts."""
+        """The most used go last, since staging borrows from the front. With no record, a layer gets its first ones."""
         usage = load_usage(self._layers)
         self.clear()
         for shelf, members in zip(self._pools, self._members, strict=True):
