@@ -23,6 +23,7 @@ from strata.formats.progress import silent
 from strata.formats.types import WeightType
 from strata.gpu.batch import Inputs
 from strata.gpu.card import Card
+from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
 from strata.kernels.chain import step_on
 from strata.kernels.sampling import sample
@@ -66,7 +67,10 @@ def exercise():
     inventory.delays.append(delay := Delay(512))
     card, draw = Card("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
     for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20)):
-        ops, inputs = GpuOps(inventory, limits, card, Workers(1), silent), Inputs(card, limits, 1)
+        ops, inputs = (
+            GpuOps(Holdings(inventory, limits, card, Workers(1), silent), card, Workers(1)),
+            Inputs(card, limits, 1),
+        )
         for rows in (1, 40, 200):
             batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
             x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)

@@ -17,6 +17,7 @@ from strata.gpu.batch import Inputs, Shape
 from strata.gpu.card import Card, vram_errors
 from strata.gpu.expert_cache import ADMIT_ROWS
 from strata.gpu.graphs import Graphs, Result
+from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
 from strata.kernels.chain import step_on
 from strata.kernels.launch import rehearsal
@@ -38,24 +39,25 @@ class GpuBackend:
             card.limit(capacity.vram)
         try:
             with vram_errors():
-                self._ops = GpuOps(network.inventory, capacity, card, self._workers, progress)
+                self._held = Holdings(network.inventory, capacity, card, self._workers, progress)
+                self._ops = GpuOps(self._held, card, self._workers)
                 self._inputs = Inputs(card, capacity, network.head.outputs)
                 draws = capacity.sequences * (1 + capacity.drafts)
                 self._results = card.host_words(draws * RESULT_WORDS.value).view(draws, -1)
                 self._result_words = self._results.numpy()
-                self._graphs = Graphs(capacity.graphs) if card.real and not self._ops.experts.asks_host else None
+                self._graphs = Graphs(capacity.graphs) if card.real and not self._held.experts.asks_host else None
                 self._chains = self._graphs and Graphs(capacity.graphs, self._graphs)  # far smaller, so counted apart
                 if card.real:
                     self._prepare(capacity, progress)
-                self._ops.experts.open()
+                self._held.experts.open()
         except BaseException:
             self._release()
             raise
-        self.pages, self.states = self._ops.pages, self._ops.states
+        self.pages, self.states = self._held.pages, self._held.states
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with self._stepping():
-            for table in self._ops.ngrams.values():
+            for table in self._held.ngrams.values():
                 table.send(spans)
             shape = self._inputs.send(spans)
             hidden = _launch(self._graphs, shape, shape.rows, partial(self._step, shape))
@@ -87,15 +89,13 @@ class GpuBackend:
         return chains([[unpack_proposal(result) for result in results] for results in rounds])
 
     def expert_uses(self) -> tuple[int, int]:
-        return self._ops.experts.uses()
+        return self._held.experts.uses()
 
     def expert_map(self) -> NDArray[np.bool_]:
-        return self._ops.experts.held()
+        return self._held.experts.held()
 
     def close(self) -> None:
-        self._ops.experts.close()
-        for rows in self._ops.ngrams.values():
-            rows.reader.close()
+        self._held.close()
         self._release()
 
     def _release(self) -> None:
@@ -111,7 +111,7 @@ class GpuBackend:
             try:
                 yield
             except BaseException:  # Ctrl-C too
-                self._ops.experts.clear()
+                self._held.experts.clear()
                 raise
             finally:
                 self._card.wait()  # also after an error, since the next step writes to the same buffers

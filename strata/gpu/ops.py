@@ -11,22 +11,17 @@ from strata import numerics
 from strata.cpu.experts import ExpertRunner
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
-from strata.formats.progress import Progress, tally
-from strata.formats.tiles import tiled_bytes
 from strata.gpu.batch import Batch
 from strata.gpu.card import Card
-from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts, expert_size
-from strata.gpu.ngrams import NgramRows
-from strata.gpu.store import GpuStore
-from strata.gpu.weights import Packer
+from strata.gpu.holdings import Holdings
 from strata.kernels import operands
 from strata.kernels import streams as hyper
 from strata.kernels.attention import attend
-from strata.kernels.convolution import Taps, new_tails, previous
-from strata.kernels.delta import DeltaState, delta
+from strata.kernels.convolution import previous
+from strata.kernels.delta import delta
 from strata.kernels.embed import embed
-from strata.kernels.indexer import IndexPages, select, store_blocks
-from strata.kernels.kv import KvPages, store_kv
+from strata.kernels.indexer import select, store_blocks
+from strata.kernels.kv import store_kv
 from strata.kernels.launch import rehearsing
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
@@ -36,19 +31,15 @@ from strata.ops import (
     FEW_ROWS,
     PAIRED_ROWS,
     Attention,
-    Capacity,
     Convolution,
     Delay,
     DeltaNet,
     Experts,
-    Inventory,
     Matrix,
     Ngrams,
     Operand,
     Vector,
 )
-
-_ALIGNMENT = 128
 
 
 def most_ungrouped_rows(experts: Experts) -> int:
@@ -57,60 +48,21 @@ def most_ungrouped_rows(experts: Experts) -> int:
 
 
 class GpuOps:
-    def __init__(
-        self, inventory: Inventory, capacity: Capacity, card: Card, workers: Workers, progress: Progress
-    ) -> None:
-        dense = {matrix: tiled_bytes(matrix.parts) for matrix in (*inventory.tables, *inventory.matrices)}
-        routed = sum(layer.count * expert_size(layer) for layer in inventory.experts)
-        packer = Packer(card.device, workers, tally(progress, "Loading", sum(dense.values()) + routed))
-
-        strides = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in dense.values()]
-        memory = torch.empty(sum(strides), dtype=torch.uint8, device=card.device).split(strides)
-        self._weights = {matrix: room[:size] for (matrix, size), room in zip(dense.items(), memory, strict=True)}
-        self._panels = {matrix: packer.panels(matrix.parts) for matrix in dense}
-        for matrix, weights in self._weights.items():
-            packer.add(matrix.parts, weights)
-        for layer in inventory.experts:
-            self._panels[layer.gate_up] = packer.panels(layer.gate_up.parts)
-            self._panels[layer.down] = packer.panels(layer.down.parts, tiled_bytes(layer.gate_up.parts))
-        packer.flush()
-
-        self.experts: ExpertStore = (
-            CachedExperts(inventory.experts, card, packer, capacity.expert_bytes, capacity.pcie_frac)
-            if capacity.expert_bytes < routed
-            else ResidentExperts(inventory.experts, card, packer)
-        )
-        torch.cuda.empty_cache()  # or what follows would settle in the loader's blocks, and keep them
-        self._vectors = {vector: torch.tensor(vector.values, device=card.device) for vector in inventory.vectors}
-        self._kv = {
-            layer: KvPages.allocate(layer, capacity.pages, capacity.kv_bytes, card.device)
-            for layer in inventory.attention
-        }
-        self._deltas = {own: DeltaState.allocate(own, capacity, card.device) for own in inventory.delta_nets}
-        self._indexes = {
-            own: IndexPages.allocate(own.indexer, capacity, card.device) for own in inventory.attention if own.indexer
-        }
-        self._taps = {own: Taps.allocate(own, capacity, card.device) for own in inventory.convolutions}
-        self._delays = {own: new_tails(1, own.width, capacity, card.device) for own in inventory.delays}
-        paged: list[KvPages | IndexPages] = [*self._kv.values(), *self._indexes.values()]
-        self.pages = GpuStore([tensor for own in paged for tensor in (own.codes, own.scales)], capacity.pages, workers)
-        recurrent = [tensor for own in self._deltas.values() for tensor in (own.matrices, own.taps.tails, own.log)]
-        rings = [own.tails for own in (*self._taps.values(), *(index.pooling for index in self._indexes.values()))]
-        self.states = GpuStore([*recurrent, *rings, *self._delays.values()], capacity.sequences, workers)
-        self.ngrams = {own: NgramRows(own, capacity, card, packer, progress) for own in inventory.ngrams}
+    def __init__(self, held: Holdings, card: Card, workers: Workers) -> None:
+        self._held = held
         self._side = torch.cuda.Stream(card.device) if card.real else None
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = batch.tokens.new_empty((len(batch.tokens), table.inputs), dtype=torch.float32)
-        embed(self._weights[table], self._panels[table][0], batch.tokens, out)
+        embed(self._held.weights[table], self._held.panels[table][0], batch.tokens, out)
         return out
 
     def add_norm(
         self, x: Tensor | None, y: Tensor, scale: float, gains: Vector, epsilon: float
     ) -> tuple[Tensor, Operand[Tensor]]:
-        return operands.add_norm(x, y, scale, self._vectors[gains], epsilon)
+        return operands.add_norm(x, y, scale, self._held.vectors[gains], epsilon)
 
     def operand(self, x: Tensor) -> Operand[Tensor]:
         return operands.make_operand(x)
@@ -119,11 +71,11 @@ class GpuOps:
         return operands.swiglu(gate_up)
 
     def matmul(self, x: Operand[Tensor], matrix: Matrix) -> Tensor:
-        return self._multiply(x, matrix, self._panels[matrix], x.scales.new_empty((len(x.codes), matrix.outputs)))
+        return self._multiply(x, matrix, self._held.panels[matrix], x.scales.new_empty((len(x.codes), matrix.outputs)))
 
     def score(self, x: Operand[Tensor], head: Matrix, ranges: Sequence[range]) -> Tensor:
         """Logits, but UNSCORED outside the ranges."""
-        (whole,), out = self._panels[head], x.scales.new_full((len(x.codes), head.outputs), numerics.UNSCORED)
+        (whole,), out = self._held.panels[head], x.scales.new_full((len(x.codes), head.outputs), numerics.UNSCORED)
         at = whole.layout.matrix_bytes
         panels = [replace(whole, outputs=len(ids), offset=at(ids.start), column=ids.start) for ids in ranges]
         return self._multiply(x, head, panels, out)
@@ -133,29 +85,29 @@ class GpuOps:
         for own, others, products in zip(*(part.split(PAIRED_ROWS) for part in (first, streams, out)), strict=True):
             apart = others.view(len(own), -1, own.shape[1])
             pairs = self.operand(torch.cat([own[:, None].expand_as(apart), apart], 2).view(-1, matrix.inputs))
-            self._multiply(pairs, matrix, self._panels[matrix], products.view(-1, matrix.outputs))
+            self._multiply(pairs, matrix, self._held.panels[matrix], products.view(-1, matrix.outputs))
         return out
 
     def previous(self, x: Tensor | None, delay: Delay, batch: Batch) -> Tensor:
-        return previous(x, self._delays[delay], batch.places)
+        return previous(x, self._held.delays[delay], batch.places)
 
     def remember(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> None:
         if index is not None:
-            store_blocks(index, self._indexes[attention], self._kv[attention], batch.places)
-        store_kv(qkv, self._kv[attention], batch.places)
+            store_blocks(index, self._held.indexes[attention], self._held.kv[attention], batch.places)
+        store_kv(qkv, self._held.kv[attention], batch.places)
 
     def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Operand[Tensor]:
-        cache = self._kv[attention]
-        chosen = None if index is None else select(index, self._indexes[attention], cache, batch.places)
+        cache = self._held.kv[attention]
+        chosen = None if index is None else select(index, self._held.indexes[attention], cache, batch.places)
         out = attend(qkv, cache, batch.places, batch.blocks, chosen)
         return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
 
     def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
-        return operands.make_operand(delta(projected, self._deltas[layer], batch.places))
+        return operands.make_operand(delta(projected, self._held.deltas[layer], batch.places))
 
     def mix(self, x: Operand[Tensor], experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
         few, extra, foreseen = len(x.codes) <= FEW_ROWS, None, None
-        following = self.experts.following(experts) if few else None
+        following = self._held.experts.following(experts) if few else None
         side = self._side if few and (shared or following) else None
         if side:  # a few rows leave the card half idle, most of all while it waits for an expert
             side.wait_stream(torch.cuda.current_stream())
@@ -166,14 +118,14 @@ class GpuOps:
                 extra = shared()
         scores = self.matmul(x, experts.router)
         count, grouped = len(scores) * experts.top_k, len(scores) > most_ungrouped_rows(experts)
-        routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self.experts.counts_routes)
-        addresses, partly = self.experts.place(experts, routes)
+        routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self._held.experts.counts_routes)
+        addresses, partly = self._held.experts.place(experts, routes)
         if following and foreseen:
-            self.experts.prefetch(following, foreseen, side)
+            self._held.experts.prefetch(following, foreseen, side)
 
         def apply(matrix: Matrix, x: Operand[Tensor]) -> Tensor:
             out = scores.new_empty((count, matrix.outputs))
-            for panel in self._panels[matrix]:
+            for panel in self._held.panels[matrix]:
                 if grouped:
                     matmul(x, addresses, panel, out, routes)
                 else:
@@ -188,15 +140,15 @@ class GpuOps:
         return combine(routed, routes.gates, extra, scores)
 
     def stream_norm(self, x: Tensor, gains: Vector, epsilon: float, streams: int) -> Tensor:
-        return hyper.stream_norm(x, self._vectors[gains], epsilon, streams)
+        return hyper.stream_norm(x, self._held.vectors[gains], epsilon, streams)
 
     def look_up(self, ngrams: Ngrams, batch: Batch) -> Tensor:
-        return self.ngrams[ngrams].look_up(len(batch.tokens))
+        return self._held.ngrams[ngrams].look_up(len(batch.tokens))
 
     def add_convolved(
         self, x: Tensor, y: Tensor, source: Tensor, convolution: Convolution, streams: int, batch: Batch
     ) -> Tensor:
-        return hyper.add_convolved(x, y, source, self._taps[convolution], batch.places, streams)
+        return hyper.add_convolved(x, y, source, self._held.taps[convolution], batch.places, streams)
 
     inject = staticmethod(hyper.inject)
     squeeze = staticmethod(hyper.squeeze)
@@ -205,7 +157,7 @@ class GpuOps:
 
     def _multiply(self, x: Operand[Tensor], matrix: Matrix, panels: Sequence[Panel], out: Tensor) -> Tensor:
         for panel in panels:
-            (matvec if len(out) <= FEW_ROWS else matmul)(x, self._weights[matrix], panel, out)
+            (matvec if len(out) <= FEW_ROWS else matmul)(x, self._held.weights[matrix], panel, out)
         return out
 
     def _compute_on_host(

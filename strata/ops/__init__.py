@@ -3,6 +3,7 @@
 A model describes its parts and chains operations. A back end loads the parts and does all the arithmetic.
 """
 
+from strata.ops.capacity import Capacity
 from strata.ops.parts import (
     Attention,
     Convolution,
@@ -23,7 +24,6 @@ from strata.ops.steps import (
     NGRAM_REACH,
     PAIRED_ROWS,
     SCORED_ROWS,
-    Capacity,
     Choice,
     Draw,
     Outcome,

@@ -12,6 +12,7 @@ from strata.cpu.workers import Workers
 from strata.formats.progress import silent
 from strata.formats.types import WeightType
 from strata.gpu.batch import Inputs
+from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
 from strata.ops import Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Span, Vector
 from tests.property.support import activations, assert_same, examples, seeds, to_card
@@ -43,7 +44,7 @@ def delta_net(key_heads, repeats, width, taps, sigmoid_gate):
 def both(card, inventory, pages=16):
     limits = capacity(pages=pages, drafts=DRAFTS)
     return (
-        GpuOps(inventory, limits, card, Workers(1), silent),
+        GpuOps(Holdings(inventory, limits, card, Workers(1), silent), card, Workers(1)),
         CpuOps(inventory, limits, Workers(2), silent),
         Inputs(card, limits, 1),
     )
