@@ -17,12 +17,12 @@ from strata.gpu.pinned import HostBuffer, touch
 from strata.gpu.usage import load_usage, save_usage
 from strata.gpu.weights import Packer
 from strata.kernels.panels import Routes
-from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Pool, Shelf, fetch, place
-from strata.ops import Experts
+from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Area, Pool, Shelf, admit, fetch, foresee, stage
+from strata.ops import FEW_ROWS, Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
 ADMIT_ROWS = 32  # a longer step needs too many experts to say much about the next ones
-_STREAM_USES = 16  # routes for each expert, from which a layer needs nearly all of them
+_DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
 
 
 class Placed(NamedTuple):
@@ -44,8 +44,8 @@ class ExpertStore(Protocol):
     def place(self, experts: Experts, routes: Routes) -> Placed:
         """Make a layer's experts readable by the kernels that follow. Layers come in order."""
 
-    def following(self, experts: Experts) -> Experts | None:
-        """The next layer, if a guess at its routes would help."""
+    def following(self, experts: Experts, rows: int = 1) -> Experts | None:
+        """The next layer, if a guess at its routes would help a step of so many rows."""
 
     def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
         """After `place`: start on the next layer's experts, by a guess that the stream `source` is making."""
@@ -87,7 +87,7 @@ class ResidentExperts:
     def place(self, experts: Experts, routes: Routes) -> Placed:
         return Placed(self._addresses[experts], partly=False)
 
-    def following(self, experts: Experts) -> None:
+    def following(self, experts: Experts, rows: int = 1) -> None:
         return None
 
     def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
@@ -108,9 +108,8 @@ class ResidentExperts:
 class CachedExperts:
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
 
-    A step of few rows admits its misses, and on a second stream a few that it foresees for the next layer. A longer one
-    passes them through a staging area, which borrows the start of the cache, and leaves the rest as it is. One that
-    needs nearly every expert borrows a second area, and fills one with the next layer's while the other is in use.
+    A step of few rows admits its misses. A longer one passes them through a staging area, which borrows the start of
+    the cache, and leaves the rest as it is. Either starts on the next layer's, by a guess, on a second stream.
     """
 
     counts_routes = True
@@ -121,7 +120,8 @@ class CachedExperts:
         self._guess: Routes | None = None  # held for as long as the second stream may read it
         self._share = round(pcie_frac * SHARE_ONE)
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
-        self._staging = min(budget // 2, max(layer.count * expert_size(layer) for layer in layers)) // 16 * 16
+        self._kinds = {(layer.count, expert_size(layer)) for layer in layers}
+        self._area = Area(self._memory.data_ptr(), 0, torch.zeros(2, dtype=torch.int64, device=card.device))
         self._stream = torch.cuda.Stream(card.device, priority=-1) if card.real else None
         self._homes = {layer: HostBuffer(layer.count * expert_size(layer)) for layer in layers}
         pinned_at = {}
@@ -154,37 +154,41 @@ class CachedExperts:
         self.asks_host = pinned < whole or self._share < SHARE_ONE
 
     def place(self, experts: Experts, routes: Routes) -> Placed:
-        shelf, index = self._shelves[experts], self._layers.index(experts)
+        assert routes.counts is not None
+        shelf, foreseen = self._shelves[experts], self._guess is not None and len(self._guess.choices) > ADMIT_ROWS
         if self._guess and self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
-        self._guess, staged = None, len(routes.choices) > ADMIT_ROWS
-        dense = routes.choices.numel() >= _STREAM_USES * experts.count
-        streamed = staged and dense and not (self.asks_host or experts.drafting)
-        if staged and (index == 0 or experts.drafting):
-            self._vacate((1 + streamed) * self._staging)
-        if streamed:
-            self._stream_around(index)
+        self._guess = None
+        if len(routes.choices) > ADMIT_ROWS:
+            dense = routes.choices.numel() >= _DENSE_USES * experts.count
+            if not foreseen:
+                self._borrow(routes.choices.numel(), dense=dense)
+            end = self._layers.index(experts) % 2
+            stage(shelf, routes.counts, self._share, self._area, end, foreseen=foreseen, recorded=not dense)
         else:
-            staging = (self._memory.data_ptr(), self._staging) if staged else None
-            place(shelf, routes.counts, self._share, staging)
-            if shelf.home:
-                fetch(shelf)
-            else:
-                self._copy_from_host(experts)
+            admit(shelf, routes.counts, self._share)
+        if shelf.home:
+            fetch(shelf)
+        else:
+            self._copy_from_host(experts)
         return Placed(shelf.addresses, partly=not shelf.home or self._share < SHARE_ONE)
 
-    def following(self, experts: Experts) -> Experts | None:
-        return None if self.asks_host else self._next.get(experts)
+    def following(self, experts: Experts, rows: int = 1) -> Experts | None:
+        return None if self.asks_host or FEW_ROWS < rows <= ADMIT_ROWS else self._next.get(experts)
 
     def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
-        self._guess = guess
+        assert guess.counts is not None
+        self._guess, shelf = guess, self._shelves[experts]
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())  # this layer's own misses go first
             if source:
                 self._stream.wait_stream(source)
         with torch.cuda.stream(self._stream):
-            place(self._shelves[experts], guess.counts, SHARE_ONE, None, early=True)
-            fetch(self._shelves[experts])
+            if len(guess.choices) > ADMIT_ROWS:
+                foresee(shelf, guess.counts, self._area, self._layers.index(experts) % 2)
+            else:
+                admit(shelf, guess.counts, SHARE_ONE, early=True)
+            fetch(shelf)
 
     def uses(self) -> tuple[int, int]:
         hits, misses, _ = torch.stack([shelf.pool.tally for shelf in self._pools]).sum(0).tolist()
@@ -233,28 +237,16 @@ class CachedExperts:
             rows.update(zip(members, read(shelf.pool, len(members)).view(len(members), -1).cpu().numpy(), strict=True))
         return np.array([rows[layer] for layer in self._layers])
 
-    def _vacate(self, size: int) -> None:
-        end = self._memory.data_ptr() + size
+    def _borrow(self, routes: int, *, dense: bool) -> None:
+        """Room for all that one layer can need. What it does not use is the next one's, so a dense step adds half."""
+        most = max(min(count, routes) * size for count, size in self._kinds)
+        size = min(most * 3 // 2, len(self._memory)) if dense else min(most, len(self._memory) // 2)
+        self._area = self._area._replace(size=size // 16 * 16)
+        end = self._area.address + self._area.size
         for shelf in self._pools:
             if (count := -((shelf.base - end) // shelf.size)) > 0:
                 shelf.pool.slots.masked_fill_(shelf.pool.slots < count, -1)
                 shelf.pool.owners[:count] = -1
-
-    def _stream_around(self, index: int) -> None:
-        """Wait for this layer's experts, and start on the next layer's once the previous one is done with its area."""
-        if index == 0:
-            self._stage(0)
-        if self._stream:
-            torch.cuda.current_stream().wait_stream(self._stream)
-            self._stream.wait_stream(torch.cuda.current_stream())
-        if self._layers[index] in self._next:
-            with torch.cuda.stream(self._stream):
-                self._stage(index + 1)
-
-    def _stage(self, index: int) -> None:
-        shelf = self._shelves[self._layers[index]]
-        place(shelf, None, SHARE_ONE, (self._memory.data_ptr() + index % 2 * self._staging, self._staging))
-        fetch(shelf)
 
     def _copy_from_host(self, experts: Experts) -> None:
         (count, *moved), addresses = self._shelves[experts].moves.tolist(), self._shelves[experts].addresses.tolist()

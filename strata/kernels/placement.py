@@ -3,7 +3,7 @@
 Nothing here reaches the logits: it only settles from which address a kernel reads an expert's bytes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,6 +19,7 @@ _SHARE_ONE = tl.constexpr(SHARE_ONE)
 HALF_LIFE = 128  # steps in which a use comes to count for half, so that old favourites do not outstay a change of topic
 _HALF_LIFE = tl.constexpr(HALF_LIFE)
 _EARLY_MOVES = tl.constexpr(4)  # about what PCIe carries during a layer. A wrong guess beyond that would cost time
+_SURE_ROUTES = tl.constexpr(2)  # an expert that a guess gives so many is nearly sure to be needed
 _COPIERS, _COPY_WORDS = 32, 4096
 
 
@@ -60,103 +61,169 @@ class Shelf(NamedTuple):
     moves: Tensor
 
 
-def place(
-    shelf: Shelf, counts: Tensor | None, share: int, staging: tuple[int, int] | None, *, early: bool = False
-) -> None:
-    """Find an address for each expert with a count above 0 (with None, for all).
+class Area(NamedTuple):
+    """Memory through which a long step passes its misses. Layers take turns to fill it from its two ends.
 
-    Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1)
-    or, given a staging area (address, bytes), go there and leave the cache alone. Any that find no room are read where
-    they lie, in pinned memory.
+    filled  int64 [2]  the bytes in use at each end
+    """
+
+    address: int
+    size: int
+    filled: Tensor
+
+
+def admit(shelf: Shelf, counts: Tensor, share: int, *, early: bool = False) -> None:
+    """Find an address for each expert with a count above 0.
+
+    Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1).
+    Any that find no room are read where they lie, in pinned memory.
 
     Counts that come `early` are a guess. A few of its misses are admitted, beside the experts of the layer under way.
     """
-    experts, slots = len(shelf.addresses), 0 if staging else len(shelf.pool.owners)
-    target, room = (staging[0], staging[1] // shelf.size) if staging else (shelf.base, shelf.capacity)
-    tile = power_of_two(max(experts, slots))
-    launch(
-        _place,
-        (1,),
-        shelf.pool,
-        counts,
-        shelf.addresses,
-        shelf.moves,
-        shelf.first,
-        shelf.size,
-        shelf.home,
-        shelf.base,
-        target,
-        room,
-        share,
-        len(shelf.pool.slots) // experts,
-        EARLY=early,
-        EXPERTS=experts,
-        BE=power_of_two(experts),
-        BS=tile if slots else 0,
-        warps=warps_for(tile, 8),
-    )
+    tile = power_of_two(max(len(counts), len(shelf.pool.owners)))
+    _launch(_admit, shelf, counts, share, shelf.capacity, EARLY=early, BS=tile, warps=warps_for(tile, 8))
+
+
+def stage(shelf: Shelf, counts: Tensor, share: int, area: Area, end: int, *, foreseen: bool, recorded: bool) -> None:
+    """As `admit`, but the misses go to one end of the area, and the cache is left alone.
+
+    foreseen  whether `foresee` has put some there already
+    recorded  whether the step counts towards the experts' uses and the hit rate
+    """
+    _launch(_stage, shelf, counts, share, *area, end, int(foreseen), int(recorded), EARLY=False)
+
+
+def foresee(shelf: Shelf, guess: Tensor, area: Area, end: int) -> None:
+    """Before `stage`: the misses that a guess is nearly sure of, as far as the layer at the other end leaves room."""
+    _launch(_stage, shelf, guess, SHARE_ONE, *area, end, 0, 0, EARLY=True)
+
+
+def _launch(kernel: Any, shelf: Shelf, counts: Tensor, *args: object, warps: int = 4, **constants: Any) -> None:
+    experts = len(shelf.addresses)
+    where = shelf.first, shelf.size, shelf.home, shelf.base, len(shelf.pool.slots) // experts
+    constants.update(EXPERTS=experts, BE=power_of_two(experts))
+    launch(kernel, (1,), shelf.pool, shelf.addresses, shelf.moves, *where, counts, *args, warps=warps, **constants)
 
 
 def fetch(shelf: Shelf) -> None:
-    """Copy the experts that `place` listed from pinned memory."""
+    """Copy the experts that `shelf.moves` lists from pinned memory."""
     launch(_fetch, (_COPIERS,), shelf.addresses, shelf.moves, shelf.home, shelf.size, BLOCK=_COPY_WORDS, warps=8)
 
 
-@triton.jit(do_not_specialize=["first", "size", "home", "base", "target", "room", "share", "layers"])
-def _place(
+_SHELF = ["first", "size", "home", "base", "layers", "share"]
+
+
+@triton.jit(do_not_specialize=[*_SHELF, "capacity"])
+def _admit(
     pool: tl.tuple,
-    counts: tl.tensor,
     addresses: tl.tensor,
     moves: tl.tensor,
     first: tl.int32,
     size: tl.int64,
     home: tl.int64,
     base: tl.int64,
-    target: tl.int64,
-    room: tl.int32,
-    share: tl.int32,
     layers: tl.int32,
+    counts: tl.tensor,
+    share: tl.int32,
+    capacity: tl.int32,
     EARLY: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     BS: tl.constexpr,
 ) -> None:
     expert = tl.arange(0, BE)
-    own, needed = first + expert, expert < EXPERTS
-    slot = tl.load(pool.slots + own, needed, -1)
-    hits, misses, clock = tl.load(pool.tally), tl.load(pool.tally + 1), tl.load(pool.tally + 2) + (1 - EARLY)
-    if counts is not None:
-        needed &= tl.load(counts + expert, needed, 0) > 0
-        age = (clock - tl.load(pool.last + own, needed, 0)).to(tl.float32)
-        uses = tl.load(pool.uses + own, needed, 0.0) * exp2(-tl.div_rn(age, (layers * _HALF_LIFE).to(tl.float32)))
-        tl.debug_barrier()
-        tl.store(pool.uses + own, uses + (1 - EARLY), needed)
-        tl.store(pool.last + own, clock, needed)
-        if not EARLY:
-            tl.store(pool.tally, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
-            tl.store(pool.tally + 1, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
-            tl.store(pool.tally + 2, clock)
+    own, exists = first + expert, expert < EXPERTS
+    slot, needed = tl.load(pool.slots + own, exists, -1), tl.load(counts + expert, exists, 0) > 0
+    hits, misses, clock = _record(pool, own, needed, slot, layers, 1 - EARLY)
 
-    missed = needed & (slot < 0)
-    turn = misses + tl.cumsum(missed.to(tl.int32), 0)
-    fetched = missed & (turn * share // _SHARE_ONE > (turn - 1) * share // _SHARE_ONE)
-    rank, wanted = tl.cumsum(fetched.to(tl.int32), 0) - 1, tl.sum(fetched.to(tl.int32), 0)
-    into, moved = rank, tl.minimum(wanted, tl.minimum(room, _EARLY_MOVES) if EARLY else room)
-    if BS > 0:  # noqa: SIM102  (the outer test is settled at compile time)
-        if moved > 0:
-            tl.debug_barrier()
-            into, moved = _evict(pool, rank, moved, clock, room, layers, BS)
-            tl.store(pool.slots + own, into, fetched & (rank < moved))
-            tl.store(pool.owners + into, own, fetched & (rank < moved))
+    fetched, rank, wanted = _share_of(needed & (slot < 0), misses, share)
+    into, moved = rank, tl.minimum(wanted, tl.minimum(capacity, _EARLY_MOVES) if EARLY else capacity)
+    if moved > 0:
+        tl.debug_barrier()
+        into, moved = _evict(pool, rank, moved, clock, capacity, layers, BS)
+        tl.store(pool.slots + own, into, fetched & (rank < moved))
+        tl.store(pool.owners + into, own, fetched & (rank < moved))
 
     if EARLY:  # every copy counts as a miss, whether or not it is then used
         tl.store(pool.tally, hits - moved)
         tl.store(pool.tally + 1, misses + moved)
+    slot = tl.where(fetched & (rank < moved), into, slot)
     address = tl.where(fetched & (home != 0), home + expert.to(tl.int64) * size, 0)
-    address = tl.where(fetched & (rank < moved), target + into.to(tl.int64) * size, address)
-    tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), expert < EXPERTS)
+    tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
     tl.store(moves, moved)
     tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
+
+
+@triton.jit(do_not_specialize=[*_SHELF, "area", "area_size", "end", "foreseen", "recorded"])
+def _stage(
+    pool: tl.tuple,
+    addresses: tl.tensor,
+    moves: tl.tensor,
+    first: tl.int32,
+    size: tl.int64,
+    home: tl.int64,
+    base: tl.int64,
+    layers: tl.int32,
+    counts: tl.tensor,
+    share: tl.int32,
+    area: tl.int64,
+    area_size: tl.int64,
+    filled: tl.tensor,
+    end: tl.int32,
+    foreseen: tl.int32,
+    recorded: tl.int32,
+    EARLY: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BE: tl.constexpr,
+) -> None:
+    expert = tl.arange(0, BE)
+    own, exists = first + expert, expert < EXPERTS
+    slot = tl.load(pool.slots + own, exists, -1)
+    needed = tl.load(counts + expert, exists, 0) >= (_SURE_ROUTES if EARLY else 1)
+    address = tl.load(addresses + expert, exists & (foreseen != 0), 0)
+    taken = tl.where(foreseen != 0, tl.load(filled + end), 0)
+    room = (area_size - (tl.load(filled + 1 - end) if EARLY else taken)) // size
+    misses = tl.load(pool.tally + 1)
+    tl.debug_barrier()
+    if recorded != 0:  # a wrong guess was copied too, and so counts as a miss
+        _record(pool, own, needed | ((address != 0) & (slot < 0)), slot, layers, 1)
+
+    fetched, rank, wanted = _share_of(needed & (slot < 0) & (address == 0), misses, share)
+    moved = tl.minimum(wanted, room.to(tl.int32))
+    offset = taken + rank.to(tl.int64) * size
+    if not EARLY:
+        address = tl.where(fetched & (home != 0), home + expert.to(tl.int64) * size, address)
+    address = tl.where(fetched & (rank < moved), area + tl.where(end == 0, offset, area_size - size - offset), address)
+    tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
+    tl.store(filled + end, taken + moved.to(tl.int64) * size)
+    tl.store(moves, moved)
+    tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
+
+
+@triton.jit
+def _record(
+    pool: tl.tuple, own: tl.tensor, needed: tl.tensor, slot: tl.tensor, layers: tl.tensor, USES: tl.constexpr
+) -> tl.tuple:
+    """Note a use of the needed experts, or with USES = 0 only shield them. Returns the old counts and the clock."""
+    hits, misses, clock = tl.load(pool.tally), tl.load(pool.tally + 1), tl.load(pool.tally + 2) + USES
+    age = (clock - tl.load(pool.last + own, needed, 0)).to(tl.float32)
+    uses = tl.load(pool.uses + own, needed, 0.0) * exp2(-tl.div_rn(age, (layers * _HALF_LIFE).to(tl.float32)))
+    tl.debug_barrier()
+    tl.store(pool.uses + own, uses + USES, needed)
+    tl.store(pool.last + own, clock, needed)
+    if USES:
+        tl.store(pool.tally, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
+        tl.store(pool.tally + 1, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
+        tl.store(pool.tally + 2, clock)
+    return hits, misses, clock
+
+
+@triton.jit
+def _share_of(missed: tl.tensor, earlier: tl.tensor, share: tl.tensor) -> tl.tuple:
+    """Which misses are the GPU's, after so many earlier ones; each one's rank among them; and how many they are."""
+    turn = earlier + tl.cumsum(missed.to(tl.int32), 0)
+    fetched = missed & (turn * share // _SHARE_ONE > (turn - 1) * share // _SHARE_ONE)
+    return fetched, tl.cumsum(fetched.to(tl.int32), 0) - 1, tl.sum(fetched.to(tl.int32), 0)
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def read(card, address, size):
 )
 @example(seed=0, budget=WHOLE * 3 // 4, pcie_frac=1.0, steps=[9, 48, 1, 33, 2, 48, 9])
 def test_addresses_hold_their_experts(card, seed, budget, pcie_frac, steps):
-    """Steps of 33 rows are staged on demand, and steps of 48 are streamed ahead."""
+    """Steps of 33 rows are staged, and steps of 48 are dense."""
     rng, cache = np.random.default_rng(seed), make_cache(card, LAYERS, budget, pcie_frac)
     packed = [pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
     left = 0
@@ -70,12 +70,12 @@ def test_addresses_hold_their_experts(card, seed, budget, pcie_frac, steps):
         for experts, want in zip(LAYERS, packed, strict=True):
             choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
             addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
-            if rows < 16 and (following := cache.following(experts)):  # a guess must not evict what is in use
+            if following := cache.following(experts, rows):  # a guess must not evict what is in use
                 cache.prefetch(following, routes_to(card, rng.integers(0, COUNT, (rows, TOP_K))), None)
                 if card.real:
                     torch.cuda.synchronize()
             for expert in np.unique(choices):
-                left += not addresses[expert]
+                left += not addresses[expert] and rows < 48
                 assert not addresses[expert] or read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
     assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
 
@@ -125,6 +125,29 @@ def test_a_guess_fetches_early_and_counts_as_a_miss(card):
     cache.prefetch(cache.following(layers[0]), routes_to(card, [[4, 5]]), None)
     cache.place(layers[1], routes_to(card, [[4, 5]]))
     assert (cache.uses(), np.flatnonzero(cache.held()).tolist()) == ((2, 2), [0, 1, COUNT + 4, COUNT + 5])
+
+
+def test_a_long_step_stages_early_what_its_guess_is_sure_of(card):
+    layers = [LAYERS[0], LAYERS[2], layer(WeightType.Q4_0, 3)]
+    cache, size = make_cache(card, layers, 3 * COUNT * expert_size(LAYERS[0]) - 1), expert_size(LAYERS[0])
+    cache.clear()
+
+    def moved(experts):
+        if card.real:
+            torch.cuda.synchronize()
+        count, *moves = cache._shelves[experts].moves.tolist()
+        return moves[:count]
+
+    for experts, choices, guess, late, early in (
+        (layers[0], [[0, 1]] * 33, [[2, 3]] * 32 + [[2, 4]], [0, 1], [2, 3]),
+        (layers[1], [[2, 4]] * 32 + [[2, 5]], [[0, 1], [2, 3], [4, 5]] * 11, [4, 5], [0, 1]),  # four of six are in use
+    ):
+        addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
+        cache.prefetch(following := cache.following(experts, 33), routes_to(card, guess), None)
+        assert (moved(experts), moved(following)) == (late, early)
+        want = pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy()
+        assert all(read(card, addresses[expert], size) == want[expert].tobytes() for expert in np.unique(choices))
+    assert cache.uses() == (0, 6)
 
 
 def test_a_restart_begins_with_the_last_favourites(card, tmp_path, monkeypatch):
