@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "strata"
-LAYERS = "cli serve engine spec models gpu cpu kernels ops text formats numerics errors".split()  # noqa: SIM905
+LAYERS = "cli verify serve engine spec models gpu cpu kernels ops text formats numerics errors".split()  # noqa: SIM905
 MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if path.parent != SOURCE or not path.stem.startswith("__")]
 
 

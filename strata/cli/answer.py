@@ -1,10 +1,12 @@
 """One answer on the screen: its text as it comes, or a JSON object, and then a line of speeds."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from strata import Choice, Completion, Engine, Finish, Request, Update
 from strata.cli import terminal
+from strata.verify.recorder import Recorder
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,13 +17,21 @@ class Answerer:
     request: Request
     as_json: bool
     list_tokens: bool
+    recorder: Recorder | None = None
 
     def answer(self, prompt: list[int], updates: list[Update] | None = None) -> None:
         """Show the answer to `prompt`. A caller's own `updates` list keeps what came before an interruption."""
         updates = [] if updates is None else updates
+        if self.recorder:
+            with self.recorder.recording(prompt, self.request) as stream:
+                self._show(prompt, stream, updates)
+        else:
+            self._show(prompt, self.engine.stream(replace(self.request, prompt=prompt)), updates)
+
+    def _show(self, prompt: list[int], stream: Iterator[Update], updates: list[Update]) -> None:
         hits, misses = self.engine.expert_uses()
         try:
-            for update in self.engine.stream(replace(self.request, prompt=prompt)):
+            for update in stream:
                 updates.append(update)
                 if not self.as_json:
                     terminal.write(update.text)

@@ -18,9 +18,10 @@ from strata.cli.info import info
 from strata.cli.run import run
 from strata.cli.score import score
 from strata.cli.serve import serve
+from strata.cli.verify import verify
 from strata.errors import StrataError
 
-COMMANDS = (run, serve, score, bench, info, convert)
+COMMANDS = (run, serve, score, bench, verify, info, convert)
 
 # Some releases of typer use click's class and some their own, and none exports it.
 _UsageError = cast("type[typer.BadParameter]", typer.BadParameter.__base__)

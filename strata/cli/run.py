@@ -34,6 +34,9 @@ def run(
         int | None, typer.Option(metavar="N", help="List each token's log-probability and the N likeliest tokens.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object when the answer is whole.")] = False,
+    receipt: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save a receipt that `strata verify` can replay anywhere.")
+    ] = None,
     sampler: SamplerFlags,
     flags: EngineFlags,
 ) -> None:
@@ -48,6 +51,8 @@ def run(
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
     from strata.cli.chat import chat
+    from strata.verify.receipt import require_writable
+    from strata.verify.recorder import Recorder
 
     request = Request(
         prompt="",
@@ -61,10 +66,13 @@ def run(
     if given is None and (raw or as_json):
         raise FlagError(f"{'--raw' if raw else '--json'} is not for a chat. Give a prompt, a file or a pipe.")
     opening = [] if system is None else [{"role": "system", "content": system}]
+    if receipt:
+        require_writable(receipt)
 
     with showing_progress() as progress, Engine(flags.model, config, progress=progress) as engine:
         request = replace(request, sampling=replace(engine.sampling, **settings))
-        answerer = Answerer(engine, request, as_json=as_json, list_tokens=logprobs is not None)
+        recorder = Recorder(engine, flags.model, receipt, progress) if receipt else None
+        answerer = Answerer(engine, request, as_json=as_json, list_tokens=logprobs is not None, recorder=recorder)
         if given is None:
             chat(answerer, opening)
         elif isinstance(given, list):

@@ -13,7 +13,9 @@ from tests.cli.support import COMMAND, PATIENCE_SECONDS, TINY, always, on_termin
 RUN = (*COMMAND, "run", *TINY, "Hello", "--max-new", "3")
 
 
-@pytest.mark.parametrize("line", ["", "--version", "run --help", "score --help", "info --help", "convert -h"])
+@pytest.mark.parametrize(
+    "line", ["", "--version", "run --help", "score --help", "verify --help", "info --help", "convert -h"]
+)
 def test_help_imports_nothing_heavy(line):
     command = [sys.executable, "-X", "importtime", "-m", "strata", *line.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

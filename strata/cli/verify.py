@@ -1,0 +1,121 @@
+"""`strata verify`: from flags to the table of spreads, or to a receipt's replay, and their verdicts."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from strata.cli import terminal
+from strata.cli.flags import EngineFlags, FlagError, refuse_together
+from strata.cli.progress import showing_progress
+
+if TYPE_CHECKING:
+    from strata import Engine
+    from strata.verify.probes import Spread
+    from strata.verify.replay import Difference
+    from strata.verify.table import Row
+
+DIFFERENT = 3  # the exit code, which no error has
+
+
+def verify(
+    context: typer.Context,
+    receipt: Annotated[
+        Path | None, typer.Argument(metavar="RECEIPT", help="Replay this file of `strata run --receipt`.")
+    ] = None,
+    *,
+    length: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", min=1, help="A prompt's tokens. Repeatable. Unset: a few that suit the device."),
+    ] = None,
+    max_new: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="An answer's tokens. Unset: as suits the device.")
+    ] = None,
+    flags: EngineFlags,
+) -> None:
+    """Check that nothing changes a model's logits, or replay a receipt.
+
+    The exit code is 3 if any bit differs.
+    """
+    refuse_together({"RECEIPT": receipt, "--length" if length else "--max-new": length or max_new})
+    given = {name for name in ("model", "kv") if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
+    if not (_replay(receipt, flags, given) if receipt else _tabulate(flags, length or [], max_new)):
+        raise typer.Exit(DIFFERENT)
+
+
+def _tabulate(flags: EngineFlags, lengths: list[int], max_new: int | None) -> bool:
+    config = flags.config()
+
+    from strata.verify.table import Table
+
+    rows = []
+    with showing_progress() as loading, showing_progress("{:,}".format) as progress:
+        table = Table(flags.model, config, lengths=lengths, max_new=max_new, loading=loading, progress=progress)
+        terminal.write(
+            f"{table.fingerprint} on {table.device}: prompts of {', '.join(map(str, table.lengths))} tokens, "
+            f"answers of {table.max_new}\n\n{_columns('Largest difference', 'logits', 'logprobs', '')}"
+        )
+        for row in table.rows():
+            rows.append(row)
+            terminal.write(_line(row))
+    run, failed = sum(row.run for row in rows), sum(bool(row.differing) for row in rows)
+    verdict = f"FAILED: bits differ in {failed} of {run} rows" if failed else f"No bit differs in {run} rows"
+    terminal.write(f"\n{verdict}{f'; {len(rows) - run} not run' * (run < len(rows))}.\n")
+    return not failed
+
+
+def _line(row: "Row") -> str:
+    if not row.run:
+        return _columns(row.name, "-", "-", f"not run: {row.note}")
+    compared = row.logits.compared + row.logprobs.compared
+    notes = [f"{row.differing:,} of {compared:,} values DIFFER" * bool(row.differing), row.note]
+    return _columns(row.name, _largest(row.logits), _largest(row.logprobs), "; ".join(filter(None, notes)))
+
+
+def _largest(spread: "Spread") -> str:
+    return f"{spread.largest:.3g}" if spread.compared else "-"
+
+
+def _columns(name: str, logits: str, logprobs: str, note: str) -> str:
+    return f"{name:20}{logits:>9}{logprobs:>10}   {terminal.one_line(note)}".rstrip() + "\n"
+
+
+def _replay(path: Path, flags: EngineFlags, given: set[str]) -> bool:
+    config = flags.config()
+
+    from strata import Engine
+    from strata.verify.receipt import Receipt
+    from strata.verify.replay import find_model, replay, replay_config, require_numerics
+
+    receipt = Receipt.read(path)
+    require_numerics(receipt, path)
+    if "kv" in given and config.kv != receipt.kv:
+        raise FlagError(f"--kv is {config.kv}, but {path} was made with {receipt.kv}. Leave it out.")
+    with showing_progress() as loading, showing_progress("{:,}".format) as progress:
+        model = find_model(receipt, path, flags.model if "model" in given else None, loading)
+        with Engine(model, replay_config(receipt, config), progress=loading) as engine:
+            mismatch = replay(engine, receipt, progress)
+
+    if mismatch:
+        place = f" in exchange {mismatch.exchange + 1} of {len(receipt.exchanges)}" * (len(receipt.exchanges) > 1)
+        verdict = f"FAILED{place}: {_describe(engine, mismatch.first)}."
+    else:
+        rows, chosen = sum(own.rows for own in receipt.exchanges), sum(len(own.answer) for own in receipt.exchanges)
+        drawn = f"Tokens drawn again, all the same: {chosen:,}."
+        if receipt.spec_accept == "reject":
+            drawn = "Tokens were taken as given, since --spec-accept reject chose them."
+        verdict = f"No bit differs in {rows:,} row{'s' * (rows != 1)} of logits. {drawn}"
+    terminal.write(f"Made on {terminal.one_line(receipt.device[:80])}, replayed on {engine.device}.\n{verdict}\n")
+    return not mismatch
+
+
+def _describe(engine: "Engine", first: "Difference | None") -> str:
+    def spelled(token: int) -> str:
+        return f"id {token}" + (f" {engine.tokenizer.decode([token])!r}" if token < engine.tokenizer.size else "")
+
+    if not first:
+        return "every token's mark agrees, but the digest does not. The receipt may have been edited"
+    token = f"token {first.position} ({spelled(first.token)}, in the {'answer' if first.in_answer else 'prompt'})"
+    if first.chosen is None:
+        return f"the logits first differ after {token}"
+    return f"the logits agree up to {token}, but here the sampler chose {spelled(first.chosen)}"

@@ -1,0 +1,1 @@
+"""Checks of the promise that users can run: a table of disturbances, and receipts."""

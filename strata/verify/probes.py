@@ -1,0 +1,92 @@
+"""The requests that the table is made with, and how far two answers to one of them are apart."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import Choice, Completion, Request, Sampling
+
+_ALTERNATIVES = 16
+_LOGIT_BYTES = 512 << 20  # the most that are kept of one prompt
+_ALPHABETS = 3, 0, 1  # how many tokens an answer may use, for each prompt in turn; 0 is all
+
+
+class Probe(NamedTuple):
+    """Probes with one `prompt` number have the same tokens and seed, and so must get the same answer."""
+
+    prompt: int
+    request: Request
+
+
+def make_probes(lengths: Sequence[int], max_new: int, vocabulary: int) -> list[Probe]:
+    """Each prompt with whole logits, unless they are too large, and then as plain decoding, which is another path.
+
+    Most answers are held to a few of their prompt's tokens, so that on any model drafts are made, refused and kept.
+    """
+    probes = []
+    for index, length in enumerate(lengths):
+        prompt, sampling = random.Random(index).choices(range(vocabulary), k=length), Sampling(seed=index)
+        if biases := dict.fromkeys(prompt[: _ALPHABETS[index % len(_ALPHABETS)]], 100.0):
+            sampling = replace(sampling, logit_bias=biases, top_k=len(biases), temperature=100.0)
+        request = Request(
+            prompt=prompt,
+            max_new=max_new,
+            sampling=sampling,
+            ignore_eos=True,
+            logprobs=_ALTERNATIVES,
+            cache_prompt=False,
+        )
+        if 4 * (length + max_new) * vocabulary <= _LOGIT_BYTES:
+            probes.append(Probe(index, replace(request, logits=True)))
+        probes.append(Probe(index, request))
+    return probes
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """How many values were compared, how many of them differ in any byte, and the largest difference."""
+
+    compared: int = 0
+    differing: int = 0
+    largest: float = 0.0
+
+    def __add__(self, other: "Spread") -> "Spread":
+        return Spread(
+            self.compared + other.compared, self.differing + other.differing, max(self.largest, other.largest)
+        )
+
+    @classmethod
+    def between(cls, found: NDArray[Any], expected: NDArray[Any]) -> "Spread":
+        """Of floats. Zeros of opposite signs differ."""
+        if found.shape != expected.shape:
+            return cls(expected.size, max(found.size, expected.size), math.inf)
+        unequal = found.view(f"u{found.itemsize}") != expected.view(f"u{expected.itemsize}")
+        gaps = np.nan_to_num(np.abs(found[unequal] - expected[unequal]), nan=math.inf, posinf=math.inf)
+        return cls(found.size, len(gaps), float(gaps.max(initial=0)))
+
+
+def compare(request: Request, found: Completion, expected: Completion) -> tuple[Spread, Spread]:
+    """The spreads of the logits and of the log-probabilities. `request` may have asked for a shorter answer.
+
+    Nothing after a token that differs is compared, since the two then read different texts.
+    """
+    wanted = expected.choices[: request.max_new]
+    parted = (i for i, (a, b) in enumerate(zip(found.choices, wanted, strict=False), 1) if a.token != b.token)
+    count = next(parted, len(wanted))
+    (ids, values), (wanted_ids, wanted_values) = _columns(found.choices[:count]), _columns(wanted[:count])
+    logprobs = Spread.between(values, wanted_values) + replace(Spread.between(ids, wanted_ids), largest=0.0)
+    if not request.logits:
+        return Spread(), logprobs
+    assert found.logits is not None and expected.logits is not None
+    rows = len(request.prompt) + count - 1
+    return Spread.between(found.logits[:rows], expected.logits[:rows]), logprobs
+
+
+def _columns(choices: Sequence[Choice]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    pairs = np.array([pair for own in choices for pair in ((own.token, own.logprob), *own.alternatives)], np.float64)
+    return pairs.reshape(-1, 2)[:, 0], pairs.reshape(-1, 2)[:, 1]

@@ -1,0 +1,209 @@
+"""The receipt's format. Every later release must open what this one writes: see docs/verify.md."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Final, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from strata import ConfigError, RequestError, Sampling
+from strata.formats.atomic import exclusive, replacing
+
+FORMAT: Final = "strata-receipt"
+VERSION = 1
+
+_MARK_DIGITS = 8
+_MOST_BYTES = 64 << 20
+
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Text = Annotated[str, Field(max_length=4096)]
+_Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+def row_hashes(logits: NDArray[np.float32] | None) -> list[str]:
+    return (
+        [] if logits is None else [hashlib.sha256(np.ascontiguousarray(row, "<f4").data).hexdigest() for row in logits]
+    )
+
+
+def mark(row_hash: str) -> str:
+    """Enough of a row's hash to tell which row differs. Whether any does is the digest's to say."""
+    return row_hash[:_MARK_DIGITS]
+
+
+def digest(hashes: Sequence[str]) -> str:
+    """The SHA-256 of some hashes, written one to a line."""
+    return hashlib.sha256("".join(f"{own}\n" for own in hashes).encode()).hexdigest()
+
+
+class _Part(BaseModel):
+    """Keys that it does not know are ignored, so a later release may add notes without raising the version."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+
+class _Label(_Part):
+    format: Literal["strata-receipt"]
+    version: Annotated[_Count, Field(ge=1)]
+
+
+class Model(_Part):
+    source: _Text
+    bytes: _Count
+    hash: _Digest
+
+
+class Settings(_Part):
+    """`Sampling`'s fields, spelled out so that a change to that class cannot change the format."""
+
+    logit_bias: dict[int, float]
+    repeat_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    penalty_last_n: int
+    top_k: int
+    top_p: float
+    min_p: float
+    temperature: float
+    seed: int
+
+    def sampling(self) -> Sampling:
+        return Sampling(**self.model_dump())
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Self:
+        try:
+            self.sampling()
+        except RequestError as error:
+            raise ValueError(str(error).rstrip(".")) from None
+        return self
+
+
+class Exchange(_Part):
+    """A prompt and its answer. The first `shared` tokens and their logits are the last exchange's, and are left out."""
+
+    shared: _Count
+    prompt: list[_Count]
+    answer: list[_Count]
+    sampling: Settings
+    marks: Annotated[str, Field(pattern="^[0-9a-f]*$")]
+    digest: _Digest
+
+    @property
+    def rows(self) -> int:
+        """Of logits, the shared ones too. An answer's last token is never read."""
+        return self.shared + len(self.prompt) + len(self.answer[:-1])
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if not self.shared + len(self.prompt):
+            raise ValueError("the prompt is empty")
+        if len(self.marks) != (needed := _MARK_DIGITS * (self.rows - self.shared)):
+            raise ValueError(f"its tokens call for {needed} digits of marks, and there are {len(self.marks)}")
+        return self
+
+
+class Unfolded(NamedTuple):
+    """An exchange with its whole prompt, and a mark for every row."""
+
+    exchange: Exchange
+    prompt: list[int]
+    marks: list[str]
+
+
+class Receipt(_Label):
+    strata: _Text
+    device: _Text
+    numerics: _Count
+    kv: Literal["int8", "int16"]
+    spec_accept: Literal["match", "reject"]
+    model: Model
+    exchanges: Annotated[list[Exchange], Field(min_length=1)]
+
+    @classmethod
+    def read(cls, path: Path) -> "Receipt":
+        label, data = _labelled(path)
+        if label.version > VERSION:
+            raise RequestError(
+                f"{path} is a receipt of version {label.version}, and this release reads up to {VERSION}. "
+                "Upgrade Strata."
+            )
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            raise RequestError(
+                f"{path} is damaged ({place[:80] or 'as a whole'}: {problem[:200]}). Get another copy of the receipt."
+            ) from None
+
+    def write(self, path: Path) -> None:
+        """A key or an exchange to a line."""
+        fields = self.model_dump(mode="json")
+        exchanges = ",\n".join(f"  {json.dumps(own, separators=(',', ':'))}" for own in fields.pop("exchanges"))
+        head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())
+        with _writing(path), replacing(path) as scratch:
+            scratch.write_text(f'{{\n{head} "exchanges": [\n{exchanges}\n ]\n}}\n', "ascii")
+
+    def unfolded(self) -> Iterator[Unfolded]:
+        tokens: list[int] = []
+        marks: list[str] = []
+        for own in self.exchanges:
+            prompt = tokens[: own.shared] + own.prompt
+            added = [own.marks[start : start + _MARK_DIGITS] for start in range(0, len(own.marks), _MARK_DIGITS)]
+            tokens, marks = prompt + own.answer, marks[: own.shared] + added
+            yield Unfolded(own, prompt, marks)
+
+    @model_validator(mode="after")
+    def _linked(self) -> Self:
+        rows = 0
+        for index, own in enumerate(self.exchanges):
+            if own.shared > rows:
+                raise ValueError(f"exchange {index} shares {own.shared} tokens of the {rows} before it")
+            rows = own.rows
+        return self
+
+
+def require_writable(path: Path) -> None:
+    """Refuse, before any work is done, a path that cannot be written or holds something other than a receipt."""
+    with _writing(path):
+        if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_receipt(path))):
+            raise ConfigError(f"{path} exists and is not a receipt. Give --receipt another name.")
+        with exclusive(path):
+            pass
+
+
+def _is_receipt(path: Path) -> bool:
+    with suppress(RequestError):
+        return bool(_labelled(path))
+    return False
+
+
+def _labelled(path: Path) -> tuple[_Label, bytes]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise RequestError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+    with suppress(ValidationError):
+        if len(data) <= _MOST_BYTES:
+            return _Label.model_validate_json(data), data
+    raise RequestError(
+        f"{path} is not a receipt, or not a whole one. Give a file that `strata run --receipt` wrote; "
+        "a model goes after -m."
+    )
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Check the folder's permissions and free space."
+        ) from error
