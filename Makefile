@@ -2,7 +2,7 @@
 # make test    run the tests; ARGS adds flags to pytest
 # make lint    check style and types
 # make bench   run the benchmarks; ARGS adds flags to pytest
-# make bench-save    save their times as this machine's baseline
+# make bench-save    save the times of kernels, steps and the server as this machine's baseline
 # make bench-check   fail if one is over 10% slower than that
 #
 # Each installs what it needs into .venv first.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from strata.formats.types import WeightType
+from strata.ops import FEW_ROWS
 from tests.property.support import pack
 from tests.synthetic import random_tensor
 
@@ -25,13 +26,22 @@ FLAGSHIP = {
     "Q8_0",
 }
 INPUTS, LAUNCHES, COPIES = 2560, 24, 3
+pytestmark = pytest.mark.regression
 every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
 
 
-def replay(benchmark, card, kernel, kind, rows, outputs):
-    """Launches take turns at several copies of the matrix, so none finds its weights in L2. Returns one's bytes."""
+def product(rows):
+    """These, and `pack`, are all that the benchmarks know of the kernels: an operand's maker, and its product."""
+    from strata.kernels.matmul import matmul
+    from strata.kernels.matvec import matvec
     from strata.kernels.operands import make_operand
 
+    return make_operand, matvec if rows <= FEW_ROWS else matmul
+
+
+def replay(benchmark, card, kind, rows, outputs):
+    """Launches take turns at several copies of the matrix, so none finds its weights in L2. Returns one's bytes."""
+    (make_operand, kernel), rounds = product(rows), 50 if rows <= FEW_ROWS else 8
     piece = random_tensor(kind, (2560, INPUTS), 0)
     tiles, (panel,) = pack(card, [piece])
     copies = [tiles.repeat(outputs // 2560) for _ in range(COPIES)]
@@ -42,7 +52,7 @@ def replay(benchmark, card, kernel, kind, rows, outputs):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for i in range(LAUNCHES):
             kernel(x, copies[i % COPIES], panel, out)
-    benchmark.pedantic(lambda: (graph.replay(), torch.cuda.synchronize()), rounds=15, warmup_rounds=3)
+    benchmark.pedantic(lambda: (graph.replay(), torch.cuda.synchronize()), rounds=rounds, warmup_rounds=rounds // 2)
     assert torch.equal(out, out[:, :2560].repeat(1, outputs // 2560))
     return min(piece.data.size, len(tiles)) * (outputs // 2560)  # F32 is read as int16; padding does not count
 
@@ -50,9 +60,7 @@ def replay(benchmark, card, kernel, kind, rows, outputs):
 @every_type
 def test_one_row(benchmark, report, card, kind):
     """The shape of the flagship's output head: 139 MB or more."""
-    from strata.kernels.matvec import matvec
-
-    size = replay(benchmark, card, matvec, kind, 1, 248320)
+    size = replay(benchmark, card, kind, 1, 248320)
     figures = report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
     if figures and kind.name in FLAGSHIP and ("H100" in card.name or "H200" in card.name):
         assert figures["gb_per_second"] >= (2000 if kind is WeightType.IQ3_S else 1800)
@@ -60,15 +68,11 @@ def test_one_row(benchmark, report, card, kind):
 
 @pytest.mark.parametrize("rows", [4, 8])
 def test_few_rows(benchmark, report, card, rows):
-    from strata.kernels.matvec import matvec
-
-    size = replay(benchmark, card, matvec, WeightType.IQ3_S, rows, 248320)
+    size = replay(benchmark, card, WeightType.IQ3_S, rows, 248320)
     report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
 
 
 @pytest.mark.parametrize("kind", ["IQ3_S", "IQ2_S", "Q4_K", "Q6_K", "Q8_0", "BF16"])
 def test_many_rows(benchmark, report, card, kind):
-    from strata.kernels.matmul import matmul
-
-    replay(benchmark, card, matmul, WeightType[kind], 4096, 12800)
+    replay(benchmark, card, WeightType[kind], 4096, 12800)
     report(tera_ops_per_second=lambda seconds: LAUNCHES * 2 * 4096 * 12800 * INPUTS / seconds / 1e12)

@@ -1,5 +1,6 @@
-"""One streamed chat through `strata serve`, timed by its client, against `strata run`.
+"""Streams through `strata serve`, timed by their clients.
 
+`test_one_stream` compares a chat with `strata run`.
 STRATA_BENCH_MODEL names a model, as for --model, and STRATA_BENCH_FLAGS adds engine flags for both. Without a model,
 the small trained one runs on the CPU. Each of STRATA_BENCH_ROUNDS (3) loads the model twice.
 """
@@ -11,9 +12,13 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-from tests.serve.support import CHAT, ROOT, TRAINED, process, user
+import pytest
+import torch
+
+from tests.serve.support import CHAT, ROOT, TEXT, TRAINED, process, user
 
 MODEL = os.environ.get("STRATA_BENCH_MODEL")
 FLAGS = [
@@ -58,3 +63,31 @@ def test_one_stream(benchmark, report):
     figures = report(tokens_per_second=lambda _: served, run=lambda _: alone, percent=lambda _: 100 * served / alone)
     if figures and MODEL:
         assert figures["percent"] >= 95
+
+
+@pytest.fixture(scope="module")
+def server(request):
+    """With a model of granite's shape on a GPU, and the small trained one without."""
+    on_gpu = torch.cuda.is_available()
+    model = (
+        [request.getfixturevalue("granite"), "--device", "cuda"]
+        if on_gpu
+        else [TRAINED, "--device", "cpu", "--threads", 1]
+    )
+    with process(*STRATA, "serve", "--model", *model, "--spec", 0, "--parallel", 4, patience=900) as client:
+        yield client, 256 if on_gpu else 32
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("streams", [1, 4])
+def test_streams(benchmark, report, server, streams):
+    client, tokens = server[0], 4 if benchmark.disabled else server[1]
+    body = {"prompt": [1], "max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
+
+    def answer(seed):
+        return client.stream(TEXT, body | {"seed": seed})[-1]["choices"][0]["token_ids"]
+
+    with ThreadPoolExecutor(streams) as clients:
+        answers = benchmark.pedantic(lambda: [*clients.map(answer, range(streams))], rounds=8, warmup_rounds=2)
+    assert [len(ids) for ids in answers] == [tokens] * streams
+    report(tokens_per_second=lambda seconds: streams * tokens / seconds)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -119,7 +120,8 @@ def _measure(engine: "Engine", rows: list[_Row], answer: int) -> dict[_Row, dict
 
     decoded = [row._replace(kind="decode") for row in rows]
     sources = {row: other if other in rows else row for row, other in zip(rows, decoded, strict=True)}
-    runs, seeds, speeds = dict.fromkeys(sources.values()), itertools.count(), {}
+    runs, speeds = dict.fromkeys(sources.values()), {}
+    seeds = itertools.count(secrets.randbits(32))  # the expert cache starts from a record of the last run's routes
     with showing_progress(str) as progress:
         for done, row in enumerate(runs):
             progress(str(row), done, len(runs))

@@ -43,6 +43,22 @@ def test_the_median_leaves_out_the_warm_up_and_no_prompt_is_reused(clock, monkey
     assert len({tuple(own.prompt) for own in requests}) == 4 and not any(own.cache_prompt for own in requests)
 
 
+def test_a_warm_up_is_shorter_than_a_long_prompt(clock, monkeypatch):
+    engine, requests = tiny_engine(), []
+    monkeypatch.setattr(speed, "WARM_UP", 4)
+    monkeypatch.setattr(engine, "submit", lambda own: requests.append(own) or Engine.submit(engine, own))
+    speed.measure(engine, speed.Case(6), itertools.count())
+    assert [len(own.prompt) for own in requests] == [4, 6, 6, 6]
+
+
+def test_stages_follow_one_prompt_and_no_time_falls_between_them(clock):
+    run = speed.Run(tiny_engine(), speed.Case(3, 5), itertools.count())
+    stages = [run.read(), run.decode(2)]
+    clock.now += 10
+    stages.append(run.decode())
+    assert [(own.tokens, own.steps, own.seconds) for own in stages] == [(3, 1, 1), (2, 2, 2), (3, 3, 13)]
+
+
 def test_the_usual_rows_are_those_that_fit(strata, clock):
     header, row = strata("bench", *TINY, "--max-context", 16, "--max-new", 1).out.splitlines()
     assert header.split() == ["On", "cpu", "tokens/s", "expert", "hits"]

@@ -1,0 +1,164 @@
+"""Strata's side: a process that loads the engine once, and prints a line of JSON for each result as it comes."""
+
+import itertools
+import json
+import shlex
+import sys
+import time
+import traceback
+from dataclasses import asdict, replace
+from statistics import median
+
+import typer
+
+from bench.flagship import LENGTHS, hashes
+from bench.versus.idle import idle_share, timing_replays
+from bench.versus.rows import DRAFTS, RESIDENT, Probe
+from strata import Engine
+from strata.cli.flags import EngineFlags, with_flag_groups
+from strata.cli.speed import ROUNDS, Case, Run, Speed, measure
+from strata.engine.config import DEFAULT_CONTEXT
+from strata.errors import ConfigError, StrataError
+
+WINDOW = 4
+CONTEXT_UNIT = 1024  # Triton compiles other code for an odd stride
+
+
+def command(args, model, load, alike):
+    """The engine with drafts is sized like the resident one, for the probes `alike`, since sizes pick kernels."""
+    whole = load.placement in (RESIDENT, DRAFTS)
+    cases = [case(probe, args.max_new) for probe in (*load.probes, *alike * whole)]
+    context = max(DEFAULT_CONTEXT // args.shrink, *(-(-own.context // CONTEXT_UNIT) * CONTEXT_UNIT for own in cases))
+    flags = {
+        RESIDENT: ["--spec", 0],
+        DRAFTS: ["--spec", WINDOW, "--spec-fixed", "--suffix-draft", 0, "--mtp", args.mtp],
+    }.get(load.placement, ["--spec", 0, "--vram", load.placement])
+    flags += ["--device", args.device, "--max-context", context, "--parallel", max(own.streams for own in cases)]
+    flags += ["--max-new", args.max_new, *["--resident"] * whole, *shlex.split(args.strata_flags)]
+    return [sys.executable, "-m", __spec__.name, "-m", model, *flags, *load.probes]
+
+
+def read(lines):
+    for line in lines:
+        if line.startswith("{"):
+            yield from json.loads(line).items()
+
+
+def case(probe, answer):
+    """The longest requests that a probe makes. Rounds that follow one prompt have one more before them, to warm up."""
+    return {
+        "prompt": Case(probe.tokens),
+        "decode": Case(probe.tokens, answer, probe.streams),
+        "round": Case(1, answer + WINDOW),
+        "hashes": Case(max(LENGTHS), WINDOW),
+    }.get(probe.kind, Case(probe.tokens, (1 + ROUNDS) * answer))
+
+
+def speeds(engine, probe, answer, seeds):
+    if engine.plan.pinned and probe.kind == "decode":  # an expert cache gets two answers to warm up, in either engine
+        Run(engine, case(probe, answer), seeds).decode()
+    reading, decoding = measure(engine, case(probe, answer), seeds)
+    if probe.streams == 1:
+        yield probe._replace(kind="prompt"), asdict(reading)
+    if decoding:
+        yield probe, asdict(decoding)
+
+
+def long_context(engine, probe, answer, seeds):
+    """`seconds` is the time to each depth on the way. It is left out unless each step read a whole chunk."""
+    chunk, times = engine.plan.capacity.step_rows, []
+
+    def stepped():
+        if engine.plan.on_gpu:
+            import torch
+
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+
+    run, started = Run(engine, case(probe, answer), seeds), time.perf_counter()
+    reading = run.read(stepped)
+    depths = [*range(chunk, probe.tokens, chunk), probe.tokens]
+    seconds = dict(zip(depths, times, strict=True)) if len(depths) == len(times) else {}
+    _, *rounds = (run.decode(answer) for _ in range(1 + ROUNDS))
+    run.decode()
+    yield probe._replace(kind="long-prompt"), asdict(Speed.of([reading])) | {"seconds": seconds}
+    yield probe._replace(kind="long-decode"), asdict(Speed.of(rounds))
+
+
+def idleness(engine, probe, answer, seeds):
+    """The speed shows how much the events disturbed."""
+    with timing_replays(4 * (1 + ROUNDS) * answer) as replays:
+        run, rounds, ends = Run(engine, case(probe, answer), seeds), [], []
+        run.read()
+        for _ in range(1 + ROUNDS):
+            rounds.append(run.decode(answer))
+            ends.append(len(replays))
+        run.decode()
+    least, most = zip(*(idle_share(replays[start:end]) for start, end in itertools.pairwise(ends)), strict=True)
+    graphs = (ends[-1] - ends[0]) / (ROUNDS * answer)
+    yield probe, asdict(Speed.of(rounds[1:])) | {"idle": median(least), "at_most": median(most), "graphs": graphs}
+
+
+def drafted_rounds(engine, probe, answer, seeds):
+    """Answers in whole windows take turns with answers that the head sits out. Their short last windows are untimed."""
+    speculator, stages = engine._speculator, {True: [], False: []}
+    for _, head in itertools.product(range(1 + ROUNDS), (False, True)):
+        speculator.rules = replace(speculator.rules, head=head)
+        run = Run(engine, case(probe, answer), seeds)
+        run.read()
+        stages[head].append(timed := run.decode(answer))
+        drafts = timed.drafts + run.decode().drafts
+        if drafts < (WINDOW - 1) * timed.steps if head else drafts:
+            raise ConfigError(f"{timed.steps} rounds had {drafts} drafts, with the head {'on' if head else 'off'}.")
+    yield probe, asdict(Speed.of(stages[True][1:])) | {"plain_ms": Speed.of(stages[False][1:]).step_ms}
+
+
+def logit_hashes(engine, probe, answer, seeds):
+    yield probe, {"hashes": hashes(engine, cache_prompt=False), "fingerprint": engine.fingerprint}
+
+
+MEASURES = {
+    "hashes": logit_hashes,
+    "decode": speeds,
+    "prompt": speeds,
+    "round": drafted_rounds,
+    "idle": idleness,
+    "long-decode": long_context,
+    "long-prompt": long_context,
+}
+
+
+def parse(text):
+    kind, sizes = text.split()
+    streams, tokens = map(int, sizes.split("x"))
+    return Probe(kind, tokens, streams)
+
+
+def serve(probes: list[str], flags: EngineFlags, max_new: int = 1, parallel: int = 1, resident: bool = False) -> None:
+    """A prompt that is as long as a depth is timed on the way there."""
+    engine, left = Engine(flags.model, flags.config(parallel)), {*map(parse, probes)}
+    if resident and engine.plan.pinned:
+        raise ConfigError(
+            f"Only {engine.plan.expert_slots} of {engine.plan.expert_count} experts fit in the free VRAM."
+        )
+    started, seeds = time.perf_counter(), itertools.count(1)  # the hashes have seed 0
+    engine.load()
+    plan = {"seconds": time.perf_counter() - started, "slots": engine.plan.expert_slots}
+    print(json.dumps({"load": plan | {"step_rows": engine.plan.capacity.step_rows}}), flush=True)
+    for probe in sorted(map(parse, probes), key=lambda own: [*MEASURES].index(own.kind)):
+        try:
+            for own, figures in MEASURES[probe.kind](engine, probe, max_new, seeds) if probe in left else ():
+                if own in left:
+                    left.remove(own)
+                    print(json.dumps({str(own): figures}), flush=True)
+        except Exception:  # the load was dear, and the other probes may still work
+            traceback.print_exc()
+            while engine.busy:
+                engine.step()
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(with_flag_groups(serve))
+    except StrataError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,77 @@
+"""A saved comparison as tables of Markdown. What was not measured is a dash."""
+
+from bench.versus.rows import PLOTTED, RESIDENT, ROWS, results, shrunk
+
+SPEED = "tokens_per_second"
+
+
+def tables(saved):
+    settings = saved["settings"]
+    rows, ratios, others = shrunk(settings["shrink"]), [], []
+    short = [results(saved, "strata", RESIDENT).get(str(rows[name].probe)) for name in PLOTTED]
+    for name, row in rows.items():
+        places = (settings["vram"], settings["llama_cache"]) if row.placement == "small" else (row.placement,) * 2
+        ours, theirs = (
+            results(saved, engine, place).get(str(row.probe))
+            for engine, place in zip(("strata", "llama.cpp"), places, strict=True)
+        )
+        title = row.title.format(vram=settings["vram"], **row.probe._asdict())
+        if row.required and (ours or theirs):
+            ratio = f"{ours[SPEED] / theirs[SPEED]:.2f}x" if ours and theirs else "-"
+            hits = f"{ours['hit_rate']:.1%}" if ours else "-"
+            ratios.append((title, _speed(theirs), _speed(ours), ratio, f"{row.required}x", hits))
+        elif ours:
+            others.append((title, *_own_cells(name, ours, *short, len(distinct_hashes(saved)))))
+    placed = [
+        (engine, placement, f"{vram:.1f}" if vram else "-", *map(_speed, speeds))
+        for engine, placement, vram, *speeds in points(saved)
+    ]
+    return "\n\n".join(
+        "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+        for header, lines in (
+            (("Case", "llama.cpp, tokens/s", "Strata", "Ratio", "Required", "Strata's expert hits"), ratios),
+            (("Strata alone", "Result", "Required", "From"), others),
+            (("Engine", "Placement", "Peak VRAM, GiB", "Decode", "Prompt"), placed),
+        )
+        if lines
+    )
+
+
+def points(saved):
+    """(engine, placement, peak VRAM, decoding, reading) of the placements that have one of these speeds."""
+    rows, peaks = shrunk(saved["settings"]["shrink"]), {}
+    probes = [str(rows[name].probe) for name in PLOTTED]
+    for load in saved["loads"]:
+        if load["results"].keys() & probes:
+            key = load["engine"], load["placement"]
+            peaks[key] = max(peaks.get(key, 0), load.get("vram_gib", 0))
+    found = [(*key, peak, *map(results(saved, *key).get, probes)) for key, peak in peaks.items()]
+    return sorted(found, key=lambda point: (point[0], point[2]))
+
+
+def distinct_hashes(saved):
+    probe = str(ROWS["hashes"].probe)
+    return {tuple(load["results"][probe]["hashes"]) for load in saved["loads"] if probe in load["results"]}
+
+
+def _own_cells(name, own, decode, prompt, hashes):
+    if name == "hashes":
+        return "the same in every load" if hashes == 1 else "DIFFERENT", "the same", " ".join(own["hashes"])
+    if name == "idle":
+        source = f"{own['graphs']:.1f} graphs a token, at {_speed(own)} tokens/s"
+        return f"{own['idle']:.1%} to {own['at_most']:.1%}", "under 5%", source
+    if name == "round":  # a plain step of an engine with a head may be dearer than it need be
+        source = f"{own['step_ms']:.2f} ms; a plain step takes {own['plain_ms']:.2f} ms with the head loaded"
+        if not decode:
+            return "-", "at most 1.8", source
+        plain = 1000 / decode[SPEED]
+        return f"{own['step_ms'] / min(own['plain_ms'], plain):.2f}", "at most 1.8", f"{source}, {plain:.2f} without"
+    if name == "decode-128k":
+        return f"{own[SPEED] / decode[SPEED]:.0%}" if decode else "-", "at least 75%", f"{_speed(own)} tokens/s"
+    times = [f"{int(depth):,} in {time:.2f} s" for depth, time in own["seconds"].items() if int(depth).bit_count() == 1]
+    source = "; ".join([f"{_speed(own)} tokens/s", *times])
+    return f"{prompt[SPEED] / own[SPEED]:.2f}" if prompt else "-", "about 1", source
+
+
+def _speed(figures):
+    return f"{figures[SPEED]:,.1f}" if figures else "-"

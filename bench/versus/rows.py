@@ -1,0 +1,102 @@
+"""What is measured, in which loads of which engine, and under what names the results are kept."""
+
+from typing import NamedTuple
+
+RESIDENT, DRAFTS = "resident", "drafts"
+
+
+class Probe(NamedTuple):
+    """One result of a load. `tokens` is a prompt's length, or the depth at which decoding starts.
+
+    prompt, decode          medians of three rounds, each with a prompt of its own
+    long-prompt, long-decode  one prompt, and three rounds of decoding that follow it
+    round, idle, hashes     see ours.py
+    """
+
+    kind: str
+    tokens: int = 1
+    streams: int = 1
+
+    def __str__(self):
+        return f"{self.kind} {self.streams}x{self.tokens}"
+
+
+class Load(NamedTuple):
+    """A process. Strata's `placement` is resident, drafts or a cap; llama.cpp's is resident or its cache in MiB."""
+
+    engine: str
+    placement: str
+    probes: tuple[Probe, ...]
+
+
+class Row(NamedTuple):
+    """`placement` is resident, drafts or small. A row with a `required` ratio to llama.cpp runs on both engines."""
+
+    title: str
+    placement: str
+    probe: Probe
+    required: float | None = None
+    needs: tuple[str, ...] = ()  # the rows that it is measured against
+
+
+ROWS = {
+    "hashes": Row("Hashes of the logits", RESIDENT, Probe("hashes")),
+    "decode": Row("Decode, experts resident, no drafts", RESIDENT, Probe("decode"), 2.0),
+    "decode-32k": Row("Decode at depth {tokens:,}, resident", RESIDENT, Probe("decode", 32768), 2.0),
+    "small-decode": Row("Decode in {vram}", "small", Probe("decode"), 2.0),
+    "streams": Row("{streams} streams, resident, in all", RESIDENT, Probe("decode", 1, 8), 2.0),
+    "prompt-4k": Row("Prompt of {tokens:,}, resident", RESIDENT, Probe("prompt", 4096), 1.1),
+    "prompt-32k": Row("Prompt of {tokens:,}, resident", RESIDENT, Probe("prompt", 32768), 1.1),
+    "small-prompt-4k": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 4096), 1.6),
+    "small-prompt-512": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 512), 1.6),
+    "round": Row("A four-row round with drafts, in plain steps", DRAFTS, Probe("round"), needs=("decode",)),
+    "idle": Row("The GPU's idle share of decoding", RESIDENT, Probe("idle")),
+    "prompt-128k": Row(
+        "Time a token in a prompt of {tokens:,}, against the short prompt's",
+        RESIDENT,
+        Probe("long-prompt", 131072),
+        needs=("prompt-4k",),
+    ),
+    "decode-128k": Row(
+        "Decode at depth {tokens:,}, against short context", RESIDENT, Probe("long-decode", 131072), needs=("decode",)
+    ),
+}
+PLOTTED = ("decode", "prompt-4k")
+
+
+def shrunk(factor):
+    """The rows, with shorter prompts and depths."""
+    return {
+        name: row._replace(probe=row.probe._replace(tokens=-(-row.probe.tokens // factor)))
+        for name, row in ROWS.items()
+    }
+
+
+def loads(rows, plotted, caps, caches):
+    """In the order of their worth. The first of Strata's `caps` and of llama.cpp's `caches` is for the small rows."""
+
+    def probes(placement, wanted=lambda row: True):
+        return tuple(row.probe for row in rows if row.placement == placement and wanted(row))
+
+    hashes = probes(RESIDENT, lambda row: row.probe.kind == "hashes")
+    drafts, small = probes(DRAFTS), probes("small")
+    ours = [
+        Load("strata", RESIDENT, probes(RESIDENT)),
+        Load("strata", DRAFTS, drafts and hashes + drafts),
+        Load("strata", caps[0], small and hashes + small),
+    ]
+    # llama-batched-bench would run every length with every number of streams, so each number has a load.
+    theirs = [
+        Load("llama.cpp", RESIDENT, probes(RESIDENT, lambda row: row.required and row.probe.streams == 1)),
+        Load("llama.cpp", caches[0], small),
+        Load("llama.cpp", RESIDENT, probes(RESIDENT, lambda row: row.required and row.probe.streams > 1)),
+    ]
+    more = [Load("strata", cap, hashes + plotted) for cap in caps[1:]]
+    more += [Load("llama.cpp", cache, plotted) for cache in caches[1:]]
+    return [load for load in (*ours, *theirs, *more) if load.probes]
+
+
+def results(saved, engine, placement):
+    """All that a saved comparison holds for one placement, by probe."""
+    own = (load for load in saved["loads"] if (load["engine"], load["placement"]) == (engine, placement))
+    return {probe: figures for load in own for probe, figures in load["results"].items()}

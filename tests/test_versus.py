@@ -1,0 +1,163 @@
+"""The comparison with llama.cpp, against a program that loops as llama-batched-bench does and has known speeds."""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from bench.versus import ours, plot, theirs
+from bench.versus.__main__ import Comparison, main, parse
+from bench.versus.idle import Replay, idle_share
+from bench.versus.report import tables
+from bench.versus.rows import Probe
+from strata import Engine
+from tests.cli.support import tiny_engine
+
+FIXTURES = Path(__file__).with_name("fixtures")
+MODEL = FIXTURES / "trained/model.gguf"
+PEER = """
+import itertools, json, os, sys
+flags = dict(zip(sys.argv, sys.argv[1:]))
+if "--version" in sys.argv:
+    sys.exit(print("version: 7"))
+if "--moe-cache-mib" in flags and os.environ.get("NO_CACHE"):
+    sys.exit("no room for the cache")
+lists = [map(int, flags[name].split(",")) for name in ("-npp", "-ntg", "-npl")]
+runs = [run for run in itertools.product(*lists) if run[2] * (run[0] + run[1]) <= int(flags["-c"])]
+for index, (pp, tg, pl) in enumerate(runs[:-1]):
+    run = {"n_kv_max": 0, "pp": pp, "tg": tg, "pl": pl, "speed_pp": 1000 + index, "speed_tg": index if tg else "?"}
+    print(json.dumps(run).replace('"?"', "-nan"))
+"""
+
+
+@pytest.fixture
+def peer(tmp_path):
+    (program := tmp_path / theirs.PROGRAM).write_text(f"#!{sys.executable} -IS{PEER}")
+    program.chmod(0o755)
+    return ["--llama-cpp", str(tmp_path)]
+
+
+def saved_with(*loads):
+    settings = {"shrink": 1, "vram": "14.3GiB", "llama_cache": "5000"}
+    keys = ("engine", "placement", "vram_gib", "results")
+    return {"settings": settings, "loads": [dict(zip(keys, load, strict=True)) for load in loads]}
+
+
+def speed(value, **more):
+    return {"tokens_per_second": value, "hit_rate": 1, **more}
+
+
+def test_llama_cpp_runs_no_more_than_its_rows_need_and_warm_ups_are_left_out(peer):
+    args, found = parse([str(MODEL), *peer]), []
+    for load in Comparison(args).loads:
+        if load.engine == "llama.cpp":
+            lines = subprocess.check_output([*map(str, theirs.command(args, MODEL, load))], text=True).splitlines()
+            found.append({probe: own["rounds"] for probe, own in theirs.read(lines, load)})
+    assert found == [
+        {
+            "decode 1x1": [1, 2, 3],
+            "prompt 1x4096": [1005, 1006, 1007],
+            "decode 1x32768": [8, 9, 10],
+            "prompt 1x32768": [1008, 1009, 1010],
+        },
+        {"decode 1x1": [5, 7, 9], "prompt 1x512": [1011, 1012, 1013], "prompt 1x4096": [1015, 1016, 1017]},
+        {"decode 8x1": [1, 2, 3]},
+    ]
+
+
+def test_a_failed_load_costs_only_its_own_results_and_can_be_resumed(peer, tmp_path, monkeypatch, capsys):
+    (twin := tmp_path / "twin.py").write_text(f"print({str(FIXTURES / 'qwen4exp/model.gguf')!r})")
+    flags = "--device cpu --shrink 4096 --max-new 2 --rows small-decode round decode-128k prompt-128k"
+    words = [str(twin), *peer, "--json", str(file := tmp_path / "saved.json"), *flags.split()]
+    words += ["--strata-flags", "--max-context 256 --prefill 16 --threads 1"]
+    monkeypatch.setenv("NO_CACHE", "1")
+    monkeypatch.chdir(FIXTURES.parents[1])
+    with pytest.raises(SystemExit, match=r"missing for llama.cpp \(5000\)\. "):
+        main(words)
+    out, err = capsys.readouterr()
+    assert "no room for the cache" in err and "| Decode in 14.3GiB | - |" in out
+    assert (
+        "| Decode, experts resident, no drafts | 2.0 |" in out and "; 16 in " in out and "with the head loaded" in out
+    )
+
+    monkeypatch.delenv("NO_CACHE")
+    with pytest.raises(SystemExit):
+        main(words)
+    assert "add --resume" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="another --max-new"):
+        main([*words, "--resume", "--max-new", "3"])
+    with pytest.raises(SystemExit, match="missing"):
+        main([*words, "--resume", "--minutes", "0"])
+    main([*words, "--resume"])
+    assert "| Decode in 14.3GiB | 3.0 |" in capsys.readouterr().out
+    saved = json.loads(file.read_text())
+    assert [load["run"] for load in saved["loads"]] == [0] * 5 + [2] and saved["runs"][0]["llama.cpp"] == "version: 7"
+
+
+def test_the_tables_ratios():
+    resident = {
+        "hashes 1x1": {"hashes": ["a"]},
+        "decode 1x1": speed(250),
+        "prompt 1x4096": speed(6000),
+        "long-decode 1x131072": speed(200),
+        "long-prompt 1x131072": speed(5000, seconds={"4096": 0.7, "12288": 2}),
+    }
+    drafts = {"hashes 1x1": {"hashes": ["b"]}, "round 1x1": speed(0, step_ms=6, plain_ms=5)}
+    loads = ("strata", "resident", 55, resident), ("strata", "drafts", 56, drafts)
+    text = tables(saved_with(*loads, ("llama.cpp", "resident", 58, {"decode 1x1": speed(100)})))
+    for cells in ("100.0 | 250.0 | 2.50x", "DIFFERENT", "1.50 | at most 1.8", "80% | at least", "1.20 | about 1"):
+        assert f"| {cells}" in text
+    assert "4,096 in 0.70 s |" in text
+
+
+def test_idle_time_is_what_no_graph_covers():
+    assert idle_share([Replay(0, 4, 0), Replay(3, 5, 0), Replay(6, 10, 2)]) == (0.1, 0.3)
+
+
+def test_events_time_each_replay(monkeypatch):
+    """A GPU whose steps are a graph of 9 ms and then 1 ms of waiting."""
+    gpu, step = SimpleNamespace(now=0), Engine.step
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream=None):
+            self.time = gpu.now
+
+        def query(self):
+            return False
+
+        def elapsed_time(self, other):
+            return other.time - self.time
+
+    class Graph:
+        def replay(self):
+            gpu.now += 9
+
+    def replaying(engine):
+        Graph().replay()
+        gpu.now += 1
+        return step(engine)
+
+    for name, stand_in in {"Event": Event, "CUDAGraph": Graph, "synchronize": int, "current_stream": int}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(Engine, "step", replaying)
+    ((_, figures),) = ours.idleness(tiny_engine(), Probe("idle"), 2, itertools.count())
+    assert (figures["idle"], figures["at_most"], figures["graphs"]) == (1 / 19, 1 / 19, 1)
+
+
+def test_the_plot_has_both_engines_and_no_background(tmp_path):
+    pytest.importorskip("matplotlib")
+    figures = {"decode 1x1": speed(123), "prompt 1x4096": speed(4567)}
+    plot.draw(
+        saved_with(("strata", "11GiB", 11, figures), ("llama.cpp", "5000", 14, figures)), out := tmp_path / "a.svg"
+    )
+    assert ElementTree.parse(out).getroot().tag.endswith("svg") and "#ffffff" not in (text := out.read_text())
+    assert text.count("<!-- 123 -->") == text.count("<!-- 4,567 -->") == 2
