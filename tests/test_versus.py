@@ -116,41 +116,47 @@ def test_the_tables_ratios():
     assert "4,096 in 0.70 s |" in text
 
 
-def test_idle_time_is_what_no_graph_covers():
-    assert idle_share([Replay(0, 4, 0), Replay(3, 5, 0), Replay(6, 10, 2)]) == (0.1, 0.3)
+def test_a_launch_that_finds_the_gpu_waiting_may_be_idle_time_too():
+    assert idle_share([Replay(0, 5, 0), Replay(6, 10, 2)]) == (0.1, 0.3)
 
 
-def test_events_time_each_replay(monkeypatch):
-    """A GPU whose steps are a graph of 9 ms and then 1 ms of waiting."""
-    gpu, step = SimpleNamespace(now=0), Engine.step
+@pytest.mark.parametrize(("host", "idle"), [(8, 0), (15, 7 / 23)])
+def test_work_between_graphs_is_idle_time_unless_it_was_queued_ahead(monkeypatch, host, idle):
+    """A step queues a graph of 8 ms and 2 ms of other work, and takes the host `host` ms."""
+    clock, step = SimpleNamespace(host=0, queue=0), Engine.step
+
+    def queue(milliseconds):
+        clock.queue = max(clock.queue, clock.host) + milliseconds
+        return clock.queue
 
     class Event:
         def __init__(self, enable_timing):
             assert enable_timing
 
         def record(self, stream=None):
-            self.time = gpu.now
+            self.time = queue(0)
 
         def query(self):
-            return False
+            return self.time < clock.host
 
         def elapsed_time(self, other):
             return other.time - self.time
 
     class Graph:
         def replay(self):
-            gpu.now += 9
+            queue(8)
 
     def replaying(engine):
         Graph().replay()
-        gpu.now += 1
+        queue(2)
+        clock.host += host
         return step(engine)
 
     for name, stand_in in {"Event": Event, "CUDAGraph": Graph, "synchronize": int, "current_stream": int}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(Engine, "step", replaying)
     ((_, figures),) = ours.idleness(tiny_engine(), Probe("idle"), 2, itertools.count())
-    assert (figures["idle"], figures["at_most"], figures["graphs"]) == (1 / 19, 1 / 19, 1)
+    assert (figures["idle"], figures["graphs"]) == (idle, 1)
 
 
 def test_the_plot_has_both_engines_and_no_background(tmp_path):

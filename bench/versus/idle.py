@@ -1,6 +1,7 @@
-"""The GPU's idle time between CUDA graphs, from an event on each side of every replay.
+"""The GPU's idle time between CUDA graphs, which share a stream, from an event on each side of every replay.
 
-A profiler would slow the launches. Work outside graphs counts as idle, and gaps between a graph's kernels as busy.
+A profiler would slow the launches. The time between two graphs counts as idle, unless the second was launched before
+the first had ended: all that lies between them was then queued already. Gaps between queued kernels count as busy.
 """
 
 import time
@@ -35,7 +36,10 @@ def timing_replays(expected):
         replay(graph)
         launch = time.perf_counter() - began
         end.record(stream)
-        replays.append((start, end, 1000 * launch * start.query()))
+        if replays and not (before := replays[-1][1]).query():
+            replays.append((before, end, 0))
+        else:
+            replays.append((start, end, 1000 * launch * start.query()))
 
     replay, replays = torch.cuda.CUDAGraph.replay, []
     origin, spare = event(), [(event(), event()) for _ in range(expected)]
@@ -47,22 +51,13 @@ def timing_replays(expected):
 
 
 def idle_share(replays):
-    """The least and the most of the time from the first start to the last end in which no graph ran.
+    """The least and the most of the time from the first start to the last end in which the GPU had no work.
 
     A GPU with nothing to do passes the first event at once, and then waits for some of the launch. The most counts all
     of such a launch as idle, and the least none of it.
     """
     if not replays:
         raise ConfigError("No CUDA graph was replayed, so the GPU's idle time is unknown.")
-    span = max(own.end for own in replays) - min(own.start for own in replays)
-    least = span - _covered((own.start, own.end) for own in replays)
-    most = span - _covered((min(own.start + own.waited, own.end), own.end) for own in replays)
-    return least / span, most / span
-
-
-def _covered(intervals):
-    """Graphs on two streams can overlap."""
-    total = reached = 0.0
-    for start, end in sorted(intervals):
-        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
-    return total
+    span = replays[-1].end - replays[0].start
+    least = span - sum(own.end - own.start for own in replays)
+    return least / span, (least + sum(min(own.waited, own.end - own.start) for own in replays)) / span
