@@ -38,6 +38,9 @@ class EngineFlags:
     max_context: Annotated[
         int | None, _engine("N", f"Tokens of context. Unset: {DEFAULT_CONTEXT} at most; for score, the input's length.")
     ] = None
+    kv_resident: Annotated[
+        int | None, _engine("N", "Tokens of the KV cache in VRAM; the rest are in pinned RAM. Unset or 0: all.")
+    ] = None
     prefill: Annotated[int | None, _engine("N", "The most prompt tokens in one step.")] = None
     expert_cache: Annotated[str, _engine("SIZE", "auto, a number of experts, or a size such as 4GiB.")] = "auto"
     pcie_frac: Annotated[
@@ -61,6 +64,7 @@ class EngineFlags:
         _DEFAULTS.suffix_draft
     )
     ram: Annotated[str | None, _engine("SIZE", "The RAM budget, such as 8GiB. Unset: most of what is free.")] = None
+    pin: Annotated[str | None, _engine("SIZE", "A cap on pinned RAM, such as 1GiB. Unset: the system's.")] = None
     threads: Annotated[int | None, _engine("N", "CPU threads. Unset: one for each core.")] = None
 
     def config(self, parallel: int = 1) -> Config:

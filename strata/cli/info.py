@@ -15,6 +15,7 @@ from strata.cli.flags import EngineFlags, Parallel, refuse_together
 from strata.cli.progress import showing_progress
 from strata.engine.sizes import format_size
 from strata.formats.locate import DEFAULT_MODEL, locate
+from strata.numerics import SEGMENT
 
 if TYPE_CHECKING:
     from strata import Engine
@@ -98,8 +99,14 @@ def _plan(engine: "Engine") -> Iterator[Row]:
     if plan.driver:
         yield "driver", format_size(plan.driver), "its context, kernels, graphs and page tables"
     yield "total", format_size(plan.total), f"of {format_size(plan.budget)} of {'VRAM' if plan.on_gpu else 'RAM'}"
+    if plan.host_kv:
+        yield "KV cache in RAM", format_size(plan.host_kv), f"{capacity.host_pages * SEGMENT} of its tokens, pinned"
     if plan.pinned:
-        yield "pinned RAM", format_size(plan.pinned), "every expert, to fill the cache from"
+        which = "the most used experts" if plan.on_file else "every expert"
+        cap = "" if capacity.pin_bytes is None else f"; {format_size(capacity.pin_bytes)} at most is pinned in all"
+        yield "RAM" if cap else "pinned RAM", format_size(plan.pinned), f"{which}, to fill the cache from{cap}"
+    if plan.on_file:
+        yield "left in the file", format_size(plan.on_file), "experts that are read when they are needed"
     if plan.prompt_cache is not None:
         yield "prefix cache", format_size(plan.prompt_cache), "of RAM, at most"
     if plan.tables:

@@ -69,7 +69,7 @@ _FLAGS = {
     "--batch": _to("--parallel"),
     "--slots": _to("--parallel", unless="", value=r"\d+"),  # a switch in llama-server
     "--serve --vision --kv-grow --mmap-experts --resident-experts": _SWITCH,
-    "--adapt-every --adapt-swaps --expert-cache-device1 --kv-resident --lookup-chain --ple-inflight": _UNNEEDED,
+    "--adapt-every --adapt-swaps --expert-cache-device1 --lookup-chain --ple-inflight": _UNNEEDED,
     "--adapt-async --adapt-decay --expert-profile --expert-profile-save --pack": _UNNEEDED,
     "--conversation-cache-mib --ram-keep-gib --slot-save-path --tokens-file --vram-reserve-mib": _UNNEEDED,
     # llama-server

@@ -21,6 +21,7 @@ class Config:
     """Each field is the command line's flag of the same name.
 
     max_context   tokens in the KV cache, which running requests share. None: 8,192, or the model's own if less
+    kv_resident   how many of those tokens a GPU keeps in VRAM; the rest are in pinned RAM. None or 0: all
     prefill       the most tokens in one step. None: 512 without a GPU, and on one 4,096, or less where VRAM is short
     parallel      requests that run together; the others wait
     expert_cache  "auto" (the memory that is left), a number of experts, or a size such as "4GiB"
@@ -28,6 +29,7 @@ class Config:
     vram          a cap on all that the process takes of the GPU, such as "11GiB". "auto": what is free
     ple_io        how the n-gram table is read: through the page cache, past it, or into RAM at the start
     ram           the budget of host memory, such as "8GiB". None: most of what is free
+    pin           a cap on the RAM that is pinned for a GPU, such as "1GiB". None: what the system allows
     threads       for numpy. None: every core that the process may use
     prompt_cache  RAM for the prefix cache: "auto", a number of checkpoints, or a size. 0 is off
     mtp           a draft head: a GGUF file, or a checkpoint's folder or id. None: the model's own, if it has one
@@ -41,6 +43,7 @@ class Config:
     device: Device = "auto"
     kv: KvFormat = "int8"
     max_context: int | None = None
+    kv_resident: int | None = None
     prefill: int | None = None
     parallel: int = 4
     expert_cache: int | str = "auto"
@@ -48,6 +51,7 @@ class Config:
     vram: str = "auto"
     ple_io: TableIo = "mmap"
     ram: str | None = None
+    pin: str | None = None
     threads: int | None = None
     prompt_cache: int | str = "auto"
     mtp: str | Path | None = None
@@ -68,6 +72,7 @@ class Config:
                 raise ConfigError(f"{flag} is {word!r}; choose one of {', '.join(get_args(choices))}.")
         for flag, count, least, most in (
             ("--max-context", self.max_context, 1, 2**24),
+            ("--kv-resident", self.kv_resident, 0, 2**24),
             ("--prefill", self.prefill, 1, 2**14),
             ("--parallel", self.parallel, 1, 256),
             ("--threads", self.threads, 1, 1024),
@@ -81,12 +86,18 @@ class Config:
         if not 0 <= self.pcie_frac <= 1:
             raise ConfigError(f"--pcie-frac is {self.pcie_frac}; choose a share from 0 to 1.")
         self.ram_bytes()
+        self.pin_bytes()
         self.vram_bytes()
         self.expert_cache_bytes(0, 1)
         self.prompt_cache_bytes(1)
 
     def ram_bytes(self) -> int | None:
         return None if self.ram is None else parse_size(self.ram, "--ram")
+
+    def pin_bytes(self) -> int | None:
+        if self.pin is None:
+            return None
+        return 0 if str(self.pin).strip() == "0" else parse_size(str(self.pin), "--pin")
 
     def vram_bytes(self) -> int | None:
         return None if self.vram == "auto" else parse_size(str(self.vram), "--vram")

@@ -1,5 +1,8 @@
 """Who holds each page of the KV cache."""
 
+import bisect
+import operator
+
 
 class Pages:
     """A page is held by any number of jobs, and may be kept by the prefix cache as well. With neither it is free."""
@@ -7,7 +10,7 @@ class Pages:
     def __init__(self, count: int) -> None:
         self.holders = [0] * count
         self.kept: set[int] = set()
-        self.free = list(reversed(range(count)))
+        self.free = list(reversed(range(count)))  # the lowest goes first, since the highest may be outside VRAM
         self.spare = count  # pages that no job holds
 
     def hold(self, page: int) -> int:
@@ -27,4 +30,4 @@ class Pages:
 
     def _settle(self, page: int) -> None:
         if not self.holders[page] and page not in self.kept:
-            self.free.append(page)
+            bisect.insort(self.free, page, key=operator.neg)

@@ -13,6 +13,7 @@ from strata.ops import (
     FEW_ROWS,
     LOGIT_ROWS,
     SCORED_ROWS,
+    Attention,
     Capacity,
     Convolution,
     Delay,
@@ -28,6 +29,8 @@ _KERNEL_BYTES = 176 * _MIB  # compiled kernels, and what the driver keeps for st
 _GRAPH_BYTES = 24 << 10  # in one graph, for each matrix and the small kernels around it
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _SLACK_BYTES = 64 * _MIB  # the allocator's rounding, small weights and the step's inputs
+_GPU_PROCESS_BYTES = 2048 * _MIB  # the RAM that compiling and loading add to the process
+_RELAY_BYTES = 64 * _MIB
 _PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
 _GPU_ROWS, _LEAST_GPU_ROWS, _CPU_ROWS = 4096, 256, 512
 
@@ -45,6 +48,7 @@ class Plan:
     all_experts: int  # `capacity.expert_bytes` of them are cached
     expert_count: int
     driver: int = 0  # VRAM that torch does not see
+    host_kv: int = 0  # pinned RAM for the pages that are not in `kv_cache`
     tables: int = 0  # RAM for n-gram tables
     state: int = 0  # of one sequence, beside its pages
     prompt_cache: int | None = None  # RAM for the prefix cache; None if it is off
@@ -56,8 +60,14 @@ class Plan:
 
     @property
     def pinned(self) -> int:
-        """Host memory for experts, which a GPU needs unless it holds them all."""
-        return self.all_experts if self.on_gpu and self.capacity.expert_bytes < self.all_experts else 0
+        """Host memory for experts, which a GPU needs unless it holds them all. It is pinned as far as it can be."""
+        cached = self.on_gpu and self.capacity.expert_bytes < self.all_experts
+        return self.all_experts - self.on_file if cached else 0
+
+    @property
+    def on_file(self) -> int:
+        """Experts that a GPU has to read from the model's file, for lack of RAM."""
+        return 0 if self.capacity.ram_bytes is None else self.all_experts - self.capacity.ram_bytes
 
     @property
     def total(self) -> int:
@@ -76,9 +86,13 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
             f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less."
         )
     rows = min(config.prefill or (_GPU_ROWS if on_gpu else _CPU_ROWS), context)
+    pages = -(-context // numerics.SEGMENT)
+    resident = min(-(-config.kv_resident // numerics.SEGMENT), pages) if on_gpu and config.kv_resident else pages
     capacity = Capacity(
         kv_bytes=1 if config.kv == "int8" else 2,
-        pages=-(-context // numerics.SEGMENT),
+        pages=pages,
+        host_pages=pages - resident,
+        pin_bytes=config.pin_bytes(),
         sequences=config.parallel,
         step_rows=rows,
         matrix_bytes=0,
@@ -89,6 +103,7 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         drafts=max(min(config.spec, rows) - 1, 0) if network.drafter or config.suffix_draft else 0,
     )
     page, state = _page_bytes(inventory, capacity.kv_bytes), _state_bytes(inventory, capacity.drafts)
+    host_kv = capacity.host_pages * sum(_kv_bytes(layer, capacity.kv_bytes) for layer in inventory.attention)
     ram, cap = config.ram_bytes(), config.vram_bytes()
     ram = free_ram * 9 // 10 if ram is None else ram
     size = tiled_bytes if on_gpu else decoded_bytes
@@ -100,13 +115,14 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         on_gpu=on_gpu,
         max_context=context,
         budget=ram - tables if free_vram is None else min(free_vram + overhead, 1 << 62 if cap is None else cap),
-        kv_cache=capacity.pages * page + capacity.sequences * state,
+        kv_cache=capacity.pages * page - host_kv + capacity.sequences * state,
+        host_kv=host_kv,
         state=state,
         workspace=0,
         all_weights=sum(size(matrix.parts) for matrix in dense),
         all_experts=experts,
         expert_count=sum(layer.count for layer in inventory.experts),
-        driver=overhead + _KERNEL_BYTES + graphs + experts // _MAPPING_SHARE if on_gpu else 0,
+        driver=overhead + _KERNEL_BYTES + graphs + (experts + host_kv) // _MAPPING_SHARE if on_gpu else 0,
         tables=tables,
         capacity=capacity,
     )
@@ -118,13 +134,16 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
             f"--ple-io ram needs {format_size(tables)} of RAM for the n-gram table, but the budget is "
             f"{format_size(ram)}. Use --ple-io mmap, which leaves it on disk."
         )
-    plan = _share_out(plan, config, capped=on_gpu and plan.budget == cap)
-    if plan.pinned + tables > ram:
-        table = (f" and the n-gram table {format_size(tables)}", "use --ple-io mmap, ") if tables else ("", "")
-        raise ConfigError(
-            f"The experts need {format_size(plan.pinned)} of RAM{table[0]}, but the budget is {format_size(ram)}. "
-            f"Free some memory, {table[1]}raise --ram, or choose a smaller quantization."
-        )
+    for limit, name, flag in ((ram - tables, "the RAM budget", "--ram"), (capacity.pin_bytes, "--pin", "--pin")):
+        if limit is not None and host_kv > limit:
+            raise ConfigError(
+                f"--kv-resident {config.kv_resident} puts {format_size(host_kv)} of the KV cache in pinned RAM, but "
+                f"{name} leaves {format_size(limit)}. Raise --kv-resident or {flag}, or lower --max-context."
+            )
+    capped = on_gpu and plan.budget == cap
+    plan = _share_out(plan, config, capped=capped)
+    if plan.pinned:
+        plan = _with_homes(plan, inventory, config, page, ram - tables - host_kv, capped=capped)
     if on_gpu and cap is not None:
         plan = replace(plan, capacity=replace(plan.capacity, vram=plan.budget - plan.driver))
     return _with_prompt_cache(plan, config, page, ram)
@@ -161,6 +180,35 @@ def _share_out(plan: Plan, config: Config, *, capped: bool) -> Plan:
     return replace(plan, capacity=replace(plan.capacity, matrix_bytes=weights, expert_bytes=experts))
 
 
+def _with_homes(plan: Plan, inventory: Inventory, config: Config, page: int, ram: int, *, capped: bool) -> Plan:
+    """Where the experts behind a GPU's cache lie. If `ram` cannot hold them, the prefix cache gets its share first."""
+    sizes = [(layer, tiled_bytes(layer.gate_up.parts + layer.down.parts)) for layer in inventory.experts]
+    pin = 1 << 62 if plan.capacity.pin_bytes is None else plan.capacity.pin_bytes - plan.host_kv
+    relay = min(_RELAY_BYTES, max(layer.count * size for layer, size in sizes), pin // 4)
+    plan = replace(plan, capacity=replace(plan.capacity, relay_bytes=relay))
+    if plan.all_experts <= min(ram, pin):
+        return plan
+
+    shortage, remedy = f"--pin leaves them {format_size(pin)}", "--pin"
+    if plan.all_experts > ram:
+        shortage, remedy = f"the budget leaves them {format_size(ram)}", "--ram"
+        ram = max(ram - _GPU_PROCESS_BYTES * (config.ram is None), 0)
+        prefixes = _asked_prompt_cache(plan, config, page)
+        ram -= min(ram // 4, _PROMPT_CACHE_BYTES) if prefixes is None else min(prefixes, ram)
+        repacking = 2 * max(relay, *(size for _, size in sizes))
+        plan = replace(plan, capacity=replace(plan.capacity, ram_bytes=ram), workspace=plan.workspace + repacking)
+        plan = _share_out(plan, config, capped=capped)
+    needed = max(min(layer.count, plan.capacity.step_rows * layer.top_k) * size for layer, size in sizes)
+    if plan.capacity.expert_bytes < needed:
+        raise ConfigError(
+            f"The experts need {format_size(plan.all_experts)} of RAM that can be pinned, but {shortage}. With less, "
+            f"the expert cache must hold one layer's {format_size(needed)}, and it has "
+            f"{format_size(plan.capacity.expert_bytes)}. Raise --expert-cache, --vram or {remedy}, or lower "
+            "--max-context or --prefill."
+        )
+    return plan
+
+
 def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
     """Bound the temporaries of a step of so many rows: the widest block's activations, logits and sampling."""
     inventory, vocabulary, capacity = network.inventory, network.head.outputs, replace(plan.capacity, step_rows=rows)
@@ -176,22 +224,28 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
         fixed = _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
         return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits + fixed)
 
-    scores = partials = 0
+    scores = partials = host_kv = 0
     for layer in inventory.attention:
         spans = -(-layer.most_keys(plan.max_context) // (numerics.SPAN * numerics.SEGMENT))
         partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
+        host_kv = max(host_kv, capacity.host_pages * _kv_bytes(layer, capacity.kv_bytes))
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
     # Graphs have a pool of their own.
     short = FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
-    long = max(rows * row + SCORED_ROWS * scores, logits + sampler + rows * row // 8, plan.state, short)
+    long = max(rows * row + SCORED_ROWS * scores + host_kv, logits + sampler + rows * row // 8, plan.state, short)
     return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=long + short + _SLACK_BYTES)
 
 
 def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:
     """One page of the KV cache and of the indexers."""
     indexers = [layer.indexer for layer in inventory.attention if layer.indexer]
-    token = sum(2 * layer.kv_heads * (layer.padded_width * kv_bytes + 4) for layer in inventory.attention)
-    return numerics.SEGMENT * token + sum(numerics.SEGMENT // own.ratio * (2 * own.width + 4) for own in indexers)
+    keys = sum(numerics.SEGMENT // own.ratio * (2 * own.width + 4) for own in indexers)
+    return keys + sum(_kv_bytes(layer, kv_bytes) for layer in inventory.attention)
+
+
+def _kv_bytes(layer: Attention, kv_bytes: int) -> int:
+    """One page of one layer's keys and values."""
+    return numerics.SEGMENT * 2 * layer.kv_heads * (layer.padded_width * kv_bytes + 4)
 
 
 def _state_bytes(inventory: Inventory, drafts: int) -> int:
@@ -206,14 +260,16 @@ def _state_bytes(inventory: Inventory, drafts: int) -> int:
     return sum(part.state_bytes(drafts) for part in parts)
 
 
-def _with_prompt_cache(plan: Plan, config: Config, page: int, ram: int) -> Plan:
-    """A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS.
+def _asked_prompt_cache(plan: Plan, config: Config, page: int) -> int | None:
+    """A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS."""
+    return config.prompt_cache_bytes(plan.state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
 
-    It gets the RAM that is left. Where numpy's expert cache would take it all, that gives up a quarter, or as asked.
-    """
-    left = max(ram - plan.tables - (plan.pinned if plan.on_gpu else plan.total), 0)
+
+def _with_prompt_cache(plan: Plan, config: Config, page: int, ram: int) -> Plan:
+    """It gets the RAM that is left. Where numpy's expert cache would take it all, that gives a quarter, or as asked."""
+    left = max(ram - plan.tables - (plan.pinned + plan.host_kv if plan.on_gpu else plan.total), 0)
     yielding = 0 if plan.on_gpu or config.expert_cache_bytes(0, 1) is not None else plan.capacity.expert_bytes
-    size = config.prompt_cache_bytes(plan.state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
+    size = _asked_prompt_cache(plan, config, page)
     if size == 0:
         return plan
     if size is None:

@@ -1,4 +1,4 @@
-"""Where experts are: all in VRAM, or all in pinned RAM with a cache in VRAM."""
+"""Where experts are: all in VRAM, or on the host with a cache in VRAM."""
 
 import warnings
 from collections import defaultdict
@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from strata.formats.tiles import tiled_bytes
 from strata.gpu.card import Card
-from strata.gpu.pinned import HostBuffer, touch
+from strata.gpu.homes import Homes, expert_size
 from strata.gpu.usage import load_usage, save_usage
 from strata.gpu.weights import Packer
+from strata.kernels.launch import rehearsing
 from strata.kernels.panels import Routes
 from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Area, Pool, Shelf, admit, fetch, foresee, stage
-from strata.ops import FEW_ROWS, Experts
+from strata.ops import FEW_ROWS, Capacity, Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
 ADMIT_ROWS = 32  # a longer step needs too many experts to say much about the next ones
@@ -66,10 +66,6 @@ class ExpertStore(Protocol):
         """Leave word of those that this run used most."""
 
 
-def expert_size(experts: Experts) -> int:
-    return tiled_bytes(experts.gate_up.parts + experts.down.parts)
-
-
 class ResidentExperts:
     counts_routes = asks_host = False
 
@@ -110,71 +106,76 @@ class CachedExperts:
 
     A step of few rows admits its misses. A longer one passes them through a staging area, which borrows the start of
     the cache, and leaves the rest as it is. Either starts on the next layer's, by a guess, on a second stream.
+
+    Kernels fetch what is pinned, and read it in place if it finds no room. The host sends the rest, which must find
+    room: the staging area then holds all that a layer can need, and serves a short step too if its pool might not.
     """
 
     counts_routes = True
 
-    def __init__(self, layers: Sequence[Experts], card: Card, packer: Packer, budget: int, pcie_frac: float) -> None:
+    def __init__(self, layers: Sequence[Experts], homes: Homes, card: Card, capacity: Capacity) -> None:
         self._layers = list(layers)
+        self._homes = homes
         self._next = dict(pairwise(layer for layer in layers if not layer.drafting))
         self._guess: Routes | None = None  # held for as long as the second stream may read it
-        self._share = round(pcie_frac * SHARE_ONE)
+        self._share = round(capacity.pcie_frac * SHARE_ONE)
+        self._kinds = {(layer.count, layer.top_k, expert_size(layer)) for layer in layers}
+        least = 0 if homes.direct else self._most_needed(max(capacity.step_rows, capacity.sequences))
+        budget = max(capacity.expert_bytes, least)  # the plan allows for that, unless the system refused to pin
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
-        self._kinds = {(layer.count, expert_size(layer)) for layer in layers}
         self._area = Area(self._memory.data_ptr(), 0, torch.zeros(2, dtype=torch.int64, device=card.device))
         self._stream = torch.cuda.Stream(card.device, priority=-1) if card.real else None
-        self._homes = {layer: HostBuffer(layer.count * expert_size(layer)) for layer in layers}
-        pinned_at = {}
-        for layer, home in self._homes.items():
-            touch(home.array, packer.workers)
-            pinned_at[layer] = home.pin(card)
-            packer.add(layer.gate_up.parts + layer.down.parts, torch.from_numpy(home.array).view(layer.count, -1))
-            packer.flush()
+        self.asks_host = not homes.direct or self._share < SHARE_ONE
 
         self._shelves: dict[Experts, Shelf] = {}
         self._members = _pool_members(layers)
-        base, whole = self._memory.data_ptr(), sum(home.array.size for home in self._homes.values())
+        base, whole = self._memory.data_ptr(), sum(layer.count * expert_size(layer) for layer in layers)
         for members in self._members:
             count, size = members[0].count, expert_size(members[0])
-            capacity = len(members) * count * budget // whole
-            pool = _empty_pool(capacity, len(members) * count, card.device)
+            slots = len(members) * count * budget // whole
+            pool = _empty_pool(slots, len(members) * count, card.device)
             for i, layer in enumerate(members):
+                sources = torch.from_numpy(homes[layer].sources).to(card.device)
                 outputs = pool.last.new_zeros(count), pool.slots.new_zeros(1 + count)
-                self._shelves[layer] = Shelf(pool, i * count, size, pinned_at[layer], base, capacity, *outputs)
-            base += capacity * size
+                self._shelves[layer] = Shelf(pool, i * count, size, sources, base, slots, *outputs)
+            base += slots * size
         self._pools = [self._shelves[members[0]] for members in self._members]
 
-        pinned = sum(self._homes[layer].array.size for layer, shelf in self._shelves.items() if shelf.home)
-        if pinned < whole:
+        if not homes.direct:
+            pinned, pageable, file = (round(size / 2**20) for size in homes.tiers().values())
             warnings.warn(
-                f"Only {pinned >> 20} of the experts' {whole >> 20} MiB could be pinned. "
-                "The answers are the same, but slower.",
+                f"Of the experts, {pinned} MiB could be pinned, {pageable} MiB are in other RAM and {file} MiB are "
+                f"read from the model's file; VRAM caches {budget >> 20} MiB. The answers are the same, but slower.",
                 stacklevel=2,
             )
-        self.asks_host = pinned < whole or self._share < SHARE_ONE
 
     def place(self, experts: Experts, routes: Routes) -> Placed:
         assert routes.counts is not None
-        shelf, foreseen = self._shelves[experts], self._guess is not None and len(self._guess.choices) > ADMIT_ROWS
+        shelf, rows, direct = self._shelves[experts], len(routes.choices), self._homes[experts].direct
+        foreseen = self._guess is not None and len(self._guess.choices) > ADMIT_ROWS
+        if foreseen and not direct:  # only now, so that the card has the layer before to compute meanwhile
+            with torch.cuda.stream(self._stream):
+                self._bring(experts)
         if self._guess and self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
         self._guess = None
-        if len(routes.choices) > ADMIT_ROWS:
+        if rows > ADMIT_ROWS or not (direct or shelf.capacity >= min(experts.count, routes.choices.numel())):
             dense = routes.choices.numel() >= _DENSE_USES * experts.count
             if not foreseen:
-                self._borrow(routes.choices.numel(), dense=dense)
+                self._borrow(rows, dense=dense)
             end = self._layers.index(experts) % 2
             stage(shelf, routes.counts, self._share, self._area, end, foreseen=foreseen, recorded=not dense)
         else:
             admit(shelf, routes.counts, self._share)
-        if shelf.home:
-            fetch(shelf)
-        else:
-            self._copy_from_host(experts)
-        return Placed(shelf.addresses, partly=not shelf.home or self._share < SHARE_ONE)
+        self._bring(experts)
+        return Placed(shelf.addresses, partly=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
-        return None if self.asks_host or FEW_ROWS < rows <= ADMIT_ROWS else self._next.get(experts)
+        if self._homes.direct:
+            helps = not FEW_ROWS < rows <= ADMIT_ROWS
+        else:  # a wrong guess must not take the room of an expert that is needed
+            helps = rows > ADMIT_ROWS and rows * experts.top_k >= experts.count
+        return self._next.get(experts) if helps and self._share == SHARE_ONE else None
 
     def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
         assert guess.counts is not None
@@ -188,7 +189,8 @@ class CachedExperts:
                 foresee(shelf, guess.counts, self._area, self._layers.index(experts) % 2)
             else:
                 admit(shelf, guess.counts, SHARE_ONE, early=True)
-            fetch(shelf)
+            if self._homes[experts].direct:
+                fetch(shelf)
 
     def uses(self) -> tuple[int, int]:
         hits, misses, _ = torch.stack([shelf.pool.tally for shelf in self._pools]).sum(0).tolist()
@@ -214,8 +216,9 @@ class CachedExperts:
             experts, layers = np.divmod(
                 np.argsort(-uses.T.ravel(), kind="stable")[: shelf.capacity][::-1], len(members)
             )
-            for slot, (layer, expert) in enumerate(zip(layers, experts, strict=True)):
-                self._copy(members[layer], expert, shelf.base + slot * shelf.size)
+            for index, layer in enumerate(members):
+                slots = np.flatnonzero(layers == index)
+                self._send(layer, experts[slots].tolist(), (shelf.base + slots * shelf.size).tolist())
             owners = torch.from_numpy(layers * uses.shape[1] + experts).to(pool.owners)
             pool.owners[: len(owners)] = owners
             pool.slots[owners] = torch.arange(len(owners)).to(owners)
@@ -237,10 +240,14 @@ class CachedExperts:
             rows.update(zip(members, read(shelf.pool, len(members)).view(len(members), -1).cpu().numpy(), strict=True))
         return np.array([rows[layer] for layer in self._layers])
 
-    def _borrow(self, routes: int, *, dense: bool) -> None:
+    def _most_needed(self, rows: int) -> int:
+        """By one layer, in bytes."""
+        return max(min(count, rows * top_k) * size for count, top_k, size in self._kinds)
+
+    def _borrow(self, rows: int, *, dense: bool) -> None:
         """Room for all that one layer can need. What it does not use is the next one's, so a dense step adds half."""
-        most = max(min(count, routes) * size for count, size in self._kinds)
-        size = min(most * 3 // 2, len(self._memory)) if dense else min(most, len(self._memory) // 2)
+        most, spare = self._most_needed(rows), len(self._memory) // (2 if self._homes.direct and not dense else 1)
+        size = min(most * 3 // 2 if dense else most, spare)
         self._area = self._area._replace(size=size // 16 * 16)
         end = self._area.address + self._area.size
         for shelf in self._pools:
@@ -248,14 +255,24 @@ class CachedExperts:
                 shelf.pool.slots.masked_fill_(shelf.pool.slots < count, -1)
                 shelf.pool.owners[:count] = -1
 
-    def _copy_from_host(self, experts: Experts) -> None:
-        (count, *moved), addresses = self._shelves[experts].moves.tolist(), self._shelves[experts].addresses.tolist()
-        for expert in moved[:count]:
-            self._copy(experts, expert, addresses[expert])
+    def _bring(self, experts: Experts) -> None:
+        """Copy the experts that the shelf lists to their addresses."""
+        shelf, home = self._shelves[experts], self._homes[experts]
+        if home.direct or rehearsing():
+            fetch(shelf)
+            return
+        count, *listed = torch.cat(
+            [shelf.moves, shelf.addresses]
+        ).tolist()  # before the fetch, so as not to wait for it
+        if count and home.address:
+            fetch(shelf)
+        left = [expert for expert in listed[:count] if not home.address or home.rows[expert] < 0]
+        self._send(experts, left, [listed[experts.count + expert] for expert in left])
 
-    def _copy(self, experts: Experts, expert: int, address: int) -> None:
-        source = torch.from_numpy(self._homes[experts].array.reshape(experts.count, -1)[expert])
-        self._memory.narrow(0, address - self._memory.data_ptr(), len(source)).copy_(source, non_blocking=True)
+    def _send(self, layer: Experts, experts: list[int], addresses: list[int]) -> None:
+        size, start = self._shelves[layer].size, self._memory.data_ptr()
+        targets = (self._memory.narrow(0, address - start, size) for address in addresses)
+        self._homes.send(layer, dict(zip(experts, targets, strict=True)))
 
 
 def _pool_members(layers: Sequence[Experts]) -> list[list[Experts]]:

@@ -1,20 +1,25 @@
 """All that the card holds for a model: its weights, its caches and its sequences' state."""
 
+from dataclasses import replace
+
 import torch
 
 from strata.cpu.workers import Workers
+from strata.errors import ConfigError
 from strata.formats.progress import Progress, tally
 from strata.formats.tiles import tiled_bytes
 from strata.gpu.card import Card
-from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts, expert_size
+from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts
+from strata.gpu.homes import Homes, Relay, expert_size, kept_in_ram
 from strata.gpu.ngrams import NgramRows
+from strata.gpu.pinned import HostBuffer, Pinner
 from strata.gpu.store import GpuStore
 from strata.gpu.weights import Packer
 from strata.kernels.convolution import Taps, new_tails
 from strata.kernels.delta import DeltaState
 from strata.kernels.indexer import IndexPages
-from strata.kernels.kv import KvPages
-from strata.ops import Capacity, Inventory
+from strata.kernels.kv import HostPages, KvPages
+from strata.ops import Attention, Capacity, Inventory
 
 _ALIGNMENT = 128
 
@@ -26,11 +31,19 @@ class Holdings:
         self, inventory: Inventory, capacity: Capacity, card: Card, workers: Workers, progress: Progress
     ) -> None:
         dense = {matrix: tiled_bytes(matrix.parts) for matrix in (*inventory.tables, *inventory.matrices)}
-        routed = sum(layer.count * expert_size(layer) for layer in inventory.experts)
-        packer = Packer(card.device, workers, tally(progress, "Loading", sum(dense.values()) + routed))
-
         strides = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in dense.values()]
         memory = torch.empty(sum(strides), dtype=torch.uint8, device=card.device).split(strides)
+
+        # Pinned in the order of need. The loader's buffers come before the experts, and leave room for a step's inputs.
+        self.pinner, layers = Pinner(card, workers, capacity.pin_bytes), inventory.experts
+        cached = capacity.expert_bytes < sum(layer.count * expert_size(layer) for layer in layers)
+        relay = Relay(layers, capacity.relay_bytes, self.pinner) if cached else None
+        self._host_kv: list[HostBuffer] = []
+        self.kv = {layer: self._allocate_kv(layer, capacity, card) for layer in inventory.attention}
+        kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
+        loaded = sum(dense.values()) + sum(n * expert_size(layer) for n, layer in zip(kept, layers, strict=True))
+        packer = Packer(card.device, workers, tally(progress, "Loading", loaded), self.pinner)
+
         self.weights = {matrix: room[:size] for (matrix, size), room in zip(dense.items(), memory, strict=True)}
         self.panels = {matrix: packer.panels(matrix.parts) for matrix in dense}
         for matrix, weights in self.weights.items():
@@ -40,31 +53,42 @@ class Holdings:
             self.panels[layer.down] = packer.panels(layer.down.parts, tiled_bytes(layer.gate_up.parts))
         packer.flush()
 
+        self.homes = relay and Homes(layers, capacity, self.pinner, relay, packer)
         self.experts: ExpertStore = (
-            CachedExperts(inventory.experts, card, packer, capacity.expert_bytes, capacity.pcie_frac)
-            if capacity.expert_bytes < routed
-            else ResidentExperts(inventory.experts, card, packer)
+            CachedExperts(layers, self.homes, card, capacity) if self.homes else ResidentExperts(layers, card, packer)
         )
         torch.cuda.empty_cache()  # or what follows would settle in the loader's blocks, and keep them
         self.vectors = {vector: torch.tensor(vector.values, device=card.device) for vector in inventory.vectors}
-        self.kv = {
-            layer: KvPages.allocate(layer, capacity.pages, capacity.kv_bytes, card.device)
-            for layer in inventory.attention
-        }
         self.deltas = {own: DeltaState.allocate(own, capacity, card.device) for own in inventory.delta_nets}
         self.indexes = {
             own: IndexPages.allocate(own.indexer, capacity, card.device) for own in inventory.attention if own.indexer
         }
         self.taps = {own: Taps.allocate(own, capacity, card.device) for own in inventory.convolutions}
         self.delays = {own: new_tails(1, own.width, capacity, card.device) for own in inventory.delays}
-        paged: list[KvPages | IndexPages] = [*self.kv.values(), *self.indexes.values()]
-        self.pages = GpuStore([tensor for own in paged for tensor in (own.codes, own.scales)], capacity.pages, workers)
+        paged = [runs for own in self.kv.values() for runs in own.runs()]
+        paged += [
+            [tensor.view(capacity.pages, -1)] for own in self.indexes.values() for tensor in (own.codes, own.scales)
+        ]
+        self.pages = GpuStore(paged, card, workers)
         recurrent = [tensor for own in self.deltas.values() for tensor in (own.matrices, own.taps.tails, own.log)]
         rings = [own.tails for own in (*self.taps.values(), *(index.pooling for index in self.indexes.values()))]
-        self.states = GpuStore([*recurrent, *rings, *self.delays.values()], capacity.sequences, workers)
+        states = [[tensor.view(capacity.sequences, -1)] for tensor in (*recurrent, *rings, *self.delays.values())]
+        self.states = GpuStore(states, card, workers)
         self.ngrams = {own: NgramRows(own, capacity, card, packer, progress) for own in inventory.ngrams}
 
     def close(self) -> None:
         self.experts.close()
         for rows in self.ngrams.values():
             rows.reader.close()
+
+    def _allocate_kv(self, layer: Attention, capacity: Capacity, card: Card) -> KvPages:
+        cache = KvPages.allocate(layer, capacity.pages - capacity.host_pages, capacity.kv_bytes, card.device)
+        if not capacity.host_pages:
+            return cache
+        self._host_kv.append(buffer := self.pinner.buffer(capacity.host_pages * sum(cache.page_bytes)))
+        if not buffer.address:
+            raise ConfigError(
+                "The part of the KV cache beyond --kv-resident could not be pinned in RAM. Raise --kv-resident or "
+                "--pin, or lower --max-context."
+            )
+        return replace(cache, host=HostPages(capacity.host_pages, buffer.tensor, buffer.address))

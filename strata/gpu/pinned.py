@@ -10,6 +10,7 @@ import weakref
 from contextlib import suppress
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from strata.cpu.workers import Workers
@@ -26,11 +27,15 @@ def touch(array: NDArray[np.uint8], workers: Workers) -> None:
 
 
 class HostBuffer:
+    """uint8 memory, as an array and as a tensor. It stays pinned for as long as this object lives."""
+
     def __init__(self, size: int) -> None:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        self.array = np.frombuffer(pages, np.uint8)
+        self.array = np.frombuffer(pages, np.uint8)[:size]
+        self.tensor = torch.from_numpy(self.array)
+        self.address = 0  # at which the card reads it, once it is pinned
 
     def pin(self, card: Card) -> int:
         """The address at which the card reads this memory, or 0 if the system refuses to pin it."""
@@ -41,3 +46,22 @@ class HostBuffer:
             return 0
         weakref.finalize(self, driver.cuMemHostUnregister, start)
         return 0 if driver.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), start, 0) else mapped.value
+
+
+class Pinner:
+    """Hands out host memory, which is pinned unless the system refuses or that would pass a cap."""
+
+    def __init__(self, card: Card, workers: Workers, cap: int | None = None) -> None:
+        self.card = card
+        self._workers = workers
+        self._cap = cap
+        self._pinned: weakref.WeakSet[HostBuffer] = weakref.WeakSet()
+
+    def buffer(self, size: int) -> HostBuffer:
+        buffer = HostBuffer(size)
+        touch(buffer.array, self._workers)
+        if size and (self._cap is None or size + sum(own.array.size for own in self._pinned) <= self._cap):
+            buffer.address = buffer.pin(self.card)
+        if buffer.address:
+            self._pinned.add(buffer)
+        return buffer

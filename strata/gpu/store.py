@@ -8,29 +8,40 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.workers import Workers
-from strata.gpu.card import vram_errors
+from strata.gpu.card import Card, vram_errors
 from strata.gpu.pinned import touch
 
 
 class GpuStore:
-    """Each tensor is cut into `count` equal pieces, and an entry is one piece of each. It crosses PCIe as one."""
+    """An entry is one row of each table, and crosses PCIe as one.
 
-    def __init__(self, tensors: Sequence[Tensor], count: int, workers: Workers) -> None:
+    A table is a list of tensors [rows, width] whose rows count on from one to the next. They may be in pinned memory,
+    and are then copied by the card too, so that this happens in turn with the kernels that use them.
+    """
+
+    def __init__(self, tables: Sequence[Sequence[Tensor]], card: Card, workers: Workers) -> None:
+        self._device = card.device
         self._workers = workers
-        self._tensors = [tensor.view(count, -1).view(torch.uint8) for tensor in tensors]
-        self._sizes = [tensor.shape[1] for tensor in self._tensors]
+        self._tables = [[run.view(torch.uint8) for run in table] for table in tables]
+        self._sizes = [table[0].shape[1] for table in self._tables]
 
     @vram_errors()
     def save(self, index: int) -> NDArray[np.uint8]:
         data = np.empty(sum(self._sizes), np.uint8)  # numpy asks for huge pages, and torch does not
-        if self._tensors:
+        if self._tables:
             touch(data, self._workers)
-            torch.from_numpy(data).copy_(torch.cat([tensor[index] for tensor in self._tensors]))
+            rows = [_row(table, index).to(self._device, non_blocking=True) for table in self._tables]
+            torch.from_numpy(data).copy_(torch.cat(rows))
         return data
 
     @vram_errors()
     def load(self, index: int, data: NDArray[np.uint8]) -> None:
-        if self._tensors:
-            pieces = torch.from_numpy(data).to(self._tensors[0].device).split(self._sizes)
-            for tensor, piece in zip(self._tensors, pieces, strict=True):
-                tensor[index] = piece
+        if self._tables:
+            pieces = torch.from_numpy(data).to(self._device).split(self._sizes)
+            for table, piece in zip(self._tables, pieces, strict=True):
+                _row(table, index).copy_(piece, non_blocking=True)
+
+
+def _row(table: Sequence[Tensor], index: int) -> Tensor:
+    first, *rest = table
+    return first[index] if index < len(first) else _row(rest, index - len(first))

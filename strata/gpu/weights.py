@@ -14,11 +14,17 @@ from strata.formats.mapping import read_into
 from strata.formats.planes import damage
 from strata.formats.tiles import TILE_ROWS, tile_layout, tiled_bytes
 from strata.formats.types import StoredTensor, WeightType
+from strata.gpu.pinned import HostBuffer, Pinner
 from strata.kernels.decode import packed_codebook
 from strata.kernels.panels import Panel
 from strata.kernels.repack import Repacker
 
 _TASK_BYTES = 16 << 20
+
+
+def aligned(size: int) -> int:
+    """A kernel is compiled anew for a pointer that is no multiple of 16."""
+    return -(-size // 16) * 16
 
 
 class _Task(NamedTuple):
@@ -30,14 +36,18 @@ class _Task(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """What each part takes of a buffer."""
-        return [-(-part.data.size // 16) * 16 for part in self.parts]
+        return [aligned(part.data.size) for part in self.parts]
 
 
 class Packer:
-    """Threads read the file into small pinned buffers. The card makes the tiles, also those that go back to RAM."""
+    """Threads read the file into small buffers. The card makes the tiles, also those that go back to RAM."""
 
-    def __init__(self, device: torch.device, workers: Workers, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, device: torch.device, workers: Workers, advance: Callable[[int], None], pinner: Pinner | None = None
+    ) -> None:
         self._device = device
+        self._allocate = pinner.buffer if pinner else HostBuffer
+        self._memory = HostBuffer(0)
         self.workers = workers
         self._advance = advance
         self._books: dict[WeightType, Tensor] = {}
@@ -87,9 +97,12 @@ class Packer:
             (len(tasks), max(len(task.parts) for task in tasks)), dtype=torch.int32, device=self._device
         )
         buffers: SimpleQueue[Tensor] = SimpleQueue()
-        size, pinned = max(sum(task.sizes) for task in tasks), self._device.type == "cuda"
-        for _ in tasks[: self.workers.threads]:
-            buffers.put(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned))
+        size, count = max(sum(task.sizes) for task in tasks), min(len(tasks), self.workers.threads)
+        if len(self._memory.array) < count * size:
+            self._memory = HostBuffer(0)  # unpin the old one first
+            self._memory = self._allocate(count * size)
+        for buffer in self._memory.tensor[: count * size].view(count, size):
+            buffers.put(buffer)
 
         def work(index: int) -> None:
             buffer = buffers.get()

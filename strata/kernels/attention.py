@@ -12,7 +12,7 @@ from torch import Tensor
 from strata import numerics
 from strata.kernels.arithmetic import exp2, peak, quantize, rounded, split_bytes, two_to
 from strata.kernels.constants import INFINITY, NO_SCORE, SEGMENT, SPAN, TERM_ONE, WIDE
-from strata.kernels.kv import KvPages, store_kv
+from strata.kernels.kv import SPLIT_ARGUMENTS, KvPages, brought_near, locate, store_kv
 from strata.kernels.launch import launch
 from strata.kernels.places import Places
 
@@ -28,11 +28,14 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, c
             A program then walks all the keys for a tile of queries. With None, for few rows, the spans are computed
             side by side and a second kernel merges them.
     chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
+
+    Few rows read the cache's host pages where they lie. Many would each cross PCIe for them, and so read a copy.
     """
     attention, indexer, rows = cache.attention, cache.attention.indexer, len(qkv)
     group, padded = attention.heads // attention.kv_heads, attention.padded_width
-    spans = triton.cdiv(attention.most_keys(len(cache.codes) * numerics.SEGMENT), numerics.SPAN * numerics.SEGMENT)
+    spans = triton.cdiv(attention.most_keys(cache.pages * numerics.SEGMENT), numerics.SPAN * numerics.SEGMENT)
     queries = store_kv(qkv, cache, places)
+    cache = cache if blocks is None else brought_near(cache, places)
     out = qkv.new_empty((rows, attention.heads * attention.width))
     partials = qkv.new_empty((rows, attention.heads, spans, padded + 2)) if blocks is None else None
     if blocks is None or chosen is not None:
@@ -55,6 +58,7 @@ def attend(qkv: Tensor, cache: KvPages, places: Places, blocks: Tensor | None, c
         partials,
         out,
         spans,
+        **cache.arguments(),
         **shape,
         KV_HEADS=attention.kv_heads,
         BYTES=cache.codes.shape[2],
@@ -122,13 +126,17 @@ def _segment(
     scales: tl.tensor,
     slab: tl.tensor,
     token: tl.tensor,
+    shifts: tl.tuple,
     KV_HEADS: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> tl.tuple:
     D: tl.constexpr = query[0].shape[1]
-    i, entry, scale = tl.arange(0, D), slab * (BYTES * SEGMENT) + token, scales + (slab * SEGMENT + token)[None, :]
-    keys = _load_page(codes + entry[None, :] * D + i[:, None], BYTES)
-    values = _load_page(codes + (entry[:, None] + KV_HEADS * BYTES * SEGMENT) * D + i[None, :], BYTES)
+    i, entry, scale = tl.arange(0, D), (slab * (BYTES * SEGMENT) + token) * D, slab * SEGMENT + token
+    if shifts is not None:
+        entry, scale = entry + shifts[0], scale + shifts[1]
+    keys = _load_page(codes + entry[None, :] + i[:, None], BYTES)
+    values = _load_page(codes + (entry[:, None] + KV_HEADS * BYTES * SEGMENT * D) + i[None, :], BYTES)
+    scale = scales + scale[None, :]
     key_scales, value_scales = tl.load(scale), tl.load(scale + KV_HEADS * SEGMENT)
 
     scores = tl.where(visible, _wide_dot(query[0], query[1], keys) * key_scales * query[2], -INFINITY)
@@ -141,7 +149,7 @@ def _segment(
     return top, weight, _wide_dot(high, low, values) * unit
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=["spans", *SPLIT_ARGUMENTS])
 def _attend(
     query_codes: tl.tensor,
     query_scales: tl.tensor,
@@ -153,6 +161,10 @@ def _attend(
     partials: tl.tensor,
     out: tl.tensor,
     spans: tl.tensor,
+    resident: tl.int32,
+    codes_shift: tl.int64,
+    scales_shift: tl.int64,
+    SPLIT: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     D: tl.constexpr,
@@ -197,7 +209,8 @@ def _attend(
             else:
                 page = tl.load(table + segment)
             slab = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
-            part = _merge(part, _segment(query, visible, codes, scales, slab, token, KV_HEADS, BYTES))
+            shifts = locate(page, (resident, codes_shift, scales_shift)) if SPLIT else None
+            part = _merge(part, _segment(query, visible, codes, scales, slab, token, shifts, KV_HEADS, BYTES))
         if partials is not None:
             entry = partials + (head * spans + span) * (D + 2)
             tl.store(entry + D, part[0], exists)

@@ -1,6 +1,7 @@
 """From a projection's output to quantized queries and entries of the KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,10 +12,19 @@ from strata import numerics
 from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, peak, quantize, split_bytes
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
 from strata.kernels.launch import launch, warps_for
-from strata.kernels.places import Places
+from strata.kernels.places import Places, load_span
 from strata.ops import Attention
 
 _TILE = 512
+_COPIERS, _COPY_WORDS = 64, 4096
+
+
+class HostPages(NamedTuple):
+    """Pages that are apart from the others: uint8 `memory` with all their codes and then all their scales."""
+
+    pages: int
+    memory: Tensor
+    address: int  # at which the card reads it
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +33,7 @@ class KvPages:
 
     codes   int8 [pages, 2 * kv_heads, bytes, SEGMENT, padded width]; of two bytes, the high one first
     scales  f32  [pages, 2 * kv_heads, SEGMENT]
+    host    the pages that count on from those, in pinned memory
     """
 
     attention: Attention
@@ -30,6 +41,7 @@ class KvPages:
     scales: Tensor
     rates: Tensor
     gains: Tensor | None
+    host: HostPages | None = None
 
     @classmethod
     def allocate(cls, attention: Attention, pages: int, kv_bytes: int, device: torch.device) -> "KvPages":
@@ -41,6 +53,59 @@ class KvPages:
             torch.tensor(attention.rates, device=device),
             None if attention.gains is None else torch.tensor(attention.gains, device=device),
         )
+
+    @property
+    def pages(self) -> int:
+        return len(self.codes) + (self.host.pages if self.host else 0)
+
+    @property
+    def page_bytes(self) -> tuple[int, int]:
+        """Of its codes, and of its scales."""
+        return self.codes.stride(0), 4 * self.scales.stride(0)
+
+    def runs(self) -> list[list[Tensor]]:
+        """The codes and the scales, each as tensors with a row for each page."""
+        runs = [[self.codes.flatten(1)], [self.scales.flatten(1)]]
+        if self.host:
+            regions = self.host.memory.split([self.host.pages * size for size in self.page_bytes])
+            for own, region in zip(runs, regions, strict=True):
+                own.append(region.view(self.host.pages, -1))
+        return runs
+
+    def arguments(self) -> dict[str, Any]:
+        """What `locate` needs. A host page lies so many times 16 items from where its number would put it."""
+        if not self.host:
+            return {"resident": 0, "codes_shift": 0, "scales_shift": 0, "SPLIT": False}
+        (codes, scales), resident = self.page_bytes, len(self.codes)
+        codes_shift = self.host.address - self.codes.data_ptr() - resident * codes
+        scales_shift = self.host.address + self.host.pages * codes - self.scales.data_ptr() - resident * scales
+        return {
+            "resident": resident,
+            "codes_shift": codes_shift // 16,
+            "scales_shift": scales_shift // 64,
+            "SPLIT": True,
+        }
+
+
+def brought_near(cache: KvPages, places: Places) -> KvPages:
+    """The cache with a copy in VRAM of the host pages that a step's sequences use, for many rows to read."""
+    if not cache.host:
+        return cache
+    copy, (codes, scales) = cache.codes.new_empty(len(cache.host.memory), dtype=torch.uint8), cache.page_bytes
+    launch(
+        _copy_pages,
+        (_COPIERS, len(places.spans)),
+        places,
+        cache.host.address,
+        copy.data_ptr(),
+        len(cache.codes),
+        cache.host.pages,
+        CODES=codes,
+        SCALES=scales,
+        BLOCK=_COPY_WORDS,
+        warps=8,
+    )
+    return replace(cache, host=HostPages(cache.host.pages, copy, copy.data_ptr()))
 
 
 def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tensor]:
@@ -66,6 +131,7 @@ def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tenso
         cache.scales,
         attention.epsilon,
         attention.score_scale,
+        **cache.arguments(),
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
         WIDTH=attention.width,
@@ -78,6 +144,44 @@ def store_kv(qkv: Tensor, cache: KvPages, places: Places) -> tuple[Tensor, Tenso
         warps=warps_for(_TILE, 4),
     )
     return codes, scales
+
+
+SPLIT_ARGUMENTS = ["resident", "codes_shift", "scales_shift"]
+
+
+@triton.jit
+def locate(page: tl.tensor, split: tl.tuple) -> tl.tuple:
+    """What to add to the offsets of a page's codes and scales, given the SPLIT_ARGUMENTS."""
+    return tl.where(page < split[0], 0, split[1]) * 16, tl.where(page < split[0], 0, split[2]) * 16
+
+
+@triton.jit(do_not_specialize=["source", "target", "resident", "pages"])
+def _copy_pages(
+    places: tl.tuple,
+    source: tl.int64,
+    target: tl.int64,
+    resident: tl.int32,
+    pages: tl.int64,
+    CODES: tl.constexpr,
+    SCALES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    first, length, start, _ = load_span(places, tl.program_id(1))
+    table = places.pages + tl.load(places.tables + first)
+    for segment in range(tl.program_id(0), tl.cdiv(start + length, SEGMENT), tl.num_programs(0)):
+        page = (tl.load(table + segment) - resident).to(tl.int64)
+        if page >= 0:
+            _copy(source, target, page * CODES, CODES // 4, BLOCK)
+            _copy(source, target, pages * CODES + page * SCALES, SCALES // 4, BLOCK)
+
+
+@triton.jit
+def _copy(source: tl.tensor, target: tl.tensor, offset: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    here = tl.multiple_of((source + offset).to(tl.pointer_type(tl.int32)), 16)
+    there = tl.multiple_of((target + offset).to(tl.pointer_type(tl.int32)), 16)
+    for first in range(0, WORDS, BLOCK):
+        word = first + tl.arange(0, BLOCK)
+        tl.store(there + word, tl.load(here + word, word < WORDS), word < WORDS)
 
 
 @triton.jit
@@ -105,7 +209,7 @@ def _hadamard(x: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
     return tl.reshape(cube, x.shape)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=SPLIT_ARGUMENTS)
 def _store_kv(
     qkv: tl.tensor,
     places: tl.tuple,
@@ -117,6 +221,10 @@ def _store_kv(
     scales: tl.tensor,
     epsilon: tl.float32,
     score_scale: tl.float32,
+    resident: tl.int32,
+    codes_shift: tl.int64,
+    scales_shift: tl.int64,
+    SPLIT: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -154,6 +262,9 @@ def _store_kv(
     tl.store(query_scales + query, step * score_scale, is_query)
 
     cached, slab = exists & ~is_query, page * (2 * KV_HEADS) + (head - HEADS)
+    if SPLIT:
+        shifts = locate(page, (resident, codes_shift, scales_shift))
+        codes, scales = codes + shifts[0], scales + shifts[1]
     entry = codes + (slab * BYTES * SEGMENT + position % SEGMENT) * D + i
     if BYTES == 1:
         narrow, step = quantize(x, top, NARROW)

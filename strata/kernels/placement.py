@@ -45,7 +45,7 @@ class Shelf(NamedTuple):
 
     first      its first expert, counted in the pool
     size       of an expert, in bytes
-    home       the GPU's address of its experts in pinned memory; 0 if they could not be pinned
+    homes      int64 [experts]      where each lies in pinned memory; 0 if the host must send it
     base       the address of the pool's first slot, and `capacity` how many there are
     addresses  int64 [experts]      out: where to read each needed expert, or 0 to leave it to the CPU
     moves      int32 [1 + experts]  out: how many experts must first be copied there, and which
@@ -54,7 +54,7 @@ class Shelf(NamedTuple):
     pool: Pool
     first: int
     size: int
-    home: int
+    homes: Tensor
     base: int
     capacity: int
     addresses: Tensor
@@ -100,17 +100,17 @@ def foresee(shelf: Shelf, guess: Tensor, area: Area, end: int) -> None:
 
 def _launch(kernel: Any, shelf: Shelf, counts: Tensor, *args: object, warps: int = 4, **constants: Any) -> None:
     experts = len(shelf.addresses)
-    where = shelf.first, shelf.size, shelf.home, shelf.base, len(shelf.pool.slots) // experts
+    where = shelf.first, shelf.size, shelf.homes, shelf.base, len(shelf.pool.slots) // experts
     constants.update(EXPERTS=experts, BE=power_of_two(experts))
     launch(kernel, (1,), shelf.pool, shelf.addresses, shelf.moves, *where, counts, *args, warps=warps, **constants)
 
 
 def fetch(shelf: Shelf) -> None:
-    """Copy the experts that `shelf.moves` lists from pinned memory."""
-    launch(_fetch, (_COPIERS,), shelf.addresses, shelf.moves, shelf.home, shelf.size, BLOCK=_COPY_WORDS, warps=8)
+    """Copy the experts that `shelf.moves` lists, as far as they are in pinned memory."""
+    launch(_fetch, (_COPIERS,), shelf.addresses, shelf.moves, shelf.homes, shelf.size, BLOCK=_COPY_WORDS, warps=8)
 
 
-_SHELF = ["first", "size", "home", "base", "layers", "share"]
+_SHELF = ["first", "size", "base", "layers", "share"]
 
 
 @triton.jit(do_not_specialize=[*_SHELF, "capacity"])
@@ -120,7 +120,7 @@ def _admit(
     moves: tl.tensor,
     first: tl.int32,
     size: tl.int64,
-    home: tl.int64,
+    homes: tl.tensor,
     base: tl.int64,
     layers: tl.int32,
     counts: tl.tensor,
@@ -148,7 +148,7 @@ def _admit(
         tl.store(pool.tally, hits - moved)
         tl.store(pool.tally + 1, misses + moved)
     slot = tl.where(fetched & (rank < moved), into, slot)
-    address = tl.where(fetched & (home != 0), home + expert.to(tl.int64) * size, 0)
+    address = tl.load(homes + expert, fetched, 0)
     tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
     tl.store(moves, moved)
     tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
@@ -161,7 +161,7 @@ def _stage(
     moves: tl.tensor,
     first: tl.int32,
     size: tl.int64,
-    home: tl.int64,
+    homes: tl.tensor,
     base: tl.int64,
     layers: tl.int32,
     counts: tl.tensor,
@@ -192,7 +192,7 @@ def _stage(
     moved = tl.minimum(wanted, room.to(tl.int32))
     offset = taken + rank.to(tl.int64) * size
     if not EARLY:
-        address = tl.where(fetched & (home != 0), home + expert.to(tl.int64) * size, address)
+        address = tl.where(fetched, tl.load(homes + expert, exists, 0), address)
     address = tl.where(fetched & (rank < moved), area + tl.where(end == 0, offset, area_size - size - offset), address)
     tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
     tl.store(filled + end, taken + moved.to(tl.int64) * size)
@@ -252,13 +252,15 @@ def _evict(
     return into, count
 
 
-@triton.jit(do_not_specialize=["home", "size"])
-def _fetch(addresses: tl.tensor, moves: tl.tensor, home: tl.int64, size: tl.int64, BLOCK: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["size"])
+def _fetch(addresses: tl.tensor, moves: tl.tensor, homes: tl.tensor, size: tl.int64, BLOCK: tl.constexpr) -> None:
     words = (size // 16 * 4).to(tl.int32)
     pieces = tl.cdiv(words, BLOCK)
     for piece in range(tl.program_id(0), tl.load(moves) * pieces, tl.num_programs(0)):
         expert = tl.load(moves + 1 + piece // pieces)
-        source = tl.multiple_of((home + expert.to(tl.int64) * size).to(tl.pointer_type(tl.int32)), 16)
+        home = tl.load(homes + expert)
+        source = tl.multiple_of(home.to(tl.pointer_type(tl.int32)), 16)
         target = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.int32)), 16)
         word = piece % pieces * BLOCK + tl.arange(0, BLOCK)
-        tl.store(target + word, tl.load(source + word, word < words), word < words)
+        wanted = (word < words) & (home != 0)
+        tl.store(target + word, tl.load(source + word, wanted), wanted)

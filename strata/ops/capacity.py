@@ -22,6 +22,10 @@ class Capacity:
     draft_ranges: tuple[range, ...] = ()  # the ids that a draft head scores, in whole tiles; by default all
     scratch_bytes: int = 0  # for a long step's temporaries
     vram: int | None = None  # a cap on all that torch takes
+    ram_bytes: int | None = None  # for the experts behind a GPU's cache, if not for all. The rest stay in the file
+    pin_bytes: int | None = None  # a cap on pinned memory
+    relay_bytes: int = 0  # of each of the two buffers for experts that are not pinned; they hold one at least
+    host_pages: int = 0  # how many of the KV cache's pages, the last, a GPU keeps in pinned memory
 
     @property
     def graphs(self) -> int:

@@ -1,5 +1,7 @@
 """Attention: the kernels against numpy, and numpy against the textbook formula."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from hypothesis import strategies as st
 from strata.cpu import attention as oracle
 from strata.cpu.workers import Workers
 from strata.gpu.batch import Inputs
+from strata.gpu.pinned import Pinner
+from strata.gpu.store import GpuStore
 from strata.kernels.attention import attend
-from strata.kernels.kv import KvPages
+from strata.kernels.kv import HostPages, KvPages
 from strata.ops import Attention, Span
 from tests.property.support import activations, assert_same, examples, seeds, to_card
 from tests.synthetic import capacity
@@ -61,12 +65,33 @@ def test_kernels_equal_numpy(card, kv_bytes, longest, seed, attention, starts):
     check_two_steps(card, kv_bytes, longest, seed, attention, starts)
 
 
-def check_two_steps(card, kv_bytes, longest, seed, attention, starts):
+def split(card, whole, resident):
+    """The same cache with all but its first pages on the host, moved through the page store; and its pinned memory."""
+    cache = KvPages.allocate(whole.attention, resident, whole.codes.shape[2], card.device)
+    buffer = Pinner(card, Workers(1)).buffer((whole.pages - resident) * sum(cache.page_bytes))
+    cache = replace(cache, host=HostPages(whole.pages - resident, buffer.tensor, buffer.address))
+    source, target = (GpuStore(own.runs(), card, Workers(1)) for own in (whole, cache))
+    for page in range(whole.pages):
+        target.load(page, data := source.save(page))
+        assert target.save(page).tobytes() == data.tobytes()
+    return cache, buffer
+
+
+@pytest.mark.parametrize("kv_bytes", [1, 2])
+@pytest.mark.parametrize("longest", [2, 17], ids=["few", "many"])
+def test_pages_on_the_host(card, kv_bytes, longest):
+    check_two_steps(card, kv_bytes, longest, 0, layer(), [250, 126], resident=20)
+
+
+def check_two_steps(card, kv_bytes, longest, seed, attention, starts, resident=None):
     """The second reads what the first stored."""
     rng = np.random.default_rng(seed)
     tables = rng.permutation(24 * len(starts)).astype(np.int32).reshape(len(starts), -1)
     spans = [Span([0] * max(longest >> 2 * i, 1), start, tables[i]) for i, start in enumerate(starts)]
     ours, theirs = poisoned_caches(card, attention, tables.size, kv_bytes, spans, rng)
+    if resident:
+        assert {page < resident for span in spans for page in span.pages[: span.start // 64]} == {True, False}
+        theirs, _pinned = split(card, theirs, resident)
     inputs = Inputs(card, capacity(pages=tables.size), 1)
     for step in (spans, [Span([0], span.stop, span.pages) for span in spans]):
         rows = sum(len(span.tokens) for span in step)

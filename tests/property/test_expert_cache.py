@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import warnings
 
 import numpy as np
 import pytest
@@ -12,14 +13,16 @@ from hypothesis import strategies as st
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.workers import Workers
 from strata.formats.types import WeightType
-from strata.gpu.expert_cache import CachedExperts, expert_size
-from strata.gpu.pinned import HostBuffer
+from strata.gpu.expert_cache import CachedExperts
+from strata.gpu.homes import Homes, Relay, expert_size
+from strata.gpu.pinned import Pinner
+from strata.gpu.usage import save_usage
 from strata.gpu.weights import Packer
 from strata.kernels.panels import Routes
 from strata.ops import Experts, Matrix
 from tests.conftest import COMPILED
 from tests.property.support import examples, pack, seeds, to_card
-from tests.synthetic import Model, random_tensor
+from tests.synthetic import Model, capacity, random_tensor
 
 COUNT, TOP_K = 6, 2
 REQUEST = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
@@ -33,8 +36,13 @@ LAYERS = [layer(WeightType.Q4_0, 0), layer(WeightType.Q8_0, 1), layer(WeightType
 WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
 
 
-def make_cache(card, layers, budget, pcie_frac=1.0):
-    cache = CachedExperts(layers, card, Packer(card.device, Workers(1), lambda size: None), budget, pcie_frac)
+def make_cache(card, layers, budget, pcie_frac=1.0, **limits):
+    limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, **limits), Workers(2)
+    pinner, packer = Pinner(card, workers, limits.pin_bytes), Packer(card.device, workers, lambda size: None)
+    card.free_bytes()  # pinning needs CUDA to have started
+    homes = Homes(layers, limits, pinner, Relay(layers, limits.relay_bytes, pinner), packer)
+    with warnings.catch_warnings(action="ignore"):
+        cache = CachedExperts(layers, homes, card, limits)
     cache.open()
     return cache
 
@@ -63,21 +71,63 @@ def read(card, address, size):
 @example(seed=0, budget=WHOLE * 3 // 4, pcie_frac=1.0, steps=[9, 48, 1, 33, 2, 48, 9])
 def test_addresses_hold_their_experts(card, seed, budget, pcie_frac, steps):
     """Steps of 33 rows are staged, and steps of 48 are dense."""
-    rng, cache = np.random.default_rng(seed), make_cache(card, LAYERS, budget, pcie_frac)
+    cache = make_cache(card, LAYERS, budget, pcie_frac)
+    left = check_addresses(card, cache, seed, steps)
+    assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
+
+
+def check_addresses(card, cache, seed, steps):
+    """Returns how many experts were left to the CPU, in the steps that count towards the hit rate."""
+    rng, left = np.random.default_rng(seed), 0
     packed = [pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
-    left = 0
     for rows in steps:
         for experts, want in zip(LAYERS, packed, strict=True):
             choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
-            addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
+            addresses, partly = cache.place(experts, routes_to(card, choices))
+            addresses = addresses.tolist()
             if following := cache.following(experts, rows):  # a guess must not evict what is in use
-                cache.prefetch(following, routes_to(card, rng.integers(0, COUNT, (rows, TOP_K))), None)
+                guess = rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K))
+                cache.prefetch(following, routes_to(card, guess), None)
                 if card.real:
                     torch.cuda.synchronize()
             for expert in np.unique(choices):
-                left += not addresses[expert] and rows < 48
-                assert not addresses[expert] or read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
-    assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
+                if addresses[expert] or not partly:
+                    assert addresses[expert]
+                    assert read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
+                else:
+                    left += rows < 48
+    return left
+
+
+RELAY = 2 * expert_size(LAYERS[1])
+SIZES = [COUNT * expert_size(experts) for experts in LAYERS]
+
+
+@pytest.mark.parametrize(
+    ("pin", "ram", "tiers"),
+    [
+        (0, None, (0, WHOLE, 0)),
+        (2 * RELAY, None, (0, WHOLE, 0)),
+        (2 * RELAY + SIZES[0], None, (SIZES[0], WHOLE - SIZES[0], 0)),
+        (None, WHOLE // 2, (WHOLE // 2, 0, WHOLE // 2)),
+        (2 * RELAY, WHOLE // 2, (0, WHOLE // 2, WHOLE // 2)),
+        (0, 1, (0, 0, WHOLE)),
+    ],
+    ids=["no pinning", "only the relay", "one layer", "half the RAM", "half the RAM, unpinned", "no RAM"],
+)
+@examples(10 if COMPILED else 1)
+@given(seed=seeds, budget=st.integers(0, WHOLE - 1))
+@example(seed=1, budget=WHOLE * 3 // 4)
+def test_every_tier_leaves_nothing_to_the_cpu(card, tmp_path_factory, pin, ram, tiers, seed, budget):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STRATA_CACHE", str(tmp_path_factory.mktemp("usage")))
+        save_usage(LAYERS, usage := np.random.default_rng(seed).random((len(LAYERS), COUNT)))
+        cache = make_cache(card, LAYERS, budget, pin_bytes=pin, ram_bytes=ram, relay_bytes=RELAY)
+    assert tuple(cache._homes.tiers().values()) == tiers
+    for experts, uses in zip(LAYERS, usage, strict=True):
+        kept = cache._homes[experts].rows >= 0
+        assert uses[kept].min(initial=1) > uses[~kept].max(initial=0)
+    assert check_addresses(card, cache, seed, [1, 33, 2, 48, 1, 9]) == 0
 
 
 def misses_of(card, cache, choices):
@@ -199,12 +249,4 @@ def test_ctrl_c_between_choosing_slots_and_filling_them(card, path, monkeypatch)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr("strata.gpu.expert_cache.fetch", interrupt)
             engine.generate(REQUEST)
-        assert_answers_as_numpy(engine, path)
-
-
-@pytest.mark.parametrize("pinned", [0, 1])
-def test_refused_pinning_changes_only_the_speed(card, path, monkeypatch, pinned):
-    pin, allowed = HostBuffer.pin, iter([True] * pinned)
-    monkeypatch.setattr(HostBuffer, "pin", lambda self, card: pin(self, card) if next(allowed, False) else 0)
-    with Engine(path, Config(device="cuda", expert_cache=2)) as engine, pytest.warns(UserWarning, match="be pinned"):
         assert_answers_as_numpy(engine, path)
