@@ -13,7 +13,10 @@ from strata.engine.pages import Pages
 from strata.errors import ConfigError, ModelError
 from strata.formats.types import WeightType
 from strata.gpu.pinned import HostBuffer
-from tests.synthetic import Model
+from strata.ops import Indexer
+from tests.property import test_hybrid
+from tests.property.test_attention import layer
+from tests.synthetic import Model, capacity
 from tests.test_engine import GIB, plan
 from tests.test_families import FIXTURES
 
@@ -92,14 +95,32 @@ def test_half_the_experts_in_ram_and_a_page_on_the_host(card, small):
         assert all(cache.host.memory.any() for cache in engine._backend._held.kv.values())
 
 
+@pytest.mark.parametrize(
+    ("shape", "blocks", "steps"),
+    [
+        ((1, 1, 32), 1, [(9, 8), (1, 1)]),
+        pytest.param((2, 12, 256), 70, [(459, 3), (400, 90), (1, 1), (7, 2), (30, 1)], marks=pytest.mark.gpu),
+    ],
+    ids=["small", "flagship"],
+)
+def test_sparse_attention_with_half_its_pages_on_the_host(card, monkeypatch, shape, blocks, steps):
+    def halved(pages, **others):
+        return capacity(pages=pages, host_pages=pages // 2, **others)
+
+    monkeypatch.setattr(test_hybrid, "capacity", halved)
+    width = min(shape[2], 128)
+    indexer = Indexer(heads=4, width=width, ratio=4, blocks=blocks, gains=test_hybrid.random(0, 2, width))
+    test_hybrid.check_indexer(card, layer(*shape, 8, False, True), indexer, steps, 0)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tier", ["no pinning", "half pinned", "half the RAM", "no RAM", "KV on the host"])
+@pytest.mark.parametrize("tier", ["no pinning", "capped pinning", "half the RAM", "no RAM", "KV on the host"])
 def test_long_prompts_and_answers(larger, tier):
     """The third request pushes the first one's pages out to the prefix cache, and the fourth takes them back."""
     whole, count = experts_bytes(larger), plan(larger, GIB).expert_count
     limits = {
         "no pinning": {"pin": "0"},
-        "half pinned": {"pin": f"{whole * 3 // 4}B", "threads": 1},
+        "capped pinning": {"pin": f"{whole * 3 // 4}B", "threads": 1},
         "half the RAM": {"ram": f"{whole // 2}B", "prompt_cache": 0},
         "no RAM": {"ram": "1B"},
         "KV on the host": {"kv_resident": 128},

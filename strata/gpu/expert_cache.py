@@ -266,8 +266,8 @@ class CachedExperts:
         ).tolist()  # before the fetch, so as not to wait for it
         if count and home.address:
             fetch(shelf)
-        left = [expert for expert in listed[:count] if not home.address or home.rows[expert] < 0]
-        self._send(experts, left, [listed[experts.count + expert] for expert in left])
+        if left := [expert for expert in listed[:count] if not home.address or home.rows[expert] < 0]:
+            self._send(experts, left, [listed[experts.count + expert] for expert in left])
 
     def _send(self, layer: Experts, experts: list[int], addresses: list[int]) -> None:
         size, start = self._shelves[layer].size, self._memory.data_ptr()

@@ -77,7 +77,7 @@ def split(card, whole, resident):
     return cache, buffer
 
 
-@pytest.mark.parametrize("kv_bytes", [1, 2])
+@pytest.mark.parametrize("kv_bytes", [pytest.param(1, marks=pytest.mark.gpu), 2])
 @pytest.mark.parametrize("longest", [2, 17], ids=["few", "many"])
 def test_pages_on_the_host(card, kv_bytes, longest):
     check_two_steps(card, kv_bytes, longest, 0, layer(), [250, 126], resident=20)

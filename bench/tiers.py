@@ -1,0 +1,101 @@
+"""Measure a model of the flagship's size on a GPU with little pinned memory, little RAM, or a long context in RAM.
+
+    python -m bench.tiers twin-00001-of-00002.gguf --cases resident pinned ram kv
+
+Each case is a process of its own, and prints a line of JSON. Fails unless every case's digests equal those of
+`resident`. With --log, the lines are added to a file and compared with those already there, so cases can run apart.
+`ram` reads the file through the page cache: with RAM to spare it shows the engine's cost, and not a disk's.
+"""
+
+import argparse
+import hashlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from bench.flagship import hashes
+from strata import Config, Engine
+from strata.cli.speed import hit_rate
+from strata.cli.speed import random_request as request
+
+CONTEXT, LONG_PROMPT, PROMPT, ANSWER = 131072, 131000, 4096, 32
+CASES = ("resident", "pinned", "ram", "kv")
+
+
+def settings(model, case):
+    common = {"device": "cuda", "parallel": 1, "spec": 0, "prompt_cache": 0}
+    if case == "resident":
+        return Config(**common, max_context=CONTEXT)
+    if case == "kv":
+        return Config(**common, max_context=CONTEXT, vram="11GiB", kv_resident=32768)
+    if case == "pinned":
+        return Config(**common, vram="11GiB", pin="1GiB")
+    return Config(**common, vram="11GiB", ram=f"{Engine(model, Config(**common)).plan.all_experts // 2}B")
+
+
+def tiers(engine):
+    """In GB."""
+    plan, homes = engine.plan, engine._backend._held.homes
+    sizes = {"experts_vram": plan.capacity.expert_bytes, "kv_vram": plan.kv_cache, "kv_pinned": plan.host_kv}
+    sizes |= {f"experts_{tier}": size for tier, size in (homes.tiers() if homes else {}).items()}
+    return {name: round(size / 1e9, 2) for name, size in sizes.items()}
+
+
+def measure(model, case, long_prompt):
+    """Each speed is of one request. The digests come first, and warm the cache on other tokens."""
+    started = time.perf_counter()
+    with Engine(model, settings(model, case)) as engine:
+        engine.load()
+        figures = {"case": case, "ready_s": round(time.perf_counter() - started, 1), "gb": tiers(engine)}
+        figures["digests"] = hashes(engine)
+        figures["prompt_4k"] = round(engine.generate(request(engine, PROMPT, 1, 30)).finish.timings.prompt_per_second)
+        engine.generate(request(engine, 1, ANSWER, 10))
+        before, timings = engine.expert_uses(), engine.generate(request(engine, 1, ANSWER, 11)).finish.timings
+        figures["decode"] = round(timings.predicted_per_second, 1)
+        figures["hit_rate"] = round(hit_rate(*(b - a for a, b in zip(before, engine.expert_uses(), strict=True))), 3)
+        if case in ("resident", "kv"):
+            answer = engine.generate(request(engine, long_prompt, 2 * ANSWER, 40, logprobs=20))
+            figures["long_digest"] = hashlib.sha256(repr(answer.choices).encode()).hexdigest()[:12]
+            figures["long_prompt"] = round(answer.finish.timings.prompt_per_second)
+            figures["long_decode"] = round(answer.finish.timings.predicted_per_second, 1)
+    return figures
+
+
+def complaint(results):
+    """None if all is well."""
+    resident = next((own for own in reversed(results) if own["case"] == "resident"), None)
+    if not resident:
+        return "Nothing was compared: run the case `resident` too, now or with the same --log."
+    keys = ("digests", "long_digest")
+    differing = [own["case"] for own in results if any(key in own and own[key] != resident[key] for key in keys)]
+    return f"The bytes differ from `resident` in: {', '.join(differing)}." if differing else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES)
+    parser.add_argument("--log", type=Path, help="a file of earlier cases' lines, to which these are added")
+    parser.add_argument("--long-prompt", type=int, default=LONG_PROMPT, help="tokens (default: %(default)s)")
+    parser.add_argument("--serve", choices=CASES, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        return print(json.dumps(measure(args.model, args.serve, args.long_prompt)))
+    lines, failed = args.log.read_text().splitlines() if args.log and args.log.exists() else [], []
+    for case in args.cases:
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--serve", case]
+        if (done := subprocess.run(command, stdout=subprocess.PIPE, text=True)).returncode:
+            failed.append(case)
+            continue
+        lines.append(done.stdout.splitlines()[-1])
+        print(lines[-1], flush=True)
+        if args.log:
+            with args.log.open("a") as log:
+                print(lines[-1], file=log)
+    return sys.exit(f"Failed to run: {', '.join(failed)}." if failed else complaint([*map(json.loads, lines)]))
+
+
+if __name__ == "__main__":
+    main()
