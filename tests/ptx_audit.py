@@ -21,7 +21,7 @@ from strata import Sampling
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
 from strata.formats.types import WeightType
-from strata.gpu.batch import Inputs
+from strata.gpu.batch import Draws, Inputs
 from strata.gpu.card import Card
 from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
@@ -56,7 +56,7 @@ def exercise():
     inventory = Inventory(
         [gains := Vector(np.ones(512, np.float32))],
         matrices,
-        [*matrices, large, long],
+        [*matrices, large, long, up := Matrix((random_tensor(WeightType.BF16, (512, 96), 0),))],
         [Experts(*stacks, 2, router) for _ in range(2)],
         attention,
     )
@@ -66,11 +66,12 @@ def exercise():
     inventory.convolutions.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
     inventory.delays.append(delay := Delay(512))
     card, draw = Card("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
-    for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20)):
+    for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20, host_pages=2)):
         ops, inputs = (
             GpuOps(Holdings(inventory, limits, card, Workers(1), silent), card, Workers(1)),
-            Inputs(card, limits, 1),
+            Inputs(card, limits),
         )
+        drawing = Draws(card, limits, 1).drawing(1)
         for rows in (1, 40, 200):
             batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
             x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
@@ -80,17 +81,18 @@ def exercise():
                 qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                 ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
             ops.delta(torch.zeros(rows, 16480), recurrent, batch)
-            streams = ops.inject(None, ops.merge(x, x, 4), None, 4)
-            ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part := ops.squeeze(x, 128, 4), x, 4)
+            streams = ops.inject(None, part := torch.zeros(rows, 128), None, 4)
+            ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part, x, 4)
+            ops.merge(ops.inject_norm(x, part, x, gains, 1e-6, 4)[1], x, up, 4)
             ops.add_convolved(ops.match(x, x, part), x, x, convolution, 4, batch)
             for matrix in matrices if rows != 40 else ():
                 ops.embed(matrix, batch)
                 ops.matmul(normed, matrix)
             ops.previous(x, delay, batch)
-            drawn = sample(logits := torch.zeros(1, 248320), batch.records, batch.places.pages)
-            judge(drawn, logits, batch.records, batch.places.pages)
-            step_on(batch.places, batch.records)
-            propose(drawn, batch.records, batch.tokens)
+            drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
+            judge(drawn, logits, drawing.records, drawing.lists)
+            step_on(batch.places, drawing.records)
+            propose(drawn, drawing.records, batch.tokens)
         for rows, matrix in ((8, large), (1, long), (4, long)):
             ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
 

@@ -51,14 +51,14 @@ def test_a_rehearsal_compiles_and_loads_each_kernel_once_and_runs_none():
     script = (
         "import json, torch\n"
         "from strata.kernels.launch import rehearsal\n"
-        "from strata.kernels.streams import squeeze\n"
+        "from strata.kernels.operands import EVERY_FORM, squeeze\n"
         "from tests.ptx_audit import pretend_driver\n"
         "driver, reports = pretend_driver(90), []\n"
         "counts = lambda: [driver.utils.load_binary.call_count, driver.launcher_cls.return_value.call_count]\n"
         "with rehearsal(2, lambda *report: reports.append(report[1:])):\n"
-        "    [squeeze(torch.zeros(rows, 8), rank, 4) for rows in (1, 2) for rank in (4, 8)]\n"
+        "    [squeeze(torch.zeros(rows, 8), rank, 4, EVERY_FORM) for rows in (1, 2) for rank in (4, 8)]\n"
         "rehearsed = counts()\n"
-        "squeeze(torch.zeros(3, 8), 4, 4)\n"
+        "squeeze(torch.zeros(3, 8), 4, 4, EVERY_FORM)\n"
         "print(json.dumps([rehearsed, counts(), reports]))\n"
     )
     assert compile_in_child("-c", script) == [[2, 0], [2, 1], [[0, 1], [0, 2], [1, 2], [1, 1]]]

@@ -133,6 +133,17 @@ class CpuOps:
     def stream_norm(self, x: Array, gains: Vector, epsilon: float, streams: int) -> Array:
         return hyper.stream_norm(x, gains.values, epsilon, streams)
 
+    def inject_norm(
+        self, x: Array, y: Array | None, low: Array | None, gains: Vector, epsilon: float, streams: int
+    ) -> tuple[Array, Array, Operand[Array]]:
+        total = x if y is None else hyper.inject(x, y, low, streams)
+        normed = self.stream_norm(total, gains, epsilon, streams)
+        return total, normed, self.operand(normed)
+
+    def merge(self, x: Array, low: Array, up: Matrix, streams: int) -> Operand[Array]:
+        logits = self.matmul(self.operand(hyper.squeeze(low, up.inputs, streams)), up)
+        return self.operand(hyper.merge(x, logits, streams))
+
     def look_up(self, ngrams: Ngrams, batch: Sequence[Span]) -> Array:
         return self.ngrams[ngrams].look_up(batch, self._workers)
 
@@ -142,6 +153,4 @@ class CpuOps:
         return np.asarray(x + y + silu(convolve(source, convolution, self._tails[convolution], batch)))
 
     inject = staticmethod(hyper.inject)
-    squeeze = staticmethod(hyper.squeeze)
-    merge = staticmethod(hyper.merge)
     match = staticmethod(hyper.match)

@@ -75,6 +75,7 @@ class Engine:
         self._undelivered: list[Update] = []
         self._streamed: set[int] = set()
         self._ids = itertools.count()
+        self._last_ended = 0.0
 
     @property
     def fingerprint(self) -> str:
@@ -204,10 +205,11 @@ class Engine:
         try:
             backend = self._loaded()
             spans = self._spans(backend, step)
-            started = self._speculator.clock()
+            started = self._last_ended if step[0][0].begun else self._speculator.clock()
             outcomes = backend.run([*spans.values()]) if spans else []
+            self._last_ended = self._speculator.clock()
             if spans and all(job.answering for job in spans):
-                self._speculator.timed([*spans.values()], self._speculator.clock() - started)
+                self._speculator.timed([*spans.values()], self._last_ended - started)
         except StrataError as error:
             self._fail([job for job, _ in step], error)
             return
@@ -228,14 +230,20 @@ class Engine:
             raise
 
     def _spans(self, backend: Backend, step: list[tuple[Job, int]]) -> dict[Job, Span]:
-        answering = [(job, rows - 1) for job, rows in step if job.answering]
+        answering = [job for job, _ in step if job.answering]
         drafts: dict[Job, list[Proposal]] = {}
+        onward = self._scheduler.can_go_onward([job for job, _ in step])
         if answering and self.plan.capacity.drafts:
-            drafts.update(zip(dict(answering), self._speculator.propose(backend, answering), strict=True))
+            windows = [(job, job.window) for job in answering]
+            if answering[0].begun:
+                self._speculator.consider(windows)
+            else:
+                drafts.update(zip(answering, self._speculator.propose(backend, windows), strict=True))
+            onward = onward and self._speculator.resting
         spans = {}
         for job, rows in step:
             try:
-                spans[job] = job.span(1 if job.answering else rows, drafts.get(job, ()))
+                spans[job] = job.span(1 if job.answering else rows, drafts.get(job, ()), onward=onward)
             except RequestError as error:  # from its constraint
                 self._fail([job], error)
         return spans

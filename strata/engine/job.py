@@ -35,6 +35,8 @@ class Terms:
 class Job:
     """The first `cached` of `tokens` have their state in `pages` and `slot`; the last `replay` of them were drafts.
 
+    While its next step is `begun`, the state has one more token than that.
+
     The scheduler seats a job there, and plans the `stops` at which it takes checkpoints.
     """
 
@@ -83,6 +85,13 @@ class Job:
         return min(self._terms.drafts, self._room - len(self._answer) - 1)
 
     @property
+    def can_go_onward(self) -> bool:
+        """Whether the token that it chooses next could be read at once."""
+        if not self.answering or self.request.logits or self.request.allowed:
+            return False
+        return len(self._answer) + 1 < self._room and len(self.tokens) < len(self.pages) * SEGMENT
+
+    @property
     def pages_needed(self) -> int:
         return -(-(len(self.tokens) + self.window) // SEGMENT)
 
@@ -109,6 +118,7 @@ class Job:
         self.slot, self.pages, self.replay = slot, np.array(pages, np.int32), replay
         self.cached = self.checkpointed = cached
         self.stops: list[int] = []
+        self.begun = False
         if cached and self._reused is None:
             self._reused = cached
 
@@ -118,7 +128,7 @@ class Job:
     def draft_span(self) -> Span:
         return Span(self.tokens[-1:], self.cached, self.pages, self._chooser.for_head(self._answer), slot=self.slot)
 
-    def span(self, count: int, drafts: Sequence[Proposal] = ()) -> Span:
+    def span(self, count: int, drafts: Sequence[Proposal] = (), *, onward: bool = False) -> Span:
         """The next `count` tokens. If they are the last, with drafts and draws."""
         stop, self._reused = self.cached + count, self._reused or 0
         draws: list[Draw] = []
@@ -136,11 +146,13 @@ class Job:
             self.tokens[stop : stop + count],
             judged,
             self.replay,
+            onward,
+            self.begun,
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:
         """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""
-        self._drafts += len(span.judged)
+        self._drafts, self.begun = self._drafts + len(span.judged), outcome.begun
         for kept, choice in enumerate(outcome.choices[: self._real_draws] or [None]):
             self.cached, self.replay, logits = span.stop - len(span.judged) + kept, kept, outcome.logits
             if logits is not None:

@@ -1,7 +1,7 @@
 """Which tokens of which jobs make the next step, and who holds which pages. No choice here can reach a logit."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -37,6 +37,8 @@ class Scheduler:
         with self._guarded():
             try:
                 (self.running if job in self.running else self.waiting).remove(job)
+                if job.begun:
+                    job.cached, job.replay = job.cached + 1, 0
                 if sound and job.cached > job.checkpointed + FEW_ROWS * (self._plan.state > 0):
                     self._checkpoint(job)
                 for page in job.pages.tolist():
@@ -60,6 +62,9 @@ class Scheduler:
 
     def next_step(self) -> list[tuple[Job, int]]:
         """Jobs with the rows that each may use, drafts included. Answers go before prompts, so that they flow."""
+        if begun := [(job, 1) for job in self.running if job.begun]:
+            self._answer_steps = max(self._answer_steps - 1, 0)
+            return begun
         with self._guarded():
             for job in self.running:  # evictions shorten the list only from this job on
                 while job in self.running and not self._cover(job):
@@ -84,11 +89,20 @@ class Scheduler:
         self._answer_steps = _ANSWER_STEPS if read >= _LONG_ROWS else max(self._answer_steps - 1, 0)
         return step
 
+    def can_go_onward(self, jobs: Sequence[Job]) -> bool:
+        """Whether the step after one of these jobs would be the same jobs again, each reading the token it chose."""
+        if len(jobs) < len(self.running) or (self.waiting and len(jobs) < self._plan.capacity.sequences):
+            return False
+        return all(job.can_go_onward and not self._due(job, job.cached + 1) for job in jobs)
+
     def stepped(self, job: Job) -> None:
         """After a running job's step: take a checkpoint where one was planned, or where the last is far behind."""
-        if job.cached in job.stops or job.cached >= job.checkpointed + max(self._plan.capacity.step_rows, SEGMENT):
+        if self._due(job, job.cached):
             with self._guarded():
                 self._checkpoint(job)
+
+    def _due(self, job: Job, cached: int) -> bool:
+        return cached in job.stops or cached >= job.checkpointed + max(self._plan.capacity.step_rows, SEGMENT)
 
     def _caches(self, job: Job) -> bool:
         budget = self._plan.prompt_cache

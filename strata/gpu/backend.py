@@ -1,8 +1,15 @@
-"""Steps on the GPU: one copy in, a graph or a run of launches, and one copy out."""
+"""Steps on the GPU. The model runs first, as a graph if the step is short, and the host prepares the draws meanwhile.
+
+Where the engine allows it, the model is set going on the drawn tokens before the host has seen them. The card then
+works through all the Python that lies between two steps.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +20,26 @@ from strata.cpu.arithmetic import require_ieee
 from strata.cpu.speculation import chains
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
-from strata.gpu.batch import Inputs, Shape
+from strata.gpu.batch import Draws, Inputs, Shape
 from strata.gpu.card import Card, vram_errors
 from strata.gpu.expert_cache import ADMIT_ROWS
-from strata.gpu.graphs import Graphs, Result
+from strata.gpu.graphs import Graphs, Pause, Result
 from strata.gpu.holdings import Holdings
+from strata.gpu.marks import Mark
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
 from strata.kernels.chain import step_on
-from strata.kernels.launch import rehearsal
+from strata.kernels.launch import chaining, rehearsal
 from strata.kernels.records import KEPT, RESULT_WORDS, unpack_choice, unpack_proposal
 from strata.kernels.sampling import sample
 from strata.kernels.speculation import judge, propose
-from strata.ops import FEW_ROWS, LOGIT_ROWS, Capacity, Draw, Network, Operand, Outcome, Proposal, Span
+from strata.ops import FEW_ROWS, LOGIT_ROWS, NGRAM_REACH, Capacity, Draw, Network, Operand, Outcome, Proposal, Span
+
+
+class _Begun(NamedTuple):
+    """A step whose model has been set going: the slots of its single rows, and where their results will be."""
+
+    slots: list[int]
+    hidden: Operand[Tensor]
 
 
 class GpuBackend:
@@ -34,6 +49,8 @@ class GpuBackend:
         self._card = card
         self._workers = Workers(capacity.threads)
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
+        self._can_chain = card.real and torch.cuda.get_device_capability(card.device) >= (9, 0)
+        self._begun: _Begun | None = None
         self._capped = capacity.vram is not None
         if self._capped:
             card.limit(capacity.vram)
@@ -41,10 +58,10 @@ class GpuBackend:
             with vram_errors():
                 self._held = Holdings(network.inventory, capacity, card, self._workers, progress)
                 self._ops = GpuOps(self._held, card, self._workers)
-                self._inputs = Inputs(card, capacity, network.head.outputs)
+                self._inputs, self._draws = Inputs(card, capacity), Draws(card, capacity, network.head.outputs)
                 draws = capacity.sequences * (1 + capacity.drafts)
                 self._results = card.host_words(draws * RESULT_WORDS.value).view(draws, -1)
-                self._result_words = self._results.numpy()
+                self._result_words, self._drawn = self._results.numpy(), Mark(card)
                 self._graphs = Graphs(capacity.graphs) if card.real and not self._held.experts.asks_host else None
                 self._chains = self._graphs and Graphs(capacity.graphs, self._graphs)  # far smaller, so counted apart
                 if card.real:
@@ -57,34 +74,28 @@ class GpuBackend:
 
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with self._stepping():
-            for table in self._held.ngrams.values():
-                table.send(spans)
-            shape = self._inputs.send(spans)
-            hidden = _launch(self._graphs, shape, shape.rows, partial(self._step, shape))
-
-        outcomes, row, drawn = [], 0, 0
-        with vram_errors():
-            for span in spans:
-                row, draws, logits = row + len(span.tokens), [draw for draw, _ in span.draws], None
-                if span.wants_logits:
-                    logits = self._logits(hidden, row - len(span.tokens), row).cpu().numpy()
-                choices = []
-                for index, (draw, result) in enumerate(zip(draws, self._result_words[drawn:], strict=False)):
-                    own = row - len(draws) + index
-                    named = (
-                        self._logits(hidden, own, own + 1)[0, list(draw.named)].cpu().numpy() if draw.named else None
-                    )
-                    choices.append(unpack_choice(result, draw, named))
-                    if draw.draft < 0 or not result[KEPT.value]:
-                        break
-                outcomes.append(Outcome(choices, logits))
-                drawn += len(draws)
-        return outcomes
+            begun, self._begun = self._begun, None
+            if spans[0].begun:
+                assert begun
+                hidden, ends = begun.hidden, [begun.slots.index(span.slot) + 1 for span in spans]
+            else:
+                if begun:  # it was given up, and may still need its n-gram rows
+                    self._card.wait()
+                hidden = self._forward(self._inputs.send(spans), lambda: spans)
+                ends = list(accumulate(len(span.tokens) for span in spans))
+            results = self._draw(hidden, spans, ends)
+            self._drawn.set()
+            if results is not None and self._goes_on(spans):
+                self._begun = self._begin(spans, results)
+            self._drawn.wait()
+            return list(self._outcomes(hidden, spans, ends))
 
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         with self._stepping():
             shape = self._inputs.send(spans)
-            _launch(self._chains, (shape, length), shape.rows, partial(self._chain, shape, length))
+            self._draws.send(spans, range(1, len(spans) + 1))
+            _launch(self._chains, (shape, length), shape.rows, partial(self._chain, shape, length), lambda: None)
+            self._card.wait()
         rounds = self._result_words[: length * len(spans)].reshape(length, len(spans), -1)
         return chains([[unpack_proposal(result) for result in results] for results in rounds])
 
@@ -112,15 +123,13 @@ class GpuBackend:
                 yield
             except BaseException:  # Ctrl-C too
                 self._held.experts.clear()
+                self._card.wait()  # the next step writes to the same buffers
                 raise
-            finally:
-                self._card.wait()  # also after an error, since the next step writes to the same buffers
 
     def _prepare(self, capacity: Capacity, progress: Progress) -> None:
         """Compile every kernel that a request can reach, and capture the first graphs."""
 
         def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
-            self._card.wait()  # for the last ones to have been sent
             pages, judged = np.zeros(capacity.pages, np.int32), [Draw()] * drafts
             return [
                 Span([0] * rows, 0, pages, Draw(), slot=i, judged=judged[: rows - 1]) for i, rows in enumerate(lengths)
@@ -135,48 +144,111 @@ class GpuBackend:
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
-                self._logits(self._step(self._inputs.send(spans([rows], capacity.drafts))), 0, min(rows, LOGIT_ROWS))
+                hidden = self._model(self._inputs.send(step := spans([rows], capacity.drafts)), lambda: None)
+                self._draw(hidden, step, [rows])
+                self._logits(hidden, 0, min(rows, LOGIT_ROWS))
             for rows in sorted({min(count, capacity.sequences) for count in counts}) if self._network.drafter else ():
-                self._chain(self._inputs.send(spans([1] * rows)), min(capacity.drafts + 1, 2))
+                self._chain(self._inputs.send(spans([1] * rows)), min(capacity.drafts + 1, 2), lambda: None)
         few = min(FEW_ROWS, capacity.step_rows)
         widest = [len(part) for part in np.array_split(range(few), min(few, capacity.sequences))]
         for lengths in (widest, [1]) if self._graphs else ():  # the largest first: the others fit in its memory
             assert self._graphs
             shape = self._inputs.send(spans(lengths, capacity.drafts))
-            self._graphs.capture(shape, partial(self._step, shape))
+            self._graphs.capture(shape, partial(self._model, shape))
 
-    def _step(self, shape: Shape) -> Operand[Tensor]:
-        batch = self._inputs.batch(shape)
-        hidden = self._network.forward(self._ops, batch)
-        if shape.draws:
-            drawing = hidden if shape.draws == shape.rows else _take(hidden, batch.drawing)
-            logits = self._ops.matmul(drawing, self._network.head)
-            drawn = sample(logits, batch.records, batch.places.pages)
-            if shape.drafted:
-                judge(drawn, logits, batch.records, batch.places.pages)
-            self._results[: shape.draws].copy_(drawn.results, non_blocking=True)
-        return hidden
+    def _chaining(self, rows: int) -> AbstractContextManager[None]:
+        """The programs of a long kernel that started early would crowd onto the first cores to come free."""
+        return chaining(self._can_chain and rows <= FEW_ROWS)
+
+    def _forward(self, shape: Shape, spans: Callable[[], Sequence[Span]]) -> Operand[Tensor]:
+        """The host reads the n-gram rows, for which it needs the spans' tokens, while the first layers run."""
+
+        @cache
+        def read_rows() -> None:
+            known = spans()
+            for table in self._held.ngrams.values():
+                table.send(known)
+
+        return _launch(self._graphs, shape, shape.rows, partial(self._model, shape), read_rows)
+
+    def _model(self, shape: Shape, pause: Pause) -> Operand[Tensor]:
+        with self._chaining(shape.rows):
+            return self._network.forward(self._ops, self._inputs.batch(shape, pause))
+
+    def _draw(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Tensor | None:
+        """The results, which are also on their way to the host."""
+        if not any(span.draw for span in spans):
+            return None
+        drawing = self._draws.drawing(count := self._draws.send(spans, ends))
+        logits = self._multiply(hidden if count == len(hidden.units) else _take(hidden, drawing.rows))
+        with self._chaining(1):
+            drawn = sample(logits, drawing.records, drawing.lists)
+            if any(span.judged for span in spans):
+                judge(drawn, logits, drawing.records, drawing.lists)
+        self._results[:count].copy_(drawn.results, non_blocking=True)
+        return drawn.results
+
+    def _goes_on(self, spans: Sequence[Span]) -> bool:
+        """A step that stops for the host would only hold up this one's answer."""
+        return all(span.onward for span in spans) and len(spans) <= FEW_ROWS and not self._held.experts.asks_host
+
+    def _begin(self, spans: Sequence[Span], results: Tensor) -> _Begun:
+        """A draw that failed goes on with token 0, and its request ends."""
+        blank = [
+            Span([0], span.stop, span.pages, slot=span.slot, before=[*span.before, *span.tokens][-NGRAM_REACH:])
+            for span in spans
+        ]
+        torch.clamp(results[:, 0], min=0, out=self._inputs.tokens(shape := self._inputs.send(blank)))
+
+        def filled() -> list[Span]:
+            self._drawn.wait()
+            tokens = self._result_words[: len(spans), 0].tolist()
+            return [replace(span, tokens=[max(token, 0)]) for span, token in zip(blank, tokens, strict=True)]
+
+        return _Begun([span.slot for span in spans], self._forward(shape, filled))
+
+    def _outcomes(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
+        drawn = 0
+        for span, end in zip(spans, ends, strict=True):
+            draws, choices = [draw for draw, _ in span.draws], []
+            for row, (draw, result) in enumerate(
+                zip(draws, self._result_words[drawn:], strict=False), end - len(draws)
+            ):
+                named = self._logits(hidden, row, row + 1)[0, list(draw.named)].cpu().numpy() if draw.named else None
+                choices.append(unpack_choice(result, draw, named))
+                if draw.draft < 0 or not result[KEPT.value]:
+                    break
+            drawn += len(draws)
+            logits = self._logits(hidden, end - len(span.tokens), end).cpu().numpy() if span.wants_logits else None
+            yield Outcome(choices, logits, begun=self._begun is not None)
 
     def _logits(self, hidden: Operand[Tensor], first: int, stop: int) -> Tensor:
-        rows = torch.arange(first, stop, device=self._card.device)
-        return self._ops.matmul(_take(hidden, rows), self._network.head)
+        return self._multiply(_take(hidden, torch.arange(first, stop, device=self._card.device)))
 
-    def _chain(self, shape: Shape, length: int) -> None:
+    def _multiply(self, hidden: Operand[Tensor]) -> Tensor:
+        with self._chaining(len(hidden.units)):
+            return self._ops.matmul(hidden, self._network.head)
+
+    def _chain(self, shape: Shape, length: int, pause: Pause) -> None:
         """Each position's draw becomes the batch's next token."""
-        batch, drafter, hidden, results = self._inputs.batch(shape), self._network.drafter, None, []
+        batch, drawing = self._inputs.batch(shape, pause), self._draws.drawing(shape.rows)
+        drafter, hidden, results = self._network.drafter, None, []
         assert drafter
-        for _ in range(length):
-            x, hidden = drafter.draft(self._ops, batch, hidden)
-            drawn = sample(self._ops.score(x, self._network.head, self._ranges), batch.records, batch.places.pages)
-            propose(drawn, batch.records, batch.tokens)
-            step_on(batch.places, batch.records)
-            results.append(drawn.results)
-            del drawn  # its lists are large
+        with self._chaining(shape.rows):
+            for _ in range(length):
+                x, hidden = drafter.draft(self._ops, batch, hidden)
+                drawn = sample(self._ops.score(x, self._network.head, self._ranges), drawing.records, drawing.lists)
+                propose(drawn, drawing.records, batch.tokens)
+                step_on(batch.places, drawing.records)
+                results.append(drawn.results)
+                del drawn  # its lists are large
         self._results[: length * shape.rows].copy_(torch.cat(results), non_blocking=True)
 
 
-def _launch(graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[], Result]) -> Result:
-    return graphs.run(key, work) if graphs and rows <= FEW_ROWS else work()
+def _launch(
+    graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[Pause], Result], meanwhile: Pause
+) -> Result:
+    return graphs.run(key, work, meanwhile) if graphs and rows <= FEW_ROWS else work(meanwhile)
 
 
 def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:

@@ -1,13 +1,16 @@
-"""A step's inputs, packed into one buffer of int32 that reaches the card in one copy."""
+"""A step's inputs and its draws, each packed into a buffer of int32 that reaches the card in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.gpu.card import Card
+from strata.gpu.marks import Mark
 from strata.kernels.attention import BLOCK_ROWS
 from strata.kernels.places import SPAN_WORDS, Places
 from strata.kernels.records import RECORD_WORDS, pack_draw, pack_lists
@@ -15,61 +18,66 @@ from strata.numerics import MAX_OFFERS
 from strata.ops import DRAFTED_EDITS, FEW_ROWS, Capacity, Span
 
 
+class _Buffer:
+    def __init__(self, card: Card, words: int) -> None:
+        self._host, self._sent = card.host_words(words), Mark(card)
+        self._words = self._host.numpy()
+        self.device = torch.empty_like(self._host, device=card.device)
+
+    def open(self) -> NDArray[np.int32]:
+        """The host's side, once the last copy has left it."""
+        self._sent.wait()
+        return self._words
+
+    def send(self, words: int) -> None:
+        self.device[:words].copy_(self._host[:words], non_blocking=True)
+        self._sent.set()
+
+
+def _aligned(words: int) -> int:
+    """A kernel is compiled anew for a pointer that is not aligned."""
+    return -(-words // 4) * 4
+
+
 class Shape(NamedTuple):
     """Steps of one shape launch the same kernels on the same addresses. A step of few rows has no blocks."""
 
     rows: int
     spans: int
-    draws: int
     blocks: int
-    drafted: bool = False
 
 
 @lru_cache(maxsize=256)
 def _sections(shape: Shape) -> list[slice]:
-    """Tokens, positions, tables, owners, spans, drawing rows, their records, blocks. Pages and lists follow."""
+    """Tokens, positions, tables, owners, spans and blocks. The page tables follow."""
     sections, start = [], 0
-    for words in (
-        *[shape.rows] * 4,
-        shape.spans * SPAN_WORDS,
-        shape.draws,
-        shape.draws * RECORD_WORDS.value,
-        2 * shape.blocks,
-    ):
+    for words in (*[shape.rows] * 4, shape.spans * SPAN_WORDS, 2 * shape.blocks):
         sections.append(slice(start, start + words))
-        start += -(-words // 4) * 4  # a kernel is compiled anew for a pointer that is not aligned
+        start += _aligned(words)
     return sections
 
 
 class Batch(NamedTuple):
-    """Views of the buffer. `places.pages` is the whole of it, which records also index for their lists."""
+    """Views of the buffer; `places.pages` is the whole of it. `pause` lets the host supply the n-gram rows."""
 
     tokens: Tensor
     places: Places
-    drawing: Tensor
-    records: Tensor
     blocks: Tensor | None
+    pause: Callable[[], object]
 
 
 class Inputs:
-    def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
-        rows, sequences, window = capacity.step_rows, capacity.sequences, 1 + capacity.drafts
-        widest = Shape(max(rows, sequences), sequences, sequences * window, sequences + rows // BLOCK_ROWS)
-        largest, mask = _sections(widest)[-1].stop, -(-vocabulary // 32)
-        drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
-        self._host = card.host_words(largest + sequences * (capacity.pages + max(drafted, 3 * vocabulary + mask)))
-        self._words = self._host.numpy()
-        self._device = torch.empty_like(self._host, device=card.device)
-        self._vocabulary = vocabulary
+    def __init__(self, card: Card, capacity: Capacity) -> None:
+        rows, sequences = capacity.step_rows, capacity.sequences
+        widest = Shape(max(rows, sequences), sequences, sequences + rows // BLOCK_ROWS)
+        self._buffer = _Buffer(card, _sections(widest)[-1].stop + sequences * capacity.pages)
 
     def send(self, spans: Sequence[Span]) -> Shape:
         rows = sum(len(span.tokens) for span in spans)
         blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > FEW_ROWS else 0
-        draws = sum(len(span.judged) + 1 for span in spans if span.draw)
-        shape = Shape(rows, len(spans), draws, blocks, any(span.judged for span in spans))
-        sections = _sections(shape)
+        sections, words = _sections(shape := Shape(rows, len(spans), blocks)), self._buffer.open()
         columns: list[list[int]] = [[] for _ in sections]
-        tokens, positions, tables, owners, described, drawing, records, runs = columns
+        tokens, positions, tables, owners, described, runs = columns
         end = sections[-1].stop
         for index, span in enumerate(spans):
             first, count, pages = len(tokens), len(span.tokens), len(span.pages)
@@ -78,26 +86,54 @@ class Inputs:
             tables += [end] * count
             owners += [index] * count
             described += (first, count, span.start, span.slot, len(span.judged), span.replay)
-            self._words[end : end + pages] = span.pages
+            words[end : end + pages] = span.pages
             end += pages
             for start in range(0, count if blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
-            for draw, position in span.draws:
-                drawing.append(first + position - span.start - 1)
-                records += memoryview(pack_draw(draw, position, end, self._vocabulary)).cast("i")
-                lists = pack_lists(draw)
-                self._words[end : end + len(lists)] = lists
-                end += len(lists)
         for section, column in zip(sections, columns, strict=True):
-            self._words[section] = column
-        self._device[:end].copy_(self._host[:end], non_blocking=True)
+            words[section] = column
+        self._buffer.send(end)
         return shape
 
-    def batch(self, shape: Shape) -> Batch:
-        tokens, positions, tables, owners, spans, drawing, records, blocks = (
-            self._device[section] for section in _sections(shape)
-        )
-        places = Places(positions, tables, self._device, owners, spans.view(-1, SPAN_WORDS))
-        return Batch(
-            tokens, places, drawing, records.view(-1, RECORD_WORDS.value), blocks.view(-1, 2) if shape.blocks else None
-        )
+    def tokens(self, shape: Shape) -> Tensor:
+        return self._buffer.device[_sections(shape)[0]]
+
+    def batch(self, shape: Shape, pause: Callable[[], object] = lambda: None) -> Batch:
+        whole = self._buffer.device
+        tokens, positions, tables, owners, spans, blocks = (whole[section] for section in _sections(shape))
+        places = Places(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS))
+        return Batch(tokens, places, blocks.view(-1, 2) if shape.blocks else None, pause)
+
+
+class Drawing(NamedTuple):
+    """Views of the buffer: the rows that draw, their records, and all the words that those point into."""
+
+    rows: Tensor
+    records: Tensor
+    lists: Tensor
+
+
+class Draws:
+    def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
+        window, mask = 1 + capacity.drafts, -(-vocabulary // 32)
+        drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
+        each = _aligned(window) + window * RECORD_WORDS.value + max(drafted, 3 * vocabulary + mask)
+        self._buffer, self._vocabulary = _Buffer(card, capacity.sequences * each), vocabulary
+
+    def send(self, spans: Sequence[Span], ends: Sequence[int]) -> int:
+        """Returns how many draws there are. `ends` is where each span's rows end in the step."""
+        draws = [(*draw, end - span.stop) for span, end in zip(spans, ends, strict=True) for draw in span.draws]
+        words, first = self._buffer.open(), _aligned(len(draws))
+        end = first + len(draws) * RECORD_WORDS.value
+        records = words[first:end].reshape(-1, RECORD_WORDS.value)
+        for index, (draw, position, shift) in enumerate(draws):
+            words[index], lists = position - 1 + shift, pack_lists(draw)
+            records[index] = np.frombuffer(pack_draw(draw, position, end, self._vocabulary), np.int32)
+            words[end : end + len(lists)] = lists
+            end += len(lists)
+        self._buffer.send(end)
+        return len(draws)
+
+    def drawing(self, count: int) -> Drawing:
+        whole, first = self._buffer.device, _aligned(count)
+        return Drawing(whole[:count], whole[first : first + count * RECORD_WORDS.value].view(count, -1), whole)

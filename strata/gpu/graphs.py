@@ -12,6 +12,7 @@ import torch
 from strata.kernels.launch import collector_paused
 
 Result = TypeVar("Result")
+Pause = Callable[[], object]
 
 
 class Graphs:
@@ -23,34 +24,47 @@ class Graphs:
         self._pool: Any = beside._pool if beside else torch.cuda.graph_pool_handle()
         self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream()
         self._seen: set[Hashable] = set()
-        self._captured: OrderedDict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = OrderedDict()
+        self._captured: OrderedDict[Hashable, tuple[list[torch.cuda.CUDAGraph], Any]] = OrderedDict()
 
-    def run(self, shape: Hashable, work: Callable[[], Result]) -> Result:
-        """Do `work`, whose kernels are loaded. From a shape's second time on, that is a replay."""
+    def run(self, shape: Hashable, work: Callable[[Pause], Result], meanwhile: Pause) -> Result:
+        """Do `work`, whose kernels are loaded. From a shape's second time on, that is a replay.
+
+        Wherever the work pauses, the host does `meanwhile`, while the card does all that came before.
+        """
         if shape not in self._seen:
             self._seen.add(shape)
-            return work()
+            return work(meanwhile)
         if shape not in self._captured:
             self.capture(shape, work)
         self._captured.move_to_end(shape)
-        graph, result = self._captured[shape]
-        graph.replay()
+        (first, *rest), result = self._captured[shape]
+        first.replay()
+        for piece in rest:
+            meanwhile()
+            piece.replay()
         return result  # type: ignore[no-any-return]
 
-    def capture(self, shape: Hashable, work: Callable[[], object]) -> None:
+    def capture(self, shape: Hashable, work: Callable[[Pause], object]) -> None:
         """Record `work` without running it."""
         if len(self._captured) == self._most:
             self._seen.discard(self._captured.popitem(last=False)[0])
-        graph = torch.cuda.CUDAGraph()
+        pieces: list[torch.cuda.CUDAGraph] = []
+
+        def begin_piece() -> None:
+            if pieces:
+                pieces[-1].capture_end()
+            pieces.append(torch.cuda.CUDAGraph())
+            pieces[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
         # Freeing a graph or pinned memory would spoil the capture, and so would leaving it with a stream still forked.
         with collector_paused(), ctrl_c_deferred(), torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            begin_piece()
             try:
-                result = work()
+                result = work(begin_piece)
             finally:
-                graph.capture_end()
+                pieces[-1].capture_end()
         self._seen.add(shape)
-        self._captured[shape] = graph, result
+        self._captured[shape] = pieces, result
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The operations of strata.ops on Triton kernels. torch only allocates and copies."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from strata import numerics
 from strata.cpu.experts import ExpertRunner
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
+from strata.formats.schemes import WIDE, Scheme
 from strata.gpu.batch import Batch
 from strata.gpu.card import Card
 from strata.gpu.holdings import Holdings
@@ -25,6 +27,7 @@ from strata.kernels.kv import store_kv
 from strata.kernels.launch import rehearsing
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
+from strata.kernels.operands import EVERY_FORM, Forms
 from strata.kernels.panels import Panel
 from strata.kernels.routing import combine, route
 from strata.ops import (
@@ -47,9 +50,22 @@ def most_ungrouped_rows(experts: Experts) -> int:
     return max(FEW_ROWS, 2 * experts.count // experts.top_k)
 
 
+def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
+    """What the matrices with each length of row read of an operand."""
+    schemes: defaultdict[int, set[Scheme]] = defaultdict(set)
+    for panel in panels:
+        schemes[panel.layout.groups].add(panel.layout.scheme)
+    return {
+        groups: Forms(narrow=bool(own - {WIDE}), fine=any(scheme.fine for scheme in own), wide=WIDE in own)
+        for groups, own in schemes.items()
+    }
+
+
 class GpuOps:
     def __init__(self, held: Holdings, card: Card, workers: Workers) -> None:
         self._held = held
+        self._forms = _forms_by_groups(panel for panels in held.panels.values() for panel in panels)
+        self._before_pauses = {ngrams.follows for ngrams in held.ngrams}
         self._side = torch.cuda.Stream(card.device) if card.real else None
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
@@ -62,20 +78,20 @@ class GpuOps:
     def add_norm(
         self, x: Tensor | None, y: Tensor, scale: float, gains: Vector, epsilon: float
     ) -> tuple[Tensor, Operand[Tensor]]:
-        return operands.add_norm(x, y, scale, self._held.vectors[gains], epsilon)
+        return operands.add_norm(x, y, scale, self._held.vectors[gains], epsilon, self._wanted(y.shape[1]))
 
     def operand(self, x: Tensor) -> Operand[Tensor]:
-        return operands.make_operand(x)
+        return operands.make_operand(x, self._wanted(x.shape[1]))
 
     def swiglu(self, gate_up: Tensor) -> Operand[Tensor]:
-        return operands.swiglu(gate_up)
+        return operands.swiglu(gate_up, self._wanted(gate_up.shape[1] // 2))
 
     def matmul(self, x: Operand[Tensor], matrix: Matrix) -> Tensor:
-        return self._multiply(x, matrix, self._held.panels[matrix], x.scales.new_empty((len(x.codes), matrix.outputs)))
+        return self._multiply(x, matrix, self._held.panels[matrix], x.units.new_empty((len(x.codes), matrix.outputs)))
 
     def score(self, x: Operand[Tensor], head: Matrix, ranges: Sequence[range]) -> Tensor:
         """Logits, but UNSCORED outside the ranges."""
-        (whole,), out = self._held.panels[head], x.scales.new_full((len(x.codes), head.outputs), numerics.UNSCORED)
+        (whole,), out = self._held.panels[head], x.units.new_full((len(x.codes), head.outputs), numerics.UNSCORED)
         at = whole.layout.matrix_bytes
         panels = [replace(whole, outputs=len(ids), offset=at(ids.start), column=ids.start) for ids in ranges]
         return self._multiply(x, head, panels, out)
@@ -100,14 +116,17 @@ class GpuOps:
         cache = self._held.kv[attention]
         chosen = None if index is None else select(index, self._held.indexes[attention], cache, batch.places)
         out = attend(qkv, cache, batch.places, batch.blocks, chosen)
-        return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
+        if attention.gated:
+            return operands.gate_heads(out, qkv, attention.width, self._wanted(out.shape[1]))
+        return self.operand(out)
 
     def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
-        return operands.make_operand(delta(projected, self._held.deltas[layer], batch.places))
+        return self.operand(delta(projected, self._held.deltas[layer], batch.places))
 
     def mix(self, x: Operand[Tensor], experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
         few, extra, foreseen = len(x.codes) <= FEW_ROWS, None, None
-        following = self._held.experts.following(experts) if few else None
+        pausing = few and experts in self._before_pauses  # a graph cannot end while a second stream is busy
+        following = None if pausing else self._held.experts.following(experts, len(x.codes))
         side = self._side if few and (shared or following) else None
         if side:  # a few rows leave the card half idle, most of all while it waits for an expert
             side.wait_stream(torch.cuda.current_stream())
@@ -125,14 +144,14 @@ class GpuOps:
 
         def apply(matrix: Matrix, x: Operand[Tensor]) -> Tensor:
             out = scores.new_empty((count, matrix.outputs))
-            for panel in self._held.panels[matrix]:
+            for index, panel in enumerate(self._held.panels[matrix]):
                 if grouped:
                     matmul(x, addresses, panel, out, routes)
                 else:
-                    matvec(x, addresses, panel, out, routes.choices)
+                    matvec(x, addresses, panel, out, routes.choices, beside=index > 0, settled=matrix is experts.down)
             return out
 
-        routed = apply(experts.down, operands.swiglu(apply(experts.gate_up, x)))
+        routed = apply(experts.down, self.swiglu(apply(experts.gate_up, x)))
         if partly and not rehearsing():
             self._compute_on_host(x, experts, routes.choices, addresses, routed)
         if side:
@@ -142,7 +161,18 @@ class GpuOps:
     def stream_norm(self, x: Tensor, gains: Vector, epsilon: float, streams: int) -> Tensor:
         return hyper.stream_norm(x, self._held.vectors[gains], epsilon, streams)
 
+    def inject_norm(
+        self, x: Tensor, y: Tensor | None, low: Tensor | None, gains: Vector, epsilon: float, streams: int
+    ) -> tuple[Tensor, Tensor, Operand[Tensor]]:
+        return operands.inject_norm(x, y, low, self._held.vectors[gains], epsilon, streams, self._wanted(x.shape[1]))
+
+    def merge(self, x: Tensor, low: Tensor, up: Matrix, streams: int) -> Operand[Tensor]:
+        squeezed = operands.squeeze(low, up.inputs, streams, self._wanted(up.inputs))
+        gated = self._multiply(squeezed, up, self._held.panels[up], torch.empty_like(x), x)
+        return operands.merge(gated, streams, self._wanted(x.shape[1] // streams))
+
     def look_up(self, ngrams: Ngrams, batch: Batch) -> Tensor:
+        batch.pause()
         return self._held.ngrams[ngrams].look_up(len(batch.tokens))
 
     def add_convolved(
@@ -151,13 +181,21 @@ class GpuOps:
         return hyper.add_convolved(x, y, source, self._held.taps[convolution], batch.places, streams)
 
     inject = staticmethod(hyper.inject)
-    squeeze = staticmethod(hyper.squeeze)
-    merge = staticmethod(hyper.merge)
     match = staticmethod(hyper.match)
 
-    def _multiply(self, x: Operand[Tensor], matrix: Matrix, panels: Sequence[Panel], out: Tensor) -> Tensor:
-        for panel in panels:
-            (matvec if len(out) <= FEW_ROWS else matmul)(x, self._held.weights[matrix], panel, out)
+    def _wanted(self, width: int) -> Forms:
+        return self._forms.get(numerics.whole_groups(width), EVERY_FORM)
+
+    def _multiply(
+        self, x: Operand[Tensor], matrix: Matrix, panels: Sequence[Panel], out: Tensor, gated: Tensor | None = None
+    ) -> Tensor:
+        """Panels run side by side, and the largest starts first."""
+        weights = self._held.weights[matrix]
+        for index, panel in enumerate(sorted(panels, key=lambda panel: -panel.outputs)):
+            if len(out) <= FEW_ROWS:
+                matvec(x, weights, panel, out, gated=gated, beside=index > 0)
+            else:
+                matmul(x, weights, panel, out, gated=gated)
         return out
 
     def _compute_on_host(

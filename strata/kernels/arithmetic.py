@@ -41,6 +41,11 @@ def _length(values: tuple[float, ...]) -> int:
     return len(values)
 
 
+@triton.constexpr_function
+def halvings(size: int) -> int:
+    return size.bit_length() - 1
+
+
 @triton.jit
 def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
     total = x * coefficients[0] + coefficients[1]
@@ -146,11 +151,28 @@ def split_bytes(codes: tl.tensor) -> tl.tuple:
 @triton.jit
 def norm_factors(x: tl.tensor, axis: tl.constexpr, epsilon: tl.tensor, length: tl.constexpr) -> tl.tuple:
     """The RMS norm of `length` values, padded with zeros, is x * first * second * gain."""
-    shrink = over(1.0, binade(peak(x, axis, NORM_TINY)))
-    y = x * shrink
-    total = unfixed(tl.sum(fixed(y * y), axis, keep_dims=axis is not None))
+    return norm_factors_of_parts((x,), axis, epsilon, length)
+
+
+@triton.jit
+def norm_factors_of_parts(parts: tl.tuple, axis: tl.constexpr, epsilon: tl.tensor, length: tl.constexpr) -> tl.tuple:
+    shrink = over(1.0, binade(peak(largest(parts), axis, NORM_TINY)))
+    squares = tl.zeros(parts[0].shape, tl.int64)
+    for i in tl.static_range(len(parts)):
+        y = parts[i] * shrink
+        squares += fixed(y * y)
+    total = unfixed(tl.sum(squares, axis, keep_dims=axis is not None))
     mean = tl.div_rn(total, tl.full(total.shape, length, tl.float32))
     return shrink, over(1.0, tl.sqrt_rn(mean + epsilon * shrink * shrink))
+
+
+@triton.jit
+def largest(parts: tl.tuple) -> tl.tensor:
+    """The greatest magnitude at each place of some tensors, compared as in `peak`."""
+    top = as_bits(parts[0]) & 0x7FFFFFFF
+    for i in tl.static_range(1, len(parts)):
+        top = tl.maximum(top, as_bits(parts[i]) & 0x7FFFFFFF)
+    return as_float(top)
 
 
 @triton.jit

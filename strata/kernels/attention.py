@@ -15,6 +15,7 @@ from strata.kernels.constants import INFINITY, NO_SCORE, SEGMENT, SPAN, TERM_ONE
 from strata.kernels.kv import SPLIT_ARGUMENTS, KvPages, brought_near, locate, store_kv
 from strata.kernels.launch import launch
 from strata.kernels.places import Places
+from strata.kernels.turns import await_turn
 
 BLOCK_ROWS = 64
 _SPLITS = 32  # programs that share the spans of one row and KV head
@@ -174,9 +175,11 @@ def _attend(
     RATIO: tl.constexpr,
     BM: tl.constexpr,
     TILES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """A tile is BM of a block's (row, head) pairs that share one KV head. The longest tiles start first."""
     SHARERS: tl.constexpr = HEADS // KV_HEADS
+    await_turn(CHAINED)
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     block, start = program // TILES, program % TILES * BM
     if blocks is not None:
@@ -234,7 +237,9 @@ def _fold(
     KEEP: tl.constexpr,
     RATIO: tl.constexpr,
     AHEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     head, i = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1), tl.arange(0, D)[None, :]
     used = _own_rank(tl.load(positions + tl.program_id(0)), KEEP, RATIO) // (SPAN * SEGMENT) + 1
     whole = _nothing(1, D)

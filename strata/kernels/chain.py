@@ -7,6 +7,7 @@ from torch import Tensor
 from strata.kernels.launch import launch
 from strata.kernels.places import SPAN_WORDS, Places
 from strata.kernels.records import POSITION, RECORD_WORDS
+from strata.kernels.turns import await_turn
 
 _SPAN_WORDS = tl.constexpr(SPAN_WORDS)
 
@@ -16,7 +17,8 @@ def step_on(places: Places, records: Tensor) -> None:
 
 
 @triton.jit
-def _step_on(places: tl.tuple, records: tl.tensor) -> None:
+def _step_on(places: tl.tuple, records: tl.tensor, CHAINED: tl.constexpr) -> None:
+    await_turn(CHAINED)
     row = tl.program_id(0)
     position = tl.load(places.positions + row) + 1
     tl.store(places.positions + row, position)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from strata.kernels.launch import launch
 from strata.kernels.places import Places, load_span
+from strata.kernels.turns import await_turn
 from strata.ops import Capacity, Convolution
 
 _COLUMNS = 1024
@@ -55,22 +56,28 @@ def previous(x: Tensor | None, tails: Tensor, places: Places) -> Tensor:
 
 
 @triton.jit
+def _kept(
+    tails: tl.tensor, span: tl.tuple, source: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, RING: tl.constexpr
+) -> tl.tensor:
+    """Row `source`, if it lies before its span: from the ring, or zeros before the sequence's start."""
+    first, _, start, slot = span
+    position = start + source - first
+    at = tails + (slot * RING + tl.maximum(position, 0) % RING) * CHANNELS + channel
+    return tl.load(at, (channel < CHANNELS) & (position >= 0) & (source < first), 0.0)
+
+
+@triton.jit
 def _earlier(
     x: tl.tensor,
-    tails: tl.tensor,
+    kept: tl.tensor,
     span: tl.tuple,
     source: tl.tensor,
     channel: tl.tensor,
     PITCH: tl.constexpr,
     CHANNELS: tl.constexpr,
-    RING: tl.constexpr,
 ) -> tl.tensor:
-    """Row `source` of x, as if the span went on backwards: through its ring, and then as zeros."""
-    first, _, start, slot = span
-    position = start + source - first
-    kept = tails + (slot * RING + tl.maximum(position, 0) % RING) * CHANNELS
-    at = tl.where(source >= first, x + source.to(tl.int64) * PITCH, kept)
-    return tl.load(at + channel, (channel < CHANNELS) & (position >= 0), 0.0)
+    """Row `source` of x, as if the span went on backwards."""
+    return tl.load(x + source.to(tl.int64) * PITCH + channel, (channel < CHANNELS) & (source >= span[0]), kept)
 
 
 @triton.jit
@@ -82,33 +89,70 @@ def _previous(
     CHANNELS: tl.constexpr,
     RING: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     row, channel = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)
     span = load_span(places, tl.load(places.owners + row))
-    values = _earlier(x, tails, span, row - 1, channel, CHANNELS, CHANNELS, RING)
+    values = _earlier(
+        x, _kept(tails, span, row - 1, channel, CHANNELS, RING), span, row - 1, channel, CHANNELS, CHANNELS
+    )
     tl.store(out + row.to(tl.int64) * CHANNELS + channel, values, channel < CHANNELS)
 
 
 @triton.jit
-def convolve(
-    x: tl.tensor,
+def recall(
     taps: tl.tensor,
     tails: tl.tensor,
     places: tl.tuple,
     row: tl.tensor,
     channel: tl.tensor,
-    PITCH: tl.constexpr,
     CHANNELS: tl.constexpr,
     REACH: tl.constexpr,
     STRIDE: tl.constexpr,
     RING: tl.constexpr,
-) -> tl.tensor:
-    """Some channels of one row of x, whose rows are PITCH apart. Order: from +0, each tap's product, oldest first."""
-    span, total = load_span(places, tl.load(places.owners + row)), tl.zeros(channel.shape, tl.float32)
+) -> tl.tuple:
+    """All that `convolve` needs for some channels of one row, beside this step's own rows."""
+    span = load_span(places, tl.load(places.owners + row))
+    terms: tl.tuple = ()
     for tap in tl.static_range(REACH // STRIDE + 1):
-        weights = tl.load(taps + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
-        total += _earlier(x, tails, span, row + (tap * STRIDE - REACH), channel, PITCH, CHANNELS, RING) * weights
+        source, weights = (
+            row + (tap * STRIDE - REACH),
+            tl.load(taps + tap * CHANNELS + channel, channel < CHANNELS, 0.0),
+        )
+        terms += ((source, weights, _kept(tails, span, source, channel, CHANNELS, RING)),)
+    return span, terms
+
+
+@triton.jit
+def convolve(
+    x: tl.tensor, recalled: tl.tuple, channel: tl.tensor, PITCH: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """The rows of x are PITCH apart. Order: from +0, each tap's product, oldest first."""
+    span, terms = recalled
+    total = tl.zeros(channel.shape, tl.float32)
+    for tap in tl.static_range(len(terms)):
+        source, weights, kept = terms[tap]
+        total += _earlier(x, kept, span, source, channel, PITCH, CHANNELS) * weights
     return total
+
+
+@triton.jit
+def keep_row(
+    x: tl.tensor,
+    tails: tl.tensor,
+    span: tl.tuple,
+    row: tl.tensor,
+    channel: tl.tensor,
+    PITCH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    RING: tl.constexpr,
+) -> None:
+    """Put some channels of a row of x in the ring, if it is one of its span's last."""
+    first, length, start, slot = span
+    kept = (channel < CHANNELS) & (row >= tl.maximum(first, first + length - RING))
+    ring = tails + (slot * RING + (start + row - first) % RING) * CHANNELS
+    tl.store(ring + channel, tl.load(x + row.to(tl.int64) * PITCH + channel, kept), kept)
 
 
 @triton.jit
@@ -120,9 +164,8 @@ def _keep_tails(
     CHANNELS: tl.constexpr,
     RING: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    first, length, start, slot = load_span(places, tl.program_id(0))
-    offset, channel = length - 1 - tl.program_id(1), tl.program_id(2) * BN + tl.arange(0, BN)
-    kept = (channel < CHANNELS) & (offset >= 0)
-    ring = tails + (slot * RING + (start + offset) % RING) * CHANNELS
-    tl.store(ring + channel, tl.load(x + (first + offset).to(tl.int64) * PITCH + channel, kept), kept)
+    await_turn(CHAINED)
+    span, channel = load_span(places, tl.program_id(0)), tl.program_id(2) * BN + tl.arange(0, BN)
+    keep_row(x, tails, span, span[0] + span[1] - 1 - tl.program_id(1), channel, PITCH, CHANNELS, RING)

@@ -11,20 +11,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import exp, norm_factors, sigmoid, silu, softplus
-from strata.kernels.convolution import Taps, convolve, keep_tails
+from strata.kernels.arithmetic import as_float, exp, halvings, norm_factors, sigmoid, silu, softplus
+from strata.kernels.convolution import Taps, convolve, keep_row, recall
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.places import Places, load_span, load_window
+from strata.kernels.ptx import read, read4, warm_line
+from strata.kernels.turns import await_turn
 from strata.ops import Capacity, DeltaNet
 
 _TILE = 512  # values for each program, of a row's heads or of a head's matrix
+_LANES = 8  # threads that share a row of a matrix
+_WARM_AHEAD = tl.constexpr(16)  # tokens
 
 
 @dataclass(frozen=True, slots=True)
 class DeltaState:
     """A layer's small weights, and its state for each sequence.
 
-    matrices  f32 [sequences, heads, value, key]  as of the last token that was no draft
+    matrices  f32 [sequences, heads, keys of a thread, value, lanes]  as of the last token that was no draft
     log       f32 [sequences, ring, layer.inputs]  the drafts' inputs to the recurrence, by position
     """
 
@@ -49,45 +53,28 @@ def delta(projected: Tensor, state: DeltaState, places: Places) -> Tensor:
     """f32 [rows, value_heads * width], from rows of [q | k | v | z | beta | alpha]."""
     layer, rows = state.layer, len(projected)
     block, channels = min(_TILE // layer.width, layer.width), layer.convolution.channels
-    mixed, logged = projected.new_empty((rows, layer.inputs)), {"INPUTS": layer.inputs, "LOG": state.log.shape[1]}
-    out = projected.new_empty((rows, layer.value_heads * layer.width))
-    shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width, "BLOCK": block}
-    by_row = {**shape, "PITCH": projected.shape[1]}
-    grid, warps = (rows, triton.cdiv(channels, block * layer.width)), warps_for(block * layer.width, 4)
+    mixed, out = projected.new_empty((rows, layer.inputs)), projected.new_empty((rows, layer.value_heads * layer.width))
+    shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width}
+    inputs = {"INPUTS": layer.inputs, "LOG": state.log.shape[1], "LANES": (lanes := min(_LANES, layer.width // 4))}
+    by_row = {**shape, "BLOCK": block, "PITCH": projected.shape[1], "RING": state.taps.tails.shape[1]}
+    by_row["warps"] = warps_for(block * layer.width, 4)
+    common = projected, state.taps.tails, places
+
     small = (state.taps.weights, state.decay_rates, state.time_biases, layer.unit_epsilon, *layer.unit_gains)
-    launch(
-        _prepare,
-        grid,
-        projected,
-        state.taps.tails,
-        places,
-        mixed,
-        state.log,
-        *small,
-        **by_row,
-        **logged,
-        REACH=layer.convolution.reach,
-        RING=state.taps.tails.shape[1],
-        warps=warps,
-    )
-    keep_tails(projected, state.taps.tails, places)
-    sweep = (layer.width // block, layer.value_heads, len(places.spans))
-    launch(
-        _recur,
-        sweep,
-        mixed,
-        state.log,
-        state.matrices,
-        places,
-        out,
-        **shape,
-        **logged,
-        STAGES=layer.width.bit_length() - 1,
-        warps=1,
-    )
+    grid = (rows, triton.cdiv(channels, block * layer.width))
+    launch(_prepare, grid, *common, mixed, state.log, *small, **inputs, REACH=layer.convolution.reach, **by_row)
+    values = min(32 // lanes, layer.width)
+    sweep = (layer.width // values, layer.value_heads, len(places.spans))
+    launch(_recur, sweep, mixed, state.log, state.matrices, places, out, **shape, **inputs, BLOCK=values, warps=1)
     grid = (rows, triton.cdiv(layer.value_heads, block))
-    launch(_gate, grid, projected, out, state.gains, layer.epsilon, **by_row, SIGMOID=layer.sigmoid_gate, warps=warps)
+    launch(_gate, grid, *common, out, state.gains, layer.epsilon, SIGMOID=layer.sigmoid_gate, **by_row)
     return out
+
+
+@triton.jit
+def _stored(key: tl.tensor, D: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """Where a key's value lies. A thread then reads its D / LANES neighbouring keys in fours, beside other threads'."""
+    return (key // 4 % (D // LANES // 4) * LANES + key // (D // LANES)) * 4 + key % 4
 
 
 @triton.jit
@@ -110,55 +97,88 @@ def _prepare(
     PITCH: tl.constexpr,
     INPUTS: tl.constexpr,
     LOG: tl.constexpr,
+    LANES: tl.constexpr,
     REACH: tl.constexpr,
     RING: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
-    row, head = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    channel = head * D + tl.arange(0, D)[None, :]
-    x = silu(convolve(projected, taps, tails, places, row, channel, PITCH, CHANNELS, REACH, 1, RING))
+    row, head, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, D)[None, :]
+    channel, exists = head * D + i, head < HEADS
+    recalled = recall(taps, tails, places, row, channel, CHANNELS, REACH, 1, RING)
+    rate, bias = tl.load(decay_rates + head, exists, 0.0), tl.load(time_biases + head, exists, 0.0)
+    first, length, start, slot = recalled[0]
+    drafted = row >= first + length - load_window(places, tl.load(places.owners + row))[0]
+    await_turn(CHAINED)
+
+    gates = projected + row.to(tl.int64) * PITCH + CHANNELS + HEADS * D + head
+    beta, alpha = tl.load(gates, exists, 0.0), tl.load(gates + HEADS, exists, 0.0)
+    x = silu(convolve(projected, recalled, channel, PITCH, CHANNELS))
     shrink, inverse = norm_factors(x, 1, epsilon, D)
     x = tl.where(head < 2 * KEY_HEADS, x * shrink * inverse * tl.where(head < KEY_HEADS, query_gain, key_gain), x)
-
-    beta, exists = projected + row.to(tl.int64) * PITCH + CHANNELS + HEADS * D + head, head < HEADS
-    time = softplus(tl.load(beta + HEADS, exists, 0.0) + tl.load(time_biases + head, exists, 0.0))
-    decay, strength = exp(tl.load(decay_rates + head, exists, 0.0) * time), sigmoid(tl.load(beta, exists, 0.0))
-
-    span = tl.load(places.owners + row)
-    first, length, start, slot = load_span(places, span)
-    drafted = row >= first + length - load_window(places, span)[0]
+    decay, strength = exp(rate * softplus(alpha + bias)), sigmoid(beta)
     for logged in tl.static_range(2):
         at = log + (slot * LOG + (start + row - first) % LOG) * INPUTS if logged else mixed + row.to(tl.int64) * INPUTS
         if drafted | (logged == 0):
-            tl.store(at + channel, x, channel < CHANNELS)
+            tl.store(at + head * D + _stored(i, D, LANES), x, channel < CHANNELS)
             tl.store(at + CHANNELS + head, decay, exists)
             tl.store(at + CHANNELS + HEADS + head, strength, exists)
 
 
 @triton.jit
-def _pair_sum(x: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
-    for _ in tl.static_range(STAGES):
-        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
-    return x
+def _dot(matrix: tl.tuple, vector: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
+    """Each thread adds its own keys, and then the threads of a row add theirs. All of them get the sum."""
+    sums: tl.tuple = ()
+    for key in tl.static_range(len(matrix)):
+        sums += (matrix[key] * vector[key],)
+    for _ in tl.static_range(halvings(len(matrix))):
+        pairs: tl.tuple = ()
+        for pair in tl.static_range(len(sums) // 2):
+            pairs += (sums[2 * pair] + sums[2 * pair + 1],)
+        sums = pairs
+    cube = tl.reshape(sums[0], [sums[0].numel // LANES] + [2] * halvings(LANES))
+    total = cube
+    for stage in tl.static_range(halvings(LANES)):
+        total = tl.sum(total, halvings(LANES) - stage, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(total, cube.shape), sums[0].shape)
 
 
 @triton.jit
-def _advance(
-    matrix: tl.tensor,
+def _token(
     inputs: tl.tensor,
-    value: tl.tensor,
+    thread: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
-    STAGES: tl.constexpr,
+    D: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> tl.tuple:
+    """What each thread needs of a token: its part of the query and the key, its row's value, decay and strength."""
+    head, words = tl.program_id(1), inputs.to(tl.pointer_type(tl.int32))
+    queries = words + head % KEY_HEADS * D + thread % LANES * 4
+    q: tl.tuple = ()
+    k: tl.tuple = ()
+    for first in tl.static_range(0, D, 4 * LANES):
+        fours = read4(queries + first), read4(queries + KEY_HEADS * D + first)
+        for i in tl.static_range(4):
+            q += (as_float(fours[0][i]),)
+            k += (as_float(fours[1][i]),)
+    v = as_float(read(words + (head + 2 * KEY_HEADS) * D + _stored(thread // LANES, D, LANES)))
+    gates = inputs + (2 * KEY_HEADS + HEADS) * D + head
+    return q, k, v, tl.load(gates), tl.load(gates + HEADS)
+
+
+@triton.jit
+def _advance(matrix: tl.tuple, token: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
     """Some value rows of a head's matrix after one more token, and their outputs."""
-    D: tl.constexpr = 1 << STAGES
-    head, key = tl.program_id(1), tl.arange(0, D)[None, :]
-    q, k = tl.load(inputs + head % KEY_HEADS * D + key), tl.load(inputs + (head % KEY_HEADS + KEY_HEADS) * D + key)
-    v, gates = tl.load(inputs + (head + 2 * KEY_HEADS) * D + value), inputs + (2 * KEY_HEADS + HEADS) * D + head
-    matrix *= tl.load(gates)
-    matrix += (v - _pair_sum(matrix * k, STAGES)) * tl.load(gates + HEADS) * k
-    return matrix, _pair_sum(matrix * q, STAGES)
+    q, k, v, decay, strength = token
+    decayed: tl.tuple = ()
+    for key in tl.static_range(len(matrix)):
+        decayed += (matrix[key] * decay,)
+    change = (v - _dot(decayed, k, LANES)) * strength
+    updated: tl.tuple = ()
+    for key in tl.static_range(len(matrix)):
+        updated += (decayed[key] + change * k[key],)
+    return updated, _dot(updated, q, LANES)
 
 
 @triton.jit
@@ -174,29 +194,44 @@ def _recur(
     BLOCK: tl.constexpr,
     INPUTS: tl.constexpr,
     LOG: tl.constexpr,
-    STAGES: tl.constexpr,
+    LANES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """Commit the last step's kept drafts and this span's sure tokens, then run on through its drafts."""
-    head, value = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    """Commit the last step's kept drafts and this span's sure tokens, then run on through its drafts.
+
+    Each element of a tensor is a thread, and LANES of them share a value row. A token is loaded during the one before.
+    """
+    head, thread = tl.program_id(1), tl.program_id(0) * BLOCK * LANES + tl.arange(0, BLOCK * LANES)
     first, length, start, slot = load_span(places, tl.program_id(2))
     drafts, replay = load_window(places, tl.program_id(2))
-    kept = matrices + ((slot * HEADS + head) * D + value) * D + tl.arange(0, D)[None, :]
-    mixed, out = mixed + first.to(tl.int64) * INPUTS, out + (first.to(tl.int64) * HEADS + head) * D + value
-    matrix = tl.load(kept, start > 0, 0.0)
+    kept = matrices + (slot * HEADS + head) * D * D + thread
+    matrix: tl.tuple = ()
+    for key in tl.static_range(D // LANES):
+        matrix += (tl.load(kept + key * D * LANES, start > 0, 0.0),)
     for position in range(start - replay, start):
-        matrix = _advance(matrix, log + (slot * LOG + position % LOG) * INPUTS, value, KEY_HEADS, HEADS, STAGES)[0]
-    for offset in range(length - drafts):
-        matrix, output = _advance(matrix, mixed + offset * INPUTS, value, KEY_HEADS, HEADS, STAGES)
-        tl.store(out + offset * (HEADS * D), output)
-    tl.store(kept, matrix)
-    for offset in range(length - drafts, length):
-        matrix, output = _advance(matrix, mixed + offset * INPUTS, value, KEY_HEADS, HEADS, STAGES)
-        tl.store(out + offset * (HEADS * D), output)
+        logged = _token(log + (slot * LOG + position % LOG) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+        matrix = _advance(matrix, logged, LANES)[0]
+
+    mixed += first.to(tl.int64) * INPUTS + await_turn(CHAINED)
+    out += (first.to(tl.int64) * HEADS + head) * D + thread // LANES
+    share = (head * tl.num_programs(0) + tl.program_id(0)) * 8 % INPUTS  # between them, the programs cover a row
+    following = _token(mixed, thread, KEY_HEADS, HEADS, D, LANES)
+    for offset in range(length):
+        warm_line(mixed + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
+        token = following
+        following = _token(mixed + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+        matrix, output = _advance(matrix, token, LANES)
+        tl.store(out + offset * (HEADS * D), output, thread % LANES == 0)
+        if offset == length - drafts - 1:
+            for key in tl.static_range(D // LANES):
+                tl.store(kept + key * D * LANES, matrix[key])
 
 
 @triton.jit
 def _gate(
     projected: tl.tensor,
+    tails: tl.tensor,
+    places: tl.tuple,
     out: tl.tensor,
     gains: tl.tensor,
     epsilon: tl.float32,
@@ -205,13 +240,24 @@ def _gate(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     PITCH: tl.constexpr,
+    RING: tl.constexpr,
     SIGMOID: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    """It also writes the convolution's ring, now that every row has read it."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
+    COVERED: tl.constexpr = (HEADS + BLOCK - 1) // BLOCK * BLOCK * D
     row, i = tl.program_id(0), tl.arange(0, D)[None, :]
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]) * D + i
     at, exists = out + row.to(tl.int64) * HEADS * D + channel, channel < HEADS * D
-    x, z = tl.load(at, exists, 0.0), tl.load(projected + row.to(tl.int64) * PITCH + CHANNELS + channel, exists, 0.0)
+    gain, span = tl.load(gains + i + channel * 0), load_span(places, tl.load(places.owners + row))
+    z = tl.load(projected + row.to(tl.int64) * PITCH + CHANNELS + channel, exists, 0.0, cache_modifier=".cg")
+    gate = sigmoid(z) if SIGMOID else silu(z)
+    await_turn(CHAINED)
+
+    x = tl.load(at, exists, 0.0)
+    for part in tl.static_range((CHANNELS + COVERED - 1) // COVERED):
+        keep_row(projected, tails, span, row, channel + part * COVERED, PITCH, CHANNELS, RING)
     shrink, inverse = norm_factors(x, 1, epsilon, D)
     tl.debug_barrier()
-    tl.store(at, x * shrink * inverse * tl.load(gains + i) * (sigmoid(z) if SIGMOID else silu(z)) + 0.0, exists)
+    tl.store(at, x * shrink * inverse * gain * gate + 0.0, exists)

@@ -9,6 +9,7 @@ from strata.kernels.constants import GROUP
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel
+from strata.kernels.turns import await_turn
 
 _GROUPS = 32
 
@@ -28,7 +29,9 @@ def _embed(
     layout: tl.constexpr,
     WIDTH: tl.constexpr,
     BG: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     token = tl.load(tokens + tl.program_id(0))
     wanted = tl.program_id(1) * BG + tl.arange(0, BG)[:, None]
     group, within = tl.minimum(wanted, layout.groups - 1), tl.arange(0, GROUP)[None, :]

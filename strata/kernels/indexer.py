@@ -8,17 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.arithmetic import norm_factors, peak, quantize, ranking_key, split_bytes
-from strata.kernels.constants import GREATEST_KEY, LEAST_KEY, SEGMENT, WIDE
-from strata.kernels.convolution import Taps, convolve, keep_tails
+from strata.kernels.arithmetic import norm_factors, ordered, peak, quantize, split_bytes
+from strata.kernels.constants import SEGMENT, WIDE
+from strata.kernels.convolution import Taps, convolve, keep_tails, recall
 from strata.kernels.kv import KvPages, rotate
 from strata.kernels.launch import launch
 from strata.kernels.places import Places
-from strata.kernels.ranking import bisect
+from strata.kernels.turns import await_turn
 from strata.ops import SCORED_ROWS, Capacity, Indexer
 
 _HEADS = tl.constexpr(16)  # a tensor core's least number of rows
-_TILE, _SPLITS, _LIST = 64, 32, 2048
+_TILE, _PROGRAMS, _LIST = 64, 4096, 4096
+_LEAST = tl.constexpr(-(2**31))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +65,13 @@ def store_blocks(projected: Tensor, cache: IndexPages, kv: KvPages, places: Plac
 
 def select(projected: Tensor, cache: IndexPages, kv: KvPages, places: Places) -> Tensor:
     """int32 [rows, blocks + 1]: each row's chosen blocks in order, then its unfinished one. The rest is not written."""
-    indexer, rows, room = cache.indexer, len(projected), len(cache.scales)
+    indexer, rows, room = cache.indexer, len(projected), -(-len(cache.scales) // 16) * 16
     queries, shape = store_blocks(projected, cache, kv, places), {"D": indexer.width, "RATIO": indexer.ratio}
     chosen = places.positions.new_empty((rows, indexer.blocks + 1))
-    keys = projected.new_empty((min(rows, SCORED_ROWS), room), dtype=torch.int64)
+    keys = projected.new_empty((min(rows, SCORED_ROWS), room), dtype=torch.int32)
     for first in range(0, rows, SCORED_ROWS):
         count, common = min(SCORED_ROWS, rows - first), (places, keys, first, room)
-        grid = (count, min(triton.cdiv(room, _TILE), _SPLITS))
+        grid = (count, min(triton.cdiv(room, _TILE), _PROGRAMS // max(count, 16)))
         launch(
             _score,
             grid,
@@ -83,8 +84,15 @@ def select(projected: Tensor, cache: IndexPages, kv: KvPages, places: Places) ->
             **shape,
             BN=_TILE,
         )
-        launch(_pick, (count,), *common, chosen, KEEP=indexer.blocks, RATIO=indexer.ratio, BLOCK=_LIST, warps=8)
+        pick(keys, places.positions[first : first + count], chosen[first : first + count], indexer.ratio)
     return chosen
+
+
+def pick(keys: Tensor, positions: Tensor, chosen: Tensor, ratio: int) -> None:
+    """Fill `chosen` from each row's int32 scores, of which there is room for a multiple of 16. Ties go to the lower."""
+    lanes = numerics.power_of_two(keep := chosen.shape[1] - 1)
+    sizes = {"KEEP": keep, "RATIO": ratio, "LANES": lanes, "BLOCK": max(_LIST, lanes)}
+    launch(_pick, (len(chosen),), keys, positions, chosen, keys.shape[1], **sizes, warps=16)
 
 
 @triton.jit
@@ -110,8 +118,10 @@ def _index(
     RING: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     PITCH: tl.constexpr = (HEADS + 1) * D
+    await_turn(CHAINED)
     row, head, i = tl.program_id(0), tl.arange(0, _HEADS)[:, None], tl.arange(0, D)[None, :]
     position = tl.load(places.positions + row)
     x = tl.load(projected + row * PITCH + head * D + i, head < HEADS, 0.0)
@@ -122,7 +132,7 @@ def _index(
     tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
 
     if position % RATIO == RATIO - 1:
-        key = convolve(projected + HEADS * D, taps, tails, places, row, i, PITCH, D, RATIO - 1, 1, RING)
+        key = convolve(projected + HEADS * D, recall(taps, tails, places, row, i, D, RATIO - 1, 1, RING), i, PITCH, D)
         key_shrink, key_inverse = norm_factors(key, None, epsilon, D)
         key = rotate(
             key * key_shrink * key_inverse * tl.load(gains + D + i), position - (RATIO - 1), rates, PAIRS, INTERLEAVED
@@ -135,7 +145,7 @@ def _index(
         tl.store(scales + entry, step)
 
 
-@triton.jit(do_not_specialize=["first", "room"])
+@triton.jit(do_not_specialize=["first"])
 def _score(
     places: tl.tuple,
     keys: tl.tensor,
@@ -149,7 +159,9 @@ def _score(
     D: tl.constexpr,
     RATIO: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     row, head, i = first + tl.program_id(0), tl.arange(0, _HEADS)[:, None], tl.arange(0, D)
     complete, table = (tl.load(places.positions + row) + 1) // RATIO, places.pages + tl.load(places.tables + row)
     if complete <= KEEP:
@@ -164,29 +176,63 @@ def _score(
             part = tl.load(codes + (entry[None, :] * 2 + byte) * D + i[:, None])
             exact = (exact << 8) + tl.dot(low, part, tl.dot(high, part, out_dtype=tl.int32) << 8, out_dtype=tl.int32)
         score = tl.sum(tl.maximum(exact, 0), 0).to(tl.float32) * tl.load(scales + entry)
-        tl.store(keys + tl.program_id(0).to(tl.int64) * room + block, ranking_key(score, block), block < complete)
+        tl.store(keys + tl.program_id(0).to(tl.int64) * room + block, ordered(score), block < complete)
 
 
-@triton.jit(do_not_specialize=["first", "room"])
+@triton.jit
+def _keys(keys: tl.tensor, block: tl.tensor, complete: tl.tensor) -> tl.tensor:
+    """Read in whole runs of 16, which the row has room for."""
+    return tl.where(block < complete, tl.load(keys + block, block < (complete + 15) // 16 * 16), _LEAST)
+
+
+@triton.jit
+def _cut(
+    keys: tl.tensor, complete: tl.tensor, KEEP: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """A cut with at most KEEP keys above it, and how many of those that equal it make up the rest."""
+    block = tl.arange(0, BLOCK)
+    bests = tl.full((BLOCK,), _LEAST, tl.int32)
+    for start in range(0, complete, BLOCK):
+        bests = tl.maximum(bests, _keys(keys, start + block, complete))
+    bests = tl.max(tl.reshape(bests, (BLOCK // LANES, LANES)), 0)  # KEEP keys at least reach the least of these
+    low, high, above = tl.min(bests, 0), tl.max(bests, 0), tl.zeros((), tl.int32)
+    while (low < high) & (above < KEEP):
+        middle, counts = (low & high) + ((low ^ high) >> 1), tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, complete, BLOCK):
+            counts += (_keys(keys, start + block, complete) > middle).to(tl.int32)
+        count = tl.sum(counts, 0)
+        low = tl.where(count > KEEP, middle + 1, low)
+        high, above = tl.where(count > KEEP, high, middle), tl.where(count > KEEP, above, count)
+    return high, KEEP - above
+
+
+@triton.jit
 def _pick(
-    places: tl.tuple,
     keys: tl.tensor,
-    first: tl.int32,
-    room: tl.int32,
+    positions: tl.tensor,
     chosen: tl.tensor,
+    room: tl.int32,
     KEEP: tl.constexpr,
     RATIO: tl.constexpr,
+    LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    row = first + tl.program_id(0)
-    complete = (tl.load(places.positions + row) + 1) // RATIO
-    keys, chosen = keys + tl.program_id(0).to(tl.int64) * room, chosen + row * (KEEP + 1)
-    cut, listed = tl.full((), LEAST_KEY, tl.int64), tl.zeros((), tl.int32)
-    if complete > KEEP:
-        cut = bisect(keys, None, complete, cut, tl.full((), GREATEST_KEY, tl.int64), KEEP, BLOCK)
+    await_turn(CHAINED)
+    row = tl.program_id(0)
+    complete = (tl.load(positions + row) + 1) // RATIO
+    keys, chosen = keys + row.to(tl.int64) * room, chosen + row * (KEEP + 1)
+    if complete <= KEEP:
+        tl.store(chosen + tl.arange(0, 2 * LANES), tl.arange(0, 2 * LANES), tl.arange(0, 2 * LANES) <= complete)
+        return
+    cut, ties = _cut(keys, complete, KEEP, LANES, BLOCK)
+    seen = tl.zeros((), tl.int64)  # keys above the cut in the low word, and those on it in the high one
     for start in range(0, complete, BLOCK):
         block = start + tl.arange(0, BLOCK)
-        kept = (block < complete) & (tl.load(keys + block, (block < complete) & (complete > KEEP), 0) >= cut)
-        tl.store(chosen + listed + tl.cumsum(kept.to(tl.int32), 0) - 1, block, kept)
-        listed += tl.sum(kept.to(tl.int32), 0)
-    tl.store(chosen + listed, complete)
+        own = _keys(keys, block, complete)
+        marks = (own > cut).to(tl.int64) + ((own == cut).to(tl.int64) << 32)
+        counts = seen + tl.cumsum(marks, 0)
+        better, tied = counts.to(tl.int32), (counts >> 32).to(tl.int32)
+        tl.store(chosen + better + tl.minimum(tied, ties) - 1, block, (own > cut) | ((own == cut) & (tied <= ties)))
+        seen += tl.sum(marks, 0)
+    tl.store(chosen + KEEP, complete)

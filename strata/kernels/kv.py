@@ -13,6 +13,7 @@ from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, 
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.places import Places, load_span
+from strata.kernels.turns import await_turn
 from strata.ops import Attention
 
 _TILE = 512
@@ -234,8 +235,10 @@ def _store_kv(
     BYTES: tl.constexpr,
     BH: tl.constexpr,
     STAGES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     D: tl.constexpr = 1 << STAGES
+    await_turn(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(places.positions + row)
     page = tl.load(places.pages + tl.load(places.tables + row) + position // SEGMENT).to(tl.int64)

@@ -14,6 +14,7 @@ from strata.formats.progress import Progress
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _rehearsed: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
+_chained = ContextVar("chained", default=False)
 
 
 def launch(
@@ -21,10 +22,22 @@ def launch(
 ) -> None:
     """Launch with IEEE arithmetic: no product is fused into a sum, and no subnormal is flushed."""
     constants.update(num_warps=warps, num_stages=stages, enable_fp_fusion=False, enable_reflect_ftz=False)
+    if "CHAINED" in kernel.arg_names:
+        constants["CHAINED"] = constants["launch_pdl"] = _chained.get()
     if (rehearsed := _rehearsed.get()) is None:
         kernel.run(*args, **constants, grid=grid, warmup=False)
     elif (call := (id(kernel), _outline(args), *constants.values())) not in rehearsed:
         rehearsed[call] = kernel.run(*args, **constants, grid=grid, warmup=True)
+
+
+@contextmanager
+def chaining(wanted: bool) -> Iterator[None]:
+    """In the block, a kernel that takes CHAINED starts while the one before it runs. See turns.py; it needs sm_90."""
+    token = _chained.set(wanted)
+    try:
+        yield
+    finally:
+        _chained.reset(token)
 
 
 def _outline(value: Any) -> Hashable:

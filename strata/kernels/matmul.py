@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import split_bytes
+from strata.kernels.arithmetic import sigmoid, split_bytes
 from strata.kernels.constants import FINE, GROUP
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel, Routes
-from strata.kernels.terms import offset_term, scale_back, term
+from strata.kernels.terms import add_up, load_unit, offset_term, scale_back, term
 from strata.ops import Operand
 
 
@@ -35,6 +35,8 @@ def matmul(
     out: Tensor,
     routes: Routes | None = None,
     tiling: MatmulTiling | None = None,
+    *,
+    gated: Tensor | None = None,
 ) -> None:
     """As matvec, but with routes it takes each expert's together, from their lists."""
     rows, experts = len(out), 1 if routes is None else len(weights)
@@ -49,6 +51,7 @@ def matmul(
         panel.book,
         routes and routes.counts,
         routes and routes.lists,
+        gated,
         out,
         most,
         **panel.arguments(x, out),
@@ -66,6 +69,7 @@ def _matmul(
     book: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
+    gated: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
@@ -96,8 +100,9 @@ def _matmul(
         source = (target // SHARE).to(tl.int64)
         exponent = row_exponents(base, row, layout)
         totals = _accumulate(x, source, base, row, exponent, book, layout)
-        product = scale_back(totals, G, exponent, x.units + 2 * source, scheme)
-        tl.store(out + target.to(tl.int64) * pitch + leftmost + column, product, (column < outputs) & (wanted < count))
+        product = scale_back(add_up(totals), G, exponent, load_unit(x.units + 2 * source, scheme), scheme)
+        at, inside = target.to(tl.int64) * pitch + leftmost + column, (column < outputs) & (wanted < count)
+        tl.store(out + at, product if gated is None else sigmoid(product) * tl.load(gated + at, inside, 0.0), inside)
 
 
 @triton.jit

@@ -6,13 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import as_float
+from strata.kernels.arithmetic import as_float, halvings, sigmoid
 from strata.kernels.constants import FINE, TILE_ROWS
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.panels import Panel
-from strata.kernels.ptx import dot4, gather, gather4
-from strata.kernels.terms import offset_term, scale_back, term
+from strata.kernels.ptx import dot4, read, read4, warm
+from strata.kernels.terms import add_up, load_unit, offset_term, scale_back, term
+from strata.kernels.turns import await_turn, end_shared_turn, share_turn
 from strata.numerics import power_of_two
 from strata.ops import Operand
 
@@ -28,6 +29,7 @@ class MatvecTiling:
     outputs: int
     groups: int
     warps: int
+    warm: bool = True
 
     @classmethod
     def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
@@ -49,11 +51,19 @@ def matvec(
     out: Tensor,
     choices: Tensor | None = None,
     tiling: MatvecTiling | None = None,
+    *,
+    gated: Tensor | None = None,
+    beside: bool = False,
+    settled: bool = False,
 ) -> None:
     """Write a panel's columns of out [rows, outputs] = x times the weights' transpose. See terms.py for the sum.
 
     Without choices, `weights` is the matrix's bytes. With int32 choices [routes], it is each expert's int64 address
     (0 skips the route), `out` has a row for each route, and consecutive routes share x's rows equally.
+
+    gated    shaped as `out`, which then gets these values times the products' sigmoids
+    beside   the launch before this one is for another panel of the same product (see turns.py)
+    settled  the launch before this one wrote neither the choices nor the experts
     """
     rows = len(out)
     tiling = tiling or (MatvecTiling.choose(panel, rows, 1) if choices is None else MatvecTiling.choose(panel, 1, rows))
@@ -65,19 +75,23 @@ def matvec(
         weights,
         panel.book,
         choices,
+        gated,
         out,
         rows,
+        int(beside),
+        int(beside or settled),
         **panel.arguments(x, out),
         BM=tiling.rows,
         BN=tiling.outputs,
         BG=tiling.groups,
+        WARM=tiling.warm,
         warps=tiling.warps,
     )
 
 
 @triton.jit
 def _quads(words: tl.tensor) -> tl.tuple:
-    return gather4(words) + gather4(words + 4)
+    return read4(words) + read4(words + 4)
 
 
 @triton.jit
@@ -87,14 +101,35 @@ def _dot(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
     return total
 
 
-@triton.jit(do_not_specialize=["rows", "outputs", "leftmost", "pitch"])
+@triton.jit
+def _side_by_side(parts: tl.tuple) -> tl.tensor:
+    """Along new last axes of two, in order, so that one reduction serves them all."""
+    for _ in tl.static_range(halvings(len(parts))):
+        pairs: tl.tuple = ()
+        for i in tl.static_range(len(parts) // 2):
+            pairs += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        parts = pairs
+    return parts[0]
+
+
+@triton.jit
+def _groups(start: tl.tensor, G: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
+    """Lanes past the last group read it again, and must add nothing."""
+    wanted = start + tl.arange(0, BG)[:, None]
+    return wanted if G % BG == 0 else tl.minimum(wanted, G - 1), wanted < G
+
+
+@triton.jit(do_not_specialize=["rows", "beside", "settled", "outputs", "leftmost", "pitch"])
 def _matvec(
     x: tl.tuple,
     weights: tl.tensor,
     book: tl.tensor,
     choices: tl.tensor,
+    gated: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    beside: tl.tensor,
+    settled: tl.tensor,
     outputs: tl.tensor,
     offset: tl.tensor,
     leftmost: tl.tensor,
@@ -104,14 +139,20 @@ def _matvec(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BG: tl.constexpr,
+    WARM: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    """The first weights are on their way before the activations are ready."""
     G: tl.constexpr = layout.groups
     scheme: tl.constexpr = layout.scheme
     SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
     first = tl.program_id(1) * BM
     if choices is not None:
-        address = tl.load(weights + tl.load(choices + first))
+        if settled == 0:
+            await_turn(CHAINED)
+        address = tl.load(weights + tl.load(choices + first, cache_modifier=".cg"), cache_modifier=".cg")
         if address == 0:
+            await_turn(CHAINED)
             return
         base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
     else:
@@ -123,29 +164,33 @@ def _matvec(
         if BN <= TILE_ROWS
         else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
     )
+    if CHAINED and WARM and BG < G:
+        for i in tl.static_range((BN + TILE_ROWS - 1) // TILE_ROWS):
+            tile = tl.minimum(tl.program_id(0) * BN // TILE_ROWS + i, (outputs - 1) // TILE_ROWS)
+            warm(base + tile.to(tl.int64) * layout.size, layout.size)
     exponent = row_exponents(base, row, layout)
+    raw = fetch(base, row, _groups(0, G, BG)[0], layout)
+    turn = share_turn(beside != 0, CHAINED)
+
     zero = tl.zeros((BG, BN), tl.int32)
     totals = (zero,) * (BM * SUMS)
     for start in range(0, G, BG):
-        # Lanes past the last group read it again, and add nothing.
-        wanted = start + tl.arange(0, BG)[:, None]
-        group = wanted if G % BG == 0 else tl.minimum(wanted, G - 1)
-        raw = fetch(base, row, group, layout)
+        group, real = _groups(start, G, BG)
         w = decode_codes(raw, book, layout)
         updated: tl.tuple = ()
         for m in tl.static_range(BM):
-            source = tl.minimum(first + m, rows - 1) // SHARE
+            source = tl.minimum(first + m, rows - 1) // SHARE + turn
             if scheme.codes == "wide":
                 words = x.wide.to(tl.pointer_type(tl.int32)) + (2 * source * G + group) * 8
                 high, low = _quads(words), _quads(words + G * 8)
                 sums = _dot(w[:8], high, zero), _dot(w, low + high, zero), _dot(w[8:], low, zero)
                 for i in tl.static_range(3):
-                    updated += (totals[3 * m + i] + (sums[i] if G % BG == 0 else tl.where(wanted < G, sums[i], 0)),)
+                    updated += (totals[3 * m + i] + (sums[i] if G % BG == 0 else tl.where(real, sums[i], 0)),)
             else:
                 at = source * G + group
                 codes = _quads(x.codes.to(tl.pointer_type(tl.int32)) + at * 8)
-                dx = as_float(gather(x.scales.to(tl.pointer_type(tl.int32)), at))
-                dx = dx if G % BG == 0 else tl.where(wanted < G, dx, 0.0)
+                dx = as_float(read(x.scales.to(tl.pointer_type(tl.int32)) + at))
+                dx = dx if G % BG == 0 else tl.where(real, dx, 0.0)
                 scale = decode_scale(raw, group, exponent, layout, False)
                 if scheme.halves:
                     exact = _dot(w[:4], codes[:4], zero) * scale[0] + _dot(w[4:], codes[4:], zero) * scale[1]
@@ -155,17 +200,22 @@ def _matvec(
                     exact = _dot(w, _quads(x.rests.to(tl.pointer_type(tl.int32)) + at * 8), exact * FINE)
                 total = totals[m] + term(exact, scale[2], dx, scheme.fine)
                 if scheme.offset_reach:
-                    halves = gather(x.sums.to(tl.pointer_type(tl.int32)), at)
+                    halves = read(x.sums.to(tl.pointer_type(tl.int32)) + at)
                     total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
                 updated += (total,)
         totals = updated
+        if start + BG < G:
+            raw = fetch(base, row, _groups(start + BG, G, BG)[0], layout)
 
+    target = first + tl.arange(0, BM)[None, :]
+    column, exponent = tl.reshape(column, (BN, 1)), tl.reshape(exponent, (BN, 1))
+    at, inside = target.to(tl.int64) * pitch + leftmost + column, (column < outputs) & (target < rows)
+    unit = load_unit(x.units + tl.minimum(target, rows - 1) // SHARE * 2, scheme)
+    value = None if gated is None else tl.load(gated + at, inside, 0.0)
+    whole: tl.tuple = ()
     for m in tl.static_range(BM):
-        reduced: tl.tuple = ()
-        for i in tl.static_range(SUMS):
-            reduced += (tl.sum(totals[SUMS * m + i], 0, keep_dims=True),)
-        units = x.units + tl.minimum(first + m, rows - 1) // SHARE * 2
-        product = scale_back(reduced, (G + BG - 1) // BG * BG, exponent, units, scheme)
-        tl.store(
-            out + (first + m).to(tl.int64) * pitch + leftmost + column, product, (column < outputs) & (first + m < rows)
-        )
+        whole += (add_up(totals[SUMS * m : SUMS * m + SUMS]),)
+    total = tl.sum(tl.reshape(_side_by_side(whole), (BG, BN, BM)), 0)
+    product = scale_back(total, (G + BG - 1) // BG * BG, exponent, unit, scheme)
+    tl.store(out + at, product if gated is None else sigmoid(product) * value, inside)
+    end_shared_turn(CHAINED)

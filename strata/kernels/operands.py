@@ -1,8 +1,9 @@
-"""The kernels that end in an operand for matrix products. A program holds one row, as [groups, 32].
+"""The kernels that end in an operand for matrix products. A program holds one row, in groups of 32.
 
-The only sum is the norm's, in int64, so nothing depends on the tile or on other rows.
+The norms' sums are int64, and `merge` adds the streams in order, so nothing depends on the tile or on other rows.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,47 +12,105 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.arithmetic import binade, norm_factors, over, peak, quantize, rounded, sigmoid, silu, split_bytes
+from strata.kernels.arithmetic import (
+    binade,
+    largest,
+    norm_factors,
+    norm_factors_of_parts,
+    over,
+    peak,
+    quantize,
+    rounded,
+    sigmoid,
+    silu,
+    split_bytes,
+)
 from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
 from strata.kernels.launch import launch, warps_for
+from strata.kernels.streams import injection
+from strata.kernels.turns import await_turn
 from strata.ops import Operand
 
+_STREAM_TILE = 2048
 
-def make_operand(x: Tensor) -> Operand[Tensor]:
+
+@dataclass(frozen=True, slots=True)
+class Forms:
+    """The parts of an operand that some matrix reads: codes with their scales and sums, rests, and wide codes.
+
+    The others are left without columns.
+    """
+
+    narrow: bool = True
+    fine: bool = True
+    wide: bool = True
+
+
+EVERY_FORM = Forms()
+
+
+def make_operand(x: Tensor, forms: Forms = EVERY_FORM) -> Operand[Tensor]:
     """From f32 [rows, width]."""
-    return _produce(_plain, x, x.shape[1])
+    return _produce(_plain, x, x.shape[1], forms)
 
 
-def swiglu(gate_up: Tensor) -> Operand[Tensor]:
+def swiglu(gate_up: Tensor, forms: Forms = EVERY_FORM) -> Operand[Tensor]:
     """silu(gate) * up, from f32 [rows, 2 * width]."""
-    return _produce(_swiglu, gate_up, gate_up.shape[1] // 2)
+    return _produce(_swiglu, gate_up, gate_up.shape[1] // 2, forms)
 
 
-def gate_heads(x: Tensor, qkv: Tensor, width: int) -> Operand[Tensor]:
+def gate_heads(x: Tensor, qkv: Tensor, width: int, forms: Forms = EVERY_FORM) -> Operand[Tensor]:
     """Each head of x times the sigmoid of the logits that follow its query in qkv."""
-    return _produce(_gate_heads, x, x.shape[1], qkv, qkv.shape[1], width)
+    return _produce(_gate_heads, x, x.shape[1], forms, qkv, qkv.shape[1], width)
 
 
 def add_norm(
-    x: Tensor | None, y: Tensor, scale: float, gains: Tensor, epsilon: float
+    x: Tensor | None, y: Tensor, scale: float, gains: Tensor, epsilon: float, forms: Forms = EVERY_FORM
 ) -> tuple[Tensor, Operand[Tensor]]:
     """x + y * scale, and its RMS norm."""
     total = torch.empty_like(y)
-    return total, _produce(_add_norm, y, y.shape[1], x, total, gains, scale, epsilon)
+    return total, _produce(_add_norm, y, y.shape[1], forms, x, total, gains, scale, epsilon)
 
 
-def _produce(kernel: Any, source: Tensor, width: int, *args: object) -> Operand[Tensor]:
+def inject_norm(
+    x: Tensor, y: Tensor | None, low: Tensor | None, gains: Tensor, epsilon: float, streams: int, forms: Forms
+) -> tuple[Tensor, Tensor, Operand[Tensor]]:
+    """x with y injected as in streams.py, and each stream's RMS norm, as values and as an operand."""
+    total, normed, out = x if y is None else torch.empty_like(x), torch.empty_like(x), _blank(x, x.shape[1], forms)
+    width, tall = x.shape[1] // streams, numerics.power_of_two(streams)
+    wide = min(_STREAM_TILE // tall, numerics.power_of_two(width))
+    shape = {"PITCH": 0 if low is None else low.shape[1], "WIDTH": width, "STREAMS": streams, "BS": tall, "BN": wide}
+    arguments = out, x, y, low, total, normed, gains, epsilon
+    launch(_inject_norm, (len(x),), *arguments, **shape, FORMS=forms, warps=warps_for(tall * wide, 4))
+    return total, normed, out
+
+
+def squeeze(low: Tensor, rank: int, streams: int, forms: Forms) -> Operand[Tensor]:
+    """silu(low's first `rank` columns / streams)."""
+    return _produce(_squeeze, low, rank, forms, low.shape[1], 1 / streams)
+
+
+def merge(x: Tensor, streams: int, forms: Forms) -> Operand[Tensor]:
+    """The mean of the streams. Order: from +0, add streams 0, 1, ..."""
+    return _produce(_merge_streams, x, x.shape[1] // streams, forms, streams)
+
+
+def _blank(source: Tensor, width: int, forms: Forms) -> Operand[Tensor]:
     rows, groups = len(source), numerics.whole_groups(width)
-    out = Operand(
-        codes=source.new_empty((rows, groups * numerics.GROUP), dtype=torch.int8),
-        rests=source.new_empty((rows, groups * numerics.GROUP), dtype=torch.int8),
-        scales=source.new_empty((rows, groups)),
-        sums=source.new_empty((rows, groups, 2), dtype=torch.int16),
-        wide=source.new_empty((rows, 2, groups * numerics.GROUP), dtype=torch.int8),
+    return Operand(
+        codes=source.new_empty((rows, groups * numerics.GROUP * forms.narrow), dtype=torch.int8),
+        rests=source.new_empty((rows, groups * numerics.GROUP * forms.fine), dtype=torch.int8),
+        scales=source.new_empty((rows, groups * forms.narrow)),
+        sums=source.new_empty((rows, groups * forms.narrow, 2), dtype=torch.int16),
+        wide=source.new_empty((rows, 2, groups * numerics.GROUP * forms.wide), dtype=torch.int8),
         units=source.new_empty((rows, 2)),
     )
-    tile = numerics.power_of_two(groups)
-    launch(kernel, (rows,), out, source, *args, WIDTH=width, BG=tile, warps=warps_for(tile * numerics.GROUP, 4))
+
+
+def _produce(kernel: Any, source: Tensor, width: int, forms: Forms, *args: object) -> Operand[Tensor]:
+    out, tile = _blank(source, width, forms), numerics.power_of_two(numerics.whole_groups(width))
+    warps = warps_for(tile * numerics.GROUP, 4)
+    launch(kernel, (len(source),), out, source, *args, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
     return out
 
 
@@ -62,40 +121,66 @@ def _place(WIDTH: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, BG: tl.constexpr) -> None:
+def _store_groups(
+    out: tl.tuple,
+    x: tl.tensor,
+    top: tl.tensor,
+    group: tl.tensor,
+    real: tl.tensor,
+    G: tl.constexpr,
+    FORMS: tl.constexpr,
+) -> None:
+    """x is [groups, 32], `top` the peak of its whole row, and `group` and `real` [groups, 1]."""
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)[None, :]
+    column = group * GROUP + within
+    if FORMS.narrow:
+        tops = peak(x, 1)
+        codes, steps = quantize(x, tops, NARROW)
+        # Two int16 in a word. The bias stops a negative first sum from borrowing from the second.
+        sums = tl.sum(tl.where(within < GROUP // 2, codes, codes << 16), 1, keep_dims=True) + 0x8000 ^ 0x8000
+        tl.store(out.codes + row * G * GROUP + column, codes.to(tl.int8), real)
+        tl.store(out.scales + row * G + group, steps * over(1.0, binade(top)), real)
+        tl.store(out.sums.to(tl.pointer_type(tl.int32)) + row * G + group, sums, real)
+        if FORMS.fine:
+            rests = rounded((x * over(NARROW, tops) - codes.to(tl.float32)) * FINE)
+            tl.store(out.rests + row * G * GROUP + column, rests.to(tl.int8), real)
+    if FORMS.wide:
+        high, low = split_bytes(quantize(x, top, WIDE)[0])
+        tl.store(out.wide + 2 * row * G * GROUP + column, high, real)
+        tl.store(out.wide + (2 * row + 1) * G * GROUP + column, low, real)
+
+
+@triton.jit
+def _store_units(out: tl.tuple, top: tl.tensor) -> None:
+    tl.store(out.units + 2 * tl.program_id(0), binade(top))
+    tl.store(out.units + 2 * tl.program_id(0) + 1, top * (1 / WIDE))
+
+
+@triton.jit
+def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr) -> None:
     G: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-    row, column, padded = _place(G * GROUP, BG)
-    group = tl.arange(0, BG)[:, None]
-    tops = peak(x, 1)
-    top = peak(tops, None)
-    codes, steps = quantize(x, tops, NARROW)
-    rests = rounded((x * over(NARROW, tops) - codes.to(tl.float32)) * FINE)
-    wide, wide_unit = quantize(x, top, WIDE)
-    high, low = split_bytes(wide)
-    # Two int16 in a word. The bias stops a negative first sum from borrowing from the second.
-    sums = tl.sum(tl.where(column % GROUP < GROUP // 2, codes, codes << 16), 1, keep_dims=True) + 0x8000 ^ 0x8000
-
-    tl.store(out.codes + row * G * GROUP + column, codes.to(tl.int8), padded)
-    tl.store(out.rests + row * G * GROUP + column, rests.to(tl.int8), padded)
-    tl.store(out.scales + row * G + group, steps * over(1.0, binade(top)), group < G)
-    tl.store(out.sums.to(tl.pointer_type(tl.int32)) + row * G + group, sums, group < G)
-    tl.store(out.wide + 2 * row * G * GROUP + column, high, padded)
-    tl.store(out.wide + (2 * row + 1) * G * GROUP + column, low, padded)
-    tl.store(out.units + 2 * row, binade(top))
-    tl.store(out.units + 2 * row + 1, wide_unit)
+    group, top = tl.arange(0, x.shape[0])[:, None], peak(peak(x, 1), None)
+    _store_groups(out, x, top, group, group < G, G, FORMS)
+    _store_units(out, top)
 
 
 @triton.jit
-def _plain(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, BG: tl.constexpr) -> None:
+def _plain(
+    out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     row, column, inside = _place(WIDTH, BG)
-    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0), WIDTH, BG)
+    await_turn(CHAINED)
+    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0), WIDTH, FORMS)
 
 
 @triton.jit
-def _swiglu(out: tl.tuple, gate_up: tl.tensor, WIDTH: tl.constexpr, BG: tl.constexpr) -> None:
+def _swiglu(
+    out: tl.tuple, gate_up: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     row, column, inside = _place(WIDTH, BG)
     gates = gate_up + 2 * row * WIDTH + column
-    _store(out, silu(tl.load(gates, inside, 0.0)) * tl.load(gates + WIDTH, inside, 0.0), WIDTH, BG)
+    await_turn(CHAINED)
+    _store(out, silu(tl.load(gates, inside, 0.0)) * tl.load(gates + WIDTH, inside, 0.0), WIDTH, FORMS)
 
 
 @triton.jit
@@ -106,11 +191,14 @@ def _gate_heads(
     PITCH: tl.constexpr,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
     BG: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     row, column, inside = _place(WIDTH, BG)
+    await_turn(CHAINED)
     logits = tl.load(qkv + row * PITCH + column // HEAD * 2 * HEAD + HEAD + column % HEAD, inside, 0.0)
-    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * sigmoid(logits), WIDTH, BG)
+    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * sigmoid(logits), WIDTH, FORMS)
 
 
 @triton.jit
@@ -123,13 +211,106 @@ def _add_norm(
     scale: tl.float32,
     epsilon: tl.float32,
     WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
     BG: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     row, column, inside = _place(WIDTH, BG)
     gain = tl.load(gains + column, inside, 0.0)
+    await_turn(CHAINED)
     total = tl.load(y + row * WIDTH + column, inside, 0.0) * scale
     if x is not None:
         total += tl.load(x + row * WIDTH + column, inside, 0.0)
     tl.store(totals + row * WIDTH + column, total, inside)
     shrink, inverse = norm_factors(total, None, epsilon, WIDTH)
-    _store(out, total * shrink * inverse * gain, WIDTH, BG)
+    _store(out, total * shrink * inverse * gain, WIDTH, FORMS)
+
+
+@triton.jit
+def _inject_norm(
+    out: tl.tuple,
+    x: tl.tensor,
+    y: tl.tensor,
+    low: tl.tensor,
+    totals: tl.tensor,
+    normed: tl.tensor,
+    gains: tl.tensor,
+    epsilon: tl.float32,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STREAMS: tl.constexpr,
+    FORMS: tl.constexpr,
+    BS: tl.constexpr,
+    BN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The row is held as parts of [streams, BN], so that little of it is padding. A stream is whole groups."""
+    PARTS: tl.constexpr = (WIDTH + BN - 1) // BN
+    row, stream, column = tl.program_id(0).to(tl.int64), tl.arange(0, BS)[:, None], tl.arange(0, BN)[None, :]
+    at, start = stream * WIDTH + column, row * STREAMS * WIDTH
+    inside: tl.tuple = ()
+    weights: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        inside += ((stream < STREAMS) & (column + i * BN < WIDTH),)
+        weights += (tl.load(gains + at + i * BN, inside[i], 0.0),)
+    await_turn(CHAINED)
+
+    parts: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        parts += (tl.load(x + start + at + i * BN, inside[i], 0.0),)
+    if y is not None:
+        updates: tl.tuple = ()
+        for i in tl.static_range(PARTS):
+            updates += (tl.load(y + row * WIDTH + stream * 0 + column + i * BN, inside[i], 0.0),)
+        share = injection(low + row * PITCH + PITCH - STREAMS + tl.minimum(stream, STREAMS - 1), STREAMS)
+        sums: tl.tuple = ()
+        for i in tl.static_range(PARTS):
+            sums += (parts[i] + share * updates[i],)
+            tl.store(totals + start + at + i * BN, sums[i], inside[i])
+        parts = sums
+
+    shrink, inverse = norm_factors_of_parts(parts, 1, epsilon, WIDTH)
+    norms: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        norms += (parts[i] * shrink * inverse * weights[i],)
+        tl.store(normed + start + at + i * BN, norms[i], inside[i])
+    top, index = peak(largest(norms), None), tl.arange(0, BS * BN // GROUP)[:, None]
+    for i in tl.static_range(PARTS):
+        owner, group = index // (BN // GROUP), index % (BN // GROUP) + i * BN // GROUP
+        real, grouped = (owner < STREAMS) & (group < WIDTH // GROUP), tl.reshape(norms[i], (BS * BN // GROUP, GROUP))
+        _store_groups(out, grouped, top, owner * (WIDTH // GROUP) + group, real, STREAMS * WIDTH // GROUP, FORMS)
+    _store_units(out, top)
+
+
+@triton.jit
+def _squeeze(
+    out: tl.tuple,
+    low: tl.tensor,
+    PITCH: tl.constexpr,
+    SHARE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    await_turn(CHAINED)
+    _store(out, silu(tl.load(low + row * PITCH + column, inside, 0.0) * SHARE), WIDTH, FORMS)
+
+
+@triton.jit
+def _merge_streams(
+    out: tl.tuple,
+    x: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    await_turn(CHAINED)
+    total = tl.zeros(column.shape, tl.float32)
+    for stream in tl.static_range(STREAMS):
+        total += tl.load(x + (row * STREAMS + stream) * WIDTH + column, inside, 0.0)
+    _store(out, total * (1 / STREAMS), WIDTH, FORMS)

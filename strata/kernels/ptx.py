@@ -1,4 +1,4 @@
-"""The four NVIDIA instructions that Triton cannot spell, each with a plain form for the interpreter and other GPUs."""
+"""The NVIDIA instructions that Triton cannot spell, each with a plain form for the interpreter and other GPUs."""
 
 import torch
 import triton
@@ -46,12 +46,48 @@ def gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gather4(pointers: tl.tensor) -> tl.tuple:
-    """Like `gather`, for four int32 from an address that is a multiple of 16."""
+def read(pointers: tl.tensor) -> tl.tensor:
+    """Like `gather`, for what the kernel before this one wrote. The pointers must depend on `await_turn`."""
+    if _INLINE:
+        word = tl.inline_asm_elementwise("ld.global.b32 $0,[$1];", "=r,l", [pointers], tl.int32, True, 1)
+    else:
+        word = tl.load(pointers)
+    return word
+
+
+@triton.jit
+def read4(pointers: tl.tensor) -> tl.tuple:
+    """Like `read`, for four int32 from an address that is a multiple of 16."""
     if _INLINE:
         a, b, c, d = tl.inline_asm_elementwise(
-            "ld.global.nc.v4.b32 {$0,$1,$2,$3},[$4];", "=r,=r,=r,=r,l", [pointers], (tl.int32,) * 4, True, 1
+            "ld.global.v4.b32 {$0,$1,$2,$3},[$4];", "=r,=r,=r,=r,l", [pointers], (tl.int32,) * 4, True, 1
         )
     else:
         a, b, c, d = tl.load(pointers), tl.load(pointers + 1), tl.load(pointers + 2), tl.load(pointers + 3)
     return a, b, c, d
+
+
+@triton.jit
+def instruct(instructions: tl.constexpr) -> tl.tensor:
+    """Instructions without operands, which no access to memory is moved across. Returns a 0 that follows them."""
+    return tl.inline_asm_elementwise(instructions + " mov.b32 $0,0;", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def warm_line(pointer: tl.tensor) -> None:
+    """A hint to bring this address into L2."""
+    if _INLINE:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer], tl.int32, False, 1)
+
+
+@triton.jit
+def warm(pointer: tl.tensor, size: tl.constexpr) -> None:
+    """The same for `size` bytes, from one thread of a program. Both are multiples of 16. It needs sm_90."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; mov.b32 $0,%tid.x; setp.eq.b32 p,$0,0; @p cp.async.bulk.prefetch.L2.global [$1],$2;}",
+        "=&r,l,r",
+        [pointer, tl.full((), size, tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )

@@ -8,9 +8,11 @@ from torch import Tensor
 from strata.kernels.arithmetic import exp, fixed, ordered, sigmoid, unfixed, unordered
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.panels import Routes
+from strata.kernels.turns import await_turn
 from strata.numerics import power_of_two
 
 _COLUMNS = 256
+_TAKEN = tl.constexpr(-(2**31))  # below every key
 
 
 def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
@@ -65,15 +67,17 @@ def _route(
     TOP_K: tl.constexpr,
     BE: tl.constexpr,
     BK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     row, expert, rank = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
-    free = expert < EXPERTS
-    keys = ordered(tl.load(scores + row * PITCH + expert, free, 0.0))
-    chosen, chosen_keys = tl.zeros((BK,), tl.int32), tl.full((BK,), -(2**31), tl.int32)
+    keys = tl.maximum(ordered(tl.load(scores + row * PITCH + expert, expert < EXPERTS, 0.0)), _TAKEN + 1)
+    keys = tl.where(expert < EXPERTS, keys, _TAKEN)
+    chosen, chosen_keys = tl.zeros((BK,), tl.int32), tl.full((BK,), _TAKEN, tl.int32)
     for i in tl.static_range(TOP_K):
-        best = tl.max(tl.where(free, keys, -(2**31)), 0)
-        winner = tl.min(tl.where(free & (keys == best), expert, BE), 0)
-        free &= expert != winner
+        best = tl.max(keys, 0)
+        winner = tl.min(tl.where(keys == best, expert, BE), 0)
+        keys = tl.where(expert == winner, _TAKEN, keys)
         chosen, chosen_keys = tl.where(rank == i, winner, chosen), tl.where(rank == i, best, chosen_keys)
 
     used, routes = rank < TOP_K, row * TOP_K + rank
@@ -96,7 +100,9 @@ def _combine(
     WIDTH: tl.constexpr,
     SCORES: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     total = tl.zeros((BN,), tl.float32)
     for rank in tl.static_range(TOP_K):

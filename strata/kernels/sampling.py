@@ -54,6 +54,7 @@ from strata.kernels.records import (
     seed_of,
 )
 from strata.kernels.speculation import Drawn
+from strata.kernels.turns import await_turn
 
 _MAX_CHUNKS = 128
 _BLOCK = 1024
@@ -65,7 +66,7 @@ def sample(logits: Tensor, records: Tensor, edits: Tensor) -> Drawn:
     chunk = max(numerics.power_of_two(triton.cdiv(vocabulary, _MAX_CHUNKS)), 128)
     chunks = triton.cdiv(vocabulary, chunk)
     scores, results = torch.empty_like(logits), records.new_empty((draws, RESULT_WORDS.value))
-    summary = logits.new_empty((draws, 4, chunks), dtype=torch.int64)  # best logit, best score, and the sum of each
+    summary = logits.new_empty((draws, 5, chunks), dtype=torch.int64)  # best logit and score, their sums, best draw
     listed, lengths = logits.new_empty((draws, 3, vocabulary), dtype=torch.int64), records.new_empty(draws)
     drawn = Drawn(results, listed, lengths, listed.new_empty((draws, 2)))
     sizes = {"V": vocabulary, "CHUNK": chunk, "CHUNKS": chunks}
@@ -89,10 +90,12 @@ def _edit(
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     chunk, draw = tl.program_id(0), tl.program_id(1)
     record, token = records + draw * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK)
-    logits, scores, summary = logits + draw * V, scores + draw * V, summary + draw * 4 * CHUNKS + chunk
+    logits, scores, summary = logits + draw * V, scores + draw * V, summary + draw * 5 * CHUNKS + chunk
     raw = tl.load(logits + token, token < V, 0.0)
     tl.store(scores + token, raw, token < V)
     tl.debug_barrier()
@@ -135,10 +138,12 @@ def _shortlist(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     BC: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     chunk, draw = tl.program_id(0), tl.program_id(1)
     record, token, other = records + draw * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, BC)
-    summary, listed = summary + draw * 4 * CHUNKS, listed + draw.to(tl.int64) * 3 * V
+    summary, listed = summary + draw * 5 * CHUNKS, listed + draw.to(tl.int64) * 3 * V
     top = key_value(tl.max(tl.load(summary + other, other < CHUNKS, LEAST_KEY), 0))
     bests = tl.load(summary + CHUNKS + other, other < CHUNKS, LEAST_KEY)
     raw = tl.load(logits + draw * V + token, token < V, -INFINITY)
@@ -154,13 +159,17 @@ def _shortlist(
     bound = tl.max(tl.where(ranks >= tl.load(record + TOP_K), levels, -(2**31)), 0)
     kept = (token < V) & (ordered(score) >= bound) & (shifted >= number(record, LIST_FLOOR))
     count = tl.sum(kept.to(tl.int32), 0)
+    winner = tl.full((), LEAST_KEY, tl.int64)
     if count > 0:
         place = tl.atomic_add(lengths + draw, count, sem="relaxed") + tl.cumsum(kept.to(tl.int32), 0) - 1
         noise = gumbel(seed_of(record), tl.load(record + POSITION), token, tl.load(record + PURPOSE))
         noisy = ranking_key(shifted * number(record, SHARPNESS) + noise, token)
         tl.store(listed + place, ranking_key(score, token), kept)
         tl.store(listed + V + place, weight, kept)
-        tl.store(listed + 2 * V + place, tl.where(shifted >= number(record, FLOOR), noisy, LEAST_KEY), kept)
+        noisy = tl.where(kept & (shifted >= number(record, FLOOR)), noisy, LEAST_KEY)
+        tl.store(listed + 2 * V + place, noisy, kept)
+        winner = tl.max(noisy, 0)
+    tl.store(summary + 4 * CHUNKS + chunk, winner)
 
 
 @triton.jit
@@ -174,7 +183,9 @@ def _choose(
     CHUNKS: tl.constexpr,
     BC: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     draw, chunk = tl.program_id(0), tl.arange(0, BC)
     record, result, length = (
         records + draw * RECORD_WORDS,
@@ -183,7 +194,7 @@ def _choose(
     )
     logits, summary, listed = (
         logits + draw * V,
-        summary + draw * 4 * CHUNKS + chunk,
+        summary + draw * 5 * CHUNKS + chunk,
         drawn.listed + draw.to(tl.int64) * 3 * V,
     )
     raw_bests = tl.load(summary, chunk < CHUNKS, LEAST_KEY)
@@ -203,8 +214,9 @@ def _choose(
         cut = bisect(listed, listed + V, length, cut, best, target, BLOCK)
     tl.store(drawn.cuts + 2 * draw, cut)
     tl.store(drawn.cuts + 2 * draw + 1, best)
-    winners = tl.full((BLOCK,), LEAST_KEY, tl.int64)
-    for first in range(0, length, BLOCK):
+    uncut = tl.max(tl.load(summary + 4 * CHUNKS, (chunk < CHUNKS) & (cut == LEAST_KEY), LEAST_KEY), 0)
+    winners = tl.zeros((BLOCK,), tl.int64) + uncut
+    for first in range(0, tl.where(cut == LEAST_KEY, 0, length), BLOCK):
         index = first + tl.arange(0, BLOCK)
         keys, noisy = (
             tl.load(listed + index, index < length, 0),

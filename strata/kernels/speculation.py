@@ -33,6 +33,7 @@ from strata.kernels.records import (
     number,
     seed_of,
 )
+from strata.kernels.turns import await_turn
 
 _BLOCK = 8 * numerics.MAX_OFFERS
 
@@ -82,7 +83,10 @@ def _total(drawn: tl.tuple, record: tl.tensor, V: tl.constexpr, BLOCK: tl.conste
 
 
 @triton.jit
-def _propose(drawn: tl.tuple, records: tl.tensor, tokens: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _propose(
+    drawn: tl.tuple, records: tl.tensor, tokens: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_turn(CHAINED)
     draw = tl.program_id(0)
     record, result = records + draw * RECORD_WORDS, drawn.results + draw * RESULT_WORDS
     tl.store(tokens + draw, tl.maximum(tl.load(result), 0))
@@ -102,8 +106,15 @@ def _propose(drawn: tl.tuple, records: tl.tensor, tokens: tl.tensor, V: tl.const
 
 @triton.jit
 def _judge(
-    drawn: tl.tuple, logits: tl.tensor, records: tl.tensor, lists: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
+    drawn: tl.tuple,
+    logits: tl.tensor,
+    records: tl.tensor,
+    lists: tl.tensor,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     draw = tl.program_id(0)
     record, result = records + draw * RECORD_WORDS, drawn.results + draw * RESULT_WORDS
     token, draft, offers = tl.load(result), tl.load(record + DRAFT), tl.load(record + OFFERS)

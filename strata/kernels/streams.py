@@ -1,6 +1,6 @@
 """Several residual streams side by side, as in cpu/streams.py, which documents each step.
 
-The sums are integers, except the merge of the streams, which adds them in order.
+The sums are integers. The steps that end in an operand are in operands.py.
 """
 
 from typing import Any
@@ -10,12 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import binade, fixed, norm_factors, over, peak, sigmoid, silu, unfixed
-from strata.kernels.convolution import Taps, convolve, keep_tails
+from strata.kernels.convolution import Taps, convolve, keep_tails, recall
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.places import Places
+from strata.kernels.turns import await_turn
 from strata.numerics import power_of_two
-
-_MERGED = 256  # columns for each program
 
 
 def inject(x: Tensor | None, y: Tensor, low: Tensor | None, streams: int) -> Tensor:
@@ -24,17 +23,6 @@ def inject(x: Tensor | None, y: Tensor, low: Tensor | None, streams: int) -> Ten
 
 def stream_norm(x: Tensor, gains: Tensor, epsilon: float, streams: int) -> Tensor:
     return _by_stream(_stream_norm, x, x.shape[1] // streams, streams, gains, epsilon)
-
-
-def squeeze(low: Tensor, rank: int, streams: int) -> Tensor:
-    return _by_stream(_squeeze, low, rank, 1, PITCH=low.shape[1], SHARE=1 / streams)
-
-
-def merge(x: Tensor, logits: Tensor, streams: int) -> Tensor:
-    width = x.shape[1] // streams
-    out, grid = x.new_empty((len(x), width)), (len(x), triton.cdiv(width, _MERGED))
-    launch(_merge_streams, grid, out, x, logits, WIDTH=width, STREAMS=streams, BN=_MERGED)
-    return out
 
 
 def match(keys: Tensor, queries: Tensor, value: Tensor) -> Tensor:
@@ -77,6 +65,12 @@ def _cell(WIDTH: tl.constexpr, STREAMS: tl.constexpr, BN: tl.constexpr) -> tl.tu
 
 
 @triton.jit
+def injection(logit: tl.tensor, STREAMS: tl.constexpr) -> tl.tensor:
+    """How much of a block's output a stream takes, from a pointer to its logit."""
+    return sigmoid(tl.load(logit) * (1 / STREAMS)) * 2.0
+
+
+@triton.jit
 def _inject(
     out: tl.tensor,
     y: tl.tensor,
@@ -86,12 +80,14 @@ def _inject(
     WIDTH: tl.constexpr,
     STREAMS: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     row, column, at, inside = _cell(WIDTH, STREAMS, BN)
     total = tl.load(y + row * WIDTH + column, inside, 0.0)
     if x is not None:
-        logit = tl.load(low + row * PITCH + PITCH - STREAMS + tl.program_id(1))
-        total = tl.load(x + at, inside, 0.0) + sigmoid(logit * (1 / STREAMS)) * 2.0 * total
+        share = injection(low + row * PITCH + PITCH - STREAMS + tl.program_id(1), STREAMS)
+        total = tl.load(x + at, inside, 0.0) + share * total
     tl.store(out + at, total, inside)
 
 
@@ -104,42 +100,13 @@ def _stream_norm(
     WIDTH: tl.constexpr,
     STREAMS: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     _, column, at, inside = _cell(WIDTH, STREAMS, BN)
     values, gain = tl.load(x + at, inside, 0.0), tl.load(gains + tl.program_id(1) * WIDTH + column, inside, 0.0)
     shrink, inverse = norm_factors(values, None, epsilon, WIDTH)
     tl.store(out + at, values * shrink * inverse * gain, inside)
-
-
-@triton.jit
-def _squeeze(
-    out: tl.tensor,
-    low: tl.tensor,
-    PITCH: tl.constexpr,
-    SHARE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STREAMS: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    row, column, at, inside = _cell(WIDTH, STREAMS, BN)
-    tl.store(out + at, silu(tl.load(low + row * PITCH + column, inside, 0.0) * SHARE), inside)
-
-
-@triton.jit
-def _merge_streams(
-    out: tl.tensor,
-    x: tl.tensor,
-    logits: tl.tensor,
-    WIDTH: tl.constexpr,
-    STREAMS: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
-    total, inside = tl.zeros((BN,), tl.float32), column < WIDTH
-    for stream in tl.static_range(STREAMS):
-        source = (row * STREAMS + stream) * WIDTH + column
-        total += sigmoid(tl.load(logits + source, inside, 0.0)) * tl.load(x + source, inside, 0.0)
-    tl.store(out + row * WIDTH + column, total * (1 / STREAMS), inside)
 
 
 @triton.jit
@@ -151,7 +118,9 @@ def _match(
     WIDTH: tl.constexpr,
     STREAMS: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     row, column, at, inside = _cell(WIDTH, STREAMS, BN)
     products = tl.load(keys + at, inside, 0.0) * tl.load(queries + at, inside, 0.0)
     unit = binade(peak(products, None))
@@ -178,10 +147,11 @@ def _add_convolved(
     WIDTH: tl.constexpr,
     STREAMS: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_turn(CHAINED)
     _, column, at, inside = _cell(WIDTH, STREAMS, BN)
     channel = tl.program_id(1) * WIDTH + column
-    mixed = convolve(
-        source, taps, tails, places, tl.program_id(0), channel, STREAMS * WIDTH, STREAMS * WIDTH, REACH, STRIDE, RING
-    )
+    recalled = recall(taps, tails, places, tl.program_id(0), channel, STREAMS * WIDTH, REACH, STRIDE, RING)
+    mixed = convolve(source, recalled, channel, STREAMS * WIDTH, STREAMS * WIDTH)
     tl.store(out + at, tl.load(x + at, inside, 0.0) + tl.load(y + at, inside, 0.0) + silu(mixed), inside)

@@ -29,15 +29,26 @@ def offset_term(sums: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.cons
 
 
 @triton.jit
+def load_unit(units: tl.tensor, scheme: tl.constexpr) -> tl.tensor:
+    """The one of a row's two units that goes with these weights."""
+    return tl.load(units + (1 if scheme.codes == "wide" else 0))
+
+
+@triton.jit
+def add_up(totals: tl.tuple) -> tl.tensor:
+    """The terms' total, or the three of wide weights as one int64."""
+    total = totals[0]
+    if len(totals) == 3:
+        total = (total.to(tl.int64) << 16) + (totals[1].to(tl.int64) << 8) + totals[2].to(tl.int64)
+    return total
+
+
+@triton.jit
 def scale_back(
-    totals: tl.tuple, groups: tl.constexpr, exponent: tl.tensor, units: tl.tensor, scheme: tl.constexpr
+    total: tl.tensor, groups: tl.constexpr, exponent: tl.tensor, unit: tl.tensor, scheme: tl.constexpr
 ) -> tl.tensor:
-    """The product, from the totals of `groups` groups and a pointer to the operand's units."""
-    if scheme.codes == "wide":
-        total = (totals[0].to(tl.int64) << 16) + (totals[1].to(tl.int64) << 8) + totals[2].to(tl.int64)
-        unit = tl.load(units + 1)
-    else:
+    """The product, from the total of `groups` groups."""
+    if scheme.codes != "wide":
         terms: tl.constexpr = groups * (1 + (scheme.offset_reach > 0))
-        total = totals[0] - ((terms * ROUNDER_BITS + 2**31) % 2**32 - 2**31)
-        unit = tl.load(units)
+        total -= (terms * ROUNDER_BITS + 2**31) % 2**32 - 2**31
     return total.to(tl.float32) * two_to(exponent) * unit

@@ -1,11 +1,25 @@
 """qwen4exp: several residual streams, which each block reads and writes through a hyper-connection."""
 
+from typing import Generic, NamedTuple
+
 import numpy as np
 
 from strata.models.blocks import Block, Common, Style, layer_prefixes, read_layer
 from strata.models.mtp import HeadInput, head_prefix
 from strata.models.reader import Reader
+from strata.numerics import GROUP
 from strata.ops import NGRAM_REACH, Batch, Convolution, Matrix, Ngrams, Operand, Ops, T
+
+
+class Streams(NamedTuple, Generic[T]):
+    """The streams `x`, with the last block's output `y` and its logits `low`, which the next reader injects."""
+
+    x: T
+    y: T | None = None
+    low: T | None = None
+
+    def whole(self, ops: Ops[T, Batch], count: int) -> T:
+        return self.x if self.y is None else ops.inject(self.x, self.y, self.low, count)
 
 
 class Connection:
@@ -13,21 +27,17 @@ class Connection:
 
     def __init__(self, common: Common, streams: int, prefix: str, *, writes: bool) -> None:
         reader, width = common.reader, streams * common.width
-        self.streams, self.epsilon, self.rank = streams, common.epsilon, reader.count("hyper_connection.low_rank")
+        self.streams, self.epsilon, rank = streams, common.epsilon, reader.count("hyper_connection.low_rank")
         self.gains = reader.vector(f"{prefix}norm", width)
-        outputs = {"down": self.rank, "inject": streams} if writes else {"down": self.rank}
+        outputs = {"down": rank, "inject": streams} if writes else {"down": rank}
         self.down = reader.matrix(width, reader.merged(prefix, "down_inject", outputs))
-        self.up = reader.matrix(self.rank, {f"{prefix}up": width})
+        self.up = reader.matrix(rank, {f"{prefix}up": width})
 
-    def __call__(self, ops: Ops[T, Batch], x: T) -> tuple[Operand[T], T]:
-        normed = ops.stream_norm(x, self.gains, self.epsilon, self.streams)
-        low = ops.matmul(ops.operand(normed), self.down)
-        logits = ops.matmul(ops.operand(ops.squeeze(low, self.rank, self.streams)), self.up)
-        return ops.operand(ops.merge(normed, logits, self.streams)), low
-
-    def around(self, ops: Ops[T, Batch], block: Block, x: T, batch: Batch) -> T:
-        merged, low = self(ops, x)
-        return ops.inject(x, block(ops, merged, batch), low, self.streams)
+    def __call__(self, ops: Ops[T, Batch], streams: Streams[T]) -> tuple[Operand[T], Streams[T]]:
+        """The input, and the streams that await its block's output."""
+        x, normed, operand = ops.inject_norm(*streams, self.gains, self.epsilon, self.streams)
+        low = ops.matmul(operand, self.down)
+        return ops.merge(normed, low, self.up, self.streams), Streams(x, None, low)
 
 
 class NgramBlock:
@@ -43,7 +53,8 @@ class NgramBlock:
         if not sizes.all() or (sizes + offsets).max() > table.shape[0]:
             reader.refuse(f"has n-gram heads that do not lie within its table of {table.shape[0]} rows")
         separator = reader.count("ple.eos_token_id", least=0, most=2**31 - 1)
-        self.ngrams = Ngrams(table, reader.words("ple.layer_multipliers", size), sizes, offsets, separator)
+        follows = reader.inventory.experts[-1] if reader.inventory.experts else None
+        self.ngrams = Ngrams(table, reader.words("ple.layer_multipliers", size), sizes, offsets, separator, follows)
         self.key = reader.matrix(self.ngrams.width, {f"{prefix}ple_key": width})
         self.value = reader.matrix(self.ngrams.width, {f"{prefix}ple_value": common.width})
         self.gains = [reader.vector(f"{prefix}ple_norm_{name}", width) for name in ("key", "query", "conv")]
@@ -70,13 +81,16 @@ class HyperHead:
         self.last = Connection(common, streams, f"{prefix}nextn.hc_head_", writes=False)
 
     def follow(self, ops: Ops[T, Batch], batch: Batch, trunk: T) -> None:
-        self.layer.attention.remember(ops, self.connections[0](ops, self.layer.following(ops, batch, trunk))[0], batch)
+        merged, _ = self.connections[0](ops, Streams(self.layer.following(ops, batch, trunk)))
+        self.layer.attention.remember(ops, merged, batch)
 
     def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Operand[T], T]:
-        x = self.layer.drafting(ops, batch, hidden)
+        x = Streams(self.layer.drafting(ops, batch, hidden))
         for connection, block in zip(self.connections, (self.layer.attention, self.layer.feed), strict=True):
-            x = connection.around(ops, block, x, batch)
-        return self.last(ops, x)[0], x
+            merged, x = connection(ops, x)
+            x = x._replace(y=block(ops, merged, batch))
+        merged, x = self.last(ops, x)
+        return merged, x.x
 
 
 class HyperTransformer:
@@ -85,6 +99,8 @@ class HyperTransformer:
         self.inventory = reader.inventory
         self.trained_context = reader.count("context_length", most=2**31 - 1)
         self.streams = streams = reader.count("hyper_connection.count", most=16)
+        if common.width % GROUP:
+            reader.refuse(f"has streams of {common.width} values, where a multiple of {GROUP} is needed")
         self.embedding, self.head = reader.vocabulary(common.width)
         self.layers: list[tuple[NgramBlock | None, list[tuple[Connection, Block]]]] = []
         for prefix in layer_prefixes(reader):
@@ -96,12 +112,14 @@ class HyperTransformer:
         self.drafter = HyperHead(common, streams, drafts, self.embedding) if drafts else None
 
     def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
-        x = ops.inject(None, ops.embed(self.embedding, batch), None, self.streams)
+        x = Streams(ops.inject(None, ops.embed(self.embedding, batch), None, self.streams))
         for ngrams, blocks in self.layers:
             if ngrams:
-                x = ngrams(ops, x, batch)
+                x = Streams(ngrams(ops, x.whole(ops, self.streams), batch))
             for connection, block in blocks:
-                x = connection.around(ops, block, x, batch)
+                merged, x = connection(ops, x)
+                x = x._replace(y=block(ops, merged, batch))
+        merged, x = self.last(ops, x)
         if self.drafter:
-            self.drafter.follow(ops, batch, x)
-        return self.last(ops, x)[0]
+            self.drafter.follow(ops, batch, x.x)
+        return merged

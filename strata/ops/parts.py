@@ -105,6 +105,7 @@ class Ngrams:
 
     An n-gram's hash is the xor of its tokens times their multipliers. The heads are split evenly among n = 2, 3, ...,
     and head h takes row hash mod sizes[h] + offsets[h]. Tokens before a `separator` count as separators.
+    It is looked up after the layer of experts that it `follows`.
     """
 
     table: StoredTensor
@@ -112,6 +113,7 @@ class Ngrams:
     sizes: NDArray[np.uint64]
     offsets: NDArray[np.uint64]
     separator: int
+    follows: Experts | None = None
 
     @property
     def width(self) -> int:

@@ -89,14 +89,16 @@ class Ops(Protocol[T, Batch_contra]):
         Without x and low, start each stream as y.
         """
 
+    def inject_norm(
+        self, x: T, y: T | None, low: T | None, gains: Vector, epsilon: float, streams: int
+    ) -> tuple[T, T, Operand[T]]:
+        """`inject` if there is a y, then `stream_norm`: the streams, their norms, and those ready to be multiplied."""
+
     def stream_norm(self, x: T, gains: Vector, epsilon: float, streams: int) -> T:
         """The RMS norm of each stream."""
 
-    def squeeze(self, low: T, rank: int, streams: int) -> T:
-        """silu(low's first `rank` columns / streams)."""
-
-    def merge(self, x: T, logits: T, streams: int) -> T:
-        """The mean over the streams of sigmoid(logits) * x."""
+    def merge(self, x: T, low: T, up: Matrix, streams: int) -> Operand[T]:
+        """The mean over the streams of x times sigmoid(up of silu(low's first columns / streams))."""
 
     def look_up(self, ngrams: Ngrams, batch: Batch_contra) -> T:
         """Each token's n-gram embedding."""

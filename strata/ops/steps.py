@@ -82,6 +82,11 @@ class Span:
 
     With `judged`, it is one token and a draft for each of those. `draw` is for the token after it all. The last
     `replay` tokens before it were drafts of the sequence's last span.
+
+    If all spans of a step go `onward`, a back end may begin the next step, of the tokens that they draw. It says so
+    in their outcomes, and their state then includes those tokens. The next step is either some of these spans, marked
+    `begun`, or has none of their sequences. A span that goes onward has a draw that names nothing, and no drafts,
+    wants no logits, and has pages for one more token.
     """
 
     tokens: Sequence[int]
@@ -94,6 +99,8 @@ class Span:
     after: Sequence[int] = ()
     judged: Sequence[Draw] = ()
     replay: int = 0
+    onward: bool = False
+    begun: bool = False
 
     @property
     def draws(self) -> list[tuple[Draw, int]]:
@@ -112,3 +119,4 @@ class Outcome:
 
     choices: Sequence[Choice | None]
     logits: NDArray[np.float32] | None  # [tokens, vocabulary]
+    begun: bool = False

@@ -51,19 +51,21 @@ class Drafting:
 
 
 class Speculator:
+    """It is `resting` if the last round wanted no drafts, so that the next step need not wait to be offered any."""
+
     def __init__(self, rules: Rules, clock: Callable[[], float] = time.perf_counter) -> None:
         self.rules = rules
         self.clock = clock
         self._acceptance: defaultdict[Source, Acceptance] = defaultdict(Acceptance)
         self._costs: defaultdict[int, Costs] = defaultdict(Costs)
         self._rounds = 0
+        self.resting = False
 
     def propose(self, backend: Backend, sequences: Sequence[tuple[Drafted, int]]) -> list[list[Proposal]]:
         """For each sequence, no more drafts than the number beside it."""
-        self._rounds += 1
-        plans = [self._plan(own, most, len(sequences)) for own, most in sequences]
+        plans = self.consider(sequences)
         drafts = [[Proposal.sure(token) for token in looked_up] for looked_up, _ in plans]
-        probing = self.rules.head and not self.rules.fixed and self._rounds % _PROBE_EVERY == 0
+        probing = self._probes(self._rounds)
         longest = max([int(probing), *(length for _, length in plans)])
         groups = defaultdict(list)  # the head runs once for all that have room for as many drafts
         for index, (_, most) in enumerate(sequences):
@@ -80,9 +82,20 @@ class Speculator:
                 drafts[index] = drafts[index] or passed[: plans[index][1]]
         return drafts
 
+    def consider(self, sequences: Sequence[tuple[Drafted, int]]) -> list[tuple[list[int], int]]:
+        """Plan a round. For a step that has begun without drafts, this is all that is done."""
+        self._rounds += 1
+        plans = [self._plan(own, most, len(sequences)) for own, most in sequences]
+        wanted = any(looked_up or length for looked_up, length in plans)
+        self.resting = not (self.rules.fixed or wanted or self._probes(self._rounds + 1))
+        return plans
+
     def timed(self, spans: Sequence[Span], seconds: float) -> None:
         """Learn from a step that held answers and nothing else."""
         self._costs[len(spans)].add_step(sum(len(span.judged) for span in spans), seconds)
+
+    def _probes(self, count: int) -> bool:
+        return self.rules.head and not self.rules.fixed and count % _PROBE_EVERY == 0
 
     def _plan(self, sequence: Drafted, most: int, count: int) -> tuple[list[int], int]:
         """Drafts from the lookup, or how many the head is to make."""

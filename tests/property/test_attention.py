@@ -92,7 +92,7 @@ def check_two_steps(card, kv_bytes, longest, seed, attention, starts, resident=N
     if resident:
         assert {page < resident for span in spans for page in span.pages[: span.start // 64]} == {True, False}
         theirs, _pinned = split(card, theirs, resident)
-    inputs = Inputs(card, capacity(pages=tables.size), 1)
+    inputs = Inputs(card, capacity(pages=tables.size))
     for step in (spans, [Span([0], span.stop, span.pages) for span in spans]):
         rows = sum(len(span.tokens) for span in step)
         qkv = activations(seed, (rows * (attention.heads + 2 * attention.kv_heads), attention.width), huge=1e3)
@@ -118,7 +118,7 @@ def test_a_context_longer_than_its_programs(card):
     attention, rng = layer(1, 1, 32), np.random.default_rng(0)
     spans = [Span([0], 8500, rng.permutation(133).astype(np.int32))]
     ours, theirs = poisoned_caches(card, attention, 133, 1, spans, rng)
-    qkv, inputs = rng.standard_normal((1, 96), np.float32), Inputs(card, capacity(pages=133), 1)
+    qkv, inputs = rng.standard_normal((1, 96), np.float32), Inputs(card, capacity(pages=133))
     batch = inputs.batch(inputs.send(spans))
     got = attend(to_card(card, qkv), theirs, batch.places, batch.blocks)
     with np.errstate(all="ignore"):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -14,7 +15,9 @@ from strata.formats.types import WeightType
 from strata.gpu.batch import Inputs
 from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
-from strata.ops import Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Span, Vector
+from strata.kernels.indexer import pick
+from strata.numerics import whole_groups
+from strata.ops import FEW_ROWS, Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Operand, Span, Vector
 from tests.property.support import activations, assert_same, examples, seeds, to_card
 from tests.property.test_attention import layer as attention_layer
 from tests.synthetic import capacity, random_tensor
@@ -46,7 +49,7 @@ def both(card, inventory, pages=16):
     return (
         GpuOps(Holdings(inventory, limits, card, Workers(1), silent), card, Workers(1)),
         CpuOps(inventory, limits, Workers(2), silent),
-        Inputs(card, limits, 1),
+        Inputs(card, limits),
     )
 
 
@@ -127,7 +130,7 @@ def test_sparse_attention_far_past_its_budget(card, position):
     indexer = Indexer(heads=1, width=32, ratio=4, blocks=64, gains=random(0, 2, 32))
     attention = dataclasses.replace(attention_layer(1, 1, 32, 8), indexer=indexer)
     gpu, cpu, inputs = both(card, Inventory(attention=[attention]))
-    kv, index = gpu._kv[attention], gpu._indexes[attention]
+    kv, index = gpu._held.kv[attention], gpu._held.indexes[attention]
     for tensor in (kv.codes, kv.scales, index.codes, index.scales, index.pooling.tails):
         tensor.zero_()
     spans, qkv, projected = [Span([0], position, np.arange(16, dtype=np.int32))], random(1, 1, 96), random(2, 1, 64)
@@ -160,8 +163,6 @@ def test_streams(card, streams, width, steps, seed):
             ops.inject(None, y, None, streams),
             ops.inject(x, y, low, streams),
             ops.stream_norm(x, gains, 2.0**-20, streams),
-            ops.squeeze(low, 5, streams),
-            ops.merge(x, other, streams),
             ops.match(x, other, y),
             ops.add_convolved(x, other, other, convolution, streams, batch),
             ops.previous(x, delay, batch),
@@ -175,6 +176,52 @@ def test_streams(card, streams, width, steps, seed):
         seed,
         apply,
     )
+
+
+@examples(2)
+@given(
+    streams=st.integers(1, 5), groups=st.integers(1, 20), rank=st.integers(1, 40), rows=st.integers(1, 3), seed=seeds
+)
+@example(streams=4, groups=18, rank=5, rows=2, seed=0)
+@example(streams=3, groups=1, rank=33, rows=FEW_ROWS + 1, seed=1)
+def test_hyper_connection(card, streams, groups, rank, rows, seed):
+    """Each operand has only the forms that the model's matrices of its width read."""
+    width = 32 * groups
+    gains, up = (
+        Vector(random(0, streams * width)),
+        Matrix((random_tensor(WeightType.BF16, (streams * width, rank), 0),)),
+    )
+    gpu, cpu, _ = both(card, Inventory([gains], matrices=[up]))
+    x, y, low = (activations(seed, (rows, size), huge=30) for size in (streams * width, width, rank + streams))
+
+    def apply(ops, x, y, low):
+        results = (
+            ops.inject_norm(x, y, low, gains, 2.0**-20, streams),
+            ops.inject_norm(x, None, None, gains, 1.0, streams),
+        )
+        return [*(own[:2] for own in results), *(own[2] for own in results), ops.merge(x, low, up, streams)]
+
+    with np.errstate(all="ignore"):
+        for got, want in zip(
+            apply(gpu, *(to_card(card, own) for own in (x, y, low))), apply(cpu, x, y, low), strict=True
+        ):
+            if isinstance(want, Operand) and want.scales.shape[1] == whole_groups(rank):
+                assert not got.codes.numel()
+                got, want = got[-2:], want[-2:]
+            assert_same(got, want)
+
+
+@examples(4)
+@given(blocks=st.integers(1, 70), count=st.integers(1, 9000), levels=st.sampled_from([1, 3, 1000, 2**32]), seed=seeds)
+@example(blocks=512, count=8300, levels=2**32, seed=0)
+@example(blocks=5, count=70, levels=3, seed=0)
+def test_picking_blocks(card, blocks, count, levels, seed):
+    """With few levels, the cut falls among equal scores."""
+    keys = (np.random.default_rng(seed).integers(levels, size=(1, -(-count // 16) * 16)) - 2**31).astype(np.int32)
+    best = np.sort(np.argsort(-keys[0, :count].astype(np.int64), kind="stable")[:blocks])
+    chosen = torch.full((1, blocks + 1), -1, dtype=torch.int32, device=card.device)
+    pick(to_card(card, keys), to_card(card, np.array([4 * count], np.int32)), chosen, 4)
+    assert chosen[0].tolist() == [*best, count, *[-1] * (blocks - len(best))]
 
 
 def test_a_draft_heads_products(card, monkeypatch):

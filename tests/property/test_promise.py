@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 
 from strata import Completion, Config, Engine, Request, Sampling
 from strata.formats.types import WeightType
+from tests.ahead import run_ahead
 from tests.conftest import COMPILED
 from tests.property.support import examples
 from tests.spec.support import audit
@@ -94,9 +95,10 @@ class Traffic(RuleBasedStateMachine):
         prompt_cache=st.sampled_from(["auto", "20KiB", "300KiB", 0]),
         fixed=st.sampled_from([True, True, False]),
         head=st.booleans(),
+        ahead=st.booleans(),
         data=st.data(),
     )
-    def start(self, kv, prefill, parallel, cache, pcie_frac, threads, prompt_cache, fixed, head, data):
+    def start(self, kv, prefill, parallel, cache, pcie_frac, threads, prompt_cache, fixed, head, ahead, data):
         limits = {"max_context": CONTEXT, "prefill": prefill, "parallel": parallel, "threads": threads}
         limits |= {"spec": data.draw(st.sampled_from(self.windows)), "spec_fixed": fixed, "suffix_draft": 1}
         limits |= {"prompt_cache": prompt_cache, "mtp": HEAD if self.model == HYBRID and head else None}
@@ -104,6 +106,8 @@ class Traffic(RuleBasedStateMachine):
             self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
         )
         self.scheduler = self.engine._scheduler
+        if ahead and self.device == "cpu":
+            run_ahead(self.engine)
         self.submit_one(self.lengths[0], 5, 3, True, CONTEXT)
 
     @rule(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from strata import Sampling
 from strata.cpu import sampling as oracle
-from strata.gpu.batch import Inputs
+from strata.gpu.batch import Draws
 from strata.kernels.records import unpack_choice
 from strata.kernels.sampling import sample
 from strata.ops import Span
@@ -29,12 +29,12 @@ samplings = st.builds(
 
 
 def on_card(card, logits, draws, positions):
-    inputs = Inputs(card, capacity(sequences=len(draws), pages=1), logits.shape[1])
+    buffer = Draws(card, capacity(sequences=len(draws), pages=1), logits.shape[1])
     spans = [
         Span([0], position - 1, np.zeros(1, np.int32), draw) for draw, position in zip(draws, positions, strict=True)
     ]
-    batch = inputs.batch(inputs.send(spans))
-    results = sample(to_card(card, logits), batch.records, batch.places.pages).results.cpu().numpy()
+    drawing = buffer.drawing(buffer.send(spans, range(1, len(spans) + 1)))
+    results = sample(to_card(card, logits), drawing.records, drawing.lists).results.cpu().numpy()
     return [unpack_choice(result, draw) for result, draw in zip(results, draws, strict=True)]
 
 

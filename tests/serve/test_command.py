@@ -32,8 +32,7 @@ def runtime(tmp_path):
     [
         (
             STRATA,
-            "--serve, --pack, --expert-profile, --adapt-swaps, --adapt-every, --prefill auto:8192, --kv-resident, "
-            "--vision",
+            "--serve, --pack, --expert-profile, --adapt-swaps, --adapt-every, --prefill auto:8192, --vision",
         ),
         (LLAMA_SERVER, "-ngl 99, -fa, --jinja, --spec-type draft-mtp, -ngld, -devd, -lv, --slots, -s -1"),
     ],

@@ -1,0 +1,89 @@
+"""A step that is begun before the last one's token has been seen changes nothing, however its requests then end."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from strata import Config, Engine
+from tests.ahead import run_ahead
+from tests.spec.conftest import PLACES
+from tests.spec.support import (
+    CONTEXT,
+    END,
+    LOOP,
+    PENALISED,
+    SEEDED,
+    TRAINED,
+    ask,
+    assert_plain,
+    audit,
+    chat,
+    code,
+    counts,
+    evict_all,
+    plain,
+    reused,
+)
+from tests.test_families import FIXTURES
+
+
+@pytest.fixture
+def start(place):
+    """Gives an engine that runs ahead, and the list of its steps."""
+    made = []
+
+    def get(model=TRAINED, **settings):
+        made.append(engine := Engine(model, Config(**{"max_context": CONTEXT, "spec": 0, **PLACES[place], **settings})))
+        if place == "numpy":
+            return engine, run_ahead(engine)
+        steps, usual = [], engine._loaded().run
+        engine._backend.run = lambda spans: steps.append(spans) or usual(spans)
+        return engine, steps
+
+    yield get
+    for engine in made:
+        audit(engine)
+        engine.close()
+
+
+def begun(steps):
+    return sum(spans[0].begun for spans in steps)
+
+
+@pytest.mark.parametrize("model", [TRAINED, FIXTURES / "qwen4exp/model.gguf"])
+def test_answers_of_several_lengths_across_a_page(start, model):
+    engine, steps = start(model, parallel=2)
+    requests = [ask([7] * 58, 12, PENALISED, ignore_eos=True), ask([8, 9], 5, SEEDED), ask([5], 9, ignore_eos=True)]
+    assert_plain(engine, requests, model)
+    assert begun(steps) >= 6
+
+
+def test_the_next_turn_goes_on_from_the_end_of_this_one(start):
+    engine, steps = start()
+    (answer,) = assert_plain(engine, [ask(chat(), 40)])
+    turn = [*chat(), *(choice.token for choice in answer.choices)]
+    assert turn[-1] == END and steps[-1][0].onward
+    (second,) = assert_plain(engine, [ask([*turn, 5, 6], 3)])
+    assert reused(second) == len(turn)
+
+
+def test_one_request_stops_and_the_other_goes_on(start):
+    engine, steps = start()
+    stopping = ask(code(9), 12, SEEDED)
+    text = plain(stopping).text
+    assert_plain(engine, [replace(stopping, stop=[text[len(text) // 2 :][:4]]), ask(code(7, 20), 14, ignore_eos=True)])
+    assert any(len(last) == 2 and len(spans) == 1 and spans[0].begun for last, spans in pairwise(steps))
+
+
+def test_eviction_after_a_step_has_begun(start):
+    engine, steps = start()
+    assert_plain(engine, [ask(code(30), 10)], between=lambda: len(steps) in (3, 7) and evict_all(engine))
+    assert steps[2][0].onward and not steps[3][0].begun
+
+
+def test_drafts_start_once_the_text_repeats(start):
+    engine, steps = start(spec=4, spec_min_p=2.0)
+    engine._speculator.clock = lambda: float(len(steps))  # every step costs the same
+    (answer,) = assert_plain(engine, [ask(LOOP, 40)])
+    assert begun(steps) and counts(answer)[1]
