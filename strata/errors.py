@@ -1,5 +1,11 @@
 """The errors that users can cause. Each message is one line: what was found, what was needed and what to do."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)  # another folder would do
+
 
 class StrataError(Exception):
     """Base of every error whose message is meant for the user."""
@@ -19,3 +25,31 @@ class RequestError(StrataError):
 
 class NumericsError(StrataError):
     """The arithmetic met a non-finite value, or the process cannot do IEEE arithmetic."""
+
+
+class OutOfMemoryError(ConfigError):
+    """Memory that the plan counted on was refused. The same work may succeed later."""
+
+
+class FatalError(StrataError):
+    """No later request can be served either, as after a CUDA error. The program should end."""
+
+
+class ModelChangedError(ModelError, FatalError):
+    """A model's file was written to while it was in use."""
+
+
+@contextmanager
+def ram_errors() -> Iterator[None]:
+    """Explain a refusal of host memory, in any of the forms that Python gives it."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        refused = getattr(error, "errno", None) == errno.ENOMEM or str(error) == "can't start new thread"
+        if not (refused or isinstance(error, MemoryError)):
+            raise
+        raise out_of_ram() from error
+
+
+def out_of_ram() -> OutOfMemoryError:
+    return OutOfMemoryError("The system ran out of memory. Close other programs, or lower --ram or --prefill.")

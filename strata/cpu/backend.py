@@ -11,6 +11,7 @@ from strata.cpu.operands import take_rows
 from strata.cpu.ops import CpuOps
 from strata.cpu.speculation import chains, judge, propose
 from strata.cpu.workers import Workers
+from strata.errors import ram_errors
 from strata.formats.progress import Progress, silent
 from strata.ops import Capacity, Choice, Network, Outcome, Proposal, Span
 
@@ -20,10 +21,16 @@ class CpuBackend:
         require_ieee()
         self._network = network
         self._workers = Workers(capacity.threads)
-        self._ops = CpuOps(network.inventory, capacity, self._workers, progress)
+        try:
+            with ram_errors():
+                self._ops = CpuOps(network.inventory, capacity, self._workers, progress)
+        except BaseException:
+            self._workers.close()
+            raise
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
         self.pages, self.states = self._ops.pages, self._ops.states
 
+    @ram_errors()
     def run(self, spans: Sequence[Span]) -> list[Outcome]:
         with self._workers.engaged():
             hidden = self._network.forward(self._ops, spans)
@@ -40,6 +47,7 @@ class CpuBackend:
                 for span, own in zip(spans, logits, strict=True)
             ]
 
+    @ram_errors()
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         drafter, hidden, rounds = self._network.drafter, None, []
         assert drafter

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.cpu.arithmetic import Array
+from strata.errors import ram_errors
 
 
 class CpuStore:
@@ -14,6 +15,7 @@ class CpuStore:
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._arrays = arrays
 
+    @ram_errors()
     def save(self, index: int) -> NDArray[np.uint8]:
         return np.concatenate([np.empty(0, np.uint8), *(own[index].ravel().view(np.uint8) for own in self._arrays)])
 

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -61,8 +61,9 @@ class Workers:
             finally:
                 deque(pending, 0)
 
-        helpers = [self._pool.submit(drain) for _ in range(count)]
+        helpers: list[Future[None]] = []
         try:
+            helpers.extend(self._pool.submit(drain) for _ in range(count))  # the system may refuse a thread
             wait(helpers)
         finally:
             deque(pending, 0)

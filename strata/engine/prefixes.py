@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.engine.pages import Pages
+from strata.errors import OutOfMemoryError
 from strata.numerics import SEGMENT
 from strata.ops import Backend
 
@@ -60,7 +61,7 @@ class PrefixCache:
 
     Beyond the budget, the checkpoint of least worth goes, with the pages that lead to no other. Its worth is the tokens
     that it saves, on top of a floor that rises with each loss. So a long conversation outlasts many short requests,
-    but not for ever.
+    but not for ever. What the system has no memory for is lost too, and fails no request.
     """
 
     def __init__(self, pages: int, budget: int, stateful: bool, backend: Callable[[], Backend]) -> None:
@@ -102,10 +103,10 @@ class PrefixCache:
         if match.length % SEGMENT:
             copied = last.stored if last.page is None else backend.pages.save(last.page)
         held = {node: self.pages.hold(node.page) for node in match.shared if node.page is not None}
-        for node in match.shared:
-            if node.stored is not None:
-                held[node] = self._take()
-                backend.pages.load(held[node], node.stored)
+        for node, stored in [(own, own.stored) for own in match.shared if own.stored is not None]:
+            held[node] = self._take()
+            backend.pages.load(held[node], stored)
+            if node.stored is not None:  # or making room has cost the cache this node
                 self._move(node, held[node], None)
         pages = [held[node] for node in match.shared]
         if copied is not None:
@@ -137,7 +138,11 @@ class PrefixCache:
             path.append(node)
 
         if not (checkpoint := path[-1].checkpoints.get(len(tokens))):
-            checkpoint = _Checkpoint(path[-1], len(tokens), self._backend().states.save(slot), replay)
+            try:
+                checkpoint = _Checkpoint(path[-1], len(tokens), self._backend().states.save(slot), replay)
+            except OutOfMemoryError:
+                self._prune(path[-1])
+                return
             path[-1].checkpoints[len(tokens)], self._checkpoints[checkpoint] = checkpoint, None
             self.bytes += checkpoint.state.nbytes
         checkpoint.worth = self._floor + len(tokens)
@@ -149,11 +154,18 @@ class PrefixCache:
         self._touch(path)
         self._trim()
 
+    def clear(self) -> None:
+        """Forget every sequence. Jobs keep the pages that they hold."""
+        self._drop(self._root)
+
     def _take(self) -> int:
         if not self.pages.free:
             node = next(own for own in self._pooled if own.page is not None and not self.pages.holders[own.page])
             assert node.page is not None
-            self._move(node, None, self._backend().pages.save(node.page))
+            try:
+                self._move(node, None, self._backend().pages.save(node.page))
+            except OutOfMemoryError:
+                self._drop(node)
         return self.pages.hold(self.pages.free.pop())
 
     def _move(self, node: _Node, page: int | None, stored: Bytes | None) -> None:
@@ -176,12 +188,28 @@ class PrefixCache:
     def _trim(self) -> None:
         while self.bytes > self._budget:
             lost = min(self._checkpoints, key=lambda own: own.worth)
-            node, self._floor, self.bytes = lost.node, max(lost.worth, self._floor), self.bytes - lost.state.nbytes
-            del self._checkpoints[lost], node.checkpoints[lost.position]
-            while node.parent and not (node.children or node.checkpoints):
-                self._move(node, None, None)
-                node.parent.children.remove(node)
-                node = node.parent
+            self._floor = max(lost.worth, self._floor)
+            self._lose(lost)
+
+    def _drop(self, top: _Node) -> None:
+        """Lose every checkpoint that needs a node, and so the node."""
+        nodes = [top]
+        for node in nodes:
+            nodes += node.children
+        for checkpoint in [own for node in nodes for own in node.checkpoints.values()]:
+            self._lose(checkpoint)
+
+    def _lose(self, checkpoint: _Checkpoint) -> None:
+        self.bytes -= checkpoint.state.nbytes
+        del self._checkpoints[checkpoint], checkpoint.node.checkpoints[checkpoint.position]
+        self._prune(checkpoint.node)
+
+    def _prune(self, node: _Node) -> None:
+        """Remove a node and its ancestors, as far as they lead to no checkpoint."""
+        while node.parent and not (node.children or node.checkpoints):
+            self._move(node, None, None)
+            node.parent.children.remove(node)
+            node = node.parent
 
 
 def _chunks(tokens: Sequence[int]) -> Iterator[tuple[int, tuple[int, ...]]]:

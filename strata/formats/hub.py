@@ -1,6 +1,5 @@
 """Fetch models from the Hugging Face Hub into its usual cache."""
 
-import errno
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from huggingface_hub.utils.tqdm import tqdm
 
-from strata.errors import ModelError
+from strata.errors import NO_ROOM, ModelError
 from strata.formats.atomic import unwinding_on_signals
 from strata.formats.catalog import choose_model, list_models, on_offer
 from strata.formats.checkpoint import INDEX, Checkpoint
@@ -102,6 +101,7 @@ class Revision:
                     self.repo, file, revision=self.commit, tqdm_class=meter.bar(file)
                 )
             paths.append(Path(path))
+            _remove_leftovers(paths[-1])
             size = paths[-1].stat().st_size
             meter.record(file, size, size)
         return paths
@@ -172,6 +172,14 @@ class _Meter:
         return Bar
 
 
+def _remove_leftovers(path: Path) -> None:
+    """Killed downloads of a file that is now whole. The Hub's client neither resumes nor removes them."""
+    with suppress(OSError):
+        blob = path.parent / path.readlink()
+        for leftover in blob.parent.glob(f"{blob.name}*.incomplete"):
+            leftover.unlink()
+
+
 def _snapshots(repo: str) -> list[Path]:
     """The cached commits of a repository, newest first. Each holds only the files that were fetched."""
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
@@ -203,7 +211,7 @@ def _explaining(repo: str, failure: str) -> Iterator[None]:
     except errors.OfflineModeIsEnabled as error:
         raise ModelError(f"{failure}, because HF_HUB_OFFLINE is set. Unset it to download the model.") from error
     except Exception as error:  # the HTTP and Xet clients have no base class in common
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
             remedy = f"Make room in {constants.HF_HUB_CACHE}, or set HF_HUB_CACHE to a folder that you can write"
         else:
             remedy = "Check the name and the connection, and try again"

@@ -11,32 +11,57 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from strata.errors import ModelError
+from strata.errors import ModelChangedError, ModelError
 
 
 class MappedFile(mmap.mmap):
-    """Our own read-only maps. Dropping the pages of a private or anonymous map would lose its contents."""
+    """Our own read-only maps. Dropping the pages of a private or anonymous map would lose its contents.
+
+    A map shows later writes to its file, and touching a page that cannot be read is a fatal signal. So weights are
+    copied out with `read_into` and its kin. A file that only loses its name to another is still read as it was.
+    """
 
     path: Path
     descriptor: int
+    _modified_ns: int
 
     @classmethod
     def open(cls, path: Path) -> "MappedFile":
         with path.open("rb") as file:
             mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
             mapped.path, mapped.descriptor = path, os.dup(file.fileno())
+            mapped._modified_ns = os.fstat(file.fileno()).st_mtime_ns
         weakref.finalize(mapped, os.close, mapped.descriptor)
         return mapped
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Tell the user of a failed read. EOFError stands for a file that ends too soon."""
+        """Raise unless the block reads the file as it was opened. EOFError stands for a file that ends too soon."""
         try:
             yield
+            self.require_unchanged()  # a write sets the time before it changes a byte
         except EOFError:
-            raise ModelError(f"{self.path} has been cut short since it was opened. Download it again.") from None
+            raise ModelChangedError(f"{self.path} has been cut short since it was opened. Download it again.") from None
         except OSError as error:
             raise ModelError(f"{self.path} cannot be read: {error.strerror}. Check the disk.") from error
+
+    def require_unchanged(self) -> None:
+        """For use within `reading`."""
+        status = os.fstat(self.descriptor)
+        if status.st_size < len(self):
+            raise EOFError
+        if status.st_mtime_ns != self._modified_ns:
+            raise ModelChangedError(
+                f"{self.path} has been modified since it was opened. Start again once the file is whole."
+            )
+
+    def fill(self, out: NDArray[np.uint8], offset: int) -> None:
+        """Read into flat `out`, within `reading`."""
+        done = 0
+        while done < out.size:
+            if not (count := os.preadv(self.descriptor, [out[done:].data], offset + done)):
+                raise EOFError
+            done += count
 
 
 def origin(data: NDArray[np.uint8]) -> tuple[MappedFile, int] | None:
@@ -70,9 +95,26 @@ def read_into(data: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
     if not (data.flags.c_contiguous and (found := origin(data))):
         out.reshape(data.shape)[...] = data
         return
-    (file, offset), done = found, 0
+    file, offset = found
     with file.reading():
-        while done < out.size:
-            if not (count := os.preadv(file.descriptor, [out[done:].data], offset + done)):
-                raise EOFError
-            done += count
+        file.fill(out, offset)
+
+
+def in_memory(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A copy of a view of a file, or any other array itself."""
+    if not origin(data):
+        return data
+    out = np.empty(data.shape, np.uint8)
+    read_into(data, out.reshape(-1))
+    return out
+
+
+def read_rows(data: NDArray[np.uint8], rows: NDArray[np.integer]) -> NDArray[np.uint8]:
+    """`data[rows]`, read as `read_into` does."""
+    if not (data.flags.c_contiguous and (found := origin(data))):
+        return data[rows]
+    (file, offset), out = found, np.empty((len(rows), data[0].size), np.uint8)
+    with file.reading():
+        for row, room in zip(np.arange(len(data))[rows].tolist(), out, strict=True):
+            file.fill(room, offset + row * room.size)
+    return out.reshape(len(rows), *data.shape[1:])

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from strata import numerics
 from strata.errors import ModelError
 from strata.formats.blocks import split_blocks
+from strata.formats.mapping import in_memory
 from strata.formats.schemes import SCHEMES, Scheme
 from strata.formats.types import StoredTensor, WeightType
 
@@ -33,13 +34,14 @@ class Planes:
 def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
     """The values of an F32, F16 or BF16 tensor."""
     if tensor.type is WeightType.BF16:
-        values = (tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        values = (in_memory(tensor.data).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     elif tensor.type.quantized:
         raise ModelError(
             f"Tensor {tensor.name} is {tensor.type.name}, but must be F32, F16 or BF16. Convert the model again."
         )
     else:
-        values = tensor.data.view(np.float32 if tensor.type is WeightType.F32 else np.float16).astype(np.float32)
+        stored = np.float32 if tensor.type is WeightType.F32 else np.float16
+        values = in_memory(tensor.data).view(stored).astype(np.float32)
     _require_finite(tensor, values)
     return values
 
@@ -49,7 +51,7 @@ def read_planes(matrix: StoredTensor) -> Planes:
     if not matrix.type.quantized:
         return _widen(matrix)
     rows = matrix.shape[0]
-    fields = split_blocks(matrix.type, matrix.data.reshape(-1, matrix.type.block_bytes))
+    fields = split_blocks(matrix.type, in_memory(matrix.data).reshape(-1, matrix.type.block_bytes))
     words, small, scales = ([plane.reshape(rows, -1) for plane in planes] for planes in fields)
     # Magnitudes order like their bit patterns, with infinities and NaNs on top; numpy's f16 maximum is far slower.
     peaks = np.array([(plane.view(np.uint16) & 0x7FFF).max(axis=1) for plane in scales]).view(np.float16)

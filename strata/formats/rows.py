@@ -159,9 +159,8 @@ class _Mapped:
 
     def gather(self, rows: Rows, out: Bytes) -> None:
         with self._file.reading():
-            if self._file.size() < self._start + self._data.size:  # a page past the end would be a fatal signal
-                raise EOFError
-        self._data.take(rows, 0, out, "clip")
+            self._file.require_unchanged()  # a page past the end would be a fatal signal
+            self._data.take(rows, 0, out, "clip")
 
 
 class _Direct:

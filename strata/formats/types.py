@@ -6,6 +6,8 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.formats.mapping import read_rows
+
 
 class WeightType(Enum):
     """A ggml type: its id in a GGUF header, and how many values and bytes make one block."""
@@ -65,7 +67,7 @@ class StoredTensor:
 
     def rows(self, which: slice | NDArray[np.integer]) -> "StoredTensor":
         """Some slices along the outermost axis: rows of a matrix, or experts."""
-        data = self.data[which]
+        data = self.data[which] if isinstance(which, slice) else read_rows(self.data, which)
         return StoredTensor(self.name, self.type, (len(data), *self.shape[1:]), data)
 
     @staticmethod

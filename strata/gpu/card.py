@@ -1,5 +1,6 @@
 """The GPU that the kernels run on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,11 +8,12 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from strata.errors import ConfigError
+from strata.errors import NO_ROOM, ConfigError, FatalError, OutOfMemoryError, out_of_ram, ram_errors
 from strata.gpu.toolchain import can_build_launchers
 from strata.kernels.launch import INTERPRETED
 
 _CONTEXT_BYTES, _STACK_BYTES = 320 << 20, 1 << 10
+_CUDA_ERROR = re.compile(r"(?:CUDA(?: driver)? error|Triton Error \[CUDA\]): (.*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +49,9 @@ class Card:
     def free_bytes(self) -> int:
         if not self.real:
             return int(psutil.virtual_memory().available)
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        with vram_errors():  # the first call makes the context, for which a full card has no room
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0]
 
     def overhead_bytes(self) -> int:
         """What this process holds before it allocates anything.
@@ -80,10 +83,32 @@ class Card:
 
 @contextmanager
 def vram_errors() -> Iterator[None]:
+    """Turn the errors of torch and Triton into ours. Most have no class of their own, so their words must tell.
+
+    A CUDA error other than a lack of memory is fatal: it spoils the context, and only a new process gets another.
+    """
     try:
-        yield
-    except torch.OutOfMemoryError as error:
+        with ram_errors():
+            yield
+    except RuntimeError as error:
+        cuda = _CUDA_ERROR.match(str(error))
+        if isinstance(error, torch.OutOfMemoryError) or (cuda and "out of memory" in cuda[1]):
+            raise OutOfMemoryError(
+                "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, "
+                "--expert-cache, --max-context or --prefill."
+            ) from error
+        if cuda:
+            raise FatalError(
+                f"The GPU failed ({cuda[1].strip()}), and this process cannot use it again. "
+                "Start again; if it recurs, check the driver and the card, or pass --device cpu."
+            ) from error
+        if "DefaultCPUAllocator" in str(error):
+            raise out_of_ram() from error
+        raise
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
         raise ConfigError(
-            "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, "
-            "--expert-cache, --max-context or --prefill."
+            f"Triton cannot write its compiled kernels: {error.strerror}. "
+            "Make room, or set TRITON_CACHE_DIR and TMPDIR to folders that you can write."
         ) from error

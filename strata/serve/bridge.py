@@ -15,7 +15,7 @@ from functools import partial
 
 from strata.engine.engine import Engine
 from strata.engine.requests import Update
-from strata.errors import StrataError
+from strata.errors import FatalError, StrataError
 from strata.serve.answer import Answer
 from strata.serve.faults import Fault
 from strata.serve.meters import Gauges, Totals, summary
@@ -68,6 +68,7 @@ class Bridge:
         self, engine: Engine, loop: asyncio.AbstractEventLoop, max_queue: int, log: Callable[[str], None]
     ) -> None:
         self.loaded = False
+        self.refusal: Fault | None = None  # once no request will be served any more
         self.totals = Totals()
         self._engine = engine
         self._loop = loop
@@ -80,17 +81,16 @@ class Bridge:
         self._scorer = Scorer(engine.config.threads)
         self._gauges = Gauges.idle(engine)
         self._tickets: set[Ticket] = set()
-        self._refusal: Fault | None = None
 
     @property
     def in_flight(self) -> bool:
-        return bool(self._tickets) and not self._refusal
+        return bool(self._tickets) and not self.refusal
 
     @contextlib.asynccontextmanager
     async def running(self, answers: Sequence[Answer]) -> AsyncIterator[Ticket]:
         """Queue the answers' requests, all or none. Whatever is unfinished on leaving is cancelled."""
-        if self._refusal:
-            raise self._refusal
+        if self.refusal:
+            raise self.refusal
         if len(answers) > self._capacity:
             raise Fault(400, f"The request asks for {len(answers)} answers, and the queue holds {self._capacity}.")
         if len(answers) > self._room:
@@ -119,10 +119,10 @@ class Bridge:
         return self._gauges
 
     def refuse_all(self, fault: Fault) -> None:
-        """End every request, present and future, with `fault`, even in the middle of a step."""
+        """End every request, present and future, with `fault`, even in the middle of a step. The first fault stays."""
+        self.refusal = self.refusal or fault
 
         def refuse() -> None:
-            self._refusal = fault
             self._deliver()
             for ticket in self._tickets:
                 ticket.put(fault)
@@ -138,7 +138,7 @@ class Bridge:
         self.loaded = True
 
     def run(self) -> None:
-        """Step the engine while it has work. Raises StrataError if it fails again and again."""
+        """Step the engine while it has work. Raises FatalError if it cannot go on, or fails again and again."""
         failures = 0
         while True:
             try:
@@ -150,11 +150,14 @@ class Bridge:
                 for update in updates:
                     self._pass_on(update)
                 failures *= not any(update.choice for update in updates)
+            except FatalError as error:
+                self.refuse_all(Fault.of(error))
+                raise
             except Exception as error:
                 failures += 1
                 self._log(traceback.format_exc())
                 if failures == _FAILURES:
-                    raise StrataError(
+                    raise FatalError(
                         f"The engine failed {failures} times in a row, last with {type(error).__name__}: {error}. "
                         "Start the server again."
                     ) from error
@@ -185,6 +188,8 @@ class Bridge:
             self._engine.cancel(request_id)
 
     def _pass_on(self, update: Update) -> None:
+        if update.finish and isinstance(update.finish.error, FatalError):
+            raise update.finish.error
         if not (owner := self._owners.get(update.request_id)):
             return
         ticket, answer = owner

@@ -21,6 +21,9 @@ class About:
         self._started = time.time()
 
     async def health(self, request: Request) -> Response:
+        if refusal := self._bridge.refusal:
+            body = Fault(503, str(refusal)).body("/health")
+            return json_response(body | {"status": "error", "loaded": False}, 503)
         if self._bridge.loaded:
             return json_response({"status": "ok", "loaded": True})
         body = Fault(503, "Loading model").body("/health")
