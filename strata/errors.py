@@ -39,6 +39,11 @@ class ModelChangedError(ModelError, FatalError):
     """A model's file was written to while it was in use."""
 
 
+def one_line(text: str) -> str:
+    """Someone else's words, made short and harmless to a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text[:300])
+
+
 @contextmanager
 def ram_errors() -> Iterator[None]:
     """Explain a refusal of host memory, in any of the forms that Python gives it."""

@@ -102,4 +102,4 @@ def test_another_publishers_layout(folder):
     )
     file = ModelFile.open(paths[-1])
     write_last_row(paths[1], origin(file.tensor(TABLE).data)[1] + 90 * TABLE_ROWS)
-    check_the_last_row(file)
+    check_the_last_row(ModelFile.open(paths[-1]))

@@ -112,7 +112,7 @@ def in_memory(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
 def read_rows(data: NDArray[np.uint8], rows: NDArray[np.integer]) -> NDArray[np.uint8]:
     """`data[rows]`, read as `read_into` does."""
     if not (data.flags.c_contiguous and (found := origin(data))):
-        return data[rows]
+        return np.asarray(data[rows])
     (file, offset), out = found, np.empty((len(rows), data[0].size), np.uint8)
     with file.reading():
         for row, room in zip(np.arange(len(data))[rows].tolist(), out, strict=True):

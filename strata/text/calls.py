@@ -19,8 +19,11 @@ _VALUE_END = re.compile(
     r"\n?(?:</parameter>\s*(?=<parameter=|</function>|</tool_call>)|(?=</function>\s*</tool_call>))"
 )
 _POSSIBLE_VALUE_END = re.compile(r"\n?(?:</parameter>\s*)?(?:</function>\s*)?(?:<[^<>]{0,11})?\Z")
-_STRING_RUN = re.compile(r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*')
-_POSSIBLE_ESCAPE = re.compile(r"(?:\\(?:u[0-9a-fA-F]{0,3})?)?")
+# Half a surrogate pair is no character, and clients refuse it. So it stays the text that the model wrote.
+_FIRST_HALF = r"\\u(?i:d[89ab][0-9a-f]{2})"
+_CHARACTER = _FIRST_HALF + r"\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:(?!d[89a-f])[0-9a-f]{4})"
+_STRING_RUN = re.compile(r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]|' + f"{_CHARACTER})*")
+_POSSIBLE_ESCAPE = re.compile(rf"(?:{_FIRST_HALF})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?")
 
 
 class Event(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from strata.errors import RequestError
+from strata.errors import RequestError, one_line
 from strata.text.arguments import Schema, branches, listed_values, properties, quote, types_of
 from strata.text.dialect import CLOSE_CALL, OPEN_CALL, Dialect
 
@@ -32,7 +32,7 @@ def from_gbnf(source: str) -> str:
     try:
         return str(any_to_lark(source))
     except Exception as error:  # the converter raises nothing narrower
-        raise RequestError(f"The grammar is not valid GBNF: {' '.join(str(error).split())[:200]}") from None
+        raise RequestError(f"The grammar is not valid GBNF: {one_line(' '.join(str(error).split()))}") from None
 
 
 class _Rules:

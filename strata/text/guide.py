@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from strata.errors import RequestError
+from strata.errors import RequestError, one_line
 from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer
 
@@ -161,4 +161,4 @@ class Guide:
 
 
 def _problem(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300]
+    return one_line(matcher.get_error().strip().partition("\n")[0])

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
-from strata.errors import ModelError, RequestError
+from strata.errors import ModelError, RequestError, one_line
 from strata.text.tokenizer import require_unicode
 
 SECONDS = 5.0
@@ -46,10 +46,10 @@ class Sandbox:
                 "Try again; if it recurs, check the free memory and reinstall Strata, or use --raw."
             )
         if outcome == "refused":
-            raise RequestError(f"The model's chat template does not accept this conversation: {_one_line(text)}")
+            raise RequestError(f"The model's chat template does not accept this conversation: {one_line(text)}")
         if outcome == "broken":
             raise ModelError(
-                f"The chat template in {self._source} {_one_line(text)}. "
+                f"The chat template in {self._source} {one_line(text)}. "
                 "Use --raw to send a prompt without it, or use another file."
             )
         return text
@@ -91,8 +91,3 @@ class _Renderer:
 def _end(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     process.communicate()
-
-
-def _one_line(text: str) -> str:
-    """A template's words, made short and harmless to a terminal."""
-    return "".join(char if char.isprintable() else " " for char in text[:300])

@@ -131,6 +131,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema):
         guide(schema=schema)
 
 
+def test_a_refusal_quotes_no_control_character():
+    for refuse in (lambda: guide(schema={"type": "a\x1b[2Jb"}), lambda: from_gbnf("root ::= \x1b[2J")):
+        with pytest.raises(RequestError) as caught:
+            refuse()
+        assert "[2J" in str(caught.value) and str(caught.value).isprintable()
+
+
 def test_gbnf_with_a_vocabulary_that_puts_a_space_before_text():
     tokens = ["<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "y", "e", "s", "ye", "\u2581y"]
     types = [2, 3, *[6] * 256, *[1] * 6]

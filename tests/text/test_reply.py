@@ -170,6 +170,18 @@ def test_near_misses_are_read(style, reply):
     assert read(reply, style) == ("", "", [SHIPPED])
 
 
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (r"\ud83e\uDDA9", "🦩"),
+        (r"\ud83e", r"\ud83e"),
+        (r"\udda9\ud83e\ud83e\udda9\ud83e\n", "\\udda9\\ud83e🦩\\ud83e\n"),
+    ],
+)
+def test_half_a_surrogate_pair_stays_text(written, value):
+    assert read(CALLS["json"].replace("02134", written), "json")[2] == [("ship", {"zip": value, "count": 5})]
+
+
 def test_json_values_are_mended_and_typed():
     reply = '<|tool_call|>[{"name": "ping"}, {"name": "ship", "arguments": {"zip": 94105, "x": "\\d\n\\ud83e\\udda9"}}]'
     assert read(reply, "list") == ("", "", [("ping", {}), ("ship", {"zip": "94105", "x": "\\d\n🦩"})])
