@@ -1,0 +1,1 @@
+from tests.spec.conftest import _loaded, engines, place  # noqa: F401
