@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from strata.errors import ConfigError, ModelError, NumericsError, RequestError, StrataError
+from strata.errors import ConfigError, FatalError, ModelError, NumericsError, RequestError, StrataError
 
 if TYPE_CHECKING:
     from strata.engine.api import (
@@ -26,6 +26,7 @@ __all__ = [
     "ConfigError",
     "Constraint",
     "Engine",
+    "FatalError",
     "Finish",
     "ModelError",
     "NumericsError",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.errors import ModelError
 from strata.formats.codebooks import IQ4_LEVELS, codebook
 from strata.formats.planes import Planes, read_planes
 from strata.formats.schemes import SCHEMES, WIDE, Scheme
@@ -79,6 +80,16 @@ def dequantize(matrix: StoredTensor) -> Floats:
             values += steps * groups.offset_scales[..., None]
         values = values.transpose(1, 0, 2).reshape(matrix.shape)
     return np.asarray(values[:, : matrix.shape[1]] * groups.units[:, None], np.float32)
+
+
+def dequantize_rows(rows: StoredTensor) -> Floats:
+    """For rows that tokens looked up. A damaged one becomes NaN, and so fails its request alone."""
+    try:
+        return dequantize(rows)
+    except ModelError:
+        if (half := rows.shape[0] // 2) == 0:
+            return np.full(rows.shape, np.nan, np.float32)
+    return np.concatenate([dequantize_rows(rows.rows(part)) for part in (slice(half), slice(half, None))])
 
 
 def _join(quads: list[Array]) -> NDArray[np.int8]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strata.cpu.arithmetic import Array
-from strata.cpu.decode import dequantize
+from strata.cpu.decode import dequantize_rows
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.formats.rows import RowReader, TableIo
@@ -52,7 +52,7 @@ class NgramReader:
         data = self.read(spans, np.empty((count, table.data.shape[1]), np.uint8))
         rows = StoredTensor(table.name, table.type, (count, table.shape[1]), data)
         pieces = [rows.rows(slice(first, first + _TASK_ROWS)) for first in range(0, count, _TASK_ROWS)]
-        return np.concatenate(workers.map(dequantize, pieces)).reshape(-1, self._ngrams.width)
+        return np.concatenate(workers.map(dequantize_rows, pieces)).reshape(-1, self._ngrams.width)
 
     def close(self) -> None:
         self._table.close()

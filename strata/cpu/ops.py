@@ -10,7 +10,7 @@ from strata.cpu import streams as hyper
 from strata.cpu.arithmetic import Array, f32, normalize, silu
 from strata.cpu.attention import KvPages, attend, store_kv
 from strata.cpu.convolution import convolve, new_tails, previous
-from strata.cpu.decode import dequantize
+from strata.cpu.decode import dequantize_rows
 from strata.cpu.delta import DeltaState, delta
 from strata.cpu.experts import ExpertRunner, combine, route
 from strata.cpu.indexer import IndexPages, select, store_blocks
@@ -72,7 +72,7 @@ class CpuOps:
         workers.map(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
 
     def embed(self, table: Matrix, batch: Sequence[Span]) -> Array:
-        return dequantize(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
+        return dequantize_rows(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
 
     def add_norm(
         self, x: Array | None, y: Array, scale: float, gains: Vector, epsilon: float

@@ -21,7 +21,7 @@ from strata.engine.plan import make_plan
 from strata.engine.requests import Completion, Request, Update
 from strata.engine.sampling import Sampling
 from strata.engine.scheduler import Scheduler
-from strata.errors import RequestError, StrataError
+from strata.errors import NumericsError, OutOfMemoryError, RequestError, StrataError
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.locate import DEFAULT_MODEL, locate
@@ -197,6 +197,8 @@ class Engine:
     def _advance(self) -> None:
         try:
             step = self._scheduler.next_step()
+        except OutOfMemoryError:  # in resuming from the prefix cache. That is now empty, so the next step reads instead
+            return
         except StrataError as error:  # the prefix cache could not be reached
             self._fail([*self._jobs.values()], error)
             return
@@ -266,6 +268,8 @@ class Engine:
         self._undelivered.append(update)
         if update.finish:
             self._scheduler.remove(self._jobs.pop(job.id), sound=sound and not update.finish.error)
+            if isinstance(update.finish.error, NumericsError):  # a NaN shows late, when checkpoints may hold it
+                self._scheduler.cache.clear()
 
     def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
         taken = [update for update in self._undelivered if wanted(update.request_id)]

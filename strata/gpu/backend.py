@@ -99,16 +99,20 @@ class GpuBackend:
         rounds = self._result_words[: length * len(spans)].reshape(length, len(spans), -1)
         return chains([[unpack_proposal(result) for result in results] for results in rounds])
 
+    @vram_errors()
     def expert_uses(self) -> tuple[int, int]:
         return self._held.experts.uses()
 
+    @vram_errors()
     def expert_map(self) -> NDArray[np.bool_]:
         return self._held.experts.held()
 
+    @vram_errors()
     def close(self) -> None:
         self._held.close()
         self._release()
 
+    @vram_errors()
     def _release(self) -> None:
         self._workers.close()
         if self._card.real:

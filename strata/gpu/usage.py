@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.errors import ModelError
 from strata.formats.atomic import replacing
 from strata.formats.cache import cache_folder
+from strata.formats.mapping import in_memory
 from strata.ops import Experts
 
 _SAMPLE_BYTES = 4096
@@ -28,12 +30,12 @@ def load_usage(layers: Sequence[Experts]) -> NDArray[np.float32]:
 
 
 def save_usage(layers: Sequence[Experts], usage: NDArray[np.float32]) -> None:
-    with suppress(OSError), replacing(_path(layers[0])) as scratch:
+    with suppress(OSError, ModelError), replacing(_path(layers[0])) as scratch:
         scratch.write_bytes(usage.astype("<f4").tobytes())
 
 
 def _path(first: Experts) -> Path:
     """A model is known by some of its weights, so the record follows a file that is moved or renamed."""
     tensor = first.down.parts[0]
-    digest = hashlib.sha256(repr(tensor.shape).encode() + tensor.data[0].ravel()[:_SAMPLE_BYTES].tobytes())
+    digest = hashlib.sha256(repr(tensor.shape).encode() + in_memory(tensor.data[0].ravel()[:_SAMPLE_BYTES]).tobytes())
     return cache_folder() / "expert-usage" / f"{digest.hexdigest()[:16]}.f32"

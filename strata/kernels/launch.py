@@ -1,10 +1,13 @@
 """The one place where kernels are launched."""
 
 import gc
+import importlib
+import pkgutil
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -22,6 +25,8 @@ def launch(
 ) -> None:
     """Launch with IEEE arithmetic: no product is fused into a sum, and no subnormal is flushed."""
     constants.update(num_warps=warps, num_stages=stages, enable_fp_fusion=False, enable_reflect_ftz=False)
+    if not INTERPRETED and kernel.hash is None:
+        _hash_in_order()
     if "CHAINED" in kernel.arg_names:
         constants["CHAINED"] = constants["launch_pdl"] = _chained.get()
     if (rehearsed := _rehearsed.get()) is None:
@@ -38,6 +43,14 @@ def chaining(wanted: bool) -> Iterator[None]:
         yield
     finally:
         _chained.reset(token)
+
+
+def _hash_in_order() -> None:
+    """A kernel's key in Triton's disk cache depends on which of its helpers were hashed before it. Fix that order."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        for value in vars(importlib.import_module(f"{__package__}.{module.name}")).values():
+            if isinstance(value, triton.JITFunction):
+                value.cache_key  # noqa: B018
 
 
 def _outline(value: Any) -> Hashable:
