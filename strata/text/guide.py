@@ -1,5 +1,6 @@
 """Masks that hold a reply to a grammar and its reasoning to a budget, with or without drafts."""
 
+import json
 import threading
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
@@ -9,11 +10,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from strata.errors import RequestError, one_line
+from strata.text.child import Child
 from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer
 
 Mask = NDArray[np.int32]  # bit i % 32 of word i // 32 allows the id i
 
+_COMPILE_SECONDS, _COMPILE_MEBIBYTES = 10.0, 2048
 _WRAP_UP = "\n\nI am out of time to think, so I will answer now.\n"
 
 
@@ -25,11 +28,18 @@ class Lexicon:
         self.vocabulary = vocabulary  # the rows of the head, which may be more than the tokens
         self._lock = threading.Lock()
         self._built: LLTokenizer | None = None
+        self._taster = Child("taster.py")
 
     def compile(self, grammar: str) -> LLMatcher:
         """A matcher at the start of a Lark grammar. Raises RequestError if the grammar is unusable."""
         if not self.tokenizer.stop_ids:
             raise RequestError("This model has no token that ends a turn, so no grammar can end. Use another model.")
+        outcome, how = self._taster.ask(json.dumps(grammar), _COMPILE_SECONDS, _COMPILE_MEBIBYTES)
+        if outcome != "survived":
+            raise RequestError(
+                f"The schema or grammar cannot be used: its compiler {how}. "
+                "Give a simpler one, with shorter chains of references and smaller numbers."
+            )
         with self._lock:
             if self._built is None:
                 spelling = TokenizerWrapper(_Spelling(self.tokenizer, self.vocabulary))

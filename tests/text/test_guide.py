@@ -131,6 +131,18 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema):
         guide(schema=schema)
 
 
+def chain(length):
+    links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize("schema", [{"const": -(2**63)}, chain(20_000)], ids=["least integer", "long chain"])
+def test_a_schema_that_overflows_the_compilers_stack_is_refused(schema):
+    with pytest.raises(RequestError, match="cannot be used"):
+        guide(schema=schema)
+    assert guide(schema=chain(50)).masks([])[0].any()
+
+
 def test_a_refusal_quotes_no_control_character():
     for refuse in (lambda: guide(schema={"type": "a\x1b[2Jb"}), lambda: from_gbnf("root ::= \x1b[2J")):
         with pytest.raises(RequestError) as caught:
