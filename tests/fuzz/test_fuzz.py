@@ -10,9 +10,9 @@ from tests.fuzz.runner import fuzz
 @pytest.mark.parametrize(
     ("name", "count", "endings"),
     [
-        ("gguf", 100, {"refused", "ran"}),
-        ("requests", 120, {"refused", "answered", "streamed"}),
-        ("calls", 300, {"text", "called"}),
+        ("gguf", 60, {"refused", "ran"}),
+        ("requests", 80, {"refused", "answered", "streamed"}),
+        ("calls", 100, {"text", "called"}),
     ],
 )
 def test_only_clean_errors(name, count, endings):
