@@ -24,7 +24,7 @@ def _as_words(*runs: tuple[int, ...]) -> tl.constexpr:
 _IQ4 = _as_words(IQ4_LEVELS)
 _IQ2 = _as_words((*IQ2_LEVELS, 0), (*(-level for level in IQ2_LEVELS), 0))
 _IQ1 = _as_words((*IQ1_LEVELS, 0), (*(level - 2 for level in IQ1_LEVELS), 0))
-_ONES = tl.constexpr(0x01010101)
+_ONES, _SIGNS = tl.constexpr(0x01010101), tl.constexpr(~0x7F7F7F7F)
 
 
 def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
@@ -40,12 +40,18 @@ def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
 
 @triton.jit
 def _load(
-    base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr, plane: tl.constexpr, kind: tl.constexpr
+    base: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    layout: tl.constexpr,
+    plane: tl.constexpr,
+    kind: tl.constexpr,
 ) -> tl.tensor:
     """Weights are read once, so they pass by L1, which is left to the codebook and the activations."""
     size: tl.constexpr = kind.primitive_bitwidth // 8
     tile = base.to(tl.pointer_type(kind)) + (row // TILE_ROWS).to(tl.int64) * (layout.size // size) + row % TILE_ROWS
-    return tl.load(tile + group // plane.value.span * TILE_ROWS + plane.value.start // size, cache_modifier=".cg")
+    at = tile + group // plane.value.span * TILE_ROWS + plane.value.start // size
+    return tl.load(at, cache_modifier=".cg")
 
 
 @triton.jit
@@ -67,6 +73,11 @@ def fetch(base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexp
 
 
 @triton.jit
+def _pick(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.tensor:
+    return pick4(low, high, tl.full(low.shape, selector, tl.int32))
+
+
+@triton.jit
 def _byte(raw: tl.tuple, index: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
     return raw[len(layout.words) + len(layout.scales) + index].to(tl.int32)
 
@@ -77,15 +88,15 @@ def _field(raw: tl.tuple, first: tl.constexpr, bits: tl.constexpr, quad: tl.cons
 
 
 @triton.jit
-def _bit_codes(raw: tl.tuple, layout: tl.constexpr) -> tl.tuple:
+def _bit_codes(raw: tl.tuple, layout: tl.constexpr, centred: tl.constexpr) -> tl.tuple:
     scheme: tl.constexpr = layout.scheme
     quads: tl.tuple = ()
     for i in tl.static_range(8):
         quad = _field(raw, 0, scheme.low, i)
         if scheme.high:
             quad |= _field(raw, scheme.low, scheme.high, i) << scheme.low
-        if scheme.zero:  # subtracts from each byte without a borrow
-            quad = quad + (128 - scheme.zero) * _ONES ^ ~0x7F7F7F7F
+        if scheme.zero and centred:  # subtracts from each byte without a borrow
+            quad = quad + (128 - scheme.zero) * _ONES ^ _SIGNS
         quads += (quad,)
     return quads
 
@@ -99,8 +110,8 @@ def _level_codes(raw: tl.tuple) -> tl.tuple:
         within, side = raw[i] & 0x77777777, raw[i] >> 1 & 0x44444444 | 0x32103210
         a = pick4(pick4(_IQ4[0], _IQ4[1], within), pick4(_IQ4[2], _IQ4[3], within), side)
         b = pick4(pick4(_IQ4[0], _IQ4[1], within >> 16), pick4(_IQ4[2], _IQ4[3], within >> 16), side >> 16)
-        firsts += (pick4(a, b, tl.full(a.shape, 0x6420, tl.int32)),)
-        seconds += (pick4(a, b, tl.full(a.shape, 0x7531, tl.int32)),)
+        firsts += (_pick(a, b, 0x6420),)
+        seconds += (_pick(a, b, 0x7531),)
     return firsts + seconds
 
 
@@ -122,7 +133,7 @@ def _octet_signs(signs: tl.tensor, octet: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _index(word: tl.tensor, byte: tl.constexpr) -> tl.tensor:
-    return pick4(word, 0, tl.full(word.shape, 0x4440 + byte, tl.int32))
+    return _pick(word, 0, 0x4440 + byte)
 
 
 @triton.jit
@@ -132,7 +143,7 @@ def _quad_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tupl
     for i in tl.static_range(8):
         if layout.scheme.index == "bytes":  # the product sets four ninth bits a byte apart
             ninth = (_byte(raw, 0, layout) >> i // 4 * 4 & 15) * 0x00204081 & _ONES
-            index = pick4(raw[i // 4], ninth, tl.full(ninth.shape, 0xCC40 + i % 4 * 0x11, tl.int32))
+            index = _pick(raw[i // 4], ninth, 0xCC40 + i % 4 * 0x11)
         else:
             index = _index(raw[i // 4], i % 4)
         entry = gather(book, index)
@@ -161,12 +172,15 @@ def _octet_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def decode_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
-    """Eight words of four signed bytes. A wide group has sixteen: its high bytes, then its low ones."""
+def decode_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr, centred: tl.constexpr = True) -> tl.tuple:
+    """Eight words of four signed bytes. A wide group has sixteen: its high bytes, then its low ones.
+
+    Unless `centred`, the scheme's zero is still to be taken from each.
+    """
     if layout.scheme.codes == "wide" or layout.scheme.low == 8:
         quads = raw[: len(layout.words)]
     elif layout.scheme.codes == "bits":
-        quads = _bit_codes(raw, layout)
+        quads = _bit_codes(raw, layout, centred)
     elif layout.scheme.codes == "levels":
         quads = _level_codes(raw)
     elif layout.scheme.codes == "quads":
@@ -216,17 +230,23 @@ def decode_scale(
 
 
 @triton.jit
+def split_stepped(quads: tl.tuple, steps: tl.tuple) -> tl.tuple:
+    """Each half times its step, as sixteen words like a wide group's. Two weights, made positive, share a product."""
+    highs: tl.tuple = ()
+    lows: tl.tuple = ()
+    for i in tl.static_range(8):
+        raised, step = quads[i] ^ _SIGNS, steps[i // 4]
+        bias = (0x8080 - step * 128) * 0x10001
+        even, odd = (raised & 0x00FF00FF) * step + bias, _pick(raised, 0, 0x4341) * step + bias
+        highs += (_pick(even, odd, 0x7351) ^ _SIGNS,)
+        lows += (_pick(even, odd, 0x6240) ^ _SIGNS,)
+    return highs + lows
+
+
+@triton.jit
 def unpack(quads: tl.tuple) -> tl.tensor:
     """Eight words, each a row or a column of groups, as int8 [groups, 32]."""
     even = tl.join(tl.join(quads[0], quads[4]), tl.join(quads[2], quads[6]))
     odd = tl.join(tl.join(quads[1], quads[5]), tl.join(quads[3], quads[7]))
     words = tl.reshape(tl.join(even, odd), (quads[0].numel, 8, 1))
     return tl.reshape((words >> tl.arange(0, 4)[None, None, :] * 8).to(tl.int8), (quads[0].numel, 32))
-
-
-@triton.jit
-def unpack_stepped(quads: tl.tuple, steps: tl.tuple) -> tl.tensor:
-    """As `unpack`, but int32, with each half times its step."""
-    groups: tl.constexpr = quads[0].numel
-    halves = tl.reshape(unpack(quads).to(tl.int32), (groups, 2, 16))
-    return tl.reshape(halves * tl.reshape(tl.join(steps[0], steps[1]), (groups, 2, 1)), (groups, 32))

@@ -19,8 +19,9 @@ from strata.kernels.ptx import read, read4, warm_line
 from strata.kernels.turns import await_turn
 from strata.ops import Capacity, DeltaNet
 
-_TILE = 512  # values for each program, of a row's heads or of a head's matrix
+_TILE = 512  # values for each program, of a row's heads
 _LANES = 8  # threads that share a row of a matrix
+_THREADS = 128  # in a program, which reads each query and key from L2 once
 _WARM_AHEAD = tl.constexpr(16)  # tokens
 
 
@@ -63,9 +64,21 @@ def delta(projected: Tensor, state: DeltaState, places: Places) -> Tensor:
     small = (state.taps.weights, state.decay_rates, state.time_biases, layer.unit_epsilon, *layer.unit_gains)
     grid = (rows, triton.cdiv(channels, block * layer.width))
     launch(_prepare, grid, *common, mixed, state.log, *small, **inputs, REACH=layer.convolution.reach, **by_row)
-    values = min(32 // lanes, layer.width)
+    values = min(_THREADS // lanes, layer.width)
     sweep = (layer.width // values, layer.value_heads, len(places.spans))
-    launch(_recur, sweep, mixed, state.log, state.matrices, places, out, **shape, **inputs, BLOCK=values, warps=1)
+    launch(
+        _recur,
+        sweep,
+        mixed,
+        state.log,
+        state.matrices,
+        places,
+        out,
+        **shape,
+        **inputs,
+        BLOCK=values,
+        warps=warps_for(values * lanes, 1),
+    )
     grid = (rows, triton.cdiv(layer.value_heads, block))
     launch(_gate, grid, *common, out, state.gains, layer.epsilon, SIGMOID=layer.sigmoid_gate, **by_row)
     return out
@@ -214,15 +227,16 @@ def _recur(
 
     mixed += first.to(tl.int64) * INPUTS + await_turn(CHAINED)
     out += (first.to(tl.int64) * HEADS + head) * D + thread // LANES
-    share = (head * tl.num_programs(0) + tl.program_id(0)) * 8 % INPUTS  # between them, the programs cover a row
+    share = (head * tl.num_programs(0) + tl.program_id(0)) * 32 % INPUTS  # between them, the programs cover a row
     following = _token(mixed, thread, KEY_HEADS, HEADS, D, LANES)
-    for offset in range(length):
-        warm_line(mixed + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
-        token = following
-        following = _token(mixed + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
-        matrix, output = _advance(matrix, token, LANES)
-        tl.store(out + offset * (HEADS * D), output, thread % LANES == 0)
-        if offset == length - drafts - 1:
+    for drafted in range(2):
+        for offset in range((length - drafts) * drafted, length - drafts * (1 - drafted)):
+            warm_line(mixed + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
+            token = following
+            following = _token(mixed + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+            matrix, output = _advance(matrix, token, LANES)
+            tl.store(out + offset * (HEADS * D), output, thread % LANES == 0)
+        if drafted == 0:
             for key in tl.static_range(D // LANES):
                 tl.store(kept + key * D * LANES, matrix[key])
 

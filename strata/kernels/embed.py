@@ -6,7 +6,7 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import two_to
 from strata.kernels.constants import GROUP
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
+from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, split_stepped, unpack
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel
 from strata.kernels.turns import await_turn
@@ -39,7 +39,7 @@ def _embed(
     raw = fetch(weights, token, group, layout)
     quads = decode_codes(raw, book, layout)
     if layout.scheme.codes == "wide":
-        values = (256 * unpack(quads[:8]).to(tl.int32) + unpack(quads[8:]).to(tl.int32)).to(tl.float32)
+        values = _wide(quads)
     else:
         values = _scaled(quads, decode_scale(raw, group, exponent, layout, False), layout.scheme.halves)
         if layout.scheme.offset_reach:
@@ -50,5 +50,10 @@ def _embed(
 
 
 @triton.jit
+def _wide(quads: tl.tuple) -> tl.tensor:
+    return (256 * unpack(quads[:8]).to(tl.int32) + unpack(quads[8:]).to(tl.int32)).to(tl.float32)
+
+
+@triton.jit
 def _scaled(quads: tl.tuple, scale: tl.tuple, halves: tl.constexpr) -> tl.tensor:
-    return (unpack_stepped(quads, scale) if halves else unpack(quads)).to(tl.float32) * scale[2]
+    return (_wide(split_stepped(quads, scale)) if halves else unpack(quads).to(tl.float32)) * scale[2]

@@ -192,13 +192,13 @@ def _cut(
     """A cut with at most KEEP keys above it, and how many of those that equal it make up the rest."""
     block = tl.arange(0, BLOCK)
     bests = tl.full((BLOCK,), _LEAST, tl.int32)
-    for start in range(0, complete, BLOCK):
+    for start in tl.range(0, complete, BLOCK, loop_unroll_factor=4):
         bests = tl.maximum(bests, _keys(keys, start + block, complete))
     bests = tl.max(tl.reshape(bests, (BLOCK // LANES, LANES)), 0)  # KEEP keys at least reach the least of these
     low, high, above = tl.min(bests, 0), tl.max(bests, 0), tl.zeros((), tl.int32)
     while (low < high) & (above < KEEP):
         middle, counts = (low & high) + ((low ^ high) >> 1), tl.zeros((BLOCK,), tl.int32)
-        for start in range(0, complete, BLOCK):
+        for start in tl.range(0, complete, BLOCK, loop_unroll_factor=4):
             counts += (_keys(keys, start + block, complete) > middle).to(tl.int32)
         count = tl.sum(counts, 0)
         low = tl.where(count > KEEP, middle + 1, low)

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import sigmoid, split_bytes
+from strata.kernels.arithmetic import sigmoid
 from strata.kernels.constants import FINE, GROUP
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, unpack, unpack_stepped
+from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, split_stepped, unpack
 from strata.kernels.launch import launch
 from strata.kernels.panels import Panel, Routes
 from strata.kernels.terms import add_up, load_unit, offset_term, scale_back, term
@@ -137,8 +137,8 @@ def _accumulate(
             codes, dx = tl.load(x.codes + at * GROUP + within), tl.load(x.scales + at)
             scale = decode_scale(raw, group, exponent, layout, False)
             if scheme.halves:  # with its step, a weight needs two bytes
-                w_high, w_low = split_bytes(unpack_stepped(quads, scale))
-                exact = _dot(w_low, codes, _dot(w_high, codes, zero) << 8)
+                stepped = split_stepped(quads, scale)
+                exact = _dot(unpack(stepped[8:]), codes, _dot(unpack(stepped[:8]), codes, zero) << 8)
             else:
                 w = unpack(quads)
                 exact = _dot(w, codes, zero)

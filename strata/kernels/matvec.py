@@ -11,13 +11,13 @@ from strata.kernels.constants import FINE, TILE_ROWS
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.panels import Panel
-from strata.kernels.ptx import dot4, read, read4, warm
+from strata.kernels.ptx import dot4, read, read4
 from strata.kernels.terms import add_up, load_unit, offset_term, scale_back, term
 from strata.kernels.turns import await_turn, end_shared_turn, share_turn
 from strata.numerics import power_of_two
 from strata.ops import Operand
 
-_BUSY_THREADS = 1 << 17  # about what a large GPU holds at once
+_BUSY_THREADS, _ENOUGH_THREADS = 1 << 17, 40_000  # about what a large GPU holds at once, and what fills its memory bus
 _FEW_OUTPUTS = 768
 
 
@@ -29,19 +29,29 @@ class MatvecTiling:
     outputs: int
     groups: int
     warps: int
-    warm: bool = True
 
     @classmethod
     def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
         """A small product spreads its groups over threads to cut latency. A large one loops, to cut the reduction."""
+        count, whole, rows = panel.layout.groups, power_of_two(panel.layout.groups), power_of_two(rows)
         if copies * panel.outputs <= _FEW_OUTPUTS:  # too few programs for a card: each gets less, and L2 the repeats
-            if (whole := power_of_two(panel.layout.groups)) <= 128:
-                return cls(1, 16, max(whole, 8), warps_for(16 * max(whole, 8), 4))
-            return cls(1, 4, min(whole, 512), warps_for(4 * whole, 4)) if rows == 1 else cls(2, 4, 256, 8)
-        groups = min(max(power_of_two(panel.layout.groups), 8), 128 if rows == 1 else 64)
-        while groups > 16 and copies * panel.outputs * groups // 4 > _BUSY_THREADS:
+            if whole <= 128:
+                return cls(1, 8, max(whole, 16), warps_for(8 * max(whole, 16), 4))
+            return (
+                cls(1, 4, min(whole, 512), warps_for(4 * whole, 4)) if rows == 1 else cls(1 + (rows > 4), 16, 128, 16)
+            )
+        if rows > 1 and whole <= 16:  # the reduction would cost more than such short rows do
+            return cls(2, 16, 4, 2) if rows <= 4 else cls(4, 16, 2, 1)
+
+        def threads(groups: int) -> int:
+            return copies * -(-rows // 4) * panel.outputs * groups // 4
+
+        groups, most = min(max(whole, 8), 64), _BUSY_THREADS // min(rows, 3)
+        while groups > (16 if whole > 32 else 8) and (
+            threads(groups) > most or (-count % groups > count // 4 and threads(groups // 2) >= _ENOUGH_THREADS)
+        ):
             groups //= 2
-        return cls(min(power_of_two(rows), 8), 16, groups, warps_for(16 * groups, 4))
+        return cls(min(rows, 4), 16, groups, warps_for(16 * groups, 4))
 
 
 def matvec(
@@ -70,7 +80,7 @@ def matvec(
     assert choices is None or tiling.rows == 1
     launch(
         _matvec,
-        (triton.cdiv(panel.outputs, tiling.outputs), triton.cdiv(rows, tiling.rows)),
+        (triton.cdiv(rows, tiling.rows), triton.cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
         x,
         weights,
         panel.book,
@@ -84,7 +94,6 @@ def matvec(
         BM=tiling.rows,
         BN=tiling.outputs,
         BG=tiling.groups,
-        WARM=tiling.warm,
         warps=tiling.warps,
     )
 
@@ -139,14 +148,13 @@ def _matvec(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BG: tl.constexpr,
-    WARM: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The first weights are on their way before the activations are ready."""
     G: tl.constexpr = layout.groups
     scheme: tl.constexpr = layout.scheme
     SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
-    first = tl.program_id(1) * BM
+    first = tl.program_id(0) * BM
     if choices is not None:
         if settled == 0:
             await_turn(CHAINED)
@@ -158,16 +166,12 @@ def _matvec(
     else:
         base = weights + offset
 
-    column = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
+    column = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     row = (
         column
         if BN <= TILE_ROWS
         else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
     )
-    if CHAINED and WARM and BG < G:
-        for i in tl.static_range((BN + TILE_ROWS - 1) // TILE_ROWS):
-            tile = tl.minimum(tl.program_id(0) * BN // TILE_ROWS + i, (outputs - 1) // TILE_ROWS)
-            warm(base + tile.to(tl.int64) * layout.size, layout.size)
     exponent = row_exponents(base, row, layout)
     raw = fetch(base, row, _groups(0, G, BG)[0], layout)
     turn = share_turn(beside != 0, CHAINED)
@@ -176,7 +180,7 @@ def _matvec(
     totals = (zero,) * (BM * SUMS)
     for start in range(0, G, BG):
         group, real = _groups(start, G, BG)
-        w = decode_codes(raw, book, layout)
+        w = decode_codes(raw, book, layout, False)
         updated: tl.tuple = ()
         for m in tl.static_range(BM):
             source = tl.minimum(first + m, rows - 1) // SHARE + turn
@@ -192,15 +196,19 @@ def _matvec(
                 dx = as_float(read(x.scales.to(tl.pointer_type(tl.int32)) + at))
                 dx = dx if G % BG == 0 else tl.where(real, dx, 0.0)
                 scale = decode_scale(raw, group, exponent, layout, False)
+                halves = read(x.sums.to(tl.pointer_type(tl.int32)) + at)
+                # The codes' zero comes off once for all of a thread's weight rows, through the activations' sums.
+                left, right = (halves << 16 >> 16) * -scheme.zero, (halves >> 16) * -scheme.zero
                 if scheme.halves:
-                    exact = _dot(w[:4], codes[:4], zero) * scale[0] + _dot(w[4:], codes[4:], zero) * scale[1]
+                    exact = (
+                        _dot(w[:4], codes[:4], zero + left) * scale[0] + _dot(w[4:], codes[4:], zero + right) * scale[1]
+                    )
                 else:
-                    exact = _dot(w, codes, zero)
+                    exact = _dot(w, codes, zero + (left + right))
                 if scheme.fine:
                     exact = _dot(w, _quads(x.rests.to(tl.pointer_type(tl.int32)) + at * 8), exact * FINE)
                 total = totals[m] + term(exact, scale[2], dx, scheme.fine)
                 if scheme.offset_reach:
-                    halves = read(x.sums.to(tl.pointer_type(tl.int32)) + at)
                     total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
                 updated += (total,)
         totals = updated

@@ -78,16 +78,3 @@ def warm_line(pointer: tl.tensor) -> None:
     """A hint to bring this address into L2."""
     if _INLINE:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer], tl.int32, False, 1)
-
-
-@triton.jit
-def warm(pointer: tl.tensor, size: tl.constexpr) -> None:
-    """The same for `size` bytes, from one thread of a program. Both are multiples of 16. It needs sm_90."""
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; mov.b32 $0,%tid.x; setp.eq.b32 p,$0,0; @p cp.async.bulk.prefetch.L2.global [$1],$2;}",
-        "=&r,l,r",
-        [pointer, tl.full((), size, tl.int32)],
-        tl.int32,
-        False,
-        1,
-    )
