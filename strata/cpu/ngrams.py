@@ -19,14 +19,12 @@ def table_rows(ngrams: Ngrams, before: Sequence[int], tokens: Sequence[int]) -> 
     """int64 [tokens, heads]. An n-gram reaches neither past the sequence's start nor past a separator."""
     reach = len(ngrams.multipliers) - 1
     seen = np.array([*[ngrams.separator] * reach, *before, *tokens][-reach - len(tokens) :], np.uint64)
-    hashed, cut, hashes = seen[reach:] * ngrams.multipliers[0], np.zeros(len(tokens), bool), []
-    for back in range(1, reach + 1):
-        earlier = seen[reach - back : -back]
-        cut |= earlier == ngrams.separator
-        hashed = hashed ^ np.where(cut, np.uint64(ngrams.separator), earlier) * ngrams.multipliers[back]
-        hashes.append(hashed)
-    by_head = np.stack(hashes, axis=1).repeat(len(ngrams.sizes) // reach, axis=1)
-    return np.asarray(by_head % ngrams.sizes + ngrams.offsets).astype(np.int64)
+    grams = np.ndarray((len(tokens), reach + 1), np.uint64, seen, 8 * reach, (8, -8))  # each token, and those before
+    if ngrams.separator in seen.tolist():  # seldom, and a GPU is waiting
+        grams = grams.copy()
+        grams[:, 1:][np.logical_or.accumulate(grams[:, 1:] == ngrams.separator, axis=1)] = ngrams.separator
+    hashes = np.bitwise_xor.accumulate(grams * ngrams.multipliers, axis=1)[:, 1:]
+    return (hashes.repeat(len(ngrams.sizes) // reach, axis=1) % ngrams.sizes + ngrams.offsets).view(np.int64)
 
 
 class NgramReader:

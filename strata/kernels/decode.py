@@ -40,12 +40,7 @@ def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
 
 @triton.jit
 def _load(
-    base: tl.tensor,
-    row: tl.tensor,
-    group: tl.tensor,
-    layout: tl.constexpr,
-    plane: tl.constexpr,
-    kind: tl.constexpr,
+    base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr, plane: tl.constexpr, kind: tl.constexpr
 ) -> tl.tensor:
     """Weights are read once, so they pass by L1, which is left to the codebook and the activations."""
     size: tl.constexpr = kind.primitive_bitwidth // 8
