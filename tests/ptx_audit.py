@@ -1,12 +1,15 @@
 """Compile every kernel for one GPU architecture, without a GPU, and print what came out as JSON.
 
-    python -m tests.ptx_audit 90
+    python -m tests.ptx_audit 80 86 89
+
+Further architectures get only the kernels that took much shared memory on the first.
 
 The back end runs as usual on host memory, under a driver that only names the target, with each launch turned into a
 compilation. So the kernels are compiled with the arguments and options that they really get.
 """
 
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -26,11 +29,14 @@ from strata.gpu.card import Card
 from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
 from strata.kernels.chain import step_on
+from strata.kernels.launch import chaining
 from strata.kernels.sampling import sample
 from strata.kernels.speculation import judge, propose
 from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
 from tests.property.test_hybrid import delta_net
 from tests.synthetic import capacity, random_tensor
+
+MUCH_SHARED = 16 * 1024
 
 # A float product or sum without a rounding mode may be fused by the assembler.
 INEXACT = re.compile(
@@ -38,7 +44,7 @@ INEXACT = re.compile(
 )
 
 
-def exercise():
+def exercise(chained=False):
     """Every operation on few rows and on many, with every weight type, KV format and place for experts."""
     matrices = [Matrix((random_tensor(kind, (64, 512), 0),)) for kind in WeightType]
     shapes = [(16, 8, 64, True, None), (24, 2, 256, False, np.ones((2, 256), np.float32))]
@@ -73,26 +79,27 @@ def exercise():
         )
         drawing = Draws(card, limits, 1).drawing(1)
         for rows in (1, 40, 200):
-            batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
-            x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
-            ops.add_norm(x, x, 1.0, gains, 1e-6)
-            ops.mix(ops.operand(x), inventory.experts[0], x.clone if rows == 1 else None)
-            for layer in attention:
-                qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
-                ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
-            ops.delta(torch.zeros(rows, 16480), recurrent, batch)
-            streams = ops.inject(None, part := torch.zeros(rows, 128), None, 4)
-            ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part, x, 4)
-            ops.merge(ops.inject_norm(x, part, x, gains, 1e-6, 4)[1], x, up, 4)
-            ops.add_convolved(ops.match(x, x, part), x, x, convolution, 4, batch)
-            for matrix in matrices if rows != 40 else ():
-                ops.embed(matrix, batch)
-                ops.matmul(normed, matrix)
-            ops.previous(x, delay, batch)
-            drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
-            judge(drawn, logits, drawing.records, drawing.lists)
-            step_on(batch.places, drawing.records)
-            propose(drawn, drawing.records, batch.tokens)
+            with chaining(chained and rows == 1):
+                batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
+                x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
+                ops.add_norm(x, x, 1.0, gains, 1e-6)
+                ops.mix(ops.operand(x), inventory.experts[0], x.clone if rows == 1 else None)
+                for layer in attention:
+                    qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
+                    ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
+                ops.delta(torch.zeros(rows, 16480), recurrent, batch)
+                streams = ops.inject(None, part := torch.zeros(rows, 128), None, 4)
+                ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part, x, 4)
+                ops.merge(ops.inject_norm(x, part, x, gains, 1e-6, 4)[1], x, up, 4)
+                ops.add_convolved(ops.match(x, x, part), x, x, convolution, 4, batch)
+                for matrix in matrices if rows != 40 else ():
+                    ops.embed(matrix, batch)
+                    ops.matmul(normed, matrix)
+                ops.previous(x, delay, batch)
+                drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
+                judge(drawn, logits, drawing.records, drawing.lists)
+                step_on(batch.places, drawing.records)
+                propose(drawn, drawing.records, batch.tokens)
         for rows, matrix in ((8, large), (1, long), (4, long)):
             ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
 
@@ -107,24 +114,38 @@ def pretend_driver(architecture):
     return driver
 
 
-def compile_all(architecture, launches):
+def compile_all(architecture, launches, others=()):
     """The compiled kernels of `launches()`."""
     pretend_driver(architecture)
-    run, kernels = triton.JITFunction.run, {}
+    run, kernels, large = triton.JITFunction.run, {}, {}
 
     def compile_only(kernel, *args, grid, warmup, **options):
         compiled = run(kernel, *args, grid=grid, warmup=True, **options)
         kernels[compiled.hash] = compiled
+        if compiled.metadata.shared >= MUCH_SHARED:
+            large[compiled.hash] = functools.partial(run, kernel, *args, grid=grid, warmup=True, **options)
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         launches()
+    for other in others:
+        pretend_driver(other)
+        kernels |= {(compiled := again()).hash: compiled for again in large.values()}
     return list(kernels.values())
 
 
 def describe(kernel):
     code = "\n".join(line for line in kernel.asm["ptx"].splitlines() if not line.lstrip().startswith((".", "//")))
-    return {"name": kernel.name, "shared": kernel.metadata.shared, "inexact": sorted(set(INEXACT.findall(code)))}
+    return {
+        "name": kernel.name,
+        "architecture": kernel.metadata.target.arch,
+        "shared": kernel.metadata.shared,
+        "inexact": sorted(set(INEXACT.findall(code))),
+        "starts early": kernel.metadata.launch_pdl,
+        "waits": "griddepcontrol.wait" in code,
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps([describe(kernel) for kernel in compile_all(int(sys.argv[1]), exercise)]))
+    first, *others = map(int, sys.argv[1:])
+    kernels = compile_all(first, functools.partial(exercise, chained=first >= 90), others)
+    print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere, Hopper and Blackwell, to PTX whose float operations all round as numpy's do.
+"""Every kernel compiles for Ampere, Ada, Hopper and Blackwell, to PTX whose float operations all round as numpy's do.
 
 The interpreter cannot show this: it has no fused, approximate or flushing instructions.
 """
@@ -24,13 +24,18 @@ def compile_in_child(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 120])
-def test_every_kernel(architecture):
-    kernels = compile_in_child("-m", "tests.ptx_audit", str(architecture))
+@pytest.mark.parametrize("architectures", ["80 86 89", "90", "120"])
+def test_every_kernel(architectures):
+    kernels = compile_in_child("-m", "tests.ptx_audit", *architectures.split())
     source = "".join(path.read_text() for path in (ROOT / "strata/kernels").glob("*.py"))
     launched = set(re.findall(r"(?:launch|_produce|_by_stream)\(\s*(_\w+)", source))
     assert {kernel["name"] for kernel in kernels} == launched
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
+    for architecture in map(int, architectures.split()):
+        own = [kernel for kernel in kernels if kernel["architecture"] == architecture]
+        assert {"_matmul", "_attend"} <= {kernel["name"] for kernel in own}
+        assert [kernel for kernel in own if kernel["starts early"] != kernel["waits"]] == []
+        assert any(kernel["starts early"] for kernel in own) == (architecture >= 90)
 
 
 def test_the_audit_sees_inexact_instructions(tmp_path):

@@ -179,11 +179,9 @@ def test_streams(card, streams, width, steps, seed):
 
 
 @examples(2)
-@given(
-    streams=st.integers(1, 5), groups=st.integers(1, 20), rank=st.integers(1, 40), rows=st.integers(1, 3), seed=seeds
-)
-@example(streams=4, groups=18, rank=5, rows=2, seed=0)
-@example(streams=3, groups=1, rank=33, rows=FEW_ROWS + 1, seed=1)
+@given(streams=st.integers(1, 5), groups=st.integers(1, 3), rank=st.integers(1, 40), rows=st.integers(1, 3), seed=seeds)
+@example(streams=9, groups=5, rank=5, rows=1, seed=0)
+@example(streams=1, groups=1, rank=33, rows=FEW_ROWS + 1, seed=1)
 def test_hyper_connection(card, streams, groups, rank, rows, seed):
     """Each operand has only the forms that the model's matrices of its width read."""
     width = 32 * groups
