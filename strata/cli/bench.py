@@ -67,7 +67,8 @@ def bench(
     if config.max_context is None and needed > DEFAULT_CONTEXT:
         config = replace(config, max_context=needed)
     with showing_progress() as progress, Engine(flags.model, config, progress=progress) as engine:
-        usual, answer = (_CPU_ROWS, _CPU_ANSWER) if engine.device == "cpu" else (_GPU_ROWS, _GPU_ANSWER)
+        quick = all(stage.plan.on_gpu for stage in engine.stages)
+        usual, answer = (_GPU_ROWS, _GPU_ANSWER) if quick else (_CPU_ROWS, _CPU_ANSWER)
         answer = max_new or answer
         rows = rows or [row for row in usual if not _obstacle(engine, row, answer)] or [*usual]
         for row in rows:
@@ -81,7 +82,7 @@ def bench(
         results = [row._asdict() | record for row, record in records.items()]
         terminal.write(json.dumps(about | {"max_new": answer, "results": results}) + "\n")
     else:
-        terminal.write(f"{'On ' + engine.device:32}{'tokens/s':>10}{'expert hits':>13}\n")
+        terminal.write(f"{'On ' + engine.device:31} {'tokens/s':>10}{'expert hits':>13}\n")
         for row, record in records.items():
             terminal.write(f"{row!s:32}{record['tokens_per_second']:10,.1f}{record['hit_rate']:13.1%}\n")
 

@@ -34,6 +34,10 @@ class EngineFlags:
         str, _engine("MODEL", "A GGUF file, owner/repo:QUANT, or a checkpoint's folder or id.", "--model", "-m")
     ] = DEFAULT_MODEL
     device: Annotated[str, _engine("NAME", "auto, cuda or cpu.")] = _DEFAULTS.device
+    devices: Annotated[str | None, _engine("LIST", "Devices that share the layers, such as cuda:0,cuda:1.")] = None
+    split: Annotated[
+        str | None, _engine("LIST", "Their shares of the layers, such as 3,1. Unset: by their free memory.")
+    ] = None
     kv: Annotated[str, _engine("FORMAT", "int8 or int16, for the KV cache. It changes the logits.")] = _DEFAULTS.kv
     max_context: Annotated[
         int | None, _engine("N", f"Tokens of context. Unset: {DEFAULT_CONTEXT} at most; for score, the input's length.")
@@ -42,11 +46,15 @@ class EngineFlags:
         int | None, _engine("N", "Tokens of the KV cache in VRAM; the rest are in pinned RAM. Unset or 0: all.")
     ] = None
     prefill: Annotated[int | None, _engine("N", "The most prompt tokens in one step.")] = None
-    expert_cache: Annotated[str, _engine("SIZE", "auto, a number of experts, or a size such as 4GiB.")] = "auto"
+    expert_cache: Annotated[
+        str, _engine("SIZE", "auto, a number of experts, or a size such as 4GiB; or one for each device.")
+    ] = "auto"
     pcie_frac: Annotated[
         float, _engine("F", "The share of missed experts that the GPU fetches; the CPU computes the rest.")
     ] = _DEFAULTS.pcie_frac
-    vram: Annotated[str, _engine("SIZE", "A cap on the whole use of the GPU, such as 11GiB, or auto.")] = _DEFAULTS.vram
+    vram: Annotated[str, _engine("SIZE", "A cap on the whole use of each GPU, such as 11GiB, or auto.")] = (
+        _DEFAULTS.vram
+    )
     ple_io: Annotated[str, _engine("MODE", "How the n-gram table is read: mmap, direct or ram.")] = _DEFAULTS.ple_io
     prompt_cache: Annotated[
         str, _engine("SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off.")

@@ -18,7 +18,7 @@ from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.numerics import SEGMENT
 
 if TYPE_CHECKING:
-    from strata import Engine
+    from strata.engine.split import Stage
     from strata.formats.gguf import ModelFile
     from strata.formats.types import StoredTensor
 
@@ -53,7 +53,14 @@ def info(
     _print(("Type", "Tensors", "Parameters", "Size", "Bits each"), _types(file), text_columns=1)
     if tensors:
         _print(("Tensor", "Type", "Shape", "Size"), map(_tensor, file.tensors.values()), text_columns=3)
-    _print(("Memory plan", "", ""), _plan(Engine(file.paths[0], config)))
+    engine = Engine(file.paths[0], config)
+    if len(engine.stages) == 1:
+        _print(("Memory plan", "", ""), _plan(engine.stages[0], config.kv))
+        return
+    for stage in engine.stages:
+        _print(("Memory plan", stage.site.name, stage.layers), _plan(stage, config.kv))
+    if engine.plan.prompt_cache is not None:
+        _print(("Shared", "", ""), [_prefix_cache(engine.plan.prompt_cache)])
 
 
 def _summary(file: "ModelFile") -> Iterator[Row]:
@@ -87,14 +94,14 @@ def _tensor(tensor: "StoredTensor") -> Row:
     return tensor.name, tensor.type.name, " x ".join(map(str, tensor.shape)), format_size(tensor.data.nbytes)
 
 
-def _plan(engine: "Engine") -> Iterator[Row]:
-    plan, capacity = engine.plan, engine.plan.capacity
-    yield "device", engine.device, f"{capacity.threads} CPU thread{'s' * (capacity.threads != 1)}"
+def _plan(stage: "Stage", kv: str) -> Iterator[Row]:
+    plan, capacity = stage.plan, stage.plan.capacity
+    yield "device", stage.site.title, f"{capacity.threads} CPU thread{'s' * (capacity.threads != 1)}"
     rest = f"of {format_size(plan.all_weights)}; the rest is decoded at each use"
     yield "dense weights", format_size(capacity.matrix_bytes), rest * (capacity.matrix_bytes < plan.all_weights)
     if plan.expert_count:
         yield "expert cache", format_size(capacity.expert_bytes), f"{plan.expert_slots} of {plan.expert_count} experts"
-    yield "KV cache", format_size(plan.kv_cache), f"{plan.max_context} tokens in {engine.config.kv}"
+    yield "KV cache", format_size(plan.kv_cache), f"{plan.max_context} tokens in {kv}"
     yield "workspace", format_size(plan.workspace), f"steps of {capacity.step_rows} tokens"
     if plan.driver:
         yield "driver", format_size(plan.driver), "its context, kernels, graphs and page tables"
@@ -108,9 +115,13 @@ def _plan(engine: "Engine") -> Iterator[Row]:
     if plan.on_file:
         yield "left in the file", format_size(plan.on_file), "experts that are read when they are needed"
     if plan.prompt_cache is not None:
-        yield "prefix cache", format_size(plan.prompt_cache), "of RAM, at most"
+        yield _prefix_cache(plan.prompt_cache)
     if plan.tables:
         yield "n-gram table", format_size(plan.tables), "in RAM"
+
+
+def _prefix_cache(size: int) -> Row:
+    return "prefix cache", format_size(size), "of RAM, at most"
 
 
 def _print(headings: Row, rows: Iterable[Row], text_columns: int = 3) -> None:

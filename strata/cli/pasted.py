@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ def _nothing(value: str) -> list[str]:
 
 
 _ANY = ".*"
+_SECOND_CACHE = "--expert-cache-device1"
 _SWITCH = Foreign(None, _nothing)
 _UNNEEDED = Foreign(_ANY, _nothing)
 
@@ -41,6 +43,17 @@ def _kv(name: str) -> str:
     if re.fullmatch(r"b?fp?(16|32)", name):
         return "int16"
     return "int8" if re.fullmatch(r"i?q[458]_(0|1|nl)|k8v4", name) else name
+
+
+def _devices(given: str) -> list[str]:
+    """llama-server's names for them, or ours."""
+    if given != "CUDA0" and re.fullmatch(r"CUDA\d+(,CUDA\d+)*", given):
+        return ["--devices", given.replace("CUDA", "cuda:")]
+    return ["--device", {"CUDA0": "cuda", "none": "cpu"}.get(given, given)]
+
+
+def _second_card(experts: str) -> list[str]:
+    return [] if experts in ("0", "off") else ["--devices", "cuda:0,cuda:1"]
 
 
 def _head(given: str) -> list[str]:
@@ -65,11 +78,12 @@ _FLAGS = {
     "--kv": _to("--kv", _kv),
     "--prefill": _to("--prefill", unless=r"auto(:\d+)?"),  # N is only a ceiling, which a small card cannot reach
     "--mtp": Foreign(_ANY, _head),
+    _SECOND_CACHE: Foreign(_ANY, _second_card),
     "--pool-workers": _to("--threads", unless="0"),
     "--batch": _to("--parallel"),
     "--slots": _to("--parallel", unless="", value=r"\d+"),  # a switch in llama-server
     "--serve --vision --kv-grow --mmap-experts --resident-experts": _SWITCH,
-    "--adapt-every --adapt-swaps --expert-cache-device1 --lookup-chain --ple-inflight": _UNNEEDED,
+    "--adapt-every --adapt-swaps --lookup-chain --ple-inflight": _UNNEEDED,
     "--adapt-async --adapt-decay --expert-profile --expert-profile-save --pack": _UNNEEDED,
     "--conversation-cache-mib --ram-keep-gib --slot-save-path --tokens-file --vram-reserve-mib": _UNNEEDED,
     # llama-server
@@ -82,7 +96,8 @@ _FLAGS = {
     "-c --ctx-size": _to("--max-context", unless="0"),
     "-ub --ubatch-size": _to("--prefill"),
     "-ctk -ctv --cache-type-k --cache-type-v": _to("--kv", _kv),
-    "-dev --device": _to("--device", lambda name: {"CUDA0": "cuda", "none": "cpu"}.get(name, name)),
+    "-dev --device": Foreign(_ANY, _devices),
+    "-ts --tensor-split": _to("--split"),
     "-ngl --gpu-layers --n-gpu-layers": _to("--device", lambda _: "cpu", unless="(?!0$).*"),
     "-np": _to("--parallel", unless="-1"),
     "-t": _to("--threads", unless="-1|0"),
@@ -122,7 +137,7 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         if name in environment:
             weak += (meant := convert(environment[name]))
             dropped += [] if meant else [name]
-    rest = deque(arguments)
+    rest, second_cache = deque(arguments), None
     while rest:
         argument = rest.popleft()
         name, equals, value = argument.partition("=")
@@ -135,4 +150,12 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
             raise FlagError(f"{name} needs a value.")
         (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
         dropped += [] if meant else [name if foreign.translate is _nothing else f"{name} {value}".strip()]
+        second_cache = value if name == _SECOND_CACHE and meant else second_cache
+    if second_cache:
+        own += ["--expert-cache", f"{_last_value('--expert-cache', own) or 'auto'},{second_cache}"]
     return weak + own, list(dict.fromkeys(dropped))
+
+
+def _last_value(flag: str, arguments: Sequence[str]) -> str | None:
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    return next((value for name, value in reversed([*pairwise(words)]) if name == flag), None)

@@ -13,7 +13,7 @@ from strata.cpu.speculation import chains, judge, propose
 from strata.cpu.workers import Workers
 from strata.errors import ram_errors
 from strata.formats.progress import Progress, silent
-from strata.ops import Capacity, Choice, Network, Outcome, Proposal, Span
+from strata.ops import Capacity, Choice, Network, Outcome, Proposal, Residual, Span
 
 
 class CpuBackend:
@@ -31,9 +31,9 @@ class CpuBackend:
         self.pages, self.states = self._ops.pages, self._ops.states
 
     @ram_errors()
-    def run(self, spans: Sequence[Span]) -> list[Outcome]:
+    def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]:
         with self._workers.engaged():
-            hidden = self._network.forward(self._ops, spans)
+            hidden = self._network.forward(self._ops, spans, residual)
             ends = np.cumsum([len(span.tokens) for span in spans])
             counts = [len(span.tokens) if span.wants_logits else len(span.draws) for span in spans]
             rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
@@ -46,6 +46,14 @@ class CpuBackend:
                 Outcome(list(_choices(span, own)), own if span.wants_logits else None)
                 for span, own in zip(spans, logits, strict=True)
             ]
+
+    @ram_errors()
+    def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
+        with self._workers.engaged():
+            return self._network.carry(self._ops, spans, residual)
+
+    def reserve(self) -> None:
+        """numpy takes its workspace as it goes."""
 
     @ram_errors()
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:

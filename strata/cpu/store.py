@@ -14,6 +14,7 @@ class CpuStore:
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._arrays = arrays
+        self.entry_bytes = sum(array[0].nbytes for array in arrays)
 
     @ram_errors()
     def save(self, index: int) -> NDArray[np.uint8]:

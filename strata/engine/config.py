@@ -1,5 +1,6 @@
 """The engine's settings. Only `kv` reaches the logits, and only that and `spec_accept` reach a seed's tokens."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -20,13 +21,15 @@ MAX_WINDOW = 8  # a token and its drafts
 class Config:
     """Each field is the command line's flag of the same name.
 
+    devices       in place of `device`, several that share the layers in this order, such as "cuda:0,cuda:1"
+    split         their shares of the layers, such as "3,1". None: by their free memory
     max_context   tokens in the KV cache, which running requests share. None: 8,192, or the model's own if less
     kv_resident   how many of those tokens a GPU keeps in VRAM; the rest are in pinned RAM. None or 0: all
     prefill       the most tokens in one step. None: 512 without a GPU, and on one 4,096, or less where VRAM is short
     parallel      requests that run together; the others wait
-    expert_cache  "auto" (the memory that is left), a number of experts, or a size such as "4GiB"
+    expert_cache  "auto" (the memory that is left), a number of experts, or a size such as "4GiB"; or a list, by device
     pcie_frac     the share of missed experts that the GPU fetches; numpy computes the others
-    vram          a cap on all that the process takes of the GPU, such as "11GiB". "auto": what is free
+    vram          a cap on all that the process takes of each GPU, such as "11GiB". "auto": what is free
     ple_io        how the n-gram table is read: through the page cache, past it, or into RAM at the start
     ram           the budget of host memory, such as "8GiB". None: most of what is free
     pin           a cap on the RAM that is pinned for a GPU, such as "1GiB". None: what the system allows
@@ -41,6 +44,8 @@ class Config:
     """
 
     device: Device = "auto"
+    devices: str | None = None
+    split: str | None = None
     kv: KvFormat = "int8"
     max_context: int | None = None
     kv_resident: int | None = None
@@ -88,8 +93,39 @@ class Config:
         self.ram_bytes()
         self.pin_bytes()
         self.vram_bytes()
-        self.expert_cache_bytes(0, 1)
+        self.split_shares()
+        self.expert_caches()
         self.prompt_cache_bytes(1)
+
+    def device_names(self) -> list[str]:
+        """Those of `devices`, each "cpu" or "cuda:N". There are none if `device` decides."""
+        if self.devices is None:
+            return []
+        if self.device != "auto":
+            raise ConfigError(f"--device {self.device} and --devices cannot be used together. Keep one of them.")
+        names = ["cuda:0" if name == "cuda" else name for name in _items(self.devices)]
+        for name in names:
+            if not re.fullmatch("cpu|cuda:(0|[1-9][0-9]{0,2})", name):
+                raise ConfigError(f"--devices names {name!r}; list cpu or cuda:N with commas, such as cuda:0,cuda:1.")
+        return names
+
+    def split_shares(self) -> list[float] | None:
+        count = len(self.device_names())
+        if self.split is None:
+            return None
+        shares = [float(own) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", own) else 0 for own in _items(self.split)]
+        if not all(shares):
+            raise ConfigError(f"--split is {self.split!r}; list numbers above 0 with commas, such as 3,1.")
+        _require_one_each("--split", len(shares), count)
+        return shares
+
+    def expert_caches(self) -> list[str]:
+        """One amount, or one for each device."""
+        if len(amounts := _items(self.expert_cache)) > 1:
+            _require_one_each("--expert-cache", len(amounts), len(self.device_names()))
+        for amount in amounts:
+            _amount("--expert-cache", amount, "experts", 0, 1)
+        return amounts
 
     def ram_bytes(self) -> int | None:
         return None if self.ram is None else parse_size(self.ram, "--ram")
@@ -113,6 +149,15 @@ class Config:
     @property
     def uses_head(self) -> bool:
         return self.spec > 1 and self.spec_min_p <= 1
+
+
+def _items(listed: int | str) -> list[str]:
+    return [item.strip() for item in str(listed).split(",")]
+
+
+def _require_one_each(flag: str, values: int, devices: int) -> None:
+    if values != devices:
+        raise ConfigError(f"{flag} lists {values}, but --devices names {devices or 'none'}. Give one for each device.")
 
 
 def _amount(flag: str, value: int | str, things: str, size: int, count: int) -> int | None:

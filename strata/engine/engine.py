@@ -14,20 +14,21 @@ from numpy.typing import NDArray
 
 from strata import numerics
 from strata.cpu.backend import CpuBackend
+from strata.engine.chain import Chain
 from strata.engine.config import Config
 from strata.engine.job import Job, Terms
-from strata.engine.machine import find_card, free_ram
-from strata.engine.plan import make_plan
+from strata.engine.machine import find_sites, free_ram
 from strata.engine.requests import Completion, Request, Update
 from strata.engine.sampling import Sampling
 from strata.engine.scheduler import Scheduler
+from strata.engine.split import Stage, describe, plan_stages
 from strata.errors import NumericsError, OutOfMemoryError, RequestError, StrataError
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
 from strata.models import read_network
-from strata.ops import Backend, Outcome, Proposal, Span
+from strata.ops import Backend, Link, Outcome, Proposal, Span
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
 from strata.text.template import ChatTemplate
@@ -51,13 +52,9 @@ class Engine:
         self.tokenizer = Tokenizer(self.file.metadata)
         self.template = ChatTemplate(self.file.metadata, self.tokenizer)
         self.sampling = Sampling.recommended(self.file.metadata)
-        self._card = find_card(self.config.device)
-        self.device = self._card.name if self._card else "cpu"
-        vram = (self._card.free_bytes(), self._card.overhead_bytes()) if self._card else (None, 0)
-        self.plan = make_plan(self._network, self.config, free_ram(), *vram)
-        if self._network.drafter:
-            ranges = draft_ranges(self.tokenizer, self.vocabulary)
-            self.plan = replace(self.plan, capacity=replace(self.plan.capacity, draft_ranges=ranges))
+        self.plan, self.stages = plan_stages(self._network, self.config, find_sites(self.config), free_ram())
+        self.device = describe(self.stages)
+        self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
         self._progress = progress
         self._backend: Backend | None = None
         self._scheduler = Scheduler(self.plan, partial(Engine._loaded, weakref.proxy(self)))
@@ -186,13 +183,17 @@ class Engine:
 
     def _loaded(self) -> Backend:
         if self._backend is None:
-            if self._card:
-                from strata.gpu.backend import GpuBackend
-
-                self._backend = GpuBackend(self._network, self.plan.capacity, self._card, self._progress)
-            else:
-                self._backend = CpuBackend(self._network, self.plan.capacity, self._progress)
+            loaders = [partial(self._load, stage) for stage in self.stages]
+            self._backend = Chain(loaders) if len(loaders) > 1 else loaders[0]()
         return self._backend
+
+    def _load(self, stage: Stage) -> Link:
+        capacity = replace(stage.plan.capacity, draft_ranges=self._draft_ranges)
+        if not stage.site.card:
+            return CpuBackend(stage.network, capacity, self._progress)
+        from strata.gpu.backend import GpuBackend
+
+        return GpuBackend(stage.network, capacity, stage.site.card, self._progress)
 
     def _advance(self) -> None:
         try:

@@ -29,10 +29,10 @@ _KERNEL_BYTES = 176 * _MIB  # compiled kernels, and what the driver keeps for st
 _GRAPH_BYTES = 24 << 10  # in one graph, for each matrix and the small kernels around it
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _SLACK_BYTES = 64 * _MIB  # the allocator's rounding, small weights and the step's inputs
-_GPU_PROCESS_BYTES = 2048 * _MIB  # the RAM that compiling and loading add to the process
+GPU_PROCESS_BYTES = 2048 * _MIB  # the RAM that compiling and loading add to the process
 _RELAY_BYTES = 64 * _MIB
-_PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
-_GPU_ROWS, _LEAST_GPU_ROWS, _CPU_ROWS = 4096, 256, 512
+PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
+GPU_ROWS, LEAST_GPU_ROWS, CPU_ROWS = 4096, 256, 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,19 +73,61 @@ class Plan:
     def total(self) -> int:
         return self.capacity.matrix_bytes + self.kv_cache + self.workspace + self.driver + self.capacity.expert_bytes
 
+    @property
+    def room(self) -> int:
+        """What a GPU has left for experts."""
+        return self.budget - self.driver - self.kv_cache - self.workspace - self.all_weights
+
+    @property
+    def cramped(self) -> bool:
+        """Whether the workspace would take more than it leaves to the experts, and keep some of them out."""
+        return self.room < min(self.workspace, self.all_experts)
+
 
 def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | None, overhead: int = 0) -> Plan:
     """Plan for numpy, or for a GPU with `free_vram` bytes beside the `overhead` that the process already holds.
 
     Raises ConfigError if nothing fits.
     """
+    inventory, ram, cap = network.inventory, ram_budget(config, free_ram), config.vram_bytes()
+    plan = sketch_plan(network, config, ram, free_vram, overhead)
+    tables, host_kv = plan.tables, plan.host_kv
+    while plan.on_gpu and not config.prefill and plan.capacity.step_rows > LEAST_GPU_ROWS and plan.cramped:
+        plan = _with_steps(plan, network, plan.capacity.step_rows // 2)
+    if tables > ram:
+        raise ConfigError(
+            f"--ple-io ram needs {format_size(tables)} of RAM for the n-gram table, but the budget is "
+            f"{format_size(ram)}. Use --ple-io mmap, which leaves it on disk."
+        )
+    for limit, name, flag in ((ram - tables, "the RAM budget", "--ram"), (config.pin_bytes(), "--pin", "--pin")):
+        if limit is not None and host_kv > limit:
+            raise ConfigError(
+                f"--kv-resident {config.kv_resident} puts {format_size(host_kv)} of the KV cache in pinned RAM, but "
+                f"{name} leaves {format_size(limit)}. Raise --kv-resident or {flag}, or lower --max-context."
+            )
+    capped = plan.on_gpu and plan.budget == cap
+    plan = _share_out(plan, config, capped=capped)
+    if plan.pinned:
+        plan = _with_homes(plan, inventory, config, ram - tables - host_kv, capped=capped)
+    if plan.on_gpu and cap is not None:
+        plan = replace(plan, capacity=replace(plan.capacity, vram=plan.budget - plan.driver))
+    return _with_prompt_cache(plan, inventory, config, ram)
+
+
+def ram_budget(config: Config, free_ram: int) -> int:
+    ram = config.ram_bytes()
+    return free_ram * 9 // 10 if ram is None else ram
+
+
+def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | None, overhead: int) -> Plan:
+    """The sizes of the parts, whether or not they fit. Nothing is granted to the weights yet."""
     inventory, on_gpu = network.inventory, free_vram is not None
     context = config.max_context or min(network.trained_context, DEFAULT_CONTEXT)
     if context > network.trained_context:
         raise ConfigError(
             f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less."
         )
-    rows = min(config.prefill or (_GPU_ROWS if on_gpu else _CPU_ROWS), context)
+    rows = min(config.prefill or (GPU_ROWS if on_gpu else CPU_ROWS), context)
     pages = -(-context // numerics.SEGMENT)
     resident = min(-(-config.kv_resident // numerics.SEGMENT), pages) if on_gpu and config.kv_resident else pages
     capacity = Capacity(
@@ -104,9 +146,7 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     )
     page, state = _page_bytes(inventory, capacity.kv_bytes), _state_bytes(inventory, capacity.drafts)
     host_kv = capacity.host_pages * sum(_kv_bytes(layer, capacity.kv_bytes) for layer in inventory.attention)
-    ram, cap = config.ram_bytes(), config.vram_bytes()
-    ram = free_ram * 9 // 10 if ram is None else ram
-    size = tiled_bytes if on_gpu else decoded_bytes
+    cap, size = config.vram_bytes(), tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
     experts = sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
     tables = sum(own.table.data.size for own in inventory.ngrams if config.ple_io == "ram")
@@ -126,33 +166,7 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         tables=tables,
         capacity=capacity,
     )
-    plan = _with_steps(plan, network, capacity.step_rows)
-    while on_gpu and not config.prefill and plan.capacity.step_rows > _LEAST_GPU_ROWS and _cramped(plan):
-        plan = _with_steps(plan, network, plan.capacity.step_rows // 2)
-    if tables > ram:
-        raise ConfigError(
-            f"--ple-io ram needs {format_size(tables)} of RAM for the n-gram table, but the budget is "
-            f"{format_size(ram)}. Use --ple-io mmap, which leaves it on disk."
-        )
-    for limit, name, flag in ((ram - tables, "the RAM budget", "--ram"), (capacity.pin_bytes, "--pin", "--pin")):
-        if limit is not None and host_kv > limit:
-            raise ConfigError(
-                f"--kv-resident {config.kv_resident} puts {format_size(host_kv)} of the KV cache in pinned RAM, but "
-                f"{name} leaves {format_size(limit)}. Raise --kv-resident or {flag}, or lower --max-context."
-            )
-    capped = on_gpu and plan.budget == cap
-    plan = _share_out(plan, config, capped=capped)
-    if plan.pinned:
-        plan = _with_homes(plan, inventory, config, page, ram - tables - host_kv, capped=capped)
-    if on_gpu and cap is not None:
-        plan = replace(plan, capacity=replace(plan.capacity, vram=plan.budget - plan.driver))
-    return _with_prompt_cache(plan, config, page, ram)
-
-
-def _cramped(plan: Plan) -> bool:
-    """Whether the workspace would take more than it leaves to the experts, and keep some of them out."""
-    left = plan.budget - plan.driver - plan.kv_cache - plan.workspace - plan.all_weights
-    return left < min(plan.workspace, plan.all_experts)
+    return _with_steps(plan, network, capacity.step_rows)
 
 
 def _share_out(plan: Plan, config: Config, *, capped: bool) -> Plan:
@@ -180,7 +194,7 @@ def _share_out(plan: Plan, config: Config, *, capped: bool) -> Plan:
     return replace(plan, capacity=replace(plan.capacity, matrix_bytes=weights, expert_bytes=experts))
 
 
-def _with_homes(plan: Plan, inventory: Inventory, config: Config, page: int, ram: int, *, capped: bool) -> Plan:
+def _with_homes(plan: Plan, inventory: Inventory, config: Config, ram: int, *, capped: bool) -> Plan:
     """Where the experts behind a GPU's cache lie. If `ram` cannot hold them, the prefix cache gets its share first."""
     sizes = [(layer, tiled_bytes(layer.gate_up.parts + layer.down.parts)) for layer in inventory.experts]
     pin = 1 << 62 if plan.capacity.pin_bytes is None else plan.capacity.pin_bytes - plan.host_kv
@@ -192,9 +206,9 @@ def _with_homes(plan: Plan, inventory: Inventory, config: Config, page: int, ram
     shortage, remedy = f"--pin leaves them {format_size(pin)}", "--pin"
     if plan.all_experts > ram:
         shortage, remedy = f"the budget leaves them {format_size(ram)}", "--ram"
-        ram = max(ram - _GPU_PROCESS_BYTES * (config.ram is None), 0)
-        prefixes = _asked_prompt_cache(plan, config, page)
-        ram -= min(ram // 4, _PROMPT_CACHE_BYTES) if prefixes is None else min(prefixes, ram)
+        ram = max(ram - GPU_PROCESS_BYTES * (config.ram is None), 0)
+        prefixes = asked_prompt_cache(config, inventory, plan.capacity)
+        ram -= min(ram // 4, PROMPT_CACHE_BYTES) if prefixes is None else min(prefixes, ram)
         repacking = 2 * max(relay, *(size for _, size in sizes))
         plan = replace(plan, capacity=replace(plan.capacity, ram_bytes=ram), workspace=plan.workspace + repacking)
         plan = _share_out(plan, config, capped=capped)
@@ -211,7 +225,9 @@ def _with_homes(plan: Plan, inventory: Inventory, config: Config, page: int, ram
 
 def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
     """Bound the temporaries of a step of so many rows: the widest block's activations, logits and sampling."""
-    inventory, vocabulary, capacity = network.inventory, network.head.outputs, replace(plan.capacity, step_rows=rows)
+    inventory, capacity = network.inventory, replace(plan.capacity, step_rows=rows)
+    vocabulary = network.head.outputs if network.closes else 0
+    received = 0 if network.opens else 4 * rows * network.residual_width
     dense = [matrix for matrix in inventory.matrices if matrix is not network.head]
     widest = max(
         [2 * (matrix.inputs + matrix.outputs) for matrix in dense]
@@ -222,7 +238,7 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
     logits, sampler = 4 * min(LOGIT_ROWS, rows) * vocabulary, 32 * draws * vocabulary
     if not plan.on_gpu:
         fixed = _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
-        return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits + fixed)
+        return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits + received + fixed)
 
     scores = partials = host_kv = 0
     for layer in inventory.attention:
@@ -233,7 +249,8 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
     # Graphs have a pool of their own.
     short = FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
     long = max(rows * row + SCORED_ROWS * scores + host_kv, logits + sampler + rows * row // 8, plan.state, short)
-    return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=long + short + _SLACK_BYTES)
+    workspace = long + short + received + _SLACK_BYTES
+    return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=workspace)
 
 
 def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:
@@ -260,20 +277,21 @@ def _state_bytes(inventory: Inventory, drafts: int) -> int:
     return sum(part.state_bytes(drafts) for part in parts)
 
 
-def _asked_prompt_cache(plan: Plan, config: Config, page: int) -> int | None:
+def asked_prompt_cache(config: Config, inventory: Inventory, capacity: Capacity) -> int | None:
     """A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS."""
-    return config.prompt_cache_bytes(plan.state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
+    page, state = _page_bytes(inventory, capacity.kv_bytes), _state_bytes(inventory, capacity.drafts)
+    return config.prompt_cache_bytes(state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
 
 
-def _with_prompt_cache(plan: Plan, config: Config, page: int, ram: int) -> Plan:
+def _with_prompt_cache(plan: Plan, inventory: Inventory, config: Config, ram: int) -> Plan:
     """It gets the RAM that is left. Where numpy's expert cache would take it all, that gives a quarter, or as asked."""
     left = max(ram - plan.tables - (plan.pinned + plan.host_kv if plan.on_gpu else plan.total), 0)
     yielding = 0 if plan.on_gpu or config.expert_cache_bytes(0, 1) is not None else plan.capacity.expert_bytes
-    size = _asked_prompt_cache(plan, config, page)
+    size = asked_prompt_cache(config, inventory, plan.capacity)
     if size == 0:
         return plan
     if size is None:
-        size = min(max(left, (left + yielding) // 4), _PROMPT_CACHE_BYTES)
+        size = min(max(left, (left + yielding) // 4), PROMPT_CACHE_BYTES)
     if size > left + yielding:
         raise ConfigError(
             f"--prompt-cache {config.prompt_cache} needs {format_size(size)}, but only "

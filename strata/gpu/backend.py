@@ -2,8 +2,11 @@
 
 Where the engine allows it, the model is set going on the drawn tokens before the host has seen them. The card then
 works through all the Python that lies between two steps.
+
+A stage of a model is run in the same way. Its residual rows come from the host, or go there, outside its graphs.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -21,7 +24,7 @@ from strata.cpu.speculation import chains
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Draws, Inputs, Shape
-from strata.gpu.card import Card, vram_errors
+from strata.gpu.card import Card, made_current, vram_errors
 from strata.gpu.expert_cache import ADMIT_ROWS
 from strata.gpu.graphs import Graphs, Pause, Result
 from strata.gpu.holdings import Holdings
@@ -32,7 +35,19 @@ from strata.kernels.launch import chaining, rehearsal
 from strata.kernels.records import KEPT, RESULT_WORDS, unpack_choice, unpack_proposal
 from strata.kernels.sampling import sample
 from strata.kernels.speculation import judge, propose
-from strata.ops import FEW_ROWS, LOGIT_ROWS, NGRAM_REACH, Capacity, Draw, Network, Operand, Outcome, Proposal, Span
+from strata.ops import (
+    FEW_ROWS,
+    LOGIT_ROWS,
+    NGRAM_REACH,
+    Capacity,
+    Draw,
+    Network,
+    Operand,
+    Outcome,
+    Proposal,
+    Residual,
+    Span,
+)
 
 
 class _Begun(NamedTuple):
@@ -51,18 +66,21 @@ class GpuBackend:
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
         self._can_chain = card.real and torch.cuda.get_device_capability(card.device) >= (9, 0)
         self._begun: _Begun | None = None
+        self._scratch_bytes = capacity.scratch_bytes
         self._capped = capacity.vram is not None
         if self._capped:
             card.limit(capacity.vram)
         try:
-            with vram_errors():
+            with vram_errors(), made_current(card.device):
                 self._held = Holdings(network.inventory, capacity, card, self._workers, progress)
                 self._ops = GpuOps(self._held, card, self._workers)
                 self._inputs, self._draws = Inputs(card, capacity), Draws(card, capacity, network.head.outputs)
                 draws = capacity.sequences * (1 + capacity.drafts)
                 self._results = card.host_words(draws * RESULT_WORDS.value).view(draws, -1)
                 self._result_words, self._drawn = self._results.numpy(), Mark(card)
-                self._graphs = Graphs(capacity.graphs) if card.real and not self._held.experts.asks_host else None
+                shape = (0 if network.opens else capacity.step_rows, network.residual_width)
+                self._received = torch.empty(shape, dtype=torch.float32, device=card.device)
+                self._graphs = Graphs(capacity.graphs) if card.real and self._can_capture() else None
                 self._chains = self._graphs and Graphs(capacity.graphs, self._graphs)  # far smaller, so counted apart
                 if card.real:
                     self._prepare(capacity, progress)
@@ -72,7 +90,7 @@ class GpuBackend:
             raise
         self.pages, self.states = self._held.pages, self._held.states
 
-    def run(self, spans: Sequence[Span]) -> list[Outcome]:
+    def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]:
         with self._stepping():
             begun, self._begun = self._begun, None
             if spans[0].begun:
@@ -81,7 +99,7 @@ class GpuBackend:
             else:
                 if begun:  # it was given up, and may still need its n-gram rows
                     self._card.wait()
-                hidden = self._forward(self._inputs.send(spans), lambda: spans)
+                hidden = self._forward(self._model, self._send(spans, residual), lambda: spans)
                 ends = list(accumulate(len(span.tokens) for span in spans))
             results = self._draw(hidden, spans, ends)
             self._drawn.set()
@@ -89,6 +107,19 @@ class GpuBackend:
                 self._begun = self._begin(spans, results)
             self._drawn.wait()
             return list(self._outcomes(hidden, spans, ends))
+
+    def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
+        with self._stepping():
+            return self._forward(self._carried, self._send(spans, residual), lambda: spans).cpu().numpy()
+
+    @vram_errors()
+    def reserve(self) -> None:
+        """One block, which torch keeps and cuts temporaries from. Blocks of many sizes would strand its free memory.
+
+        Emptying torch's cache frees it, on every card at once.
+        """
+        if self._card.real:
+            torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._card.device)
 
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         with self._stepping():
@@ -116,19 +147,30 @@ class GpuBackend:
     def _release(self) -> None:
         self._workers.close()
         if self._card.real:
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self._card.device)
         if self._capped:
             self._card.limit(None)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        with vram_errors():
+        with vram_errors(), made_current(self._card.device):
             try:
                 yield
             except BaseException:  # Ctrl-C too
                 self._held.experts.clear()
                 self._card.wait()  # the next step writes to the same buffers
                 raise
+
+    def _can_capture(self) -> bool:
+        """A graph can neither stop for the host nor copy memory that is not pinned."""
+        pinned = self._results.is_pinned() and all(rows.pinned for rows in self._held.ngrams.values())
+        if not pinned:
+            warnings.warn(
+                "A step's buffers could not be pinned in RAM, so steps are not run as graphs. The answers are the "
+                "same, but slower.",
+                stacklevel=2,
+            )
+        return pinned and not self._held.experts.asks_host
 
     def _prepare(self, capacity: Capacity, progress: Progress) -> None:
         """Compile every kernel that a request can reach, and capture the first graphs."""
@@ -139,32 +181,44 @@ class GpuBackend:
                 Span([0] * rows, 0, pages, Draw(), slot=i, judged=judged[: rows - 1]) for i, rows in enumerate(lengths)
             ]
 
-        # One block, which torch keeps and cuts temporaries from. Blocks of many sizes would strand its free memory.
         torch.cuda.empty_cache()
-        torch.empty(capacity.scratch_bytes, dtype=torch.uint8, device=self._card.device)
+        self.reserve()
+        closes = self._network.closes
 
         # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.
         counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)} | {ADMIT_ROWS + 1}
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
-                hidden = self._model(self._inputs.send(step := spans([rows], capacity.drafts)), lambda: None)
+                shape = self._inputs.send(step := spans([rows], capacity.drafts))
+                if not closes:
+                    self._carried(shape, lambda: None)
+                    continue
+                hidden = self._model(shape, lambda: None)
                 self._draw(hidden, step, [rows])
                 self._logits(hidden, 0, min(rows, LOGIT_ROWS))
-            for rows in sorted({min(count, capacity.sequences) for count in counts}) if self._network.drafter else ():
+            drafts = closes and self._network.drafter
+            for rows in sorted({min(count, capacity.sequences) for count in counts}) if drafts else ():
                 self._chain(self._inputs.send(spans([1] * rows)), min(capacity.drafts + 1, 2), lambda: None)
         few = min(FEW_ROWS, capacity.step_rows)
         widest = [len(part) for part in np.array_split(range(few), min(few, capacity.sequences))]
         for lengths in (widest, [1]) if self._graphs else ():  # the largest first: the others fit in its memory
             assert self._graphs
             shape = self._inputs.send(spans(lengths, capacity.drafts))
-            self._graphs.capture(shape, partial(self._model, shape))
+            self._graphs.capture(shape, partial(self._model if closes else self._carried, shape))
 
     def _chaining(self, rows: int) -> AbstractContextManager[None]:
         """The programs of a long kernel that started early would crowd onto the first cores to come free."""
         return chaining(self._can_chain and rows <= FEW_ROWS)
 
-    def _forward(self, shape: Shape, spans: Callable[[], Sequence[Span]]) -> Operand[Tensor]:
+    def _send(self, spans: Sequence[Span], residual: Residual | None) -> Shape:
+        if residual is not None:
+            self._received[: len(residual)].copy_(torch.from_numpy(residual))
+        return self._inputs.send(spans)
+
+    def _forward(
+        self, model: Callable[[Shape, Pause], Result], shape: Shape, spans: Callable[[], Sequence[Span]]
+    ) -> Result:
         """The host reads the n-gram rows, for which it needs the spans' tokens, while the first layers run."""
 
         @cache
@@ -173,11 +227,18 @@ class GpuBackend:
             for table in self._held.ngrams.values():
                 table.send(known)
 
-        return _launch(self._graphs, shape, shape.rows, partial(self._model, shape), read_rows)
+        return _launch(self._graphs, shape, shape.rows, partial(model, shape), read_rows)
 
     def _model(self, shape: Shape, pause: Pause) -> Operand[Tensor]:
         with self._chaining(shape.rows):
-            return self._network.forward(self._ops, self._inputs.batch(shape, pause))
+            return self._network.forward(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
+
+    def _carried(self, shape: Shape, pause: Pause) -> Tensor:
+        with self._chaining(shape.rows):
+            return self._network.carry(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
+
+    def _residual(self, shape: Shape) -> Tensor | None:
+        return None if self._network.opens else self._received[: shape.rows]
 
     def _draw(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Tensor | None:
         """The results, which are also on their way to the host."""
@@ -193,8 +254,9 @@ class GpuBackend:
         return drawn.results
 
     def _goes_on(self, spans: Sequence[Span]) -> bool:
-        """A step that stops for the host would only hold up this one's answer."""
-        return all(span.onward for span in spans) and len(spans) <= FEW_ROWS and not self._held.experts.asks_host
+        """A step that stops for the host would only hold up this one's answer. A later stage must wait its turn."""
+        able = self._network.opens and not self._held.experts.asks_host
+        return able and all(span.onward for span in spans) and len(spans) <= FEW_ROWS
 
     def _begin(self, spans: Sequence[Span], results: Tensor) -> _Begun:
         """A draw that failed goes on with token 0, and its request ends."""
@@ -209,7 +271,7 @@ class GpuBackend:
             tokens = self._result_words[: len(spans), 0].tolist()
             return [replace(span, tokens=[max(token, 0)]) for span, token in zip(blank, tokens, strict=True)]
 
-        return _Begun([span.slot for span in spans], self._forward(shape, filled))
+        return _Begun([span.slot for span in spans], self._forward(self._model, shape, filled))
 
     def _outcomes(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
         drawn = 0

@@ -1,8 +1,8 @@
-"""The GPU that the kernels run on."""
+"""A GPU that the kernels run on."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -18,13 +18,13 @@ _CUDA_ERROR = re.compile(r"(?:CUDA(?: driver)? error|Triton Error \[CUDA\]): (.*
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """The first CUDA device. Under TRITON_INTERPRET=1 it is host memory, without streams or graphs."""
+    """A CUDA device. Under TRITON_INTERPRET=1 it is host memory, without streams or graphs."""
 
     name: str
     device: torch.device
 
     @classmethod
-    def open(cls) -> "Card":
+    def open(cls, index: int = 0) -> "Card":
         if INTERPRETED:
             return cls("Triton's interpreter", torch.device("cpu"))
         if not torch.cuda.is_available() or torch.version.cuda is None:
@@ -32,15 +32,20 @@ class Card:
                 f"torch {torch.__version__} finds no NVIDIA GPU. Install the driver and a CUDA build of torch that "
                 "matches it, or pass --device cpu."
             )
-        name = torch.cuda.get_device_name(0)
-        if torch.cuda.get_device_capability(0) < (8, 0):
+        if index >= (count := torch.cuda.device_count()):
+            raise ConfigError(
+                f"--devices names cuda:{index}, but torch finds only {', '.join(f'cuda:{i}' for i in range(count))}. "
+                "Choose from those, or check CUDA_VISIBLE_DEVICES."
+            )
+        name = torch.cuda.get_device_name(index)
+        if torch.cuda.get_device_capability(index) < (8, 0):
             raise ConfigError(f"The {name} is too old for Triton. Use an RTX 30 series or newer, or pass --device cpu.")
         if not can_build_launchers():
             raise ConfigError(
                 "Triton needs a C compiler and Python's headers to reach the GPU. Install them (gcc and python3-dev on "
                 "Debian), or pass --device cpu."
             )
-        return cls(name, torch.device("cuda", 0))
+        return cls(name, torch.device("cuda", index))
 
     @property
     def real(self) -> bool:
@@ -73,12 +78,23 @@ class Card:
             torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.device)
 
     def host_words(self, count: int) -> torch.Tensor:
-        """int32 host memory that copies to and from the card without blocking."""
-        return torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=self.real)
+        return self.host_zeros((count,), torch.int32)
+
+    def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that copies to and from the card without blocking, unless the system refuses to pin it."""
+        if self.real:
+            with suppress(RuntimeError):  # systems word that in many ways, and any other fault will show again
+                return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+        return torch.zeros(shape, dtype=dtype, device="cpu")
 
     def wait(self) -> None:
         if self.real:
             torch.cuda.current_stream(self.device).synchronize()  # without the device, torch looks for one
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton's launches and torch's new streams go to the current device, of which each thread has its own."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 @contextmanager

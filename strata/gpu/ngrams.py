@@ -18,11 +18,15 @@ class NgramRows:
         self._ngrams = ngrams
         self.reader = NgramReader(ngrams, capacity.table_io, progress)
         shape = (capacity.step_rows * len(ngrams.sizes), ngrams.table.data.shape[1])
-        self._host = torch.zeros(shape, dtype=torch.uint8, device="cpu", pin_memory=card.real)
+        self._host = card.host_zeros(shape, torch.uint8)
         self._rows = self._host.numpy()
         self._order = torch.arange(shape[0], dtype=torch.int32, device=card.device)
         self._damaged = self._order.new_zeros(1)
         self._repack, (self._panel,) = packer.repacker(ngrams.table), packer.panels([ngrams.table])
+
+    @property
+    def pinned(self) -> bool:
+        return self._host.is_pinned()
 
     def send(self, spans: Sequence[Span]) -> None:
         """Before a step."""

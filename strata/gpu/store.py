@@ -24,10 +24,11 @@ class GpuStore:
         self._workers = workers
         self._tables = [[run.view(torch.uint8) for run in table] for table in tables]
         self._sizes = [table[0].shape[1] for table in self._tables]
+        self.entry_bytes = sum(self._sizes)
 
     @vram_errors()
     def save(self, index: int) -> NDArray[np.uint8]:
-        data = np.empty(sum(self._sizes), np.uint8)  # numpy asks for huge pages, and torch does not
+        data = np.empty(self.entry_bytes, np.uint8)  # numpy asks for huge pages, and torch does not
         if self._tables:
             touch(data, self._workers)
             rows = [_row(table, index).to(self._device, non_blocking=True) for table in self._tables]

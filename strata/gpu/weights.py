@@ -14,6 +14,7 @@ from strata.formats.mapping import read_into
 from strata.formats.planes import damage
 from strata.formats.tiles import TILE_ROWS, tile_layout, tiled_bytes
 from strata.formats.types import StoredTensor, WeightType
+from strata.gpu.card import made_current
 from strata.gpu.pinned import HostBuffer, Pinner
 from strata.kernels.decode import packed_codebook
 from strata.kernels.panels import Panel
@@ -119,7 +120,7 @@ class Packer:
         buffer, target = buffer[: sum(task.sizes)], task.target
         for part, room in zip(task.parts, buffer.split(task.sizes), strict=True):
             read_into(part.data, room.numpy()[: part.data.size])
-        with self._launching:
+        with self._launching, made_current(self._device):
             stored = buffer.to(self._device, non_blocking=True).split(task.sizes)
             tiles = target if target.device == self._device else torch.empty_like(target, device=self._device)
             outs = tiles.split([tiled_bytes([part]) for part in task.parts], dim=1)

@@ -7,6 +7,7 @@ import numpy as np
 from strata.models.blocks import Block, Common, Style, layer_prefixes, read_layer
 from strata.models.mtp import HeadInput, head_prefix
 from strata.models.reader import Reader
+from strata.models.stack import Stack
 from strata.numerics import GROUP
 from strata.ops import NGRAM_REACH, Batch, Convolution, Matrix, Ngrams, Operand, Ops, T
 
@@ -67,8 +68,10 @@ class NgramBlock:
         def norm(index: int, y: T) -> T:
             return ops.stream_norm(y, self.gains[index], self.epsilon, self.streams)
 
+        queries = norm(1, x)  # first, since a look-up ends a graph, and a stage must not begin with an empty one
         embedded = ops.operand(ops.look_up(self.ngrams, batch))
-        gated = ops.match(norm(0, ops.matmul(embedded, self.key)), norm(1, x), ops.matmul(embedded, self.value))
+        gated = ops.match(norm(0, ops.matmul(embedded, self.key)), queries, ops.matmul(embedded, self.value))
+        del queries  # it is as large as the streams
         return ops.add_convolved(x, gated, norm(2, gated), self.convolution, self.streams, batch)
 
 
@@ -93,33 +96,43 @@ class HyperHead:
         return merged, x.x
 
 
-class HyperTransformer:
+class HyperTransformer(Stack):
+    drafter: HyperHead | None
+
     def __init__(self, reader: Reader, style: Style) -> None:
         common = Common.read(reader, style)
-        self.inventory = reader.inventory
-        self.trained_context = reader.count("context_length", most=2**31 - 1)
         self.streams = streams = reader.count("hyper_connection.count", most=16)
         if common.width % GROUP:
             reader.refuse(f"has streams of {common.width} values, where a multiple of {GROUP} is needed")
-        self.embedding, self.head = reader.vocabulary(common.width)
-        self.layers: list[tuple[NgramBlock | None, list[tuple[Connection, Block]]]] = []
+        super().__init__(reader, common.width, streams)
+        self.blocks: list[tuple[NgramBlock | None, list[tuple[Connection, Block]]]] = []  # by layer
         for prefix in layer_prefixes(reader):
+            self._mark()
             ngrams = NgramBlock(common, streams, prefix) if reader.has(f"{prefix}ple_key") else None
             connections = [Connection(common, streams, f"{prefix}hc_{name}_", writes=True) for name in ("attn", "ffn")]
-            self.layers.append((ngrams, list(zip(connections, read_layer(common, prefix), strict=True))))
+            self.blocks.append((ngrams, list(zip(connections, read_layer(common, prefix), strict=True))))
+        self._mark()
         self.last = Connection(common, streams, "output_hc_", writes=False)
         drafts = head_prefix(reader, len(self.layers))
         self.drafter = HyperHead(common, streams, drafts, self.embedding) if drafts else None
 
-    def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
-        x = Streams(ops.inject(None, ops.embed(self.embedding, batch), None, self.streams))
-        for ngrams, blocks in self.layers:
+    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Operand[T]:
+        merged, x = self.last(ops, self._through(ops, batch, residual))
+        if self.drafter:
+            self.drafter.follow(ops, batch, x.x)
+        return merged
+
+    def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
+        return self._through(ops, batch, residual).whole(ops, self.streams)
+
+    def _through(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> Streams[T]:
+        x = Streams(
+            ops.inject(None, ops.embed(self.embedding, batch), None, self.streams) if residual is None else residual
+        )
+        for ngrams, blocks in self.blocks[self.layers.start : self.layers.stop]:
             if ngrams:
                 x = Streams(ngrams(ops, x.whole(ops, self.streams), batch))
             for connection, block in blocks:
                 merged, x = connection(ops, x)
                 x = x._replace(y=block(ops, merged, batch))
-        merged, x = self.last(ops, x)
-        if self.drafter:
-            self.drafter.follow(ops, batch, x.x)
-        return merged
+        return x

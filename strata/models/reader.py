@@ -95,7 +95,8 @@ class Reader:
             (count,), width, self.merged(prefix, "ffn_gate_up_exps", {"ffn_gate_exps": hidden, "ffn_up_exps": hidden})
         )
         down = self._stack((count,), hidden, {f"{prefix}ffn_down_exps": width})
-        self.inventory.experts.append(experts := Experts(gate_up, down, top_k, router, drafting))
+        experts = Experts(gate_up, down, top_k, router, drafting, tuple(self.inventory.experts))
+        self.inventory.experts.append(experts)
         return experts
 
     def require_all_read(self) -> None:

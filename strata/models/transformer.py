@@ -3,6 +3,7 @@
 from strata.models.blocks import Block, Common, Style, layer_prefixes, read_layer
 from strata.models.mtp import HeadInput, head_prefix
 from strata.models.reader import Reader
+from strata.models.stack import Stack
 from strata.ops import Batch, Matrix, Operand, Ops, T, Vector
 
 
@@ -25,30 +26,40 @@ class Head:
         return normed, ops.stream_norm(x, self.norms[-1], self.epsilon, 1)
 
 
-class Transformer:
+class Transformer(Stack):
+    drafter: Head | None
+
     def __init__(self, reader: Reader, style: Style) -> None:
         common = Common.read(reader, style)
-        self.inventory = reader.inventory
-        self.trained_context = reader.count("context_length", most=2**31 - 1)
+        super().__init__(reader, common.width)
         self.epsilon = common.epsilon
         self.embedding_scale = reader.positive("embedding_scale", 1.0)
         self.residual_scale = reader.positive("residual_scale", 1.0)
-        self.embedding, self.head = reader.vocabulary(common.width)
 
         self.blocks: list[Block] = []
         self.norms: list[Vector] = []  # one before each block, and one before the head
         for prefix in layer_prefixes(reader):
+            self._mark()
             self.norms += [reader.vector(prefix + name, common.width) for name in ("attn_norm", style.second_norm)]
             self.blocks += read_layer(common, prefix)
+        self._mark()
         self.norms.append(reader.vector("output_norm", common.width, divisor=reader.positive("logit_scale", 1.0)))
-        drafts = head_prefix(reader, len(self.blocks) // 2)
+        drafts = head_prefix(reader, len(self.layers))
         self.drafter = Head(common, drafts, self.embedding) if drafts else None
 
-    def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
-        embedded = ops.embed(self.embedding, batch)
-        x, normed = ops.add_norm(None, embedded, self.embedding_scale, self.norms[0], self.epsilon)
-        for block, norm in zip(self.blocks, self.norms[1:], strict=True):
-            x, normed = ops.add_norm(x, block(ops, normed, batch), self.residual_scale, norm, self.epsilon)
+    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Operand[T]:
+        x, normed = self._through(ops, batch, residual)
         if self.drafter:
             self.drafter.follow(ops, batch, ops.stream_norm(x, self.norms[-1], self.epsilon, 1))
         return normed
+
+    def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
+        return self._through(ops, batch, residual)[0]
+
+    def _through(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> tuple[T, Operand[T]]:
+        first, stop = 2 * self.layers.start, 2 * self.layers.stop
+        rows, scale = (ops.embed(self.embedding, batch), self.embedding_scale) if residual is None else (residual, 1.0)
+        x, normed = ops.add_norm(None, rows, scale, self.norms[first], self.epsilon)
+        for block, norm in zip(self.blocks[first:stop], self.norms[first + 1 : stop + 1], strict=True):
+            x, normed = ops.add_norm(x, block(ops, normed, batch), self.residual_scale, norm, self.epsilon)
+        return x, normed

@@ -16,7 +16,7 @@ from strata.ops.parts import (
     Ngrams,
     Vector,
 )
-from strata.ops.protocols import Backend, Batch, DraftHead, Network, Operand, Ops, Store, T
+from strata.ops.protocols import Backend, Batch, DraftHead, Link, Network, Operand, Ops, Residual, Store, T
 from strata.ops.steps import (
     DRAFTED_EDITS,
     FEW_ROWS,
@@ -51,6 +51,7 @@ __all__ = [
     "Experts",
     "Indexer",
     "Inventory",
+    "Link",
     "Matrix",
     "Network",
     "Ngrams",
@@ -58,6 +59,7 @@ __all__ = [
     "Ops",
     "Outcome",
     "Proposal",
+    "Residual",
     "Span",
     "Store",
     "T",

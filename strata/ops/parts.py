@@ -44,6 +44,7 @@ class Experts:
     top_k: int
     router: Matrix
     drafting: bool = False
+    earlier: tuple["Experts", ...] = field(default=(), repr=False)  # the model's layers before it, on any device
 
     @property
     def count(self) -> int:

@@ -26,6 +26,7 @@ from strata.ops.steps import (
 T = TypeVar("T")
 Batch = TypeVar("Batch")
 Batch_contra = TypeVar("Batch_contra", contravariant=True)
+Residual = NDArray[np.float32]  # [tokens, residual_width], on its way from one stage to the next
 
 
 class Operand(NamedTuple, Generic[T]):
@@ -121,21 +122,41 @@ class DraftHead(Protocol):
 
 
 class Network(Protocol):
-    """A model, as a back end drives it."""
+    """A model, or a stage of one, as a back end drives it.
+
+    A stage that does not open the model starts from `residual`, which the stage before it carried. Only the one that
+    closes the model holds `head` and `drafter`.
+    """
 
     inventory: Inventory
     head: Matrix
     trained_context: int
+    layers: range
+    residual_width: int
 
     @property
     def drafter(self) -> DraftHead | None: ...
 
-    def forward(self, ops: Ops[T, Batch], batch: Batch) -> Operand[T]:
+    @property
+    def opens(self) -> bool: ...
+
+    @property
+    def closes(self) -> bool: ...
+
+    def stage(self, layers: range) -> "Network":
+        """Some consecutive layers of the model, with an inventory of their own."""
+
+    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Operand[T]:
         """For each token of the batch, the row that `head` turns into logits. The drafter's cache is kept up too."""
+
+    def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
+        """In place of `forward`, for a stage that does not close the model: the residual rows after its layers."""
 
 
 class Store(Protocol):
     """Pages, or the states of sequences, by number."""
+
+    entry_bytes: int
 
     def save(self, index: int) -> NDArray[np.uint8]:
         """A copy in host memory."""
@@ -165,3 +186,15 @@ class Backend(Protocol):
         """[layers, experts]: which are in the cache."""
 
     def close(self) -> None: ...
+
+
+class Link(Backend, Protocol):
+    """A back end on one device, which may hold only a stage of the model."""
+
+    def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]: ...
+
+    def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
+        """In place of `run`, for a stage that does not close the model."""
+
+    def reserve(self) -> None:
+        """Take back the workspace, which the loading of a later stage may have freed."""

@@ -67,12 +67,13 @@ class Table:
         self._first = engine = Engine(model, config, progress=loading)
         self.device, self.fingerprint = engine.device, engine.fingerprint
         self._on_gpu = engine.device != "cpu"
-        self._config = replace(config, device="cuda" if self._on_gpu else "cpu")
+        quick = self._on_gpu and "cpu" not in config.device_names()
+        self._config = config if config.devices else replace(config, device="cuda" if self._on_gpu else "cpu")
         self._loading, self._progress = loading, progress
 
-        self.max_new = max_new or (GPU_ANSWER if self._on_gpu else CPU_ANSWER)
+        self.max_new = max_new or (GPU_ANSWER if quick else CPU_ANSWER)
         room = engine.plan.max_context - self.max_new
-        usual = (max(min(length, room), 1) for length in (GPU_LENGTHS if self._on_gpu else CPU_LENGTHS))
+        usual = (max(min(length, room), 1) for length in (GPU_LENGTHS if quick else CPU_LENGTHS))
         self.lengths = sorted({*(lengths or usual)})
         if self.lengths[-1] > room:
             raise ConfigError(
@@ -186,7 +187,7 @@ class Table:
             return trial.engine.device == "cpu", f"{tokens} tokens on {trial.engine.device}"
 
         changes = {"device": "cpu", "expert_cache": 0, "prompt_cache": 0, "prefill": None, "parallel": 1}
-        return _Setting("CPU against GPU", changes, witness, self._without_gpu())
+        return _Setting("CPU against GPU", changes | {"devices": None, "split": None}, witness, self._without_gpu())
 
     def _without_gpu(self) -> str | None:
         return None if self._on_gpu else "no GPU is in use"
