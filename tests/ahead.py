@@ -16,12 +16,11 @@ def run_ahead(engine):
 
     def run(spans):
         steps.append(spans)
-        if spans[0].begun:
+        if spans[0].begun and not spans[0].judged:
             rows = [begun["places"].index((span.slot, span.start, span.tokens)) for span in spans]
             with mock.patch.object(network, "forward", return_value=take_rows(begun["hidden"], np.array(rows))):
                 outcomes = usual(spans)
         else:
-            assert not any(span.begun for span in spans)
             outcomes = usual(spans)
         begun.clear()
         if not all(span.onward for span in spans):

@@ -28,7 +28,7 @@ from strata.gpu.batch import Draws, Inputs
 from strata.gpu.card import Card
 from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
-from strata.kernels.chain import step_on
+from strata.kernels.chain import pass_kept, step_on
 from strata.kernels.launch import chaining
 from strata.kernels.sampling import sample
 from strata.kernels.speculation import judge, propose
@@ -98,6 +98,7 @@ def exercise(chained=False):
                 ops.previous(x, delay, batch)
                 drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
                 judge(drawn, logits, drawing.records, drawing.lists)
+                pass_kept(drawn.results, batch.tokens, batch.places, drawing.records)
                 step_on(batch.places, drawing.records)
                 propose(drawn, drawing.records, batch.tokens)
         for rows, matrix in ((8, large), (1, long), (4, long)):

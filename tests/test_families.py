@@ -57,7 +57,7 @@ def without_ngrams(patch):
 
 
 def without_separators(patch):
-    patch.setattr("strata.models.hyper.Ngrams", lambda *args: Ngrams(*args[:-1], separator=0))
+    patch.setattr("strata.models.hyper.Ngrams", lambda *args: Ngrams(*args[:4], 0, *args[5:]))
 
 
 def without_the_value_heads_permutation(patch):

@@ -12,8 +12,8 @@ from strata.cpu.arithmetic import Array, f32
 from strata.ops import Capacity, Convolution, Span
 
 
-def new_tails(reach: int, channels: int, capacity: Capacity) -> Array:
-    return np.zeros((capacity.sequences, reach + capacity.drafts, channels), f32)
+def new_tails(ring: int, channels: int, capacity: Capacity) -> Array:
+    return np.zeros((capacity.sequences, ring, channels), f32)
 
 
 def recall(tails: Array, span: Span, reach: int) -> Array:

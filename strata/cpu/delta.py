@@ -19,7 +19,7 @@ class DeltaState:
 
     def __init__(self, layer: DeltaNet, capacity: Capacity) -> None:
         self.matrices = np.zeros((capacity.sequences, layer.value_heads, layer.width, layer.width), f32)
-        self.tails = new_tails(layer.convolution.reach, layer.convolution.channels, capacity)
+        self.tails = new_tails(layer.convolution.ring(capacity.drafts), layer.convolution.channels, capacity)
         self.log = np.zeros((capacity.sequences, layer.logged(capacity.drafts), layer.inputs), f32)
 
 

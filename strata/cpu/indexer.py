@@ -19,7 +19,7 @@ class IndexPages:
         self.indexer = indexer
         self.codes = np.zeros((capacity.pages, SEGMENT // indexer.ratio, indexer.width), np.int16)
         self.scales = np.zeros(self.codes.shape[:2], f32)
-        self.tails = new_tails(indexer.pooling.reach, indexer.width, capacity)
+        self.tails = new_tails(indexer.pooling.ring(capacity.drafts), indexer.width, capacity)
 
 
 def store_blocks(projected: Array, attention: Attention, cache: IndexPages, spans: Sequence[Span]) -> Array:

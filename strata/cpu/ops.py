@@ -45,8 +45,10 @@ class CpuOps:
         self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
         self._deltas = {layer: DeltaState(layer, capacity) for layer in inventory.delta_nets}
         self._indexes = {own: IndexPages(own.indexer, capacity) for own in inventory.attention if own.indexer}
-        self._tails = {own: new_tails(own.reach, own.channels, capacity) for own in inventory.convolutions}
-        self._delays = {own: new_tails(1, own.width, capacity) for own in inventory.delays}
+        self._tails = {
+            own: new_tails(own.ring(capacity.drafts), own.channels, capacity) for own in inventory.convolutions
+        }
+        self._delays = {own: new_tails(1 + capacity.drafts, own.width, capacity) for own in inventory.delays}
         self.pages = CpuStore(
             [np.moveaxis(array, 2, 0) for own in self._kv.values() for array in (own.codes, own.scales)]
             + [array for own in self._indexes.values() for array in (own.codes, own.scales)]

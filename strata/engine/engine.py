@@ -241,7 +241,8 @@ class Engine:
             if answering[0].begun:
                 self._speculator.consider(windows)
             else:
-                drafts.update(zip(answering, self._speculator.propose(backend, windows), strict=True))
+                proposed = self._speculator.propose(backend, windows, alone=len(answering) == len(step))
+                drafts.update(zip(answering, proposed, strict=True))
             onward = onward and self._speculator.resting
         spans = {}
         for job, rows in step:

@@ -118,7 +118,7 @@ class Job:
         self.slot, self.pages, self.replay = slot, np.array(pages, np.int32), replay
         self.cached = self.checkpointed = cached
         self.stops: list[int] = []
-        self.begun = False
+        self.begun = self.drafting.foregone = False
         if cached and self._reused is None:
             self._reused = cached
 
@@ -126,7 +126,8 @@ class Job:
         self.seat(0, [], 0, 0)
 
     def draft_span(self) -> Span:
-        return Span(self.tokens[-1:], self.cached, self.pages, self._chooser.for_head(self._answer), slot=self.slot)
+        draw, before = self._chooser.for_head(self._answer), self.tokens[-1 - NGRAM_REACH : -1]
+        return Span(self.tokens[-1:], self.cached, self.pages, draw, slot=self.slot, before=before, replay=self.replay)
 
     def span(self, count: int, drafts: Sequence[Proposal] = (), *, onward: bool = False) -> Span:
         """The next `count` tokens. If they are the last, with drafts and draws."""
@@ -147,12 +148,13 @@ class Job:
             judged,
             self.replay,
             onward,
-            self.begun,
+            self.begun or self.drafting.foregone,
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:
         """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""
-        self._drafts, self.begun = self._drafts + len(span.judged), outcome.begun
+        self._drafts += len(span.judged)
+        self.begun, self.drafting.foregone = outcome.begun, False
         for kept, choice in enumerate(outcome.choices[: self._real_draws] or [None]):
             self.cached, self.replay, logits = span.stop - len(span.judged) + kept, kept, outcome.logits
             if logits is not None:

@@ -1,14 +1,14 @@
 """Steps on the GPU. The model runs first, as a graph if the step is short, and the host prepares the draws meanwhile.
 
-Where the engine allows it, the model is set going on the drawn tokens before the host has seen them. The card then
-works through all the Python that lies between two steps.
+Where the engine allows it, the model is set going on drawn or drafted tokens before the host has seen them. The card
+then works through all the Python that lies between two steps.
 
 A stage of a model is run in the same way. Its residual rows come from the host, or go there, outside its graphs.
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
@@ -20,21 +20,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.arithmetic import require_ieee
-from strata.cpu.speculation import chains
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Draws, Inputs, Shape
 from strata.gpu.card import Card, made_current, vram_errors
+from strata.gpu.drafts import Drafter
 from strata.gpu.expert_cache import ADMIT_ROWS
-from strata.gpu.graphs import Graphs, Pause, Result
+from strata.gpu.graphs import Graphs, Pause, Result, run_short
 from strata.gpu.holdings import Holdings
-from strata.gpu.marks import Mark
+from strata.gpu.marks import Results
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
-from strata.kernels.chain import step_on
-from strata.kernels.launch import chaining, rehearsal
-from strata.kernels.records import KEPT, RESULT_WORDS, unpack_choice, unpack_proposal
+from strata.kernels.launch import rehearsal
+from strata.kernels.records import KEPT, unpack_choice
 from strata.kernels.sampling import sample
-from strata.kernels.speculation import judge, propose
+from strata.kernels.speculation import judge
 from strata.ops import (
     FEW_ROWS,
     LOGIT_ROWS,
@@ -51,9 +50,9 @@ from strata.ops import (
 
 
 class _Begun(NamedTuple):
-    """A step whose model has been set going: the slots of its single rows, and where their results will be."""
+    """A step whose model has been set going: the first row of each slot, and where the rows' results will be."""
 
-    slots: list[int]
+    rows: dict[int, int]
     hidden: Operand[Tensor]
 
 
@@ -63,8 +62,6 @@ class GpuBackend:
         self._network = network
         self._card = card
         self._workers = Workers(capacity.threads)
-        self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
-        self._can_chain = card.real and torch.cuda.get_device_capability(card.device) >= (9, 0)
         self._begun: _Begun | None = None
         self._scratch_bytes = capacity.scratch_bytes
         self._capped = capacity.vram is not None
@@ -75,13 +72,12 @@ class GpuBackend:
                 self._held = Holdings(network.inventory, capacity, card, self._workers, progress)
                 self._ops = GpuOps(self._held, card, self._workers)
                 self._inputs, self._draws = Inputs(card, capacity), Draws(card, capacity, network.head.outputs)
-                draws = capacity.sequences * (1 + capacity.drafts)
-                self._results = card.host_words(draws * RESULT_WORDS.value).view(draws, -1)
-                self._result_words, self._drawn = self._results.numpy(), Mark(card)
+                self._results = Results(card, capacity.sequences * (1 + capacity.drafts))
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
                 self._received = torch.empty(shape, dtype=torch.float32, device=card.device)
                 self._graphs = Graphs(capacity.graphs) if card.real and self._can_capture() else None
-                self._chains = self._graphs and Graphs(capacity.graphs, self._graphs)  # far smaller, so counted apart
+                self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), card, capacity)
+                self._drafter.graphs = self._graphs and Graphs(capacity.graphs, self._graphs)  # small, so counted apart
                 if card.real:
                     self._prepare(capacity, progress)
                 self._held.experts.open()
@@ -93,20 +89,25 @@ class GpuBackend:
     def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]:
         with self._stepping():
             begun, self._begun = self._begun, None
-            if spans[0].begun:
-                assert begun
-                hidden, ends = begun.hidden, [begun.slots.index(span.slot) + 1 for span in spans]
+            if begun and spans[0].begun:
+                hidden, ends = begun.hidden, [begun.rows[span.slot] + len(span.tokens) for span in spans]
             else:
                 if begun:  # it was given up, and may still need its n-gram rows
                     self._card.wait()
-                hidden = self._forward(self._model, self._send(spans, residual), lambda: spans)
+                hidden, begun = self._forward(self._model, self._send(spans, residual), lambda: spans), None
                 ends = list(accumulate(len(span.tokens) for span in spans))
-            results = self._draw(hidden, spans, ends)
-            self._drawn.set()
-            if results is not None and self._goes_on(spans):
-                self._begun = self._begin(spans, results)
-            self._drawn.wait()
-            return list(self._outcomes(hidden, spans, ends))
+            self._results.send(results := self._draw(hidden, spans, ends))
+
+            # The next graph overwrites `hidden`, so it must wait if any logits are still to come from there.
+            drafting = False
+            if results is not None and not any(span.wants_logits or (span.draw and span.draw.named) for span in spans):
+                if self._goes_on(spans, len(spans)):
+                    self._begin([_next(span) for span in spans], results[:, :1], self._drawn_tokens)
+                elif begun and spans[0].judged:
+                    drafting = self._drafter.go_on(spans, results)
+            outcomes = list(self._outcomes(hidden, spans, ends))
+            self._drafter.learn(outcomes if drafting else ())
+            return outcomes
 
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
         with self._stepping():
@@ -123,12 +124,12 @@ class GpuBackend:
 
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         with self._stepping():
-            shape = self._inputs.send(spans)
-            self._draws.send(spans, range(1, len(spans) + 1))
-            _launch(self._chains, (shape, length), shape.rows, partial(self._chain, shape, length), lambda: None)
-            self._card.wait()
-        rounds = self._result_words[: length * len(spans)].reshape(length, len(spans), -1)
-        return chains([[unpack_proposal(result) for result in results] for results in rounds])
+            self._begun, drafts = None, self._drafter.start(spans, length)
+            if self._goes_on(spans, len(spans) * (1 + length)):
+                blank, judged = [0] * length, [Draw()] * length
+                windows = [replace(span, tokens=[*span.tokens, *blank], judged=judged) for span in spans]
+                self._begin(windows, drafts, self._drafter.tokens)
+            return self._drafter.proposals()
 
     @vram_errors()
     def expert_uses(self) -> tuple[int, int]:
@@ -157,13 +158,15 @@ class GpuBackend:
             try:
                 yield
             except BaseException:  # Ctrl-C too
+                self._begun = None
+                self._drafter.learn(())
                 self._held.experts.clear()
                 self._card.wait()  # the next step writes to the same buffers
                 raise
 
     def _can_capture(self) -> bool:
         """A graph can neither stop for the host nor copy memory that is not pinned."""
-        pinned = self._results.is_pinned() and all(rows.pinned for rows in self._held.ngrams.values())
+        pinned = self._results.host.is_pinned() and all(rows.pinned for rows in self._held.ngrams.values())
         if not pinned:
             warnings.warn(
                 "A step's buffers could not be pinned in RAM, so steps are not run as graphs. The answers are the "
@@ -199,17 +202,13 @@ class GpuBackend:
                 self._logits(hidden, 0, min(rows, LOGIT_ROWS))
             drafts = closes and self._network.drafter
             for rows in sorted({min(count, capacity.sequences) for count in counts}) if drafts else ():
-                self._chain(self._inputs.send(spans([1] * rows)), min(capacity.drafts + 1, 2), lambda: None)
+                self._drafter.rehearse(spans([1] * rows), min(capacity.drafts + 1, 2))
         few = min(FEW_ROWS, capacity.step_rows)
         widest = [len(part) for part in np.array_split(range(few), min(few, capacity.sequences))]
         for lengths in (widest, [1]) if self._graphs else ():  # the largest first: the others fit in its memory
             assert self._graphs
             shape = self._inputs.send(spans(lengths, capacity.drafts))
             self._graphs.capture(shape, partial(self._model if closes else self._carried, shape))
-
-    def _chaining(self, rows: int) -> AbstractContextManager[None]:
-        """The programs of a long kernel that started early would crowd onto the first cores to come free."""
-        return chaining(self._can_chain and rows <= FEW_ROWS)
 
     def _send(self, spans: Sequence[Span], residual: Residual | None) -> Shape:
         if residual is not None:
@@ -227,59 +226,59 @@ class GpuBackend:
             for table in self._held.ngrams.values():
                 table.send(known)
 
-        return _launch(self._graphs, shape, shape.rows, partial(model, shape), read_rows)
+        return run_short(self._graphs, shape, shape.rows, partial(model, shape), read_rows)
 
     def _model(self, shape: Shape, pause: Pause) -> Operand[Tensor]:
-        with self._chaining(shape.rows):
+        with self._ops.chaining(shape.rows):
             return self._network.forward(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
 
     def _carried(self, shape: Shape, pause: Pause) -> Tensor:
-        with self._chaining(shape.rows):
+        with self._ops.chaining(shape.rows):
             return self._network.carry(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
 
     def _residual(self, shape: Shape) -> Tensor | None:
         return None if self._network.opens else self._received[: shape.rows]
 
     def _draw(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Tensor | None:
-        """The results, which are also on their way to the host."""
+        """The sampler's results, if any row draws."""
         if not any(span.draw for span in spans):
             return None
         drawing = self._draws.drawing(count := self._draws.send(spans, ends))
         logits = self._multiply(hidden if count == len(hidden.units) else _take(hidden, drawing.rows))
-        with self._chaining(1):
+        with self._ops.chaining(1):
             drawn = sample(logits, drawing.records, drawing.lists)
             if any(span.judged for span in spans):
                 judge(drawn, logits, drawing.records, drawing.lists)
-        self._results[:count].copy_(drawn.results, non_blocking=True)
         return drawn.results
 
-    def _goes_on(self, spans: Sequence[Span]) -> bool:
+    def _goes_on(self, spans: Sequence[Span], rows: int) -> bool:
         """A step that stops for the host would only hold up this one's answer. A later stage must wait its turn."""
         able = self._network.opens and not self._held.experts.asks_host
-        return able and all(span.onward for span in spans) and len(spans) <= FEW_ROWS
+        return able and rows <= FEW_ROWS and all(span.onward for span in spans)
 
-    def _begin(self, spans: Sequence[Span], results: Tensor) -> _Begun:
-        """A draw that failed goes on with token 0, and its request ends."""
-        blank = [
-            Span([0], span.stop, span.pages, slot=span.slot, before=[*span.before, *span.tokens][-NGRAM_REACH:])
-            for span in spans
-        ]
-        torch.clamp(results[:, 0], min=0, out=self._inputs.tokens(shape := self._inputs.send(blank)))
+    def _begin(self, spans: Sequence[Span], tokens: Tensor, on_host: Callable[[], list[list[int]]]) -> None:
+        """Spans of one length, whose last `tokens` only the card knows yet. A draw that failed goes on with id 0."""
+        shape, length, count = self._inputs.send(spans), len(spans[0].tokens), tokens.shape[1]
+        torch.clamp(tokens, min=0, out=self._inputs.tokens(shape).view(-1, length)[:, -count:])
+        lists = [list(span.tokens) for span in spans]
+        filled = [replace(span, tokens=own) for span, own in zip(spans, lists, strict=True)]
 
-        def filled() -> list[Span]:
-            self._drawn.wait()
-            tokens = self._result_words[: len(spans), 0].tolist()
-            return [replace(span, tokens=[max(token, 0)]) for span, token in zip(blank, tokens, strict=True)]
+        def fill() -> list[Span]:  # the card waits for this, so all that can be is made beforehand
+            for own, drawn in zip(lists, on_host(), strict=False):
+                own[-count:] = [max(token, 0) for token in drawn]
+            return filled
 
-        return _Begun([span.slot for span in spans], self._forward(self._model, shape, filled))
+        rows = {span.slot: index * length for index, span in enumerate(spans)}
+        self._begun = _Begun(rows, self._forward(self._model, shape, fill))
+
+    def _drawn_tokens(self) -> list[list[int]]:
+        return self._results.read(FEW_ROWS)[:, :1].tolist()  # type: ignore[no-any-return]
 
     def _outcomes(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
-        drawn = 0
+        drawn, results = 0, self._results.read()
         for span, end in zip(spans, ends, strict=True):
             draws, choices = [draw for draw, _ in span.draws], []
-            for row, (draw, result) in enumerate(
-                zip(draws, self._result_words[drawn:], strict=False), end - len(draws)
-            ):
+            for row, (draw, result) in enumerate(zip(draws, results[drawn:], strict=False), end - len(draws)):
                 named = self._logits(hidden, row, row + 1)[0, list(draw.named)].cpu().numpy() if draw.named else None
                 choices.append(unpack_choice(result, draw, named))
                 if draw.draft < 0 or not result[KEPT.value]:
@@ -292,29 +291,13 @@ class GpuBackend:
         return self._multiply(_take(hidden, torch.arange(first, stop, device=self._card.device)))
 
     def _multiply(self, hidden: Operand[Tensor]) -> Tensor:
-        with self._chaining(len(hidden.units)):
+        with self._ops.chaining(len(hidden.units)):
             return self._ops.matmul(hidden, self._network.head)
 
-    def _chain(self, shape: Shape, length: int, pause: Pause) -> None:
-        """Each position's draw becomes the batch's next token."""
-        batch, drawing = self._inputs.batch(shape, pause), self._draws.drawing(shape.rows)
-        drafter, hidden, results = self._network.drafter, None, []
-        assert drafter
-        with self._chaining(shape.rows):
-            for _ in range(length):
-                x, hidden = drafter.draft(self._ops, batch, hidden)
-                drawn = sample(self._ops.score(x, self._network.head, self._ranges), drawing.records, drawing.lists)
-                propose(drawn, drawing.records, batch.tokens)
-                step_on(batch.places, drawing.records)
-                results.append(drawn.results)
-                del drawn  # its lists are large
-        self._results[: length * shape.rows].copy_(torch.cat(results), non_blocking=True)
 
-
-def _launch(
-    graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[Pause], Result], meanwhile: Pause
-) -> Result:
-    return graphs.run(key, work, meanwhile) if graphs and rows <= FEW_ROWS else work(meanwhile)
+def _next(span: Span) -> Span:
+    """The token that follows, which is yet to be filled in."""
+    return Span([0], span.stop, span.pages, slot=span.slot, before=[*span.before, *span.tokens][-NGRAM_REACH:])
 
 
 def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:

@@ -1,5 +1,6 @@
 """A step's inputs and its draws, each packed into a buffer of int32 that reaches the card in one copy."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,19 +20,23 @@ from strata.ops import DRAFTED_EDITS, FEW_ROWS, Capacity, Span
 
 
 class _Buffer:
+    """The host has two sides, so that it can fill one while the other waits for a step that is under way."""
+
     def __init__(self, card: Card, words: int) -> None:
-        self._host, self._sent = card.host_words(words), Mark(card)
-        self._words = self._host.numpy()
-        self.device = torch.empty_like(self._host, device=card.device)
+        hosts = card.host_words(words), card.host_words(words)
+        self._sides = deque((host, host.numpy(), Mark(card)) for host in hosts)
+        self.device = torch.empty_like(hosts[0], device=card.device)
 
     def open(self) -> NDArray[np.int32]:
-        """The host's side, once the last copy has left it."""
-        self._sent.wait()
-        return self._words
+        self._sides.rotate()
+        _, words, sent = self._sides[0]
+        sent.wait()
+        return words
 
     def send(self, words: int) -> None:
-        self.device[:words].copy_(self._host[:words], non_blocking=True)
-        self._sent.set()
+        host, _, sent = self._sides[0]
+        self.device[:words].copy_(host[:words], non_blocking=True)
+        sent.set()
 
 
 def _aligned(words: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from strata.kernels.launch import collector_paused
+from strata.ops import FEW_ROWS
 
 Result = TypeVar("Result")
 Pause = Callable[[], object]
@@ -65,6 +66,13 @@ class Graphs:
                 pieces[-1].capture_end()
         self._seen.add(shape)
         self._captured[shape] = pieces, result
+
+
+def run_short(
+    graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[Pause], Result], meanwhile: Pause = lambda: None
+) -> Result:
+    """As a graph if there are any, and few rows."""
+    return graphs.run(key, work, meanwhile) if graphs and rows <= FEW_ROWS else work(meanwhile)
 
 
 @contextmanager

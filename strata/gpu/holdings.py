@@ -64,7 +64,9 @@ class Holdings:
             own: IndexPages.allocate(own.indexer, capacity, card.device) for own in inventory.attention if own.indexer
         }
         self.taps = {own: Taps.allocate(own, capacity, card.device) for own in inventory.convolutions}
-        self.delays = {own: new_tails(1, own.width, capacity, card.device) for own in inventory.delays}
+        self.delays = {
+            own: new_tails(1 + capacity.drafts, own.width, capacity, card.device) for own in inventory.delays
+        }
         paged = [runs for own in self.kv.values() for runs in own.runs()]
         paged += [
             [tensor.view(capacity.pages, -1)] for own in self.indexes.values() for tensor in (own.codes, own.scales)

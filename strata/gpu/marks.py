@@ -1,8 +1,12 @@
-"""Waiting for part of the work that the card has been given."""
+"""Waiting for part of the work that the card has been given, and for its results."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from strata.gpu.card import Card
+from strata.kernels.records import RESULT_WORDS
 
 
 class Mark:
@@ -18,3 +22,21 @@ class Mark:
     def wait(self) -> None:
         if self._event:
             self._event.synchronize()
+
+
+class Results:
+    """The host's copy of the sampler's results."""
+
+    def __init__(self, card: Card, most: int) -> None:
+        self.host = card.host_words(max(most, 1) * RESULT_WORDS.value).view(-1, RESULT_WORDS.value)
+        self._words, self._arrived = self.host.numpy(), Mark(card)
+
+    def send(self, results: Tensor | None) -> None:
+        """After all the work so far, which `read` waits for even if there are no results."""
+        if results is not None:
+            self.host[: len(results)].copy_(results, non_blocking=True)
+        self._arrived.set()
+
+    def read(self, count: int | None = None) -> NDArray[np.int32]:
+        self._arrived.wait()
+        return self._words[:count]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +25,7 @@ from strata.kernels.delta import delta
 from strata.kernels.embed import embed
 from strata.kernels.indexer import select, store_blocks
 from strata.kernels.kv import store_kv
-from strata.kernels.launch import rehearsing
+from strata.kernels.launch import chaining, rehearsing
 from strata.kernels.matmul import matmul
 from strata.kernels.matvec import matvec
 from strata.kernels.operands import EVERY_FORM, Forms
@@ -67,8 +68,13 @@ class GpuOps:
         self._forms = _forms_by_groups(panel for panels in held.panels.values() for panel in panels)
         self._before_pauses = {ngrams.follows for ngrams in held.ngrams}
         self._side = torch.cuda.Stream(card.device) if card.real else None
+        self._can_chain = card.real and torch.cuda.get_device_capability(card.device) >= (9, 0)
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
+
+    def chaining(self, rows: int) -> AbstractContextManager[None]:
+        """Overlap a short step's kernels. A long kernel that started early would crowd onto the first free cores."""
+        return chaining(self._can_chain and rows <= FEW_ROWS)
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = batch.tokens.new_empty((len(batch.tokens), table.inputs), dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Moving a batch of single rows on to the next position, so that a chain of drafts never waits for the host."""
+"""Moving a batch of single rows on to later positions, so that a chain of drafts never waits for the host."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from strata.kernels.launch import launch
 from strata.kernels.places import SPAN_WORDS, Places
-from strata.kernels.records import POSITION, RECORD_WORDS
+from strata.kernels.records import KEPT, POSITION, RECORD_WORDS, RESULT_WORDS
 from strata.kernels.turns import await_turn
 
 _SPAN_WORDS = tl.constexpr(SPAN_WORDS)
@@ -16,11 +16,30 @@ def step_on(places: Places, records: Tensor) -> None:
     launch(_step_on, (len(records),), places, records, warps=1)
 
 
+def pass_kept(results: Tensor, tokens: Tensor, places: Places, records: Tensor) -> None:
+    """Each row has as many judged results. Move it past the drafts that were kept, and give it the token after them."""
+    launch(_pass_kept, (len(records),), results, tokens, places, records, len(results) // len(records), warps=1)
+
+
 @triton.jit
-def _step_on(places: tl.tuple, records: tl.tensor, CHAINED: tl.constexpr) -> None:
-    await_turn(CHAINED)
+def _move(places: tl.tuple, records: tl.tensor, distance: tl.tensor) -> None:
     row = tl.program_id(0)
-    position = tl.load(places.positions + row) + 1
+    position = tl.load(places.positions + row) + distance
     tl.store(places.positions + row, position)
     tl.store(places.spans + row * _SPAN_WORDS + 2, position)
     tl.store(records + row * RECORD_WORDS + POSITION, position + 1)
+
+
+@triton.jit
+def _step_on(places: tl.tuple, records: tl.tensor, CHAINED: tl.constexpr) -> None:
+    await_turn(CHAINED)
+    _move(places, records, 1)
+
+
+@triton.jit(do_not_specialize=["window"])
+def _pass_kept(results: tl.tensor, tokens: tl.tensor, places: tl.tuple, records: tl.tensor, window: tl.int32) -> None:
+    results, kept = results + tl.program_id(0) * window * RESULT_WORDS, tl.zeros((), tl.int32)
+    while (kept < window - 1) & (tl.load(results + kept * RESULT_WORDS + KEPT) != 0):
+        kept += 1
+    tl.store(tokens + tl.program_id(0), tl.maximum(tl.load(results + kept * RESULT_WORDS), 0))
+    _move(places, records, kept)

@@ -19,9 +19,9 @@ from strata.ops import Capacity, Convolution
 _COLUMNS = 1024
 
 
-def new_tails(reach: int, channels: int, capacity: Capacity, device: torch.device) -> Tensor:
+def new_tails(ring: int, channels: int, capacity: Capacity, device: torch.device) -> Tensor:
     """Each sequence's ring: f32 [sequences, ring, channels]."""
-    return torch.empty((capacity.sequences, reach + capacity.drafts, channels), dtype=torch.float32, device=device)
+    return torch.empty((capacity.sequences, ring, channels), dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Taps:
 
     @classmethod
     def allocate(cls, convolution: Convolution, capacity: Capacity, device: torch.device) -> "Taps":
-        tails = new_tails(convolution.reach, convolution.channels, capacity, device)
+        tails = new_tails(convolution.ring(capacity.drafts), convolution.channels, capacity, device)
         return cls(convolution, torch.tensor(convolution.taps, device=device), tails)
 
 

@@ -57,6 +57,7 @@ class Convolution:
 
     taps: NDArray[np.float32]
     stride: int = 1
+    windows: int = 1  # of drafts, which may be written beyond the last token that counts
 
     @property
     def channels(self) -> int:
@@ -67,8 +68,12 @@ class Convolution:
         """How many earlier tokens it reads."""
         return (len(self.taps) - 1) * self.stride
 
+    def ring(self, drafts: int) -> int:
+        """How many tokens' inputs a sequence keeps."""
+        return self.reach + self.windows * drafts
+
     def state_bytes(self, drafts: int) -> int:
-        return 4 * (self.reach + drafts) * self.channels
+        return 4 * self.ring(drafts) * self.channels
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -97,7 +102,8 @@ class Indexer:
 
     @property
     def pooling(self) -> Convolution:
-        return Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32))
+        """A draft head may start on its next chain before the host has seen that the answer ended in this one."""
+        return Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32), windows=2)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

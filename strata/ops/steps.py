@@ -87,6 +87,9 @@ class Span:
     in their outcomes, and their state then includes those tokens. The next step is either some of these spans, marked
     `begun`, or has none of their sequences. A span that goes onward has a draw that names nothing, and no drafts,
     wants no logits, and has pages for one more token.
+
+    If they go onward when drafts are asked for, it may likewise begin the step that judges those. That step must come
+    next, marked `begun`, though some spans, or the last drafts of some, may be left out.
     """
 
     tokens: Sequence[int]

@@ -42,12 +42,16 @@ class Drafted(Protocol):
 
 @dataclass(slots=True)
 class Drafting:
-    """What is known of one sequence. `guesses` are the last round's, each with how many drafts were asked for."""
+    """What is known of one sequence. `guesses` are the last round's, each with how many drafts were asked for.
+
+    A round is `foregone` if all the head's drafts are sure to be judged, so that the back end may begin on that.
+    """
 
     lookup: Lookup | None = None
     acceptance: defaultdict[Source, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
     guesses: dict[Source, tuple[list[int], int]] = field(default_factory=dict)
     guessed_at: int = 0
+    foregone: bool = False
 
 
 class Speculator:
@@ -61,8 +65,10 @@ class Speculator:
         self._rounds = 0
         self.resting = False
 
-    def propose(self, backend: Backend, sequences: Sequence[tuple[Drafted, int]]) -> list[list[Proposal]]:
-        """For each sequence, no more drafts than the number beside it."""
+    def propose(
+        self, backend: Backend, sequences: Sequence[tuple[Drafted, int]], *, alone: bool = False
+    ) -> list[list[Proposal]]:
+        """For each sequence, no more drafts than the number beside it. They are `alone` if they are the whole step."""
         plans = self.consider(sequences)
         drafts = [[Proposal.sure(token) for token in looked_up] for looked_up, _ in plans]
         probing = self._probes(self._rounds)
@@ -72,6 +78,9 @@ class Speculator:
             if plans[index][1] or (probing and most):
                 groups[min(longest, most)].append(index)
 
+        foregone = alone and longest > 0 and not self.rules.gate and all(own == ([], longest) for own in plans)
+        for own, _ in sequences:
+            own.drafting.foregone = foregone
         for length, members in groups.items():
             started = self.clock()
             chains = backend.draft([self._head_span(sequences[index][0]) for index in members], length)
@@ -140,4 +149,5 @@ class Speculator:
         span = sequence.draft_span()
         assert span.draw
         purpose = numerics.PURPOSE_DRAFT if self.rules.reject else numerics.PURPOSE_TARGET
-        return replace(span, draw=replace(span.draw, top_k=min(span.draw.top_k, numerics.MAX_OFFERS), purpose=purpose))
+        draw = replace(span.draw, top_k=min(span.draw.top_k, numerics.MAX_OFFERS), purpose=purpose)
+        return replace(span, draw=draw, onward=sequence.drafting.foregone)

@@ -96,8 +96,8 @@ def watch_drafts(engine, patch):
     """Fills with each request's rounds of drafts, distributions and all, in the order of their first rounds."""
     rounds, propose = defaultdict(list), engine._speculator.propose
 
-    def watched(backend, sequences):
-        drafts = propose(backend, sequences)
+    def watched(backend, sequences, **options):
+        drafts = propose(backend, sequences, **options)
         for (job, _), own in zip(sequences, drafts, strict=True):
             rounds[job.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.chances.tobytes()) for x in own])
         return drafts
@@ -113,7 +113,7 @@ def script_drafts(engine, patch, answer_to, spoil=lambda right: right):
         right = (answer_to(job.request)[len(job._answer) :] + [0] * most)[:most]
         return [Proposal.sure(token) for token in spoil(right)[:most]]
 
-    patch.setattr(engine._speculator, "propose", lambda _, sequences: [drafts(*own) for own in sequences])
+    patch.setattr(engine._speculator, "propose", lambda _, sequences, alone: [drafts(*own) for own in sequences])
 
 
 def audit(engine):

@@ -1,0 +1,108 @@
+"""A draft head's chains on the card. Each position's draw becomes the batch's next token, without the host."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from strata.cpu.speculation import chains
+from strata.gpu.batch import Draws, Inputs, Shape
+from strata.gpu.card import Card
+from strata.gpu.graphs import Graphs, Pause, run_short
+from strata.gpu.marks import Results
+from strata.gpu.ops import GpuOps
+from strata.kernels.chain import pass_kept, step_on
+from strata.kernels.records import pack_draw, pack_lists, unpack_proposal
+from strata.kernels.sampling import sample
+from strata.kernels.speculation import propose
+from strata.numerics import SEGMENT
+from strata.ops import Capacity, Network, Outcome, Proposal, Span
+
+
+class Drafter:
+    """After a verification it can start on the next chain unasked, guessing that it is like the last one.
+
+    A chain leaves nothing that is read before it is written again, so a wrong guess costs only its time.
+    """
+
+    def __init__(
+        self, network: Network, ops: GpuOps, buffers: tuple[Inputs, Draws], card: Card, capacity: Capacity
+    ) -> None:
+        self.graphs: Graphs | None = None
+        self._network, self._ops = network, ops
+        self._inputs, self._draws = buffers
+        self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
+        self._results = Results(card, capacity.sequences * capacity.drafts)
+        self._spans: Sequence[Span] = ()
+        self._length = 0
+        self._drawn = torch.empty(0)
+        self._guessed: list[Span] = []
+
+    def start(self, spans: Sequence[Span], length: int) -> Tensor:
+        """The drafts, int32 [spans, length], until the next graph runs."""
+        guessed, self._guessed = self._guessed, []
+        if length != self._length or [*map(self._key, guessed)] != [*map(self._key, spans)]:
+            self._launch(self._send(spans), length)
+        self._spans, self._length = spans, length
+        return self._drawn[:, 0].view(length, -1).T
+
+    def tokens(self) -> list[list[int]]:
+        return self._results.read(len(self._drawn))[:, 0].reshape(self._length, -1).T.tolist()
+
+    def proposals(self) -> list[list[Proposal]]:
+        rounds = self._results.read(len(self._drawn)).reshape(self._length, len(self._spans), -1)
+        return chains([[unpack_proposal(result) for result in results] for results in rounds])
+
+    def go_on(self, verified: Sequence[Span], results: Tensor) -> bool:
+        """Start the next chain, if these spans have all the last one's drafts, and pages for as many again."""
+        if len(verified) != len(self._spans) or not all(
+            len(span.judged) == self._length and span.stop + self._length <= len(span.pages) * SEGMENT
+            for span in verified
+        ):
+            return False
+        shape = self._send([replace(span, start=span.stop) for span in self._spans])
+        batch = self._inputs.batch(shape)
+        pass_kept(results, batch.tokens, batch.places, self._draws.drawing(shape.rows).records)
+        self._launch(shape, self._length)
+        return True
+
+    def learn(self, outcomes: Sequence[Outcome]) -> None:
+        """Where the chain that `go_on` started took off. Without outcomes, there is none to be had."""
+        self._guessed = [
+            replace(span, tokens=[last.token], start=span.start + len(outcome.choices))
+            for span, outcome in zip(self._spans, outcomes, strict=False)
+            if (last := outcome.choices[-1])
+        ]
+
+    def rehearse(self, spans: Sequence[Span], length: int) -> None:
+        batch = self._inputs.batch(shape := self._send(spans))
+        pass_kept(self._chain(shape, length, lambda: None), batch.tokens, batch.places, self._draws.drawing(1).records)
+
+    def _key(self, span: Span) -> object:
+        assert span.draw
+        packed = pack_draw(span.draw, 0, 0, self._network.head.outputs) + pack_lists(span.draw).tobytes()
+        return span.slot, span.start, span.tokens[0], packed
+
+    def _send(self, spans: Sequence[Span]) -> Shape:
+        self._draws.send(spans, range(1, len(spans) + 1))
+        return self._inputs.send(spans)
+
+    def _launch(self, shape: Shape, length: int) -> None:
+        self._drawn = run_short(self.graphs, (shape, length), shape.rows, partial(self._chain, shape, length))
+        self._results.send(self._drawn)
+
+    def _chain(self, shape: Shape, length: int, pause: Pause) -> Tensor:
+        batch, drawing = self._inputs.batch(shape, pause), self._draws.drawing(shape.rows)
+        head, hidden, results = self._network.drafter, None, []
+        assert head
+        with self._ops.chaining(shape.rows):
+            for _ in range(length):
+                x, hidden = head.draft(self._ops, batch, hidden)
+                drawn = sample(self._ops.score(x, self._network.head, self._ranges), drawing.records, drawing.lists)
+                propose(drawn, drawing.records, batch.tokens)
+                step_on(batch.places, drawing.records)
+                results.append(drawn.results)
+                del drawn  # its lists are large
+        return torch.cat(results)
