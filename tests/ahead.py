@@ -1,16 +1,18 @@
-"""Makes numpy begin the next step early, as a GPU does, so that the engine's side of that is tested without one."""
+"""Ways to test steps that are begun early without a GPU: the engine's side of that, and the back end's."""
 
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import torch
 
 from strata.cpu.operands import take_rows
-from strata.ops import NGRAM_REACH, Span
+from strata.numerics import SEGMENT
+from strata.ops import NGRAM_REACH, Draw, Operand, Span
 
 
 def run_ahead(engine):
-    """Returns a list that gets each step's spans."""
+    """Makes numpy begin the next step early, as a GPU does. Returns a list that gets each step's spans."""
     backend, steps, begun = engine._loaded(), [], {}
     network, usual = backend._network, backend.run
 
@@ -38,3 +40,48 @@ def run_ahead(engine):
 
     backend.run = run
     return steps
+
+
+def compute_on_numpy(engine, twin, patch):
+    """The GPU back end keeps its buffers, its sampler and its control, but `twin`'s numpy stands in for the model.
+
+    That reads what lies in the card's buffers, and is quick enough for the interpreter to run whole rounds.
+    """
+    backend, ops, network = engine._loaded(), twin._loaded()._ops, twin._network
+
+    def spans(batch):
+        tokens, (_, tables, pages, _, described) = batch.tokens.tolist(), (own.numpy() for own in batch.places)
+        return [
+            Span(
+                tokens[first : first + count],
+                start,
+                pages[tables[first] :][: -(-(start + count) // SEGMENT)].copy(),
+                slot=slot,
+                judged=[Draw()] * drafts,
+                replay=replay,
+            )
+            for first, count, start, slot, drafts, replay in described.tolist()
+        ]
+
+    def each(convert, x):
+        return Operand(*map(convert, x))
+
+    def draft(_, batch, hidden):
+        x, hidden = network.drafter.draft(ops, spans(batch), hidden)
+        return each(torch.tensor, x), hidden
+
+    def product(name):
+        return lambda x, _, *more: torch.tensor(getattr(ops, name)(each(np.asarray, x), network.head, *more))
+
+    def forward(_, batch, residual):
+        batch.pause()
+        pairs = list(zip(spans(batch), looked_up.pop(), strict=True))
+        assert all(on_card.tokens == on_host.tokens for on_card, on_host in pairs)
+        return each(torch.tensor, network.forward(ops, [replace(own, before=other.before) for own, other in pairs]))
+
+    (table,), looked_up = backend._held.ngrams.values(), []
+    patch.setattr(table, "send", looked_up.append)
+    patch.setattr(backend._network, "forward", forward)
+    patch.setattr(backend._network.drafter, "draft", draft)
+    for name in ("matmul", "score"):
+        patch.setattr(backend._ops, name, product(name))

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 
 from strata import Config, Engine
-from tests.ahead import run_ahead
+from tests.ahead import compute_on_numpy, run_ahead
+from tests.conftest import COMPILED
 from tests.spec.conftest import PLACES
 from tests.spec.support import (
     CONTEXT,
@@ -24,6 +26,7 @@ from tests.spec.support import (
     evict_all,
     plain,
     reused,
+    watch_drafts,
 )
 from tests.test_families import FIXTURES
 
@@ -87,3 +90,26 @@ def test_drafts_start_once_the_text_repeats(start):
     engine._speculator.clock = lambda: float(len(steps))  # every step costs the same
     (answer,) = assert_plain(engine, [ask(LOOP, 40)])
     assert begun(steps) and counts(answer)[1]
+
+
+@pytest.mark.skipif(COMPILED, reason="a GPU runs all of tests/spec through this")
+def test_the_card_goes_from_drafts_to_their_verification_and_on(card, monkeypatch):
+    """Some chains are launched before they are asked for, and then not again."""
+    settings = {"max_context": CONTEXT, "spec": 3, "spec_fixed": True, "suffix_draft": 0, "prompt_cache": 0}
+    engine, twin, oracle = (Engine(TRAINED, Config(device=own, **settings)) for own in ("cuda", "cpu", "cpu"))
+    compute_on_numpy(engine, twin, monkeypatch)
+    drafter, requests = engine._backend._drafter, [ask(code(20), 14, SEEDED, ignore_eos=True), ask(LOOP, 14)]
+    launch, start, unasked = mock.Mock(wraps=drafter._launch), drafter.start, []
+
+    def watched(spans, length):
+        launch.reset_mock()
+        drafts = start(spans, length)
+        unasked.append(not launch.called)
+        return drafts
+
+    drafter._launch, drafter.start = launch, watched
+    got, want = (watch_drafts(own, monkeypatch) for own in (engine, oracle))
+    answers = assert_plain(engine, requests)
+    assert_plain(oracle, requests)
+    assert got == want and all(counts(answer)[1] for answer in answers)
+    assert any(unasked) and not all(unasked)
