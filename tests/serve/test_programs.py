@@ -1,4 +1,4 @@
-"""Tests that need other programs or minutes. Each is skipped unless a variable asks for it; see docs/server.md."""
+"""Tests that need other programs or minutes. Each is skipped unless a variable in docs/development.md asks for it."""
 
 import itertools
 import json
