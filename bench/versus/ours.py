@@ -13,6 +13,7 @@ import typer
 
 from bench.flagship import LENGTHS, hashes
 from bench.versus.idle import idle_share, timing_replays
+from bench.versus.profile import charges, tracing
 from bench.versus.rows import DRAFTS, RESIDENT, Probe
 from strata import Engine
 from strata.cli.flags import EngineFlags, with_flag_groups
@@ -99,6 +100,17 @@ def idleness(engine, probe, answer, seeds):
     yield probe, asdict(Speed.of(rounds[1:])) | {"idle": median(least), "at_most": median(most), "graphs": graphs}
 
 
+def kernel_times(engine, probe, answer, seeds):
+    """It comes last, since the profiler slows later launches too."""
+    run = Run(engine, case(probe, answer), seeds)
+    run.read()
+    run.decode(answer)
+    with tracing() as kernels:
+        steps = run.decode(answer).steps
+    run.decode()
+    yield probe, {"kernels": charges(kernels, steps)}
+
+
 def drafted_rounds(engine, probe, answer, seeds):
     """Answers in whole windows take turns with answers that the head sits out. Their short last windows are untimed."""
     speculator, stages = engine._speculator, {True: [], False: []}
@@ -125,6 +137,7 @@ MEASURES = {
     "idle": idleness,
     "long-decode": long_context,
     "long-prompt": long_context,
+    "profile": kernel_times,
 }
 
 

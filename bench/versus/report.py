@@ -60,6 +60,10 @@ def _own_cells(name, own, decode, prompt, hashes):
     if name == "idle":
         source = f"{own['graphs']:.1f} graphs a token, at {_speed(own)} tokens/s"
         return f"{own['idle']:.1%} to {own['at_most']:.1%}", "under 5%", source
+    if name == "profile":
+        parts = (f"{kernel} {time:.0f} ({count:.0f})" for kernel, (time, count) in own["kernels"].items())
+        total = sum(time for time, _ in own["kernels"].values())
+        return f"{total / 1000:.2f} ms", "-", f"microseconds (launches): {', '.join(parts)}"
     if name == "round":  # a plain step of an engine with a head may be dearer than it need be
         source = f"{own['step_ms']:.2f} ms; a plain step takes {own['plain_ms']:.2f} ms with the head loaded"
         if not decode:

@@ -10,7 +10,7 @@ class Probe(NamedTuple):
 
     prompt, decode          medians of three rounds, each with a prompt of its own
     long-prompt, long-decode  one prompt, and three rounds of decoding that follow it
-    round, idle, hashes     see ours.py
+    the others              see ours.py
     """
 
     kind: str
@@ -60,6 +60,7 @@ ROWS = {
     "decode-128k": Row(
         "Decode at depth {tokens:,}, against short context", RESIDENT, Probe("long-decode", 131072), needs=("decode",)
     ),
+    "profile": Row("A decoding step under the profiler", RESIDENT, Probe("profile")),
 }
 PLOTTED = ("decode", "prompt-4k")
 
