@@ -56,9 +56,14 @@ class Drafter:
         return chains([[unpack_proposal(result) for result in results] for results in rounds])
 
     def go_on(self, verified: Sequence[Span], results: Tensor) -> bool:
-        """Start the next chain, if these spans have all the last one's drafts, and pages for as many again."""
+        """Start the next chain, if these spans have all the last one's drafts, and pages for as many again.
+
+        A draw with penalties changes with every token, so a guess at it would be in vain.
+        """
         if len(verified) != len(self._spans) or not all(
-            len(span.judged) == self._length and span.stop + self._length <= len(span.pages) * SEGMENT
+            len(span.judged) == self._length
+            and span.stop + self._length <= len(span.pages) * SEGMENT
+            and not (span.draw and span.draw.penalised)
             for span in verified
         ):
             return False
@@ -69,21 +74,23 @@ class Drafter:
         return True
 
     def learn(self, outcomes: Sequence[Outcome]) -> None:
-        """Where the chain that `go_on` started took off. Without outcomes, there is none to be had."""
-        self._guessed = [
+        """Where the chain that `go_on` started took off. It is of no use without outcomes, or if a draw failed."""
+        guessed = [
             replace(span, tokens=[last.token], start=span.start + len(outcome.choices))
             for span, outcome in zip(self._spans, outcomes, strict=False)
             if (last := outcome.choices[-1])
         ]
+        self._guessed = guessed if len(guessed) == len(self._spans) else []
 
     def rehearse(self, spans: Sequence[Span], length: int) -> None:
         batch = self._inputs.batch(shape := self._send(spans))
         pass_kept(self._chain(shape, length, lambda: None), batch.tokens, batch.places, self._draws.drawing(1).records)
 
     def _key(self, span: Span) -> object:
+        """The page table stands for the sequence."""
         assert span.draw
         packed = pack_draw(span.draw, 0, 0, self._network.head.outputs) + pack_lists(span.draw).tobytes()
-        return span.slot, span.start, span.tokens[0], packed
+        return id(span.pages), span.start, span.tokens[0], packed
 
     def _send(self, spans: Sequence[Span]) -> Shape:
         self._draws.send(spans, range(1, len(spans) + 1))

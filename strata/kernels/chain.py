@@ -5,11 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.launch import launch
-from strata.kernels.places import SPAN_WORDS, Places
+from strata.kernels.places import Places, store_start
 from strata.kernels.records import KEPT, POSITION, RECORD_WORDS, RESULT_WORDS
 from strata.kernels.turns import await_turn
-
-_SPAN_WORDS = tl.constexpr(SPAN_WORDS)
 
 
 def step_on(places: Places, records: Tensor) -> None:
@@ -26,7 +24,7 @@ def _move(places: tl.tuple, records: tl.tensor, distance: tl.tensor) -> None:
     row = tl.program_id(0)
     position = tl.load(places.positions + row) + distance
     tl.store(places.positions + row, position)
-    tl.store(places.spans + row * _SPAN_WORDS + 2, position)
+    store_start(places, row, position)
     tl.store(records + row * RECORD_WORDS + POSITION, position + 1)
 
 

@@ -34,6 +34,11 @@ def load_span(places: tl.tuple, span: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def store_start(places: tl.tuple, span: tl.tensor, position: tl.tensor) -> None:
+    tl.store(places.spans + span * _SPAN_WORDS + 2, position)
+
+
+@triton.jit
 def load_window(places: tl.tuple, span: tl.tensor) -> tl.tuple:
     at = places.spans + span * _SPAN_WORDS
     return tl.load(at + 4), tl.load(at + 5)

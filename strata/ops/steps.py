@@ -62,6 +62,10 @@ class Draw:
     draft: int = -1
     offer: Proposal | None = None
 
+    @property
+    def penalised(self) -> bool:
+        return (self.repeat_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Choice:

@@ -63,6 +63,7 @@ class Speculator:
         self._acceptance: defaultdict[Source, Acceptance] = defaultdict(Acceptance)
         self._costs: defaultdict[int, Costs] = defaultdict(Costs)
         self._rounds = 0
+        self._last_foregone = -2  # the round
         self.resting = False
 
     def propose(
@@ -81,6 +82,8 @@ class Speculator:
         foregone = alone and longest > 0 and not self.rules.gate and all(own == ([], longest) for own in plans)
         for own, _ in sequences:
             own.drafting.foregone = foregone
+        if foregone:
+            self._last_foregone = self._rounds
         for length, members in groups.items():
             started = self.clock()
             chains = backend.draft([self._head_span(sequences[index][0]) for index in members], length)
@@ -100,8 +103,9 @@ class Speculator:
         return plans
 
     def timed(self, spans: Sequence[Span], seconds: float) -> None:
-        """Learn from a step that held answers and nothing else."""
-        self._costs[len(spans)].add_step(sum(len(span.judged) for span in spans), seconds)
+        """Learn from a step that held answers and nothing else, unless it may have waited for a needless chain."""
+        if self._last_foregone != self._rounds - 1:
+            self._costs[len(spans)].add_step(sum(len(span.judged) for span in spans), seconds)
 
     def _probes(self, count: int) -> bool:
         return self.rules.head and not self.rules.fixed and count % _PROBE_EVERY == 0

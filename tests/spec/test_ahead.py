@@ -26,6 +26,7 @@ from tests.spec.support import (
     evict_all,
     plain,
     reused,
+    together,
     watch_drafts,
 )
 from tests.test_families import FIXTURES
@@ -92,13 +93,23 @@ def test_drafts_start_once_the_text_repeats(start):
     assert begun(steps) and counts(answer)[1]
 
 
-@pytest.mark.skipif(COMPILED, reason="a GPU runs all of tests/spec through this")
-def test_the_card_goes_from_drafts_to_their_verification_and_on(card, monkeypatch):
+WHOLE_WINDOWS = {"max_context": CONTEXT, "spec": 3, "spec_fixed": True, "suffix_draft": 0, "prompt_cache": 0}
+
+
+@pytest.fixture
+def on_card(card, monkeypatch):
+    with Engine(TRAINED, Config(device="cuda", **WHOLE_WINDOWS)) as engine:
+        if not COMPILED:
+            compute_on_numpy(engine, Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS)), monkeypatch)
+        engine.load()
+        yield engine
+
+
+def test_the_card_goes_from_drafts_to_their_verification_and_on(on_card, monkeypatch):
     """Some chains are launched before they are asked for, and then not again."""
-    settings = {"max_context": CONTEXT, "spec": 3, "spec_fixed": True, "suffix_draft": 0, "prompt_cache": 0}
-    engine, twin, oracle = (Engine(TRAINED, Config(device=own, **settings)) for own in ("cuda", "cpu", "cpu"))
-    compute_on_numpy(engine, twin, monkeypatch)
-    drafter, requests = engine._backend._drafter, [ask(code(20), 14, SEEDED, ignore_eos=True), ask(LOOP, 14)]
+    engine, oracle = on_card, Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS))
+    drafter = engine._backend._drafter
+    requests = [ask(code(20), 14, SEEDED, ignore_eos=True), ask(LOOP, 14)]
     launch, start, unasked = mock.Mock(wraps=drafter._launch), drafter.start, []
 
     def watched(spans, length):
@@ -113,3 +124,26 @@ def test_the_card_goes_from_drafts_to_their_verification_and_on(card, monkeypatc
     assert_plain(oracle, requests)
     assert got == want and all(counts(answer)[1] for answer in answers)
     assert any(unasked) and not all(unasked)
+
+
+def test_no_chain_is_guessed_for_a_draw_with_penalties(on_card):
+    drafter = on_card._backend._drafter
+    drafter._launch, drafter.start = mock.Mock(wraps=drafter._launch), mock.Mock(wraps=drafter.start)
+    assert_plain(on_card, [ask(code(20), 10, replace(SEEDED, presence_penalty=1.5), ignore_eos=True)])
+    assert drafter._launch.call_count == drafter.start.call_count > 1
+
+
+def test_a_nan_in_one_verification_leaves_the_other_requests_chain_alone(on_card):
+    backend = on_card._backend
+    multiply, spoiled = backend._multiply, []
+
+    def spoiling(hidden):
+        logits = multiply(hidden)
+        if len(logits) == 6 and not spoiled:
+            spoiled.append(logits[:3].fill_(float("nan")))
+        return logits
+
+    backend._multiply = spoiling
+    requests = [ask(code(20), 10, SEEDED, ignore_eos=True), ask(LOOP, 10)]
+    failed, other = together(on_card, requests)
+    assert failed.finish.reason == "error" and other.choices == plain(requests[1]).choices
