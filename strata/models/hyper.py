@@ -1,6 +1,7 @@
 """qwen4exp: several residual streams, which each block reads and writes through a hyper-connection."""
 
-from typing import Generic, NamedTuple
+from dataclasses import dataclass
+from typing import Generic
 
 import numpy as np
 
@@ -12,8 +13,12 @@ from strata.numerics import GROUP
 from strata.ops import NGRAM_REACH, Batch, Convolution, Matrix, Ngrams, Operand, Ops, T
 
 
-class Streams(NamedTuple, Generic[T]):
-    """The streams `x`, with the last block's output `y` and its logits `low`, which the next reader injects."""
+@dataclass(slots=True)
+class Streams(Generic[T]):
+    """The streams `x`, with the last block's output `y` and its logits `low`, which the next reader injects.
+
+    They change in place, so that a long step frees each `x` as soon as it has the next.
+    """
 
     x: T
     y: T | None = None
@@ -34,11 +39,13 @@ class Connection:
         self.down = reader.matrix(width, reader.merged(prefix, "down_inject", outputs))
         self.up = reader.matrix(rank, {f"{prefix}up": width})
 
-    def __call__(self, ops: Ops[T, Batch], streams: Streams[T]) -> tuple[Operand[T], Streams[T]]:
-        """The input, and the streams that await its block's output."""
-        x, normed, operand = ops.inject_norm(*streams, self.gains, self.epsilon, self.streams)
-        low = ops.matmul(operand, self.down)
-        return ops.merge(normed, low, self.up, self.streams), Streams(x, None, low)
+    def __call__(self, ops: Ops[T, Batch], own: Streams[T]) -> Operand[T]:
+        """The input. The streams then await its block's output."""
+        own.x, normed, operand = ops.inject_norm(own.x, own.y, own.low, self.gains, self.epsilon, self.streams)
+        own.y = None
+        own.low = ops.matmul(operand, self.down)
+        del operand
+        return ops.merge(normed, own.low, self.up, self.streams)
 
 
 class NgramBlock:
@@ -84,15 +91,14 @@ class HyperHead:
         self.last = Connection(common, streams, f"{prefix}nextn.hc_head_", writes=False)
 
     def follow(self, ops: Ops[T, Batch], batch: Batch, trunk: T) -> None:
-        merged, _ = self.connections[0](ops, Streams(self.layer.following(ops, batch, trunk)))
+        merged = self.connections[0](ops, Streams(self.layer.following(ops, batch, trunk)))
         self.layer.attention.remember(ops, merged, batch)
 
     def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Operand[T], T]:
         x = Streams(self.layer.drafting(ops, batch, hidden))
         for connection, block in zip(self.connections, (self.layer.attention, self.layer.feed), strict=True):
-            merged, x = connection(ops, x)
-            x = x._replace(y=block(ops, merged, batch))
-        merged, x = self.last(ops, x)
+            x.y = block(ops, connection(ops, x), batch)
+        merged = self.last(ops, x)
         return merged, x.x
 
 
@@ -117,7 +123,7 @@ class HyperTransformer(Stack):
         self.drafter = HyperHead(common, streams, drafts, self.embedding) if drafts else None
 
     def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Operand[T]:
-        merged, x = self.last(ops, self._through(ops, batch, residual))
+        merged = self.last(ops, x := self._through(ops, batch, residual))
         if self.drafter:
             self.drafter.follow(ops, batch, x.x)
         return merged
@@ -131,8 +137,8 @@ class HyperTransformer(Stack):
         )
         for ngrams, blocks in self.blocks[self.layers.start : self.layers.stop]:
             if ngrams:
-                x = Streams(ngrams(ops, x.whole(ops, self.streams), batch))
+                x = Streams(x.whole(ops, self.streams))
+                x.x = ngrams(ops, x.x, batch)
             for connection, block in blocks:
-                merged, x = connection(ops, x)
-                x = x._replace(y=block(ops, merged, batch))
+                x.y = block(ops, connection(ops, x), batch)
         return x
