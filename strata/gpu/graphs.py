@@ -4,7 +4,7 @@ import signal
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -62,8 +62,11 @@ class Graphs:
             begin_piece()
             try:
                 result = work(begin_piece)
-            finally:
-                pieces[-1].capture_end()
+            except BaseException:
+                with suppress(RuntimeError):  # a stream may still be forked, and that error would hide the cause
+                    pieces[-1].capture_end()
+                raise
+            pieces[-1].capture_end()
         self._seen.add(shape)
         self._captured[shape] = pieces, result
 
