@@ -10,8 +10,10 @@ Each case is a process of its own, and prints a line of JSON. Fails unless every
 import argparse
 import hashlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -86,7 +88,9 @@ def main():
     lines, failed = args.log.read_text().splitlines() if args.log and args.log.exists() else [], []
     for case in args.cases:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--serve", case]
-        if (done := subprocess.run(command, stdout=subprocess.PIPE, text=True)).returncode:
+        with tempfile.TemporaryDirectory() as cache:  # or it would start with the experts that these tokens need
+            done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"STRATA_CACHE": cache})
+        if done.returncode:
             failed.append(case)
             continue
         lines.append(done.stdout.splitlines()[-1])
