@@ -50,6 +50,7 @@ def made(strata):
 def test_a_gpus_receipt_verifies_on_a_cpu_until_a_rounding_changes(name, strata, change_rounding):
     path = ROOT / f"tests/fixtures/receipts/{name}.json"
     receipt = json.loads(path.read_text())
+    assert receipt["device"].startswith("NVIDIA")
     command = "verify", path, "-m", ROOT / receipt["model"]["source"], "--device", "cpu"
     result = strata(*command)
     assert result.code == 0 and result.out.startswith(f"Made on {receipt['device']}, replayed on cpu.\nNo bit differs")
@@ -164,7 +165,10 @@ def test_a_model_is_found_on_disk_or_named_by_the_user(strata, tmp_path, monkeyp
     assert strata(*elsewhere).code == 0  # beside the receipt
 
     (tmp_path / "mine.gguf").write_bytes(MODEL.read_bytes()[:-1] + b"\x01")
-    assert strata(*elsewhere).refused("'mine.gguf'", "Name it with -m")
+    for _ in range(2):  # the changed file is hashed once
+        result = strata(*elsewhere)
+        assert result.code == 1 and "Name it with -m" in result.err
+    assert result.refused("'mine.gguf'", "Name it with -m")
     assert strata(*elsewhere, "-m", tmp_path / "mine.gguf").refused("is not the model")
     assert strata(*elsewhere, "-m", MODEL).code == 0
     assert strata(*elsewhere).code == 0  # by its hash
