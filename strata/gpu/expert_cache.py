@@ -185,12 +185,12 @@ class CachedExperts:
             if source:
                 self._stream.wait_stream(source)
         with torch.cuda.stream(self._stream):
-            if len(guess.choices) > ADMIT_ROWS:
+            if long := len(guess.choices) > ADMIT_ROWS:
                 foresee(shelf, guess.counts, self._area, self._layers.index(experts) % 2)
             else:
                 admit(shelf, guess.counts, SHARE_ONE, early=True)
             if self._homes[experts].direct:
-                fetch(shelf)
+                fetch(shelf, sparing=long)
 
     def uses(self) -> tuple[int, int]:
         hits, misses, _ = torch.stack([shelf.pool.tally for shelf in self._pools]).sum(0).tolist()

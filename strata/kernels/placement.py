@@ -105,9 +105,13 @@ def _launch(kernel: Any, shelf: Shelf, counts: Tensor, *args: object, warps: int
     launch(kernel, (1,), shelf.pool, shelf.addresses, shelf.moves, *where, counts, *args, warps=warps, **constants)
 
 
-def fetch(shelf: Shelf) -> None:
-    """Copy the experts that `shelf.moves` lists, as far as they are in pinned memory."""
-    launch(_fetch, (_COPIERS,), shelf.addresses, shelf.moves, shelf.homes, shelf.size, BLOCK=_COPY_WORDS, warps=8)
+def fetch(shelf: Shelf, *, sparing: bool = False) -> None:
+    """Copy the experts that `shelf.moves` lists, as far as they are in pinned memory.
+
+    A `sparing` copy is nearly as quick, and leaves more cores to the long kernels that run beside it.
+    """
+    grid = (_COPIERS // 2 if sparing else _COPIERS,)
+    launch(_fetch, grid, shelf.addresses, shelf.moves, shelf.homes, shelf.size, BLOCK=_COPY_WORDS, warps=8)
 
 
 _SHELF = ["first", "size", "base", "layers", "share"]
