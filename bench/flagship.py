@@ -92,8 +92,7 @@ def serve(model, mtp, case):
     settings = {"device": "cuda", "max_context": CONTEXT, "parallel": 1, "mtp": mtp if case == "drafts" else None}
     with Engine(model, Config(**settings | CASES[case])) as engine:
         engine.load()
-        ready = time.time() - psutil.Process().create_time()
-        say(ready_s=round(ready, 1), slots=engine.plan.expert_slots, pinned_gb=round(engine.plan.pinned / 1e9, 2))
+        say(ready_s=age(), slots=engine.plan.expert_slots, pinned_gb=round(engine.plan.pinned / 1e9, 2))
         say(first=hashes(engine))
         if case in ("restart", "cpu"):
             return
@@ -110,6 +109,11 @@ def serve(model, mtp, case):
         say(resumed=hashes(engine))
         whole = engine.generate(request(engine, CONTEXT - 8, 8, 40)).finish.timings
         say(prompt_32k=round(whole.prompt_per_second), again=hashes(engine, cache_prompt=False))
+
+
+def age():
+    """Of this process, in seconds."""
+    return round(time.time() - psutil.Process().create_time(), 1)
 
 
 def private_bytes(process):

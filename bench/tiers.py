@@ -14,10 +14,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from bench.flagship import hashes
+import psutil
+
+from bench.flagship import age, hashes, private_bytes
 from strata import Config, Engine
 from strata.cli.speed import hit_rate
 from strata.cli.speed import random_request as request
@@ -47,10 +48,9 @@ def tiers(engine):
 
 def measure(model, case, long_prompt):
     """Each speed is of one request. The digests come first, and warm the cache on other tokens."""
-    started = time.perf_counter()
     with Engine(model, settings(model, case)) as engine:
         engine.load()
-        figures = {"case": case, "ready_s": round(time.perf_counter() - started, 1), "gb": tiers(engine)}
+        figures = {"case": case, "ready_s": age(), "gb": tiers(engine)}
         figures["digests"] = hashes(engine)
         figures["prompt_4k"] = round(engine.generate(request(engine, PROMPT, 1, 30)).finish.timings.prompt_per_second)
         engine.generate(request(engine, 1, ANSWER, 10))
@@ -62,7 +62,7 @@ def measure(model, case, long_prompt):
             figures["long_digest"] = hashlib.sha256(repr(answer.choices).encode()).hexdigest()[:12]
             figures["long_prompt"] = round(answer.finish.timings.prompt_per_second)
             figures["long_decode"] = round(answer.finish.timings.predicted_per_second, 1)
-    return figures
+        return figures | {"ram_gb": round(private_bytes(psutil.Process()) / 1e9, 1)}
 
 
 def complaint(results):

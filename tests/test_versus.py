@@ -14,7 +14,7 @@ import torch
 from bench.versus import ours, plot, theirs
 from bench.versus.__main__ import Comparison, main, parse
 from bench.versus.idle import Replay, idle_share
-from bench.versus.profile import IDLE, charges
+from bench.versus.profile import charges
 from bench.versus.report import tables
 from bench.versus.rows import Probe
 from strata import Engine
@@ -123,7 +123,7 @@ def test_a_launch_that_finds_the_gpu_waiting_may_be_idle_time_too():
 
 def test_a_kernel_is_charged_for_no_time_that_it_shares_with_an_earlier_one():
     kernels = [("_a", 0, 4), ("_b", 1, 6), ("Memcpy", 8, 10), ("_a", 9, 14)]
-    assert charges(kernels, 2) == {"a": [4, 1], "b": [1, 0.5], "torch": [1, 0.5], IDLE: [1, 0]}
+    assert charges(kernels, 2) == {"a": [4, 1], "b": [1, 0.5], "torch": [1, 0.5]}
 
 
 @pytest.mark.parametrize(("host", "idle"), [(8, 0), (15, 7 / 23)])

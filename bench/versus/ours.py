@@ -9,9 +9,10 @@ import traceback
 from dataclasses import asdict, replace
 from statistics import median
 
+import psutil
 import typer
 
-from bench.flagship import LENGTHS, hashes
+from bench.flagship import LENGTHS, age, hashes, private_bytes
 from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
 from bench.versus.rows import DRAFTS, RESIDENT, Probe
@@ -154,9 +155,9 @@ def serve(probes: list[str], flags: EngineFlags, max_new: int = 1, parallel: int
         raise ConfigError(
             f"Only {engine.plan.expert_slots} of {engine.plan.expert_count} experts fit in the free VRAM."
         )
-    started, seeds = time.perf_counter(), itertools.count(1)  # the hashes have seed 0
+    seeds = itertools.count(1)  # the hashes have seed 0
     engine.load()
-    plan = {"seconds": time.perf_counter() - started, "slots": engine.plan.expert_slots}
+    plan = {"ready_s": age(), "ram_gb": private_bytes(psutil.Process()) / 1e9, "slots": engine.plan.expert_slots}
     print(json.dumps({"load": plan | {"step_rows": engine.plan.capacity.step_rows}}), flush=True)
     for probe in sorted(map(parse, probes), key=lambda own: [*MEASURES].index(own.kind)):
         try:

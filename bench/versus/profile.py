@@ -1,13 +1,11 @@
 """Where the GPU's time goes, by kernel, from torch's profiler.
 
 Kernels overlap, and one that starts early spends part of its life waiting. So each is charged only the time by which
-it ends later than all that ended before it.
+it ends later than all that ended before it. Gaps are left out, since the profiler slows the launches.
 """
 
 from collections import Counter
 from contextlib import contextmanager
-
-IDLE = "no kernel"
 
 
 @contextmanager
@@ -27,11 +25,10 @@ def tracing():
 
 
 def charges(kernels, steps):
-    """[microseconds, launches] a step for each of Strata's kernels, for torch's together, and for the gaps."""
+    """[microseconds, launches] a step for each of Strata's kernels, and for torch's together."""
     times, launches, reached = Counter(), Counter(), min(start for _, start, _ in kernels)
     for name, start, end in sorted(kernels, key=lambda kernel: kernel[2]):
         own = name[1:] if name.startswith("_") else "torch"
-        times[IDLE] += max(start - reached, 0)
         times[own] += end - max(start, reached)
         launches[own] += 1
         reached = end

@@ -60,7 +60,7 @@ ROWS = {
     "decode-128k": Row(
         "Decode at depth {tokens:,}, against short context", RESIDENT, Probe("long-decode", 131072), needs=("decode",)
     ),
-    "profile": Row("A decoding step under the profiler", RESIDENT, Probe("profile")),
+    "profile": Row("The kernels of a decoding step", RESIDENT, Probe("profile")),
 }
 PLOTTED = ("decode", "prompt-4k")
 
