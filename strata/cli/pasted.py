@@ -28,6 +28,7 @@ _ANY = ".*"
 _SECOND_CACHE = "--expert-cache-device1"
 _SWITCH = Foreign(None, _nothing)
 _UNNEEDED = Foreign(_ANY, _nothing)
+_FREE_TEXT = ("--alias", "--api-key")  # our flags whose value may look like a flag
 
 
 def _to(flag: str, change: Callable[[str], str] = str, *, unless: str = "(?!)", value: str = _ANY) -> Foreign:
@@ -50,6 +51,10 @@ def _devices(given: str) -> list[str]:
     if given != "CUDA0" and re.fullmatch(r"CUDA\d+(,CUDA\d+)*", given):
         return ["--devices", given.replace("CUDA", "cuda:")]
     return ["--device", {"CUDA0": "cuda", "none": "cpu"}.get(given, given)]
+
+
+def _cache_ram(mib: str) -> list[str]:
+    return [] if mib == "-1" else ["--prompt-cache", mib if mib == "0" else f"{mib}MiB"]
 
 
 def _second_card(experts: str) -> list[str]:
@@ -92,15 +97,16 @@ _FLAGS = {
     "--spec-type": Foreign(_ANY, lambda kind: ["--spec", "1"] if kind == "none" else []),
     "--spec-draft-n-max --draft-max --draft": _to("--spec", _window),
     "--spec-draft-p-min --draft-p-min": _to("--spec-min-p"),
-    "--ctx-checkpoints": _to("--prompt-cache"),
+    "-ctxcp --ctx-checkpoints": _to("--prompt-cache"),
+    "-cram --cache-ram": Foreign(_ANY, _cache_ram),
     "-c --ctx-size": _to("--max-context", unless="0"),
     "-ub --ubatch-size": _to("--prefill"),
     "-ctk -ctv --cache-type-k --cache-type-v": _to("--kv", _kv),
     "-dev --device": Foreign(_ANY, _devices),
     "-ts --tensor-split": _to("--split"),
     "-ngl --gpu-layers --n-gpu-layers": _to("--device", lambda _: "cpu", unless="(?!0$).*"),
-    "-np": _to("--parallel", unless="-1"),
-    "-t": _to("--threads", unless="-1|0"),
+    "-np --parallel": _to("--parallel", unless="-1"),
+    "-t --threads": _to("--threads", unless="-1|0"),
     "-n --predict --n-predict": _to("--max-new", unless="-[12]"),
     "-s --seed": _to("--seed", unless="-1"),
     "--repeat-last-n": _to("--penalty-last-n"),
@@ -109,6 +115,9 @@ _FLAGS = {
     "--jinja --metrics --mlock --no-mmap --no-warmup --no-webui -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,
     "-ngld --gpu-layers-draft -devd --device-draft -ot -ncmoe": _UNNEEDED,
     "--n-cpu-moe --moe-cache-mib -b --batch-size -tb --threads-batch -fit --fit -lm -lv --verbosity": _UNNEEDED,
+    "--override-tensor --load-mode --log-verbosity -sm --split-mode -fitt --fit-target --numa --prio": _UNNEEDED,
+    "--cache-reuse -dt --defrag-thold --threads-http -to --timeout --reasoning-format": _UNNEEDED,
+    "--no-context-shift -kvu --kv-unified --swa-full --no-mmproj --no-ui --verbose --log-verbose": _SWITCH,
 }
 FLAGS = {name: foreign for names, foreign in _FLAGS.items() for name in names.split()}
 
@@ -142,6 +151,8 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         argument = rest.popleft()
         name, equals, value = argument.partition("=")
         if not (foreign := FLAGS.get(name)):
+            if _is_short_flag(name) and not (own and own[-1] in _FREE_TEXT):
+                raise FlagError(f"No such option: {name}. Leave it out.")
             own.append(argument)
             continue
         if not equals and foreign.value and rest and re.fullmatch(foreign.value, rest[0], re.DOTALL):
@@ -151,9 +162,22 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
         dropped += [] if meant else [name if foreign.translate is _nothing else f"{name} {value}".strip()]
         second_cache = value if name == _SECOND_CACHE and meant else second_cache
+    if (shares := _last_value("-ts", arguments) or _last_value("--tensor-split", arguments)) and not _names_devices(
+        own
+    ):
+        own += ["--devices", ",".join(f"cuda:{index}" for index in range(shares.count(",") + 1))]
     if second_cache:
         own += ["--expert-cache", f"{_last_value('--expert-cache', own) or 'auto'},{second_cache}"]
     return weak + own, list(dict.fromkeys(dropped))
+
+
+def _is_short_flag(word: str) -> bool:
+    """One of llama-server's kind. The parser would read `-mg` as `-m g`, and `-hff` as a call for help."""
+    return bool(re.fullmatch("-[A-Za-z][a-z]{1,4}", word)) and not (word.startswith("-m") and Path(word[2:]).exists())
+
+
+def _names_devices(arguments: Sequence[str]) -> bool:
+    return any(_last_value(flag, arguments) for flag in ("--device", "--devices"))
 
 
 def _last_value(flag: str, arguments: Sequence[str]) -> str | None:

@@ -60,6 +60,12 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
         ("--mtp owner/repo --spec-min-p 2 --prefill 64", "--mtp owner/repo --spec-min-p 2 --prefill 64"),
         ("-ngl 0 -ngl 10 --device CUDA0", "--device cpu --device cuda"),
         ("-fa --port 1 --slots -n 9 --unknown", "--port 1 --max-new 9 --unknown"),
+        ("--parallel -1 --threads -1 --parallel 2 --threads 3", "--parallel 2 --threads 3"),
+        ("--override-tensor exps=CPU --reasoning-format auto --no-context-shift -sm layer --cache-reuse 256", ""),
+        ("-cram 512 --cache-ram 0 --cache-ram -1", "--prompt-cache 512MiB --prompt-cache 0"),
+        ("-ts 3,1", "--split 3,1 --devices cuda:0,cuda:1"),
+        ("--devices cpu,cpu --tensor-split=3,1", "--devices cpu,cpu --split 3,1"),
+        ("-mmodel.gguf --api-key -abc", "-mmodel.gguf --api-key -abc"),
     ],
 )
 def test_translation(line, own):
@@ -77,7 +83,8 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
     assert main(["serve", "--help"]) == 0
     shown = set(capsys.readouterr().out.split())
     targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
-    assert targets <= shown and shown & set(pasted.FLAGS) == {"--device", "--kv", "--mtp", "--prefill", "--seed"}
+    shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads"}
+    assert targets <= shown and shown & set(pasted.FLAGS) == shared
 
 
 def test_bad_settings_are_refused_before_the_model_is_opened(capsys):
@@ -91,4 +98,6 @@ def test_bad_settings_are_refused_before_the_model_is_opened(capsys):
     assert refused("serve", "--cors-origin", "app.invalid", words="--cors-origin is")
     assert refused("serve", "--top-p", "2", words="top_p is 2.0")
     assert refused("serve", "--warp", words="--warp", code=2)
+    for flag in ("-mg", "-hff", "-nkvo"):
+        assert refused("serve", flag, "0", words=f"No such option: {flag}.", code=2)
     assert Result(main(["serve", "-ngl"]), *capsys.readouterr()).refused("-ngl needs a value", code=2)
