@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -55,6 +56,11 @@ def kept(name: str, source: str, state: str, write: Callable[[Path], None]) -> P
             f"The cache {path.parent} cannot be written: {error.strerror}. Set STRATA_CACHE to another folder."
         ) from error
     return path
+
+
+def without_digests(path: str) -> str:
+    """The path of a file that `kept` made, as a person would name it. Any other path is returned as it is."""
+    return re.sub(r"(\.[0-9a-f]{10}){2}(?=\.gguf$)", "", path)
 
 
 def _converted(name: str, source: str, state: str, fetch: Callable[[], Path], progress: Progress) -> Path:

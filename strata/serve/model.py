@@ -10,6 +10,7 @@ from functools import partial
 from strata.engine.engine import Engine
 from strata.engine.requests import Request
 from strata.engine.sampling import Sampling
+from strata.formats.cache import without_digests
 from strata.serve.answer import Answer
 from strata.serve.faults import Fault, Overflow, invalid
 from strata.serve.order import Conversation, Order, RawPrompt
@@ -31,7 +32,7 @@ class ServedModel:
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.path = str(engine.file.paths[0]).encode(errors="replace").decode()
-        self.name = settings.alias or re.sub(r".*/|(-\d{5}-of-\d{5})?\.gguf$", "", self.path)
+        self.name = settings.alias or re.sub(r".*/|(-\d{5}-of-\d{5})?\.gguf$", "", without_digests(self.path))
         self.tokenizer = engine.tokenizer
         self.template = engine.template
         self.context = engine.plan.max_context

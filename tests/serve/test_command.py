@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from strata.cli import main, pasted
-from tests.cli.support import Result
+from tests.cli.support import CHECKPOINT, Result
 from tests.serve.support import LLAMA, PATIENCE_SECONDS, REAL, TRAINED, process
 
 STRATA = (
@@ -101,3 +101,8 @@ def test_bad_settings_are_refused_before_the_model_is_opened(capsys):
     for flag in ("-mg", "-hff", "-nkvo"):
         assert refused("serve", flag, "0", words=f"No such option: {flag}.", code=2)
     assert Result(main(["serve", "-ngl"]), *capsys.readouterr()).refused("-ngl needs a value", code=2)
+
+
+def test_a_converted_model_is_named_without_the_caches_digests(tmp_path):
+    with process(*REAL, "-m", CHECKPOINT, environment={"STRATA_CACHE": str(tmp_path)}) as client:
+        assert client.json("/v1/models")["data"][0]["id"] == "checkpoint-Q8_0"
