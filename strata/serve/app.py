@@ -72,7 +72,9 @@ def make_app(model: ServedModel, bridge: Bridge, settings: Settings, log: Callab
             await router(scope | {"app": router}, receive, send)  # type: ignore[operator]
         except HTTPException as error:
             call = f"{scope['method']} {scope['path'][:200]!r}"
-            raise Fault(error.status_code, f"There is no route {call}. See the server's manual for a list.") from None
+            allowed = (error.headers or {}).get("Allow")
+            remedy = f"That path takes {allowed}" if allowed else "Strata's docs/server.md lists them"
+            raise Fault(error.status_code, f"There is no route {call}. {remedy}.") from None
 
     app = Guard(routed, settings, log)
     if not settings.cors_origins:
