@@ -23,6 +23,11 @@ from strata.errors import StrataError
 
 COMMANDS = (run, serve, score, bench, verify, info, convert)
 
+_STRAY_WORDS = {
+    "strata run": "A prompt goes in quotes, and a model after -m.",
+    **dict.fromkeys(("strata serve", "strata score", "strata bench"), "A model goes after -m."),
+}
+
 # Some releases of typer use click's class and some their own, and none exports it.
 _UsageError = cast("type[typer.BadParameter]", typer.BadParameter.__base__)
 
@@ -37,7 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "strata"
         problem = error.format_message()
-        return _fail(f"{problem}{'' if problem.endswith(('.', '?')) else '.'} See `{command} --help`.", code=2)
+        problem += "" if problem.endswith((".", "?")) else "."
+        if "unexpected extra argument" in problem and command in _STRAY_WORDS:
+            problem += f" {_STRAY_WORDS[command]}"
+        return _fail(f"{problem} See `{command} --help`.", code=2)
     except StrataError as error:
         return _fail(str(error))
     except OSError as error:

@@ -1,5 +1,6 @@
 """`strata run`: from flags to a request."""
 
+import os
 import re
 import sys
 from dataclasses import replace
@@ -11,6 +12,7 @@ import typer
 from strata.cli.flags import EngineFlags, FlagError, SamplerFlags, refuse_together
 from strata.cli.progress import showing_progress
 from strata.errors import RequestError
+from strata.formats.locate import DEFAULT_MODEL
 from strata.text.files import decode_text, read_text, read_token_ids
 
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
@@ -46,6 +48,8 @@ def run(
     """
     refuse_together({"PROMPT": prompt, "--prompt-file": prompt_file, "--tokens-file": tokens_file})
     refuse_together({"--system": system, "--tokens-file" if tokens_file else "--raw": tokens_file or raw})
+    if prompt and not raw and flags.model == DEFAULT_MODEL and _is_model_file(prompt):
+        raise FlagError(f"The prompt {prompt!r} is a model's file. A model goes after -m.")
     config, settings = flags.config(), sampler.given()
 
     from strata import Engine, Request, Sampling
@@ -82,6 +86,10 @@ def run(
         else:
             message = {"role": "user", "content": _LEADING_BLANK_LINES.sub("", given).rstrip()}
             answerer.answer(engine.template.encode([*opening, message]))
+
+
+def _is_model_file(prompt: str) -> bool:
+    return prompt.endswith(".gguf") and os.path.isfile(prompt)  # noqa: PTH113 (Path.is_file raises for a bad name)
 
 
 def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str | None:

@@ -67,6 +67,8 @@ class Config:
     suffix_draft: int = 3
 
     def __post_init__(self) -> None:
+        if str(self.device).startswith("cuda:"):
+            raise ConfigError(f"--device is {self.device!r}; choose auto, cuda or cpu, or pass it to --devices.")
         for flag, word, choices in (
             ("--device", self.device, Device),
             ("--kv", self.kv, KvFormat),

@@ -79,7 +79,11 @@ def test_requests_that_the_model_cannot_serve(strata):
         ("score --text-file ids.txt --tokens-file ids.txt", "--text-file and --tokens-file", 2),
         ("info other.gguf", "MODEL and --model", 2),
         ("walk", "walk", 2),
+        ("run Why is it blue", "A prompt goes in quotes", 2),
+        ("serve other.gguf", "A model goes after -m", 2),
+        ("bench other.gguf", "A model goes after -m", 2),
         ("run Hi --device tpu", "--device", 1),
+        ("run Hi --device cuda:1", "--devices", 1),
         ("run Hi --expert-cache lots", "--expert-cache", 1),
         ("run Hi --spec 9", "--spec is 9", 1),
         ("run Hi --spec -1", "--spec is -1", 1),
@@ -122,6 +126,11 @@ def test_the_systems_errors_and_warnings_are_one_line_each(strata, monkeypatch, 
     result = strata("run", *TINY, "Hello")
     warning, rest = result.err.split("\n", 1)
     assert warning == "warning: [bold]Low memory." and result._replace(err=rest).refused(phrase)
+
+
+def test_a_models_file_is_not_taken_for_a_prompt_to_the_default_model(strata, monkeypatch):
+    monkeypatch.setattr("strata.engine.engine.locate", lambda *_: pytest.fail("the default model was fetched"))
+    assert strata("run", MODEL).refused("A model goes after -m", code=2)
 
 
 def test_a_blank_message_is_refused(strata):
