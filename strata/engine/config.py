@@ -129,6 +129,16 @@ class Config:
             _amount("--expert-cache", amount, "experts", 0, 1)
         return amounts
 
+    def gpu_flags(self) -> list[str]:
+        """Those that are set, and that only a GPU heeds."""
+        given = {
+            "--vram": self.vram != "auto",
+            "--pin": self.pin is not None,
+            "--kv-resident": bool(self.kv_resident),
+            "--pcie-frac": self.pcie_frac < 1,
+        }
+        return [flag for flag in given if given[flag]]
+
     def ram_bytes(self) -> int | None:
         return None if self.ram is None else parse_size(self.ram, "--ram")
 

@@ -36,6 +36,8 @@ def find_sites(config: Config) -> list[Site]:
     """One for each of `devices`, or else the one that `device` means."""
     if not (names := config.device_names()):
         card = find_card(config.device)
+        if not card and config.device == "auto" and (idle := config.gpu_flags()):
+            warnings.warn(f"No GPU is in use, so these do nothing: {', '.join(idle)}.", stacklevel=1)
         return [_measure("cuda:0" if card else "cpu", card)]
     cards = {name: None if name == "cpu" else _open_card(int(name.removeprefix("cuda:"))) for name in names}
     sites = {name: _measure(name, card) for name, card in cards.items()}
