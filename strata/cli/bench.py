@@ -84,7 +84,8 @@ def bench(
     else:
         terminal.write(f"{'On ' + engine.device:31} {'tokens/s':>10}{'expert hits':>13}\n")
         for row, record in records.items():
-            terminal.write(f"{row!s:32}{record['tokens_per_second']:10,.1f}{record['hit_rate']:13.1%}\n")
+            hits = f"{record['hit_rate']:.1%}" if engine.plan.expert_count else "-"
+            terminal.write(f"{row!s:32}{record['tokens_per_second']:10,.1f}{hits:>13}\n")
 
 
 def _counts(flag: str, text: str | None, most: int) -> list[int]:

@@ -7,7 +7,7 @@ import pytest
 
 from strata import Engine
 from strata.cli import speed
-from tests.cli.support import TINY, tiny_engine
+from tests.cli.support import MODEL, TINY, tiny_engine
 
 
 @pytest.fixture
@@ -57,6 +57,11 @@ def test_stages_follow_one_prompt_and_no_time_falls_between_them(clock):
     clock.now += 10
     stages.append(run.decode())
     assert [(own.tokens, own.steps, own.seconds) for own in stages] == [(3, 1, 1), (2, 2, 2), (3, 3, 13)]
+
+
+def test_a_model_without_experts_shows_no_hit_rate(strata, clock):
+    dense = MODEL.parents[1] / "llama/model.gguf"
+    assert strata("bench", "-m", dense, "--device", "cpu", "--prompts", 2).out.split()[-1] == "-"
 
 
 def test_the_usual_rows_are_those_that_fit(strata, clock):
