@@ -162,9 +162,8 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
         dropped += [] if meant else [name if foreign.translate is _nothing else f"{name} {value}".strip()]
         second_cache = value if name == _SECOND_CACHE and meant else second_cache
-    if (shares := _last_value("-ts", arguments) or _last_value("--tensor-split", arguments)) and not _names_devices(
-        own
-    ):
+    shares = _last_value("-ts", arguments) or _last_value("--tensor-split", arguments)
+    if shares and not _names_devices(own):
         own += ["--devices", ",".join(f"cuda:{index}" for index in range(shares.count(",") + 1))]
     if second_cache:
         own += ["--expert-cache", f"{_last_value('--expert-cache', own) or 'auto'},{second_cache}"]
