@@ -115,6 +115,7 @@ def test_the_tables_ratios():
     for cells in ("100.0 | 250.0 | 2.50x", "DIFFERENT", "1.50 | at most 1.8", "80% | at least", "1.20 | about 1"):
         assert f"| {cells}" in text
     assert "4,096 in 0.70 s |" in text
+    assert "| 1.99x |" in tables(saved_with(*loads, ("llama.cpp", "resident", 58, {"decode 1x1": speed(125.1)})))
 
 
 def test_a_launch_that_finds_the_gpu_waiting_may_be_idle_time_too():

@@ -44,7 +44,7 @@ def draw(saved, out):
             axes.set(title=title, xlabel="Peak VRAM, GiB", ylabel="Tokens/s", xlim=(0, None), ylim=(0, None))
             axes.yaxis.set_major_formatter("{x:,.0f}")
             axes.grid(color=INK, alpha=0.2)
-        figure.axes[0].legend(frameon=False, loc="upper left")
+        figure.axes[0].legend(frameon=False, loc="lower right")
         figure.savefig(out, transparent=True, metadata={"Date": None})
 
 

@@ -1,4 +1,4 @@
-"""A saved comparison as tables of Markdown. What was not measured is a dash."""
+"""A saved comparison as tables of Markdown. What was not measured is a dash, and ratios are rounded down."""
 
 from bench.versus.rows import PLOTTED, RESIDENT, ROWS, results, shrunk
 
@@ -17,8 +17,8 @@ def tables(saved):
         )
         title = row.title.format(vram=settings["vram"], **row.probe._asdict())
         if row.required and (ours or theirs):
-            ratio = f"{ours[SPEED] / theirs[SPEED]:.2f}x" if ours and theirs else "-"
-            hits = f"{ours['hit_rate']:.1%}" if ours else "-"
+            ratio = f"{100 * ours[SPEED] // theirs[SPEED] / 100:.2f}x" if ours and theirs else "-"
+            hits = f"{ours['hit_rate']:.1%}" if ours and ours["hit_rate"] < 1 else "-"
             ratios.append((title, _speed(theirs), _speed(ours), ratio, f"{row.required}x", hits))
         elif ours:
             others.append((title, *_own_cells(name, ours, *short, len(distinct_hashes(saved)))))
