@@ -14,7 +14,7 @@ from strata.errors import ConfigError, ModelError
 from strata.formats.types import WeightType
 from strata.gpu.pinned import HostBuffer
 from strata.ops import Indexer
-from tests.property import test_hybrid
+from tests.property import test_hybrid, test_promise
 from tests.property.test_attention import layer
 from tests.synthetic import Model, capacity
 from tests.test_engine import GIB, plan
@@ -73,6 +73,8 @@ def test_a_system_that_refuses_to_pin(card, small, monkeypatch, layers):
 
 
 def test_a_read_error_fails_one_request(card, small, monkeypatch):
+    """On a GPU the one row is a graph, which the error cuts short between two pieces."""
+
     def fail(*arguments):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
@@ -81,8 +83,8 @@ def test_a_read_error_fails_one_request(card, small, monkeypatch):
         engine._backend._held.experts.clear()
         with monkeypatch.context() as patch, pytest.raises(ModelError, match=f"{re.escape(str(small))} cannot be read"):
             patch.setattr(os, "preadv", fail)
-            answer(engine)
-        assert answer(engine) == on_numpy(small)
+            answer(engine, 1)
+        assert answer(engine, 1) == on_numpy(small, 1)
 
 
 def test_half_the_experts_in_ram_and_a_page_on_the_host(card, small):
@@ -129,6 +131,19 @@ def test_long_prompts_and_answers(larger, tier):
         for length, seed, logits in ((300, 0, False), (40, 1, True), (310, 2, False), (300, 0, False)):
             options = {"logits": logits, "logprobs": 8}
             assert answer(engine, length, 12, seed, **options) == on_numpy(larger, length, 12, seed, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("limits", [{"pin": "0"}, {"ram": "1B"}], ids=["no pinning", "no RAM"])
+def test_graphs_stop_for_the_host_to_send_experts(limits):
+    path, head = FIXTURES / "qwen4exp/model.gguf", test_promise.HEAD
+    count, options = plan(path, GIB).expert_count, {"logits": False, "logprobs": 8}
+    config = Config(device="cuda", max_context=384, expert_cache=count // 2, mtp=head, spec_fixed=True, **limits)
+    with Engine(path, config) as engine:
+        for seed in range(2):
+            assert answer(engine, 5, 30, seed, **options) == on_numpy(path, 5, 30, seed, **options)
+        for graphs in (engine._backend._graphs, engine._backend._drafter.graphs):
+            assert any(piece.errand for pieces, _ in graphs._captured.values() for piece in pieces)
 
 
 def test_the_plan_leaves_in_the_file_what_ram_cannot_hold(small):

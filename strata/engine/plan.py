@@ -235,10 +235,14 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
     )
     row = 4 * widest + 10 * max(matrix.inputs for matrix in dense)  # the residual streams, and gaps between blocks
     draws = min(capacity.sequences * (1 + capacity.drafts), rows)
-    logits, sampler = 4 * min(LOGIT_ROWS, rows) * vocabulary, 32 * draws * vocabulary
+    sampler = 32 * draws * vocabulary
+
+    def logits(count: int) -> int:
+        return 4 * min(LOGIT_ROWS, count) * vocabulary
+
     if not plan.on_gpu:
         fixed = _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
-        return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits + received + fixed)
+        return replace(plan, capacity=capacity, workspace=2 * (rows * row + sampler) + logits(rows) + received + fixed)
 
     scores = partials = host_kv = 0
     for layer in inventory.attention:
@@ -248,9 +252,15 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
     # Graphs have a pool of their own.
     short = FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
-    long = max(rows * row + SCORED_ROWS * scores + host_kv, logits + sampler + rows * row // 8, plan.state, short)
-    workspace = long + short + received + _SLACK_BYTES
-    return replace(plan, capacity=replace(capacity, scratch_bytes=long), workspace=workspace)
+
+    def scratch(count: int) -> int:
+        layers, drawing = count * row + SCORED_ROWS * scores + host_kv, logits(count) + sampler + count * row // 8
+        return max(layers, drawing, plan.state, short)
+
+    long = scratch(rows)
+    idle = tuple(long - scratch(1 << power) for power in range(rows.bit_length()))
+    capacity = replace(capacity, scratch_bytes=long, idle_scratch=idle)
+    return replace(plan, capacity=capacity, workspace=long + short + received + _SLACK_BYTES)
 
 
 def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:

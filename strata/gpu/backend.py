@@ -75,7 +75,7 @@ class GpuBackend:
                 self._results = Results(card, capacity.sequences * (1 + capacity.drafts))
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
                 self._received = torch.empty(shape, dtype=torch.float32, device=card.device)
-                self._graphs = Graphs(capacity.graphs) if card.real and self._can_capture() else None
+                self._graphs = Graphs(capacity.graphs) if card.real and self._can_capture(capacity) else None
                 self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), card, capacity)
                 self._drafter.graphs = self._graphs and Graphs(capacity.graphs, self._graphs)  # small, so counted apart
                 if card.real:
@@ -164,8 +164,8 @@ class GpuBackend:
                 self._card.wait()  # the next step writes to the same buffers
                 raise
 
-    def _can_capture(self) -> bool:
-        """A graph can neither stop for the host nor copy memory that is not pinned."""
+    def _can_capture(self, capacity: Capacity) -> bool:
+        """A graph can neither leave experts to the CPU nor copy memory that is not pinned."""
         pinned = self._results.host.is_pinned() and all(rows.pinned for rows in self._held.ngrams.values())
         if not pinned:
             warnings.warn(
@@ -173,7 +173,7 @@ class GpuBackend:
                 "same, but slower.",
                 stacklevel=2,
             )
-        return pinned and not self._held.experts.asks_host
+        return pinned and (capacity.pcie_frac == 1 or not self._held.homes)
 
     def _prepare(self, capacity: Capacity, progress: Progress) -> None:
         """Compile every kernel that a request can reach, and capture the first graphs."""
@@ -200,6 +200,7 @@ class GpuBackend:
                 hidden = self._model(shape, lambda: None)
                 self._draw(hidden, step, [rows])
                 self._logits(hidden, 0, min(rows, LOGIT_ROWS))
+                del hidden  # it would split the scratch block
             drafts = closes and self._network.drafter
             for rows in sorted({min(count, capacity.sequences) for count in counts}) if drafts else ():
                 self._drafter.rehearse(spans([1] * rows), min(capacity.drafts + 1, 2))
@@ -229,11 +230,11 @@ class GpuBackend:
         return run_short(self._graphs, shape, shape.rows, partial(model, shape), read_rows)
 
     def _model(self, shape: Shape, pause: Pause) -> Operand[Tensor]:
-        with self._ops.chaining(shape.rows):
+        with self._ops.chaining(shape.rows), self._held.experts.step(shape.rows):
             return self._network.forward(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
 
     def _carried(self, shape: Shape, pause: Pause) -> Tensor:
-        with self._ops.chaining(shape.rows):
+        with self._ops.chaining(shape.rows), self._held.experts.step(shape.rows):
             return self._network.carry(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
 
     def _residual(self, shape: Shape) -> Tensor | None:

@@ -1,10 +1,12 @@
-"""Where experts are: all in VRAM, or on the host with a cache in VRAM."""
+"""Experts on the host, with a cache in VRAM."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.gpu.card import Card
+from strata.gpu.experts import Placed
+from strata.gpu.graphs import on_host
 from strata.gpu.homes import Homes, expert_size
+from strata.gpu.marks import Mark
 from strata.gpu.usage import load_usage, save_usage
-from strata.gpu.weights import Packer
 from strata.kernels.launch import rehearsing
 from strata.kernels.panels import Routes
 from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Area, Pool, Shelf, admit, fetch, foresee, stage
@@ -25,90 +29,16 @@ ADMIT_ROWS = 32  # a longer step needs too many experts to say much about the ne
 _DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
 
 
-class Placed(NamedTuple):
-    """int64 [experts]: where to read each expert. If `partly`, some may be 0, and are the CPU's to compute."""
-
-    addresses: Tensor
-    partly: bool
-
-
-class ExpertStore(Protocol):
-    @property
-    def counts_routes(self) -> bool:
-        """Whether `place` needs the routes' counts."""
-
-    @property
-    def asks_host(self) -> bool:
-        """Whether a step may stop for the host, and so cannot be a graph."""
-
-    def place(self, experts: Experts, routes: Routes) -> Placed:
-        """Make a layer's experts readable by the kernels that follow. Layers come in order."""
-
-    def following(self, experts: Experts, rows: int = 1) -> Experts | None:
-        """The next layer, if a guess at its routes would help a step of so many rows."""
-
-    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
-        """After `place`: start on the next layer's experts, by a guess that the stream `source` is making."""
-
-    def uses(self) -> tuple[int, int]:
-        """Hits and misses so far."""
-
-    def clear(self) -> None:
-        """Forget what is cached. A step that was cut short may have promised slots that it never filled."""
-
-    def held(self) -> NDArray[np.bool_]:
-        """[layers, experts]: which are in VRAM."""
-
-    def open(self) -> None:
-        """Before the first request: take in the experts that earlier runs used most."""
-
-    def close(self) -> None:
-        """Leave word of those that this run used most."""
-
-
-class ResidentExperts:
-    counts_routes = asks_host = False
-
-    def __init__(self, layers: Sequence[Experts], card: Card, packer: Packer) -> None:
-        sizes = [layer.count * expert_size(layer) for layer in layers]
-        self._memory = torch.empty(sum(sizes), dtype=torch.uint8, device=card.device)
-        self._addresses: dict[Experts, Tensor] = {}
-        for layer, memory in zip(layers, self._memory.split(sizes) if layers else (), strict=True):
-            packer.add(layer.gate_up.parts + layer.down.parts, memory.view(layer.count, -1))
-            self._addresses[layer] = memory.data_ptr() + expert_size(layer) * torch.arange(
-                layer.count, device=card.device
-            )
-        packer.flush()
-
-    def place(self, experts: Experts, routes: Routes) -> Placed:
-        return Placed(self._addresses[experts], partly=False)
-
-    def following(self, experts: Experts, rows: int = 1) -> None:
-        return None
-
-    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
-        """Nothing is missing."""
-
-    def uses(self) -> tuple[int, int]:
-        return 0, 0
-
-    def clear(self) -> None:
-        """They never move."""
-
-    def held(self) -> NDArray[np.bool_]:
-        return np.array([[True] * layer.count for layer in self._addresses], bool, ndmin=2)
-
-    open = close = clear
-
-
 class CachedExperts:
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
 
-    A step of few rows admits its misses. A longer one passes them through a staging area, which borrows the start of
-    the cache, and leaves the rest as it is. Either starts on the next layer's, by a guess, on a second stream.
+    A step of few rows admits its misses. A longer one passes them through a staging area: the scratch memory that it
+    leaves idle, and as much of the start of the cache as that lacks. Either starts on the next layer's, by a guess, on
+    a second stream. A long step's guesses go by the copy engine, which is faster and takes no cores from the products.
 
-    Kernels fetch what is pinned, and read it in place if it finds no room. The host sends the rest, which must find
-    room: the staging area then holds all that a layer can need, and serves a short step too if its pool might not.
+    Kernels fetch the misses of a pinned layer, and read them in place if they find no room. The host sends those of
+    other layers, which must find room: the area then holds all that a layer can need, and serves a short step too if
+    its pool might not.
     """
 
     counts_routes = True
@@ -123,7 +53,9 @@ class CachedExperts:
         least = 0 if homes.direct else self._most_needed(max(capacity.step_rows, capacity.sequences))
         budget = max(capacity.expert_bytes, least)  # the plan allows for that, unless the system refused to pin
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
-        self._area = Area(self._memory.data_ptr(), 0, torch.zeros(2, dtype=torch.int64, device=card.device))
+        self._idle, self._loan = capacity.idle_scratch, self._memory[:0]
+        self._area = Area(0, self._memory.data_ptr(), 0, 0, torch.zeros(2, dtype=torch.int64, device=card.device))
+        self._staged, self._brought = Mark(card), Mark(card)
         self._stream = torch.cuda.Stream(card.device, priority=-1) if card.real else None
         self.asks_host = not homes.direct or self._share < SHARE_ONE
 
@@ -149,13 +81,24 @@ class CachedExperts:
                 stacklevel=2,
             )
 
+    @contextmanager
+    def step(self, rows: int) -> Iterator[None]:
+        """The loan is taken first, so that it leaves the temporaries one unbroken block."""
+        if rows > ADMIT_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
+            with suppress(torch.OutOfMemoryError):  # something is left in the block, so the cache lends it all
+                self._loan = self._memory.new_empty(min(self._idle[power], 2 * self._most_needed(rows)))
+        try:
+            yield
+        finally:
+            self._loan = self._memory[:0]
+
     def place(self, experts: Experts, routes: Routes) -> Placed:
         assert routes.counts is not None
         shelf, rows, direct = self._shelves[experts], len(routes.choices), self._homes[experts].direct
         foreseen = self._guess is not None and len(self._guess.choices) > ADMIT_ROWS
-        if foreseen and not direct:  # only now, so that the card has the layer before to compute meanwhile
+        if foreseen:  # only now, so that the card has the layer before to compute meanwhile
             with torch.cuda.stream(self._stream):
-                self._bring(experts)
+                self._bring(experts, after=self._brought)
         if self._guess and self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
         self._guess = None
@@ -167,7 +110,12 @@ class CachedExperts:
             stage(shelf, routes.counts, self._share, self._area, end, foreseen=foreseen, recorded=not dense)
         else:
             admit(shelf, routes.counts, self._share)
-        self._bring(experts)
+        if rows > ADMIT_ROWS:
+            self._staged.set()
+        if direct:
+            fetch(shelf)
+        else:
+            on_host(partial(self._bring, experts))
         return Placed(shelf.addresses, partly=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
@@ -180,17 +128,17 @@ class CachedExperts:
     def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
         assert guess.counts is not None
         self._guess, shelf = guess, self._shelves[experts]
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())  # this layer's own misses go first
-            if source:
-                self._stream.wait_stream(source)
+        self._brought.set()  # this layer's own misses go first
         with torch.cuda.stream(self._stream):
-            if long := len(guess.choices) > ADMIT_ROWS:
+            if self._stream and source:
+                self._stream.wait_stream(source)
+            if len(guess.choices) > ADMIT_ROWS:  # the host reads the list while those misses cross
+                self._staged.precede()
                 foresee(shelf, guess.counts, self._area, self._layers.index(experts) % 2)
             else:
+                self._brought.precede()
                 admit(shelf, guess.counts, SHARE_ONE, early=True)
-            if self._homes[experts].direct:
-                fetch(shelf, sparing=long)
+                fetch(shelf)
 
     def uses(self) -> tuple[int, int]:
         hits, misses, _ = torch.stack([shelf.pool.tally for shelf in self._pools]).sum(0).tolist()
@@ -247,32 +195,32 @@ class CachedExperts:
     def _borrow(self, rows: int, *, dense: bool) -> None:
         """Room for all that one layer can need. What it does not use is the next one's, so a dense step adds half."""
         most, spare = self._most_needed(rows), len(self._memory) // (2 if self._homes.direct and not dense else 1)
-        size = min(most * 3 // 2 if dense else most, spare)
-        self._area = self._area._replace(size=size // 16 * 16)
-        end = self._area.address + self._area.size
+        seam = max(len(self._loan) - max(size for _, _, size in self._kinds), 0) // 16 * 16
+        size = min(max(most * 3 // 2 if dense else most, seam), seam + spare) // 16 * 16
+        self._area = self._area._replace(first=self._loan.data_ptr(), seam=seam, size=size)
+        end = self._area.second + size - seam
         for shelf in self._pools:
             if (count := -((shelf.base - end) // shelf.size)) > 0:
                 shelf.pool.slots.masked_fill_(shelf.pool.slots < count, -1)
                 shelf.pool.owners[:count] = -1
 
-    def _bring(self, experts: Experts) -> None:
-        """Copy the experts that the shelf lists to their addresses."""
-        shelf, home = self._shelves[experts], self._homes[experts]
-        if home.direct or rehearsing():
-            fetch(shelf)
+    def _bring(self, layer: Experts, after: Mark | None = None) -> None:
+        """Wait for the shelf's list, and start copying those experts to their addresses."""
+        if rehearsing():
             return
-        count, *listed = torch.cat(
-            [shelf.moves, shelf.addresses]
-        ).tolist()  # before the fetch, so as not to wait for it
-        if count and home.address:
-            fetch(shelf)
-        if left := [expert for expert in listed[:count] if not home.address or home.rows[expert] < 0]:
-            self._send(experts, left, [listed[experts.count + expert] for expert in left])
+        shelf = self._shelves[layer]
+        moves, addresses = np.split(torch.cat([shelf.moves, shelf.addresses]).cpu().numpy(), [len(shelf.moves)])
+        experts = moves[1 : 1 + moves[0]]
+        if after:
+            after.precede()
+        self._send(layer, experts.tolist(), addresses[experts].tolist())
 
     def _send(self, layer: Experts, experts: list[int], addresses: list[int]) -> None:
-        size, start = self._shelves[layer].size, self._memory.data_ptr()
-        targets = (self._memory.narrow(0, address - start, size) for address in addresses)
-        self._homes.send(layer, dict(zip(experts, targets, strict=True)))
+        def room(address: int) -> Tensor:
+            block = self._memory if 0 <= address - self._memory.data_ptr() < len(self._memory) else self._loan
+            return block.narrow(0, address - block.data_ptr(), self._shelves[layer].size)
+
+        self._homes.send(layer, zip(experts, map(room, addresses), strict=True))
 
 
 def _pool_members(layers: Sequence[Experts]) -> list[list[Experts]]:

@@ -5,7 +5,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +15,23 @@ from strata.ops import FEW_ROWS
 
 Result = TypeVar("Result")
 Pause = Callable[[], object]
+
+_piece_after: ContextVar[Callable[[Pause], None] | None] = ContextVar("piece_after", default=None)
+
+
+def on_host(errand: Pause) -> None:
+    """Do this between the kernels before and those after. A graph is cut here, and does it at every replay."""
+    if piece_after := _piece_after.get():
+        piece_after(errand)
+    else:
+        errand()
+
+
+class _Piece(NamedTuple):
+    """A stretch of a graph, and what the host does before it, if that is the same in every step."""
+
+    errand: Pause | None
+    graph: torch.cuda.CUDAGraph
 
 
 class Graphs:
@@ -25,7 +43,7 @@ class Graphs:
         self._pool: Any = beside._pool if beside else torch.cuda.graph_pool_handle()
         self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream()
         self._seen: set[Hashable] = set()
-        self._captured: OrderedDict[Hashable, tuple[list[torch.cuda.CUDAGraph], Any]] = OrderedDict()
+        self._captured: OrderedDict[Hashable, tuple[list[_Piece], Any]] = OrderedDict()
 
     def run(self, shape: Hashable, work: Callable[[Pause], Result], meanwhile: Pause) -> Result:
         """Do `work`, whose kernels are loaded. From a shape's second time on, that is a replay.
@@ -39,34 +57,37 @@ class Graphs:
             self.capture(shape, work)
         self._captured.move_to_end(shape)
         (first, *rest), result = self._captured[shape]
-        first.replay()
-        for piece in rest:
-            meanwhile()
-            piece.replay()
+        first.graph.replay()
+        for errand, graph in rest:
+            (errand or meanwhile)()
+            graph.replay()
         return result  # type: ignore[no-any-return]
 
     def capture(self, shape: Hashable, work: Callable[[Pause], object]) -> None:
         """Record `work` without running it."""
         if len(self._captured) == self._most:
             self._seen.discard(self._captured.popitem(last=False)[0])
-        pieces: list[torch.cuda.CUDAGraph] = []
+        pieces: list[_Piece] = []
 
-        def begin_piece() -> None:
+        def begin_piece(errand: Pause | None = None) -> None:
             if pieces:
-                pieces[-1].capture_end()
-            pieces.append(torch.cuda.CUDAGraph())
-            pieces[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+                pieces[-1].graph.capture_end()
+            pieces.append(_Piece(errand, torch.cuda.CUDAGraph()))
+            pieces[-1].graph.capture_begin(self._pool, capture_error_mode="thread_local")
 
         # Freeing a graph or pinned memory would spoil the capture, and so would leaving it with a stream still forked.
         with collector_paused(), ctrl_c_deferred(), torch.cuda.stream(self._stream):
             begin_piece()
+            token = _piece_after.set(begin_piece)
             try:
                 result = work(begin_piece)
             except BaseException:
                 with suppress(RuntimeError):  # a stream may still be forked, and that error would hide the cause
-                    pieces[-1].capture_end()
+                    pieces[-1].graph.capture_end()
                 raise
-            pieces[-1].capture_end()
+            finally:
+                _piece_after.reset(token)
+            pieces[-1].graph.capture_end()
         self._seen.add(shape)
         self._captured[shape] = pieces, result
 

@@ -9,7 +9,8 @@ from strata.errors import ConfigError
 from strata.formats.progress import Progress, tally
 from strata.formats.tiles import tiled_bytes
 from strata.gpu.card import Card
-from strata.gpu.expert_cache import CachedExperts, ExpertStore, ResidentExperts
+from strata.gpu.expert_cache import CachedExperts
+from strata.gpu.experts import ExpertStore, ResidentExperts
 from strata.gpu.homes import Homes, Relay, expert_size, kept_in_ram
 from strata.gpu.ngrams import NgramRows
 from strata.gpu.pinned import HostBuffer, Pinner

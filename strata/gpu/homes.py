@@ -1,8 +1,8 @@
-"""Where experts lie when they are not in VRAM, and how the host sends those that the card cannot fetch itself."""
+"""Where experts lie when they are not in VRAM, and how the host sends them there."""
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -118,23 +118,25 @@ class Homes:
             tiers["file"] += (len(rows) - len(tiles)) * tiles.shape[1]
         return tiers
 
-    def send(self, layer: Experts, targets: dict[int, Tensor]) -> None:
+    def send(self, layer: Experts, targets: Iterable[tuple[int, Tensor]]) -> None:
         """Start copying each of some experts to uint8 [bytes] on the card. ModelError tells of a fault of the file."""
-        home, relay = self._homes[layer], self._relay
-        kept = [(home.tiles[home.rows[expert]], target) for expert, target in targets.items() if home.rows[expert] >= 0]
-        if home.address or not (relay and relay.pinned):
-            for source, target in kept:
-                target.copy_(source, non_blocking=True)
-            kept = []
+        home, relay, kept, filed = self._homes[layer], self._relay, [], []
+        for expert, target in targets:
+            if (row := int(home.rows[expert])) < 0:
+                filed.append((expert, target))
+            elif home.address or not (relay and relay.pinned):
+                target.copy_(home.tiles[row], non_blocking=True)
+            else:
+                kept.append((home.tiles[row], target))
         if not relay:
             return
         count = relay.size // _relayed_bytes(layer)
         for first in range(0, len(kept), count):
             self._send_kept(relay, kept[first : first + count])
-        if filed := sorted(expert for expert in targets if home.rows[expert] < 0):
+        if filed:
             damaged = torch.zeros(len(_parts(layer)), dtype=torch.int32, device=self._tiles.device)
             for first in range(0, len(filed), count):
-                self._send_filed(relay, layer, {own: targets[own] for own in filed[first : first + count]}, damaged)
+                self._send_filed(relay, layer, dict(filed[first : first + count]), damaged)
             for part in itertools.compress(_parts(layer), damaged.tolist()):
                 raise damage(part)
 

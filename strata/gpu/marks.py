@@ -23,6 +23,11 @@ class Mark:
         if self._event:
             self._event.synchronize()
 
+    def precede(self) -> None:
+        """The current stream waits, and the host does not."""
+        if self._event:
+            self._event.wait(torch.cuda.current_stream(self._device))
+
 
 class Results:
     """The host's copy of the sampler's results."""

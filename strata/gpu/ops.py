@@ -67,7 +67,7 @@ class GpuOps:
         self._held = held
         self._forms = _forms_by_groups(panel for panels in held.panels.values() for panel in panels)
         self._before_pauses = {ngrams.follows for ngrams in held.ngrams}
-        self._side = torch.cuda.Stream(card.device) if card.real else None
+        self._side = torch.cuda.Stream(card.device) if card.real and not held.experts.asks_host else None
         self._can_chain = card.real and torch.cuda.get_device_capability(card.device) >= (9, 0)
         self._workers = workers
         self._host_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))

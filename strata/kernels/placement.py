@@ -64,10 +64,14 @@ class Shelf(NamedTuple):
 class Area(NamedTuple):
     """Memory through which a long step passes its misses. Layers take turns to fill it from its two ends.
 
+    It lies in two blocks. An expert that starts before `seam` is in the first, which has room for it to end beyond.
+
     filled  int64 [2]  the bytes in use at each end
     """
 
-    address: int
+    first: int
+    second: int
+    seam: int
     size: int
     filled: Tensor
 
@@ -105,13 +109,9 @@ def _launch(kernel: Any, shelf: Shelf, counts: Tensor, *args: object, warps: int
     launch(kernel, (1,), shelf.pool, shelf.addresses, shelf.moves, *where, counts, *args, warps=warps, **constants)
 
 
-def fetch(shelf: Shelf, *, sparing: bool = False) -> None:
-    """Copy the experts that `shelf.moves` lists, as far as they are in pinned memory.
-
-    A `sparing` copy is nearly as quick, and leaves more cores to the long kernels that run beside it.
-    """
-    grid = (_COPIERS // 2 if sparing else _COPIERS,)
-    launch(_fetch, grid, shelf.addresses, shelf.moves, shelf.homes, shelf.size, BLOCK=_COPY_WORDS, warps=8)
+def fetch(shelf: Shelf) -> None:
+    """Copy the experts that `shelf.moves` lists, from pinned memory."""
+    launch(_fetch, (_COPIERS,), shelf.addresses, shelf.moves, shelf.homes, shelf.size, BLOCK=_COPY_WORDS, warps=8)
 
 
 _SHELF = ["first", "size", "base", "layers", "share"]
@@ -158,7 +158,9 @@ def _admit(
     tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
 
 
-@triton.jit(do_not_specialize=[*_SHELF, "area", "area_size", "end", "foreseen", "recorded"])
+@triton.jit(
+    do_not_specialize=[*_SHELF, "first_block", "second_block", "seam", "area_size", "end", "foreseen", "recorded"]
+)
 def _stage(
     pool: tl.tuple,
     addresses: tl.tensor,
@@ -170,7 +172,9 @@ def _stage(
     layers: tl.int32,
     counts: tl.tensor,
     share: tl.int32,
-    area: tl.int64,
+    first_block: tl.int64,
+    second_block: tl.int64,
+    seam: tl.int64,
     area_size: tl.int64,
     filled: tl.tensor,
     end: tl.int32,
@@ -194,10 +198,12 @@ def _stage(
 
     fetched, rank, wanted = _share_of(needed & (slot < 0) & (address == 0), misses, share)
     moved = tl.minimum(wanted, room.to(tl.int32))
-    offset = taken + rank.to(tl.int64) * size
+    offset = tl.where(end == 0, taken, area_size - taken - moved.to(tl.int64) * size) + rank.to(tl.int64) * size
     if not EARLY:
         address = tl.where(fetched, tl.load(homes + expert, exists, 0), address)
-    address = tl.where(fetched & (rank < moved), area + tl.where(end == 0, offset, area_size - size - offset), address)
+    address = tl.where(
+        fetched & (rank < moved), offset + tl.where(offset < seam, first_block, second_block - seam), address
+    )
     tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
     tl.store(filled + end, taken + moved.to(tl.int64) * size)
     tl.store(moves, moved)
@@ -262,9 +268,7 @@ def _fetch(addresses: tl.tensor, moves: tl.tensor, homes: tl.tensor, size: tl.in
     pieces = tl.cdiv(words, BLOCK)
     for piece in range(tl.program_id(0), tl.load(moves) * pieces, tl.num_programs(0)):
         expert = tl.load(moves + 1 + piece // pieces)
-        home = tl.load(homes + expert)
-        source = tl.multiple_of(home.to(tl.pointer_type(tl.int32)), 16)
+        source = tl.multiple_of(tl.load(homes + expert).to(tl.pointer_type(tl.int32)), 16)
         target = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.int32)), 16)
         word = piece % pieces * BLOCK + tl.arange(0, BLOCK)
-        wanted = (word < words) & (home != 0)
-        tl.store(target + word, tl.load(source + word, wanted), wanted)
+        tl.store(target + word, tl.load(source + word, word < words), word < words)

@@ -21,6 +21,7 @@ class Capacity:
     drafts: int = 0  # the most in one span
     draft_ranges: tuple[range, ...] = ()  # the ids that a draft head scores, in whole tiles; by default all
     scratch_bytes: int = 0  # for a long step's temporaries
+    idle_scratch: tuple[int, ...] = ()  # the bytes of it that a step of up to 1, 2, 4, ... rows leaves alone
     vram: int | None = None  # a cap on all that torch takes
     ram_bytes: int | None = None  # for the experts behind a GPU's cache, if not for all. The rest stay in the file
     pin_bytes: int | None = None  # a cap on pinned memory

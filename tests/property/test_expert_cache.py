@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.workers import Workers
 from strata.formats.types import WeightType
-from strata.gpu.expert_cache import CachedExperts
+from strata.gpu.expert_cache import ADMIT_ROWS, CachedExperts
 from strata.gpu.homes import Homes, Relay, expert_size
 from strata.gpu.pinned import Pinner
 from strata.gpu.usage import save_usage
@@ -36,8 +36,8 @@ LAYERS = [layer(WeightType.Q4_0, 0), layer(WeightType.Q8_0, 1), layer(WeightType
 WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
 
 
-def make_cache(card, layers, budget, pcie_frac=1.0, **limits):
-    limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, **limits), Workers(2)
+def make_cache(card, layers, budget, pcie_frac=1.0, idle=0, **limits):
+    limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, idle_scratch=(idle,) * 7, **limits), Workers(2)
     pinner, packer = Pinner(card, workers, limits.pin_bytes), Packer(card.device, workers, lambda size: None)
     card.free_bytes()  # pinning needs CUDA to have started
     homes = Homes(layers, limits, pinner, Relay(layers, limits.relay_bytes, pinner), packer)
@@ -65,13 +65,15 @@ def read(card, address, size):
 @given(
     seed=seeds,
     budget=st.integers(0, WHOLE - 1),
+    idle=st.integers(0, WHOLE),
     pcie_frac=st.sampled_from([1.0, 0.5, 0.0]),
     steps=st.lists(st.sampled_from([1, 2, 9, 33, 48]), min_size=4, max_size=7),
 )
-@example(seed=0, budget=WHOLE * 3 // 4, pcie_frac=1.0, steps=[9, 48, 1, 33, 2, 48, 9])
-def test_addresses_hold_their_experts(card, seed, budget, pcie_frac, steps):
+@example(seed=0, budget=WHOLE * 3 // 4, idle=0, pcie_frac=1.0, steps=[9, 48, 1, 33, 2, 48, 9])
+@example(seed=0, budget=WHOLE // 3, idle=WHOLE // 4, pcie_frac=1.0, steps=[33, 1, 48, 2])
+def test_addresses_hold_their_experts(card, seed, budget, idle, pcie_frac, steps):
     """Steps of 33 rows are staged, and steps of 48 are dense."""
-    cache = make_cache(card, LAYERS, budget, pcie_frac)
+    cache = make_cache(card, LAYERS, budget, pcie_frac, idle)
     left = check_addresses(card, cache, seed, steps)
     assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
 
@@ -81,22 +83,33 @@ def check_addresses(card, cache, seed, steps):
     rng, left = np.random.default_rng(seed), 0
     packed = [pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
     for rows in steps:
-        for experts, want in zip(LAYERS, packed, strict=True):
-            choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
-            addresses, partly = cache.place(experts, routes_to(card, choices))
-            addresses = addresses.tolist()
-            if following := cache.following(experts, rows):  # a guess must not evict what is in use
-                guess = rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K))
-                cache.prefetch(following, routes_to(card, guess), None)
-                if card.real:
-                    torch.cuda.synchronize()
-            for expert in np.unique(choices):
-                if addresses[expert] or not partly:
-                    assert addresses[expert]
-                    assert read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
-                else:
-                    left += rows < 48
+        with cache.step(rows):
+            for experts, want in zip(LAYERS, packed, strict=True):
+                choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
+                addresses, partly = cache.place(experts, routes_to(card, choices))
+                addresses = addresses.tolist()
+                if cache.following(experts, rows):  # a guess must not evict what is in use
+                    prefetch(card, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
+                for expert in np.unique(choices):
+                    if addresses[expert] or not partly:
+                        assert addresses[expert]
+                        assert read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
+                    else:
+                        left += rows < 48
     return left
+
+
+def prefetch(card, cache, experts, guess):
+    """Make the copies now, which a long step would overlap with the products of `experts`."""
+    routes = routes_to(card, guess)
+    if card.real:
+        torch.cuda.synchronize()
+    cache.prefetch(following := cache.following(experts, len(guess)), routes, None)
+    with torch.cuda.stream(cache._stream):
+        if len(guess) > ADMIT_ROWS:
+            cache._bring(following)
+    if card.real:
+        torch.cuda.synchronize()
 
 
 RELAY = 2 * expert_size(LAYERS[1])
@@ -116,13 +129,13 @@ SIZES = [COUNT * expert_size(experts) for experts in LAYERS]
     ids=["no pinning", "only the relay", "one layer", "half the RAM", "half the RAM, unpinned", "no RAM"],
 )
 @examples(10 if COMPILED else 1)
-@given(seed=seeds, budget=st.integers(0, WHOLE - 1))
-@example(seed=1, budget=WHOLE * 3 // 4)
-def test_every_tier_leaves_nothing_to_the_cpu(card, tmp_path_factory, pin, ram, tiers, seed, budget):
+@given(seed=seeds, budget=st.integers(0, WHOLE - 1), idle=st.integers(0, WHOLE))
+@example(seed=1, budget=WHOLE * 3 // 4, idle=WHOLE // 4)
+def test_every_tier_leaves_nothing_to_the_cpu(card, tmp_path_factory, pin, ram, tiers, seed, budget, idle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STRATA_CACHE", str(tmp_path_factory.mktemp("usage")))
         save_usage(LAYERS, usage := np.random.default_rng(seed).random((len(LAYERS), COUNT)))
-        cache = make_cache(card, LAYERS, budget, pin_bytes=pin, ram_bytes=ram, relay_bytes=RELAY)
+        cache = make_cache(card, LAYERS, budget, idle=idle, pin_bytes=pin, ram_bytes=ram, relay_bytes=RELAY)
     assert tuple(cache._homes.tiers().values()) == tiers
     for experts, uses in zip(LAYERS, usage, strict=True):
         kept = cache._homes[experts].rows >= 0
@@ -144,12 +157,16 @@ def test_favourites_outlive_a_run_of_strangers(card):
     assert misses == [1, *[0] * 7, 1, 1, 1, 1, 0, 0, 1]
 
 
-def test_a_long_step_costs_the_cache_only_its_staging_area(card):
-    cache = make_cache(card, LAYERS[:1], 4 * expert_size(LAYERS[0]))
+@pytest.mark.parametrize(("idle", "held"), [(0, [0, 1]), (4, [0, 1]), (6, [0, 1, 2]), (7, [0, 1, 2, 3])])
+def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(card, idle, held):
+    """It lends half of itself at most. Of the scratch, one expert's room is for the seam."""
+    size = expert_size(LAYERS[0])
+    cache = make_cache(card, LAYERS[:1], 4 * size, idle=idle * size)
     assert misses_of(card, cache, [[0, 1], [2, 3]]) == 0  # it starts full
-    assert misses_of(card, cache, [[4, 5], [0, 1]] * 17) == 2
-    assert misses_of(card, cache, [[0, 1]]) == 0
-    assert misses_of(card, cache, [[2, 3]]) == 2
+    with cache.step(34):
+        assert misses_of(card, cache, [[4, 5], [0, 1]] * 17) == 2
+    assert np.flatnonzero(cache.held()).tolist() == held
+    assert misses_of(card, cache, [[0, 1], [2, 3]]) == 4 - len(held)
 
 
 @pytest.mark.parametrize("drift", [0.5, 1.0])
@@ -183,8 +200,6 @@ def test_a_long_step_stages_early_what_its_guess_is_sure_of(card):
     cache.clear()
 
     def moved(experts):
-        if card.real:
-            torch.cuda.synchronize()
         count, *moves = cache._shelves[experts].moves.tolist()
         return moves[:count]
 
@@ -193,8 +208,8 @@ def test_a_long_step_stages_early_what_its_guess_is_sure_of(card):
         (layers[1], [[2, 4]] * 32 + [[2, 5]], [[0, 1], [2, 3], [4, 5]] * 11, [4, 5], [0, 1]),  # four of six are in use
     ):
         addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
-        cache.prefetch(following := cache.following(experts, 33), routes_to(card, guess), None)
-        assert (moved(experts), moved(following)) == (late, early)
+        prefetch(card, cache, experts, guess)
+        assert (moved(experts), moved(cache.following(experts, 33))) == (late, early)
         want = pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy()
         assert all(read(card, addresses[expert], size) == want[expert].tobytes() for expert in np.unique(choices))
     assert cache.uses() == (0, 6)
