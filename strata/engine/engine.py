@@ -72,7 +72,6 @@ class Engine:
         self._undelivered: list[Update] = []
         self._streamed: set[int] = set()
         self._ids = itertools.count()
-        self._last_ended = 0.0
 
     @property
     def fingerprint(self) -> str:
@@ -208,11 +207,8 @@ class Engine:
         try:
             backend = self._loaded()
             spans = self._spans(backend, step)
-            started = self._last_ended if step[0][0].begun else self._speculator.clock()
             outcomes = backend.run([*spans.values()]) if spans else []
-            self._last_ended = self._speculator.clock()
-            if spans and all(job.answering for job in spans):
-                self._speculator.timed([*spans.values()], self._last_ended - started)
+            self._speculator.stepped([*spans.values()], alone=all(job.answering for job in spans))
         except StrataError as error:
             self._fail([job for job, _ in step], error)
             return

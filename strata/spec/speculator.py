@@ -64,6 +64,7 @@ class Speculator:
         self._costs: defaultdict[int, Costs] = defaultdict(Costs)
         self._rounds = 0
         self._last_foregone = -2  # the round
+        self._since = 0.0  # the end of the last step, moved on by the time that the head has taken
         self.resting = False
 
     def propose(
@@ -87,7 +88,8 @@ class Speculator:
         for length, members in groups.items():
             started = self.clock()
             chains = backend.draft([self._head_span(sequences[index][0]) for index in members], length)
-            self._costs[len(sequences)].add_head((self.clock() - started) / length)
+            self._costs[len(sequences)].add_head((seconds := self.clock() - started) / length)
+            self._since += seconds
             for index, chain in zip(members, chains, strict=True):
                 passed = list(takewhile(lambda draft: draft.confidence >= self.rules.gate, chain))
                 sequences[index][0].drafting.guesses["head"] = [draft.token for draft in passed], length
@@ -102,10 +104,14 @@ class Speculator:
         self.resting = not (self.rules.fixed or wanted or self._probes(self._rounds + 1))
         return plans
 
-    def timed(self, spans: Sequence[Span], seconds: float) -> None:
-        """Learn from a step that held answers and nothing else, unless it may have waited for a needless chain."""
-        if self._last_foregone != self._rounds - 1:
-            self._costs[len(spans)].add_step(sum(len(span.judged) for span in spans), seconds)
+    def stepped(self, spans: Sequence[Span], *, alone: bool) -> None:
+        """After every step. Learn from answers that were `alone` in it, unless it may have waited for a needless chain.
+
+        Its time runs from the last step's end, since the host's work between steps is a cost that only some can hide.
+        """
+        started, self._since = self._since, self.clock()
+        if spans and alone and self._last_foregone != self._rounds - 1:
+            self._costs[len(spans)].add_step(sum(len(span.judged) for span in spans), self._since - started)
 
     def _probes(self, count: int) -> bool:
         return self.rules.head and not self.rules.fixed and count % _PROBE_EVERY == 0

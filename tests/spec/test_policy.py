@@ -63,7 +63,8 @@ class Writer:
 class Simulation:
     """Stands in for the engine and its back end. Times are in plain steps."""
 
-    def __init__(self, *, row=0.15, head=0.05, least_match=0, sequences=1, text=lambda position: position):
+    def __init__(self, *, row=0.15, head=0.05, host=0, least_match=0, sequences=1, text=lambda position: position):
+        self.host = host  # after a round with drafts; a plain step hides it
         self.row, self.head, self.text, self.now, self.rng = row, head, text, 0.0, random.Random(0)
         rules = Rules(head=bool(head), gate=0, least_match=least_match, reject=False, fixed=False)
         self.speculator, self.writers = Speculator(rules, lambda: self.now), [Writer() for _ in range(sequences)]
@@ -80,9 +81,9 @@ class Simulation:
         self.acceptance, started, written, drafted = acceptance, self.now, 0, 0
         for _ in range(rounds):
             drafts = self.speculator.propose(self, [(writer, 7) for writer in self.writers])
-            seconds = (1 + self.row * sum(map(len, drafts))) * self.rng.uniform(0.97, 1.03)
-            self.speculator.timed([Span([], 0, None, judged=own) for own in drafts], seconds)
-            self.now, drafted = self.now + seconds, drafted + sum(map(len, drafts))
+            self.now += (1 + self.row * sum(map(len, drafts))) * self.rng.uniform(0.97, 1.03)
+            self.speculator.stepped([Span([], 0, None, judged=own) for own in drafts], alone=True)
+            self.now, drafted = self.now + self.host * any(drafts), drafted + sum(map(len, drafts))
             for writer, own in zip(self.writers, drafts, strict=True):
                 for draft in [*own, None]:
                     writer.tokens.append(self.text(len(writer.tokens)))
@@ -121,6 +122,12 @@ def test_dearer_rows_get_shorter_windows(acceptance):
         assert speed > 0.92 * best_speed(acceptance, row + 0.05)
         lengths.append(length)
     assert lengths[0] > 1.3 * lengths[1] > 2 * lengths[2]
+
+
+def test_the_time_between_steps_counts():
+    simulation = Simulation(row=0.05, host=1.5)
+    simulation.run(100, 0.5)
+    assert simulation.run(2000, 0.5)[0] > 0.95
 
 
 def test_the_policy_recovers_from_a_slow_spell():
