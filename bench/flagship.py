@@ -1,16 +1,14 @@
-"""Measure a model of the flagship's size on a GPU: within 11 GiB, with all experts resident, and with drafts.
+"""Measure a model of the flagship's size on a GPU: within 11 GiB, and with all experts resident.
 
-    python -m bench.flagship twin-00001-of-00002.gguf --mtp twin-mtp.gguf
+    python -m bench.flagship twin-00001-of-00002.gguf
 
 Each case is a process of its own, watched from here, on a GPU that nothing else uses. The first starts with an empty
-kernel cache. `drafts` holds the model twice, and `cpu` is for twins of a few layers.
+kernel cache. `cpu` is for twins of a few layers.
 Fails if any two answers to one prompt differ in a byte.
 """
 
 import argparse
-import dataclasses
 import hashlib
-import itertools
 import json
 import os
 import subprocess
@@ -29,12 +27,10 @@ CASES = {
     "11GiB": {"vram": "11GiB"},
     "restart": {"vram": "11GiB"},
     "resident": {"spec": 0},
-    "drafts": {"spec": 4, "suffix_draft": 0},
     "cpu": {"device": "cpu", "spec": 0},
 }
 LENGTHS = (28, 101, 1032, 3051)
 CONTEXT, PROMPT, ANSWER = 32768, 4096, 128
-TURNS, TURN = 32, 16
 
 
 def hashes(engine, **options):
@@ -62,47 +58,19 @@ def decoding(engine, seed):
     }
 
 
-def against_plain(engine, plain, seed):
-    """The two take turns of a few tokens, since a host's speed drifts by more than is to be measured."""
-    streams = [own.stream(request(own, 1, (TURNS + 2) * TURN, seed)) for own in (engine, plain)]
-    seconds = np.zeros((TURNS + 2, 2))
-    for turn, side in np.ndindex(seconds.shape):
-        started, updates = time.perf_counter(), list(itertools.islice(streams[side], TURN))
-        seconds[turn, side] = time.perf_counter() - started
-        if not side:
-            last = updates[-1]
-    own, other = seconds[1:-1].T  # the first turn reads the prompt, and the last takes a checkpoint
-    return {
-        "ms": round(1000 * own.mean() / TURN, 2),
-        "plain_ms": round(1000 * other.mean() / TURN, 2),
-        "ratio": round(own.sum() / other.sum(), 4),
-        "error": round(np.std(own / other) / TURNS**0.5, 4),
-        "drafts": last.finish.timings.draft_n,
-        "kept": last.finish.timings.draft_n_accepted,
-    }
-
-
-def serve(model, mtp, case):
+def serve(model, case):
     """The child: a line of JSON when it is ready, and one after each stage."""
     from strata import Config, Engine
 
     def say(**figures):
         print(json.dumps(figures), flush=True)
 
-    settings = {"device": "cuda", "max_context": CONTEXT, "parallel": 1, "mtp": mtp if case == "drafts" else None}
+    settings = {"device": "cuda", "max_context": CONTEXT, "parallel": 1}
     with Engine(model, Config(**settings | CASES[case])) as engine:
         engine.load()
         say(ready_s=age(), slots=engine.plan.expert_slots, pinned_gb=round(engine.plan.pinned / 1e9, 2))
         say(first=hashes(engine))
         if case in ("restart", "cpu"):
-            return
-        if case == "drafts":
-            with Engine(model, Config(**settings | CASES["resident"] | {"mtp": None})) as plain:
-                for fixed in (False, True):  # as --spec-fixed would, without another load
-                    engine._speculator.rules = dataclasses.replace(engine._speculator.rules, fixed=fixed)
-                    for own in (engine, plain):
-                        own.generate(request(own, 1, 2 * TURN, 10))
-                    say(**{"whole_windows" if fixed else "policy": against_plain(engine, plain, 11)})
             return
         say(decode=decoding(engine, 10))
         say(prompt_4k=round(median(own.prompt_per_second for own in timings(engine, PROMPT, 1, 30))))
@@ -156,13 +124,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[:-1])
-    parser.add_argument("--mtp", help="a head for the case `drafts`, such as bench.twin_head writes")
     parser.add_argument("--serve", choices=CASES, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if "drafts" in args.cases and not args.mtp:
-        parser.error("the case `drafts` needs --mtp")
     if args.serve:
-        return serve(args.model, args.mtp, args.serve)
+        return serve(args.model, args.serve)
     seen = set()
     with tempfile.TemporaryDirectory() as folder:
         for case in args.cases:

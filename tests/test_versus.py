@@ -74,7 +74,7 @@ def test_llama_cpp_runs_no_more_than_its_rows_need_and_warm_ups_are_left_out(pee
 
 def test_a_failed_load_costs_only_its_own_results_and_can_be_resumed(peer, tmp_path, monkeypatch, capsys):
     (twin := tmp_path / "twin.py").write_text(f"print({str(FIXTURES / 'qwen4exp/model.gguf')!r})")
-    flags = "--device cpu --shrink 4096 --max-new 2 --rows small-decode round decode-128k prompt-128k"
+    flags = "--device cpu --shrink 4096 --max-new 2 --rows small-decode round policy decode-128k prompt-128k"
     words = [str(twin), *peer, "--json", str(file := tmp_path / "saved.json"), *flags.split()]
     words += ["--strata-flags", "--max-context 256 --prefill 16 --threads 1"]
     monkeypatch.setenv("NO_CACHE", "1")
@@ -109,12 +109,16 @@ def test_the_tables_ratios():
         "long-decode 1x131072": speed(200),
         "long-prompt 1x131072": speed(5000, seconds={"4096": 0.7, "12288": 2}),
     }
-    drafts = {"hashes 1x1": {"hashes": ["b"]}, "round 1x1": speed(0, step_ms=6, plain_ms=5)}
+    drafts = {
+        "hashes 1x1": {"hashes": ["b"]},
+        "round 1x1": speed(0, step_ms=6, plain_ms=5),
+        "policy 1x1": speed(242.45),
+    }
     loads = ("strata", "resident", 55, resident), ("strata", "drafts", 56, drafts)
     text = tables(saved_with(*loads, ("llama.cpp", "resident", 58, {"decode 1x1": speed(100)})))
-    for cells in ("100.0 | 250.0 | 2.50x", "DIFFERENT", "1.50 | at most 1.8", "80% | at least", "1.20 | about 1"):
+    for cells in ("100.0 | 250.0 | 2.50x", "DIFFERENT", "1.50 | at most 1.8", "80.0% | at least", "1.20 | about 1"):
         assert f"| {cells}" in text
-    assert "4,096 in 0.70 s |" in text
+    assert "4,096 in 0.70 s |" in text and "| 96.9% | at least 97% |" in text
     assert "| 1.99x |" in tables(saved_with(*loads, ("llama.cpp", "resident", 58, {"decode 1x1": speed(125.1)})))
 
 

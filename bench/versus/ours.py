@@ -16,11 +16,12 @@ from bench.flagship import LENGTHS, age, hashes, private_bytes
 from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
 from bench.versus.rows import DRAFTS, RESIDENT, Probe
-from strata import Engine
+from strata import Config, Engine
 from strata.cli.flags import EngineFlags, with_flag_groups
 from strata.cli.speed import ROUNDS, Case, Run, Speed, measure
 from strata.engine.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError, StrataError
+from strata.spec.speculator import Speculator
 
 WINDOW = 4
 CONTEXT_UNIT = 1024  # Triton compiles other code for an odd stride
@@ -51,6 +52,7 @@ def case(probe, answer):
     return {
         "prompt": Case(probe.tokens),
         "decode": Case(probe.tokens, answer, probe.streams),
+        "policy": Case(1, answer),
         "round": Case(1, answer + WINDOW),
         "hashes": Case(max(LENGTHS), WINDOW),
     }.get(probe.kind, Case(probe.tokens, (1 + ROUNDS) * answer))
@@ -126,6 +128,13 @@ def drafted_rounds(engine, probe, answer, seeds):
     yield probe, asdict(Speed.of(stages[True][1:])) | {"plain_ms": Speed.of(stages[False][1:]).step_ms}
 
 
+def default_policy(engine, probe, answer, seeds):
+    """As if the engine had just started with no flag but --mtp."""
+    rules = replace(engine._speculator.rules, head=True, fixed=False, least_match=Config().suffix_draft)
+    engine._speculator = Speculator(rules)
+    yield probe, asdict(measure(engine, case(probe, answer), seeds)[1])
+
+
 def logit_hashes(engine, probe, answer, seeds):
     yield probe, {"hashes": hashes(engine, cache_prompt=False), "fingerprint": engine.fingerprint}
 
@@ -135,6 +144,7 @@ MEASURES = {
     "decode": speeds,
     "prompt": speeds,
     "round": drafted_rounds,
+    "policy": default_policy,
     "idle": idleness,
     "long-decode": long_context,
     "long-prompt": long_context,

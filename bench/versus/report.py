@@ -70,8 +70,9 @@ def _own_cells(name, own, decode, prompt, hashes):
             return "-", "at most 1.8", source
         plain = 1000 / decode[SPEED]
         return f"{own['step_ms'] / min(own['plain_ms'], plain):.2f}", "at most 1.8", f"{source}, {plain:.2f} without"
-    if name == "decode-128k":
-        return f"{own[SPEED] / decode[SPEED]:.0%}" if decode else "-", "at least 75%", f"{_speed(own)} tokens/s"
+    if least := {"decode-128k": "75%", "policy": "97%"}.get(name):
+        share = f"{1000 * own[SPEED] // decode[SPEED] / 10}%" if decode else "-"
+        return share, f"at least {least}", f"{_speed(own)} tokens/s"
     times = [f"{int(depth):,} in {time:.2f} s" for depth, time in own["seconds"].items() if int(depth).bit_count() == 1]
     source = "; ".join([f"{_speed(own)} tokens/s", *times])
     return f"{prompt[SPEED] / own[SPEED]:.2f}" if prompt else "-", "about 1", source

@@ -50,6 +50,7 @@ ROWS = {
     "small-prompt-4k": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 4096), 1.6),
     "small-prompt-512": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 512), 1.6),
     "round": Row("A four-row round with drafts, in plain steps", DRAFTS, Probe("round"), needs=("decode",)),
+    "policy": Row("Decode with drafts that never match, against none", DRAFTS, Probe("policy"), needs=("decode",)),
     "idle": Row("The GPU's idle share of decoding", RESIDENT, Probe("idle")),
     "prompt-128k": Row(
         "Time a token in a prompt of {tokens:,}, against the short prompt's",
