@@ -1,10 +1,8 @@
 """Where experts lie when they are not in VRAM, and how the host sends them there."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +14,11 @@ from strata.formats.mapping import read_into
 from strata.formats.planes import damage
 from strata.formats.tiles import tiled_bytes
 from strata.formats.types import StoredTensor
+from strata.gpu.marks import Mark
 from strata.gpu.pinned import Pinner
 from strata.gpu.usage import load_usage
 from strata.gpu.weights import Packer, aligned
 from strata.ops import Capacity, Experts
-
-_PIECE_BYTES = 1 << 20  # one thread's share of a copy
 
 
 class Home(NamedTuple):
@@ -64,20 +61,24 @@ class Relay:
         self.size = max(size, *map(_relayed_bytes, layers))
         self._memory = pinner.buffer(2 * aligned(self.size))
         self.pinned = self._memory.address != 0
-        self._turns = itertools.cycle(enumerate(self._memory.tensor.view(2, -1)))
-        self._drained = [torch.cuda.Event() for _ in range(2)] if pinner.card.real else None
+        self._turns = itertools.cycle([(buffer, Mark(pinner.card)) for buffer in self._memory.tensor.view(2, -1)])
 
     @contextmanager
     def turn(self) -> Iterator[Tensor]:
         """The buffer that has waited longer. The block fills it, and starts its copies on the current stream."""
-        index, buffer = next(self._turns)
-        if self._drained:
-            self._drained[index].synchronize()
+        buffer, drained = next(self._turns)
+        drained.wait()
         try:
             yield buffer
         finally:
-            if self._drained:
-                self._drained[index].record()
+            drained.set()
+
+    def pass_on(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Sources and their targets. torch's threads fill the buffer: they spin, and ours take too long to wake."""
+        with self.turn() as buffer:
+            for index, (source, target) in enumerate(copies):
+                room = buffer.narrow(0, index * len(source), len(source))
+                target.copy_(room.copy_(source), non_blocking=True)
 
 
 class Homes:
@@ -132,7 +133,7 @@ class Homes:
             return
         count = relay.size // _relayed_bytes(layer)
         for first in range(0, len(kept), count):
-            self._send_kept(relay, kept[first : first + count])
+            relay.pass_on(kept[first : first + count])
         if filed:
             damaged = torch.zeros(len(_parts(layer)), dtype=torch.int32, device=self._tiles.device)
             for first in range(0, len(filed), count):
@@ -140,31 +141,18 @@ class Homes:
             for part in itertools.compress(_parts(layer), damaged.tolist()):
                 raise damage(part)
 
-    def _send_kept(self, relay: Relay, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
-        size = len(copies[0][0])
-        with relay.turn() as buffer:
-            rooms = buffer[: len(copies) * size].view(-1, size)
-            pairs = zip(rooms.numpy(), (source.numpy() for source, _ in copies), strict=True)
-            pieces = [slice(first, first + _PIECE_BYTES) for first in range(0, size, _PIECE_BYTES)]
-            self._fill([partial(np.copyto, room[piece], source[piece]) for room, source in pairs for piece in pieces])
-            for room, (_, target) in zip(rooms, copies, strict=True):
-                target.copy_(room, non_blocking=True)
-
     def _send_filed(self, relay: Relay, layer: Experts, targets: dict[int, Tensor], damaged: Tensor) -> None:
         """The file's rows cross as they are, part after part, and the card makes the tiles."""
         parts = _parts(layer)
         sizes = [len(targets) * part.data[0].size for part in parts]
         *starts, end = itertools.accumulate(map(aligned, sizes), initial=0)
         with relay.turn() as buffer:
-            self._fill(
-                [
-                    partial(read_into, part.data[expert], room)
-                    for part, start, size in zip(parts, starts, sizes, strict=True)
-                    for expert, room in zip(
-                        targets, buffer.numpy()[start:][:size].reshape(len(targets), -1), strict=True
-                    )
-                ]
-            )
+            reads = [
+                (part.data[expert], room)
+                for part, start, size in zip(parts, starts, sizes, strict=True)
+                for expert, room in zip(targets, buffer.numpy()[start:][:size].reshape(len(targets), -1), strict=True)
+            ]
+            self._workers.map(lambda read: read_into(*read), reads)
             self._stored[:end].copy_(buffer[:end], non_blocking=True)
         tiles = self._tiles[: len(targets) * expert_size(layer)].view(len(targets), -1)
         outs = tiles.split([tiled_bytes([part]) for part in parts], dim=1)
@@ -173,9 +161,6 @@ class Homes:
             self._repackers[part](rows, outs[i], damaged[i:])
         for expert, target in zip(tiles, targets.values(), strict=True):
             target.copy_(expert)
-
-    def _fill(self, tasks: Sequence[Callable[[], None]]) -> None:
-        self._workers.map(operator.call, tasks)
 
 
 def _parts(layer: Experts) -> tuple[StoredTensor, ...]:
