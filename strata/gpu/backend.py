@@ -76,8 +76,7 @@ class GpuBackend:
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
                 self._received = torch.empty(shape, dtype=torch.float32, device=card.device)
                 self._graphs = Graphs(capacity.graphs) if card.real and self._can_capture(capacity) else None
-                self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), card, capacity)
-                self._drafter.graphs = self._graphs and Graphs(capacity.graphs, self._graphs)  # small, so counted apart
+                self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), self._graphs, card, capacity)
                 if card.real:
                     self._prepare(capacity, progress)
                 self._held.experts.open()

@@ -28,9 +28,15 @@ class Drafter:
     """
 
     def __init__(
-        self, network: Network, ops: GpuOps, buffers: tuple[Inputs, Draws], card: Card, capacity: Capacity
+        self,
+        network: Network,
+        ops: GpuOps,
+        buffers: tuple[Inputs, Draws],
+        graphs: Graphs | None,
+        card: Card,
+        capacity: Capacity,
     ) -> None:
-        self.graphs: Graphs | None = None
+        self._graphs = graphs and Graphs(capacity.graphs, graphs)  # they are small, and so counted apart
         self._network, self._ops = network, ops
         self._inputs, self._draws = buffers
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
@@ -97,7 +103,7 @@ class Drafter:
         return self._inputs.send(spans)
 
     def _launch(self, shape: Shape, length: int) -> None:
-        self._drawn = run_short(self.graphs, (shape, length), shape.rows, partial(self._chain, shape, length))
+        self._drawn = run_short(self._graphs, (shape, length), shape.rows, partial(self._chain, shape, length))
         self._results.send(self._drawn)
 
     def _chain(self, shape: Shape, length: int, pause: Pause) -> Tensor:
