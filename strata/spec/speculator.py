@@ -63,8 +63,9 @@ class Speculator:
         self._acceptance: defaultdict[Source, Acceptance] = defaultdict(Acceptance)
         self._costs: defaultdict[int, Costs] = defaultdict(Costs)
         self._rounds = 0
-        self._last_foregone = -2  # the round
-        self._since = 0.0  # the end of the last step, moved on by the time that the head has taken
+        self._drafts = 0  # of the last step
+        self._timed: Costs | None = None  # where its time belongs, if anywhere
+        self._since = 0.0  # the start of the round, moved on by the time that the head has taken
         self.resting = False
 
     def propose(
@@ -83,8 +84,6 @@ class Speculator:
         foregone = alone and longest > 0 and not self.rules.gate and all(own == ([], longest) for own in plans)
         for own, _ in sequences:
             own.drafting.foregone = foregone
-        if foregone:
-            self._last_foregone = self._rounds
         for length, members in groups.items():
             started = self.clock()
             chains = backend.draft([self._head_span(sequences[index][0]) for index in members], length)
@@ -99,19 +98,21 @@ class Speculator:
     def consider(self, sequences: Sequence[tuple[Drafted, int]]) -> list[tuple[list[int], int]]:
         """Plan a round. For a step that has begun without drafts, this is all that is done."""
         self._rounds += 1
+        started, self._since = self._since, self.clock()
+        if self._timed:
+            self._timed.add_step(self._drafts, self._since - started)
         plans = [self._plan(own, most, len(sequences)) for own, most in sequences]
         wanted = any(looked_up or length for looked_up, length in plans)
         self.resting = not (self.rules.fixed or wanted or self._probes(self._rounds + 1))
         return plans
 
     def stepped(self, spans: Sequence[Span], *, alone: bool) -> None:
-        """After every step. Learn from answers that were `alone` in it, unless it may have waited for a needless chain.
+        """After every step. Its time counts if answers were `alone` in it, and runs until the next round is planned.
 
-        Its time runs from the last step's end, since the host's work between steps is a cost that only some can hide.
+        The host's work between steps is a cost that only a run of plain steps hides, so the first of those is left out.
         """
-        started, self._since = self._since, self.clock()
-        if spans and alone and self._last_foregone != self._rounds - 1:
-            self._costs[len(spans)].add_step(sum(len(span.judged) for span in spans), self._since - started)
+        before, self._drafts = self._drafts, sum(len(span.judged) for span in spans)
+        self._timed = self._costs[len(spans)] if spans and alone and (self._drafts or not before) else None
 
     def _probes(self, count: int) -> bool:
         return self.rules.head and not self.rules.fixed and count % _PROBE_EVERY == 0

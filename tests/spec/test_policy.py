@@ -98,10 +98,15 @@ def best_speed(acceptance, cost):
 
 
 def test_a_head_that_is_never_right_costs_a_hundredth_and_is_taken_up_again():
-    simulation = Simulation()
-    assert simulation.run(1000)[0] > 0.99
-    simulation.run(100, 0.9)
-    assert simulation.run(300, 0.9)[0] > 0.9 * best_speed(0.9, 0.2)
+    """One run of 300 rounds varies by 4%, so several are averaged."""
+    speeds = []
+    for seed in range(10):
+        simulation = Simulation()
+        simulation.rng.seed(seed)
+        assert simulation.run(1000)[0] > 0.99
+        simulation.run(100, 0.9)
+        speeds.append(simulation.run(300, 0.9)[0])
+    assert np.mean(speeds) > 0.95 * best_speed(0.9, 0.2)
 
 
 def test_a_lookup_that_is_never_right_costs_a_hundredth_and_is_taken_up_again():
@@ -124,9 +129,11 @@ def test_dearer_rows_get_shorter_windows(acceptance):
     assert lengths[0] > 1.3 * lengths[1] > 2 * lengths[2]
 
 
-def test_the_time_between_steps_counts():
+@pytest.mark.parametrize("earlier", [0.5, 0.97])
+def test_the_time_between_steps_counts(earlier):
     simulation = Simulation(row=0.05, host=1.5)
-    simulation.run(100, 0.5)
+    simulation.run(1000, earlier)
+    simulation.run(500, 0.5)  # until the times of long windows are forgotten
     assert simulation.run(2000, 0.5)[0] > 0.95
 
 
