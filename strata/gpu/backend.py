@@ -256,7 +256,7 @@ class GpuBackend:
         able = self._network.opens and not self._held.experts.asks_host
         return able and rows <= FEW_ROWS and all(span.onward for span in spans)
 
-    def _begin(self, spans: Sequence[Span], tokens: Tensor, on_host: Callable[[], list[list[int]]]) -> None:
+    def _begin(self, spans: Sequence[Span], tokens: Tensor, read_tokens: Callable[[], list[list[int]]]) -> None:
         """Spans of one length, whose last `tokens` only the card knows yet. A draw that failed goes on with id 0."""
         shape, length, count = self._inputs.send(spans), len(spans[0].tokens), tokens.shape[1]
         torch.clamp(tokens, min=0, out=self._inputs.tokens(shape).view(-1, length)[:, -count:])
@@ -264,7 +264,7 @@ class GpuBackend:
         filled = [replace(span, tokens=own) for span, own in zip(spans, lists, strict=True)]
 
         def fill() -> list[Span]:  # the card waits for this, so all that can be is made beforehand
-            for own, drawn in zip(lists, on_host(), strict=False):
+            for own, drawn in zip(lists, read_tokens(), strict=False):
                 own[-count:] = [max(token, 0) for token in drawn]
             return filled
 

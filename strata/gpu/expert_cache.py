@@ -194,11 +194,12 @@ class CachedExperts:
 
     def _borrow(self, rows: int, *, dense: bool) -> None:
         """Room for all that one layer can need. What it does not use is the next one's, so a dense step adds half."""
-        most, spare = self._most_needed(rows), len(self._memory) // (2 if self._homes.direct and not dense else 1)
+        wanted = self._most_needed(rows) * (3 if dense else 2) // 2
+        spare = len(self._memory) // (2 if self._homes.direct and not dense else 1)
         seam = max(len(self._loan) - max(size for _, _, size in self._kinds), 0) // 16 * 16
-        size = min(max(most * 3 // 2 if dense else most, seam), seam + spare) // 16 * 16
-        self._area = self._area._replace(first=self._loan.data_ptr(), seam=seam, size=size)
-        end = self._area.second + size - seam
+        borrowed = min(max(wanted - seam, 0), spare) // 16 * 16
+        self._area = self._area._replace(first=self._loan.data_ptr(), seam=seam, size=seam + borrowed)
+        end = self._area.second + borrowed
         for shelf in self._pools:
             if (count := -((shelf.base - end) // shelf.size)) > 0:
                 shelf.pool.slots.masked_fill_(shelf.pool.slots < count, -1)

@@ -135,6 +135,7 @@ class Homes:
         for first in range(0, len(kept), count):
             relay.pass_on(kept[first : first + count])
         if filed:
+            filed.sort(key=lambda own: own[0])  # the order of the file
             damaged = torch.zeros(len(_parts(layer)), dtype=torch.int32, device=self._tiles.device)
             for first in range(0, len(filed), count):
                 self._send_filed(relay, layer, dict(filed[first : first + count]), damaged)

@@ -1,4 +1,4 @@
-"""The expert cache's decisions and copies, made on the GPU so that a step never waits for the host.
+"""The expert cache's decisions and copies, made on the GPU so that a short step need not wait for the host.
 
 Nothing here reaches the logits: it only settles from which address a kernel reads an expert's bytes.
 """

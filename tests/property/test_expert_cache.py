@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from strata.ops import Experts, Matrix
 from tests.conftest import COMPILED
 from tests.property.support import examples, pack, seeds, to_card
 from tests.synthetic import Model, capacity, random_tensor
+from tests.test_engine import GIB, plan
 
 COUNT, TOP_K = 6, 2
 REQUEST = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
@@ -78,6 +80,12 @@ def test_addresses_hold_their_experts(card, seed, budget, idle, pcie_frac, steps
     assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
 
 
+def test_the_largest_expert_fits_across_the_seam(card):
+    cache = make_cache(card, LAYERS, WHOLE - 1, idle=2 * expert_size(LAYERS[1]) - 16)
+    cache.clear()
+    assert check_addresses(card, cache, 0, [33]) == 0
+
+
 def check_addresses(card, cache, seed, steps):
     """Returns how many experts were left to the CPU, in the steps that count towards the hit rate."""
     rng, left = np.random.default_rng(seed), 0
@@ -92,7 +100,10 @@ def check_addresses(card, cache, seed, steps):
                     prefetch(card, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
                 for expert in np.unique(choices):
                     if addresses[expert] or not partly:
-                        assert addresses[expert]
+                        assert addresses[expert] == cache._homes[experts].sources[expert] != 0 or any(
+                            0 <= addresses[expert] - block.data_ptr() <= len(block) - want.shape[1]
+                            for block in (cache._memory, cache._loan)
+                        )
                         assert read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
                     else:
                         left += rows < 48
@@ -215,6 +226,43 @@ def test_a_long_step_stages_early_what_its_guess_is_sure_of(card):
     assert cache.uses() == (0, 6)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("slow", ["routes", "products"])
+def test_copies_keep_their_turn_behind_a_slow_card(card, slow):
+    """A step as the model makes it: nothing waits for the card until the end, and a kernel reads each layer."""
+    layers, size, rng = (
+        [layer(WeightType.Q4_0, seed) for seed in range(6)],
+        expert_size(LAYERS[0]),
+        np.random.default_rng(0),
+    )
+    cache, seen = make_cache(card, layers, 0, idle=COUNT * 2 * size), []
+    choices = [np.tile(rng.permutation(COUNT)[:TOP_K], (33, 1)) for _ in layers]
+    routes, guesses = ([routes_to(card, own) for own in choices] for _ in range(2))
+    counts, places = [own.counts.clone() for own in routes], torch.arange(size, device=card.device)
+    for guess in guesses:
+        guess.counts.zero_()
+    with cache.step(33):
+        for index, experts in enumerate(layers):
+            torch.cuda._sleep(10**7 * (slow == "routes"))
+            if following := cache.following(experts, 33):
+                guesses[index + 1].counts.copy_(counts[index + 1])
+            addresses = cache.place(experts, routes[index]).addresses
+            if following:
+                cache.prefetch(following, guesses[index + 1], None)
+            torch.cuda._sleep(10**7 * (slow == "products"))
+            seen.append(cache._loan[addresses[int(choices[index][0, 0])] - cache._loan.data_ptr() + places])
+    for experts, own, got in zip(layers, choices, seen, strict=True):
+        assert torch.equal(got, pack(card, experts.gate_up.parts + experts.down.parts)[0][own[0, 0]])
+    assert [int(cache._shelves[experts].moves[0]) for experts in layers] == [
+        TOP_K,
+        0,
+        0,
+        0,
+        0,
+        0,
+    ]  # the rest came early
+
+
 def test_a_restart_begins_with_the_last_favourites(card, tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
     start = functools.partial(make_cache, card, LAYERS[:1], 2 * expert_size(LAYERS[0]))
@@ -239,9 +287,9 @@ def path(tmp_path_factory):
     return model.write(tmp_path_factory.mktemp("cache") / "model.gguf")
 
 
-def assert_answers_as_numpy(engine, path):
+def assert_answers_as_numpy(engine, path, request=REQUEST):
     with Engine(path, Config(device="cpu")) as oracle:
-        got, want = engine.generate(REQUEST), oracle.generate(REQUEST)
+        got, want = engine.generate(request), oracle.generate(request)
     assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)
 
 
@@ -252,6 +300,21 @@ def test_torchs_default_type_does_not_reach_the_logits(card, path):
             assert_answers_as_numpy(engine, path)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_prompt_that_leaves_scratch_idle_keeps_the_cache(card, path):
+    request = replace(REQUEST, prompt=list(range(33)), max_new=0)
+    with Engine(path, Config(device="cuda", expert_cache=7, prefill=512)) as engine:
+        engine.load()
+        before = engine.expert_map()
+        assert_answers_as_numpy(engine, path, request)
+        assert 0 < before.mean() < 1 and (engine.expert_map() == before).all()
+
+
+def test_idle_scratch_is_what_a_plan_for_shorter_steps_would_save(path):
+    whole = plan(path, GIB, prefill=512).capacity
+    needs = [plan(path, GIB, prefill=rows).capacity.scratch_bytes for rows in (64, 128, 256, 512)]
+    assert [whole.scratch_bytes - idle for idle in whole.idle_scratch[6:]] == needs and needs[0] < needs[-1]
 
 
 def test_ctrl_c_between_choosing_slots_and_filling_them(card, path, monkeypatch):
