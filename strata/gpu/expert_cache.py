@@ -21,7 +21,7 @@ from strata.gpu.marks import Mark
 from strata.gpu.usage import load_usage, save_usage
 from strata.kernels.launch import rehearsing
 from strata.kernels.panels import Routes
-from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Area, Pool, Shelf, admit, fetch, foresee, stage
+from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Area, Pool, Shelf, admit, fetch, foresee, keep, stage
 from strata.ops import FEW_ROWS, Capacity, Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
@@ -34,7 +34,7 @@ class CachedExperts:
 
     A step of few rows admits its misses. A longer one passes them through a staging area: the scratch memory that it
     leaves idle, and as much of the start of the cache as that lacks. Either starts on the next layer's, by a guess, on
-    a second stream. A long step's guesses go by the copy engine, which is faster and takes no cores from the products.
+    a second stream. A long step's guesses go by the copy engine, which takes no cores from the products.
 
     Kernels fetch the misses of a pinned layer, and read them in place if they find no room. The host sends those of
     other layers, which must find room: the area then holds all that a layer can need, and serves a short step too if
@@ -49,8 +49,8 @@ class CachedExperts:
         self._next = dict(pairwise(layer for layer in layers if not layer.drafting))
         self._guess: Routes | None = None  # held for as long as the second stream may read it
         self._share = round(capacity.pcie_frac * SHARE_ONE)
-        self._kinds = {(layer.count, layer.top_k, expert_size(layer)) for layer in layers}
-        least = 0 if homes.direct else self._most_needed(max(capacity.step_rows, capacity.sequences))
+        self._sizes = {layer: expert_size(layer) for layer in layers}
+        least = 0 if homes.direct else max(self._needs(max(capacity.step_rows, capacity.sequences)))
         budget = max(capacity.expert_bytes, least)  # the plan allows for that, unless the system refused to pin
         self._memory = torch.empty(budget, dtype=torch.uint8, device=card.device)
         self._idle, self._loan = capacity.idle_scratch, self._memory[:0]
@@ -86,7 +86,7 @@ class CachedExperts:
         """The loan is taken first, so that it leaves the temporaries one unbroken block."""
         if rows > ADMIT_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
             with suppress(torch.OutOfMemoryError):  # something is left in the block, so the cache lends it all
-                self._loan = self._memory.new_empty(min(self._idle[power], 2 * self._most_needed(rows)))
+                self._loan = self._memory.new_empty(min(self._idle[power], 2 * max(self._needs(rows))))
         try:
             yield
         finally:
@@ -102,8 +102,8 @@ class CachedExperts:
         if self._guess and self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
         self._guess = None
+        dense = routes.choices.numel() >= _DENSE_USES * experts.count
         if rows > ADMIT_ROWS or not (direct or shelf.capacity >= min(experts.count, routes.choices.numel())):
-            dense = routes.choices.numel() >= _DENSE_USES * experts.count
             if not foreseen:
                 self._borrow(rows, dense=dense)
             end = self._layers.index(experts) % 2
@@ -116,6 +116,8 @@ class CachedExperts:
             fetch(shelf)
         else:
             on_host(partial(self._bring, experts))
+        if rows > ADMIT_ROWS and not dense:
+            keep(shelf, routes.counts, self._lent(shelf))
         return Placed(shelf.addresses, partly=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
@@ -188,22 +190,27 @@ class CachedExperts:
             rows.update(zip(members, read(shelf.pool, len(members)).view(len(members), -1).cpu().numpy(), strict=True))
         return np.array([rows[layer] for layer in self._layers])
 
-    def _most_needed(self, rows: int) -> int:
-        """By one layer, in bytes."""
-        return max(min(count, rows * top_k) * size for count, top_k, size in self._kinds)
+    def _needs(self, rows: int) -> list[int]:
+        """The most bytes of experts that each layer can need."""
+        return [min(layer.count, rows * layer.top_k) * size for layer, size in self._sizes.items()]
 
     def _borrow(self, rows: int, *, dense: bool) -> None:
         """Room for all that one layer can need. What it does not use is the next one's, so a dense step adds half."""
-        wanted = self._most_needed(rows) * (3 if dense else 2) // 2
-        spare = len(self._memory) // (2 if self._homes.direct and not dense else 1)
-        seam = max(len(self._loan) - max(size for _, _, size in self._kinds), 0) // 16 * 16
+        needs, seam = self._needs(rows), max(len(self._loan) - max(self._sizes.values()), 0) // 16 * 16
+        wanted, spare = max(needs) * (3 if dense else 2) // 2, len(self._memory)
+        if self._homes.direct and not dense:  # a layer seldom needs all, and can then read the rest in place
+            wanted, spare = sum(needs) // len(needs), spare // 2
         borrowed = min(max(wanted - seam, 0), spare) // 16 * 16
         self._area = self._area._replace(first=self._loan.data_ptr(), seam=seam, size=seam + borrowed)
-        end = self._area.second + borrowed
         for shelf in self._pools:
-            if (count := -((shelf.base - end) // shelf.size)) > 0:
+            if count := self._lent(shelf):
                 shelf.pool.slots.masked_fill_(shelf.pool.slots < count, -1)
                 shelf.pool.owners[:count] = -1
+
+    def _lent(self, shelf: Shelf) -> int:
+        """How many of its pool's first slots the area covers; maybe more than there are."""
+        end = self._area.second + self._area.size - self._area.seam
+        return max(-((shelf.base - end) // shelf.size), 0)
 
     def _bring(self, layer: Experts, after: Mark | None = None) -> None:
         """Wait for the shelf's list, and start copying those experts to their addresses."""

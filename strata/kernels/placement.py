@@ -5,6 +5,7 @@ Nothing here reaches the logits: it only settles from which address a kernel rea
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -102,6 +103,18 @@ def foresee(shelf: Shelf, guess: Tensor, area: Area, end: int) -> None:
     _launch(_stage, shelf, guess, SHARE_ONE, *area, end, 0, 0, EARLY=True)
 
 
+def keep(shelf: Shelf, counts: Tensor, lent: int) -> None:
+    """Once a layer's staged misses have arrived: copy those with many routes to free slots after the `lent` first.
+
+    So the slots that a longer step borrowed fill again at no cost to PCIe. The shelf's outputs stay as they are.
+    """
+    addresses, moves = torch.empty_like(shelf.addresses), torch.empty_like(shelf.moves)
+    staged = shelf._replace(homes=shelf.addresses, addresses=addresses, moves=moves)
+    tile = power_of_two(max(len(counts), len(shelf.pool.owners)))
+    _launch(_keep, staged, counts, lent, shelf.capacity, BS=tile, warps=warps_for(tile, 8))
+    fetch(staged)
+
+
 def _launch(kernel: Any, shelf: Shelf, counts: Tensor, *args: object, warps: int = 4, **constants: Any) -> None:
     experts = len(shelf.addresses)
     where = shelf.first, shelf.size, shelf.homes, shelf.base, len(shelf.pool.slots) // experts
@@ -110,7 +123,7 @@ def _launch(kernel: Any, shelf: Shelf, counts: Tensor, *args: object, warps: int
 
 
 def fetch(shelf: Shelf) -> None:
-    """Copy the experts that `shelf.moves` lists, from pinned memory."""
+    """Copy the experts that `shelf.moves` lists from their homes."""
     launch(_fetch, (_COPIERS,), shelf.addresses, shelf.moves, shelf.homes, shelf.size, BLOCK=_COPY_WORDS, warps=8)
 
 
@@ -208,6 +221,44 @@ def _stage(
     tl.store(filled + end, taken + moved.to(tl.int64) * size)
     tl.store(moves, moved)
     tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
+
+
+@triton.jit(do_not_specialize=["first", "size", "base", "layers", "lent", "capacity"])
+def _keep(
+    pool: tl.tuple,
+    addresses: tl.tensor,
+    moves: tl.tensor,
+    first: tl.int32,
+    size: tl.int64,
+    homes: tl.tensor,
+    base: tl.int64,
+    layers: tl.int32,
+    counts: tl.tensor,
+    lent: tl.int32,
+    capacity: tl.int32,
+    EXPERTS: tl.constexpr,
+    BE: tl.constexpr,
+    BS: tl.constexpr,
+) -> None:
+    """Many routes are at least the mean of the misses'. `moves` first lists the free slots."""
+    expert, slot = tl.arange(0, BE), tl.arange(0, BS)
+    own, exists = first + expert, expert < EXPERTS
+    missed = (tl.load(pool.slots + own, exists, 0) < 0) & (tl.load(homes + expert, exists, 0) != 0)
+    routes = tl.load(counts + expert, missed, 0)
+    worthy = (routes > 0) & (routes * tl.sum((routes > 0).to(tl.int32), 0) >= tl.sum(routes, 0))
+    free = tl.load(pool.owners + slot, (slot >= lent) & (slot < capacity), 0) < 0
+    rank, turn = tl.cumsum(worthy.to(tl.int32), 0) - 1, tl.cumsum(free.to(tl.int32), 0) - 1
+    moved = tl.minimum(tl.sum(worthy.to(tl.int32), 0), tl.sum(free.to(tl.int32), 0))
+    tl.store(moves + 1 + turn, slot, free & (turn < moved))
+    tl.debug_barrier()
+    kept = worthy & (rank < moved)
+    into = tl.load(moves + 1 + rank, kept, 0)
+    tl.debug_barrier()
+    tl.store(pool.slots + own, into, kept)
+    tl.store(pool.owners + into, own, kept)
+    tl.store(addresses + expert, base + into.to(tl.int64) * size, kept)
+    tl.store(moves, moved)
+    tl.store(moves + 1 + rank, expert, kept)
 
 
 @triton.jit

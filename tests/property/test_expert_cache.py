@@ -180,6 +180,20 @@ def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(card, idle
     assert misses_of(card, cache, [[0, 1], [2, 3]]) == 4 - len(held)
 
 
+def test_a_long_step_refills_what_a_dense_one_borrowed_with_its_busiest_misses(card):
+    size = expert_size(LAYERS[0])
+    cache = make_cache(card, LAYERS[:1], 3 * size, idle=COUNT * size)  # so the area still takes the first slot
+    cache.place(LAYERS[0], routes_to(card, [[0, 1]] * 48))
+    assert not cache.held().any()
+    with cache.step(33):
+        assert misses_of(card, cache, [[2, 4]] * 16 + [[3, 5]] * 16 + [[0, 1]]) == 6
+    assert np.flatnonzero(cache.held()).tolist() == [2, 3]
+    before, want = cache.uses(), pack(card, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
+    addresses = cache.place(LAYERS[0], routes_to(card, [[2, 3]])).addresses.tolist()
+    assert cache.uses() == (before[0] + 2, before[1])
+    assert all(read(card, addresses[expert], size) == want[expert].tobytes() for expert in (2, 3))
+
+
 @pytest.mark.parametrize("drift", [0.5, 1.0])
 def test_the_policy_misses_no_more_than_lru(card, drift):
     """Each expert has a lasting appeal, and one that follows the topic, which drifts or is new at each step."""

@@ -126,7 +126,7 @@ def test_closing_forgets_the_cache(engines):
 
 @pytest.mark.parametrize(
     ("part", "method"),
-    [("states", "load"), ("pages", "save"), ("pages", "load"), ("backend", "draft"), ("speculator", "timed")],
+    [("states", "load"), ("pages", "save"), ("pages", "load"), ("backend", "draft"), ("speculator", "stepped")],
 )
 def test_ctrl_c_loses_no_request_and_spoils_no_state(engines, monkeypatch, part, method):
     engine, request = engines(), ask(chat(), 6, SEEDED)
