@@ -37,8 +37,8 @@ def draw(saved, out):
                     if own == engine and vram and speeds[column]
                 ]
                 axes.plot([x for x, _ in line], [y for _, y in line], marker=marker, color=colour, label=label)
-                for x, y in line:  # clear of a line that rises
-                    place, side = ((-3, 6), "right") if engine == "strata" else ((3, -13), "left")
+                for index, (x, y) in enumerate(line):  # clear of a line that rises; the first two points are close
+                    place, side = ((-3, 6), "right") if engine == "strata" and index else ((3, -13), "left")
                     axes.annotate(f"{y:,.0f}", (x, y), place, textcoords="offset points", ha=side, color=colour, size=9)
             axes.margins(0.12)
             axes.set(title=title, xlabel="Peak VRAM, GiB", ylabel="Tokens/s", xlim=(0, None), ylim=(0, None))

@@ -195,7 +195,7 @@ class CachedExperts:
         return [min(layer.count, rows * layer.top_k) * size for layer, size in self._sizes.items()]
 
     def _borrow(self, rows: int, *, dense: bool) -> None:
-        """Room for all that one layer can need. What it does not use is the next one's, so a dense step adds half."""
+        """Room for one layer's experts. What it does not use is the next one's, so a dense step adds half."""
         needs, seam = self._needs(rows), max(len(self._loan) - max(self._sizes.values()), 0) // 16 * 16
         wanted, spare = max(needs) * (3 if dense else 2) // 2, len(self._memory)
         if self._homes.direct and not dense:  # a layer seldom needs all, and can then read the rest in place

@@ -106,7 +106,8 @@ def foresee(shelf: Shelf, guess: Tensor, area: Area, end: int) -> None:
 def keep(shelf: Shelf, counts: Tensor, lent: int) -> None:
     """Once a layer's staged misses have arrived: copy those with many routes to free slots after the `lent` first.
 
-    So the slots that a longer step borrowed fill again at no cost to PCIe. The shelf's outputs stay as they are.
+    So the slots that a longer step borrowed fill again. Only a miss that is read in place crosses PCIe for that.
+    The shelf's outputs stay as they are.
     """
     addresses, moves = torch.empty_like(shelf.addresses), torch.empty_like(shelf.moves)
     staged = shelf._replace(homes=shelf.addresses, addresses=addresses, moves=moves)
