@@ -3,25 +3,22 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 from strata.engine.engine import Engine
 from strata.engine.requests import Request
 from strata.engine.sampling import Sampling
 from strata.formats.cache import without_digests
 from strata.serve.answer import Answer
-from strata.serve.faults import Fault, Overflow, invalid
+from strata.serve.constraints import ReplyRules
+from strata.serve.faults import Overflow, invalid
 from strata.serve.order import Conversation, Order, RawPrompt
 from strata.serve.prompts import template_inputs
 from strata.serve.settings import MAX_ANSWERS, Settings
 from strata.serve.wire import Json
-from strata.text.arguments import Schema
 from strata.text.dialect import Dialect, Thinking
-from strata.text.grammar import from_gbnf, reply_grammar
-from strata.text.guide import Guide, Lexicon
-from strata.text.reply import ReplyParser
+from strata.text.guide import Lexicon
 
 # A file holds one set of sampling settings. These are the model card's for answers without reasoning, by architecture.
 _WITHOUT_THINKING = {"qwen4exp": {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}}
@@ -43,7 +40,7 @@ class ServedModel:
         self.dialect = Dialect.of(engine.template.source, engine.tokenizer)
         self.sampling = replace(engine.sampling, **settings.sampling)
         self._settings = settings
-        self._lexicon = Lexicon(engine.tokenizer, engine.vocabulary)
+        self._replies = ReplyRules(self.dialect, Lexicon(engine.tokenizer, engine.vocabulary))
         self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 
@@ -64,7 +61,7 @@ class ServedModel:
             thinking = self.dialect.thinking_after(start, self.tokenizer) if conversation else "never"
             sampling = self._sampling(order, thinking)
             seed = secrets.randbits(31) if sampling.seed is None else sampling.seed
-            guide = self._guides(order, conversation or Conversation(turns=()), thinking)
+            guide = self._replies.guides(order, conversation or Conversation(turns=()), thinking)
             for i in range(order.n):
                 request = Request(
                     prompt=ids,
@@ -78,7 +75,7 @@ class ServedModel:
                     allowed=order.allowed,
                     constraint=guide(),
                 )
-                parser = self._parser(conversation, thinking) if conversation else None
+                parser = self._replies.parser(conversation, thinking) if conversation else None
                 answers.append(Answer(len(answers), ids, request, self.tokenizer, parser))
         return answers
 
@@ -134,38 +131,3 @@ class ServedModel:
         if given.get("temperature") == 0 or given.get("top_k") == 1:
             card.pop("presence_penalty", None)
         return replace(self.sampling, **card | given)
-
-    def _guides(self, order: Order, conversation: Conversation, thinking: Thinking) -> Callable[[], Guide | None]:
-        """A maker of constraints, since each answer needs its own."""
-        grammar = self._grammar(order, conversation, thinking)
-        budget = conversation.thinking_budget if thinking in ("open", "possible") else None
-        one_call = bool(conversation.tools) and not conversation.many_calls
-        if grammar is None and budget is None and not one_call:
-            return lambda: None
-        matcher = None if grammar is None else self._lexicon.compile(grammar)
-        return partial(Guide, self._lexicon, self.dialect, thinking, matcher=matcher, budget=budget, one_call=one_call)
-
-    def _grammar(self, order: Order, conversation: Conversation, thinking: Thinking) -> str | None:
-        tools, schema = _schemas(conversation), order.schema
-        if order.gbnf is not None:
-            if schema is not None or conversation.must_call:
-                raise invalid("grammar", "cannot be used with a schema or a forced tool. Keep one of them.")
-            return from_gbnf(order.gbnf)
-        if conversation.must_call:
-            schema = None
-            tools = {name: tools[name] for name in tools if conversation.must_call in (True, name)}
-            if not tools:
-                raise Fault(400, "tool_choice asks for a tool that is not in tools. Declare it.", param="tool_choice")
-        elif schema is None:
-            return None
-        many = conversation.many_calls and not isinstance(conversation.must_call, str)
-        return reply_grammar(
-            self.dialect, schema, tools, many_calls=many, after_thought=thinking in ("open", "possible")
-        )
-
-    def _parser(self, conversation: Conversation, thinking: Thinking) -> ReplyParser:
-        return ReplyParser(self.dialect, thinking, _schemas(conversation), 2**31 if conversation.many_calls else 1)
-
-
-def _schemas(conversation: Conversation) -> dict[str, Schema]:
-    return {tool.name: tool.parameters for tool in conversation.tools}
