@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import threading
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from strata.engine.sampling import Sampling
 from strata.formats.cache import without_digests
 from strata.serve.answer import Answer
 from strata.serve.constraints import ReplyRules
-from strata.serve.faults import Overflow, invalid
+from strata.serve.faults import Fault, Overflow, invalid
 from strata.serve.order import Conversation, Order, RawPrompt
 from strata.serve.prompts import template_inputs
 from strata.serve.settings import MAX_ANSWERS, Settings
@@ -44,14 +45,19 @@ class ServedModel:
         self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 
-    def prepare(self, order: Order) -> list[Answer]:
-        """The answers to come, `n` for each prompt in turn. A prompt's i-th has the seed plus i."""
+    def prepare(self, order: Order, abandoned: threading.Event | None = None) -> list[Answer]:
+        """The answers to come, `n` for each prompt in turn. A prompt's i-th has the seed plus i.
+
+        `abandoned` is set when the client leaves, which ends the work.
+        """
         if len(order.prompts) * order.n > MAX_ANSWERS:
             raise invalid(order.prompt_field, f"and n ask for more than {MAX_ANSWERS} answers. Send fewer at once.")
         self.check_ids("allowed_token_ids", order.allowed)
         self.check_ids("logit_bias", order.sampling.get("logit_bias", ()))
         answers: list[Answer] = []
         for prompt in order.prompts:
+            if abandoned and abandoned.is_set():
+                raise Fault(499, "The client closed the connection.")
             start, begun = self._encode(prompt, order.prompt_field)
             if begun and (order.schema is not None or order.gbnf is not None):
                 raise invalid(order.prompt_field, "ends in a turn to continue. Leave out that or the format.")

@@ -10,10 +10,26 @@ RawPrompt = Sequence[str | int]  # text, whose markers are markers, and token id
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ToolGrammar:
+    """What a custom tool's free text must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Tool:
+    """A function. A custom tool, which takes free text, is a function with one string parameter, `input`.
+
+    strict   its arguments must fit `parameters`, also in a call that the model is free not to make
+    grammar  of a custom tool's `input`, which must match it in every call
+    """
+
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)
+    strict: bool = False
+    grammar: ToolGrammar | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,15 +54,17 @@ class Turn:
 class Conversation:
     """A prompt that goes through the chat template, and whose reply is parsed.
 
-    must_call  True: some tool; a name: that tool
-    ending     "answer" opens the assistant's turn, "continue" goes on with the last turn, and "none" does neither
-    effort     "off", "low", "medium" or "high". None leaves it to the template
-    variables  for the template; they override `effort`
+    must_call      True: some tool; a name: that tool
+    allowed_tools  the names that may be called, though the prompt shows all `tools`. None: all of them
+    ending         "answer" opens the assistant's turn, "continue" goes on with the last turn, and "none" does neither
+    effort         "off", "low", "medium" or "high". None leaves it to the template
+    variables      for the template; they override `effort`
     """
 
     turns: Sequence[Turn]
     tools: Sequence[Tool] = ()
     must_call: bool | str = False
+    allowed_tools: Sequence[str] | None = None
     many_calls: bool = True
     ending: Literal["answer", "continue", "none"] = "answer"
     effort: str | None = None
@@ -62,6 +80,9 @@ class Order:
     sampling      the fields of `Sampling` that the client gave
     score_prompt  report the log-probabilities of the prompt's own tokens
     schema, gbnf  what the answer must be: JSON of this schema, or a sentence of this grammar
+    regex         or text that matches this as a whole
+    choices       or one of these strings. At most one of these four is given
+    bad_words     strings that the answer must not contain
     """
 
     prompts: Sequence[RawPrompt | Conversation]
@@ -77,3 +98,6 @@ class Order:
     score_prompt: bool = False
     schema: Schema | None = None
     gbnf: str | None = None
+    regex: str | None = None
+    choices: Sequence[str] = ()
+    bad_words: Sequence[str] = ()
