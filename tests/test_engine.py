@@ -50,6 +50,14 @@ def test_the_end_token_stops_an_answer_even_at_the_cap(engine):
     assert engine.generate(ask(sampling=eager, max_new=3, ignore_eos=True)).token_ids == [EOS] * 3
 
 
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_stop_token_ends_the_answer_and_is_left_out_of_its_text(engine, ignore_eos):
+    whole = engine.generate(REQUEST).token_ids
+    answer = engine.generate(ask(stop_ids=[whole[4]], ignore_eos=ignore_eos))
+    assert (answer.token_ids, answer.finish.reason) == (whole[:5], "stop")
+    assert answer.text == engine.generate(ask(max_new=4)).text
+
+
 def test_a_stop_string_is_left_out(engine):
     sampling = Sampling(seed=1, logit_bias=dict.fromkeys(range(260, 290), 100))
     whole = engine.generate(ask(sampling=sampling)).text

@@ -47,6 +47,7 @@ class Job:
         _check_ids("The prompt", prompt, terms.vocabulary)
         _check_ids("The logit bias", list(sampling.logit_bias), terms.vocabulary)
         _check_ids("The list of allowed tokens", request.allowed, terms.vocabulary)
+        _check_ids("The list of stop tokens", request.stop_ids, terms.vocabulary)
 
         self.id = request_id
         self.request = request
@@ -61,7 +62,7 @@ class Job:
         self._reused: int | None = None
         self._drafts = self._kept = 0
         self._real_draws = 0  # of its last span
-        self._end_ids = frozenset() if request.ignore_eos else tokenizer.stop_ids
+        self._end_ids = request.end_ids(tokenizer.stop_ids)
         self._text = TextStream(tokenizer, request.stop)
         self._started: float | None = None
         self._answered: float | None = None

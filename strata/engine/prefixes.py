@@ -26,6 +26,7 @@ class _Node:
 
     tokens: tuple[int, ...]
     parent: "_Node | None"
+    salt: str = ""
     page: int | None = None
     stored: Bytes | None = None
     children: list["_Node"] = field(default_factory=list)
@@ -75,12 +76,12 @@ class PrefixCache:
         self._checkpoints: dict[_Checkpoint, None] = {}
         self._floor = 0
 
-    def find(self, tokens: Sequence[int]) -> Match:
+    def find(self, salt: str, tokens: Sequence[int]) -> Match:
         """The longest prefix of `tokens` that can be resumed. Without recurrent state, any that is here can."""
         path, length, seen, last, checkpoint = [self._root], 0, 0, self._root, None
         for start, chunk in _chunks(tokens):
             whole = None
-            for child in path[-1].children:
+            for child in (own for own in path[-1].children if own.salt == salt):
                 common = start + _common(child.tokens, chunk)
                 places = [own for own in child.checkpoints if own <= common] if self._stateful else [common]
                 if max(places, default=0) > max(length, start):
@@ -125,13 +126,13 @@ class PrefixCache:
         self._trim()
         return page
 
-    def keep(self, tokens: Sequence[int], pages: Sequence[int], slot: int, replay: int) -> None:
+    def keep(self, salt: str, tokens: Sequence[int], pages: Sequence[int], slot: int, replay: int) -> None:
         """Add a sequence whose `tokens` have just been read into `pages` and `slot`."""
         path = [self._root]
         for (_, chunk), page in zip(_chunks(tokens), pages, strict=False):
             kin = (own for own in path[-1].children if own.tokens[: len(chunk)] == chunk[: len(own.tokens)])
-            if not (node := next(kin, None)):
-                path[-1].children.append(node := _Node((), path[-1]))
+            if not (node := next((own for own in kin if own.salt == salt), None)):
+                path[-1].children.append(node := _Node((), path[-1], salt))
             if len(chunk) > len(node.tokens) or (chunk == node.tokens and node.page is None):
                 node.tokens = chunk
                 self._move(node, page, None)

@@ -36,23 +36,27 @@ class Request:
     max_new     None, or more than fits, means until the context is full; 0 only reads the prompt
     sampling    None takes the model's recommendation
     stop        strings that end the answer and are left out of it
+    stop_ids    tokens that end the answer as the end of a turn does, even with `ignore_eos`
     ignore_eos  go on past the tokens that end a turn
     logprobs    how many of the likeliest tokens to report beside each chosen one
     logits      report the logits after every token that is read, prompt and answer alike
     allowed     the only ids that may be chosen. Each choice then names them all, with their log-probabilities
     cache_prompt  whether the prefix cache is read and written
+    cache_salt  requests with different salts share no cached prefix
     """
 
     prompt: str | Sequence[int]
     max_new: int | None = None
     sampling: Sampling | None = None
     stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int = 0
     logits: bool = False
     allowed: Sequence[int] = ()
     constraint: Constraint | None = None
     cache_prompt: bool = True
+    cache_salt: str = ""
 
     def __post_init__(self) -> None:
         if self.max_new is not None:
@@ -60,6 +64,10 @@ class Request:
         require_range("logprobs", self.logprobs, 0, numerics.MAX_ALTERNATIVES)
         if isinstance(self.stop, str) or not all(isinstance(stop, str) and stop for stop in self.stop):
             raise RequestError(f"stop is {self.stop!r}; give a list of strings, none of them empty.")
+
+    def end_ids(self, turn_ends: Iterable[int]) -> frozenset[int]:
+        """Every token that ends the answer, given those that end the model's turn."""
+        return frozenset(self.stop_ids).union(() if self.ignore_eos else turn_ends)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -110,11 +110,11 @@ class Scheduler:
 
     def _checkpoint(self, job: Job) -> None:
         if self._caches(job):
-            self.cache.keep(job.tokens[: job.cached], job.pages.tolist(), job.slot, job.replay)
+            self.cache.keep(job.request.cache_salt, job.tokens[: job.cached], job.pages.tolist(), job.slot, job.replay)
         job.checkpointed = job.cached
 
     def _admit(self, job: Job) -> bool:
-        match = self.cache.find(job.tokens[: job.reusable]) if self._caches(job) else Match()
+        match = self.cache.find(job.request.cache_salt, job.tokens[: job.reusable]) if self._caches(job) else Match()
         if self.cache.cost(match, job.pages_needed) > self.cache.pages.spare:
             return False
         slot = min({*range(self._plan.capacity.sequences)} - {other.slot for other in self.running})

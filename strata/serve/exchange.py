@@ -1,6 +1,7 @@
 """The course of every request that generates, and what an API adds to it."""
 
 import asyncio
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -32,9 +33,10 @@ class Reply(ABC, Generic[Body]):
     body_type: type[Body]
     id_prefix: ClassVar[str] = ""
 
-    def __init__(self, model: ServedModel, path: str, body: bytes) -> None:
+    def __init__(self, model: ServedModel, path: str, body: bytes, abandoned: threading.Event) -> None:
         self.model = model
         self.path = path
+        self.abandoned = abandoned
         self.body = self.body_type.read(body)
         self.answers = model.prepare(self.order())
         self.id = new_id(self.id_prefix)
@@ -78,7 +80,8 @@ class Exchange:
         self._bridge = bridge
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = await asyncio.to_thread(self._api, self._model, scope["path"], (await receive())["body"])
+        body = (await receive())["body"]
+        reply = await asyncio.to_thread(self._api, self._model, scope["path"], body, scope["abandoned"])
         async with self._bridge.running(reply.answers) as ticket:
             if reply.body.stream:
                 return await _stream(reply, ticket, send)

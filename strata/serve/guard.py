@@ -6,6 +6,7 @@ import hmac
 import ipaddress
 import re
 import socket
+import threading
 import traceback
 from collections.abc import Callable
 
@@ -62,7 +63,10 @@ class Access:
 
 
 class Guard:
-    """Hands the application a whole body in one message, and cancels it when the client leaves."""
+    """Hands the application a whole body in one message, and cancels it when the client leaves.
+
+    A thread cannot be cancelled, so `scope["abandoned"]` is an event that is set once nobody waits for the request.
+    """
 
     def __init__(self, app: ASGIApp, settings: Settings, log: Callable[[str], None]) -> None:
         self._app = app
@@ -84,6 +88,7 @@ class Guard:
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         started = ended = False
+        abandoned = threading.Event()
 
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
@@ -95,12 +100,14 @@ class Guard:
 
         async def answer() -> None:
             try:
-                await self._app(scope, replay, sending)
+                await self._app({**scope, "abandoned": abandoned}, replay, sending)
             except Exception as error:
                 if not isinstance(error, StrataError):
                     self._log(traceback.format_exc())
                 if not started:
                     await Fault.of(error).response(scope["path"])(scope, replay, sending)
+            finally:
+                abandoned.set()
 
         async with asyncio.TaskGroup() as tasks:
             answering, leaving = tasks.create_task(answer()), asyncio.ensure_future(receive())

@@ -136,7 +136,8 @@ def audit(engine):
         assert (node.page is None) != (node.stored is None)
         assert len(node.tokens) == 64 if node.children else node.checkpoints
         assert all(start < position <= start + len(node.tokens) for position in node.checkpoints)
-        assert [own for own in node.parent.children if own.tokens[: len(node.tokens)] == node.tokens] == [node]
+        siblings = [own for own in node.parent.children if own.salt == node.salt]
+        assert [own for own in siblings if own.tokens[: len(node.tokens)] == node.tokens] == [node]
     pooled = [node for node in nodes if node.page is not None]
     checkpoints = [own for node in nodes for own in node.checkpoints.values()]
     assert sorted(node.page for node in pooled) == sorted(pages.kept)

@@ -77,6 +77,12 @@ def test_a_request_can_stay_out_of_the_cache(engines, model):
 
 
 @both_kinds
+def test_salts_share_nothing(engines, model):
+    engine, text = engines(model), noise(70, 0)
+    assert [warm(engine, text, model, cache_salt=salt) for salt in ("a", "b", "", "a", "b")] == [0, 0, 0, 69, 69]
+
+
+@both_kinds
 def test_running_requests_share_pages(engines, model):
     """Four of these would need eight pages of their own, and there are five."""
     engine, text, running = engines(model), noise(100, 0), []
