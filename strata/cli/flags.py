@@ -40,7 +40,10 @@ class EngineFlags:
     ] = None
     kv: Annotated[str, _engine("FORMAT", "int8 or int16, for the KV cache. It changes the logits.")] = _DEFAULTS.kv
     max_context: Annotated[
-        int | None, _engine("N", f"Tokens of context. Unset: {DEFAULT_CONTEXT} at most; for score, the input's length.")
+        int | None,
+        _engine(
+            "N", f"Tokens of context; 0 is the model's own. Unset: up to {DEFAULT_CONTEXT}; for score, the input's."
+        ),
     ] = None
     kv_resident: Annotated[
         int | None, _engine("N", "Tokens of the KV cache in VRAM; the rest are in pinned RAM. Unset or 0: all.")
@@ -52,9 +55,10 @@ class EngineFlags:
     pcie_frac: Annotated[
         float, _engine("F", "The share of missed experts that the GPU fetches; the CPU computes the rest.")
     ] = _DEFAULTS.pcie_frac
-    vram: Annotated[str, _engine("SIZE", "A cap on the whole use of each GPU, such as 11GiB, or auto.")] = (
-        _DEFAULTS.vram
-    )
+    vram: Annotated[str, _engine("SIZE", "A cap on the whole use of each GPU, such as 11GiB, or auto.")] = "auto"
+    vram_reserve_mib: Annotated[
+        int | None, _engine("N", "Free VRAM to leave alone. Unset: 1536 if a desktop uses the card, otherwise 0.")
+    ] = None
     ple_io: Annotated[str, _engine("MODE", "How the n-gram table is read: mmap, direct or ram.")] = _DEFAULTS.ple_io
     prompt_cache: Annotated[
         str, _engine("SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off.")
@@ -72,7 +76,7 @@ class EngineFlags:
         _DEFAULTS.suffix_draft
     )
     ram: Annotated[str | None, _engine("SIZE", "The RAM budget, such as 8GiB. Unset: most of what is free.")] = None
-    pin: Annotated[str | None, _engine("SIZE", "A cap on pinned RAM, such as 1GiB. Unset: the system's.")] = None
+    pin: Annotated[str | None, _engine("SIZE", "A cap on pinned RAM, such as 1GiB. Unset: what is safe.")] = None
     threads: Annotated[int | None, _engine("N", "CPU threads. Unset: one for each core.")] = None
 
     def config(self, parallel: int = 1) -> Config:

@@ -106,6 +106,8 @@ def _plan(stage: "Stage", kv: str) -> Iterator[Row]:
     if plan.driver:
         yield "driver", format_size(plan.driver), "its context, kernels, graphs and page tables"
     yield "total", format_size(plan.total), f"of {format_size(plan.budget)} of {'VRAM' if plan.on_gpu else 'RAM'}"
+    if plan.reserve:
+        yield "reserve", format_size(plan.reserve), "of VRAM stays free for the desktop; see --vram-reserve-mib"
     if plan.host_kv:
         yield "KV cache in RAM", format_size(plan.host_kv), f"{capacity.host_pages * SEGMENT} of its tokens, pinned"
     if plan.pinned:

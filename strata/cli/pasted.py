@@ -90,7 +90,7 @@ _FLAGS = {
     "--serve --vision --kv-grow --mmap-experts --resident-experts": _SWITCH,
     "--adapt-every --adapt-swaps --lookup-chain --ple-inflight": _UNNEEDED,
     "--adapt-async --adapt-decay --expert-profile --expert-profile-save --pack": _UNNEEDED,
-    "--conversation-cache-mib --ram-keep-gib --slot-save-path --tokens-file --vram-reserve-mib": _UNNEEDED,
+    "--conversation-cache-mib --ram-keep-gib --slot-save-path --tokens-file": _UNNEEDED,
     # llama-server
     "-hf -hfr --hf-repo": _to("--model"),
     "-md --model-draft --spec-draft-model": _to("--mtp"),
@@ -99,7 +99,7 @@ _FLAGS = {
     "--spec-draft-p-min --draft-p-min": _to("--spec-min-p"),
     "-ctxcp --ctx-checkpoints": _to("--prompt-cache"),
     "-cram --cache-ram": Foreign(_ANY, _cache_ram),
-    "-c --ctx-size": _to("--max-context", unless="0"),
+    "-c --ctx-size": _to("--max-context"),
     "-ub --ubatch-size": _to("--prefill"),
     "-ctk -ctv --cache-type-k --cache-type-v": _to("--kv", _kv),
     "-dev --device": Foreign(_ANY, _devices),

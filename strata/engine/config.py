@@ -1,9 +1,11 @@
 """The engine's settings. Only `kv` reaches the logits, and only that and `spec_accept` reach a seed's tokens."""
 
 import re
-from dataclasses import dataclass
+import reprlib
+from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from strata.engine.sizes import parse_size
 from strata.errors import ConfigError
@@ -16,23 +18,35 @@ KvFormat = Literal["int8", "int16"]
 DEFAULT_CONTEXT = 8192
 MAX_WINDOW = 8  # a token and its drafts
 
+_TYPE_NAMES = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    Path: "a Path",
+    type(None): "None",
+}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
-    """Each field is the command line's flag of the same name.
+    """Each field is the command line's flag of the same name. A size is a string with a unit, or a number of bytes.
 
     devices       in place of `device`, several that share the layers in this order, such as "cuda:0,cuda:1"
     split         their shares of the layers, such as "3,1". None: by their free memory
-    max_context   tokens in the KV cache, which running requests share. None: 8,192, or the model's own if less
+    max_context   tokens in the KV cache, which running requests share. None: 8,192, or the model's own if less.
+                  0: the model's own
     kv_resident   how many of those tokens a GPU keeps in VRAM; the rest are in pinned RAM. None or 0: all
     prefill       the most tokens in one step. None: 512 without a GPU, and on one 4,096, or less where VRAM is short
     parallel      requests that run together; the others wait
     expert_cache  "auto" (the memory that is left), a number of experts, or a size such as "4GiB"; or a list, by device
     pcie_frac     the share of missed experts that the GPU fetches; numpy computes the others
     vram          a cap on all that the process takes of each GPU, such as "11GiB". "auto": what is free
+    vram_reserve_mib  free VRAM that is left to other programs. None: 1,536 on a card that a desktop uses, otherwise 0
     ple_io        how the n-gram table is read: through the page cache, past it, or into RAM at the start
     ram           the budget of host memory, such as "8GiB". None: most of what is free
-    pin           a cap on the RAM that is pinned for a GPU, such as "1GiB". None: what the system allows
+    pin           a cap on the RAM that is pinned for a GPU, such as "1GiB". None: what the system allows, less a
+                  reserve if a desktop uses the card
     threads       for numpy. None: every core that the process may use
     prompt_cache  RAM for the prefix cache: "auto", a number of checkpoints, or a size. 0 is off
     mtp           a draft head: a GGUF file, or a checkpoint's folder or id. None: the model's own, if it has one
@@ -53,10 +67,11 @@ class Config:
     parallel: int = 4
     expert_cache: int | str = "auto"
     pcie_frac: float = 1.0
-    vram: str = "auto"
+    vram: int | str = "auto"
+    vram_reserve_mib: int | None = None
     ple_io: TableIo = "mmap"
-    ram: str | None = None
-    pin: str | None = None
+    ram: int | str | None = None
+    pin: int | str | None = None
     threads: int | None = None
     prompt_cache: int | str = "auto"
     mtp: str | Path | None = None
@@ -69,24 +84,19 @@ class Config:
     def __post_init__(self) -> None:
         if str(self.device).startswith("cuda:"):
             raise ConfigError(f"--device is {self.device!r}; choose auto, cuda or cpu, or pass it to --devices.")
-        for flag, word, choices in (
-            ("--device", self.device, Device),
-            ("--kv", self.kv, KvFormat),
-            ("--ple-io", self.ple_io, TableIo),
-            ("--spec-accept", self.spec_accept, Acceptance),
-        ):
-            if word not in get_args(choices):
-                raise ConfigError(f"{flag} is {word!r}; choose one of {', '.join(get_args(choices))}.")
+        for field in fields(self):
+            _require_type(f"--{field.name.replace('_', '-')}", getattr(self, field.name), field.type)
         for flag, count, least, most in (
-            ("--max-context", self.max_context, 1, 2**24),
+            ("--max-context", self.max_context, 0, 2**24),
             ("--kv-resident", self.kv_resident, 0, 2**24),
             ("--prefill", self.prefill, 1, 2**14),
             ("--parallel", self.parallel, 1, 256),
+            ("--vram-reserve-mib", self.vram_reserve_mib, 0, 2**20),
             ("--threads", self.threads, 1, 1024),
             ("--spec", self.spec, 0, MAX_WINDOW),
             ("--suffix-draft", self.suffix_draft, 0, 64),
         ):
-            if count is not None and not (isinstance(count, int) and least <= count <= most):
+            if count is not None and not least <= count <= most:
                 raise ConfigError(f"{flag} is {count}; choose a whole number from {least} to {most}.")
         if not self.spec_min_p >= 0:
             raise ConfigError(f"--spec-min-p is {self.spec_min_p}; choose 0 to 1, or more to turn the head off.")
@@ -98,6 +108,12 @@ class Config:
         self.split_shares()
         self.expert_caches()
         self.prompt_cache_bytes(1)
+
+    def context(self, trained: int) -> int:
+        """The tokens of context for a model that was trained for so many."""
+        if self.max_context is None:
+            return min(trained, DEFAULT_CONTEXT)
+        return self.max_context or trained
 
     def device_names(self) -> list[str]:
         """Those of `devices`, each "cpu" or "cuda:N". There are none if `device` decides."""
@@ -133,6 +149,7 @@ class Config:
         """Those that are set, and that only a GPU heeds."""
         given = {
             "--vram": self.vram != "auto",
+            "--vram-reserve-mib": bool(self.vram_reserve_mib),
             "--pin": self.pin is not None,
             "--kv-resident": bool(self.kv_resident),
             "--pcie-frac": self.pcie_frac < 1,
@@ -140,15 +157,15 @@ class Config:
         return [flag for flag in given if given[flag]]
 
     def ram_bytes(self) -> int | None:
-        return None if self.ram is None else parse_size(self.ram, "--ram")
+        return None if self.ram is None else _bytes("--ram", self.ram)
 
     def pin_bytes(self) -> int | None:
         if self.pin is None:
             return None
-        return 0 if str(self.pin).strip() == "0" else parse_size(str(self.pin), "--pin")
+        return 0 if str(self.pin).strip() == "0" else _bytes("--pin", self.pin)
 
     def vram_bytes(self) -> int | None:
-        return None if self.vram == "auto" else parse_size(str(self.vram), "--vram")
+        return None if self.vram == "auto" else _bytes("--vram", self.vram)
 
     def expert_cache_bytes(self, all_bytes: int, all_experts: int) -> int | None:
         """The cache asked for, given how many experts there are and their size. None for "auto"."""
@@ -161,6 +178,28 @@ class Config:
     @property
     def uses_head(self) -> bool:
         return self.spec > 1 and self.spec_min_p <= 1
+
+
+def _require_type(flag: str, value: object, annotation: Any) -> None:
+    """Refuse a value that its field's annotation, which is a Literal, a class or a union of classes, does not allow."""
+    allowed = get_args(annotation) or (annotation,)
+    if get_origin(annotation) is Literal:
+        if not (isinstance(value, str) and value in allowed):
+            raise ConfigError(f"{flag} is {reprlib.repr(value)}; choose one of {', '.join(allowed)}.")
+        return
+    classes = tuple(Real if kind is float else kind for kind in allowed)
+    if not isinstance(value, classes) or (isinstance(value, bool) and bool not in allowed):
+        raise ConfigError(
+            f"{flag} is {reprlib.repr(value)}; give {' or '.join(map(_TYPE_NAMES.__getitem__, allowed))}."
+        )
+
+
+def _bytes(flag: str, size: int | str) -> int:
+    if isinstance(size, str):
+        return parse_size(size, flag)
+    if size < 0:
+        raise ConfigError(f"{flag} is {size}; give a number of bytes, or a size such as 4GiB.")
+    return size
 
 
 def _items(listed: int | str) -> list[str]:

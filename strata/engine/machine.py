@@ -1,9 +1,11 @@
-"""What this machine has to offer: host memory, and GPUs that Triton can use."""
+"""What this machine has to offer: host memory, GPUs that Triton can use, and what a desktop needs of both."""
 
-import ctypes
+import os
+import platform
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,11 +13,18 @@ import psutil
 
 from strata.engine.config import Config, Device
 from strata.errors import ConfigError
+from strata.gpu import driver
 
 if TYPE_CHECKING:
     from strata.gpu.card import Card
 
 _CGROUP = Path("/sys/fs/cgroup")
+_DESKTOP_VRAM_MIB = 1536  # for windows that open later. A desktop that finds no VRAM freezes
+_DESKTOP_RAM_BYTES = 4 << 30  # of the free RAM, which stays unpinned so that the system can still page
+WSL_REMEDY = (
+    "WSL gets half of Windows' RAM by default: raise `memory=` under `[wsl2]` in %UserProfile%\\.wslconfig, then run "
+    "`wsl --shutdown`."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +35,17 @@ class Site:
     card: "Card | None" = None
     free_vram: int | None = None
     overhead: int = 0
+    desktop: bool = False  # whether a desktop shares the card
 
     @property
     def title(self) -> str:
         return self.card.name if self.card else "cpu"
+
+    def reserve_mib(self, config: Config) -> int:
+        """The free VRAM that is left to other programs."""
+        if config.vram_reserve_mib is not None:
+            return config.vram_reserve_mib
+        return _DESKTOP_VRAM_MIB if self.desktop else 0
 
 
 def find_sites(config: Config) -> list[Site]:
@@ -44,6 +60,18 @@ def find_sites(config: Config) -> list[Site]:
     return [sites[name] for name in names]
 
 
+def with_pin_reserve(config: Config, sites: Sequence[Site], free_ram: int) -> Config:
+    """Beside a desktop, and without `--pin`, part of the free RAM stays unpinned: 4 GiB, or half if that is less."""
+    if config.pin is not None or not any(site.desktop for site in sites):
+        return config
+    return replace(config, pin=free_ram - min(_DESKTOP_RAM_BYTES, free_ram // 2))
+
+
+def under_wsl() -> bool:
+    """A container there has only the kernel's name to go by, and a custom kernel only the variable."""
+    return "microsoft" in platform.release().lower() or "WSL_DISTRO_NAME" in os.environ
+
+
 def free_ram() -> int:
     """Bytes that can be taken without swapping, within a container's limit if there is one."""
     free = int(psutil.virtual_memory().available)
@@ -55,7 +83,7 @@ def free_ram() -> int:
 
 def find_card(device: Device) -> "Card | None":
     """The GPU to run on, or None for numpy. torch is imported only where there may be one."""
-    if device == "cpu" or (device == "auto" and not _has_driver()):
+    if device == "cpu" or (device == "auto" and not driver.has_gpu()):
         return None
     try:
         return _open_card()
@@ -67,7 +95,10 @@ def find_card(device: Device) -> "Card | None":
 
 
 def _measure(name: str, card: "Card | None") -> Site:
-    return Site(name, card, card.free_bytes(), card.overhead_bytes()) if card else Site(name)
+    if not card:
+        return Site(name)
+    desktop = card.real and (under_wsl() or card.drives_display())  # WSL cannot see Windows' displays
+    return Site(name, card, card.free_bytes(), card.overhead_bytes(), desktop)
 
 
 def _open_card(index: int = 0) -> "Card":
@@ -76,10 +107,3 @@ def _open_card(index: int = 0) -> "Card":
     except ImportError as error:
         raise ConfigError(f"The GPU back end cannot be imported ({error}). Install it, or pass --device cpu.") from None
     return Card.open(index)
-
-
-def _has_driver() -> bool:
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
-    except OSError:
-        return False

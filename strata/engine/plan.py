@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from strata import numerics
 from strata.cpu.weights import decoded_bytes
 from strata.cpu.workers import available_cores
-from strata.engine.config import DEFAULT_CONTEXT, Config
+from strata.engine.config import Config
 from strata.engine.sizes import format_size
 from strata.errors import ConfigError
 from strata.formats.tiles import tiled_bytes
 from strata.ops import (
+    DRAFTED_EDITS,
     FEW_ROWS,
     LOGIT_ROWS,
     SCORED_ROWS,
@@ -28,9 +29,10 @@ _THREAD_BYTES = 32 * _MIB  # one task's temporaries
 _KERNEL_BYTES = 176 * _MIB  # compiled kernels, and what the driver keeps for streams and launches
 _GRAPH_BYTES = 24 << 10  # in one graph, for each matrix and the small kernels around it
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
-_SLACK_BYTES = 112 * _MIB  # the allocator's rounding, small weights and the step's inputs
+_SLACK_BYTES = 112 * _MIB  # the allocator's rounding, small weights and a step's tokens
 GPU_PROCESS_BYTES = 2048 * _MIB  # the RAM that compiling and loading add to the process
 _RELAY_BYTES = 64 * _MIB
+_RECORD_WORDS = 32  # at least what the GPU's sampler takes for one row's settings
 PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
 GPU_ROWS, LEAST_GPU_ROWS, CPU_ROWS = 4096, 256, 512
 
@@ -48,6 +50,8 @@ class Plan:
     all_experts: int  # `capacity.expert_bytes` of them are cached
     expert_count: int
     driver: int = 0  # VRAM that torch does not see
+    reserve: int = 0  # free VRAM that is left to other programs. It is no part of `budget`
+    inputs: int = 0  # of `workspace` on a GPU: a step's page tables and sampler inputs. RAM holds two more copies
     host_kv: int = 0  # pinned RAM for the pages that are not in `kv_cache`
     tables: int = 0  # RAM for n-gram tables
     state: int = 0  # of one sequence, beside its pages
@@ -89,9 +93,10 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
 
     Raises ConfigError if nothing fits.
     """
-    inventory, ram, cap = network.inventory, ram_budget(config, free_ram), config.vram_bytes()
-    plan = sketch_plan(network, config, ram, free_vram, overhead)
+    inventory, cap = network.inventory, config.vram_bytes()
+    plan = sketch_plan(network, config, ram_budget(config, free_ram), free_vram, overhead)
     tables, host_kv = plan.tables, plan.host_kv
+    ram = ram_budget(config, free_ram, plan.inputs)
     while plan.on_gpu and not config.prefill and plan.capacity.step_rows > LEAST_GPU_ROWS and plan.cramped:
         plan = _with_steps(plan, network, plan.capacity.step_rows // 2)
     if tables > ram:
@@ -109,20 +114,21 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     plan = _share_out(plan, config, capped=capped)
     if plan.pinned:
         plan = _with_homes(plan, inventory, config, ram - tables - host_kv, capped=capped)
-    if plan.on_gpu and cap is not None:
+    if plan.on_gpu and (cap is not None or plan.reserve):
         plan = replace(plan, capacity=replace(plan.capacity, vram=plan.budget - plan.driver))
     return _with_prompt_cache(plan, inventory, config, ram)
 
 
-def ram_budget(config: Config, free_ram: int) -> int:
+def ram_budget(config: Config, free_ram: int, inputs: int = 0) -> int:
+    """`--ram`, or most of what is free once the host has its two copies of a GPU step's `inputs`."""
     ram = config.ram_bytes()
-    return free_ram * 9 // 10 if ram is None else ram
+    return max(free_ram - 2 * inputs, 0) * 9 // 10 if ram is None else ram
 
 
 def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | None, overhead: int) -> Plan:
     """The sizes of the parts, whether or not they fit. Nothing is granted to the weights yet."""
     inventory, on_gpu = network.inventory, free_vram is not None
-    context = config.max_context or min(network.trained_context, DEFAULT_CONTEXT)
+    context = config.context(network.trained_context)
     if context > network.trained_context:
         raise ConfigError(
             f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less."
@@ -151,10 +157,16 @@ def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | Non
     experts = sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
     tables = sum(own.table.data.size for own in inventory.ngrams if config.ple_io == "ram")
     graphs = (capacity.graphs + bool(network.drafter)) * len(inventory.matrices) * _GRAPH_BYTES
+    budget, reserve = ram - tables, 0
+    if free_vram is not None:
+        reserve = min((config.vram_reserve_mib or 0) * _MIB, free_vram)
+        budget = min(free_vram - reserve + overhead, 1 << 62 if cap is None else cap)
     plan = Plan(
         on_gpu=on_gpu,
         max_context=context,
-        budget=ram - tables if free_vram is None else min(free_vram + overhead, 1 << 62 if cap is None else cap),
+        budget=budget,
+        reserve=reserve,
+        inputs=input_bytes(capacity, network.head.outputs) if on_gpu else 0,
         kv_cache=capacity.pages * page - host_kv + capacity.sequences * state,
         host_kv=host_kv,
         state=state,
@@ -169,11 +181,25 @@ def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | Non
     return _with_steps(plan, network, capacity.step_rows)
 
 
+def input_bytes(capacity: Capacity, vocabulary: int) -> int:
+    """A bound on a GPU's buffers for each sequence's page table and sampler inputs (see gpu/batch.py).
+
+    A sequence has a token mask and up to one edit (id, bias and count) for every token of the vocabulary. With drafts
+    it has fewer edits, but a list of them, a mask and the draft's distribution for each row of its window.
+    """
+    window, mask = 1 + capacity.drafts, -(-vocabulary // 32)
+    drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * numerics.MAX_OFFERS + mask)
+    words = capacity.pages + window * _RECORD_WORDS + max(drafted, 3 * vocabulary + mask)
+    return 4 * capacity.sequences * words
+
+
 def _share_out(plan: Plan, config: Config, *, capped: bool) -> Plan:
     """Dense weights first, then experts. numpy decodes what it cannot keep; a GPU must keep every dense weight."""
     memory, remedy = ("free VRAM", "pass --device cpu") if plan.on_gpu else ("RAM", "raise --ram")
     if capped:
         memory, remedy = "VRAM", "raise --vram"
+    elif plan.reserve:
+        remedy = f"lower --vram-reserve-mib, which keeps {format_size(plan.reserve)} more free for the desktop"
     left = plan.budget - plan.driver - plan.kv_cache - plan.workspace
     weights = plan.all_weights if plan.on_gpu else min(plan.all_weights, max(left, 0))
     if weights > left:
@@ -181,7 +207,7 @@ def _share_out(plan: Plan, config: Config, *, capped: bool) -> Plan:
         raise ConfigError(
             f"{format_size(plan.budget)} of {memory} cannot hold {dense}"
             f"{format_size(plan.kv_cache)} of KV cache for {plan.max_context} tokens and "
-            f"{format_size(plan.workspace)} of workspace. Lower --max-context or --prefill, or {remedy}."
+            f"{format_size(plan.workspace)} of workspace. Lower --max-context, --prefill or --parallel, or {remedy}."
         )
     left -= weights
     asked = config.expert_cache_bytes(plan.all_experts, plan.expert_count)
@@ -260,7 +286,7 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
     long = scratch(rows)
     idle = tuple(long - scratch(1 << power) for power in range(rows.bit_length()))
     capacity = replace(capacity, scratch_bytes=long, idle_scratch=idle)
-    return replace(plan, capacity=capacity, workspace=long + short + received + _SLACK_BYTES)
+    return replace(plan, capacity=capacity, workspace=long + short + received + plan.inputs + _SLACK_BYTES)
 
 
 def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:

@@ -1,11 +1,13 @@
 """The plan for several devices: which layers each one runs, and its share of what they have in common."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from strata.engine.config import Config
-from strata.engine.machine import Site
+from strata.engine.machine import WSL_REMEDY, Site, under_wsl, with_pin_reserve
 from strata.engine.plan import (
     CPU_ROWS,
     GPU_PROCESS_BYTES,
@@ -65,8 +67,26 @@ class JointPlan(Plan):
 
 def plan_stages(network: Network, config: Config, sites: Sequence[Site], free_ram: int) -> tuple[Plan, list[Stage]]:
     """The plan of the whole, and a stage for each site. Raises ConfigError if nothing fits."""
+    wsl_limits_ram = config.ram is None and under_wsl()
+    try:
+        plan, stages = _plan(network, with_pin_reserve(config, sites, free_ram), sites, free_ram)
+    except ConfigError as error:
+        if wsl_limits_ram and re.search(r"\bRAM\b", str(error)):
+            raise ConfigError(f"{error} {WSL_REMEDY}") from None
+        raise
+    if wsl_limits_ram and plan.on_file:
+        warnings.warn(
+            f"{format_size(plan.on_file)} of experts do not fit in RAM and stay in the file, which is much slower. "
+            f"{WSL_REMEDY}",
+            stacklevel=1,
+        )
+    return plan, stages
+
+
+def _plan(network: Network, config: Config, sites: Sequence[Site], free_ram: int) -> tuple[Plan, list[Stage]]:
     if len(sites) == 1:
-        plan = make_plan(network, config, free_ram, sites[0].free_vram, sites[0].overhead)
+        own = replace(config, vram_reserve_mib=sites[0].reserve_mib(config))
+        plan = make_plan(network, own, free_ram, sites[0].free_vram, sites[0].overhead)
         return plan, [Stage(sites[0], network, plan)]
     if len(sites) > len(network.layers):
         raise ConfigError(
@@ -100,6 +120,7 @@ class _Seat:
         count, cap = sum(other.name == site.name for other in sites), config.vram_bytes()
         vram = "auto" if cap is None else _size(cap // count)
         own = replace(config, devices=None, split=None, expert_cache="auto", prompt_cache=0, prefill=rows, vram=vram)
+        own = replace(own, vram_reserve_mib=-(-site.reserve_mib(config) // count))
         free = site.free_vram and site.free_vram // count
         return cls(replace(site, free_vram=free, overhead=site.overhead // count), own)
 
@@ -153,7 +174,8 @@ def _share_ram(
     numpy's decoded weights. If those experts do not fit, the prefix cache goes before them.
     """
     needs = [plan.tables + (plan.host_kv if plan.on_gpu else plan.kv_cache + plan.workspace) for plan in plans]
-    if (spare := (ram := ram_budget(config, free_ram)) - sum(needs)) < 0:
+    ram = ram_budget(config, free_ram, sum(plan.inputs for plan in plans))
+    if (spare := ram - sum(needs)) < 0:
         raise ConfigError(
             f"The stages need {format_size(sum(needs))} of RAM for KV cache, workspace and n-gram table, but the "
             f"budget is {format_size(ram)}. Raise --ram or --kv-resident, or lower --max-context or --prefill."
@@ -223,7 +245,7 @@ def _join(plans: Sequence[Plan], prompt_cache: int | None) -> JointPlan:
         matrix_bytes=sum(plan.capacity.matrix_bytes for plan in plans),
         expert_bytes=sum(plan.capacity.expert_bytes for plan in plans),
     )
-    sizes = "budget kv_cache workspace all_weights all_experts expert_count driver host_kv tables state"
+    sizes = "budget kv_cache workspace all_weights all_experts expert_count driver reserve inputs host_kv tables state"
     return JointPlan(
         **{name: sum(getattr(plan, name) for plan in plans) for name in sizes.split()},
         on_gpu=any(plan.on_gpu for plan in plans),

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from strata.errors import NO_ROOM, ConfigError, FatalError, OutOfMemoryError, out_of_ram, ram_errors
+from strata.gpu import driver
 from strata.gpu.toolchain import can_build_launchers
 from strata.kernels.launch import INTERPRETED
 
@@ -28,10 +29,7 @@ class Card:
         if INTERPRETED:
             return cls("Triton's interpreter", torch.device("cpu"))
         if not torch.cuda.is_available() or torch.version.cuda is None:
-            raise ConfigError(
-                f"torch {torch.__version__} finds no NVIDIA GPU. Install the driver and a CUDA build of torch that "
-                "matches it, or pass --device cpu."
-            )
+            raise ConfigError(f"{driver.why_no_gpu(torch.__version__, torch.version.cuda)}, or pass --device cpu.")
         if index >= (count := torch.cuda.device_count()):
             raise ConfigError(
                 f"--devices names cuda:{index}, but torch finds only {', '.join(f'cuda:{i}' for i in range(count))}. "
@@ -50,6 +48,9 @@ class Card:
     @property
     def real(self) -> bool:
         return self.device.type == "cuda"
+
+    def drives_display(self) -> bool:
+        return self.real and driver.drives_display(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
 
     def free_bytes(self) -> int:
         if not self.real:

@@ -56,7 +56,7 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
     [
         ("--native a --ple-gguf b", "--model b --model a"),
         ("--spec-draft-n-max=3 --draft-max 16 --spec-type none", "--spec 4 --spec 8 --spec 1"),
-        ("--prefill auto -c 0 --kv k8v4 --kv int16", "--kv int8 --kv int16"),
+        ("--prefill auto -c 0 --kv k8v4 --kv int16", "--max-context 0 --kv int8 --kv int16"),
         ("--mtp owner/repo --spec-min-p 2 --prefill 64", "--mtp owner/repo --spec-min-p 2 --prefill 64"),
         ("-ngl 0 -ngl 10 --device CUDA0", "--device cpu --device cuda"),
         ("-fa --port 1 --slots -n 9 --unknown", "--port 1 --max-new 9 --unknown"),

@@ -1,0 +1,62 @@
+"""What NVIDIA's driver says about itself and its cards. It is asked directly, so torch need not be imported."""
+
+import ctypes
+
+_CUDA, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+_NO_DEVICE = 100
+_NEEDS_REBOOT = (803, 804)  # the kernel module and the driver's libraries are of different versions
+_FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+
+
+def has_gpu() -> bool:
+    """Whether there is a card, even one that its driver cannot start: that is worth a warning."""
+    return _start() not in (None, _NO_DEVICE)
+
+
+def why_no_gpu(torch_version: str, torch_cuda: str | None) -> str:
+    """The cause and the remedy, if a torch that was built for CUDA `torch_cuda` finds no GPU. It has no full stop."""
+    if (status := _start()) is None:
+        return f"torch {torch_version} finds no NVIDIA GPU, because no driver is installed ({_CUDA}). Install it"
+    if status == _NO_DEVICE:
+        return "The driver finds no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    if status in _NEEDS_REBOOT:
+        return "NVIDIA's driver and its kernel module do not match, as happens after an update. Restart the machine"
+    if status:
+        return f"NVIDIA's driver does not start (CUDA error {status}). Check nvidia-smi, restart the machine"
+    if torch_cuda is None:
+        return f"torch {torch_version} was built without CUDA. Install a CUDA build from pytorch.org"
+    version, needed = ctypes.c_int(), int(torch_cuda.partition(".")[0])
+    ctypes.CDLL(_CUDA).cuDriverGetVersion(ctypes.byref(version))
+    major, minor = divmod(version.value // 10, 100)
+    if major >= needed:
+        return f"torch {torch_version} cannot use the GPU that the driver finds. Install torch again"
+    release = f" to {_FIRST_DRIVERS[needed]} or newer" if needed in _FIRST_DRIVERS else ""
+    return (
+        f"The NVIDIA driver is too old: it supports CUDA {major}.{minor}, and torch {torch_version} needs CUDA "
+        f"{needed}. Update the driver{release}, or install a build of torch for CUDA {major} from pytorch.org"
+    )
+
+
+def drives_display(uuid: str) -> bool:
+    """Whether a display keeps its memory on this card, which nvidia-smi shows as `Disp.A`."""
+    try:
+        nvml = ctypes.CDLL(_NVML)
+    except OSError:  # a container that was given the card for compute alone
+        return False
+    if nvml.nvmlInit_v2():
+        return False
+    try:
+        handle, active = ctypes.c_void_p(), ctypes.c_int()
+        if nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle)):
+            return False
+        return not nvml.nvmlDeviceGetDisplayActive(handle, ctypes.byref(active)) and bool(active.value)
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _start() -> int | None:
+    """CUDA's status on starting the driver, which is 0 if all is well. None if there is no driver."""
+    try:
+        return int(ctypes.CDLL(_CUDA).cuInit(0))
+    except OSError:
+        return None

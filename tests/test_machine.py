@@ -1,0 +1,177 @@
+"""The settings' types, the driver's faults, and what the plan leaves to a desktop."""
+
+import ctypes
+import warnings
+from dataclasses import fields, replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from strata import Config
+from strata.engine import machine
+from strata.engine.machine import Site, find_sites
+from strata.engine.plan import input_bytes, make_plan
+from strata.engine.split import plan_stages
+from strata.errors import ConfigError
+from strata.formats.gguf import ModelFile
+from strata.gpu import driver
+from strata.gpu.batch import Draws, Inputs
+from strata.gpu.card import Card
+from strata.models import read_network
+from tests import flagship
+
+MIB, GIB = 1 << 20, 1 << 30
+ODD_VALUES = [None, True, 0, -1, 3, 8 << 30, 10**30, 0.5, float("nan"), float("inf"), "", "x", b"1", [], {}, Path("a")]
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    metadata = {f"qwen4exp.{name}": value for name, value in flagship.SETTINGS.items()}
+    tensors = flagship.typed(flagship.shapes(), {"conv1d": "F32", "exps": "IQ4_NL", "": "Q8_0"})
+    folder = tmp_path_factory.mktemp("flagship")
+    paths = flagship.write_pack(folder, metadata | {"general.architecture": "qwen4exp"}, [tensors[:-1], tensors[-1:]])
+    return read_network(ModelFile.open(paths[0]))
+
+
+@pytest.fixture(autouse=True)
+def _native_linux(monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: "6.8.0-45-generic")
+    monkeypatch.delenv("WSL_DISTRO_NAME", raising=False)
+
+
+def plan(network, *, desktop=False, vram=24 * GIB, ram=128 * GIB, names=("cuda:0",), **settings):
+    sites = [Site(name, mock.Mock(), vram, 0, desktop) for name in names]
+    return plan_stages(network, Config(devices=",".join(names), **settings), sites, ram)[0]
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Config)])
+def test_any_value_of_a_setting_is_planned_or_refused_by_name(name, network):
+    for value in [*ODD_VALUES, np.arange(2)]:
+        try:
+            config = Config(**{name: value})
+        except ConfigError as error:
+            assert f"--{name.replace('_', '-')}" in str(error)
+            continue
+        try:
+            assert make_plan(network, config, 128 * GIB, 24 * GIB).total <= 24 * GIB
+        except ConfigError as error:
+            assert f"--{name.replace('_', '-')}" in str(error)
+
+
+def test_a_size_may_be_a_number_of_bytes():
+    config = Config(ram=8 << 30, vram=11 << 30, pin=1 << 30)
+    assert (config.ram_bytes(), config.vram_bytes(), config.pin_bytes()) == (8 * GIB, 11 * GIB, GIB)
+    with pytest.raises(ConfigError, match="--parallel is None; give a whole number"):
+        Config(parallel=None)
+
+
+def test_a_context_of_0_is_the_model_s_own(network):
+    assert [plan(network, max_context=count).max_context for count in (None, 0, 100)] == [8192, 262_144, 100]
+
+
+@pytest.mark.parametrize(("parallel", "spec", "vocabulary"), [(8, 4, 248_320), (3, 8, 9000), (1, 0, 300)])
+def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec, vocabulary):
+    capacity = replace(plan(network, parallel=parallel, spec=spec).capacity, step_rows=1)
+    card = Card("host", torch.device("cpu"))
+    taken = sum(own._buffer.device.nbytes for own in (Inputs(card, capacity), Draws(card, capacity, vocabulary)))
+    assert 0 <= input_bytes(capacity, vocabulary) - taken + 256 < 4096
+
+
+def test_the_sampler_s_buffers_are_in_the_plan(network):
+    wide = plan(network, parallel=64, vram=80 * GIB)
+    assert wide.inputs // MIB == 183
+    with mock.patch("strata.engine.plan.input_bytes", return_value=0):
+        assert wide.workspace - plan(network, parallel=64, vram=80 * GIB).workspace == wide.inputs
+
+
+def test_a_headless_card_loses_nothing(network):
+    own = plan(network)
+    assert (own.budget, own.reserve, own.capacity.vram, own.capacity.pin_bytes) == (24 * GIB, 0, None, None)
+
+
+def test_a_desktop_keeps_vram_and_unpinned_ram(network):
+    own = plan(network, desktop=True)
+    assert own.total == own.budget == 24 * GIB - 1536 * MIB
+    assert (own.capacity.vram, own.capacity.pin_bytes) == (own.budget - own.driver, 124 * GIB)
+    assert plan(network, desktop=True, vram=40 * GIB, names=["cuda:0"] * 2).budget == 40 * GIB - 1536 * MIB
+    assert plan(network, desktop=True, names=["cuda:0", "cuda:1"]).budget == 48 * GIB - 2 * 1536 * MIB
+
+
+def test_flags_set_the_reserves(network):
+    assert plan(network, desktop=True, vram_reserve_mib=0).budget == 24 * GIB
+    assert plan(network, vram_reserve_mib=700).budget == 24 * GIB - 700 * MIB
+    assert plan(network, desktop=True, pin="127GiB").capacity.pin_bytes == 127 * GIB
+    with pytest.raises(ConfigError, match=r"lower --vram-reserve-mib, which keeps 1\.5 GiB"):
+        plan(network, desktop=True, vram=7 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("release", "display", "desktop"),
+    [("6.8.0-generic", False, False), ("6.8.0-generic", True, True), ("6.6.87.2-microsoft-standard-WSL2", False, True)],
+)
+def test_a_desktop_is_a_display_or_wsl(release, display, desktop, monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: release)
+    monkeypatch.setattr(Card, "open", lambda index: mock.Mock(drives_display=lambda: display))
+    assert [site.desktop for site in find_sites(Config(device="cuda"))] == [desktop]
+
+
+def test_wsl_s_limit_is_named_where_it_costs(network, monkeypatch):
+    with warnings.catch_warnings(action="error"):
+        assert plan(network, ram=31 * GIB).on_file
+        monkeypatch.setenv("WSL_DISTRO_NAME", "Ubuntu")
+        assert not plan(network).on_file
+    with pytest.warns(UserWarning, match=r"GiB of experts do not fit in RAM.*\.wslconfig"):
+        plan(network, ram=31 * GIB)
+    with pytest.raises(ConfigError, match=r"--ple-io ram needs.*\.wslconfig"):
+        plan(network, ram=31 * GIB, ple_io="ram")
+
+
+def install(monkeypatch, **functions):
+    """NVIDIA's libraries, with these functions. Without any, they are absent."""
+    library = mock.Mock(side_effect=None if functions else OSError, return_value=SimpleNamespace(**functions))
+    monkeypatch.setattr(ctypes, "CDLL", library)
+
+
+def answering(value):
+    return lambda *arguments: setattr(arguments[-1]._obj, "value", value) or 0
+
+
+@pytest.mark.parametrize(
+    ("status", "cuda", "cause"),
+    [
+        (0, "13.0", r"too old: it supports CUDA 12\.4, and torch \S+ needs CUDA 13\. Update the driver to 580"),
+        (0, None, "built without CUDA"),
+        (803, "13.0", "do not match.*Restart"),
+        (999, "13.0", "CUDA error 999"),
+    ],
+)
+def test_a_card_that_torch_cannot_use_is_explained(status, cuda, cause, monkeypatch):
+    install(monkeypatch, cuInit=lambda flags: status, cuDriverGetVersion=answering(12040))
+    monkeypatch.setattr("strata.gpu.card.INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(ConfigError, match=cause):
+        machine.find_card("cuda")
+    with pytest.warns(UserWarning, match=f"Running on the CPU.*{cause}"):
+        assert machine.find_card("auto") is None
+
+
+@pytest.mark.parametrize("functions", [{}, {"cuInit": lambda flags: 100}])
+def test_a_machine_without_a_card_is_not_warned(functions, monkeypatch):
+    install(monkeypatch, **functions)
+    with warnings.catch_warnings(action="error"):
+        assert machine.find_card("auto") is None
+    assert "no NVIDIA GPU" in driver.why_no_gpu("2.11", "13.0")
+
+
+@pytest.mark.parametrize("active", [0, 1])
+def test_the_driver_tells_of_a_display(active, monkeypatch):
+    calls = {"nvmlDeviceGetHandleByUUID": answering(7), "nvmlDeviceGetDisplayActive": answering(active)}
+    install(monkeypatch, nvmlInit_v2=lambda: 0, nvmlShutdown=lambda: 0, **calls)
+    assert driver.drives_display("GPU-1") is bool(active)
+    install(monkeypatch)
+    assert not driver.drives_display("GPU-1")
