@@ -1,9 +1,10 @@
 """A request's sampling settings, and their translation for the samplers."""
 
 import math
+import reprlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Integral, Real
 
@@ -13,6 +14,7 @@ from strata import numerics
 from strata.cpu.arithmetic import log
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
+from strata.formats.sampler_keys import recommended_settings
 from strata.ops import Draw
 
 BAN = -100.0
@@ -53,21 +55,27 @@ class Sampling:
         require_range("temperature", self.temperature, 0.0, 1e6)
         if self.seed is not None:
             require_range("seed", self.seed, 0, 2**64 - 1)
+        if not isinstance(self.logit_bias, Mapping):
+            raise RequestError(
+                f"logit_bias is {reprlib.repr(self.logit_bias)}; give a mapping of token ids to biases, "
+                "such as {17: -2.5}."
+            )
         for token, bias in self.logit_bias.items():
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise RequestError(f"logit_bias has the key {reprlib.repr(token)}; give token ids as whole numbers.")
             require_range(f"The logit bias of token {token}", bias, BAN, 100.0)
 
     @classmethod
     def recommended(cls, metadata: Metadata) -> "Sampling":
         """What a model's file asks for, and llama.cpp's defaults where it is silent."""
         try:
-            return cls(
-                top_k=max(metadata.integer("general.sampling.top_k", 40), 0),
-                top_p=metadata.number("general.sampling.top_p", 0.95),
-                min_p=metadata.number("general.sampling.min_p", 0.0 if "general.sampling.top_p" in metadata else 0.05),
-                temperature=metadata.number("general.sampling.temp", 0.8),
-            )
+            return cls(**recommended_settings(metadata))
         except RequestError as error:
             raise ModelError(f"{metadata.source} has a bad general.sampling key: {error}") from None
+
+    def banning(self, tokens: Collection[int]) -> "Sampling":
+        """The same chain, but one that never draws any of `tokens`."""
+        return replace(self, logit_bias={**self.logit_bias, **dict.fromkeys(tokens, BAN)}) if tokens else self
 
     @property
     def reach(self) -> int:
@@ -107,4 +115,4 @@ def require_range(name: str, value: float, least: float, most: float) -> None:
     """Whole bounds ask for a whole number."""
     kind, noun = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
-        raise RequestError(f"{name} is {value!r}; choose {noun} from {least} to {most}.")
+        raise RequestError(f"{name} is {reprlib.repr(value)}; choose {noun} from {least} to {most}.")

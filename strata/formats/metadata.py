@@ -2,11 +2,12 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, Final, TypeVar, cast
 
-from strata.errors import ModelError
+from strata.errors import ModelError, one_line
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -72,6 +73,20 @@ class Metadata(Mapping[str, Any]):
         else:
             return default
         raise ModelError(f"{self.source} {problem}. Download or convert the model again.")
+
+
+def unsupported(metadata: Metadata, key: str, feature: str, remedy: str = "Use another model.") -> ModelError:
+    """The error for a sound file whose `key` asks for a `feature` that Strata lacks."""
+    return ModelError(
+        f"{metadata.source} sets {one_line(key)} to {reprlib.repr(metadata[key])}, "
+        f"and Strata does not support {feature}. {remedy}"
+    )
+
+
+def warn_of_unknown(keys: Sequence[str]) -> None:
+    """Name keys that llama.cpp lacks too. Other converters write some, so they are no ground for a refusal."""
+    if keys:
+        warnings.warn(f"Strata does not know these keys of the model: {one_line(', '.join(keys))}.", stacklevel=1)
 
 
 def _checked(value: Any, valid: bool) -> Any:

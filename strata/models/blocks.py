@@ -55,7 +55,7 @@ class SelfAttention:
         heads = reader.count("attention.head_count")
         kv_heads = reader.count("attention.head_count_kv", heads, most=heads)
         if heads % kv_heads:
-            reader.refuse(f"has {heads} query heads, which its {kv_heads} key heads do not divide")
+            reader.damaged(f"has {heads} query heads, which its {kv_heads} key heads do not divide")
         outputs = {
             "attn_q": (1 + style.gated_attention) * heads * head,
             "attn_k": kv_heads * head,
@@ -68,6 +68,8 @@ class SelfAttention:
         indexer = None
         if reader.has(f"{prefix}indexer.q_proj"):
             indexer, self.index = _read_indexer(common, prefix)
+        elif any(reader.integers("attention.compress_ratios")[layer_of(prefix) :][:1]):
+            reader.damaged(f"lacks the tensor {prefix}indexer.q_proj, which attention.compress_ratios calls for")
         self.attention = Attention(
             heads=heads,
             kv_heads=kv_heads,
@@ -93,7 +95,7 @@ class SelfAttention:
 
 
 def _read_indexer(common: Common, prefix: str) -> tuple[Indexer, Matrix]:
-    reader, layer = common.reader, int(prefix.split(".")[1])
+    reader, layer = common.reader, layer_of(prefix)
     heads = reader.count("attention.indexer.head_count", most=16)
     width = reader.count("attention.indexer.key_length", least=max(2 * len(common.rates), 32), most=_MAX_HEAD_WIDTH)
     ratio = int(reader.words("attention.compress_ratios", reader.count("block_count"))[layer])
@@ -180,11 +182,16 @@ def read_layer(common: Common, prefix: str) -> tuple[Block, Block]:
     return mixer(common, prefix), feed(common, prefix)
 
 
+def layer_of(prefix: str) -> int:
+    """The number in a prefix such as `blk.7.`."""
+    return int(prefix.split(".")[1])
+
+
 def layer_prefixes(reader: Reader) -> list[str]:
     """Draft layers, which a file counts among its blocks, are left out, and need not be read."""
     blocks = reader.count("block_count")
     layers = blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
     for draft in range(layers, blocks):
         if reader.pass_over(f"blk.{draft}.") and not reader.has(f"blk.{draft}.nextn.enorm"):
-            reader.refuse(f"counts block {draft} as a draft layer, but it is an ordinary one")
+            reader.damaged(f"counts block {draft} as a draft layer, but it is an ordinary one")
     return [f"blk.{layer}." for layer in range(layers)]

@@ -59,7 +59,7 @@ class NgramBlock:
         sizes, offsets = reader.words("ple.head_vocab_sizes", heads), reader.words("ple.head_offsets", heads)
         table = reader.table("per_layer_token_embd", reader.count("embedding_length_per_layer_input"))
         if not sizes.all() or (sizes + offsets).max() > table.shape[0]:
-            reader.refuse(f"has n-gram heads that do not lie within its table of {table.shape[0]} rows")
+            reader.damaged(f"has n-gram heads that do not lie within its table of {table.shape[0]} rows")
         separator = reader.count("ple.eos_token_id", least=0, most=2**31 - 1)
         follows = reader.inventory.experts[-1] if reader.inventory.experts else None
         self.ngrams = Ngrams(table, reader.words("ple.layer_multipliers", size), sizes, offsets, separator, follows)
@@ -112,9 +112,10 @@ class HyperTransformer(Stack):
             reader.refuse(f"has streams of {common.width} values, where a multiple of {GROUP} is needed")
         super().__init__(reader, common.width, streams)
         self.blocks: list[tuple[NgramBlock | None, list[tuple[Connection, Block]]]] = []  # by layer
-        for prefix in layer_prefixes(reader):
+        for layer, prefix in enumerate(layer_prefixes(reader)):
             self._mark()
-            ngrams = NgramBlock(common, streams, prefix) if reader.has(f"{prefix}ple_key") else None
+            has_ngrams = layer in reader.integers("ple.layers") or reader.has(f"{prefix}ple_key")
+            ngrams = NgramBlock(common, streams, prefix) if has_ngrams else None
             connections = [Connection(common, streams, f"{prefix}hc_{name}_", writes=True) for name in ("attn", "ffn")]
             self.blocks.append((ngrams, list(zip(connections, read_layer(common, prefix), strict=True))))
         self._mark()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from strata import numerics
 from strata.errors import ModelError
 from strata.formats.gguf import ModelFile
-from strata.formats.metadata import REQUIRED, Required
+from strata.formats.metadata import REQUIRED, Required, unsupported
 from strata.formats.planes import read_floats
 from strata.formats.types import StoredTensor
 from strata.ops import Experts, Inventory, Matrix, Vector
@@ -27,9 +27,13 @@ class Reader:
     def count(
         self, key: str, default: int | Required = REQUIRED, *, least: int = 1, most: int = numerics.MAX_INPUTS
     ) -> int:
-        value = self._file.metadata.integer(self._prefix + key, default)
-        if not least <= value <= most:
-            self.refuse(f"sets {self._prefix}{key} to {value}, where {least} to {most} is supported")
+        """A whole number, which a file may also list once for each layer."""
+        metadata, key = self._file.metadata, self._prefix + key
+        values = metadata.integers(key) if isinstance(metadata.get(key), list) else [metadata.integer(key, default)]
+        if len(set(values)) != 1:
+            raise unsupported(metadata, key, "layers of different sizes")
+        if not least <= (value := values[0]) <= most:
+            self.refuse(f"sets {key} to {value}, where {least} to {most} is supported")
         return value
 
     def positive(self, key: str, default: float | Required = REQUIRED) -> float:
@@ -38,16 +42,20 @@ class Reader:
         if value == 0 and not isinstance(default, Required):
             value = default
         if not 1e-30 < value < 1e30:
-            self.refuse(f"sets {self._prefix}{key} to {value}, where a positive number is needed")
+            self.damaged(f"sets {self._prefix}{key} to {value}, where a positive number is needed")
         return float(np.float32(value))
 
     def word(self, key: str, default: str) -> str:
         return self._file.metadata.string(self._prefix + key, default)
 
+    def integers(self, key: str) -> list[int]:
+        """Empty if the file lacks the key."""
+        return self._file.metadata.integers(self._prefix + key, [])
+
     def words(self, key: str, length: int) -> NDArray[np.uint64]:
         values = self._file.metadata.integers(self._prefix + key)
         if len(values) != length or not all(0 <= value < 2**63 for value in values):
-            self.refuse(f"does not give {self._prefix}{key} as {length} whole numbers")
+            self.damaged(f"does not give {self._prefix}{key} as {length} whole numbers")
         return np.array(values, np.uint64)
 
     def table(self, name: str, width: int) -> StoredTensor:
@@ -105,6 +113,11 @@ class Reader:
             self.refuse(f"has the tensor {min(self._unread)!r}, which Strata's {self._prefix[:-1]} does not use")
 
     def refuse(self, problem: str) -> NoReturn:
+        """For a sound file that needs something which Strata lacks."""
+        raise ModelError(f"{self._file.paths[0]} {problem}. Use another model.")
+
+    def damaged(self, problem: str) -> NoReturn:
+        """For a file that no engine could run."""
         raise ModelError(
             f"{self._file.paths[0]} {problem}. Fetch the file again if it is damaged, or use another model."
         )

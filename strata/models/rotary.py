@@ -17,17 +17,12 @@ def read_rates(reader: Reader, head_width: int) -> NDArray[np.int64]:
     """
     rotated = reader.count("rope.dimension_count", head_width, least=2, most=head_width)
     if rotated % 2:
-        reader.refuse(f"rotates {rotated} values of a head, where an even number is needed")
-    scaling = reader.word("rope.scaling.type", "linear")
-    if scaling not in ("none", "linear"):
-        reader.refuse(f"scales its RoPE by {scaling[:20]!r}, where only linear and Llama 3 scaling are supported")
-    if reader.positive("rope.scaling.attn_factor", 1.0) != 1:
-        reader.refuse("sets rope.scaling.attn_factor, which is not supported")
+        reader.damaged(f"rotates {rotated} values of a head, where an even number is needed")
     factor = reader.positive("rope.scaling.factor", reader.positive("rope.scale_linear", 1.0))  # the older key
-    stretch = factor if scaling == "linear" else 1.0
+    stretch = factor if reader.word("rope.scaling.type", "linear") == "linear" else 1.0
     divisors = reader.floats("rope_freqs", rotated // 2) if reader.has("rope_freqs") else np.ones(rotated // 2)
     if divisors.min() <= 0:
-        reader.refuse("has a divisor in rope_freqs.weight that is not positive")
+        reader.damaged("has a divisor in rope_freqs.weight that is not positive")
 
     with localcontext(Context(prec=40)):
         base = Decimal(reader.positive("rope.freq_base", 10000.0))

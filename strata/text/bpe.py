@@ -9,7 +9,7 @@ from typing import Protocol
 import tokenizers
 
 from strata.errors import ModelError
-from strata.formats.metadata import Metadata
+from strata.formats.metadata import Metadata, unsupported
 from strata.formats.splits import DIGIT, GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN
 
 
@@ -48,6 +48,15 @@ _READABLE = re.compile(r"[\x21-\x7e\xa1-\xac\xae-\u0143]+|\s+")  # spelled so, o
 _SPACE = "\u2581"  # how SentencePiece spells a space
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
+# Keys that are off unless they are set, and what they would ask for.
+_LACKING = {
+    "tokenizer.ggml.normalizer.lowercase": "tokenizers that lower the text's case",
+    "tokenizer.ggml.normalizer.strip_accents": "tokenizers that strip accents",
+    "tokenizer.ggml.remove_extra_whitespaces": "tokenizers that collapse spaces",
+    "tokenizer.ggml.precompiled_charsmap": "SentencePiece's normalization rules",
+}
+_SPACE_PREFIX, _PREPEND_SCHEME = "tokenizer.ggml.add_space_prefix", "tokenizer.ggml.metaspace.prepend_scheme"
+
 
 class Bpe(Protocol):
     """Byte-pair encoding of text. It is given no markers, so no text can make it produce one."""
@@ -71,6 +80,10 @@ class ByteLevel:
                 f"{metadata.source} needs the pre-tokenizer {name!r}, and Strata has {', '.join(sorted(RECIPES))}. "
                 "Use another model, or convert this one again if the file is old."
             )
+        if metadata.flag(_SPACE_PREFIX, False):
+            raise unsupported(metadata, _SPACE_PREFIX, "a leading space in byte-level BPE")
+        if metadata.string(_PREPEND_SCHEME, "never") != "never":
+            raise unsupported(metadata, _PREPEND_SCHEME, "a leading space in byte-level BPE")
         recipe = RECIPES[name]
         # No merge leads to an entry stored as plain text, but `tokenizers` 1.x would prefer it to its byte-level twin.
         vocabulary = {token: token_id for token, token_id in vocabulary.items() if _READABLE.fullmatch(token)}
@@ -88,7 +101,7 @@ class ByteLevel:
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         self._encode = _pipeline(
             model={"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": recipe.whole_words},
-            normalizer={"type": "NFC"} if recipe.nfc else None,
+            normalizer=_normalizer(metadata, nfc=recipe.nfc),
             pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
             added_tokens=[
                 {"id": vocabulary[token], "content": token, **flags} for token in vocabulary if token.isspace()
@@ -115,12 +128,18 @@ class SentencePiece:
         if len(scores) <= max(vocabulary.values(), default=0):
             raise ModelError(f"{metadata.source} has more tokens than token scores. Download or convert it again.")
         merges = _implied_merges(vocabulary, scores)
-        self._encode = _pipeline(model={"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True})
-        self._space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+        self._encode = _pipeline(
+            model={"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
+            normalizer=_normalizer(metadata, nfc=False),
+        )
+        self._prepend = metadata.string(_PREPEND_SCHEME, "always" if metadata.flag(_SPACE_PREFIX, True) else "never")
+        if self._prepend not in ("always", "first", "never"):
+            raise unsupported(metadata, _PREPEND_SCHEME, "schemes other than always, first and never")
 
     def encode(self, text: str, *, first: bool) -> list[int]:
+        starts_input = first and self._prepend != "never"
         # After a marker, templates such as Mistral's write the leading space themselves.
-        if self._space_prefix and (first or not text.startswith(" ")):
+        if starts_input or (self._prepend == "always" and not text.startswith(" ")):
             text = " " + text
         return self._encode(text.replace(" ", _SPACE))
 
@@ -130,6 +149,9 @@ class SentencePiece:
 
 def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> Bpe:
     """The encoder that the file names, over `vocabulary`: its ordinary tokens and their ids."""
+    for key, feature in _LACKING.items():
+        if metadata.get(key):
+            raise unsupported(metadata, key, feature)
     match metadata.string("tokenizer.ggml.model"):
         case "gpt2":
             return ByteLevel(metadata, vocabulary)
@@ -140,6 +162,11 @@ def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> Bpe:
                 f"{metadata.source} has a tokenizer of kind {other!r}, and Strata has 'gpt2' (byte-level BPE) "
                 "and 'llama' (SentencePiece BPE). Use another model."
             )
+
+
+def _normalizer(metadata: Metadata, *, nfc: bool) -> dict[str, str] | None:
+    """`nfc` is for files that do not say."""
+    return {"type": "NFC"} if metadata.flag("tokenizer.ggml.normalizer.nfc", nfc) else None
 
 
 def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:

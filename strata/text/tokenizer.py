@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
-from strata.text.bpe import build_bpe
+from strata.formats.stops import END_OF_TURN
+from strata.text.bpe import SentencePiece, build_bpe
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
 
-# A file names one or two of these at most, while a model may end its turn with any that it has.
-_END_OF_TURN = frozenset(
-    {"</s>", "<end_of_turn>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"}
-)
+# The roles whose tokens end a reply. The last three would begin another file, in a model that fills in code.
+_ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
 class Tokenizer:
@@ -31,9 +30,9 @@ class Tokenizer:
                 "Download or convert it again."
             )
         self.size = len(tokens)
-        self.bos_id, self.eos_id, eot_id, eom_id = (
-            named_id(metadata, name, self.size) for name in ("bos", "eos", "eot", "eom")
-        )
+        self.bos_id, self.eos_id = named_id(metadata, "bos", self.size), named_id(metadata, "eos", self.size)
+        suppressed = metadata.integers("tokenizer.ggml.suppress_tokens", [])
+        self.suppressed_ids = frozenset(token_id for token_id in suppressed if 0 <= token_id < self.size)
 
         ordinary: dict[str, int] = {}
         self.markers: dict[str, int] = {}
@@ -43,25 +42,37 @@ class Tokenizer:
             elif kind != _UNUSED:
                 ordinary.setdefault(token, token_id)
 
-        ends = (self.eos_id, eot_id, eom_id, *map(self.markers.get, _END_OF_TURN))
+        ends = [named_id(metadata, role, self.size) for role in _ENDING_ROLES]
+        ends += map(self.markers.get, END_OF_TURN)
         self.stop_ids = frozenset(token_id for token_id in ends if token_id is not None)
         self.control_ids = frozenset(
             token_id for token_id in self.markers.values() if types[token_id] != _USER_DEFINED or token_id in ends
         )
         self._tokens, self._types = tokens, types
         self._bpe = build_bpe(metadata, ordinary)
+        if self.bos_id is None and isinstance(self._bpe, SentencePiece):
+            self.bos_id = self.markers.get("<s>")  # SentencePiece's default
         self._wants_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.wants_bos)
+        self._wants_eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
         longest_first = sorted(self.markers, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(self, text: str, *, special: bool = True, add_bos: bool = False) -> list[int]:
         """The ids of `text`. With `special` off, text that spells a marker stays text.
 
-        `add_bos` puts BOS in front if the model asks for one and the text does not start with it.
+        `add_bos` frames the text as the model asks: with BOS in front and, rarely, EOS behind. Neither is doubled.
         """
         ids = self.encode_parts(self.split(text) if special else [text])
-        if add_bos and self._wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            ids.insert(0, self.bos_id)
+        if not add_bos:
+            return ids
+        if self._wants_eos and self.eos_id is not None and ids[-1:] != [self.eos_id]:
+            ids.append(self.eos_id)
+        return self.with_bos(ids)
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """`ids` with BOS in front, if the model asks for one and they do not start with it."""
+        if self._wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids]
         return ids
 
     def split(self, text: str) -> list[str]:

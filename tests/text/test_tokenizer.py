@@ -120,6 +120,8 @@ def test_padding_is_never_read_or_shown():
         ({"add_bos_token": False, "pre": "llama-bpe"}, "a", ["a"]),
         ({"pre": "llama-bpe"}, "", ["<s>"]),
         ({}, "a", ["a"]),
+        ({"add_eos_token": True}, "a", ["a", "<|im_end|>"]),
+        ({"add_eos_token": True, "add_bos_token": True}, "a<|im_end|>", ["<s>", "a", "<|im_end|>"]),
     ],
 )
 def test_bos_is_added_once_if_the_model_wants_it(keys, text, result):
@@ -128,8 +130,38 @@ def test_bos_is_added_once_if_the_model_wants_it(keys, text, result):
     assert pieces(tokenizer, "a") == ["a"]
 
 
+def test_a_conversation_gains_no_eos():
+    tokenizer = Tokenizer(byte_level(add_bos_token=True, add_eos_token=True))
+    assert tokenizer.with_bos([97]) == tokenizer.with_bos([tokenizer.bos_id, 97]) == [tokenizer.bos_id, 97]
+
+
+def test_the_file_decides_whether_accents_are_composed():
+    assert Tokenizer(byte_level(pre="gpt-2", **{"normalizer.nfc": True})).encode("e\u0301") == [0xC3, 0xA9]
+    assert Tokenizer(byte_level(pre="qwen2", **{"normalizer.nfc": False})).encode("e\u0301") == [0x65, 0xCC, 0x81]
+    composing = sentencepiece(**{"normalizer.nfc": True})
+    assert composing.decode(composing.encode("e\u0301")) == " \u00e9"
+
+
+@pytest.mark.parametrize(
+    ("key", "off", "on"),
+    [
+        ("normalizer.lowercase", False, True),
+        ("normalizer.strip_accents", False, True),
+        ("remove_extra_whitespaces", False, True),
+        ("precompiled_charsmap", [], [1, 2]),
+        ("add_space_prefix", False, True),
+        ("metaspace.prepend_scheme", "never", "first"),
+    ],
+)
+def test_a_step_that_we_lack_is_refused_by_name_unless_it_is_off(key, off, on):
+    assert Tokenizer(byte_level(**{key: off})).encode("A  b") == list(b"A  b")
+    with pytest.raises(ModelError, match=f"tokenizer.ggml.{key} to"):
+        Tokenizer(byte_level(**{key: on}))
+
+
 def test_stop_ids_are_the_named_and_the_well_known_markers():
     tokenizer = Tokenizer(byte_level(words=[b"</s>"], eot_token_id=10))
+    assert Tokenizer(byte_level(fim_sep_token_id=10)).stop_ids == Tokenizer(byte_level()).stop_ids | {10}
     assert {tokenizer.decode([stop]) for stop in tokenizer.stop_ids} == {"<|im_end|>", "<|endoftext|>", "\n"}
 
 
@@ -156,6 +188,11 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes():
 def test_sentencepiece_starts_each_run_with_a_space():
     assert pieces(sentencepiece(), " a</s>a<s> a") == [" ", " a", "</s>", " a", "<s>", " a"]
     assert pieces(sentencepiece(add_space_prefix=False), "a</s>a") == ["a", "</s>", "a"]
+    assert pieces(sentencepiece(**{"metaspace.prepend_scheme": "first"}), "a</s>a") == [" a", "</s>", "a"]
+
+
+def test_sentencepiece_has_a_bos_that_the_file_does_not_name():
+    assert pieces(sentencepiece(bos_token_id=None), "a", add_bos=True) == ["<s>", " a"]
 
 
 def test_sentencepiece_needs_a_score_for_each_token():

@@ -1,0 +1,125 @@
+"""A family's keys: which are read, which cannot change a logit, and which ask for something that Strata lacks.
+
+The checks need only a file's metadata, so they can run before its weights are downloaded.
+"""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from strata.formats.metadata import Metadata, unsupported, warn_of_unknown
+
+# Patterns are as in a shell, and leave out the architecture's prefix.
+_READ = """
+    block_count context_length embedding_length feed_forward_length nextn_predict_layers
+    embedding_scale residual_scale logit_scale
+    attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon attention.scale
+    attention.compress_ratios attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k
+    expert_count expert_used_count expert_feed_forward_length expert_shared_feed_forward_length
+    rope.dimension_count rope.freq_base rope.scale_linear rope.scaling.type rope.scaling.factor
+    ssm.conv_kernel ssm.group_count ssm.state_size ssm.time_step_rank
+    hyper_connection.count hyper_connection.low_rank ple.* embedding_length_per_layer_input
+"""
+# The tensors' names and shapes say the same, and they are checked.
+_IMPLIED_BY_TENSORS = """
+    vocab_size attention.value_length ssm.inner_size expert_shared_count
+    full_attention_interval attention.recurrent_layers leading_dense_block_count moe_every_n_layers
+    interleave_moe_layer_step
+"""
+# For images, embeddings and classifiers, or details of a feature that is refused where it is switched on.
+_NOT_FOR_TEXT_LOGITS = """
+    tensor_data_layout pooling_type embedding_length_out classifier.* decision.* vision.* n_deepstack_layers
+    deepstack_mapping rope.dimension_sections rope.section_order rope.freq_base_spatial
+    attention.layer_norm_epsilon attention.sliding_window_pattern *_swa expert_group_used_count
+    rope.scaling.original_context_length rope.scaling.finetuned rope.scaling.yarn_*
+"""
+_ACCEPTED = (_READ + _IMPLIED_BY_TENSORS + _NOT_FOR_TEXT_LOGITS).split()
+
+# For each feature that Strata lacks: its keys, and the values that leave it off. Writers use 0 for "not set".
+_LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
+    "attention that is not causal": {"attention.causal": (True,)},
+    "sliding-window attention": {"attention.sliding_window": (0,)},
+    "ALiBi": {"attention.max_alibi_bias": (0,)},
+    "relative position biases": {"attention.relative_*": (0,)},
+    "layers without RoPE": {"attention.rope_pattern": (True,)},
+    "RoPE scaling other than linear and Llama 3": {
+        "rope.scaling.type": ("none", "linear"),
+        "rope.scaling.attn_factor": (0, 1),
+        "rope.scaling.alpha": (0, 1),
+    },
+    "soft caps on logits": {"*_softcapping": (0,), "final_logit_sigmoid_capping": (0,)},
+    "clamped activations": {"attention.clamp_kqv": (0,), "attention.qk_clip": (0,), "swiglu_clamp*": (0,)},
+    "this scaling of attention": {
+        "attention.output_scale": (0, 1),
+        "attention.value_scale": (0, 1),
+        "attention.temperature_*": (0,),
+        "attention.log_scale_*": (0,),
+        "attention.xsa_epsilon": (0,),
+    },
+    "latent attention": {"attention.*_lora_rank": (0,), "attention.*_mla": (0,)},
+    "layers that share their KV cache": {"attention.shared_kv_layers": (0,), "attention.kv_source_*": ()},
+    "an activation other than SiLU": {"hidden_activation": ("silu", "swish", "swiglu"), "activation.*": (0,)},
+    # 1 is a softmax over all experts and 3 one over the chosen. They agree once the weights are normalized.
+    "routing other than by softmax": {"expert_gating_func": (0, 1, 3)},
+    "scaled expert weights": {"expert_weights_scale": (0, 1), "expert_group_scale": (0, 1)},
+    "expert weights that do not sum to 1": {"expert_weights_norm": (True,), "norm_top_k_prob": (True,)},
+    "routing by groups of experts": {"expert_group_count": (0, 1), "experts_per_group": (0,)},
+    "routing by hash": {"hash_layer_count": (0,)},
+    "this arrangement of residuals and norms": {
+        "use_parallel_residual": (False,),
+        "swin_norm": (False,),
+        "attn_res.*": (0,),
+        "rescale_every_n_layers": (0,),
+    },
+    "layers that run more than once": {"num_loops": (0, 1), "loop.count": (0, 1), "hrm.*": (0,), "metis.*": (0,)},
+    "this kind of indexer": {"attention.indexer.*": (0,)},
+    "this kind of hyper-connection": {"hyper_connection.*": (0,)},
+    "a second epsilon for DeltaNet's norm": {"ssm.norm_epsilon": (0,)},
+    "adapters": {"adapters.*": (0,)},
+    "classifier-free guidance": {"classifier_free_guidance": (False,)},
+    "a mask over the vocabulary's padding": {"vocab_size_unpadded": (0,)},
+}
+_LACKING_IN_FAMILY: dict[str, dict[str, dict[str, tuple[Any, ...]]]] = {
+    # Granite's converter uses this flag to say whether there is any RoPE.
+    "granitemoe": {"attention without RoPE": {"rope.scaling.finetuned": (True,)}},
+    "qwen4exp": {"scales in qwen4exp": dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1))},
+}
+
+
+def check_family_keys(metadata: Metadata, architecture: str) -> None:
+    """Refuse a key that would change the logits and is not honoured. Warn of one that llama.cpp lacks too."""
+    prefix = f"{architecture}."
+    settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    features = _LACKING | _LACKING_IN_FAMILY.get(architecture, {})
+    rules = [(pattern, off, feature) for feature, keys in features.items() for pattern, off in keys.items()]
+    unknown = []
+    for key, value in settings.items():
+        accepted = any(fnmatchcase(key, pattern) for pattern in _ACCEPTED)
+        # A rule that spells out a key comes before the accepted keys, and one with a wildcard after them.
+        matches = [rule for rule in rules if key == rule[0] or (not accepted and fnmatchcase(key, rule[0]))]
+        for _, off, feature in matches:
+            per_layer = value if isinstance(value, list) else [value]
+            if not (all(item in off for item in per_layer) or _has_no_effect(key, metadata, prefix)):
+                raise unsupported(metadata, prefix + key, feature)
+        if not (accepted or matches):
+            unknown.append(prefix + key)
+    if any(metadata.integers(key := f"{prefix}rope.dimension_sections", [])[3:]):
+        raise unsupported(metadata, key, "a fourth axis of positions")
+    warn_of_unknown(unknown)
+
+
+def _has_no_effect(key: str, metadata: Metadata, prefix: str) -> bool:
+    """Whether other keys make a feature that is switched on change nothing."""
+    value = metadata[prefix + key]
+    match key:
+        case "attention.sliding_window":
+            return metadata.integer(prefix + key) >= metadata.integer(f"{prefix}context_length")
+        case "expert_group_count":
+            return bool(value == metadata.get(f"{prefix}expert_group_used_count"))
+        case "vocab_size_unpadded":
+            return bool(value == metadata.get(f"{prefix}vocab_size"))
+        case "ssm.norm_epsilon":
+            return bool(value == metadata.get(f"{prefix}attention.layer_norm_rms_epsilon"))
+        case "rope.scaling.type":
+            magnitude = metadata.get(f"{prefix}rope.scaling.yarn_attn_factor", 1)
+            return bool(value == "yarn" and metadata.get(f"{prefix}rope.scaling.factor") == magnitude == 1)
+    return False
