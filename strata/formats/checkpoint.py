@@ -16,6 +16,7 @@ from strata.errors import ModelError
 from strata.formats.metadata import Metadata
 
 INDEX = "model.safetensors.index.json"
+REMEDY = "Remove that from a local copy of the checkpoint if you can do without it, or use a ready-made GGUF."
 
 _DTYPES = ("F32", "F16", "BF16")
 _MAX_WEIGHT = 65504.0  # Q8_0 keeps its scales in f16
@@ -82,7 +83,7 @@ class Checkpoint:
         """The contents of a file in the folder, or None if there is no such file."""
         path = self.folder / name
         with reading(path):
-            return path.read_text(encoding="utf-8-sig") if path.exists() else None
+            return path.read_text(json.detect_encoding(path.read_bytes())) if path.exists() else None
 
     def require(self, name: str) -> str:
         text = self.text(name)

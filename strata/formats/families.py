@@ -33,6 +33,19 @@ _FAMILIES = {
 _FIXED_SETTINGS: dict[str, tuple[Any, str]] = {
     "quantization_config": ({}, "weights that are already quantized"),
     "hidden_act": ("silu", "an activation other than SiLU"),
+    "hidden_activation": ("silu", "an activation other than SiLU"),
+    "is_causal": (True, "attention that is not causal"),
+    "use_bidirectional_attention": (False, "attention that is not causal"),
+    "attention_chunk_size": (0, "chunked attention"),
+    "full_attention": ({}, "RoPE settings for each kind of layer"),
+    "rope_interleaved": (False, "interleaved RoPE"),
+    "no_rope_layers": ([], "layers without RoPE"),
+    "clip_qkv": (0, "clamped activations"),
+    "attn_logit_softcapping": (0, "soft caps on logits"),
+    "final_logit_softcapping": (0, "soft caps on logits"),
+    "scoring_func": ("softmax", "routing other than by softmax"),
+    "routed_scaling_factor": (1, "scaled expert weights"),
+    "n_group": (1, "routing by groups of experts"),
     "attention_bias": (False, "biases"),
     "mlp_bias": (False, "biases"),
     "use_sliding_window": (False, "sliding-window attention"),
@@ -81,12 +94,22 @@ def family_of(config: Metadata) -> Family:
         for key, (assumed, meaning) in _FIXED_SETTINGS.items():
             if settings.get(key, assumed) != assumed:
                 raise _unsupported(config, key, settings[key], meaning)
+    if model_type != "granitemoe":
+        for key in ("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"):
+            if config.get(key, 1) != 1:
+                raise _unsupported(config, key, config[key], f"such a scale, if its type is {model_type}")
+    # Qwen's window is off unless use_sliding_window is set. Other families have no such switch.
+    windowed = config.flag("use_sliding_window", not model_type.startswith("qwen"))
+    if windowed and 0 < config.integer("sliding_window", 0) < config.integer("max_position_embeddings"):
+        raise _unsupported(config, "sliding_window", config["sliding_window"], "sliding-window attention")
+    if config.get("rope_scaling") and config.get("rope_parameters", config["rope_scaling"]) != config["rope_scaling"]:
+        raise _unsupported(config, "rope_scaling", config["rope_scaling"], "different rope_parameters beside it")
     for layer_type in config.strings("layer_types", []):
         if layer_type != "full_attention":
             raise _unsupported(config, "layer_types", layer_type, "layers without full attention")
     if (rope_type := rope.string("rope_type")) != "default" and (model_type, rope_type) != ("llama", "llama3"):
         raise _unsupported(config, "rope_type", rope_type, "this RoPE scaling")
-    if model_type == "qwen3_moe" and not config.flag("norm_topk_prob", False):
+    if _FAMILIES[model_type].moe_module and not config.flag("norm_topk_prob", model_type != "qwen3_moe"):
         raise _unsupported(config, "norm_topk_prob", False, "expert weights that do not sum to 1")
     return _FAMILIES[model_type]
 
@@ -95,6 +118,11 @@ def plan_conversion(checkpoint: Checkpoint) -> Plan:
     """Check the settings and every tensor's name and shape, without reading any weight."""
     config = checkpoint.settings("config.json", required=True)
     family = family_of(config)
+    if (checkpoint.folder / "adapter_config.json").exists():
+        raise ModelError(
+            f"{checkpoint.folder} has an adapter_config.json, and Strata does not apply adapters. "
+            "Merge the adapter into the weights, or remove that file if it is merged already."
+        )
     return _Planner(family, config, checkpoint).plan()
 
 

@@ -7,9 +7,11 @@ from typing import Any
 from gguf import TokenType
 
 from strata.errors import ModelError
-from strata.formats.checkpoint import Checkpoint, reading, section
-from strata.formats.metadata import Metadata
+from strata.formats.checkpoint import REMEDY, Checkpoint, reading, section
+from strata.formats.generation import sampling_keys
+from strata.formats.metadata import Metadata, unsupported
 from strata.formats.splits import LLAMA3, QWEN2, QWEN35
+from strata.formats.stops import END_OF_TURN
 
 Json = dict[str, Any]
 
@@ -33,9 +35,9 @@ _BPE_OPTIONS = {
     "byte_fallback": "byte fallback",
     "continuing_subword_prefix": "subword prefix",
     "end_of_word_suffix": "word suffix",
+    "dropout": "dropout",
 }
 _SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-_SAMPLING_NUMBERS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
@@ -52,14 +54,12 @@ def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
         tokens, types = _tokens(tokenizer, settings, vocab_size)
         keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer["model"], tokens)
         keys |= _special_ids(tokens, settings, generation, config)
-        processors = _steps(tokenizer.get("post_processor"))
-        template: list[Json] = next((step["single"] for step in processors if "single" in step), [{}])
-        keys["add_bos_token"] = settings.flag("add_bos_token", "SpecialToken" in template[0])
-        keys["add_eos_token"] = settings.flag("add_eos_token", "SpecialToken" in template[-1])
+        keys |= _framing(tokenizer, settings, keys)
+        _check_options(tokenizer, settings, keys)
     return (
         {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         | _chat_templates(checkpoint, settings)
-        | _sampling_defaults(generation)
+        | sampling_keys(generation, config)
     )
 
 
@@ -80,6 +80,50 @@ def _algorithm(tokenizer: Metadata) -> Json:
         f"SentencePiece-style BPE and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. "
         "Use a ready-made GGUF of this model."
     )
+
+
+def _framing(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
+    """Whether a text gains BOS and EOS. GGUF can describe nothing else that a post-processor adds."""
+    steps = [step for step in _steps(tokenizer.get("post_processor")) if step["type"] != "ByteLevel"]
+    if len(steps) > 1 or any(step["type"] != "TemplateProcessing" for step in steps):
+        raise unsupported(tokenizer, "post_processor", "converting that kind", REMEDY)
+    template = steps[0]["single"] if steps else [{"Sequence": {}}]
+    text = next((place for place, item in enumerate(template) if "Sequence" in item), len(template))
+    flags = {}
+    for role, items in (("bos", template[:text]), ("eos", template[text + 1 :])):
+        added = [index for item in items for index in steps[0]["special_tokens"][item["SpecialToken"]["id"]]["ids"]]
+        flags[f"add_{role}_token"] = wanted = settings.flag(f"add_{role}_token", bool(added))
+        if wanted and added not in ([], [keys.get(f"{role}_token_id")]):
+            raise unsupported(tokenizer, "post_processor", f"adding tokens other than the {role}_token", REMEDY)
+    return flags
+
+
+def _check_options(tokenizer: Metadata, settings: Metadata, keys: Json) -> None:
+    """Refuse the options that change a text's ids and have no GGUF key."""
+    for option in ("do_lower_case", "split_special_tokens"):
+        if settings.flag(option, False):
+            raise unsupported(settings, option, "converting that option", REMEDY)
+    prefixed = keys.get("add_space_prefix", False)
+    if settings.flag("add_prefix_space", prefixed) != prefixed:
+        raise unsupported(settings, "add_prefix_space", "a value that tokenizer.json contradicts", REMEDY)
+    # No prompt holds padding or the unknown token, unless it serves as BOS or EOS too.
+    unused = {keys.get("padding_token_id"), keys.get("unknown_token_id")}
+    unused -= {keys.get("bos_token_id"), keys.get("eos_token_id")}
+    for index, token in _added_tokens(tokenizer, settings).items():
+        for option in ("lstrip", "rstrip", "single_word"):
+            if token.flag(option, False) and index not in unused:
+                raise ModelError(
+                    f"{token.source} sets {option} for the token {token['content'][:40]!r}, "
+                    f"which a GGUF file cannot record. {REMEDY}"
+                )
+
+
+def _added_tokens(tokenizer: Metadata, settings: Metadata) -> dict[int, Metadata]:
+    added = {token["id"]: section(token, tokenizer.source) for token in tokenizer.get("added_tokens", [])}
+    declared = section(settings.get("added_tokens_decoder", {}), settings.source)
+    return added | {
+        int(index): section(token, settings.source) for index, token in declared.items() if index.isdecimal()
+    }
 
 
 def _steps(stage: Json | None) -> list[Json]:
@@ -114,11 +158,7 @@ def _describe(step: Json) -> list[str]:
 def _tokens(tokenizer: Metadata, settings: Metadata, vocab_size: int) -> tuple[list[str], list[TokenType]]:
     model = tokenizer["model"]
     entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
-    added = {token["id"]: token for token in tokenizer.get("added_tokens", [])}
-    declared = section(settings.get("added_tokens_decoder", {}), settings.source)
-    added |= {int(index): token for index, token in declared.items() if index.isdecimal()}
-    for index, entry in added.items():
-        token = section(entry, settings.source)
+    for index, token in _added_tokens(tokenizer, settings).items():
         text = token.string("content")
         # Markers such as Qwen's <|fim_prefix|> are not always flagged as special.
         control = token.flag("special", False) or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
@@ -154,7 +194,11 @@ def _special_ids(tokens: list[str], settings: Metadata, generation: Metadata, co
         ids = [tokens.index(text)] if text in tokens else []
         ids += _ids(generation, role, len(tokens)) or _ids(config, role, len(tokens))
         slots = ("eos", "eot", "eom") if role == "eos" else (name,)
-        keys |= {f"{slot}_token_id": index for slot, index in zip(slots, dict.fromkeys(ids), strict=False)}
+        ids = list(dict.fromkeys(ids))
+        keys |= {f"{slot}_token_id": index for slot, index in zip(slots, ids, strict=False)}
+        if role == "eos" and any(tokens[index] not in END_OF_TURN for index in ids[len(slots) :]):
+            source = generation if _ids(generation, role, len(tokens)) else config
+            raise unsupported(source, "eos_token_id", "more than three stop tokens beside well-known ones", REMEDY)
     return keys
 
 
@@ -166,6 +210,8 @@ def _ids(settings: Metadata, role: str, vocab_size: int) -> list[int]:
 
 
 def _chat_templates(checkpoint: Checkpoint, settings: Metadata) -> Json:
+    if (tool_use := checkpoint.folder / "additional_chat_templates/tool_use.jinja").exists():
+        raise ModelError(f"{tool_use} is a template for tools, and Strata does not convert that folder. {REMEDY}")
     if isinstance(settings.get("chat_template"), list):
         entries = [section(entry, settings.source) for entry in settings["chat_template"]]
         templates = {re.sub(r"\W", "_", entry.string("name")): entry.string("template") for entry in entries}
@@ -178,11 +224,3 @@ def _chat_templates(checkpoint: Checkpoint, settings: Metadata) -> Json:
     if default := checkpoint.text("chat_template.jinja") or default:
         keys["tokenizer.chat_template"] = default
     return keys
-
-
-def _sampling_defaults(generation: Metadata) -> Json:
-    values = {name: generation.number(key, None) for key, name in _SAMPLING_NUMBERS.items()}
-    values["top_k"] = generation.integer("top_k", None)
-    return {
-        f"general.sampling.{name}": value for name, value in values.items() if value is not None and 0 <= value < 1e9
-    }

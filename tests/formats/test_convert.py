@@ -228,6 +228,15 @@ def test_sentencepiece_style_bpe(style, copy_of, out):
         ("qwen3", {"use_sliding_window": True}, "sliding"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
         ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("llama", {"sliding_window": 16}, "sliding_window = 16"),
+        ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"residual_multiplier": 0.5}, "residual_multiplier"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5e5}}}, "full_attention"),
+        ("qwen3", {"rope_scaling": {"rope_type": "default"}}, "rope_parameters"),
+        ("granitemoe", {"scoring_func": "sigmoid"}, "scoring_func"),
+        ("granitemoe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3moe", {"mlp_only_layers": [0]}, "dense layers"),
     ],
 )
@@ -237,6 +246,61 @@ def test_what_cannot_be_represented_is_refused(family, changes, cause, copy_of, 
     with refused(checkpoint, cause):
         convert(checkpoint, out)
     assert not out.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "off", "on"),
+    [
+        ("config.json", "sliding_window", 512, 511),
+        ("generation_config.json", "suppress_tokens", [], [5]),
+        ("generation_config.json", "bad_words_ids", None, [[5, 6]]),
+        ("generation_config.json", "stop_strings", [], ["User:"]),
+        ("generation_config.json", "no_repeat_ngram_size", 0, 3),
+        ("generation_config.json", "typical_p", 1.0, 0.9),
+        ("generation_config.json", "num_beams", 1, 4),
+        ("generation_config.json", "forced_bos_token_id", None, 0),
+        ("generation_config.json", "mirostat", 0, 2),
+        ("generation_config.json", "min_p", None, -1),
+        ("generation_config.json", "eos_token_id", [313, 311], [313, 1, 2, 3]),
+        ("tokenizer_config.json", "add_prefix_space", False, True),
+        ("tokenizer_config.json", "do_lower_case", False, True),
+        ("tokenizer_config.json", "split_special_tokens", False, True),
+    ],
+)
+def test_a_setting_without_a_gguf_key_is_refused_unless_it_is_off(name, key, off, on, copy_of, out):
+    checkpoint = copy_of("llama")
+    edit_json(checkpoint / name, **{key: off})
+    assert_converts_as("llama", checkpoint, out)
+    edit_json(checkpoint / name, **{key: on})
+    with refused(name, key):
+        convert(checkpoint, out)
+
+
+def test_generation_settings_in_an_old_config_are_not_lost(copy_of, out):
+    checkpoint = copy_of("llama")
+    (checkpoint / "generation_config.json").unlink()
+    edit_json(checkpoint / "config.json", temperature=1.0, top_k=50, num_beams=1, do_sample=False)
+    assert "general.sampling.temp" not in converted(checkpoint, out).metadata
+    edit_json(checkpoint / "config.json", temperature=0.6)
+    with refused("config.json", "temperature"):
+        convert(checkpoint, out)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "additional_chat_templates/tool_use.jinja"])
+def test_a_file_that_would_be_left_out_is_named(name, copy_of, out):
+    path = (checkpoint := copy_of("llama")) / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("{}")
+    with refused(name):
+        convert(checkpoint, out)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_small_files_convert_the_same_however_they_were_saved(encoding, copy_of, out):
+    checkpoint = copy_of("llama")
+    for path in [*checkpoint.glob("*.json"), checkpoint / "chat_template.jinja"]:
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert_converts_as("llama", checkpoint, out)
 
 
 @pytest.mark.parametrize(
@@ -274,6 +338,10 @@ def test_unusable_weights_are_refused(weight, cause, copy_of, out):
         ("tokenizer.json", lambda data: data.replace(b'"vocab"', b'"words"'), "corrupt"),
         ("tokenizer.json", lambda data: data.replace(b'"!"', rb'"\ud800"'), "corrupt"),
         ("tokenizer.json", lambda data: data.replace(b'"1.0"', b'"2.0"'), "format '2.0'"),
+        ("tokenizer.json", lambda data: data.replace(b'"rstrip": false', b'"rstrip": true'), "sets rstrip"),
+        ("tokenizer.json", lambda data: data.replace(b'"dropout": null', b'"dropout": 0.1'), "dropout"),
+        ("tokenizer.json", lambda data: data.replace(b"TemplateProcessing", b"BertProcessing"), "post_processor"),
+        ("tokenizer.json", lambda data: data.replace(b'"ids": [', b'"ids": [5, '), "other than the bos_token"),
         ("tokenizer.json", None, "has no"),
         ("chat_template.jinja", lambda data: b"\xff", "corrupt"),
     ],
