@@ -84,7 +84,7 @@ def bench(
     else:
         terminal.write(f"{'On ' + engine.device:31} {'tokens/s':>10}{'expert hits':>13}\n")
         for row, record in records.items():
-            hits = f"{record['hit_rate']:.1%}" if engine.plan.expert_count else "-"
+            hits = f"{record['hit_rate']:.1%}" if engine.plan.expert_count and record["hit_rate"] is not None else "-"
             terminal.write(f"{row!s:32}{record['tokens_per_second']:10,.1f}{hits:>13}\n")
 
 
@@ -128,4 +128,7 @@ def _measure(engine: "Engine", rows: list[_Row], answer: int) -> dict[_Row, dict
         for done, row in enumerate(runs):
             progress(str(row), done, len(runs))
             speeds[row] = measure(engine, _case(row, answer), seeds)
-    return {row: asdict(speed) for row in rows if (speed := speeds[sources[row]][row.kind == "decode"])}
+    records = {row: asdict(speed) for row in rows if (speed := speeds[sources[row]][row.kind == "decode"])}
+    if all(stage.plan.on_gpu and stage.plan.capacity.expert_bytes >= stage.plan.all_experts for stage in engine.stages):
+        return {row: record | {"hit_rate": 1} for row, record in records.items()}  # nothing can miss
+    return records

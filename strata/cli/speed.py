@@ -44,20 +44,24 @@ class Stage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Speed:
-    """Medians of the rounds, the expert cache's hit rate over them all, and each one's tokens a second."""
+    """Medians of the rounds, the expert cache's hit rate over them all, and each one's tokens a second.
+
+    The hit rate is None if no lookup was counted. A GPU counts none in a long step, or if it holds every expert.
+    """
 
     tokens_per_second: float
     step_ms: float
-    hit_rate: float
+    hit_rate: float | None
     rounds: Sequence[float] = ()
 
     @classmethod
     def of(cls, stages: Sequence[Stage]) -> Self:
         rounds = [stage.tokens / stage.seconds for stage in stages]
+        hits, misses = sum(stage.hits for stage in stages), sum(stage.misses for stage in stages)
         return cls(
             tokens_per_second=median(rounds),
             step_ms=median(1000 * stage.seconds / stage.steps for stage in stages),
-            hit_rate=hit_rate(sum(stage.hits for stage in stages), sum(stage.misses for stage in stages)),
+            hit_rate=hit_rate(hits, misses) if hits or misses else None,
             rounds=rounds,
         )
 
@@ -113,7 +117,7 @@ def random_request(engine: Engine, length: int, answer: int, seed: int, **option
 
 
 def hit_rate(hits: int, misses: int) -> float:
-    """A GPU that holds every expert counts neither."""
+    """For decoding, where only a GPU that holds every expert counts neither."""
     return hits / (hits + misses) if misses else 1
 
 

@@ -64,6 +64,13 @@ def test_a_model_without_experts_shows_no_hit_rate(strata, clock):
     assert strata("bench", "-m", dense, "--device", "cpu", "--prompts", 2).out.split()[-1] == "-"
 
 
+def test_a_row_in_which_no_lookup_was_counted_shows_no_hit_rate(strata, clock, monkeypatch):
+    monkeypatch.setattr(Engine, "expert_uses", lambda _: (0, 0))  # as in a GPU's long steps
+    line = "bench", *TINY, "--prompts", 2, "--expert-cache", 1
+    assert strata(*line).out.split()[-1] == "-"
+    assert strata(*line, "--json").record["results"][0]["hit_rate"] is None
+
+
 def test_the_usual_rows_are_those_that_fit(strata, clock):
     header, row = strata("bench", *TINY, "--max-context", 16, "--max-new", 1).out.splitlines()
     assert header.split() == ["On", "cpu", "tokens/s", "expert", "hits"]
