@@ -1,14 +1,21 @@
 """A conversation at a terminal."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 from strata import RequestError, Update
 from strata.cli import terminal
 from strata.cli.answer import Answerer
+from strata.cli.inputs import trimmed
+from strata.text.dialect import Dialect
+from strata.text.reply import ReplyParser
+from strata.text.stream import PieceStream
 from strata.text.template import Message
 
 _HELP = "Ctrl-C stops an answer, /undo takes back the last exchange, /clear starts afresh, and Ctrl-D leaves."
+# A path such as /etc/hosts is no command, and neither are /think and /no_think, which Qwen3 itself reads.
+_COMMAND = re.compile(r"/(?!think\b)[a-z?]+(?=\s|$)", re.IGNORECASE)
 
 
 def chat(answerer: Answerer, opening: Sequence[Message]) -> None:
@@ -20,18 +27,22 @@ def chat(answerer: Answerer, opening: Sequence[Message]) -> None:
     turns: list[Message] = []
     while True:
         try:
-            match input("\n> ").strip():
+            line = input("\n> ")
+            match line.strip().lower():
                 case "":
                     pass
                 case "/help" | "/?":
                     terminal.note(_HELP)
-                case "/exit" | "/quit":
+                case "/exit" | "/quit" | "/bye":
                     return
                 case "/undo" | "/clear" as command:
                     del turns[-2 if command == "/undo" else 0 :]
                     terminal.note(f"Exchanges in the conversation: {len(turns) // 2}.")
-                case text:
-                    _exchange(answerer, opening, turns, {"role": "user", "content": text})
+                case _ if _COMMAND.match(line) and "\n" not in line:
+                    terminal.note("That is not a command. To send it as a message, press Up and put a space before it.")
+                    terminal.note(_HELP)
+                case _:
+                    _exchange(answerer, opening, turns, {"role": "user", "content": trimmed(line)})
         except KeyboardInterrupt:
             pass
         except EOFError:
@@ -45,11 +56,24 @@ def chat(answerer: Answerer, opening: Sequence[Message]) -> None:
 def _exchange(answerer: Answerer, opening: Sequence[Message], turns: list[Message], question: Message) -> None:
     """Add the question to `turns` with as much of its answer as was written, or leave them alone if none was."""
     updates: list[Update] = []
+    prompt = answerer.engine.template.encode([*opening, *turns, question])
     try:
-        answerer.answer(answerer.engine.template.encode([*opening, *turns, question]), updates)
+        answerer.answer(prompt, updates)
     finally:
         if updates:
-            turns += [question, {"role": "assistant", "content": "".join(update.text for update in updates)}]
+            turns += [question, _as_message(answerer, prompt, updates)]
+
+
+def _as_message(answerer: Answerer, prompt: list[int], updates: list[Update]) -> Message:
+    """An answer with its reasoning apart, so that the model does not later take it for something that it said."""
+    tokenizer = answerer.engine.tokenizer
+    dialect = Dialect.of(answerer.engine.template.source, tokenizer)
+    stream = PieceStream(tokenizer, answerer.request.stop, () if answerer.request.ignore_eos else tokenizer.stop_ids)
+    pieces = [piece for update in updates if update.choice for piece in stream.push(update.choice.token)]
+    parser = ReplyParser(dialect, dialect.thinking_after(prompt, tokenizer), {})
+    events = [event for piece in pieces + stream.flush() for event in parser.push(piece)] + parser.flush()
+    content, reasoning = ("".join(e.text for e in events if e.kind == kind) for kind in ("content", "reasoning"))
+    return {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
 def _enable_line_editing() -> None:

@@ -1,8 +1,6 @@
 """`strata run`: from flags to a request."""
 
 import os
-import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -10,22 +8,24 @@ from typing import Annotated
 import typer
 
 from strata.cli.flags import EngineFlags, FlagError, SamplerFlags, refuse_together
+from strata.cli.inputs import only, read_prompt, read_prompt_ids
 from strata.cli.progress import showing_progress
-from strata.errors import RequestError
 from strata.formats.locate import DEFAULT_MODEL
-from strata.text.files import decode_text, read_text, read_token_ids
-
-_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
 def run(
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="Without one: a chat on a terminal, or else all of stdin.")
+        str | None,
+        typer.Argument(metavar="PROMPT", help="It follows whatever is piped in. With neither: a chat."),
     ] = None,
     *,
-    prompt_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
-    tokens_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Continue these raw token ids.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    prompt_files: Annotated[
+        list[Path] | None, typer.Option("--prompt-file", metavar="FILE", help="Read the prompt from a file.")
+    ] = None,
+    tokens_files: Annotated[
+        list[Path] | None, typer.Option("--tokens-file", metavar="FILE", help="Continue these raw token ids.")
+    ] = None,
+    systems: Annotated[list[str] | None, typer.Option("--system", metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     max_new: Annotated[
         int | None, typer.Option(metavar="N", help="The most tokens to write. Unset: until the context is full.")
@@ -46,6 +46,8 @@ def run(
 
     The answer streams to stdout, and a line of speeds follows on stderr.
     """
+    prompt_file, tokens_file = only("--prompt-file", prompt_files), only("--tokens-file", tokens_files)
+    system = only("--system", systems)
     refuse_together({"PROMPT": prompt, "--prompt-file": prompt_file, "--tokens-file": tokens_file})
     refuse_together({"--system": system, "--tokens-file" if tokens_file else "--raw": tokens_file or raw})
     if prompt and not raw and flags.model == DEFAULT_MODEL and _is_model_file(prompt):
@@ -66,7 +68,7 @@ def run(
         ignore_eos=ignore_eos,
         logprobs=logprobs or 0,
     )
-    given = read_token_ids(tokens_file) if tokens_file else _read_prompt(prompt, prompt_file, raw)
+    given = read_prompt_ids(tokens_file) if tokens_file else read_prompt(prompt, prompt_file, raw=raw)
     if given is None and (raw or as_json):
         raise FlagError(f"{'--raw' if raw else '--json'} is not for a chat. Give a prompt, a file or a pipe.")
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -84,20 +86,8 @@ def run(
         elif raw:
             answerer.answer(engine.tokenizer.encode(given, add_bos=True))
         else:
-            message = {"role": "user", "content": _LEADING_BLANK_LINES.sub("", given).rstrip()}
-            answerer.answer(engine.template.encode([*opening, message]))
+            answerer.answer(engine.template.encode([*opening, {"role": "user", "content": given}]))
 
 
 def _is_model_file(prompt: str) -> bool:
     return prompt.endswith(".gguf") and os.path.isfile(prompt)  # noqa: PTH113 (Path.is_file raises for a bad name)
-
-
-def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str | None:
-    """None if the user is at a terminal and has given none."""
-    if file:
-        return read_text(file)
-    if prompt is None and sys.stdin:
-        return None if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(), "Standard input")
-    if not prompt or (prompt.isspace() and not raw):
-        raise RequestError("The prompt is empty. Write one, or leave it out to chat at a terminal.")
-    return prompt

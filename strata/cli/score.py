@@ -13,11 +13,11 @@ import typer
 
 from strata.cli import terminal
 from strata.cli.flags import EngineFlags, FlagError, refuse_together
+from strata.cli.inputs import name_of, only, text_of, token_ids_of
 from strata.cli.progress import showing_progress
 from strata.errors import ConfigError, RequestError
 from strata.formats.atomic import replacing
 from strata.formats.locate import locate
-from strata.text.files import read_text, read_token_ids
 
 if TYPE_CHECKING:
     from strata import Engine
@@ -25,8 +25,12 @@ if TYPE_CHECKING:
 
 def score(
     *,
-    text_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Score this text, with no template.")] = None,
-    tokens_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Score these token ids.")] = None,
+    text_files: Annotated[
+        list[Path] | None, typer.Option("--text-file", metavar="FILE", help="Score this text, with no template.")
+    ] = None,
+    tokens_files: Annotated[
+        list[Path] | None, typer.Option("--tokens-file", metavar="FILE", help="Score these token ids.")
+    ] = None,
     logits: Annotated[
         Path | None, typer.Option(metavar="OUT.npy", help="Save the logits as f32: row i follows token i.")
     ] = None,
@@ -34,11 +38,12 @@ def score(
     flags: EngineFlags,
 ) -> None:
     """Print a text's perplexity, read in one context."""
+    text_file, tokens_file = only("--text-file", text_files), only("--tokens-file", tokens_files)
     refuse_together({"--text-file": text_file, "--tokens-file": tokens_file})
     if not (source := text_file or tokens_file):
-        raise FlagError("There is nothing to score. Give --text-file or --tokens-file.")
+        raise FlagError("There is nothing to score. Give --text-file or --tokens-file, where - is standard input.")
     config = flags.config()
-    given = read_text(source) if text_file else read_token_ids(source)
+    given = text_of(source) if text_file else token_ids_of(source)
 
     from strata import Engine
     from strata.formats.gguf import ModelFile
@@ -51,8 +56,8 @@ def score(
         ids = Tokenizer(file.metadata).encode(given, add_bos=True) if isinstance(given, str) else given
         if not 2 <= len(ids) <= longest:
             raise RequestError(
-                f"{source} has {len(ids)} token{'s' * (len(ids) != 1)}, and this model can score 2 to {longest}. "
-                f"Give a {'longer' if len(ids) < 2 else 'shorter'} one."
+                f"{name_of(source)} has {len(ids)} token{'s' * (len(ids) != 1)}, "
+                f"and this model can score 2 to {longest}. Give a {'longer' if len(ids) < 2 else 'shorter'} one."
             )
         config = replace(config, max_context=config.max_context or len(ids))
         with Engine(file.paths[0], config, progress=progress) as engine:

@@ -13,12 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from strata import ConfigError, RequestError, Sampling
 from strata.formats.atomic import exclusive, replacing
+from strata.text.files import read_stream
 
 FORMAT: Final = "strata-receipt"
 VERSION = 1
 
 _MARK_DIGITS = 8
-_MOST_BYTES = 64 << 20
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Text = Annotated[str, Field(max_length=4096)]
@@ -127,14 +127,14 @@ class Receipt(_Label):
 
     @classmethod
     def read(cls, path: Path) -> "Receipt":
-        label, data = _labelled(path)
+        label, text = _labelled(path)
         if label.version > VERSION:
             raise RequestError(
                 f"{path} is a receipt of version {label.version}, and this release reads up to {VERSION}. "
                 "Upgrade Strata."
             )
         try:
-            return cls.model_validate_json(data)
+            return cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
             place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
@@ -184,15 +184,13 @@ def _is_receipt(path: Path) -> bool:
     return False
 
 
-def _labelled(path: Path) -> tuple[_Label, bytes]:
+def _labelled(path: Path) -> tuple[_Label, str]:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+        with path.open("rb") as file, suppress(RequestError, ValidationError):
+            text = read_stream(file, str(path))
+            return _Label.model_validate_json(text), text
     except OSError as error:
         raise RequestError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
-    with suppress(ValidationError):
-        if len(data) <= _MOST_BYTES:
-            return _Label.model_validate_json(data), data
     raise RequestError(
         f"{path} is not a receipt, or not a whole one. Give a file that `strata run --receipt` wrote; "
         "a model goes after -m."

@@ -70,6 +70,10 @@ def test_requests_that_the_model_cannot_serve(strata):
     [
         ("run Hi --tokens-file ids.txt", "PROMPT and --tokens-file", 2),
         ("run Hi --prompt-file ids.txt", "PROMPT and --prompt-file", 2),
+        ("run Hi --system A --system B", "--system is given 2 times", 2),
+        ("run --prompt-file ids.txt --prompt-file other.txt", "--prompt-file is given 2 times", 2),
+        ("score --text-file ids.txt --text-file other.txt", "--text-file is given 2 times", 2),
+        ("run --prompt-file /dev/null", "/dev/null is empty", 1),
         ("run Hi --raw --system S", "--system and --raw", 2),
         ("run --tokens-file ids.txt --system S", "--system and --tokens-file", 2),
         ("run Hi --greedy --temp 0.5", "--greedy and --temperature", 2),

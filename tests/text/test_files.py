@@ -1,12 +1,18 @@
+from pathlib import Path
+
 import pytest
 
 from strata.errors import RequestError
-from strata.text.files import decode_text, read_text, read_token_ids
+from strata.text.files import decode_text, parse_token_ids, read_text
+
+
+def read_token_ids(path):
+    return parse_token_ids(read_text(path), str(path))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("bom", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_prompt_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, newline):
     text = "  Café 一 🦩\n\nsecond line\n"
     path = tmp_path / "prompt.txt"
@@ -18,17 +24,21 @@ def test_a_prompt_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, n
     ("data", "message"),
     [
         (b"ok\r\ncaf\xe9", "stdin, line 2: byte 0xE9 is not valid UTF-8"),
-        ("a\nb".encode("utf-16")[:-1], "stdin, line 2: byte 0x62 is not valid UTF-16LE"),
+        ("a\nb".encode("utf-16")[:-1], "stdin, line 2: byte 0x62 is not valid UTF-16-LE"),
+        (b"\xef\xbb\xbfok\ncaf\xe9", "stdin, line 2: byte 0xE9 is not valid UTF-8"),
         (b"one\ntwo\0three", "stdin, line 2: byte 0x00"),
         ("一二三".encode("utf-16-le"), "stdin, line 1: byte 0x8C"),
-        ("hello".encode("utf-32"), "stdin, line 1: byte 0x00"),
-        (b"", "stdin is empty"),
-        (b"\xef\xbb\xbf\r\n", "stdin is empty"),
     ],
 )
 def test_what_is_not_text_is_refused(data, message):
     with pytest.raises(RequestError, match=message):
         decode_text(data, "stdin")
+
+
+def test_an_endless_file_is_refused(monkeypatch):
+    monkeypatch.setattr("strata.text.files.MOST_BYTES", 1 << 20)
+    with pytest.raises(RequestError, match="more than 1 MiB"):
+        read_text(Path("/dev/zero"))
 
 
 @pytest.mark.parametrize("name", ["missing.txt", "."])

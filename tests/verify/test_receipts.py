@@ -141,6 +141,14 @@ def test_a_damaged_receipt_is_one_line(strata, made, path, to, words):
     assert strata(*VERIFY).refused(words)
 
 
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_receipt_replays_however_it_was_saved(strata, made, encoding, bom):
+    RECEIPT.write_bytes((bom + RECEIPT.read_text().replace("\n", "\r\n")).encode(encoding))
+    result = strata(*VERIFY)
+    assert result.code == 0 and "No bit differs" in result.out
+
+
 def test_what_is_no_receipt(strata, made):
     whole = RECEIPT.read_bytes()
     for data in (b"", whole[:-9], b"[" * 100_000, b'{"version": ' + b"9" * 9999 + b"}", MODEL.read_bytes()):

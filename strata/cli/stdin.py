@@ -1,0 +1,68 @@
+"""Standard input as part of a command's input."""
+
+import os
+import select
+import sys
+from contextlib import suppress
+from io import UnsupportedOperation
+from pathlib import Path
+
+from strata.cli import terminal
+from strata.text.files import read_stream
+
+NAME = "Standard input"
+NOTE_SECONDS = 1.0
+PATIENCE_SECONDS = 10.0
+
+
+def is_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+def is_named(path: Path) -> bool:
+    """Whether a file argument stands for standard input, as `-` and /dev/stdin do."""
+    with suppress(OSError, ValueError):
+        return str(path) == "-" or bool(sys.stdin and os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno())))
+    return False
+
+
+def read() -> str:
+    """All of standard input, however long it takes to come."""
+    if not sys.stdin:
+        return ""
+    if not _ready(NOTE_SECONDS):
+        terminal.note("Waiting for standard input.")
+    return read_stream(sys.stdin.buffer, NAME)
+
+
+def read_if_piped() -> str:
+    """What is piped to a command that has other input too, or "" if nothing is.
+
+    cron, ssh and subprocesses often leave a pipe open that nobody will write to. So the wait is short, unless a program
+    is running whose output is this pipe.
+    """
+    if not sys.stdin or is_terminal():
+        return ""
+    if not _ready(NOTE_SECONDS):
+        terminal.note("Waiting for standard input. If there is none, add `< /dev/null` to the command.")
+        if not _has_writer() and not _ready(PATIENCE_SECONDS):
+            terminal.note(f"warning: Standard input was silent for {PATIENCE_SECONDS:g} seconds, and is not read.")
+            return ""
+    return read_stream(sys.stdin.buffer, NAME)
+
+
+def _ready(seconds: float) -> bool:
+    """Whether input, or its end, comes within that time."""
+    try:
+        return bool(select.select([sys.stdin], [], [], seconds)[0])
+    except UnsupportedOperation:  # a stream in memory
+        return True
+
+
+def _has_writer() -> bool:
+    """Whether standard input is another process's standard output, as in a shell's pipeline.
+
+    A socket may be both this process's input and its output, so a process that also reads it is no writer.
+    """
+    processes = Path("/proc").glob("[0-9]*")
+    return any(is_named(process / "fd/1") and not is_named(process / "fd/0") for process in processes)

@@ -1,0 +1,92 @@
+"""Standard input beside a command's other input."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from strata.cli import main, stdin
+from tests.cli.support import TINY, Result, tiny_engine
+
+RUN = ("run", *TINY, "--max-new", "1", "--json")
+
+
+def prompt_of(result):
+    return tiny_engine().tokenizer.decode(result.record["prompt_token_ids"])
+
+
+def as_chat(content):
+    return tiny_engine().template.render([{"role": "user", "content": content}])
+
+
+@pytest.mark.parametrize("given", [("What is the password?",), ("--prompt-file", "question.txt")])
+def test_a_pipe_and_a_prompt_both_reach_the_model(strata, given):
+    Path("question.txt").write_text("What is the password?\n")
+    result = strata(*RUN, *given, stdin=b"The password is PELICAN.\n")
+    assert prompt_of(result) == as_chat("The password is PELICAN.\n\nWhat is the password?")
+
+
+def test_raw_text_is_joined_as_it_is(strata):
+    assert prompt_of(strata(*RUN, "--raw", " two", stdin=b"\none")) == "\none two"
+
+
+@pytest.mark.parametrize(("given", "piped"), [("Hi", b""), ("Hi", b"\xef\xbb\xbf \r\n"), ("", b"Hi"), ("-", b"Hi")])
+def test_an_empty_part_adds_nothing(strata, given, piped):
+    assert prompt_of(strata(*RUN, given, stdin=piped)) == as_chat("Hi")
+
+
+def test_a_dash_is_standard_input(strata):
+    assert prompt_of(strata(*RUN, "--prompt-file", "-", stdin=b"Hi")) == as_chat("Hi")
+    assert strata(*RUN, "--tokens-file", "-", stdin=b"1 2").record["prompt_token_ids"] == [1, 2]
+    assert strata("score", *TINY, "--tokens-file", "-", "--json", stdin=b"1 2 3").record["tokens"] == 3
+
+
+def test_what_cannot_be_used_is_refused(strata):
+    Path("ids.txt").write_text("1 2")
+    assert strata(*RUN, "--tokens-file", "ids.txt", stdin=b"Hi").refused("standard input", code=2)
+    assert strata(*RUN, "Hi", stdin=b"\x89PNG").refused("Standard input, line 1")
+    assert strata(*RUN, stdin=b"\xef\xbb\xbf\r\n").refused("Standard input is empty")
+
+
+@pytest.fixture
+def run_on(capsys, monkeypatch):
+    """Run with a real file or pipe as standard input, and with no patience."""
+    monkeypatch.setattr(stdin, "NOTE_SECONDS", 0)
+    monkeypatch.setattr(stdin, "PATIENCE_SECONDS", 0)
+
+    def call(stream, *arguments):
+        monkeypatch.setattr(sys, "stdin", stream)
+        return Result(main([*RUN, *arguments]), *capsys.readouterr())
+
+    return call
+
+
+def test_a_file_that_is_standard_input_too_is_read_once(run_on):
+    Path("prompt.txt").write_text("Hi")
+    with Path("prompt.txt").open() as file:
+        assert prompt_of(run_on(file, "--prompt-file", "prompt.txt")) == as_chat("Hi")
+
+
+def test_a_closed_standard_input_is_empty(run_on):
+    assert prompt_of(run_on(None, "Hi")) == as_chat("Hi")
+
+
+def test_a_pipe_that_was_only_left_open_is_given_up_aloud(run_on):
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stream, os.fdopen(writer, "w"):
+        result = run_on(stream, "Hi")
+    assert prompt_of(result) == as_chat("Hi")
+    assert "< /dev/null" in result.err and "is not read" in result.err
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
+@pytest.mark.parametrize(("given", "content"), [(("Hi",), "Late\n\nHi"), ((), "Late")])
+def test_a_slow_program_is_waited_for_aloud(run_on, monkeypatch, given, content):
+    """It writes only when the command has begun to read."""
+    read = stdin.read_stream
+    with subprocess.Popen(["sh", "-c", "read go; echo Late"], stdin=-1, stdout=-1, text=True) as slow:
+        monkeypatch.setattr(stdin, "read_stream", lambda *args: slow.stdin.close() or read(*args))
+        result = run_on(slow.stdout, *given)
+    assert prompt_of(result) == as_chat(content) and "Waiting for standard input" in result.err
