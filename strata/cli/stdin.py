@@ -1,5 +1,6 @@
 """Standard input as part of a command's input."""
 
+import fcntl
 import os
 import select
 import sys
@@ -28,11 +29,11 @@ def is_named(path: Path) -> bool:
 
 def read() -> str:
     """All of standard input, however long it takes to come."""
-    if not sys.stdin:
+    if not _is_readable():
         return ""
     if not _ready(NOTE_SECONDS):
         terminal.note("Waiting for standard input.")
-    return read_stream(sys.stdin.buffer, NAME)
+    return _read_to_end()
 
 
 def read_if_piped() -> str:
@@ -41,13 +42,27 @@ def read_if_piped() -> str:
     cron, ssh and subprocesses often leave a pipe open that nobody will write to. So the wait is short, unless a program
     is running whose output is this pipe.
     """
-    if not sys.stdin or is_terminal():
+    if not _is_readable() or is_terminal():
         return ""
     if not _ready(NOTE_SECONDS):
         terminal.note("Waiting for standard input. If there is none, add `< /dev/null` to the command.")
         if not _has_writer() and not _ready(PATIENCE_SECONDS):
             terminal.note(f"warning: Standard input was silent for {PATIENCE_SECONDS:g} seconds, and is not read.")
             return ""
+    return _read_to_end()
+
+
+def _is_readable() -> bool:
+    """Standard input may be closed, and nohup opens it for writing only."""
+    try:
+        return bool(sys.stdin) and fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+    except UnsupportedOperation:  # a stream in memory
+        return True
+
+
+def _read_to_end() -> str:
+    with suppress(UnsupportedOperation):
+        os.set_blocking(sys.stdin.fileno(), True)  # or a pause in the input would pass for its end
     return read_stream(sys.stdin.buffer, NAME)
 
 

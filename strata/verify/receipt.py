@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from strata import ConfigError, RequestError, Sampling
 from strata.formats.atomic import exclusive, replacing
-from strata.text.files import read_stream
+from strata.text.files import MOST_BYTES, read_stream
 
 FORMAT: Final = "strata-receipt"
 VERSION = 1
@@ -136,11 +136,8 @@ class Receipt(_Label):
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
-            first = error.errors()[0]
-            place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-            raise RequestError(
-                f"{path} is damaged ({place[:80] or 'as a whole'}: {problem[:200]}). Get another copy of the receipt."
-            ) from None
+            problem = _first_problem(error)
+            raise RequestError(f"{path} is damaged ({problem}). Get another copy of the receipt.") from None
 
     def write(self, path: Path) -> None:
         """A key or an exchange to a line."""
@@ -186,15 +183,25 @@ def _is_receipt(path: Path) -> bool:
 
 def _labelled(path: Path) -> tuple[_Label, str]:
     try:
-        with path.open("rb") as file, suppress(RequestError, ValidationError):
+        with path.open("rb") as file:
             text = read_stream(file, str(path))
-            return _Label.model_validate_json(text), text
+        return _Label.model_validate_json(text), text
     except OSError as error:
         raise RequestError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+    except RequestError:
+        problem = f"it is not text of up to {MOST_BYTES >> 20} MiB"
+    except ValidationError as error:
+        problem = _first_problem(error)
     raise RequestError(
-        f"{path} is not a receipt, or not a whole one. Give a file that `strata run --receipt` wrote; "
+        f"{path} is not a receipt, or not a whole one ({problem}). Give a file that `strata run --receipt` wrote; "
         "a model goes after -m."
     )
+
+
+def _first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    return f"{place[:80] or 'as a whole'}: {problem[:200]}"
 
 
 @contextmanager

@@ -69,8 +69,10 @@ def test_a_file_that_is_standard_input_too_is_read_once(run_on):
         assert prompt_of(run_on(file, "--prompt-file", "prompt.txt")) == as_chat("Hi")
 
 
-def test_a_closed_standard_input_is_empty(run_on):
+def test_a_standard_input_that_cannot_be_read_is_empty(run_on):
     assert prompt_of(run_on(None, "Hi")) == as_chat("Hi")
+    with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as like_nohups:
+        assert prompt_of(run_on(like_nohups, "Hi")) == as_chat("Hi")
 
 
 def test_a_pipe_that_was_only_left_open_is_given_up_aloud(run_on):
@@ -88,5 +90,6 @@ def test_a_slow_program_is_waited_for_aloud(run_on, monkeypatch, given, content)
     read = stdin.read_stream
     with subprocess.Popen(["sh", "-c", "read go; echo Late"], stdin=-1, stdout=-1, text=True) as slow:
         monkeypatch.setattr(stdin, "read_stream", lambda *args: slow.stdin.close() or read(*args))
+        os.set_blocking(slow.stdout.fileno(), False)  # as some parents leave it
         result = run_on(slow.stdout, *given)
     assert prompt_of(result) == as_chat(content) and "Waiting for standard input" in result.err
