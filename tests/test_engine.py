@@ -85,12 +85,40 @@ def test_the_cap_is_lowered_to_fit_the_context(engine, prompt, max_new, written)
         ({"sampling": Sampling(logit_bias=dict.fromkeys(range(300), -100))}, "bans every token"),
         ({"stop": "abc"}, "list of strings"),
         ({"logprobs": 129}, "logprobs is 129"),
+        ({"prompt": None}, "prompt is None; give text or a list of token ids"),
+        ({"prompt": b"hi"}, "prompt is b'hi'; give text"),
+        ({"prompt": iter([1])}, "give text or a list"),
+        ({"prompt": np.ones((2, 2), int)}, r"prompt is array.*; give text"),
+        ({"prompt": [{"role": "user", "content": "Hi"}]}, "engine.template.encode"),
+        ({"sampling": {"temperature": 0}}, "give a strata.Sampling"),
+        ({"stop": None}, "stop is None"),
+        ({"stop_ids": 7}, "stop_ids is 7; give a list"),
+        ({"stop_ids": [300]}, "stop tokens has the token id 300"),
+        ({"allowed": "yes"}, "allowed is 'yes'"),
+        ({"constraint": "root ::= [a-z]"}, "give a strata.Constraint"),
+        ({"cache_salt": 7}, "cache_salt is 7; give a string"),
+        ({"logits": "no"}, "logits is 'no'; give True or False"),
     ],
 )
 def test_a_bad_request_is_refused_and_leaves_nothing(engine, changes, message):
     with pytest.raises(RequestError, match=message):
         engine.submit(ask(**changes))
     assert not engine.busy
+
+
+def test_what_is_no_request_is_refused(engine):
+    for call in (engine.generate, engine.submit, lambda given: engine.submit_group([REQUEST, given])):
+        with pytest.raises(RequestError, match=r"The request is 'hi'; give a strata\.Request"):
+            call("hi")
+    with pytest.raises(RequestError, match="give a list of strata"):
+        engine.submit_group(REQUEST)
+    assert not engine.busy
+
+
+def test_ids_may_be_arrays(engine):
+    want = engine.generate(ask(allowed=[5, 6], stop_ids=[9]))
+    got = engine.generate(ask(prompt=np.array([1, 2, 3]), allowed=np.array([5, 6]), stop_ids=np.array([9])))
+    assert got.choices == want.choices
 
 
 def test_answers_flow_while_a_long_prompt_is_read(engine):

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,8 @@ from strata.engine.chain import Chain
 from strata.engine.config import Config
 from strata.engine.job import Job, Terms
 from strata.engine.machine import find_sites, free_ram
-from strata.engine.requests import Completion, Request, Update
+from strata.engine.requests import Completion, Request, Update, refuse
+from strata.engine.roster import Roster
 from strata.engine.sampling import Sampling
 from strata.engine.scheduler import Scheduler
 from strata.engine.split import Stage, describe, plan_stages
@@ -57,7 +58,6 @@ class Engine:
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
         self._progress = progress
         self._backend: Backend | None = None
-        self._scheduler = Scheduler(self.plan, partial(Engine._loaded, weakref.proxy(self)))
         reject = self.config.spec_accept == "reject"
         self._speculator = Speculator(
             Rules(
@@ -67,6 +67,10 @@ class Engine:
                 reject=reject,
                 fixed=self.config.spec_fixed or reject,
             )
+        )
+        self._roster = Roster(self.plan, partial(Engine._loaded, weakref.proxy(self)))
+        self._scheduler = Scheduler(
+            self._roster, self.plan.capacity.step_rows, whole_windows=self._speculator.rules.fixed
         )
         self._jobs: dict[int, Job] = {}
         self._undelivered: list[Update] = []
@@ -81,20 +85,21 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has more to return."""
-        return bool({*self._jobs, *(update.request_id for update in self._undelivered)} - self._streamed)
+        ids = itertools.chain(self._jobs, (update.request_id for update in self._undelivered))
+        return any(request_id not in self._streamed for request_id in ids)
 
     @property
     def running(self) -> int:
-        return len(self._scheduler.running)
+        return len(self._roster.running)
 
     @property
     def waiting(self) -> int:
-        return len(self._scheduler.waiting)
+        return len(self._roster.waiting)
 
     @property
     def free_pages(self) -> int:
         """Pages of the KV cache that no request holds, though the prefix cache may be using them."""
-        return self._scheduler.cache.pages.spare
+        return self._roster.cache.pages.spare
 
     def expert_uses(self) -> tuple[int, int]:
         """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
@@ -112,6 +117,12 @@ class Engine:
 
     def submit(self, request: Request) -> int:
         """Queue a request and return its id, or raise RequestError."""
+        return self.submit_group([request])[0]
+
+    def submit_group(self, requests: Iterable[Request]) -> list[int]:
+        """Queue one client's requests, all or none. They take turns with other groups, so many do not crowd out few."""
+        if isinstance(requests, str) or not isinstance(requests, Iterable):
+            refuse("The group", requests, "a list of strata.Request")
         terms = Terms(
             tokenizer=self.tokenizer,
             sampling=self.sampling,
@@ -120,10 +131,15 @@ class Engine:
             drafts=self.plan.capacity.drafts,
             reject=self._speculator.rules.reject,
         )
-        job = Job(next(self._ids), request, terms)
-        self._jobs[job.id] = job
-        self._scheduler.add(job)
-        return job.id
+        jobs: list[Job] = []
+        for request in requests:
+            if not isinstance(request, Request):
+                refuse("The request", request, "a strata.Request, such as Request(prompt=...)")
+            jobs.append(Job(next(self._ids), request, terms, jobs[-1] if jobs else None))
+        for job in jobs:
+            self._jobs[job.id] = job
+            self._roster.add(job)
+        return [job.id for job in jobs]
 
     def cancel(self, request_id: int) -> None:
         """End a request now; the next step returns its last update. Does nothing if it has ended."""
@@ -162,7 +178,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request and free the weights. A later step would load them again."""
-        self._scheduler.reset()
+        self._roster.reset()
         for request_id in list(self._jobs):
             self.cancel(request_id)
         if self._backend:
@@ -214,8 +230,8 @@ class Engine:
             return
         except BaseException:  # Ctrl-C too. Recurrent state may be half advanced, so these jobs are read again
             for job, _ in reversed(step):
-                if job in self._scheduler.running:
-                    self._scheduler.evict(job, sound=False)
+                if job in self._roster.running:
+                    self._roster.evict(job, sound=False)
             raise
         try:
             for (job, span), outcome in zip(spans.items(), outcomes, strict=True):
@@ -231,12 +247,12 @@ class Engine:
     def _spans(self, backend: Backend, step: list[tuple[Job, int]]) -> dict[Job, Span]:
         answering = [job for job, _ in step if job.answering]
         drafts: dict[Job, list[Proposal]] = {}
-        onward = self._scheduler.can_go_onward([job for job, _ in step])
+        onward = self._roster.can_go_onward([job for job, _ in step])
         if answering and self.plan.capacity.drafts:
-            windows = [(job, job.window) for job in answering]
             if answering[0].begun:
-                self._speculator.consider(windows)
+                self._speculator.consider([(job, job.window) for job in answering])
             else:
+                windows = [(job, rows - 1) for job, rows in step if job.answering]
                 proposed = self._speculator.propose(backend, windows, alone=len(answering) == len(step))
                 drafts.update(zip(answering, proposed, strict=True))
             onward = onward and self._speculator.resting
@@ -255,7 +271,7 @@ class Engine:
         except RequestError as error:  # from its constraint
             self._fail([job], error)
         if job.id in self._jobs:
-            self._scheduler.stepped(job)
+            self._roster.stepped(job)
 
     def _fail(self, jobs: list[Job], error: StrataError) -> None:
         for job in jobs:
@@ -265,9 +281,9 @@ class Engine:
     def _post(self, job: Job, update: Update, *, sound: bool = True) -> None:
         self._undelivered.append(update)
         if update.finish:
-            self._scheduler.remove(self._jobs.pop(job.id), sound=sound and not update.finish.error)
+            self._roster.remove(self._jobs.pop(job.id), sound=sound and not update.finish.error)
             if isinstance(update.finish.error, NumericsError):  # a NaN shows late, when checkpoints may hold it
-                self._scheduler.cache.clear()
+                self._roster.cache.clear()
 
     def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
         taken = [update for update in self._undelivered if wanted(update.request_id)]

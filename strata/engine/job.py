@@ -1,8 +1,12 @@
 """One request on its way through the engine."""
 
+import operator
+import reprlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 
 import numpy as np
@@ -37,21 +41,27 @@ class Job:
 
     While its next step is `begun`, the state has one more token than that.
 
-    The scheduler seats a job there, and plans the `stops` at which it takes checkpoints.
+    The scheduler seats a job there, and plans the `stops` at which it takes checkpoints. Jobs that are submitted
+    together form a group, and each is given the one before it as its `sibling`.
     """
 
-    def __init__(self, request_id: int, request: Request, terms: Terms) -> None:
+    def __init__(self, request_id: int, request: Request, terms: Terms, sibling: "Job | None" = None) -> None:
         tokenizer, sampling, context = terms.tokenizer, request.sampling or terms.sampling, terms.context
-        prompt = tokenizer.encode(request.prompt, add_bos=True) if isinstance(request.prompt, str) else request.prompt
+        if sibling and sibling.request.prompt is request.prompt:
+            prompt = sibling._prompt
+        elif isinstance(request.prompt, str):
+            prompt = tokenizer.encode(request.prompt, add_bos=True)
+        else:
+            prompt = _checked_ids("The prompt", request.prompt, terms.vocabulary)
         _check_length(len(prompt), request.max_new, context)
-        _check_ids("The prompt", prompt, terms.vocabulary)
-        _check_ids("The logit bias", list(sampling.logit_bias), terms.vocabulary)
-        _check_ids("The list of allowed tokens", request.allowed, terms.vocabulary)
-        _check_ids("The list of stop tokens", request.stop_ids, terms.vocabulary)
+        _checked_ids("The logit bias", sampling.logit_bias, terms.vocabulary)
+        _checked_ids("The list of allowed tokens", request.allowed, terms.vocabulary)
+        _checked_ids("The list of stop tokens", request.stop_ids, terms.vocabulary)
 
         self.id = request_id
-        self.request = request
-        self.tokens = [int(token) for token in prompt]
+        self.group: int = sibling.group if sibling else request_id
+        self.request: Request = request
+        self._prompt: list[int] = prompt
         self.drafting = Drafting()
         self.unseat()
         self._terms = terms
@@ -60,12 +70,22 @@ class Job:
         self._room = min(context - len(prompt), context if request.max_new is None else request.max_new)
         self._reported = 0  # rows of logits; a job that loses its pages computes them again
         self._reused: int | None = None
-        self._drafts = self._kept = 0
+        self._drafts = self._rounds = 0
+        self._kept = [0] * terms.drafts  # by a draft's position in its window
         self._real_draws = 0  # of its last span
         self._end_ids = request.end_ids(tokenizer.stop_ids)
         self._text = TextStream(tokenizer, request.stop)
         self._started: float | None = None
         self._answered: float | None = None
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The prompt and the answer so far. Siblings that wait far back in line share one list until then."""
+        return list(self._prompt)
+
+    @property
+    def length(self) -> int:
+        return len(self._prompt) + len(self._answer)
 
     @property
     def answering(self) -> bool:
@@ -88,7 +108,7 @@ class Job:
     @property
     def can_go_onward(self) -> bool:
         """Whether the token that it chooses next could be read at once."""
-        if not self.answering or self.request.logits or self.request.allowed:
+        if not self.answering or self.request.logits or len(self.request.allowed):
             return False
         return len(self._answer) + 1 < self._room and len(self.tokens) < len(self.pages) * SEGMENT
 
@@ -100,6 +120,10 @@ class Job:
     def reusable(self) -> int:
         """How many tokens need not be read, if their state can be had."""
         return min(len(self.tokens) - 1, self._reported) if self.request.logits else len(self.tokens) - 1
+
+    def heads_for(self, stop: int) -> bool:
+        """Whether it is running, and has a checkpoint to come at this place."""
+        return self.cached < stop and stop in self.stops
 
     def checkpoint_places(self, seen: int) -> list[int]:
         """Where later prompts may part from this one, given that it parts from an earlier one after `seen` tokens.
@@ -154,7 +178,9 @@ class Job:
 
     def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:
         """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""
-        self._drafts += len(span.judged)
+        if span.judged:
+            self._drafts += len(span.judged)
+            self._rounds += 1
         self.begun, self.drafting.foregone = outcome.begun, False
         for kept, choice in enumerate(outcome.choices[: self._real_draws] or [None]):
             self.cached, self.replay, logits = span.stop - len(span.judged) + kept, kept, outcome.logits
@@ -164,7 +190,8 @@ class Job:
                 where = f"The logits are not finite by position {self.cached - 1}."
                 yield self.end("error", NumericsError(f"{where} Fetch the model again: it may be damaged."))
                 return
-            self._kept += bool(choice and kept < len(span.judged) and choice.token == span.judged[kept].draft)
+            if choice and kept < len(span.judged) and choice.token == span.judged[kept].draft:
+                self._kept[kept] += 1
             if update := self._take(choice, logits):
                 yield update
                 if update.finish:
@@ -204,13 +231,15 @@ class Job:
         now, reused = time.perf_counter(), self._reused or 0
         answered = self._answered or now
         timings = Timings(
-            prompt_n=max((len(self.tokens) - len(self._answer) if self._answered else self.cached) - reused, 0),
+            prompt_n=max((len(self._prompt) if self._answered else self.cached) - reused, 0),
             prompt_ms=1000 * (answered - (self._started or now)),
             predicted_n=len(self._answer),
             predicted_ms=1000 * (now - answered),
             cache_n=reused,
             draft_n=self._drafts,
-            draft_n_accepted=self._kept,
+            draft_n_accepted=sum(self._kept),
+            draft_rounds=self._rounds,
+            accepted_by_position=tuple(self._kept),
         )
         return Finish(reason=reason, seed=self._chooser.seed, timings=timings, error=error)
 
@@ -226,10 +255,20 @@ def _check_length(length: int, max_new: int | None, context: int) -> None:
         )
 
 
-def _check_ids(what: str, ids: Sequence[int], vocabulary: int) -> None:
-    for index, token in enumerate(ids):
-        if not (isinstance(token, int | Integral) and 0 <= int(token) < vocabulary):
-            raise RequestError(
-                f"{what} has the token id {token!r} (at index {index}), outside the vocabulary. "
-                f"Use this model's ids, 0 to {vocabulary - 1}."
-            )
+def _checked_ids(what: str, given: Iterable[int], vocabulary: int) -> list[int]:
+    with suppress(TypeError):
+        ids = [*map(operator.index, given)]
+        if not ids or 0 <= min(ids) <= max(ids) < vocabulary:
+            return ids
+    index, token = next(
+        (index, token)
+        for index, token in enumerate(given)
+        if not (isinstance(token, Integral) and 0 <= int(token) < vocabulary)
+    )
+    advice = (
+        "Turn messages into ids with `engine.template.encode`" if isinstance(token, dict) else "Use this model's ids"
+    )
+    raise RequestError(
+        f"{what} has the token id {' '.join(reprlib.repr(token).split())} (at index {index}), outside the vocabulary. "
+        f"{advice}, 0 to {vocabulary - 1}."
+    )

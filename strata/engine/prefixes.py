@@ -1,13 +1,18 @@
 """The prefix cache: a tree of pages by their tokens, with checkpoints of a sequence's whole state hung on it.
 
 A page's bytes are a function of the tokens up to its end, and so is a checkpoint's meaning. So whoever computed either,
-in whatever steps, it serves every sequence that starts with those tokens.
+in whatever steps, it serves every sequence that starts with those tokens. Each cache salt has a tree of its own.
+
+Finding or adding a sequence takes time in proportion to its length, however many others the cache holds.
 """
 
+import bisect
+import heapq
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,19 +23,32 @@ from strata.numerics import SEGMENT
 from strata.ops import Backend
 
 Bytes = NDArray[np.uint8]
+Chunk = tuple[int, ...]  # the tokens of one page, or the first of them
+
+_TOKENS = attrgetter("tokens")
 
 
 @dataclass(slots=True, eq=False)
 class _Node:
     """A page's tokens. Its bytes are in the pool (`page`) or in host memory (`stored`). No sibling is its prefix."""
 
-    tokens: tuple[int, ...]
+    tokens: Chunk
     parent: "_Node | None"
-    salt: str = ""
+    salt: str = ""  # of a root
     page: int | None = None
     stored: Bytes | None = None
-    children: list["_Node"] = field(default_factory=list)
+    children: list["_Node"] = field(default_factory=list)  # sorted by their tokens
     checkpoints: dict[int, "_Checkpoint"] = field(default_factory=dict)  # by position
+    below: dict[Chunk, "_Checkpoint"] = field(default_factory=dict)  # the children's, by their tokens up to there
+
+    def closest(self, chunk: Chunk) -> tuple["_Node | None", int]:
+        """The child that starts with the most of these tokens, and with how many. It sorts next to them."""
+        index = bisect.bisect_left(self.children, chunk, key=_TOKENS)
+        best, most = None, 0
+        for child in self.children[max(index - 1, 0) : index + 1]:
+            if (common := common_length(child.tokens, chunk)) > most:
+                best, most = child, common
+        return best, most
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +58,37 @@ class _Checkpoint:
     state: Bytes
     replay: int
     worth: int = 0
+
+
+class _Checkpoints:
+    """All checkpoints, in a heap by worth and then by age. An entry that is out of date stays until it comes up."""
+
+    def __init__(self) -> None:
+        self._by_serial: dict[int, _Checkpoint] = {}
+        self._serials: dict[_Checkpoint, int] = {}
+        self._heap: list[tuple[int, int]] = []
+        self._counter = itertools.count()
+
+    def __iter__(self) -> Iterator[_Checkpoint]:
+        return iter(self._serials)
+
+    def put(self, checkpoint: _Checkpoint, worth: int) -> None:
+        """Add a checkpoint, or change its worth."""
+        serial = self._serials.setdefault(checkpoint, next(self._counter))
+        self._by_serial[serial], checkpoint.worth = checkpoint, worth
+        heapq.heappush(self._heap, (worth, serial))
+        if len(self._heap) > 2 * len(self._serials):
+            self._heap = sorted((kept.worth, number) for kept, number in self._serials.items())
+
+    def remove(self, checkpoint: _Checkpoint) -> None:
+        del self._by_serial[self._serials.pop(checkpoint)]
+
+    def cheapest(self) -> _Checkpoint:
+        while True:
+            worth, serial = self._heap[0]
+            if (checkpoint := self._by_serial.get(serial)) and checkpoint.worth == worth:
+                return checkpoint
+            heapq.heappop(self._heap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,26 +120,33 @@ class PrefixCache:
         self._budget = budget
         self._stateful = stateful
         self._backend = backend
-        self._root = _Node((), None)
+        self._roots: dict[str, _Node] = {}  # by salt
         self._pooled: OrderedDict[_Node, None] = OrderedDict()  # the least recently used first
-        self._checkpoints: dict[_Checkpoint, None] = {}
+        self._checkpoints = _Checkpoints()
         self._floor = 0
 
     def find(self, salt: str, tokens: Sequence[int]) -> Match:
         """The longest prefix of `tokens` that can be resumed. Without recurrent state, any that is here can."""
-        path, length, seen, last, checkpoint = [self._root], 0, 0, self._root, None
-        for start, chunk in _chunks(tokens):
-            whole = None
-            for child in (own for own in path[-1].children if own.salt == salt):
-                common = start + _common(child.tokens, chunk)
-                places = [own for own in child.checkpoints if own <= common] if self._stateful else [common]
-                if max(places, default=0) > max(length, start):
-                    length, last, checkpoint = max(places), child, child.checkpoints.get(max(places))
-                seen, whole = max(seen, common), child if common == start + SEGMENT else whole
-            if not whole:
+        if salt not in self._roots:
+            return Match()
+        path, seen = [self._roots[salt]], 0
+        for chunk in _chunks(tokens):
+            child, common = path[-1].closest(chunk)
+            if child:
+                path.append(child)
+                seen += common
+            if common < SEGMENT:
                 break
-            path.append(whole)
-        return Match(length, seen, [*path[1 : (length - 1) // SEGMENT + 1], last] if length else (), checkpoint)
+        if not self._stateful:
+            return Match(seen, seen, path[1:])
+
+        for depth in reversed(range(len(path) - 1)):
+            if below := path[depth].below:
+                start = depth * SEGMENT
+                for stop in range(min(start + SEGMENT, seen), start, -1):
+                    if checkpoint := below.get(tuple(tokens[start:stop])):
+                        return Match(stop, seen, [*path[1 : depth + 1], checkpoint.node], checkpoint)
+        return Match(0, seen)
 
     def cost(self, match: Match, pages: int) -> int:
         """How many spare pages a sequence of so many would take, if it resumed here."""
@@ -115,7 +171,8 @@ class PrefixCache:
             backend.pages.load(pages[-1], copied)
         if checkpoint := match.checkpoint:
             backend.states.load(slot, checkpoint.state)
-            checkpoint.worth = self._floor + checkpoint.position
+            if checkpoint.position in checkpoint.node.checkpoints:  # unless making room has cost the cache this one
+                self._checkpoints.put(checkpoint, self._floor + checkpoint.position)
         self._touch(match.path)
         self._trim()
         return pages, checkpoint.replay if checkpoint else 0
@@ -128,41 +185,58 @@ class PrefixCache:
 
     def keep(self, salt: str, tokens: Sequence[int], pages: Sequence[int], slot: int, replay: int) -> None:
         """Add a sequence whose `tokens` have just been read into `pages` and `slot`."""
-        path = [self._root]
-        for (_, chunk), page in zip(_chunks(tokens), pages, strict=False):
-            kin = (own for own in path[-1].children if own.tokens[: len(chunk)] == chunk[: len(own.tokens)])
-            if not (node := next((own for own in kin if own.salt == salt), None)):
-                path[-1].children.append(node := _Node((), path[-1], salt))
-            if len(chunk) > len(node.tokens) or (chunk == node.tokens and node.page is None):
-                node.tokens = chunk
-                self._move(node, page, None)
-            path.append(node)
+        path = [self._roots.setdefault(salt, _Node((), None, salt))]
+        for chunk, page in zip(_chunks(tokens), pages, strict=False):
+            path.append(self._extend(path[-1], chunk, page))
 
-        if not (checkpoint := path[-1].checkpoints.get(len(tokens))):
+        parent, last = path[-2:]
+        if not (checkpoint := last.checkpoints.get(len(tokens))):
             try:
-                checkpoint = _Checkpoint(path[-1], len(tokens), self._backend().states.save(slot), replay)
+                checkpoint = _Checkpoint(last, len(tokens), self._backend().states.save(slot), replay)
             except OutOfMemoryError:
-                self._prune(path[-1])
+                self._prune(last)
                 return
-            path[-1].checkpoints[len(tokens)], self._checkpoints[checkpoint] = checkpoint, None
+            last.checkpoints[len(tokens)] = parent.below[_lead(checkpoint)] = checkpoint
             self.bytes += checkpoint.state.nbytes
-        checkpoint.worth = self._floor + len(tokens)
+        self._checkpoints.put(checkpoint, self._floor + len(tokens))
         # A client may send the last answer back changed, so the last two count in full. Others save only their gap.
-        line = [node.checkpoints[own] for node in path for own in sorted(node.checkpoints) if own <= len(tokens)]
-        for before, own in pairwise([None, *line[:-2]]):
-            assert own
-            own.worth = min(own.worth, self._floor + own.position - (before.position if before else 0))
+        line = [node.checkpoints[at] for node in path for at in sorted(node.checkpoints) if at <= len(tokens)]
+        before = 0
+        for earlier in line[:-2]:
+            if (worth := self._floor + earlier.position - before) < earlier.worth:
+                self._checkpoints.put(earlier, worth)
+            before = earlier.position
         self._touch(path)
         self._trim()
 
     def clear(self) -> None:
         """Forget every sequence. Jobs keep the pages that they hold."""
-        self._drop(self._root)
+        for checkpoint in [*self._checkpoints]:
+            self._lose(checkpoint)
+
+    def _extend(self, parent: _Node, chunk: Chunk, page: int) -> _Node:
+        """The child for these tokens, which are in `page`. One that had only the first of them gets the rest."""
+        node: _Node | None
+        if checkpoint := parent.below.get(chunk):
+            node = checkpoint.node
+        else:
+            index = bisect.bisect_left(parent.children, chunk, key=_TOKENS)
+            neighbours = parent.children[max(index - 1, 0) : index + 1]
+            node = next((kin for kin in neighbours if kin.tokens[: len(chunk)] == chunk[: len(kin.tokens)]), None)
+            if not node:
+                parent.children.insert(index, node := _Node(chunk, parent))
+        if len(chunk) > len(node.tokens) or (chunk == node.tokens and node.page is None):
+            node.tokens = chunk
+            self._move(node, page, None)
+        return node
 
     def _take(self) -> int:
-        if not self.pages.free:
-            node = next(own for own in self._pooled if own.page is not None and not self.pages.holders[own.page])
-            assert node.page is not None
+        while not self.pages.free:
+            node = next(iter(self._pooled))
+            assert node.page is not None and self.pages.spare
+            if self.pages.holders[node.page]:
+                self._pooled.move_to_end(node)
+                continue
             try:
                 self._move(node, None, self._backend().pages.save(node.page))
             except OutOfMemoryError:
@@ -188,7 +262,7 @@ class PrefixCache:
 
     def _trim(self) -> None:
         while self.bytes > self._budget:
-            lost = min(self._checkpoints, key=lambda own: own.worth)
+            lost = self._checkpoints.cheapest()
             self._floor = max(lost.worth, self._floor)
             self._lose(lost)
 
@@ -201,23 +275,38 @@ class PrefixCache:
             self._lose(checkpoint)
 
     def _lose(self, checkpoint: _Checkpoint) -> None:
+        node = checkpoint.node
+        assert node.parent
         self.bytes -= checkpoint.state.nbytes
-        del self._checkpoints[checkpoint], checkpoint.node.checkpoints[checkpoint.position]
-        self._prune(checkpoint.node)
+        self._checkpoints.remove(checkpoint)
+        del node.checkpoints[checkpoint.position], node.parent.below[_lead(checkpoint)]
+        self._prune(node)
 
     def _prune(self, node: _Node) -> None:
         """Remove a node and its ancestors, as far as they lead to no checkpoint."""
-        while node.parent and not (node.children or node.checkpoints):
+        while not (node.children or node.checkpoints):
+            if not node.parent:
+                del self._roots[node.salt]
+                return
             self._move(node, None, None)
-            node.parent.children.remove(node)
+            del node.parent.children[bisect.bisect_left(node.parent.children, node.tokens, key=_TOKENS)]
             node = node.parent
 
 
-def _chunks(tokens: Sequence[int]) -> Iterator[tuple[int, tuple[int, ...]]]:
-    return ((start, tuple(tokens[start : start + SEGMENT])) for start in range(0, len(tokens), SEGMENT))
+def common_length(left: Sequence[int], right: Sequence[int]) -> int:
+    """How many tokens two lists, or two tuples, start with in common."""
+    length = min(len(left), len(right))
+    for start in range(0, length, SEGMENT):
+        stop = min(start + SEGMENT, length)
+        if left[start:stop] != right[start:stop]:
+            return next(index for index in range(start, stop) if left[index] != right[index])
+    return length
 
 
-def _common(left: tuple[int, ...], right: tuple[int, ...]) -> int:
-    if left == right:
-        return len(left)
-    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
+def _chunks(tokens: Sequence[int]) -> Iterator[Chunk]:
+    return (tuple(tokens[start : start + SEGMENT]) for start in range(0, len(tokens), SEGMENT))
+
+
+def _lead(checkpoint: _Checkpoint) -> Chunk:
+    """The tokens of a checkpoint's last page, up to its position."""
+    return checkpoint.node.tokens[: (checkpoint.position - 1) % SEGMENT + 1]

@@ -1,8 +1,9 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Iterable, Sequence
+import reprlib
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NoReturn, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from strata.ops import Choice
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
+@runtime_checkable
 class Constraint(Protocol):
     """Restricts one request's tokens, as a grammar does. A RequestError from either method fails that request alone."""
 
@@ -62,8 +64,21 @@ class Request:
         if self.max_new is not None:
             require_range("max_new", self.max_new, 0, 2**63 - 1)
         require_range("logprobs", self.logprobs, 0, numerics.MAX_ALTERNATIVES)
-        if isinstance(self.stop, str) or not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise RequestError(f"stop is {self.stop!r}; give a list of strings, none of them empty.")
+        if not (isinstance(self.prompt, str) or _is_list(self.prompt)) or isinstance(self.prompt, Set):
+            refuse("prompt", self.prompt, "text or a list of token ids")
+        if not (_is_list(self.stop) and all(isinstance(stop, str) and stop for stop in self.stop)):
+            refuse("stop", self.stop, "a list of strings, none of them empty")
+        for name in ("stop_ids", "allowed"):
+            if not _is_list(ids := getattr(self, name)):
+                refuse(name, ids, "a list of token ids")
+        for name, kinds, wanted in (
+            ("sampling", Sampling | None, "a strata.Sampling"),
+            ("constraint", Constraint | None, "a strata.Constraint, which has `masks` and `accept`"),
+            ("cache_salt", str, "a string"),
+            *((flag, int | np.bool_, "True or False") for flag in ("ignore_eos", "logits", "cache_prompt")),
+        ):
+            if not isinstance(value := getattr(self, name), kinds):
+                refuse(name, value, wanted)
 
     def end_ids(self, turn_ends: Iterable[int]) -> frozenset[int]:
         """Every token that ends the answer, given those that end the model's turn."""
@@ -74,7 +89,8 @@ class Request:
 class Timings:
     """The prompt's time runs from its first step to the first chosen token, and the answer's from there on.
 
-    The prompt is `cache_n` tokens that were reused, and `prompt_n` that were read.
+    The prompt is `cache_n` tokens that were reused, and `prompt_n` that were read. Drafts were verified in
+    `draft_rounds` steps, and `accepted_by_position` counts the kept ones by their place in the window.
     """
 
     prompt_n: int
@@ -84,6 +100,8 @@ class Timings:
     cache_n: int = 0
     draft_n: int = 0
     draft_n_accepted: int = 0
+    draft_rounds: int = 0
+    accepted_by_position: tuple[int, ...] = ()
 
     def record(self) -> dict[str, float | None]:
         """With llama-server's keys."""
@@ -154,3 +172,15 @@ class Completion:
             logits=np.concatenate(logits) if logits else None,
             finish=seen[-1].finish,
         )
+
+
+def refuse(name: str, value: object, wanted: str) -> NoReturn:
+    """For a value of the wrong type."""
+    raise RequestError(f"{name} is {' '.join(reprlib.repr(value).split())}; give {wanted}.")
+
+
+def _is_list(value: object) -> bool:
+    """Tuples, ranges and arrays of one dimension are as good."""
+    if isinstance(value, str | bytes | bytearray | Mapping):
+        return False
+    return isinstance(value, Collection) and getattr(value, "ndim", 1) == 1

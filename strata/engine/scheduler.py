@@ -1,145 +1,143 @@
-"""Which tokens of which jobs make the next step, and who holds which pages. No choice here can reach a logit."""
+"""Which tokens of which jobs make the next step. No choice here can reach a logit."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from strata.engine.job import Job
-from strata.engine.plan import Plan
-from strata.engine.prefixes import Match, PrefixCache
+from strata.engine.roster import Roster
 from strata.numerics import SEGMENT
-from strata.ops import FEW_ROWS, LOGIT_ROWS, Backend
+from strata.ops import LOGIT_ROWS
 
-_SHARED_ROWS = 1024  # of prompts, in a step that answers wait for
-_LONG_ROWS, _ANSWER_STEPS = 256, 8  # after so many rows of prompts, answers get so many steps to themselves
+_SHARED_ROWS = 1024  # the most of one prompt, in a step that answers wait for
+_LONG_ROWS = 256  # a step that reads so many tokens of prompts is long
+_QUICK_STEPS = 8  # after a long step, so many are kept for answers and tiny prompts
+_TINY_ROWS = SEGMENT  # the most that a tiny prompt has left to read
+
+
+@dataclass(slots=True)
+class _Step:
+    """The rows that are booked so far, and those that are left."""
+
+    free_rows: int
+    free_logit_rows: int = LOGIT_ROWS
+    most_rows: int = 2**31  # for one job
+    rows: dict[Job, int] = field(default_factory=dict)
+
+    def room(self, job: Job) -> int:
+        room = min(self.free_rows, self.most_rows - self.rows.get(job, 0))
+        return min(room, self.free_logit_rows) if job.request.logits else room
+
+    def book(self, job: Job, rows: int) -> None:
+        self.rows[job] = self.rows.get(job, 0) + rows
+        self.free_rows -= rows
+        if job.request.logits:
+            self.free_logit_rows -= rows
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest job gives its own up and resumes later."""
+    """Shares out a step's rows: first to answers, then to prompts, and then to drafts.
 
-    def __init__(self, plan: Plan, backend: Callable[[], Backend]) -> None:
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        self.step_rows = plan.capacity.step_rows
-        self._plan = plan
-        self._new_cache = partial(PrefixCache, plan.capacity.pages, plan.prompt_cache or 0, plan.state > 0, backend)
-        self.cache = self._new_cache()
-        self._answer_steps = 0
+    Half of the prompts' rows go to the first in line, so that it cannot starve, and the rest to the shortest first.
+    A job starts to run only once there are rows for it, so prompts that queue behind a long one hold no slots.
+    """
 
-    def add(self, job: Job) -> None:
-        self.waiting.append(job)
-
-    def remove(self, job: Job, *, sound: bool = True) -> None:
-        """The state of a job that is `sound` is offered to the prefix cache first."""
-        with self._guarded():
-            try:
-                (self.running if job in self.running else self.waiting).remove(job)
-                if job.begun:
-                    job.cached, job.replay = job.cached + 1, 0
-                if sound and job.cached > job.checkpointed + FEW_ROWS * (self._plan.state > 0):
-                    self._checkpoint(job)
-                for page in job.pages.tolist():
-                    self.cache.pages.release(page)
-            finally:
-                job.unseat()
-
-    def evict(self, job: Job, *, sound: bool = True) -> None:
-        """Take a running job's pages, and put it first in the queue."""
-        try:
-            self.remove(job, sound=sound)
-        finally:
-            self.waiting.appendleft(job)
-
-    def reset(self) -> None:
-        """Forget every page and checkpoint. Running jobs are read again."""
-        while self.running:
-            self.waiting.appendleft(job := self.running.pop())
-            job.unseat()
-        self.cache = self._new_cache()
+    def __init__(self, roster: Roster, step_rows: int, *, whole_windows: bool) -> None:
+        self.step_rows = step_rows
+        self._roster = roster
+        self._whole_windows = whole_windows
+        self._quick_steps = 0  # that are still to come
+        self._newest_id = -1  # of the jobs that had come by the last long step
 
     def next_step(self) -> list[tuple[Job, int]]:
-        """Jobs with the rows that each may use, drafts included. Answers go before prompts, so that they flow."""
-        if begun := [(job, 1) for job in self.running if job.begun]:
-            self._answer_steps = max(self._answer_steps - 1, 0)
+        """Jobs with the rows that each may use, drafts included. Answers come first."""
+        if begun := [(job, 1) for job in self._roster.running if job.begun]:
+            self._quick_steps = max(self._quick_steps - 1, 0)
             return begun
-        with self._guarded():
-            for job in self.running:  # evictions shorten the list only from this job on
-                while job in self.running and not self._cover(job):
-                    self.evict(self.running[-1])
-            while self.waiting and len(self.running) < self._plan.capacity.sequences and self._admit(self.waiting[0]):
-                pass
+        step = _Step(self.step_rows)
+        with self._roster.guarded():
+            for job in [*self._roster.running]:
+                if job.answering:  # one that was preempted meanwhile is not
+                    self._book(step, job, step.room(job))
+            if step.rows:
+                step.most_rows = _SHARED_ROWS
+            if not (self._quick_steps and self._book_quick_step(step)):
+                self._book_prompts(step, longest=2**31)
 
-        step: list[tuple[Job, int]] = []
-        rows, logit_rows = self.step_rows, LOGIT_ROWS
-        for job in sorted(self.running, key=lambda job: not job.answering):
-            room = min(rows, logit_rows) if job.request.logits else rows
-            if job.answering:  # all of its window or nothing, or the load would reach its drafts
-                count = (1 + job.window) * (job.window < room)
-            elif step and step[0][0].answering:
-                count = min(job.chunk, room, _SHARED_ROWS) * (not self._answer_steps)
-            else:
-                count = min(job.chunk, room)
-            if count:
-                step.append((job, count))
-                rows, logit_rows = rows - count, logit_rows - count * job.request.logits
-        read = sum(count for job, count in step if not job.answering)
-        self._answer_steps = _ANSWER_STEPS if read >= _LONG_ROWS else max(self._answer_steps - 1, 0)
-        return step
+        booked = [(job, rows) for job, rows in step.rows.items() if job in self._roster.running]
+        answers = [(job, rows) for job, rows in booked if job.answering]
+        prompts = [(job, min(rows, job.chunk)) for job, rows in booked if not job.answering]  # a stop may be new
+        if sum(rows for _, rows in prompts) >= _LONG_ROWS:
+            self._quick_steps = _QUICK_STEPS
+            self._newest_id = self._roster.newest_id
+        else:
+            self._quick_steps = max(self._quick_steps - 1, 0)
+        if answers and not self._whole_windows:
+            spare = step.free_rows
+            if any(job.request.logits for job, _ in answers):
+                spare = min(spare, step.free_logit_rows)
+            answers = [(job, 1 + min(job.window, spare // len(answers))) for job, _ in answers]
+        return answers + prompts
 
-    def can_go_onward(self, jobs: Sequence[Job]) -> bool:
-        """Whether the step after one of these jobs would be the same jobs again, each reading the token it chose."""
-        if len(jobs) < len(self.running) or (self.waiting and len(jobs) < self._plan.capacity.sequences):
+    def _book_quick_step(self, step: _Step) -> bool:
+        """Keep the step short, if anyone waits for it: an answer, or a tiny prompt that has come during a long one."""
+        if not (step.rows or self._tiny_prompt_has_come()):
             return False
-        return all(job.can_go_onward and not self._due(job, job.cached + 1) for job in jobs)
+        held_back = max(step.free_rows - (_LONG_ROWS - 1), 0)
+        step.free_rows -= held_back
+        self._book_prompts(step, longest=_TINY_ROWS)
+        step.free_rows += held_back
+        return bool(step.rows)
 
-    def stepped(self, job: Job) -> None:
-        """After a running job's step: take a checkpoint where one was planned, or where the last is far behind."""
-        if self._due(job, job.cached):
-            with self._guarded():
-                self._checkpoint(job)
-
-    def _due(self, job: Job, cached: int) -> bool:
-        return cached in job.stops or cached >= job.checkpointed + max(self._plan.capacity.step_rows, SEGMENT)
-
-    def _caches(self, job: Job) -> bool:
-        budget = self._plan.prompt_cache
-        return budget is not None and budget >= self._plan.state and job.request.cache_prompt
-
-    def _checkpoint(self, job: Job) -> None:
-        if self._caches(job):
-            self.cache.keep(job.request.cache_salt, job.tokens[: job.cached], job.pages.tolist(), job.slot, job.replay)
-        job.checkpointed = job.cached
-
-    def _admit(self, job: Job) -> bool:
-        match = self.cache.find(job.request.cache_salt, job.tokens[: job.reusable]) if self._caches(job) else Match()
-        if self.cache.cost(match, job.pages_needed) > self.cache.pages.spare:
+    def _tiny_prompt_has_come(self) -> bool:
+        roster = self._roster
+        if roster.newest_id == self._newest_id or all(job.id > self._newest_id for job in roster.running):
             return False
-        slot = min({*range(self._plan.capacity.sequences)} - {other.slot for other in self.running})
-        self.running.append(self.waiting.popleft())
-        job.start_clock()
-        pages, replay = self.cache.resume(match, slot)
-        job.seat(slot, pages, match.length, replay)
-        if self._caches(job):
-            job.stops = job.checkpoint_places(match.seen) if self._plan.state else [len(job.tokens)]
-        return self._cover(job)
+        return any(job.id > self._newest_id and roster.unread(job) <= _TINY_ROWS for job in roster.readers())
 
-    def _cover(self, job: Job) -> bool:
-        """Give the job pages for all its tokens and its next drafts, if there are enough."""
-        missing = job.pages_needed - len(job.pages)
-        if missing > self.cache.pages.spare:
-            return False
-        if missing > 0:
-            job.pages = np.append(job.pages, [self.cache.take() for _ in range(missing)]).astype(np.int32)
-        return True
+    def _book_prompts(self, step: _Step, longest: int) -> None:
+        """Book those that have at most `longest` tokens left to read."""
+        if not step.free_rows:
+            return
+        readers = self._roster.readers()
+        if first := self._first_in_line(step, readers, longest):
+            self._book(step, first, -(-step.room(first) // 2))
+        for job in sorted(readers, key=self._roster.unread):
+            if not step.free_rows or self._roster.unread(job) > longest:
+                break
+            if job in self._roster.running or (
+                step.room(job) and self._roster.may_pass(job) and self._start(step, job, longest)
+            ):
+                self._book(step, job, step.room(job))
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """A copy that fails or is interrupted leaves the books half written."""
-        try:
-            yield
-        except BaseException:
-            self.reset()
-            raise
+    def _first_in_line(self, step: _Step, readers: list[Job], longest: int) -> Job | None:
+        """The first that runs or can start. Once one cannot start, those behind it may only pass it as short ones."""
+        blocked = False
+        for job in readers:
+            if job in self._roster.running:
+                if self._roster.unread(job) <= longest:
+                    return job
+            elif not (blocked or self._roster.follows(job)):
+                if step.room(job) and self._start(step, job, longest):
+                    return job
+                blocked = not self._roster.follows(job)
+        return None
+
+    def _start(self, step: _Step, job: Job, longest: int) -> bool:
+        step.rows.pop(job, None)  # it may have been booked, and then preempted
+        return self._roster.admit(job, longest)
+
+    def _book(self, step: _Step, job: Job, room: int) -> None:
+        """Give a running job up to `room` more rows, and the pages for them."""
+        if job.answering:
+            # Never shorten a fixed window to fit: under rejection sampling, the text would then depend on other jobs.
+            rows = 1 + job.window if self._whole_windows else 1
+            if (
+                job not in step.rows
+                and rows <= step.room(job)
+                and self._roster.cover(job, len(job.tokens) + job.window)
+            ):
+                step.book(job, rows)
+            return
+        booked = step.rows.get(job, 0)
+        rows = min(room, job.chunk - booked)
+        if rows > 0 and self._roster.cover(job, job.cached + booked + rows):
+            step.book(job, rows)

@@ -33,8 +33,10 @@ class Rules:
 class Drafted(Protocol):
     """A sequence whose last token has been chosen and not yet read."""
 
-    tokens: list[int]
     drafting: "Drafting"
+
+    @property
+    def tokens(self) -> list[int]: ...
 
     def draft_span(self) -> Span:
         """That token, with the draw that the head is to use."""

@@ -17,7 +17,7 @@ def test_a_passing_fault_in_a_requests_state(engines, model, when):
     victim, mate = ask(noise(100, 6), 6, SEEDED, ignore_eos=True), ask(noise(9, 1), 12, SEEDED, ignore_eos=True)
 
     def spoil():
-        for job in engine._scheduler.running:
+        for job in engine._roster.running:
             if job.request is victim and job.cached >= when and not spoiled:
                 spoiled.append(job)
                 for store, index in ((engine._backend.states, job.slot), (engine._backend.pages, job.cached // 64)):

@@ -105,7 +105,7 @@ class Traffic(RuleBasedStateMachine):
         self.engine = Engine(
             self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
         )
-        self.scheduler = self.engine._scheduler
+        self.scheduler, self.roster = self.engine._scheduler, self.engine._roster
         if ahead and self.device == "cpu":
             run_ahead(self.engine)
         self.submit_one(self.lengths[0], 5, 3, True, CONTEXT)
@@ -116,24 +116,26 @@ class Traffic(RuleBasedStateMachine):
         chain=st.sampled_from([3, 0, 1, 2]),
         logits=st.booleans(),
         forks=st.booleans(),
+        copies=st.sampled_from([1, 1, 3]),
     )
-    def submit(self, data, max_new, chain, logits, forks):
+    def submit(self, data, max_new, chain, logits, forks, copies):
         length = data.draw(st.sampled_from(self.lengths))
-        self.submit_one(length, max_new, chain, logits, length * 2 // 3 if forks else CONTEXT)
+        self.submit_one(length, max_new, chain, logits, length * 2 // 3 if forks else CONTEXT, copies)
 
-    def submit_one(self, length, max_new, chain, logits, fork):
-        request_id = self.engine.submit(make_request(length, max_new, chain, logits, fork))
-        self.pending[request_id] = alone(self.model, self.engine.config.kv, length, max_new, chain, fork), logits, []
+    def submit_one(self, length, max_new, chain, logits, fork, copies=1):
+        want = alone(self.model, self.engine.config.kv, length, max_new, chain, fork)
+        for request_id in self.engine.submit_group([make_request(length, max_new, chain, logits, fork)] * copies):
+            self.pending[request_id] = want, logits, []
 
     @precondition(lambda self: self.pending)
     @rule(data=st.data())
     def cancel(self, data):
         self.engine.cancel(data.draw(st.sampled_from(sorted(self.pending))))
 
-    @precondition(lambda self: self.scheduler.running)
+    @precondition(lambda self: self.roster.running)
     @rule(data=st.data())
     def evict(self, data):
-        self.scheduler.evict(self.scheduler.running[data.draw(st.integers(0, len(self.scheduler.running) - 1))])
+        self.roster.evict([*self.roster.running][data.draw(st.integers(0, len(self.roster.running) - 1))])
 
     @precondition(lambda self: self.engine.busy)
     @rule(rows=st.integers(1, CONTEXT))

@@ -29,7 +29,7 @@ def engines(place, _loaded):
         if (model, config) not in loaded or loaded[model, config].busy:
             loaded[model, config] = stack.enter_context(Engine(model, config))
         used.append(engine := loaded[model, config])
-        engine._scheduler.reset()
+        engine._roster.reset()
         return engine
 
     yield get

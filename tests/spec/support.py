@@ -88,8 +88,8 @@ def assert_plain(engine, requests, model=TRAINED, **options):
 
 
 def evict_all(engine):
-    for job in reversed([*engine._scheduler.running]):
-        engine._scheduler.evict(job)
+    for job in reversed([*engine._roster.running]):
+        engine._roster.evict(job)
 
 
 def watch_drafts(engine, patch):
@@ -118,17 +118,17 @@ def script_drafts(engine, patch, answer_to, spoil=lambda right: right):
 
 def audit(engine):
     """The books of the pages and of the prefix cache's tree agree with each other and with the running jobs."""
-    scheduler, cache = engine._scheduler, engine._scheduler.cache
+    roster, cache = engine._roster, engine._roster.cache
     pages, every = cache.pages, range(engine.plan.capacity.pages)
-    held = [page for job in scheduler.running for page in job.pages.tolist()]
+    held = [page for job in roster.running for page in job.pages.tolist()]
     assert pages.holders == [held.count(page) for page in every]
     assert engine.free_pages == len({*every} - {*held})
     assert sorted(pages.free) == sorted({*every} - {*held} - pages.kept)
-    assert len({job.slot for job in scheduler.running}) == len(scheduler.running)
-    for job in scheduler.running:  # nobody else writes where it will
+    assert len({job.slot for job in roster.running}) == len(roster.running)
+    for job in roster.running:  # nobody else writes where it will
         assert all(pages.holders[page] == 1 for page in job.pages[job.cached // 64 :])
 
-    nodes, unseen = [], [(child, 0) for child in cache._root.children]
+    nodes, unseen = [], [(child, 0) for root in cache._roots.values() for child in root.children]
     while unseen:
         node, start = unseen.pop()
         nodes.append(node)
@@ -136,8 +136,13 @@ def audit(engine):
         assert (node.page is None) != (node.stored is None)
         assert len(node.tokens) == 64 if node.children else node.checkpoints
         assert all(start < position <= start + len(node.tokens) for position in node.checkpoints)
-        siblings = [own for own in node.parent.children if own.salt == node.salt]
-        assert [own for own in siblings if own.tokens[: len(node.tokens)] == node.tokens] == [node]
+        assert [own for own in node.parent.children if own.tokens[: len(node.tokens)] == node.tokens] == [node]
+    for node in [*cache._roots.values(), *nodes]:
+        assert (node.parent or node.children) and node.children == sorted(node.children, key=lambda own: own.tokens)
+        below = [
+            (own.tokens[: (at - 1) % 64 + 1], own.checkpoints[at]) for own in node.children for at in own.checkpoints
+        ]
+        assert node.below == dict(below) and len(node.below) == len(below)
     pooled = [node for node in nodes if node.page is not None]
     checkpoints = [own for node in nodes for own in node.checkpoints.values()]
     assert sorted(node.page for node in pooled) == sorted(pages.kept)

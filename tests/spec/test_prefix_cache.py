@@ -36,7 +36,7 @@ def side_request(engine, prompt):
 
 
 def spilled(engine):
-    return sum(node.stored is not None for node in engine._scheduler.cache._root.children)
+    return sum(node.stored is not None for node in engine._roster.cache._roots[""].children)
 
 
 @both_kinds
