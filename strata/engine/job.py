@@ -46,7 +46,8 @@ class Job:
     """
 
     def __init__(self, request_id: int, request: Request, terms: Terms, sibling: "Job | None" = None) -> None:
-        tokenizer, sampling, context = terms.tokenizer, request.sampling or terms.sampling, terms.context
+        tokenizer, context = terms.tokenizer, terms.context
+        sampling = (request.sampling or terms.sampling).banning(tokenizer.suppressed_ids)
         if sibling and sibling.request.prompt is request.prompt:
             prompt = sibling._prompt
         elif isinstance(request.prompt, str):
