@@ -49,6 +49,7 @@ def edited(family, keys):
         (".hidden_activation", "silu", "gelu"),
         (".use_parallel_residual", False, True),
         (".num_loops", 1, 2),
+        (".ssm.dt_b_c_rms", False, True),
         (".rope.scaling.type", "none", "yarn"),
         (".rope.scaling.type", "linear", "longrope"),
         (".rope.scaling.attn_factor", 1.0, 1.2),
@@ -105,7 +106,7 @@ def test_every_key_that_llama_cpps_converter_wrote_is_known(family):
     assert not caught
 
 
-def test_a_key_that_llama_cpp_lacks_too_is_named():
+def test_a_key_that_nobody_reads_is_named():
     with pytest.warns(UserWarning, match=r"does not know .* llama\.novelty\.$"):
         read_network(edited("llama", {".novelty": 3}))
 

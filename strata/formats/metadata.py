@@ -84,7 +84,7 @@ def unsupported(metadata: Metadata, key: str, feature: str, remedy: str = "Use a
 
 
 def warn_of_unknown(keys: Sequence[str]) -> None:
-    """Name keys that llama.cpp lacks too. Other converters write some, so they are no ground for a refusal."""
+    """Name keys that llama.cpp ignores too. Other converters write some, so they are no ground for a refusal."""
     if keys:
         warnings.warn(f"Strata does not know these keys of the model: {one_line(', '.join(keys))}.", stacklevel=1)
 

@@ -74,6 +74,18 @@ _LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
     "this kind of indexer": {"attention.indexer.*": (0,)},
     "this kind of hyper-connection": {"hyper_connection.*": (0,)},
     "a second epsilon for DeltaNet's norm": {"ssm.norm_epsilon": (0,)},
+    "these blocks of other architectures": dict.fromkeys(
+        (
+            "kda.*",
+            "mudd.*",
+            "engram.*",
+            "*_latent_*",
+            "ssm.dt_b_c_rms",
+            "attention.group_*",
+            "attention.value_expert_*",
+        ),
+        (0,),
+    ),
     "adapters": {"adapters.*": (0,)},
     "classifier-free guidance": {"classifier_free_guidance": (False,)},
     "a mask over the vocabulary's padding": {"vocab_size_unpadded": (0,)},
@@ -86,7 +98,7 @@ _LACKING_IN_FAMILY: dict[str, dict[str, dict[str, tuple[Any, ...]]]] = {
 
 
 def check_family_keys(metadata: Metadata, architecture: str) -> None:
-    """Refuse a key that would change the logits and is not honoured. Warn of one that llama.cpp lacks too."""
+    """Refuse a key that would change the logits and is not honoured. Warn of one that is not known."""
     prefix = f"{architecture}."
     settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     features = _LACKING | _LACKING_IN_FAMILY.get(architecture, {})
