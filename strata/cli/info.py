@@ -14,6 +14,7 @@ from strata.cli import terminal
 from strata.cli.flags import EngineFlags, Parallel, refuse_together
 from strata.cli.progress import showing_progress
 from strata.engine.sizes import format_size
+from strata.errors import StrataError
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.numerics import SEGMENT
 
@@ -44,23 +45,35 @@ def info(
     refuse_together({"MODEL": named, "--model": flags.model != DEFAULT_MODEL})
     config = flags.config(parallel)
 
-    from strata import Engine
+    from strata.engine.preflight import preflight
     from strata.formats.gguf import ModelFile
 
     with showing_progress() as progress:
-        file = ModelFile.open(locate(flags.model if named is None else named, progress))
+
+        def check(outline: ModelFile) -> None:
+            try:
+                preflight(outline, config, progress)
+            except StrataError:
+                _print_contents(outline, tensors=tensors)
+                raise
+
+        file = ModelFile.open(locate(flags.model if named is None else named, progress, check))
+        _print_contents(file, tensors=tensors)
+        checked = preflight(file, config, progress)
+    if len(checked.stages) == 1:
+        _print(("Memory plan", "", ""), _plan(checked.stages[0], config.kv))
+        return
+    for stage in checked.stages:
+        _print(("Memory plan", stage.site.name, stage.layers), _plan(stage, config.kv))
+    if checked.plan.prompt_cache is not None:
+        _print(("Shared", "", ""), [_prefix_cache(checked.plan.prompt_cache)])
+
+
+def _print_contents(file: "ModelFile", *, tensors: bool) -> None:
     _print(("Model", ""), _summary(file))
     _print(("Type", "Tensors", "Parameters", "Size", "Bits each"), _types(file), text_columns=1)
     if tensors:
         _print(("Tensor", "Type", "Shape", "Size"), map(_tensor, file.tensors.values()), text_columns=3)
-    engine = Engine(file.paths[0], config)
-    if len(engine.stages) == 1:
-        _print(("Memory plan", "", ""), _plan(engine.stages[0], config.kv))
-        return
-    for stage in engine.stages:
-        _print(("Memory plan", stage.site.name, stage.layers), _plan(stage, config.kv))
-    if engine.plan.prompt_cache is not None:
-        _print(("Shared", "", ""), [_prefix_cache(engine.plan.prompt_cache)])
 
 
 def _summary(file: "ModelFile") -> Iterator[Row]:

@@ -11,7 +11,7 @@ from strata.cli import terminal
 from strata.engine.sizes import format_size
 from strata.formats.progress import Progress
 
-_LONG_JOBS = ("Downloading", "Converting", "Hashing")
+_LONG_JOBS = ("Downloading", "Converting", "Hashing", "Waiting")
 _COUNTED_JOBS = ("Preparing",)
 
 

@@ -17,23 +17,18 @@ from strata.cpu.backend import CpuBackend
 from strata.engine.chain import Chain
 from strata.engine.config import Config
 from strata.engine.job import Job, Terms
-from strata.engine.machine import find_sites, free_ram
+from strata.engine.preflight import preflight
 from strata.engine.requests import Completion, Request, Update, refuse
 from strata.engine.roster import Roster
-from strata.engine.sampling import Sampling
 from strata.engine.scheduler import Scheduler
-from strata.engine.split import Stage, describe, plan_stages
+from strata.engine.split import Stage, describe
 from strata.errors import NumericsError, OutOfMemoryError, RequestError, StrataError
 from strata.formats.gguf import ModelFile
-from strata.formats.heads import canonical, with_head
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
-from strata.models import read_network
 from strata.ops import Backend, Link, Outcome, Proposal, Span
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
-from strata.text.template import ChatTemplate
-from strata.text.tokenizer import Tokenizer
 
 
 class Engine:
@@ -47,13 +42,10 @@ class Engine:
         self, model: str | Path = DEFAULT_MODEL, config: Config | None = None, *, progress: Progress = silent
     ) -> None:
         self.config = config or Config()
-        self.file = ModelFile.open(locate(model, progress))
-        self._network = read_network(self._with_head(progress), drafting=self.config.uses_head)
+        check = partial(preflight, config=self.config, progress=progress)
+        self.file = ModelFile.open(locate(model, progress, check))
+        self._network, self.tokenizer, self.template, self.sampling, self.plan, self.stages = check(self.file)
         self.vocabulary = self._network.head.outputs
-        self.tokenizer = Tokenizer(self.file.metadata)
-        self.template = ChatTemplate(self.file.metadata, self.tokenizer)
-        self.sampling = Sampling.recommended(self.file.metadata)
-        self.plan, self.stages = plan_stages(self._network, self.config, find_sites(self.config), free_ram())
         self.device = describe(self.stages)
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
         self._progress = progress
@@ -190,11 +182,6 @@ class Engine:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def _with_head(self, progress: Progress) -> ModelFile:
-        if not self.config.uses_head:
-            return self.file
-        return with_head(self.file, self.config.mtp, progress) if self.config.mtp else canonical(self.file)
 
     def _loaded(self) -> Backend:
         if self._backend is None:

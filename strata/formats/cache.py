@@ -23,11 +23,14 @@ def cache_folder() -> Path:
 def converted_folder(folder: Path, progress: Progress) -> Path:
     """The conversion of a local checkpoint. It is redone when a file's size or modification time changes."""
     folder = folder.resolve()
-    return _converted(folder.name, str(folder), state_of(folder), lambda: folder, progress)
+    return _converted(folder.name, str(folder), state_of(folder), lambda out: folder, progress)
 
 
-def converted_repo(repo: str, fetch: Callable[[], Path], progress: Progress) -> Path:
-    """The conversion of a Hugging Face checkpoint. Once made it stands for the id, and `fetch` is not called."""
+def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
+    """The conversion of a Hugging Face checkpoint. Once made it stands for the id, and `fetch` is not called.
+
+    `fetch` is told where the conversion will go, and returns the checkpoint's folder.
+    """
     return _converted(repo.partition("/")[2], repo, "", fetch, progress)
 
 
@@ -63,11 +66,11 @@ def without_digests(path: str) -> str:
     return re.sub(r"(\.[0-9a-f]{10}){2}(?=\.gguf$)", "", path)
 
 
-def _converted(name: str, source: str, state: str, fetch: Callable[[], Path], progress: Progress) -> Path:
+def _converted(name: str, source: str, state: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
     def write(path: Path) -> None:
         from strata.formats.convert import convert  # its imports take longer than finding a cached model
 
-        convert(fetch(), path, progress)
+        convert(fetch(path), path, progress)
 
     return kept(f"{name}-Q8_0", source, state, write)
 

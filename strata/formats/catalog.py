@@ -8,8 +8,10 @@ from strata.errors import ModelError
 from strata.formats.shards import model_stem, shard_names
 
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9]|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])")
-# Vision projectors, draft heads and importance matrices are GGUF files too.
-_COMPANION = re.compile(r"MMPROJ|(^|/)MTP\b|(^|/)MTP_|[-._]MTP$|(^|/)IMATRIX\b|(^|[-._/])IMATRIX(_[A-Z]+)?$")
+_DRAFTER = "(MTP|DFLASH|DSPARK|EAGLE-?3)"
+# Vision projectors, drafters and importance matrices are GGUF files too. A drafter's kind starts or ends its name, or
+# names its folder.
+_COMPANION = re.compile(rf"MMPROJ|(^|/){_DRAFTER}(\b|_)|[-._]{_DRAFTER}$|(^|/)IMATRIX\b|(^|[-._/])IMATRIX(_[A-Z]+)?$")
 
 
 def list_models(files: Iterable[str]) -> list[str]:
@@ -35,8 +37,8 @@ def choose_model(files: Iterable[str], quant: str, repo: str) -> list[str]:
         raise ModelError(f"{repo} has no GGUF model. Leave out :{quant} to convert its checkpoint.")
     wanted = shard_names(quant)[0].upper()
     matches = [model for model in models if wanted in (quant_of(model).upper(), model.upper(), _name(model))]
-    # Beside a plain model of the same quantization, a file that mentions MTP is its draft head.
-    matches = [model for model in matches if "MTP" not in _name(model)] or matches
+    # Beside a plain model of the same quantization, a file that mentions a kind of drafter anywhere is its drafter.
+    matches = [model for model in matches if not re.search(f"{_DRAFTER}|DRAFT", _name(model))] or matches
     if not matches:
         raise ModelError(f"{repo} has no quantization {quant}. After the colon, put one of {on_offer(models)}.")
     if len(matches) > 1:

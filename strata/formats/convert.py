@@ -16,6 +16,8 @@ from strata.errors import ModelError
 from strata.formats.atomic import replacing
 from strata.formats.checkpoint import Checkpoint
 from strata.formats.families import Target, plan_conversion
+from strata.formats.gguf import ModelFile
+from strata.formats.header import read_header
 from strata.formats.progress import Progress, silent
 from strata.formats.quantize import encode
 from strata.formats.types import WeightType
@@ -29,7 +31,11 @@ Typed = Sequence[tuple[Target, WeightType]]
 def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
     """Write the checkpoint in the folder `checkpoint` to `out`, which is replaced whole or left as it was."""
     check_output(out)
-    source = Checkpoint(checkpoint)
+    write_gguf(out, *describe_conversion(Checkpoint(checkpoint)), "Converting", progress)
+
+
+def describe_conversion(source: Checkpoint) -> tuple[str, dict[str, Any], Typed]:
+    """The architecture, keys and tensors that a checkpoint becomes. No weight is read."""
     plan = plan_conversion(source)
     keys = {
         "general.type": "model",
@@ -38,8 +44,16 @@ def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
         **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
         **text_keys(source, plan.vocab_size),
     }
-    targets = [(target, _weight_type(target)) for target in plan.targets]
-    write_gguf(out, plan.architecture, keys, targets, "Converting", progress)
+    return plan.architecture, keys, [(target, _weight_type(target)) for target in plan.targets]
+
+
+def outline_of(name: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> ModelFile:
+    """The outline of the file that `write_gguf` would write, with a `name` for messages."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_header(path := Path(folder, "header"), architecture, keys, targets)
+        header = path.read_bytes()
+    size = len(header) + _ALIGNMENT + sum(_size_bytes(*typed) + _ALIGNMENT for typed in targets)  # at most
+    return ModelFile.outline({name: read_header(lambda count: header, size, str(name))})
 
 
 def write_gguf(

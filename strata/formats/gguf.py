@@ -2,7 +2,7 @@
 
 import stat
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -10,11 +10,14 @@ from types import MappingProxyType
 import numpy as np
 
 from strata.errors import ModelError
-from strata.formats.header import parse_header
+from strata.formats.header import Header, TensorEntry, parse_header
 from strata.formats.mapping import MappedFile
 from strata.formats.metadata import Metadata
 from strata.formats.shards import shard_names
 from strata.formats.types import StoredTensor
+
+_FILLER = 0x3F  # a positive, finite number in every float type
+_MAX_FILLED_BYTES = 1 << 22
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,8 +37,24 @@ class ModelFile:
         given = _Shard.open(path)
         names = shard_names(path.name)
         shards = [given if name == path.name else _open_sibling(path.with_name(name), len(names)) for name in names]
+        return cls._join(shards)
+
+    @classmethod
+    def outline(cls, headers: Mapping[Path, Header]) -> "ModelFile":
+        """A model whose weights are not here, from its shards' headers in order. It can be checked and planned.
+
+        Its tensors have their true types and shapes. Their data is a filler, which takes the memory of one row.
+        """
+        return cls._join([_Shard(path, own.metadata, [*map(_filled, own.entries)]) for path, own in headers.items()])
+
+    @classmethod
+    def _join(cls, shards: list["_Shard"]) -> "ModelFile":
         _check_membership(shards)
         return cls(tuple(shard.path for shard in shards), shards[0].metadata, MappingProxyType(_merge(shards)))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.data.nbytes for tensor in self.tensors.values())
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
         """The tensor called `name`, which must exist and, if `shape` is given, have that shape."""
@@ -49,11 +68,15 @@ class ModelFile:
         raise ModelError(f"{self.paths[0]} {problem}. Download or convert the model again.")
 
 
+Check = Callable[[ModelFile], object]
+"""Is given a model's outline before its weights are downloaded, and raises a StrataError to refuse it."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Shard:
     path: Path
     metadata: Metadata
-    tensors: tuple[StoredTensor, ...]
+    tensors: Sequence[StoredTensor]
 
     @classmethod
     def open(cls, path: Path) -> "_Shard":
@@ -75,6 +98,13 @@ class _Shard:
     @property
     def model_tensor_count(self) -> int:
         return self.metadata.integer("split.tensors.count")
+
+
+def _filled(entry: TensorEntry) -> StoredTensor:
+    """Only a contiguous row can be viewed as floats. One that is too long for any family is never read."""
+    width = entry.byte_shape[-1]
+    row = np.full(width if width <= _MAX_FILLED_BYTES else 1, _FILLER, np.uint8)
+    return StoredTensor(entry.name, entry.type, entry.shape, np.broadcast_to(row, entry.byte_shape))
 
 
 def _map(path: Path) -> MappedFile:

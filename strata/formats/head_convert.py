@@ -3,6 +3,7 @@
 The file keeps the checkpoint's names and norms, as the C++ Strata's heads do, so `heads.py` reads both in one way.
 """
 
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain, count, takewhile
 from pathlib import Path
@@ -12,14 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import ModelError
+from strata.formats import hub_cache
 from strata.formats.checkpoint import INDEX, Checkpoint, gather, list_tensors, reading
-from strata.formats.convert import write_gguf
+from strata.formats.convert import Typed, outline_of, write_gguf
 from strata.formats.families import Target
+from strata.formats.gguf import Check
 from strata.formats.head_layout import Shape, architecture_of, checkpoint_parts, fit
-from strata.formats.hub import Revision
 from strata.formats.metadata import Metadata
-from strata.formats.progress import Progress
-from strata.formats.remote import list_remote_tensors
+from strata.formats.progress import Progress, tally
+from strata.formats.remote import RemoteTensor, SpooledTensor, list_remote_tensors
+from strata.formats.transfer import Revision
 from strata.formats.types import WeightType
 
 _EXPERTS = "mtp.layers.0.mlp.experts"
@@ -41,27 +44,51 @@ def head_type(part: str, shape: Shape) -> WeightType:
     return WeightType.BF16 if part.startswith(_SENSITIVE) or shape[-1] % kind.block_values else kind
 
 
-def local_tensors(path: Path) -> Mapping[str, Weights]:
-    """The head's tensors in a safetensors file or a folder. Shards that hold none of them need not be there."""
+def convert_local(path: Path, model: Metadata, out: Path, progress: Progress) -> None:
+    """Write the head in a safetensors file or a folder to `out`. Shards that hold none of it need not be there."""
     files = [path]
     if path.is_dir():
         names = [file.name for file in path.iterdir()]
         files = [path / name for name in _head_files(names, lambda: path)]
-    return gather(tensor for file in files for tensor in list_tensors(file, _in_head))
+    tensors = gather(tensor for file in files for tensor in list_tensors(file, _in_head))
+    architecture, targets = _describe(tensors, model, str(path))
+    write_gguf(out, architecture, {}, targets, f"Converting the MTP head of {path}", progress)
 
 
-def remote_tensors(revision: Revision, progress: Progress) -> Mapping[str, Weights]:
-    """The head's tensors in a repository. Only the index and the headers of the shards that hold them are fetched."""
+def convert_remote(revision: Revision, model: Metadata, out: Path, progress: Progress, check: Check) -> None:
+    """Write a repository's head to `out`. Only its own tensors are fetched, into a folder that lasts until then."""
+    repo, spool = revision.repo, out.with_suffix(".download")
+    tensors = {name: SpooledTensor(tensor, spool) for name, tensor in _list_remote(revision, progress).items()}
+    architecture, targets = _describe(tensors, model, repo)
+    check(outline := outline_of(Path(repo), architecture, {}, targets))
+    size = outline.weight_bytes + sum(tensor.missing_bytes() for tensor in tensors.values())
+    hub_cache.require_room(hub_cache.Need("the MTP head", size, out.parent, "set STRATA_CACHE to another disk"))
 
+    total = sum(len(tensor.remote.span) for tensor in tensors.values())
+    advance = tally(progress, f"Downloading the MTP head of {repo}", total)
+    for tensor in tensors.values():
+        tensor.fetch(advance)
+    try:
+        write_gguf(out, architecture, {}, targets, f"Converting the MTP head of {repo}", progress)
+    except ModelError as error:
+        if not isinstance(error.__cause__, OSError):  # a weight is damaged, so the next attempt must fetch anew
+            shutil.rmtree(spool)
+        raise
+    shutil.rmtree(spool)
+
+
+def _list_remote(revision: Revision, progress: Progress) -> dict[str, RemoteTensor]:
     def fetch_index() -> Path:
-        return revision.download([INDEX], f"Downloading the index of {revision.repo}", progress)[0].parent
+        index = hub_cache.CachedFile(revision.file(INDEX), progress)
+        hub_cache.download([index], f"Downloading the index of {revision.repo}", progress)
+        return index.path.parent
 
-    files = _head_files(revision.sizes, fetch_index)
-    return gather(tensor for file in files for tensor in list_remote_tensors(revision, file, _in_head))
+    files = map(revision.file, _head_files(revision.listing, fetch_index))
+    return gather(tensor for file in files for tensor in list_remote_tensors(file, file.first_bytes, _in_head))
 
 
-def convert_head(tensors: Mapping[str, Weights], model: Metadata, source: str, out: Path, progress: Progress) -> None:
-    """Write a head to `out`, whole or not at all. No weight is read unless the head fits `model`."""
+def _describe(tensors: Mapping[str, Weights], model: Metadata, source: str) -> tuple[str, Typed]:
+    """The architecture and the tensors of a head's file, provided that it fits `model`. No weight is read."""
     if not tensors:
         raise ModelError(f"{source} has no mtp.* tensors in safetensors. Give a checkpoint that kept its MTP head.")
     targets = {
@@ -71,7 +98,7 @@ def convert_head(tensors: Mapping[str, Weights], model: Metadata, source: str, o
     _stack_experts(targets, source)
     fit({part: target.shape for part, target in targets.items()}, model, source)
     typed = [(target, head_type(part, target.shape)) for part, target in targets.items()]
-    write_gguf(out, f"{architecture_of(targets)}-mtp", {}, typed, f"Converting the MTP head of {source}", progress)
+    return f"{architecture_of(targets)}-mtp", typed
 
 
 def _in_head(name: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from strata.errors import ModelError
 from strata.formats import cache
 from strata.formats.catalog import on_offer, quant_of
+from strata.formats.gguf import Check
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress
 from strata.formats.shards import shard_names
@@ -18,8 +19,8 @@ _HUB_NAME = re.compile(
 _HEAD_FILE = re.compile(r"(?!.*(MMPROJ|IMATRIX)).*(?<![A-Z0-9])MTP(?![A-Z0-9]).*\.GGUF")
 
 
-def locate_head(source: str | Path, model: Metadata, progress: Progress) -> Path:
-    """The file that holds the head, downloaded and converted as needed. Only a head that fits `model` is converted."""
+def locate_head(source: str | Path, model: Metadata, progress: Progress, check: Check) -> Path:
+    """The head's file. Only a head that fits `model` is converted, and only one that passes `check` is downloaded."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     try:
         if source and path.exists():
@@ -27,7 +28,7 @@ def locate_head(source: str | Path, model: Metadata, progress: Progress) -> Path
         if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)):
             looks_local = name["repo"].lower().endswith((".gguf", ".safetensors")) or Path(name["owner"]).is_dir()
             if name["quant"] or not looks_local:
-                return _remote(name["repo"], name["quant"] or name["file"], model, progress)
+                return _remote(name["repo"], name["quant"] or name["file"], model, progress, check)
     except OSError as error:
         raise ModelError(
             f"{error.filename or source} cannot be read: {error.strerror}. Check the path and its permissions."
@@ -42,7 +43,7 @@ def _local(path: Path, model: Metadata, progress: Progress) -> Path:
     def convert(out: Path) -> None:
         from strata.formats import head_convert
 
-        head_convert.convert_head(head_convert.local_tensors(path), model, str(path), out, progress)
+        head_convert.convert_local(path, model, out, progress)
 
     if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
         return cache.kept(f"mtp-{path.resolve().name}", f"mtp:{path.resolve()}", cache.state_of(path), convert)
@@ -56,20 +57,21 @@ def _local(path: Path, model: Metadata, progress: Progress) -> Path:
     return path / heads[0]
 
 
-def _remote(repo: str, choice: str | None, model: Metadata, progress: Progress) -> Path:
+def _remote(repo: str, choice: str | None, model: Metadata, progress: Progress, check: Check) -> Path:
     def convert(out: Path) -> None:
-        from strata.formats import head_convert, hub
+        from strata.formats import head_convert, transfer
 
-        revision = hub.Revision.latest(repo)
-        if not any(file.endswith(".safetensors") for file in revision.sizes) and (heads := _list_heads(revision.sizes)):
+        revision = transfer.Revision.latest(repo)
+        heads = _list_heads(revision.listing)
+        if heads and not any(file.endswith(".safetensors") for file in revision.listing):
             raise ModelError(f"{repo} holds GGUF heads. Give {repo}:QUANT, where QUANT is one of {on_offer(heads)}.")
-        head_convert.convert_head(head_convert.remote_tensors(revision, progress), model, repo, out, progress)
+        head_convert.convert_remote(revision, model, out, progress, check)
 
     if choice is None:
         return cache.kept(f"mtp-{repo.partition('/')[2]}", f"mtp:{repo}", "", convert)
     from strata.formats import hub
 
-    return hub.fetch_gguf(repo, choice, progress, _choose_head)
+    return hub.fetch_gguf(repo, choice, progress, check, _choose_head)
 
 
 def _list_heads(files: Iterable[str]) -> list[str]:

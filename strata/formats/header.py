@@ -4,6 +4,7 @@ import math
 import mmap
 import reprlib
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ _MAX_ARRAY_ITEMS = 1 << 22
 _MAX_STRING_BYTES = 1 << 26
 _MAX_DIMENSION = 1 << 40
 _MAX_AXES = 4
+_FIRST_READ_BYTES, _MAX_READ_BYTES = 1 << 16, 1 << 28
 
 _SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -58,12 +60,28 @@ class Header:
 
 def parse_header(buffer: bytes | mmap.mmap, source: str) -> Header:
     """Read the header of the whole file in `buffer`. Every tensor that it returns lies inside the buffer."""
-    return _Parser(buffer, source).header()
+    return _Parser(buffer, len(buffer), source).header()
+
+
+def read_header(first_bytes: Callable[[int], bytes], size: int, source: str) -> Header:
+    """The header of a file of `size` bytes that is costly to read. `first_bytes` gives up to so many of them."""
+    count = _FIRST_READ_BYTES
+    while count <= _MAX_READ_BYTES:
+        try:
+            return _Parser(first_bytes(count), size, source).header()
+        except _ReadMoreError:
+            count *= 4
+    raise ModelError(f"{source} is corrupt: its header is longer than {_MAX_READ_BYTES:,} bytes. Choose another file.")
+
+
+class _ReadMoreError(Exception):
+    """The header goes on beyond the buffer, and so does the file."""
 
 
 class _Parser:
-    def __init__(self, buffer: bytes | mmap.mmap, source: str) -> None:
-        self.buffer = buffer
+    def __init__(self, buffer: bytes | mmap.mmap, size: int, source: str) -> None:
+        self.buffer = buffer  # the start of a file of `size` bytes
+        self.size = size
         self.source = source
         self.position = 0
 
@@ -153,7 +171,7 @@ class _Parser:
                 raise self.corrupt(f"tensor {entry.name} is at offset {entry.offset:,}, and belongs at {expected:,}")
             names.add(entry.name)
             end = entry.end
-        if entries and data_start + end > len(self.buffer):
+        if entries and data_start + end > self.size:
             raise self.cut(f"its tensors need {data_start + end:,}")
 
     def name(self, what: str) -> str:
@@ -174,7 +192,7 @@ class _Parser:
             if length > _MAX_STRING_BYTES:
                 raise self.corrupt(f"{what} claims a string of {length:,} bytes")
             if position > size:
-                raise self.cut("ends inside its header")
+                raise self.overrun(position)
             try:
                 strings.append(buffer[start:position].decode())
             except UnicodeDecodeError:
@@ -192,16 +210,18 @@ class _Parser:
         layout = struct.Struct("<" + codes)
         start, self.position = self.position, self.position + layout.size
         if self.position > len(self.buffer):
-            raise self.cut("ends inside its header")
+            raise self.overrun(self.position)
         return layout.unpack_from(self.buffer, start)
 
     def corrupt(self, problem: str) -> ModelError:
         return ModelError(f"{self.source} is corrupt: {problem}. Download or convert it again.")
 
+    def overrun(self, position: int) -> Exception:
+        return _ReadMoreError() if position <= self.size else self.cut("ends inside its header")
+
     def cut(self, problem: str) -> ModelError:
         return ModelError(
-            f"{self.source} is cut short: it has {len(self.buffer):,} bytes, and {problem}. "
-            "Download or convert it again."
+            f"{self.source} is cut short: it has {self.size:,} bytes, and {problem}. Download or convert it again."
         )
 
 

@@ -8,7 +8,7 @@ from types import MappingProxyType
 import numpy as np
 
 from strata.errors import ModelError
-from strata.formats.gguf import ModelFile
+from strata.formats.gguf import Check, ModelFile
 from strata.formats.head_layout import (
     ARCHITECTURES,
     EH_HALVES,
@@ -19,6 +19,7 @@ from strata.formats.head_layout import (
     trunk_layers,
 )
 from strata.formats.head_sources import locate_head
+from strata.formats.locate import accept
 from strata.formats.metadata import Metadata
 from strata.formats.planes import read_floats
 from strata.formats.progress import Progress, silent
@@ -27,17 +28,19 @@ from strata.formats.types import StoredTensor, WeightType
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
-def with_head(main: ModelFile, source: str | Path, progress: Progress = silent) -> ModelFile:
+def with_head(main: ModelFile, source: str | Path, progress: Progress = silent, check: Check = accept) -> ModelFile:
     """`main` as if the head of `source`, which is what `--mtp` takes, were its last block, in place of any that it has.
 
     Every tensor of the head is checked for its shape. Those that `Reader.merged` reads come merged or apart.
+    Before a head is downloaded, `check` is given `main` with the head's outline.
     """
     if (architecture := main.metadata.string("general.architecture")) not in ARCHITECTURES:
         raise ModelError(
             f"{main.paths[0]} has the architecture {architecture[:40]!r}, and only {', '.join(ARCHITECTURES)} take an "
             "MTP head. Leave out --mtp."
         )
-    return _attach(main, ModelFile.open(locate_head(source, main.metadata, progress)), str(source))
+    path = locate_head(source, main.metadata, progress, lambda outline: check(_attach(main, outline, str(source))))
+    return _attach(main, ModelFile.open(path), str(source))
 
 
 def canonical(main: ModelFile) -> ModelFile:

@@ -8,21 +8,31 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from strata.errors import ModelError
 from strata.formats.catalog import list_models
 from strata.formats.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from strata.formats.gguf import Check
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<quant>.+))?", re.ASCII)
 
 
-def locate(model: str | Path, progress: Progress = silent) -> Path:
+def accept(outline: object) -> None:
+    """Refuse no model."""
+
+
+def locate(model: str | Path, progress: Progress = silent, check: "Check" = accept) -> Path:
     """The GGUF file for a path, `owner/repo` or `owner/repo:QUANT`, downloaded and converted as needed.
 
-    A string that names something on disk is a path, and so is every Path.
+    A string that names something on disk is a path, and so is every Path. No weight is downloaded unless the model's
+    headers are sound, the disk has room, and `check` accepts the model's outline.
     """
     from strata.formats import cache
 
@@ -30,19 +40,19 @@ def locate(model: str | Path, progress: Progress = silent) -> Path:
         source = _parse(model)
         if isinstance(source, _Remote):
             if source.quant:
-                return source.fetch(progress)
-            return cache.converted_repo(source.repo, lambda: source.fetch(progress), progress)
+                return source.fetch_gguf(source.quant, progress, check)
+            return cache.converted_repo(source.repo, partial(source.fetch_checkpoint, progress, check), progress)
         if folder := _checkpoint_folder(source):
             return cache.converted_folder(folder, progress)
         return _only_model(source) if source.is_dir() else source
 
 
-def locate_checkpoint(model: str | Path, progress: Progress = silent) -> Path:
-    """The folder of the safetensors checkpoint for a path or `owner/repo`, downloaded as needed."""
+def locate_checkpoint(model: str | Path, progress: Progress = silent, out: Path = Path("model.gguf")) -> Path:
+    """A checkpoint's folder, for a path or `owner/repo`. It is downloaded if there is room to convert it to `out`."""
     with _examining(model):
         source = _parse(model)
         if isinstance(source, _Remote) and not source.quant:
-            return source.fetch(progress)
+            return source.fetch_checkpoint(progress, accept, out)
         if isinstance(source, Path) and (folder := _checkpoint_folder(source)):
             return folder
     raise ModelError(
@@ -56,12 +66,15 @@ class _Remote:
     repo: str
     quant: str | None
 
-    def fetch(self, progress: Progress) -> Path:
+    def fetch_gguf(self, quant: str, progress: Progress, check: "Check") -> Path:
         from strata.formats import hub
 
-        if self.quant:
-            return hub.fetch_gguf(self.repo, self.quant, progress)
-        return hub.fetch_checkpoint(self.repo, progress)
+        return hub.fetch_gguf(self.repo, quant, progress, check)
+
+    def fetch_checkpoint(self, progress: Progress, check: "Check", out: Path) -> Path:
+        from strata.formats import hub
+
+        return hub.fetch_checkpoint(self.repo, progress, check, out)
 
 
 def _parse(model: str | Path) -> Path | _Remote:

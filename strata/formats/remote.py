@@ -1,8 +1,9 @@
-"""Single tensors of a safetensors file on the Hub, streamed by byte range and never stored."""
+"""The tensors of a safetensors file on the Hub: listed from its header, and fetched one by one without the others."""
 
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.formats.checkpoint import check_tensor, reading, widen
-from strata.formats.hub import Revision
+from strata.formats.partial import PartialFile, stored_bytes
+from strata.formats.transfer import RemoteFile
 
 _DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _LENGTH_BYTES = 8
@@ -22,40 +24,63 @@ _CHUNK_BYTES = 1 << 19  # whole blocks of any type, and few enough to stay in th
 @dataclass(frozen=True, slots=True)
 class RemoteTensor:
     name: str
-    revision: Revision
-    file: str
+    file: RemoteFile
     dtype: str
     shape: tuple[int, ...]
     span: range
 
     @property
     def path(self) -> Path:
-        return Path(self.revision.repo, self.file)
+        return self.file.path
+
+
+@dataclass(frozen=True, slots=True)
+class SpooledTensor:
+    """A remote tensor that is downloaded into the folder `spool`, where an interrupted conversion finds it again."""
+
+    remote: RemoteTensor
+    spool: Path
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.remote.shape
+
+    def missing_bytes(self) -> int:
+        return len(self.remote.span) - stored_bytes(self._stem)
+
+    def fetch(self, advance: Callable[[int], None]) -> None:
+        with closing(PartialFile(self._stem, self.remote.file, self.remote.span)) as part:
+            part.fetch(len(self.remote.span), advance)
 
     def chunks(self) -> Iterator[NDArray[np.float32]]:
-        """The values in order, in flat pieces."""
-        for data in self.revision.read(self.file, self.span, _CHUNK_BYTES):
-            yield widen(np.frombuffer(data, _DTYPES[self.dtype]), self.name, self.path)
+        """After `fetch`: the values in order, in flat pieces."""
+        remote = self.remote
+        with closing(PartialFile(self._stem, remote.file, remote.span)) as part:
+            for data in part.read(range(len(remote.span)), _CHUNK_BYTES):
+                yield widen(np.frombuffer(data, _DTYPES[remote.dtype]), remote.name, remote.path)
+
+    @property
+    def _stem(self) -> Path:
+        return self.spool / f"{self.remote.file.checksum}-{self.remote.span.start}"
 
 
-def list_remote_tensors(revision: Revision, file: str, wanted: Callable[[str], bool]) -> Iterator[RemoteTensor]:
-    """The wanted tensors of one file, from its header alone."""
-
-    def read(start: int, size: int) -> bytes:
-        return b"".join(revision.read(file, range(start, start + size), size))
-
-    path = Path(revision.repo, file)
-    with reading(path):
-        length = int.from_bytes(read(0, _LENGTH_BYTES), "little")
-        if not 0 < length <= _MAX_HEADER_BYTES:
-            raise ValueError(f"its header claims {length} bytes")
+def list_remote_tensors(
+    file: RemoteFile, first_bytes: Callable[[int], bytes], wanted: Callable[[str], bool] = lambda name: True
+) -> Iterator[RemoteTensor]:
+    """The wanted tensors of one file, from its header alone. `first_bytes` gives so many of the file's bytes."""
+    with reading(file.path):
+        length = int.from_bytes(first_bytes(_LENGTH_BYTES), "little")
         data_start = _LENGTH_BYTES + length
-        for name, entry in json.loads(read(_LENGTH_BYTES, length)).items():
-            if not wanted(name):
+        if not 0 < length <= _MAX_HEADER_BYTES or data_start > file.size:
+            raise ValueError(f"its header claims {length} bytes")
+        for name, entry in json.loads(first_bytes(data_start)[_LENGTH_BYTES:]).items():
+            if name == "__metadata__" or not wanted(name):
                 continue
             dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            check_tensor(name, dtype, path)
+            check_tensor(name, dtype, file.path)
             whole = all(type(number) is int and number >= 0 for number in (start, end, *shape))
             if not whole or end - start != math.prod(shape) * _DTYPES[dtype].itemsize:
                 raise ValueError(f"the offsets of {name} do not match its shape")
-            yield RemoteTensor(name, revision, file, dtype, shape, range(data_start + start, data_start + end))
+            if data_start + end > file.size:
+                raise ValueError(f"{name} ends beyond the end of the file")
+            yield RemoteTensor(name, file, dtype, shape, range(data_start + start, data_start + end))

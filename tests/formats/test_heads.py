@@ -1,19 +1,15 @@
 """Every source of a head gives what llama.cpp's converter made of the same checkpoint, in tests/fixtures."""
 
 import json
-import re
 import shutil
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import repeat
 from pathlib import Path
 
 import gguf
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
-from huggingface_hub import constants
 from safetensors.numpy import load_file, save, save_file
 
 from bench.twin_head import write_head
@@ -24,7 +20,6 @@ from strata.formats.metadata import Metadata
 from strata.formats.quantize import encode
 from strata.formats.types import StoredTensor, WeightType
 from tests.formats.samples import FIXTURES, refused
-from tests.formats.test_locate import Hub
 
 HEADED = ["qwen35", "qwen35moe", "qwen4exp"]
 INDEX = "model.safetensors.index.json"
@@ -35,6 +30,7 @@ MERGED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
 every_family = pytest.mark.parametrize("family", HEADED)
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 def opened(family="qwen4exp", name="model.gguf"):
@@ -111,18 +107,6 @@ VARIANTS = {
     "own vocabulary": lambda: separate() | {"blk.4.nextn.embed_tokens.weight": separate()["token_embd.weight"]},
     "streams": with_a_norm_for_each_stream,
 }
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    hub = Hub(tmp_path / "hub")
-    monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_url", None)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.folder))
-    monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    return hub
 
 
 @every_family
@@ -294,58 +278,24 @@ def test_a_gguf_head_is_fetched_once(choice, file, hub):
     hub.files = {f"{name}.gguf": (FIXTURES / "qwen4exp" / "mtp.gguf").read_bytes() for name in names}
     for _ in range(2):
         assert_converted(with_head(opened(), f"owner/repo{choice}"))
-    assert hub.calls == ["listing", file]
+    assert hub.calls.count("listing") == 1 and set(hub.calls) == {"listing", file}
     for source in ("owner/repo", "owner/repo:Q6_K", "owner/repo/absent.gguf"):
         with refused("one of Q4_0, Q8_0."):
             with_head(opened(), source)
 
 
-class Ranges(BaseHTTPRequestHandler):
-    """Serves the files of `server.hub` by byte range, and notes what it sent."""
-
-    def do_GET(self):
-        server, file = self.server, self.path[1:]
-        data = server.hub.files[file]
-        first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
-        body = {206: data[first : last + 1], 200: data}.get(server.status, b"")
-        self.send_response(server.status)
-        if server.status == 206:
-            self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{len(data)}")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        server.sent.append((file, len(body[: server.most_bytes])))
-        self.wfile.write(body[: server.most_bytes])
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def server(hub, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server:
-        server.hub, server.status, server.most_bytes, server.sent = hub, 206, None, []
-        hub.files = sharded(weights())
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda repo, file, revision: f"{address}/{file}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr("strata.formats.remote._CHUNK_BYTES", 4096)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
-
-
-def header_bytes(files):
-    return sum(8 + int.from_bytes(files[f"model-{number}.safetensors"][:8], "little") for number in range(3))
+def weight_bytes(hub):
+    """What was sent of the shards, beyond their headers."""
+    return sum(len(span) for name, span in hub.sent if name != INDEX and span.start)
 
 
 @every_family
-def test_only_the_head_s_bytes_are_fetched_and_only_once(family, server, hub):
+def test_only_the_head_s_bytes_are_fetched_and_only_once(family, hub):
     hub.files, reports = sharded(weights(family)), []
     assert_converted(with_head(opened(family), "owner/repo", lambda *report: reports.append(report)), family)
-    assert hub.calls == ["listing", INDEX]
+    assert "model-3.safetensors" not in hub.calls
     head_bytes = sum(weight.nbytes for weight in weights(family).values())
-    assert sum(size for _, size in server.sent) == header_bytes(hub.files) + head_bytes
+    assert weight_bytes(hub) == head_bytes
     assert "owner/repo" in reports[-1][0] and reports[-1][1] == reports[-1][2]
 
     hub.calls.clear()
@@ -359,41 +309,50 @@ def test_only_the_head_s_bytes_are_fetched_and_only_once(family, server, hub):
     assert remote == local
 
 
-def test_a_checkpoint_of_one_file_needs_no_index(server, hub):
+def test_a_checkpoint_of_one_file_needs_no_index(hub):
     hub.files = {"model.safetensors": save({name: weight.astype("f4") for name, weight in weights().items()})}
     assert_converted(with_head(opened(), "owner/repo"))
 
 
-def test_a_head_that_does_not_fit_is_refused_before_its_weights_are_fetched(server, hub):
+def test_a_head_that_does_not_fit_is_refused_before_its_weights_are_fetched(hub):
     hub.files = sharded(weights() | {"mtp.fc_hidden.weight": np.ones((32, 32), ml_dtypes.bfloat16)})
     with refused("owner/repo", "[32, 32]"):
         with_head(opened(), "owner/repo")
-    assert sum(size for _, size in server.sent) == header_bytes(hub.files)
+    assert weight_bytes(hub) == 0
 
 
-def test_a_broken_connection_is_resumed(server):
-    server.most_bytes = 5000
+def test_a_head_s_download_goes_on_where_it_was_interrupted(hub):
+    def interrupt(label, done, total):
+        if "Downloading the MTP head" in label and done > total // 2:
+            raise KeyboardInterrupt
+
+    hub.files, hub.most_bytes = sharded(weights()), 5000
+    with pytest.raises(KeyboardInterrupt):
+        with_head(opened(), "owner/repo", interrupt)
+    head_bytes, hub.most_bytes = sum(weight.nbytes for weight in weights().values()), None
+    hub.sent.clear()
     assert_converted(with_head(opened(), "owner/repo"))
-    assert sum(size == 5000 for _, size in server.sent) > 10
+    assert weight_bytes(hub) < head_bytes // 2 and len(list(cache.cache_folder().iterdir())) == 1
 
 
 @pytest.mark.parametrize(
     ("settings", "damage", "cause"),
     [
-        ({"status": 200}, bytes, "does not send parts"),
-        ({"status": 404}, bytes, "404"),
-        ({"most_bytes": 4000}, bytes, "try again"),
-        ({}, lambda data: data[:-5000], "did not send bytes"),
+        ({"ranges": False}, bytes, "does not send parts"),
+        ({"refusals": {"model.safetensors": repeat((404, {}))}}, bytes, "404"),
+        ({"most_bytes": 0}, bytes, "try again"),
+        ({}, lambda data: data[:-5000], "beyond the end"),
+        ({}, lambda data: data[:-2] + b"\xff\x7f", "must be finite"),
         ({}, lambda data: b"version https://git-lfs", "corrupt"),
         ({}, lambda data: data.replace(b'"BF16"', b' "F32"'), "do not match its shape"),
     ],
 )
-def test_a_failed_download_leaves_nothing(settings, damage, cause, server, hub):
-    vars(server).update(settings)
+def test_a_failed_download_leaves_no_head(settings, damage, cause, hub):
+    vars(hub).update(settings)
     hub.files = {"model.safetensors": damage(save(weights()))}
     with refused("owner/repo", cause):
         with_head(opened(), "owner/repo")
-    assert list(cache.cache_folder().iterdir()) == []
+    assert not any(path.is_file() and path.stat().st_size for path in cache.cache_folder().rglob("*"))
 
 
 @every_family

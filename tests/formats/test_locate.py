@@ -1,20 +1,17 @@
-import errno
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import Mock
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 
 from strata.formats import cache
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import locate, locate_checkpoint
-from tests.formats.samples import FIXTURES, edit_json, refused
+from tests.formats.samples import FIXTURES, edit_json, gguf_bytes, refused, shard_bytes
 
 CHECKPOINT = FIXTURES / "qwen3" / "checkpoint"
 GGUFS = [
@@ -36,49 +33,15 @@ GGUFS = [
 ]
 
 
-class Hub:
-    """Stands in for the two calls that reach the network, with the cache layout of the real ones."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.files = {}
-        self.failures = {}  # by file name, or under "listing"
-        self.calls = []
-
-    def answer(self, call):
-        self.calls.append(call)
-        if call in self.failures:
-            raise self.failures[call]
-
-    def model_info(self, repo, **options):
-        self.answer("listing")
-        siblings = [SimpleNamespace(rfilename=name, size=len(data)) for name, data in self.files.items()]
-        return SimpleNamespace(sha="c0ffee", siblings=siblings)
-
-    def hf_hub_download(self, repo, name, *, revision, tqdm_class):
-        self.answer(name)
-        with tqdm_class(total=len(self.files[name]), initial=0, unit="B") as bar:
-            bar.update(len(self.files[name]) // 2)
-        path = self.folder / f"models--{repo.replace('/', '--')}" / "snapshots" / revision / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(self.files[name])
-        return str(path)
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    hub = Hub(tmp_path / "hub")
-    monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.folder))
-    monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    return hub
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 @pytest.fixture
 def gguf_hub(hub):
-    hub.files = dict.fromkeys(GGUFS, b"0123456789")
+    hub.files = {}
+    for name in GGUFS:
+        number = int(name[-15]) if "-of-" in name else 0
+        hub.files[name] = shard_bytes(number, 2, 2, [name]) if number else gguf_bytes(data=name.encode())
     return hub
 
 
@@ -98,10 +61,6 @@ def conversions(*models):
     for model in models:
         locate(model, lambda label, done, total: finished.append(label == "Converting" and done == total))
     return sum(finished)
-
-
-def http_error(kind):
-    return kind("401\n\nDetails", response=Mock(headers={}))
 
 
 def test_importing_is_light():
@@ -184,8 +143,8 @@ def test_the_cache_follows_the_environment(checkpoint, tmp_path, monkeypatch):
 def test_a_quantization_is_fetched_once(quant, files, gguf_hub):
     calls = []
     path = locate(f"owner/repo:{quant}", lambda label, done, total: calls.append((done, total)))
-    assert path.as_posix().endswith(f"c0ffee/{files[0]}")
-    assert calls == [(done, 10 * len(files)) for done in range(5, 10 * len(files) + 1, 5)]
+    assert path.as_posix().endswith(f"{gguf_hub.commit}/{files[0]}")
+    assert calls == sorted(calls) and calls[-1] == (sum(len(gguf_hub.files[name]) for name in files),) * 2
     assert locate(f"owner/repo:{quant}") == path
     assert gguf_hub.calls == ["listing", *files]
 
@@ -198,16 +157,12 @@ def test_the_choices_are_listed(gguf_hub):
         locate("owner/repo:BF16")
 
 
-def test_an_interrupted_download_is_finished_next_time(gguf_hub):
-    second = "IQ3_S/m-00002-of-00002.gguf"
-    gguf_hub.failures[second] = RuntimeError("Connection reset by peer")
-    with refused(second, "Connection reset", "try again"):
-        locate("owner/repo:IQ3_S")
-    gguf_hub.failures[second] = OSError(errno.ENOSPC, "No space left on device")
-    with refused(second, "No space left", "HF_HUB_CACHE"):
-        locate("owner/repo:IQ3_S")
-    gguf_hub.failures.clear()
-    assert len(list(locate("owner/repo:IQ3_S").parent.iterdir())) == 2
+def test_drafters_are_not_taken_for_the_model(hub):
+    drafters = ["dflash-m-Q8_0", "dflash-m-Q4_0", "eagle3-m-Q8_0", "DSpark/m-Q8_0", "m-Q4_0-eagle3", "m-Draft-Q8_0"]
+    hub.files = {f"{name}.gguf": gguf_bytes() for name in ["Eagle-m-Q8_0", *drafters]}
+    assert locate("owner/repo:Q8_0").name == "Eagle-m-Q8_0.gguf"
+    with refused("no quantization Q4_0", "one of Q8_0."):
+        locate("owner/repo:Q4_0")
 
 
 def test_a_repository_without_all_shards_is_refused_at_once(gguf_hub):
@@ -226,12 +181,12 @@ def test_a_converted_repository_needs_neither_the_hub_nor_its_download(checkpoin
     assert (locate("owner/repo"), checkpoint_hub.calls) == (path, [])
 
 
-def test_only_a_complete_download_serves_offline(checkpoint_hub):
+def test_only_a_complete_download_serves_offline(checkpoint_hub, monkeypatch):
     folder = locate_checkpoint("owner/repo")
-    checkpoint_hub.failures["listing"] = ConnectionError("no route")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate_checkpoint("owner/repo") == folder
     (folder / "model.safetensors").unlink()
-    with refused("did not provide it"):
+    with refused("did not provide it", "HF_HUB_OFFLINE"):
         locate_checkpoint("owner/repo")
 
 
@@ -243,17 +198,16 @@ def test_an_unknown_family_is_refused_before_its_weights_are_fetched(checkpoint_
 
 
 @pytest.mark.parametrize(
-    ("call", "failure", "cause"),
+    ("call", "answer", "cause"),
     [
-        ("listing", http_error(errors.RepositoryNotFoundError), "neither a local path nor"),
-        ("listing", ConnectionError("Name or service not known"), "did not provide it"),
-        ("listing", errors.OfflineModeIsEnabled("offline"), "HF_HUB_OFFLINE"),
-        ("config.json", http_error(errors.GatedRepoError), "hf auth login"),
-        ("model.safetensors", http_error(errors.HfHubHTTPError), "failed (401)"),
+        ("listing", (404, {"X-Error-Code": "RepoNotFound"}), "neither a local path nor"),
+        ("listing", (503, {}), "did not provide it (503 Service Unavailable)"),
+        ("config.json", (403, {"X-Error-Code": "GatedRepo"}), "hf auth login"),
+        ("model.safetensors", (403, {}), "failed (403 Forbidden)"),
     ],
 )
-def test_a_hub_failure_is_one_line(call, failure, cause, checkpoint_hub):
-    checkpoint_hub.failures[call] = failure
+def test_a_hub_failure_is_one_line(call, answer, cause, checkpoint_hub):
+    checkpoint_hub.refusals[call] = repeat(answer)
     with refused("owner/repo", cause):
         locate("owner/repo")
     assert list(cache.cache_folder().iterdir()) == []

@@ -1,0 +1,40 @@
+"""All that can refuse a model before a weight is read. It runs on the outline before a download, and on the file."""
+
+from typing import NamedTuple
+
+from strata.engine.config import Config
+from strata.engine.machine import find_sites, free_ram
+from strata.engine.plan import Plan
+from strata.engine.sampling import Sampling
+from strata.engine.split import Stage, plan_stages
+from strata.formats.gguf import ModelFile
+from strata.formats.heads import canonical, with_head
+from strata.formats.progress import Progress
+from strata.models import read_network
+from strata.ops import Network
+from strata.text.template import ChatTemplate
+from strata.text.tokenizer import Tokenizer
+
+
+class Checked(NamedTuple):
+    network: Network
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    sampling: Sampling
+    plan: Plan
+    stages: list[Stage]
+
+
+def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
+    """Check a model and its draft head, and plan their memory. A head is fetched only if its own outline passes."""
+
+    def check(headed: ModelFile) -> Checked:
+        network = read_network(headed, drafting=config.uses_head)
+        tokenizer = Tokenizer(file.metadata)
+        template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
+        plan, stages = plan_stages(network, config, find_sites(config), free_ram())
+        return Checked(network, tokenizer, template, sampling, plan, stages)
+
+    if not config.uses_head:
+        return check(file)
+    return check(with_head(file, config.mtp, progress, check) if config.mtp else canonical(file))

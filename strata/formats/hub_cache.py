@@ -1,0 +1,187 @@
+"""Hugging Face's cache, written with its own layout and locks so that its tools and Strata share their files.
+
+models--owner--repo/blobs/CHECKSUM            a file's bytes
+models--owner--repo/snapshots/COMMIT/NAME     a link to them
+.locks/models--owner--repo/CHECKSUM.lock      held by whoever writes the blob
+"""
+
+import errno
+import glob
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+from huggingface_hub import constants
+
+from strata.errors import NO_ROOM, ModelError
+from strata.formats import partial
+from strata.formats.progress import Progress, tally
+from strata.formats.transfer import DownloadError, RemoteFile, Revision
+
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # exFAT, and some network shares
+
+
+class Need(NamedTuple):
+    """Room that something will take in a folder, and how the user chooses another folder."""
+
+    what: str
+    size: int
+    folder: Path
+    remedy: str
+
+
+def snapshots(repo: str) -> list[Path]:
+    """The cached commits of a repository, newest first. Each holds only the files that were fetched."""
+    return sorted((_folder(repo) / "snapshots").glob("*/"), key=lambda folder: folder.stat().st_mtime, reverse=True)
+
+
+def snapshot_of(revision: Revision | RemoteFile) -> Path:
+    return _folder(revision.repo) / "snapshots" / revision.commit
+
+
+class CachedFile:
+    """A file of a repository and its place in the cache, where all, some or none of it may be."""
+
+    def __init__(self, remote: RemoteFile, progress: Progress) -> None:
+        self.remote = remote
+        self.path = snapshot_of(remote) / remote.name
+        self._blob = _folder(remote.repo) / "blobs" / remote.checksum
+        self._progress = progress
+        self._header_bytes = 0
+
+    def missing_bytes(self) -> int:
+        return 0 if self._whole() else max(self.remote.size - partial.stored_bytes(self._blob), 0)
+
+    def header(self, count: int) -> bytes:
+        """The first bytes. They become the start of the download, so they are fetched only once."""
+        count = min(count, self.remote.size)
+        self._header_bytes = max(self._header_bytes, count)
+        with self._writing() as whole:
+            if whole:
+                with whole.open("rb") as file:
+                    return file.read(count)
+            with closing(partial.PartialFile(self._blob, self.remote, range(self.remote.size))) as part:
+                part.fetch(count)
+                return b"".join(part.read(range(count)))
+
+    def forget_header(self) -> None:
+        """Remove a download that has nothing but what `header` fetched."""
+        with suppress(OSError, Timeout), _lock(self.remote.repo, self.remote.checksum).acquire(blocking=False):
+            if partial.stored_bytes(self._blob) <= self._header_bytes:
+                partial.discard(self._blob)
+
+    def download(self, advance: Callable[[int], None]) -> None:
+        """Have the whole file at `path`, with its checksum checked."""
+        if self.path.is_file():
+            advance(self.remote.size)
+            return
+        with self._writing() as whole:
+            if whole:
+                advance(self.remote.size)
+            else:
+                self._fetch_blob(advance)
+            if not self.path.is_file():
+                self._link()
+
+    def _whole(self) -> Path | None:
+        return next(filter(Path.is_file, (self.path, self._blob)), None)
+
+    def _fetch_blob(self, advance: Callable[[int], None]) -> None:
+        remote, digest = self.remote, self.remote.new_digest()
+        with closing(partial.PartialFile(self._blob, remote, range(remote.size), digest)) as part:
+            part.fetch(remote.size, advance)
+            if digest and digest.hexdigest() != remote.checksum:
+                partial.discard(self._blob)  # nothing tells which of its bytes are wrong
+                raise DownloadError(
+                    f"{remote.path} arrived damaged and was removed: its {digest.name} hash is "
+                    f"{digest.hexdigest()}, and should be {remote.checksum}. Try again; if this recurs, check any "
+                    "proxy or mirror, and the disk."
+                )
+            part.keep_as(self._blob)
+
+    def _link(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.unlink(missing_ok=True)  # a link whose blob was deleted
+        try:
+            self.path.symlink_to(os.path.relpath(self._blob, self.path.parent))
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            self._blob.replace(self.path)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Path | None]:
+        """Take the blob's lock. Yields where the file is, if it is whole by then."""
+        lock = _lock(self.remote.repo, self.remote.checksum)
+        try:
+            try:
+                held = lock.acquire(blocking=False)
+            except Timeout:
+                self._progress(label := f"Waiting for another download of {self.remote.path}", 0, 1)
+                held = lock.acquire()
+                self._progress(label, 1, 1)
+            with held:
+                # The Hub's client leaves these when it is killed, and never uses them again.
+                for stranded in self._blob.parent.glob(f"{glob.escape(self._blob.name)}.{'[0-9a-f]' * 8}.incomplete"):
+                    stranded.unlink()
+                yield self._whole()
+        except OSError as error:
+            other = ", or set HF_HUB_CACHE to a folder that you can write" if error.errno in NO_ROOM else ""
+            raise ModelError(
+                f"The download of {self.remote.name} from {self.remote.repo} failed ({error.strerror}). "
+                f"{'Make room in' if other else 'Check the disk of'} {constants.HF_HUB_CACHE}{other}."
+            ) from error
+
+
+def download(files: Sequence[CachedFile], label: str, progress: Progress) -> None:
+    require_room(need_of(files))
+    advance = tally(progress, label, sum(file.remote.size for file in files))
+    for file in files:
+        file.download(advance)
+
+
+def remove_outdated(revision: Revision) -> None:
+    """Remove unfinished downloads of files that the repository has replaced since, which nothing would continue."""
+    current = {file.lfs.sha256 if file.lfs else file.blob_id for file in revision.listing.values()}
+    if None in current:  # a mirror's listing, which does not tell
+        return
+    for data in (_folder(revision.repo) / "blobs").glob(f"*{partial.DATA_SUFFIX}"):
+        if (checksum := data.name.removesuffix(partial.DATA_SUFFIX)) not in current:
+            with suppress(OSError, Timeout), _lock(revision.repo, checksum).acquire(blocking=False):
+                partial.discard(data.with_name(checksum))
+
+
+def need_of(files: Sequence[CachedFile]) -> Need:
+    size = sum(file.missing_bytes() for file in files)
+    return Need("the download", size, Path(constants.HF_HUB_CACHE), "set HF_HUB_CACHE to a folder on another disk")
+
+
+def require_room(*needs: Need) -> None:
+    """Refuse what the disks cannot hold. Needs on one disk add up."""
+    disks: dict[int, list[Need]] = {}
+    for need in needs:
+        disks.setdefault(_existing(need.folder).stat().st_dev, []).append(need)
+    for sharing in disks.values():
+        if (free := shutil.disk_usage(_existing(sharing[0].folder)).free) < sum(need.size for need in sharing):
+            parts = " and ".join(f"{own.size / 1e6:,.1f} MB for {own.what} in {own.folder}" for own in sharing)
+            remedies = ", or ".join(dict.fromkeys(need.remedy for need in sharing))
+            raise ModelError(
+                f"There is not enough disk space: {free / 1e6:,.1f} MB is free, and it takes {parts}. "
+                f"Make room, or {remedies}."
+            )
+
+
+def _existing(folder: Path) -> Path:
+    return next(filter(Path.exists, (folder.absolute(), *folder.absolute().parents)))
+
+
+def _folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def _lock(repo: str, checksum: str) -> FileLock:
+    return FileLock(Path(constants.HF_HUB_CACHE, ".locks", _folder(repo).name, f"{checksum}.lock"), mode=0o664)
