@@ -18,6 +18,7 @@ Translate = Callable[[str], list[str]]  # from a value to our own arguments; to 
 class Foreign(NamedTuple):
     value: str | None  # a pattern for the next argument, if that can be the flag's value
     translate: Translate
+    lacking: Callable[[str], str | None] = lambda value: None  # what this value asks for that Strata does not do
 
 
 def _nothing(value: str) -> list[str]:
@@ -33,6 +34,11 @@ _FREE_TEXT = ("--alias", "--api-key")  # our flags whose value may look like a f
 
 def _to(flag: str, change: Callable[[str], str] = str, *, unless: str = "(?!)", value: str = _ANY) -> Foreign:
     return Foreign(value, lambda given: [] if re.fullmatch(unless, given) else [flag, change(given)])
+
+
+def _lacks(consequence: str, *, value: str | None = _ANY, unless: str = "(?!)") -> Foreign:
+    """A feature that Strata does not have. The server starts without it, and says what that means."""
+    return Foreign(value, _nothing, lambda given: None if re.fullmatch(unless, given) else consequence)
 
 
 def _window(count: str) -> str:
@@ -55,6 +61,11 @@ def _devices(given: str) -> list[str]:
 
 def _cache_ram(mib: str) -> list[str]:
     return [] if mib == "-1" else ["--prompt-cache", mib if mib == "0" else f"{mib}MiB"]
+
+
+def _largest(margins: str) -> str:
+    """llama-server takes a margin for each card, and Strata one for all."""
+    return max(re.split("[,/]", margins), key=lambda margin: (len(margin), margin))
 
 
 def _second_card(experts: str) -> list[str]:
@@ -86,11 +97,18 @@ _FLAGS = {
     _SECOND_CACHE: Foreign(_ANY, _second_card),
     "--pool-workers": _to("--threads", unless="0"),
     "--batch": _to("--parallel"),
-    "--slots": _to("--parallel", unless="", value=r"\d+"),  # a switch in llama-server
-    "--serve --vision --kv-grow --mmap-experts --resident-experts": _SWITCH,
+    "--slots": Foreign(  # a switch in llama-server
+        r"\d+",
+        lambda count: ["--parallel", count] if count else [],
+        lambda count: None if count else "there is no /slots, but /status counts the running requests",
+    ),
+    "--vision": _lacks("Strata reads no images, and refuses a request whose newest turn has one", value=None),
+    "--tokens-file": _lacks("a server takes its prompts from requests, and `strata run` takes this flag"),
+    "--ram-keep-gib": _lacks("Strata leaves a tenth of the free RAM, unless --ram sets its budget"),
+    "--serve --kv-grow --mmap-experts --resident-experts": _SWITCH,
     "--adapt-every --adapt-swaps --lookup-chain --ple-inflight": _UNNEEDED,
     "--adapt-async --adapt-decay --expert-profile --expert-profile-save --pack": _UNNEEDED,
-    "--conversation-cache-mib --ram-keep-gib --slot-save-path --tokens-file": _UNNEEDED,
+    "--conversation-cache-mib": _UNNEEDED,
     # llama-server
     "-hf -hfr --hf-repo": _to("--model"),
     "-md --model-draft --spec-draft-model": _to("--mtp"),
@@ -111,13 +129,17 @@ _FLAGS = {
     "-s --seed": _to("--seed", unless="-1"),
     "--repeat-last-n": _to("--penalty-last-n"),
     "-a": _to("--alias"),
+    "-fitt --fit-target": _to("--vram-reserve-mib", _largest),
+    "--slot-save-path": _lacks("no conversation is saved to disk, so each is read again after a restart"),
+    "--reasoning-format": _lacks("reasoning is always apart from the content", unless="auto|deepseek"),
+    "--no-ui --no-webui": _lacks("the chat page is always served", value=None),
     "-fa --flash-attn": Foreign("on|off|auto|0|1", _nothing),
-    "--jinja --metrics --mlock --no-mmap --no-warmup --no-webui -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,
-    "-ngld --gpu-layers-draft -devd --device-draft -ot -ncmoe": _UNNEEDED,
+    "--jinja --metrics --mlock --no-mmap --no-warmup -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,
+    "-ngld --gpu-layers-draft --n-gpu-layers-draft -devd --device-draft -ot -ncmoe": _UNNEEDED,
     "--n-cpu-moe --moe-cache-mib -b --batch-size -tb --threads-batch -fit --fit -lm -lv --verbosity": _UNNEEDED,
-    "--override-tensor --load-mode --log-verbosity -sm --split-mode -fitt --fit-target --numa --prio": _UNNEEDED,
-    "--cache-reuse -dt --defrag-thold --threads-http -to --timeout --reasoning-format": _UNNEEDED,
-    "--no-context-shift -kvu --kv-unified --swa-full --no-mmproj --no-ui --verbose --log-verbose": _SWITCH,
+    "--override-tensor --load-mode --log-verbosity -sm --split-mode --numa --prio": _UNNEEDED,
+    "--cache-reuse -dt --defrag-thold --threads-http -to --timeout": _UNNEEDED,
+    "--no-context-shift -kvu --kv-unified --swa-full --no-mmproj --verbose --log-verbose": _SWITCH,
 }
 FLAGS = {name: foreign for names, foreign in _FLAGS.items() for name in names.split()}
 
@@ -136,9 +158,26 @@ VARIABLES: Mapping[str, Translate] = {
     ),
 }
 
+_LLAMA_PREFIX = "LLAMA_ARG_"
+# Each of llama-server's other variables is named after its flag, as LLAMA_ARG_CTX_SIZE is after --ctx-size.
+_LLAMA_FLAGS = {
+    "BATCH": "--batch-size",
+    "UBATCH": "--ubatch-size",
+    "N_PARALLEL": "--parallel",
+    "THINK": "--reasoning-format",
+    "ENDPOINT_METRICS": "--metrics",
+}
+_SHARED_FLAGS = (  # the same in both programs
+    *("--model", "--alias", "--port", "--temperature", "--top-k", "--top-p", "--min-p"),
+    *("--repeat-penalty", "--presence-penalty", "--frequency-penalty"),
+)
+
 
 def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """`strata serve`'s own arguments, and the names that were dropped. Of two that set one thing, the later wins."""
+    """`strata serve`'s own arguments, and the names that are not needed. Of two that set one thing, the later wins.
+
+    What asks for a feature that Strata lacks is not among those names, but gets a warning of its own.
+    """
     weak: list[str] = []  # these go first, so that any flag overrides them
     own: list[str] = []
     dropped: list[str] = []
@@ -146,12 +185,15 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         if name in environment:
             weak += (meant := convert(environment[name]))
             dropped += [] if meant else [name]
+    variables = _llama_variables(environment)
+    arguments = [*variables, *arguments]
     rest, second_cache = deque(arguments), None
     while rest:
         argument = rest.popleft()
         name, equals, value = argument.partition("=")
-        if not (foreign := FLAGS.get(name)):
-            if _is_short_flag(name) and not (own and own[-1] in _FREE_TEXT):
+        free_text = bool(own) and own[-1] in _FREE_TEXT
+        if free_text or not (foreign := FLAGS.get(name)):
+            if _is_short_flag(name) and not free_text:
                 raise FlagError(f"No such option: {name}. Leave it out.")
             own.append(argument)
             continue
@@ -160,14 +202,46 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         elif not equals and foreign.value == _ANY:
             raise FlagError(f"{name} needs a value.")
         (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
-        dropped += [] if meant else [name if foreign.translate is _nothing else f"{name} {value}".strip()]
+        shown = variables.get(argument) or (name if foreign.translate is _nothing else f"{name} {value}".strip())
+        if consequence := foreign.lacking(value):
+            warnings.warn(f"{shown} is not supported: {consequence}.", stacklevel=1)
+        elif not meant:
+            dropped.append(shown)
         second_cache = value if name == _SECOND_CACHE and meant else second_cache
+    if _last_value("--pack", arguments) and not _names_model(weak + own):
+        raise FlagError("--pack is in the C++ Strata's own format. Name the model's GGUF file with --native or -m.")
     shares = _last_value("-ts", arguments) or _last_value("--tensor-split", arguments)
     if shares and not _names_devices(own):
         own += ["--devices", ",".join(f"cuda:{index}" for index in range(shares.count(",") + 1))]
     if second_cache:
         own += ["--expert-cache", f"{_last_value('--expert-cache', own) or 'auto'},{second_cache}"]
     return weak + own, list(dict.fromkeys(dropped))
+
+
+def _llama_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The argument that each of llama-server's variables stands for, with the variable's name.
+
+    One that has no flag here gets a warning. It cannot stop the start as a flag does: it may be meant for llama-server.
+    """
+    arguments, unknown = {}, []
+    for name, value in sorted(environment.items()):
+        if not (name.startswith(_LLAMA_PREFIX) and value) or name == "LLAMA_ARG_API_KEY_FILE":  # `serve` reads that
+            continue
+        word = name.removeprefix(_LLAMA_PREFIX)
+        flag = _LLAMA_FLAGS.get(word, f"--{word.lower().replace('_', '-')}")
+        if word == "HOST":  # llama.cpp's images set it to every network
+            warnings.warn(f"{name} is ignored, so that no variable opens the server. Pass --host.", stacklevel=1)
+        elif flag in FLAGS or flag in _SHARED_FLAGS:
+            arguments[f"{flag}={value}"] = name
+        else:
+            unknown.append(name)
+    if unknown:
+        warnings.warn(f"Not supported, so answers may differ from llama-server's: {', '.join(unknown)}.", stacklevel=1)
+    return arguments
+
+
+def _names_model(arguments: Sequence[str]) -> bool:
+    return any(word.startswith(("--model", "-m")) for word in arguments)
 
 
 def _is_short_flag(word: str) -> bool:
