@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from strata import ModelError, RequestError, Sampling
+from strata import Config, Engine, ModelError, Request, RequestError, Sampling
 from strata.formats.gguf import ModelFile
 from strata.formats.metadata import Metadata
 from strata.models import FAMILIES, check_keys, read_network
@@ -117,6 +117,28 @@ def test_a_part_that_the_keys_promise_cannot_be_missing(part, message):
     tensors = {name: tensor for name, tensor in file.tensors.items() if part not in name}
     with pytest.raises(ModelError, match=message):
         read_network(dataclasses.replace(file, tensors=tensors))
+
+
+def test_suppressed_tokens_are_never_sampled(monkeypatch):
+    def answer(**settings):
+        with Engine(FIXTURES / "llama/model.gguf", Config(device="cpu")) as engine:
+            sampling = Sampling(temperature=0, **settings)
+            return engine.generate(Request(prompt=[5, 6, 7], max_new=1, sampling=sampling, logprobs=2)).choices[0]
+
+    (best, _), (second, _) = answer().alternatives
+    file = edited("llama", {"tokenizer.ggml.suppress_tokens": [best, 10**6]})
+    monkeypatch.setattr(ModelFile, "open", lambda _: file)
+    assert answer().token == answer(logit_bias={best: 100.0}).token == second
+
+
+def test_a_draw_joins_the_biases_with_the_penalized_tokens():
+    given = {4: 1.5, 9: -100.0}
+    sampling = Sampling(logit_bias=given, presence_penalty=1.0)
+    given.clear()
+    draw = sampling.draw(0, [7, 9, 7], 20, 0)
+    assert draw.edited.tolist() == [4, 9, 7] and draw.counts.tolist() == [0, 1, 2]
+    assert draw.biases.tolist() == [1.5, -float("inf"), 0]
+    assert dataclasses.replace(sampling, seed=1).logit_bias is sampling.logit_bias  # so its arrays are built once
 
 
 def recommended(**keys):

@@ -5,10 +5,11 @@ import reprlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata import numerics
 from strata.cpu.arithmetic import log
@@ -18,6 +19,37 @@ from strata.formats.sampler_keys import recommended_settings
 from strata.ops import Draw
 
 BAN = -100.0
+
+
+class _Biases(dict[int, float]):
+    """A checked copy of a logit bias. It may name the whole vocabulary, so its arrays are built only once."""
+
+    @classmethod
+    def checked(cls, given: Mapping[int, float]) -> "_Biases":
+        if isinstance(given, cls):
+            return given
+        if not isinstance(given, Mapping):
+            raise RequestError(
+                f"logit_bias is {reprlib.repr(given)}; give a mapping of token ids to biases, such as {{17: -2.5}}."
+            )
+        for token, bias in given.items():
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise RequestError(f"logit_bias has the key {reprlib.repr(token)}; give token ids as whole numbers.")
+            require_range(f"The logit bias of token {token}", bias, BAN, 100.0)
+        return cls(given)
+
+    @cached_property
+    def tokens(self) -> NDArray[np.int32]:
+        return np.array(list(self), np.int32)
+
+    @cached_property
+    def amounts(self) -> NDArray[np.float32]:
+        return np.array([-math.inf if bias == BAN else bias for bias in self.values()], np.float32)
+
+    @cached_property
+    def places(self) -> dict[int, int]:
+        """Each token's index in `tokens`."""
+        return {token: place for place, token in enumerate(self)}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,15 +87,7 @@ class Sampling:
         require_range("temperature", self.temperature, 0.0, 1e6)
         if self.seed is not None:
             require_range("seed", self.seed, 0, 2**64 - 1)
-        if not isinstance(self.logit_bias, Mapping):
-            raise RequestError(
-                f"logit_bias is {reprlib.repr(self.logit_bias)}; give a mapping of token ids to biases, "
-                "such as {17: -2.5}."
-            )
-        for token, bias in self.logit_bias.items():
-            if isinstance(token, bool) or not isinstance(token, Integral):
-                raise RequestError(f"logit_bias has the key {reprlib.repr(token)}; give token ids as whole numbers.")
-            require_range(f"The logit bias of token {token}", bias, BAN, 100.0)
+        object.__setattr__(self, "logit_bias", _Biases.checked(self.logit_bias))
 
     @classmethod
     def recommended(cls, metadata: Metadata) -> "Sampling":
@@ -87,8 +111,13 @@ class Sampling:
     def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> Draw:
         """How to choose the token after `answer`."""
         counts = Counter(answer[-self.reach :]) if self.reach else {}
-        edited = [*{**self.logit_bias, **counts}]
-        biases = (self.logit_bias.get(token, 0.0) for token in edited)
+        biases = _Biases.checked(self.logit_bias)
+        unbiased = [token for token in counts if token not in biases]
+        edited = np.concatenate([biases.tokens, np.array(unbiased, np.int32)])
+        uses = np.zeros(len(edited), np.int32)
+        uses[len(biases) :] = [counts[token] for token in unbiased]
+        for token in counts.keys() & biases.keys():
+            uses[biases.places[token]] = counts[token]
         return Draw(
             seed=seed,
             top_k=min(self.top_k or vocabulary, vocabulary) if self.temperature else 1,
@@ -99,9 +128,9 @@ class Sampling:
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             alternatives=min(alternatives, vocabulary),
-            edited=np.array(edited, np.int32),
-            biases=np.array([-math.inf if bias == BAN else bias for bias in biases], np.float32),
-            counts=np.array([counts.get(token, 0) for token in edited], np.int32),
+            edited=edited,
+            biases=np.concatenate([biases.amounts, np.zeros(len(unbiased), np.float32)]),
+            counts=uses,
         )
 
 

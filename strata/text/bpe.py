@@ -46,6 +46,7 @@ _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _TO_LATIN1 = {0x100 + rank: byte for rank, byte in enumerate(_INVISIBLE)}
 _READABLE = re.compile(r"[\x21-\x7e\xa1-\xac\xae-\u0143]+|\s+")  # spelled so, or a run of blanks
 _SPACE = "\u2581"  # how SentencePiece spells a space
+_LONG_TEXT = 4096  # characters
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 # Keys that are off unless they are set, and what they would ask for.
@@ -184,4 +185,11 @@ def _pipeline(**parts: object) -> Callable[[str], list[int]]:
     pipeline = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", **parts}))
     if hasattr(pipeline, "compile"):  # 1.x
         pipeline = pipeline.compile()
-    return lambda text: pipeline.encode(text).ids
+    encode_batch = getattr(pipeline, "encode_batch_fast", pipeline.encode_batch)
+
+    def encode(text: str) -> list[int]:
+        # In 0.x, only a batch lets other Python threads run meanwhile. But it starts a thread for each core.
+        encoding = encode_batch([text])[0] if len(text) > _LONG_TEXT else pipeline.encode(text)
+        return list(encoding.ids)
+
+    return encode

@@ -78,6 +78,11 @@ def test_only_some_families_take_words_that_no_merge_makes(pre, result):
     assert pieces(Tokenizer(byte_level(words=[b"cat"], pre=pre)), "cat") == result
 
 
+def test_a_long_text_is_encoded_like_its_parts():
+    tokenizer = Tokenizer(byte_level([(b"a", b"b")]))
+    assert tokenizer.encode(" abc\u00e9" * 2000) == tokenizer.encode(" abc\u00e9") * 2000
+
+
 def test_markers_are_tokens_or_text_as_asked():
     tokenizer = Tokenizer(byte_level())
     text = "<think>a<|im_end|>"
