@@ -1,11 +1,13 @@
 """`strata serve`: from flags to a server, and from signals to its end."""
 
 import functools
+import os
 import resource
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,12 +15,16 @@ import typer
 from strata.cli import terminal
 from strata.cli.flags import EngineFlags, Parallel, SamplerFlags
 from strata.cli.progress import showing_progress
+from strata.errors import ConfigError
 from strata.serve.settings import Settings
+from strata.text.files import read_text
 
 if TYPE_CHECKING:
     from strata.serve.server import Server
 
 _DEFAULTS = Settings()
+_KEY_VARIABLES = ("STRATA_API_KEY", "LLAMA_API_KEY")
+_KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
 _SWITCH_SECONDS = 0.0005  # the longest that the engine waits for Python's lock; the default is ten times that
 
 _server: Any = functools.partial(typer.Option, rich_help_panel="Server")
@@ -29,8 +35,9 @@ def serve(
     host: Annotated[str, _server(metavar="ADDRESS", help="Listen here; 0.0.0.0 is every network.")] = _DEFAULTS.host,
     port: Annotated[int, _server(metavar="N", help="0 takes any free one.")] = _DEFAULTS.port,
     api_key: Annotated[
-        list[str] | None, _server(metavar="KEYS", envvar="STRATA_API_KEY", help="Ask for one of these, such as a1,b2.")
+        list[str] | None, _server(metavar="KEYS", help="Ask for one of these, such as a1,b2. Default: $STRATA_API_KEY.")
     ] = None,
+    api_key_file: Annotated[Path | None, _server(metavar="FILE", help="Or for one of this file's lines.")] = None,
     allowed_host: Annotated[
         list[str] | None, _server(metavar="NAME", help="Without a key, answer to this name too. Repeatable.")
     ] = None,
@@ -52,7 +59,7 @@ def serve(
     settings = Settings(
         host=host,
         port=port,
-        api_keys=[key.strip() for keys in api_key or () for key in keys.split(",")],
+        api_keys=_api_keys(api_key or [], api_key_file),
         allowed_hosts=allowed_host or (),
         cors_origins=[origin.removesuffix("/") for origin in cors_origin or ()],
         alias=alias,
@@ -63,7 +70,8 @@ def serve(
 
     from strata import Engine, Sampling
     from strata.serve.guard import is_loopback
-    from strata.serve.server import Server, bind
+    from strata.serve.listener import bind
+    from strata.serve.server import Server
 
     Sampling(**settings.sampling)  # to check them before any download
     with (
@@ -81,6 +89,26 @@ def serve(
             server.run()
 
 
+def _api_keys(lists: list[str], file: Path | None) -> list[str]:
+    """From the flags, or else the environment. A source that is given and holds no key must not open the server."""
+    sources = [("--api-key", text) for text in lists]
+    if not (sources or file):
+        sources = [(name, os.environ[name]) for name in _KEY_VARIABLES if name in os.environ][:1]
+        if (path := os.environ.get(_KEY_FILE_VARIABLE)) is not None:
+            file = Path(path)
+    keys = []
+    for source, text in sources:
+        keys += [key.strip() for key in text.split(",")]
+        if not all(keys):
+            raise ConfigError(f"{source} has a key that is empty. Write keys such as a1,b2, or leave it out for none.")
+    if file:
+        lines = [line.strip() for line in read_text(file).splitlines()]
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise ConfigError(f"{file} holds no API key. Write one on each line.")
+        keys += listed
+    return keys
+
+
 def _allow_many_connections() -> None:
     """The usual limit of 1,024 open files is less than a full queue needs."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -90,11 +118,11 @@ def _allow_many_connections() -> None:
 
 @contextmanager
 def _tending(server: "Server") -> Iterator[None]:
-    """The first signal drains the server. A second, or one during the load, ends it at once."""
+    """The first signal drains the server. A second, or one during the load, ends it at once, with its exit code."""
 
-    def end(*_: object) -> None:
+    def end(number: int, _: object) -> None:
         if not server.serving:
-            raise KeyboardInterrupt
+            raise SystemExit(128 + number)
         server.drain()
 
     handlers = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}

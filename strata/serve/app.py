@@ -1,6 +1,5 @@
 """The table of routes."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from importlib import resources
 
@@ -17,9 +16,11 @@ from strata.serve.bridge import Bridge
 from strata.serve.exchange import Exchange
 from strata.serve.faults import Fault
 from strata.serve.guard import Guard
+from strata.serve.listener import Listener
 from strata.serve.model import ServedModel
 from strata.serve.settings import Settings
 from strata.serve.wire import json_response
+from strata.serve.workers import Workers
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -29,18 +30,25 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(model: ServedModel, bridge: Bridge, settings: Settings, log: Callable[[str], None]) -> ASGIApp:
+def make_app(
+    model: ServedModel,
+    bridge: Bridge,
+    workers: Workers,
+    listener: Listener,
+    settings: Settings,
+    log: Callable[[str], None],
+) -> ASGIApp:
     about = About(model, bridge)
     posts: dict[str, Endpoint | Exchange] = {
-        "/v1/completions": Exchange(completions.Completions, model, bridge),
-        "/v1/chat/completions /chat/completions": Exchange(chat.Chat, model, bridge),
-        "/v1/messages": Exchange(messages.Messages, model, bridge),
-        "/v1/responses /responses": Exchange(responses.Responses, model, bridge),
-        "/completion /completions": Exchange(llama.Completion, model, bridge),
-        "/v1/messages/count_tokens": _lookup(messages.count_tokens, model),
-        "/tokenize": _lookup(llama.tokenize, model),
-        "/detokenize": _lookup(llama.detokenize, model),
-        "/apply-template": _lookup(llama.apply_template, model),
+        "/v1/completions": Exchange(completions.Completions, model, bridge, workers),
+        "/v1/chat/completions /chat/completions": Exchange(chat.Chat, model, bridge, workers),
+        "/v1/messages": Exchange(messages.Messages, model, bridge, workers),
+        "/v1/responses /responses": Exchange(responses.Responses, model, bridge, workers),
+        "/completion /completions": Exchange(llama.Completion, model, bridge, workers),
+        "/v1/messages/count_tokens": _lookup(messages.count_tokens, model, workers),
+        "/tokenize": _lookup(llama.tokenize, model, workers),
+        "/detokenize": _lookup(llama.detokenize, model, workers),
+        "/apply-template": _lookup(llama.apply_template, model, workers),
     }
     gets: dict[str, Endpoint] = {
         "/v1/models /models": about.models,
@@ -76,17 +84,18 @@ def make_app(model: ServedModel, bridge: Bridge, settings: Settings, log: Callab
             remedy = f"That path takes {allowed}" if allowed else "Strata's docs/server.md lists them"
             raise Fault(error.status_code, f"There is no route {call}. {remedy}.") from None
 
-    app = Guard(routed, settings, log)
+    app = Guard(routed, listener, settings, log)
     if not settings.cors_origins:
         return app
     return CORSMiddleware(app, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
-def _lookup(function: Callable[[ServedModel, bytes], object], model: ServedModel) -> Endpoint:
+def _lookup(function: Callable[[ServedModel, bytes], object], model: ServedModel, workers: Workers) -> Endpoint:
     """A route that needs the tokenizer or the template, but not the engine."""
 
     async def endpoint(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(function, model, await request.body()))
+        body = await request.body()
+        return await workers.run("text", len(body), lambda: json_response(function(model, body)))
 
     return endpoint
 

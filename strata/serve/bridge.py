@@ -20,6 +20,7 @@ from strata.serve.answer import Answer
 from strata.serve.faults import Fault
 from strata.serve.meters import Gauges, Totals, summary
 from strata.serve.scores import Scorer
+from strata.serve.settings import Settings
 
 COLLECT_SECONDS = 0.05
 _GAUGE_SECONDS = 0.25  # the longest wait for a step to end, before the last reading has to do
@@ -49,13 +50,16 @@ class Ticket:
             raise self._fault
 
     async def take(self) -> Mapping[Answer, list[Update]]:
-        """Wait for news, and return the updates in it. A fault is raised once those before it are taken."""
+        """Wait for news, and return the updates in it. A fault is raised once those before it are taken.
+
+        An answer's updates are held back until its prompt is scored, which may be the work of another answer.
+        """
         if not self._fault:
             await self._arrived.wait()
             self._arrived.clear()
-        if self._fault and not self._updates:
+        updates = {answer: self._updates.pop(answer) for answer in [*self._updates] if not answer.scores.pending}
+        if self._fault and not updates:
             raise self._fault
-        updates, self._updates = self._updates, defaultdict(list)
         for answer in updates:
             await answer.scores.gather()
         return updates
@@ -65,7 +69,7 @@ class Bridge:
     """`run` is the engine's thread. The coroutines belong to `loop`, and the other methods to any thread."""
 
     def __init__(
-        self, engine: Engine, loop: asyncio.AbstractEventLoop, max_queue: int, log: Callable[[str], None]
+        self, engine: Engine, loop: asyncio.AbstractEventLoop, settings: Settings, log: Callable[[str], None]
     ) -> None:
         self.loaded = False
         self.refusal: Fault | None = None  # once no request will be served any more
@@ -73,13 +77,14 @@ class Bridge:
         self._engine = engine
         self._loop = loop
         self._log = log
-        self._capacity = self._room = engine.config.parallel + max_queue
+        self._capacity = self._room = engine.config.parallel + settings.max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[int, tuple[Ticket, Answer]] = {}
         self._outbox: deque[tuple[Ticket, News]] = deque()
         self._collecting = False
         self._scorer = Scorer(engine.config.threads)
         self._gauges = Gauges.idle(engine)
+        self._shows_experts = len(set(settings.api_keys)) < 2  # which are cached depends on the tokens of every key
         self._tickets: set[Ticket] = set()
 
     @property
@@ -165,14 +170,16 @@ class Bridge:
 
     def _submit(self, ticket: Ticket, answers: Sequence[Answer]) -> None:
         try:
-            for answer in answers:
-                self._owners[self._engine.submit(answer.request)] = ticket, answer
+            request_ids = self._engine.submit_group([answer.request for answer in answers])
         except Exception as error:
             if not isinstance(error, StrataError):
                 self._log(traceback.format_exc())
-            self._cancel(ticket)
             self._send(ticket, Fault.of(error), now=True)
         else:
+            for request_id, answer in zip(request_ids, answers, strict=True):
+                self._owners[request_id] = ticket, answer
+                if answer.request.logits:
+                    answer.scores.pending = True
             self._send(ticket, None, now=True)
 
     def _cancel(self, ticket: Ticket) -> None:
@@ -196,6 +203,8 @@ class Bridge:
         if update.logits is not None:
             self._scorer.add(answer.scores, update.logits)
             update = replace(update, logits=None)
+        if answer.request.logits and (update.choice or update.finish) and not (update.finish and update.finish.error):
+            answer.scores.pending = False
         self.totals.predicted += update.choice is not None
         if finish := update.finish:
             del self._owners[update.request_id]
@@ -207,7 +216,7 @@ class Bridge:
             self._send(ticket, (answer, update), now=finish is not None)
 
     def _read_gauges(self, read: asyncio.Event) -> None:
-        self._gauges = Gauges.read(self._engine)
+        self._gauges = Gauges.read(self._engine, with_map=self._shows_experts)
         self._call(read.set)
 
     def _send(self, ticket: Ticket, news: News, now: bool) -> None:

@@ -58,7 +58,8 @@ class Overflow(Fault):
         super().__init__(
             400,
             f"The prompt of {'about ' * about}{tokens} tokens{answer} exceeds the context window of {context}. "
-            "Shorten it, or start the server with a larger --max-context.",
+            "A request that exceeds the available context size is not cut: shorten it, or start the server with a "
+            "larger --max-context.",
             param=param,
             code="context_length_exceeded",
         )

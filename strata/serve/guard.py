@@ -9,13 +9,15 @@ import socket
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strata.errors import StrataError
 from strata.serve.faults import Fault
-from strata.serve.settings import BODY_SECONDS, MAX_BODY_BYTES, Settings
+from strata.serve.listener import Listener
+from strata.serve.settings import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, Settings
 
 _PUBLIC = re.compile(r"/|(/api|/v1)?/health|/page/[\w.]+")
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
@@ -33,16 +35,21 @@ class Access:
         if not is_loopback(settings.host):
             self._hosts |= {socket.gethostname().lower(), "host.docker.internal"}
 
-    def check(self, method: str, path: str, headers: Headers) -> None:
+    def check(self, method: str, path: str, headers: Headers) -> int:
+        """The caller's tenant: the number of its key from 1, or 0 if it needs none."""
         if not self._keys:
             self._check_host(headers.get("host", "localhost").lower())
             if "origin" in headers and method not in ("GET", "HEAD"):
                 self._check_origin(headers)
         elif not _PUBLIC.fullmatch(path):
             offered = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2].strip())
-            if not any(hmac.compare_digest(key, offer.encode()) for key in self._keys for offer in offered):
-                problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-                raise Fault(401, problem, code="invalid_api_key")
+            for offer in offered:
+                for tenant, key in enumerate(self._keys, 1):
+                    if hmac.compare_digest(key, offer.encode()):
+                        return tenant
+            problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise Fault(401, problem, code="invalid_api_key")
+        return 0
 
     def _check_host(self, authority: str) -> None:
         """A name of an attacker's can be made to point here, but an address cannot be rebound."""
@@ -65,26 +72,50 @@ class Access:
 class Guard:
     """Hands the application a whole body in one message, and cancels it when the client leaves.
 
-    A thread cannot be cancelled, so `scope["abandoned"]` is an event that is set once nobody waits for the request.
+    `scope["tenant"]` tells API keys apart. A thread cannot be cancelled, so `scope["abandoned"]` is an event that is
+    set once nobody waits for the request.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings, log: Callable[[str], None]) -> None:
+    def __init__(self, app: ASGIApp, listener: Listener, settings: Settings, log: Callable[[str], None]) -> None:
         self._app = app
         self._access = Access(settings)
+        self._listener = listener
         self._log = log
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        upload, headers = _Upload(receive), Headers(scope=scope)
+        if scope["http_version"].startswith("1"):
+            send = partial(self._send, send)
+        upload, headers = _Upload(receive, self._hold), Headers(scope=scope)
         try:
-            self._access.check(scope["method"], scope["path"], headers)
+            tenant = self._access.check(scope["method"], scope["path"], headers)
+            if self._listener.full and not _PUBLIC.fullmatch(scope["path"]):
+                raise Fault(429, "Too many connections are open. Try again shortly.", code="too_many_connections")
             body = await upload.read(headers)
         except Fault as fault:
-            return await upload.refuse(fault, scope["path"], send)
-        return None if body is None else await self._serve(scope, body, receive, send)
+            await upload.refuse(fault, scope["path"], send)
+        else:
+            if body is not None:
+                await self._serve({**scope, "tenant": tenant}, body, receive, send)
+        finally:
+            self._held_bytes -= upload.size
+
+    def _hold(self, size: int, more: int) -> None:
+        """Count `more` bytes of a body that then has `size`."""
+        if size > SMALL_BODY_BYTES and self._held_bytes + more > MAX_HELD_BYTES:
+            problem = f"The open requests' bodies fill their {MAX_HELD_BYTES >> 20} MiB. Try again shortly."
+            raise Fault(429, problem, code="queue_full")
+        self._held_bytes += more
+
+    async def _send(self, send: Send, message: Message) -> None:
+        """Idle connections must not take the place of those with a request."""
+        if message["type"] == "http.response.start" and self._listener.crowded:
+            message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+        await send(message)
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         started = ended = False
@@ -118,8 +149,10 @@ class Guard:
 class _Upload:
     """A request's body on its way in."""
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, hold: Callable[[int, int], None]) -> None:
+        self.size = 0
         self._receive = receive
+        self._hold = hold
         self._more = True
 
     async def read(self, headers: Headers) -> bytes | None:
@@ -134,7 +167,9 @@ class _Upload:
                         return bytes(body)
                     if (chunk := await self._next()) is None:
                         return None
+                    self._hold(self.size + len(chunk), len(chunk))
                     body += chunk
+                    self.size = len(body)
         except TimeoutError:
             raise Fault(408, f"The body did not arrive within {BODY_SECONDS:g} seconds. Send it again.") from None
         raise Fault(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")

@@ -1,6 +1,7 @@
 """What the server counts, as a line of the log, as JSON for the page and as text for Prometheus."""
 
 import base64
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -23,6 +24,8 @@ class Totals:
     predicted_seconds: float = 0.0
     drafts: int = 0
     accepted: int = 0
+    draft_rounds: int = 0
+    accepted_by_position: Counter[str] = field(default_factory=Counter)
     endings: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0))
 
     def add(self, finish: Finish) -> None:
@@ -33,12 +36,15 @@ class Totals:
         self.predicted_seconds += timings.predicted_ms / 1000
         self.drafts += timings.draft_n
         self.accepted += timings.draft_n_accepted
+        self.draft_rounds += timings.draft_rounds
+        for position, count in enumerate(timings.accepted_by_position):
+            self.accepted_by_position[str(position)] += count
         self.endings[finish.reason] += 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Gauges:
-    """The engine between two steps. `experts` is [layers, experts], true where cached."""
+    """The engine between two steps. `experts` is [layers, experts], true where cached, or empty if it is withheld."""
 
     running: int = 0
     waiting: int = 0
@@ -46,6 +52,7 @@ class Gauges:
     free_pages: int
     hits: int = 0
     misses: int = 0
+    cached_experts: int = 0
     experts: NDArray[np.bool_] = field(default_factory=lambda: np.zeros((0, 0), np.bool_))
 
     @classmethod
@@ -53,8 +60,8 @@ class Gauges:
         return cls(pages=engine.plan.capacity.pages, free_pages=engine.plan.capacity.pages)
 
     @classmethod
-    def read(cls, engine: Engine) -> "Gauges":
-        hits, misses = engine.expert_uses()
+    def read(cls, engine: Engine, *, with_map: bool) -> "Gauges":
+        (hits, misses), experts = engine.expert_uses(), engine.expert_map()
         return cls(
             running=engine.running,
             waiting=engine.waiting,
@@ -62,7 +69,8 @@ class Gauges:
             free_pages=engine.free_pages,
             hits=hits,
             misses=misses,
-            experts=engine.expert_map(),
+            cached_experts=int(experts.sum()),
+            experts=experts if with_map else experts[:0, :0],
         )
 
 
@@ -115,19 +123,29 @@ def prometheus(totals: Totals, gauges: Gauges) -> str:
         "llamacpp:requests_processing": ("Answers that are running", gauges.running),
         "llamacpp:requests_deferred": ("Answers that are waiting", gauges.waiting),
         "llamacpp:kv_cache_usage_ratio": ("Share of pages that requests hold", 1 - gauges.free_pages / gauges.pages),
-        "strata:answers_total": ("Answers by how they ended", totals.endings),
+        "llamacpp:spec_decode_num_draft_tokens_total": ("Drafts offered", totals.drafts),
+        "llamacpp:spec_decode_num_accepted_tokens_total": ("Drafts accepted", totals.accepted),
+        "llamacpp:spec_decode_num_drafts_total": ("Rounds that verified drafts", totals.draft_rounds),
+        "llamacpp:spec_decode_num_accepted_tokens_per_pos_total": (
+            "Drafts accepted, by their place in the window",
+            _labelled("position", totals.accepted_by_position),
+        ),
+        "strata:answers_total": ("Answers by how they ended", _labelled("reason", totals.endings)),
         "strata:prompt_tokens_cached_total": ("Prompt tokens reused", totals.cached),
-        "strata:draft_tokens_total": ("Drafts offered", totals.drafts),
-        "strata:draft_tokens_accepted_total": ("Drafts accepted", totals.accepted),
         "strata:expert_hits_total": ("Uses of a cached expert", gauges.hits),
         "strata:expert_misses_total": ("Uses of an expert that was not cached", gauges.misses),
-        "strata:experts_cached": ("Experts in the cache", int(gauges.experts.sum())),
+        "strata:experts_cached": ("Experts in the cache", gauges.cached_experts),
     }
     lines = []
     for name, (meaning, value) in figures.items():
         lines += [f"# HELP {name} {meaning}.", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]
         if isinstance(value, dict):
-            lines += [f'{name}{{reason="{reason}"}} {count}' for reason, count in value.items()]
+            lines += [f"{name}{{{label}}} {count}" for label, count in value.items()]
         else:
             lines.append(f"{name} {value}")
     return "\n".join(lines) + "\n"
+
+
+def _labelled(label: str, counts: dict[str, int]) -> dict[str, int]:
+    counts = dict(counts)  # the engine's thread may add a key meanwhile
+    return {f'{label}="{key}"': count for key, count in counts.items()}

@@ -19,12 +19,16 @@ _MOST_THREADS = 8
 
 
 class Scores:
-    """Those of one answer. `choices` is for the prompt's tokens after the first, once they are gathered."""
+    """Those of one prompt. `choices` is for its tokens after the first, once they are gathered.
+
+    They are `pending` while the engine has rows of the prompt still to deliver.
+    """
 
     def __init__(self, prompt: Sequence[int], alternatives: int) -> None:
         self.choices: list[Choice | None] = []
         self.futures: list[Future[Choice | None]] = []
         self.wanted = True
+        self.pending = False
         self.prompt = prompt
         self._alternatives = alternatives
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
-import socket
 import threading
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,36 +12,38 @@ import hypercorn.asyncio
 import hypercorn.config
 
 from strata.engine.engine import Engine
-from strata.errors import ConfigError
 from strata.serve.app import make_app
 from strata.serve.bridge import Bridge
 from strata.serve.faults import Fault
+from strata.serve.listener import Listener
 from strata.serve.model import ServedModel
 from strata.serve.settings import DRAIN_SECONDS, Settings
+from strata.serve.workers import Workers
 
 _FAREWELL_SECONDS = 3.0  # for the last errors to be written
 
 
-def bind(settings: Settings) -> socket.socket:
-    """Take the address without listening yet, so that a busy port is found before a model is loaded."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind((settings.host, settings.port))
-    except (OSError, TypeError) as error:
-        listener.close()
-        raise ConfigError(
-            f"Cannot listen on {settings.host}, port {settings.port}: {getattr(error, 'strerror', error)}. "
-            "Choose another --host or --port."
-        ) from None
-    return listener
+class _Config(hypercorn.config.Config):
+    """Hypercorn's settings, with a socket that is ready."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener = listener
+        self.backlog = 1024
+        self.errorlog = logging.getLogger("hypercorn.error")
+        self.include_server_header = False
+        self.keep_alive_timeout = 20  # above that of clients, or one may reuse a connection just as it closes
+        self.graceful_timeout = DRAIN_SECONDS + _FAREWELL_SECONDS
+        self.max_app_queue_size = 0  # a full queue would block the connection for ever once the route has ended
+
+    def create_sockets(self) -> hypercorn.config.Sockets:
+        return hypercorn.config.Sockets([], [self._listener], [])
 
 
 class Server:
     """Serves `engine` on a bound socket, which it takes over. `log` gets a line for each answer, from any thread."""
 
-    def __init__(self, engine: Engine, settings: Settings, listener: socket.socket, log: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, settings: Settings, listener: Listener, log: Callable[[str], None]) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         self.serving = False  # loaded, and not yet draining
@@ -49,14 +51,16 @@ class Server:
         self._listener = listener
         self._log = log
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_report)
         self._draining = asyncio.Event()
-        self._bridge = Bridge(engine, self._loop, settings.max_queue, log)
-        self._app = make_app(self._model, self._bridge, settings, log)
+        self._bridge = Bridge(engine, self._loop, settings, log)
+        self._workers = Workers()
+        self._app = make_app(self._model, self._bridge, self._workers, listener, settings, log)
 
     def run(self) -> None:
         """Load the weights and serve until drained. Requests that come during the load wait for it."""
-        self._listener.listen(1024)
-        http = threading.Thread(target=self._run_http, args=[self._listener.detach()], name="http", daemon=True)
+        self._listener.listen()
+        http = threading.Thread(target=self._run_http, name="http", daemon=True)
         http.start()
         try:
             self._bridge.load()
@@ -77,21 +81,13 @@ class Server:
     def _cut_short(self) -> None:
         self._bridge.refuse_all(Fault(503, "The server is shutting down. Try again when it is back."))
 
-    def _run_http(self, descriptor: int) -> None:
-        config = hypercorn.config.Config()
-        config.bind = [f"fd://{descriptor}"]
-        config.backlog = 1024
-        config.errorlog = logging.getLogger("hypercorn.error")
-        config.include_server_header = False
-        # Above the SDKs' own, or one may reuse a connection as it closes. But no higher: Hypercorn keeps the socket
-        # of an idle connection for this long even when the client has closed it.
-        config.keep_alive_timeout = 20
-        config.graceful_timeout = DRAIN_SECONDS + _FAREWELL_SECONDS
-        config.max_app_queue_size = 0  # a full queue would block the connection for ever once the route has ended
+    def _run_http(self) -> None:
+        config = _Config(self._listener)
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(hypercorn.asyncio.serve(cast(Any, self._app), config, shutdown_trigger=self._until_drain))
         finally:
+            self._workers.close()
             self._bridge.stop()
 
     async def _until_drain(self) -> None:
@@ -100,3 +96,9 @@ class Server:
             self._log(f"Finishing the open requests, for up to {DRAIN_SECONDS:g} seconds. Ctrl-C ends them now.")
         self._loop.call_later(DRAIN_SECONDS, self._cut_short)
         self._loop.call_later(DRAIN_SECONDS + _FAREWELL_SECONDS, self._bridge.stop)
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A full listener is no fault: its clients wait, and asyncio tries again."""
+    if getattr(context.get("exception"), "errno", None) != errno.EMFILE:
+        loop.default_exception_handler(context)

@@ -8,6 +8,9 @@ from strata.errors import ConfigError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_VALUES = 2**19  # strings, lists and objects, each of which takes microseconds to check
+MAX_HELD_BYTES = 512 << 20  # of the bodies of all open requests
+SMALL_BODY_BYTES = 64 << 10  # one that is no larger is taken even then
+MAX_CONNECTIONS = 8192
 MAX_N = 128
 MAX_ANSWERS = 512  # prompts times n
 MAX_STOPS = 64
@@ -51,7 +54,7 @@ class Settings:
         if not self.host:
             raise ConfigError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every network.")
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
-            raise ConfigError("--api-key has a key that is empty or not printable ASCII. Write keys such as a1,b2.")
+            raise ConfigError("An API key is empty or not printable ASCII. Write keys such as a1,b2.")
         for origin in self.cors_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") > 2):
                 raise ConfigError(f"--cors-origin is {origin!r}; write an origin such as https://example.com, or *.")

@@ -64,6 +64,9 @@ class ScriptedEngine:
     def expert_map(self):
         return np.random.default_rng(0).random((48, 512)) < 0.2
 
+    def submit_group(self, requests):
+        return [self.submit(request) for request in requests]
+
     def submit(self, request):
         self.prompts.append(self.tokenizer.decode(request.prompt))
         self.requests.append(request)

@@ -13,7 +13,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from strata.serve.server import Server, bind
+from strata.serve.listener import bind
+from strata.serve.server import Server
 from strata.serve.settings import Settings
 from tests.text.speakers import SHIP
 
@@ -214,6 +215,11 @@ def serving(engine, **settings):
         server.drain()
         thread.join(PATIENCE_SECONDS)
         assert not thread.is_alive()
+
+
+def limited(flag, value):
+    """Goes before a command, to run it under that hard limit of `ulimit`."""
+    return "sh", "-c", f'ulimit {flag} {value} && exec "$@"', "sh"
 
 
 @contextmanager

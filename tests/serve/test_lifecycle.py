@@ -121,15 +121,15 @@ def test_a_drain_that_takes_too_long_ends_with_errors(monkeypatch):
         assert "shutting down" in finish(stream).events[-1]["error"]["message"]
 
 
-def test_sigterm_lets_open_requests_finish_and_a_second_signal_does_not():
-    for cap, code in ((300, 0), (-1, 130)):
-        with process(*SCRIPTED) as client, closing(client.open("/health")):
-            stream = client.open(TEXT, ENDLESS | {"stream": True, "max_tokens": cap})
-            eventually(lambda client=client: client.status()["predicted_n"])
-            client.process.terminate()
-            if code:
-                eventually(lambda client=client: "Finishing the open requests" in client.log())
-                client.process.send_signal(signal.SIGINT)
-            last = finish(stream).events[-1]
-            assert "shutting down" in last["error"]["message"] if code else last["timings"]["predicted_n"] == cap
-            assert client.process.wait(PATIENCE_SECONDS) == code and "Traceback" not in client.log()
+@pytest.mark.parametrize(("second", "code"), [(None, 0), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_sigterm_lets_open_requests_finish_and_a_second_signal_does_not(second, code):
+    with process(*SCRIPTED) as client, closing(client.open("/health")):
+        stream = client.open(TEXT, ENDLESS | {"stream": True, "max_tokens": -1 if second else 300})
+        eventually(lambda: client.status()["predicted_n"])
+        client.process.terminate()
+        if second:
+            eventually(lambda: "Finishing the open requests" in client.log())
+            client.process.send_signal(second)
+        last = finish(stream).events[-1]
+        assert "shutting down" in last["error"]["message"] if second else last["timings"]["predicted_n"] == 300
+        assert client.process.wait(PATIENCE_SECONDS) == code and "Traceback" not in client.log()
