@@ -12,7 +12,7 @@ from strata.engine.sizes import format_size
 from strata.formats.progress import Progress
 
 _LONG_JOBS = ("Downloading", "Converting", "Hashing", "Waiting")
-_COUNTED_JOBS = ("Preparing",)
+_COUNTED_JOBS = ("Preparing", "Checking the files")
 
 
 @contextmanager

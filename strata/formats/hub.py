@@ -46,7 +46,8 @@ def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: 
     hub_cache.remove_outdated(revision)
     files = _files(revision, choose(revision.listing, quant, repo), progress)
     with _checking(files):
-        outline = ModelFile.outline({file.remote.path: _gguf_header(file) for file in files})
+        headers = {file.remote.path: _gguf_header(file) for file in _counted(repo, files, progress)}
+        outline = ModelFile.outline(headers)
         hub_cache.require_room(hub_cache.need_of(files))
         check(outline)
     hub_cache.download(files, f"Downloading {repo}:{quant}", progress)
@@ -79,7 +80,7 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
     with _checking(files):
         tensors = gather(
             SourceTensor(tensor.name, file.path, tensor.shape)
-            for file in files
+            for file in _counted(repo, files, progress)
             for tensor in list_remote_tensors(file.remote, file.header)
         )
         outline = outline_of(Path(repo), *describe_conversion(_ListedCheckpoint(folder, tensors)))
@@ -102,6 +103,15 @@ class _ListedCheckpoint(Checkpoint):
 
 def _files(revision: Revision, names: Iterable[str], progress: Progress) -> list[CachedFile]:
     return [CachedFile(revision.file(name), progress) for name in names]
+
+
+def _counted(repo: str, files: Sequence[CachedFile], progress: Progress) -> Iterator[CachedFile]:
+    """The files, with a report for each: reading the headers of a hundred shards takes a while."""
+    label = f"Checking the files of {repo}"
+    for done, file in enumerate(files):
+        progress(label, done, len(files))
+        yield file
+    progress(label, len(files), len(files))
 
 
 def _gguf_header(file: CachedFile) -> Header:

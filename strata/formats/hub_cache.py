@@ -10,14 +10,14 @@ import glob
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
-from strata.errors import NO_ROOM, ModelError
+from strata.errors import ModelError
 from strata.formats import partial
 from strata.formats.progress import Progress, tally
 from strata.formats.transfer import DownloadError, RemoteFile, Revision
@@ -60,8 +60,8 @@ class CachedFile:
         """The first bytes. They become the start of the download, so they are fetched only once."""
         count = min(count, self.remote.size)
         self._header_bytes = max(self._header_bytes, count)
-        with self._writing() as whole:
-            if whole:
+        with nullcontext() if self._whole() else self._writing():  # a cache that has the file may be read-only
+            if whole := self._whole():
                 with whole.open("rb") as file:
                     return file.read(count)
             with closing(partial.PartialFile(self._blob, self.remote, range(self.remote.size))) as part:
@@ -79,8 +79,8 @@ class CachedFile:
         if self.path.is_file():
             advance(self.remote.size)
             return
-        with self._writing() as whole:
-            if whole:
+        with self._writing():
+            if self._whole():
                 advance(self.remote.size)
             else:
                 self._fetch_blob(advance)
@@ -114,8 +114,8 @@ class CachedFile:
             self._blob.replace(self.path)
 
     @contextmanager
-    def _writing(self) -> Iterator[Path | None]:
-        """Take the blob's lock. Yields where the file is, if it is whole by then."""
+    def _writing(self) -> Iterator[None]:
+        """Take the blob's lock. Another process may finish the file while this one waits."""
         lock = _lock(self.remote.repo, self.remote.checksum)
         try:
             try:
@@ -128,12 +128,11 @@ class CachedFile:
                 # The Hub's client leaves these when it is killed, and never uses them again.
                 for stranded in self._blob.parent.glob(f"{glob.escape(self._blob.name)}.{'[0-9a-f]' * 8}.incomplete"):
                     stranded.unlink()
-                yield self._whole()
+                yield
         except OSError as error:
-            other = ", or set HF_HUB_CACHE to a folder that you can write" if error.errno in NO_ROOM else ""
             raise ModelError(
                 f"The download of {self.remote.name} from {self.remote.repo} failed ({error.strerror}). "
-                f"{'Make room in' if other else 'Check the disk of'} {constants.HF_HUB_CACHE}{other}."
+                f"Make room in {constants.HF_HUB_CACHE}, or set HF_HUB_CACHE to a folder that you can write."
             ) from error
 
 

@@ -43,6 +43,8 @@ class PartialFile:
     def __init__(self, stem: Path, source: RemoteFile, span: range, digest: "hashlib._Hash | None" = None) -> None:
         self._stem, self._source, self._span, self._digest = stem, source, span, digest
         self._parts = [range(first, min(first + _PART_BYTES, len(span))) for first in range(0, len(span), _PART_BYTES)]
+        if not Path(f"{stem}{DATA_SUFFIX}").exists():  # someone deleted it to make room, and left the journal
+            discard(stem)
         self._records = (_records(stem) + [(0, 0)] * len(self._parts))[: len(self._parts)]
         self._hashed = 0
         stem.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Called with a job's label, the bytes or kernels done and those in all (1 if unmeasured). Last, done == total."""
+"""Called with a job's label, the bytes or items done and those in all (1 if unmeasured). Last, done == total."""
 
 
 def silent(label: str, done: int, total: int) -> None:

@@ -198,6 +198,7 @@ class _Retries:
     def __init__(self) -> None:
         self.cancelled = threading.Event()
         self.last_success = time.monotonic()
+        self._announced_until = 0.0  # all connections are throttled at once, and one warning is enough
 
     def pause_or_raise(self, error: Exception, failures: int) -> None:
         """After so many failures in a row on one connection."""
@@ -212,8 +213,9 @@ class _Retries:
             if asked > _LONGEST_THROTTLE_SECONDS:
                 raise error
             pause = max(asked, _FIRST_PAUSE_SECONDS)
-            if pause > _LONGEST_PAUSE_SECONDS:
-                warnings.warn("Hugging Face asks for a pause, so the download waits for some minutes.", stacklevel=1)
+            if pause > _LONGEST_PAUSE_SECONDS and (now := time.monotonic()) > self._announced_until:
+                self._announced_until = now + pause
+                warnings.warn(f"Hugging Face asks for a pause, so the download waits {pause} seconds.", stacklevel=1)
         self.cancelled.wait(pause)
 
 

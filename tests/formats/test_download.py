@@ -94,6 +94,14 @@ def test_what_the_hub_s_own_client_fetched_serves_offline(hub, monkeypatch):
     assert locate(MODEL) == Path(path)
 
 
+def test_a_cached_checkpoint_needs_no_write_to_the_cache(hub):
+    hub.files = {path.name: path.read_bytes() for path in (FIXTURES / "qwen3/checkpoint").iterdir()}
+    folder = locate_checkpoint("owner/repo")
+    shutil.rmtree(hub.folder / ".locks")
+    (hub.folder / ".locks").touch()
+    assert locate_checkpoint("owner/repo") == folder
+
+
 def test_a_file_that_an_earlier_commit_had_is_not_fetched_again(hub):
     locate(MODEL).unlink()
     hub.commit = "1" * 40
@@ -124,7 +132,7 @@ def test_connections_that_keep_breaking_are_opened_again(hub):
     assert_finishes(hub, len(DATA))
 
 
-@pytest.mark.parametrize("headers", [{"Retry-After": 7}, {"RateLimit": '"resolvers";r=0;t=7'}])
+@pytest.mark.parametrize("headers", [{"Retry-After": 70}, {"RateLimit": '"resolvers";r=0;t=70'}])
 def test_a_throttled_download_waits_as_long_as_it_is_asked_to(headers, hub, monkeypatch):
     pauses, made = [], transfer._Retries.__init__
 
@@ -134,8 +142,9 @@ def test_a_throttled_download_waits_as_long_as_it_is_asked_to(headers, hub, monk
 
     monkeypatch.setattr(transfer._Retries, "__init__", noting)
     hub.refusals = {"listing": iter([(429, headers)]), NAME: iter([None, (429, headers), None, (503, headers)])}
-    assert_finishes(hub, len(DATA))
-    assert pauses == [7, 7, 7]
+    with pytest.warns(UserWarning, match="waits 70 seconds"):
+        assert_finishes(hub, len(DATA))
+    assert pauses == [70, 70, 70]
 
 
 @pytest.mark.parametrize("headers", [{}, {"Retry-After": 86_400}])
@@ -203,6 +212,14 @@ def test_room_is_needed_only_for_what_is_missing_and_a_refusal_keeps_the_rest(hu
     assert_finishes(hub, len(DATA))
 
 
+def test_a_download_whose_data_was_deleted_needs_all_its_room_again(hub, monkeypatch):
+    lose_the_link(hub)
+    unfinished(hub)[0].unlink()
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=len(DATA) - HALF))
+    with refused("not enough disk space"):
+        locate(MODEL)
+
+
 def test_a_replaced_file_is_not_mixed_with_the_old_one_and_strands_nothing(hub):
     hub.files[NAME] = DATA[:-1] + b"?"
     lose_the_link(hub)
@@ -217,9 +234,9 @@ def test_two_processes_share_one_download(hub):
         try:
             assert f"Downloading {HALF}\n" in first.stdout
             with start() as second:
-                waited = second.stdout.readline()
+                waited = "Waiting 0\n" in second.stdout
                 release.set()
-                assert (waited, first.wait(60), second.wait(60)) == ("Waiting 0\n", 0, 0)
+                assert (waited, first.wait(60), second.wait(60)) == (True, 0, 0)
         finally:
             release.set()
     assert_finishes(hub, len(DATA))

@@ -142,9 +142,9 @@ def test_the_cache_follows_the_environment(checkpoint, tmp_path, monkeypatch):
 )
 def test_a_quantization_is_fetched_once(quant, files, gguf_hub):
     calls = []
-    path = locate(f"owner/repo:{quant}", lambda label, done, total: calls.append((done, total)))
+    path = locate(f"owner/repo:{quant}", lambda *report: calls.append(report))
     assert path.as_posix().endswith(f"{gguf_hub.commit}/{files[0]}")
-    assert calls == sorted(calls) and calls[-1] == (sum(len(gguf_hub.files[name]) for name in files),) * 2
+    assert calls == sorted(calls) and calls[-1][1:] == (sum(len(gguf_hub.files[name]) for name in files),) * 2
     assert locate(f"owner/repo:{quant}") == path
     assert gguf_hub.calls == ["listing", *files]
 
@@ -159,6 +159,7 @@ def test_the_choices_are_listed(gguf_hub):
 
 def test_drafters_are_not_taken_for_the_model(hub):
     drafters = ["dflash-m-Q8_0", "dflash-m-Q4_0", "eagle3-m-Q8_0", "DSpark/m-Q8_0", "m-Q4_0-eagle3", "m-Draft-Q8_0"]
+    drafters += ["m-DFlash-Q4_0"]
     hub.files = {f"{name}.gguf": gguf_bytes() for name in ["Eagle-m-Q8_0", *drafters]}
     assert locate("owner/repo:Q8_0").name == "Eagle-m-Q8_0.gguf"
     with refused("no quantization Q4_0", "one of Q8_0."):
