@@ -10,7 +10,7 @@ from strata.engine.requests import Finish, Request, Timings, Update
 from strata.ops import Choice
 from strata.serve.scores import Scores
 from strata.serve.wire import new_id
-from strata.text.calls import Event
+from strata.text.held import Event
 from strata.text.reply import ReplyParser
 from strata.text.stream import Piece, PieceStream
 from strata.text.tokenizer import Tokenizer
@@ -27,7 +27,6 @@ class Part:
     index: int  # among the answer's parts
     name: str = ""
     id: str = field(default_factory=lambda: new_id(""))
-    whole: bool = False  # a call that was not cut short
     texts: list[str] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
 
@@ -58,7 +57,7 @@ class Answer:
         self.choices: list[Choice] = []
         self.parts: list[Part] = []
         self.finish: Finish | None = None
-        self._stream = PieceStream(tokenizer, request.stop, () if request.ignore_eos else tokenizer.stop_ids)
+        self._stream = PieceStream(tokenizer, request.stop, request.end_ids(tokenizer.stop_ids))
         self._parser = parser
         self._open: Part | None = None
         self._unspoken: list[Event] = []  # tokens without text wait here, since alone they open no part
@@ -84,8 +83,7 @@ class Answer:
             return "word"
         if self.finish.reason != "stop":
             return "length"
-        calls = self.of_kind("call")
-        return "calls" if calls and all(call.whole for call in calls) else "turn"
+        return "calls" if self.of_kind("call") else "turn"
 
     def of_kind(self, kind: PartKind) -> list[Part]:
         return [part for part in self.parts if part.kind == kind]
@@ -123,12 +121,9 @@ class Answer:
             if self._unspoken and self._unspoken[0].kind != kind:
                 self._speak()
             if kind == "call":
-                self._begin("call", run[0].text)
-            elif kind == "arguments":
-                self._add("call", "".join(event.text for event in run), [])
-            elif kind == "called":
-                self.parts[-1].whole = True
-                self._close()
+                for call in run:
+                    self._begin("call", call.name)
+                    self._add("call", call.text, [])
             else:
                 self._unspoken += run
                 if any(event.text for event in run):
@@ -137,8 +132,8 @@ class Answer:
     def _speak(self) -> None:
         events, self._unspoken = self._unspoken, []
         if events:
-            kind: PartKind = "reasoning" if events[0].kind == "reasoning" else "content"
-            self._add(kind, "".join(event.text for event in events), [event.piece for event in events if event.piece])
+            pieces = [event.piece for event in events if event.piece]
+            self._add(events[0].kind, "".join(event.text for event in events), pieces)
 
     def _add(self, kind: PartKind, text: str, pieces: list[Piece]) -> None:
         part = self._open if self._open and self._open.kind == kind else self._begin(kind)

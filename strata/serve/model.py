@@ -19,7 +19,7 @@ from strata.serve.prompts import template_inputs
 from strata.serve.settings import MAX_ANSWERS, Settings
 from strata.serve.wire import Json
 from strata.text.dialect import Dialect, Thinking
-from strata.text.guide import Lexicon
+from strata.text.lexicon import Lexicon
 
 # A file holds one set of sampling settings. These are the model card's for answers without reasoning, by architecture.
 _WITHOUT_THINKING = {"qwen4exp": {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}}
@@ -41,7 +41,7 @@ class ServedModel:
         self.dialect = Dialect.of(engine.template.source, engine.tokenizer)
         self.sampling = replace(engine.sampling, **settings.sampling)
         self._settings = settings
-        self._replies = ReplyRules(self.dialect, Lexicon(engine.tokenizer, engine.vocabulary))
+        self._lexicon = Lexicon(engine.tokenizer, engine.vocabulary)
         self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 
@@ -54,6 +54,7 @@ class ServedModel:
             raise invalid(order.prompt_field, f"and n ask for more than {MAX_ANSWERS} answers. Send fewer at once.")
         self.check_ids("allowed_token_ids", order.allowed)
         self.check_ids("logit_bias", order.sampling.get("logit_bias", ()))
+        rules = ReplyRules(order, self.dialect, self._lexicon, abandoned)
         answers: list[Answer] = []
         for prompt in order.prompts:
             if abandoned and abandoned.is_set():
@@ -67,8 +68,8 @@ class ServedModel:
             thinking = self.dialect.thinking_after(start, self.tokenizer) if conversation else "never"
             sampling = self._sampling(order, thinking)
             seed = secrets.randbits(31) if sampling.seed is None else sampling.seed
-            guide = self._replies.guides(order, conversation or Conversation(turns=()), thinking)
             for i in range(order.n):
+                guide, parser = rules.for_answer(conversation, thinking)
                 request = Request(
                     prompt=ids,
                     max_new=max_new,
@@ -79,9 +80,8 @@ class ServedModel:
                     logits=order.score_prompt,
                     cache_prompt=order.cache_prompt,
                     allowed=order.allowed,
-                    constraint=guide(),
+                    constraint=guide,
                 )
-                parser = self._replies.parser(conversation, thinking) if conversation else None
                 answers.append(Answer(len(answers), ids, request, self.tokenizer, parser))
         return answers
 

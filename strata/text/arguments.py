@@ -1,69 +1,23 @@
-"""The values of a tool's arguments, typed by its JSON Schema and never by their looks alone."""
+"""JSON as tools' arguments use it: strict for clients, and with numbers kept exactly as the model wrote them."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
 
 Schema = Mapping[str, Any]
 
-_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_MAX_HOPS = 200  # of references and alternatives, which may form a cycle
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A JSON number as it was written, so that no digit is lost and 1.10 can still become the string "1.10"."""
+
+    digits: str
 
 
-def properties(schema: Schema) -> dict[str, Any]:
-    found = schema.get("properties")
-    return found if isinstance(found, dict) else {}
-
-
-def branches(schema: object, root: Schema) -> list[Schema]:
-    """`schema` and every schema that its references and alternatives lead to."""
-    found = [schema]
-    for branch in found:
-        if isinstance(branch, dict) and len(found) < _MAX_HOPS:
-            found.append(_follow(branch.get("$ref"), root))
-            for key in ("anyOf", "oneOf", "allOf"):
-                found += branch[key] if isinstance(branch.get(key), list) else []
-    return [branch for branch in found if isinstance(branch, dict)]
-
-
-def types_of(name: str, schema: Schema) -> set[str]:
-    """The JSON types that the parameter `name` may have. Empty if the schema does not say."""
-    types: set[str] = set()
-    for branch in branches(properties(schema).get(name, schema.get("additionalProperties")), schema):
-        declared = branch.get("type")
-        types |= {kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)}
-        types |= {_type_name(value) for value in listed_values(branch)}
-    return types
-
-
-def listed_values(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else schema["enum"] if isinstance(schema.get("enum"), list) else []
-
-
-def from_text(text: str, types: set[str]) -> str:
-    """JSON for a value that was written bare. It is a string unless it reads as another of `types`."""
-    word = text.strip()
-    word = _PYTHON_WORDS.get(word, word) if types and "string" not in types else word
-    try:
-        value = parse(word)
-    except ValueError:
-        return quote(text)
-    kind = _type_name(value)
-    if kind == "number" and "number" not in types and "integer" in types and value.is_integer():
-        return str(int(value))
-    fits = kind in types or (kind == "integer" and "number" in types) or "string" not in types
-    return word if fits and kind != "string" else quote(text)
-
-
-def from_value(source: str, types: set[str]) -> str:
-    """JSON for a value that was written as JSON, but perhaps as 5 for "5" or the reverse. Raises ValueError."""
-    value = parse(source)
-    if isinstance(value, str):
-        return source if "string" in types or not types else from_text(value, types)
-    return source if value is None else from_text(source, types)
+Value = None | bool | str | Number | list["Value"] | dict[str, "Value"]
 
 
 def parse(source: str) -> Any:
@@ -73,18 +27,19 @@ def parse(source: str) -> Any:
     return value
 
 
-def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def dump(value: Value) -> str:
+    """Compact JSON."""
+    match value:
+        case Number():
+            return value.digits
+        case list():
+            return f"[{','.join(map(dump, value))}]"
+        case dict():
+            return "{" + ",".join(f"{quote(key)}:{dump(member)}" for key, member in value.items()) + "}"
+        case _:
+            return quote(value)
 
 
-def _type_name(value: object) -> str:
-    return _NAMES.get(type(value), "null")
-
-
-def _follow(reference: object, root: Schema) -> object:
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    target: object = root
-    for step in reference[2:].split("/"):
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+def quote(value: object) -> str:
+    """JSON in the layout that chat templates use."""
+    return json.dumps(value, ensure_ascii=False)

@@ -2,40 +2,56 @@
 
 import contextlib
 import json
+import select
 import signal
 import subprocess
 import sys
 import threading
 import weakref
+from collections import deque
 from pathlib import Path
+
+_IDLE_PROCESSES = 2
+_POLL_MILLISECONDS = 20
+
+
+class Abandoned(Exception):
+    """Whoever wanted the work has left."""
 
 
 class Child:
     """A program of this folder, whose arguments are its limits. It answers each line with JSON of [outcome, text].
 
-    The process starts on first use, with that call's limits, and again if it has ended. Threads take turns.
+    No thread waits for another's work: if no process is idle, a new one starts, with that call's limits.
     """
 
     def __init__(self, program: str) -> None:
         self._program = str(Path(__file__).with_name(program))
-        self._lock = threading.Lock()
-        self._process: _Process | None = None
+        self._idle: deque[_Process] = deque(maxlen=_IDLE_PROCESSES)
 
-    def ask(self, line: str, seconds: float, mebibytes: int) -> tuple[str, str]:
-        """The reply. If the process ends first, the outcome is "late" or "died", and the text says how."""
-        with self._lock:
-            # A process is kept only once its call is over, so an interrupted call leaves no stale reply behind.
-            process, self._process = self._process, None
-            if process is None or process.popen.poll() is not None:
-                process = _Process([sys.executable, "-P", self._program, str(seconds), str(mebibytes)])
-            if (reply := process.exchange(line)).endswith(b"\n"):
-                self._process = process
-                outcome, text = json.loads(reply)
-                return outcome, text
+    def ask(
+        self, line: str, seconds: float, mebibytes: int, abandoned: threading.Event | None = None
+    ) -> tuple[str, str]:
+        """The reply. If the process ends first, the outcome is "late" or "died", and the text says how.
+
+        Once `abandoned` is set, this kills the process and raises Abandoned.
+        """
+        process = self._take_idle() or _Process([sys.executable, "-P", self._program, str(seconds), str(mebibytes)])
+        if (reply := process.exchange(line, abandoned)).endswith(b"\n"):
+            self._idle.append(process)  # only now, so that an interrupted call leaves no stale reply behind
+            outcome, text = json.loads(reply)
+            return outcome, text
         code = process.popen.wait()
         if code == -signal.SIGALRM:
             return "late", f"did not finish within {seconds:g} seconds"
         return "died", f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+
+    def _take_idle(self) -> "_Process | None":
+        with contextlib.suppress(IndexError):
+            while True:
+                if (process := self._idle.pop()).popen.poll() is None:
+                    return process
+        return None
 
 
 class _Process:
@@ -51,11 +67,18 @@ class _Process:
         )
         weakref.finalize(self, _end, self.popen)
 
-    def exchange(self, line: str) -> bytes:
+    def exchange(self, line: str, abandoned: threading.Event | None) -> bytes:
         assert self.popen.stdin and self.popen.stdout
         with contextlib.suppress(BrokenPipeError):
             self.popen.stdin.write(line.encode() + b"\n")
             self.popen.stdin.flush()
+        output = select.poll()
+        output.register(self.popen.stdout, select.POLLIN)
+        while abandoned and not output.poll(_POLL_MILLISECONDS):
+            if abandoned.is_set():
+                self.popen.kill()
+                self.popen.wait()
+                raise Abandoned
         return bytes(self.popen.stdout.readline())
 
 

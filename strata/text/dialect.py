@@ -1,58 +1,57 @@
 """How a model writes reasoning and tool calls, as its chat template and its vocabulary show."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from strata.text.arguments import quote
+from strata.text.calls import deepseek, functionary, hermes, json_list, llama3, minicpm, mistral, qwen_xml
+from strata.text.calls.base import CallFormat
 from strata.text.tokenizer import Tokenizer
 
-Style = Literal["xml", "json", "list"]
 Thinking = Literal["open", "possible", "closed", "never"]
 
-OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
-_OPEN_LIST = "<|tool_call|>"
+_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
     """A token id is None where the vocabulary has no such marker.
 
-    style         xml   <tool_call><function=N><parameter=P>V</parameter></function></tool_call>, as from Qwen3.5 on
-                  json  <tool_call>{"name": N, "arguments": {P: V}}</tool_call>, as Qwen3 and the untrained are asked to
-                  list  <|tool_call|>[{"name": N, "arguments": {P: V}}], as Granite 3
-    spells_calls  whether ordinary tokens that spell <tool_call> open a call. Where that is a marker, they only quote it
-    shows_tools   whether the template puts `tools` in the prompt
-    shows_calls   whether it writes an earlier turn's `tool_calls`
-    top_effort    the template's word for the most reasoning
+    markers      the vocabulary's markers that occur in the call format's tags
+    hidden       the spelling of those among them that a reply's text does not show, by token
+    marker_only  the openings that count only as their marker. Ordinary tokens that spell one merely quote it
+    shows_tools  whether the template puts `tools` in the prompt
+    shows_calls  whether it writes an earlier turn's `tool_calls`
+    top_effort   the template's word for the most reasoning
     """
 
-    style: Style
-    open_call: int | None
-    close_call: int | None
+    calls: CallFormat
+    markers: Mapping[str, int]
+    hidden: Mapping[int, str]
+    marker_only: Collection[str]
     open_thought: int | None
     close_thought: int | None
-    spells_calls: bool
     shows_tools: bool
     shows_calls: bool
     top_effort: str
 
     @classmethod
     def of(cls, template: str, tokenizer: Tokenizer) -> "Dialect":
-        markers = tokenizer.markers
-        style: Style = "xml" if "<function=" in template else "json"
-        if _OPEN_LIST in template and _OPEN_LIST in markers:
-            style = "list"
-        thinks = "<think>" in markers and "</think>" in markers
+        calls = _call_format(template, tokenizer.markers)
+        markers = {text: token for text, token in tokenizer.markers.items() if any(text in tag for tag in calls.tags)}
+        thought = next((pair for pair in _THOUGHT_MARKERS if all(text in tokenizer.markers for text in pair)), None)
+        shows_tools, shows_calls = "tools" in template, "tool_calls" in template
         return cls(
-            style=style,
-            open_call=markers.get(_OPEN_LIST if style == "list" else OPEN_CALL),
-            close_call=None if style == "list" else markers.get(CLOSE_CALL),
-            open_thought=markers["<think>"] if thinks else None,
-            close_thought=markers["</think>"] if thinks else None,
-            spells_calls=OPEN_CALL not in markers,
-            shows_tools="tools" in template,
-            shows_calls="tool_calls" in template,
+            calls=calls,
+            markers=markers,
+            hidden={token: text for text, token in markers.items() if token in tokenizer.control_ids},
+            # Tools or calls that the server writes into a message have their tags spelled, which a model may copy.
+            marker_only=markers.keys() & calls.openings if shows_tools and shows_calls else (),
+            open_thought=tokenizer.markers[thought[0]] if thought else None,
+            close_thought=tokenizer.markers[thought[1]] if thought else None,
+            shows_tools=shows_tools,
+            shows_calls=shows_calls,
             top_effort="xhigh" if "xhigh" in template else "high",
         )
 
@@ -66,15 +65,35 @@ class Dialect:
     def describe_tools(self, tools: Sequence[Mapping[str, Any]]) -> str:
         """Words for the system message, where the template has none of its own."""
         example = self.spell_calls([{"name": "the tool's name", "arguments": {"a parameter": "its value"}}])
-        lines = "\n".join(map(_dump, tools))
+        lines = "\n".join(map(quote, tools))
         return f"You can use these tools:\n{lines}\n\nTo use one, write:\n{example}"
 
     def spell_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """An earlier turn's calls, where the template would leave them out."""
-        if self.style == "list":
-            return OPEN_CALL + _dump(calls)
-        return "\n".join(f"{OPEN_CALL}\n{_dump(call)}\n{CLOSE_CALL}" for call in calls)
+        return self.calls.write(calls)
 
 
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _call_format(template: str, markers: Collection[str]) -> CallFormat:
+    """The format that the template writes, or else the one that the vocabulary has markers for."""
+    if qwen_xml.FUNCTION in template:
+        return qwen_xml.QwenXml() if qwen_xml.PARAMETER in template else functionary.FunctionTags()
+    if minicpm.FUNCTION in template:
+        return minicpm.MiniCpm()
+    if ">>>all" in template:
+        return functionary.Recipients()
+    if deepseek.OPEN_ALL in template:
+        return deepseek.DeepSeek()
+    if "<|tool_call|>" in template and "<|tool_call|>" in markers:
+        return json_list.Granite()
+    if hermes.OPEN in template:
+        return hermes.Hermes()
+    for opening, closing in (("<tool_calls>", "</tool_calls>"), ("<TOOLCALL>", "</TOOLCALL>"), ("functools[", "")):
+        if opening in template:
+            return json_list.JsonList(opening, closing=closing)
+    if mistral.OPEN in template:
+        return mistral.Mistral("id" if mistral.CALL_ID in template else "named" if mistral.ARGS in template else "list")
+    if mistral.OPEN in markers:
+        return mistral.Mistral("named" if mistral.ARGS in markers else "list")
+    if llama3.PYTHON_TAG in markers or llama3.PYTHON_TAG in template or '"parameters": ' in template:
+        return llama3.Llama3()
+    return hermes.Hermes()

@@ -1,122 +1,70 @@
 """Masks that hold a reply to a grammar and its reasoning to a budget, with or without drafts."""
 
-import json
-import threading
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
+from llguidance import LLMatcher
 
-from strata.errors import RequestError, one_line
-from strata.text.child import Child
+from strata.errors import RequestError
+from strata.text.bad_words import BadWords
+from strata.text.cursor import LONGEST_NAME
 from strata.text.dialect import Dialect, Thinking
-from strata.text.tokenizer import Tokenizer
+from strata.text.lexicon import Lexicon, Mask, first_line
+from strata.text.markdown import Markdown
+from strata.text.reasoning import Stage
 
-Mask = NDArray[np.int32]  # bit i % 32 of word i // 32 allows the id i
-
-_COMPILE_SECONDS, _COMPILE_MEBIBYTES = 10.0, 2048
 _WRAP_UP = "\n\nI am out of time to think, so I will answer now.\n"
+_WINDOW = LONGEST_NAME + 64  # characters of free text, enough for any trigger
 
 
-class Lexicon:
-    """A model's vocabulary as llguidance reads it, built on first use. Safe to share between threads."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Restrictions:
+    """What the answers to one prompt are held to.
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self.tokenizer = tokenizer
-        self.vocabulary = vocabulary  # the rows of the head, which may be more than the tokens
-        self._lock = threading.Lock()
-        self._built: LLTokenizer | None = None
-        self._taster = Child("taster.py")
+    matcher     a grammar at its start, which holds from the end of the reasoning
+    free_calls  the tools' names, if the grammar instead holds only from where the model begins a call
+    budget      tokens of reasoning, after which a last line is written and the block is closed
+    """
 
-    def compile(self, grammar: str) -> LLMatcher:
-        """A matcher at the start of a Lark grammar. Raises RequestError if the grammar is unusable."""
-        if not self.tokenizer.stop_ids:
-            raise RequestError("This model has no token that ends a turn, so no grammar can end. Use another model.")
-        outcome, how = self._taster.ask(json.dumps(grammar), _COMPILE_SECONDS, _COMPILE_MEBIBYTES)
-        if outcome != "survived":
-            raise RequestError(
-                f"The schema or grammar cannot be used: its compiler {how}. "
-                "Give a simpler one, with shorter chains of references and smaller numbers."
-            )
-        with self._lock:
-            if self._built is None:
-                spelling = TokenizerWrapper(_Spelling(self.tokenizer, self.vocabulary))
-                self._built = LLTokenizer(spelling, eos_token=sorted(self.tokenizer.stop_ids))
-        matcher = LLMatcher(self._built, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        if matcher.is_error():
-            raise RequestError(f"The schema or grammar cannot be used: {_problem(matcher)}")
-        return matcher
-
-    def mask(self, tokens: Collection[int]) -> Mask:
-        """Allows `tokens` alone."""
-        bits = np.zeros(-(-self.vocabulary // 32) * 32, np.bool_)
-        bits[list(tokens)] = True
-        return np.packbits(bits, bitorder="little").view(np.int32)
-
-
-class _Spelling:
-    """What llguidance asks of a tokenizer. It starts a marker with 0xFF, so that no text in a grammar matches one."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        markers = {*tokenizer.markers.values(), *tokenizer.stop_ids}
-        spelled = [tokenizer.token_bytes(token) if token < tokenizer.size else b"" for token in range(vocabulary)]
-        self.tokens = [
-            data if data and data[0] != 0xFF and token not in markers else b"\xff<[%d]>" % token
-            for token, data in enumerate(spelled)
-        ]
-        self.eos_token_id = min(tokenizer.stop_ids)
-        self._tokenizer = tokenizer
-        self._bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
-
-    def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell exactly `data`, although encoding may put a space in front or normalise."""
-        for lead in ("", "\x02"):
-            ids = self._tokenizer.encode(lead + data.decode(errors="replace"), special=False)
-            ids = ids[len(self._tokenizer.encode(lead)) :]
-            if b"".join(self.tokens[token] for token in ids) == data:
-                return ids
-        return [self._bytes[byte] for byte in data if byte in self._bytes]
+    matcher: LLMatcher | None = None
+    free_calls: Collection[str] | None = None
+    budget: int | None = None
+    bad_words: BadWords | None = None
 
 
 class _State(NamedTuple):
-    phase: Literal["start", "thinking", "answer", "over"]
+    """`grammar` is "waiting" for a free call, "on", "off", or "ended" with the turn."""
+
+    stage: Stage
+    grammar: Literal["waiting", "on", "off", "ended"]
     thought: int = 0  # tokens of reasoning
+    forced: tuple[int, ...] = ()  # the next tokens
+    recent: tuple[int, ...] = ()  # the last tokens, as far as bad words reach
+    window: str = ""  # the last free text
+    markdown: Markdown = Markdown()  # before that
 
 
 class Guide:
-    """One reply's constraint. The grammar starts where the reasoning ends.
+    """One reply's constraint."""
 
-    After `budget` tokens of reasoning it writes a last line and closes the block. With `one_call`, the turn ends at the
-    marker that closes a call.
-    """
-
-    def __init__(
-        self,
-        lexicon: Lexicon,
-        dialect: Dialect,
-        thinking: Thinking,
-        *,
-        matcher: LLMatcher | None = None,
-        budget: int | None = None,
-        one_call: bool = False,
-    ) -> None:
-        tokenizer = lexicon.tokenizer
+    def __init__(self, lexicon: Lexicon, dialect: Dialect, thinking: Thinking, restrictions: Restrictions) -> None:
         self._lexicon = lexicon
         self._dialect = dialect
-        self._matcher = matcher.deep_copy() if matcher else None
-        self._budget = budget
-        self._last_marker = dialect.close_call if one_call and tokenizer.stop_ids else None
-        self._wrap_up = [*tokenizer.encode(_WRAP_UP if budget else "\n"), dialect.close_thought or 0]
-        self._ends = lexicon.mask(tokenizer.stop_ids)
-        self._unfinished = ~self._ends
-        self._unfinished[-1] &= lexicon.mask(range((lexicon.vocabulary - 1) // 32 * 32, lexicon.vocabulary))[-1]
-        self._state = _State("thinking" if thinking == "open" else "start" if thinking == "possible" else "answer")
+        self._rules = restrictions
+        self._trigger = dialect.calls.trigger
+        self._own_matcher: LLMatcher | None = None
+        self._ends = lexicon.mask(lexicon.tokenizer.stop_ids)
+        state = _State(Stage.first(thinking), "off", window=dialect.calls.prompt_ending)
+        if restrictions.matcher:
+            state = state._replace(grammar="on" if restrictions.free_calls is None else "waiting")
+        self._state = self._within_budget(state)
+
+    @property
+    def held_to_grammar(self) -> bool:
+        """Whether the grammar has come to hold. If it has not, no call in the reply was constrained."""
+        return self._state.grammar in ("on", "ended") and self._state.stage.phase == "answer"
 
     def masks(self, drafts: Sequence[int]) -> list[Mask | None]:
         """For the next token and for the one after each draft, up to the first mask that forbids its draft."""
@@ -125,50 +73,108 @@ class Guide:
         for draft in drafts:
             if (mask := masks[-1]) is not None and not mask[draft // 32] >> draft % 32 & 1:
                 break
-            state, used = self._advance(state, draft)
-            consumed += used
+            state, count = self._advance(state, draft)
+            consumed += count
             masks.append(self._mask(state))
-        if self._matcher and consumed:
-            self._matcher.rollback(consumed)
+        if consumed:
+            self._matcher().rollback(consumed)
         return masks
 
     def accept(self, token: int) -> None:
         self._state, _ = self._advance(self._state, token)
+        if self._state.grammar == "ended":
+            self._own_matcher = None
 
     def _mask(self, state: _State) -> Mask | None:
-        if state.phase == "over":
+        if state.forced:
+            return self._lexicon.mask(state.forced[:1])
+        mask = self._grammar_mask(state)
+        if not self._rules.bad_words:
+            return mask
+        permitted = self._rules.bad_words.mask(state.recent)
+        return permitted if mask is None else mask & permitted
+
+    def _grammar_mask(self, state: _State) -> Mask | None:
+        if state.grammar == "ended":
             return self._ends
-        if state.phase == "thinking":
-            if self._budget is not None and state.thought >= self._budget:
-                return self._lexicon.mask([self._wrap_up[state.thought - self._budget]])
-            return self._unfinished if self._matcher else None
-        if not self._matcher:
+        if state.stage.phase == "reasoning" and state.grammar != "off":
+            return self._lexicon.everything & ~self._ends  # or the turn could end before the grammar starts
+        if state.grammar != "on":
             return None
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(self._ends)].copy()
-        self._check(self._matcher)
-        if state.phase == "start" and self._dialect.open_thought is not None:
+        mask = np.frombuffer(self._matcher().compute_bitmask(), np.int32)[: len(self._ends)].copy()
+        self._check()
+        if state.stage.phase == "start" and self._dialect.open_thought is not None:
             mask |= self._lexicon.mask([self._dialect.open_thought])
+        if state.stage.phase == "doubt":
+            mask |= self._lexicon.quotation_tokens
         return mask
 
-    def _advance(self, state: _State, token: int) -> tuple[_State, bool]:
-        """The state after `token`, and whether the matcher consumed it."""
-        if state.phase == "thinking":
-            closed = token == self._dialect.close_thought
-            return _State("answer") if closed else _State("thinking", state.thought + 1), False
-        if state.phase == "start" and token == self._dialect.open_thought:
-            return _State("thinking"), False
-        if state.phase == "over" or token == self._last_marker or token in self._lexicon.tokenizer.stop_ids:
-            return _State("over" if self._matcher or self._last_marker is not None else "answer"), False
-        if self._matcher:
-            self._matcher.consume_token(token)
-            self._check(self._matcher)
-        return _State("answer"), self._matcher is not None
+    def _advance(self, state: _State, token: int) -> tuple[_State, int]:
+        """The state after `token`, and how many tokens the matcher consumed."""
+        before, text = state.stage.phase, self._lexicon.text(token)
+        state = state._replace(stage=state.stage.after(token, text, self._dialect), forced=state.forced[1:])
+        if self._rules.bad_words and self._rules.bad_words.reach:
+            state = state._replace(recent=(*state.recent, token)[-self._rules.bad_words.reach :])
 
-    @staticmethod
-    def _check(matcher: LLMatcher) -> None:
-        if matcher.is_error():
-            raise RequestError(f"The reply cannot be held to its schema or grammar: {_problem(matcher)}")
+        if token in self._lexicon.tokenizer.stop_ids and state.grammar in ("on", "ended"):
+            return state._replace(grammar="ended", stage=Stage("answer")), 0
+        if state.stage.phase != "answer" or before == "reasoning":
+            thought = state.thought if before == "start" else state.thought + 1
+            return self._within_budget(state._replace(thought=thought)), 0
+        if state.grammar == "waiting":
+            return self._watch(state, token, self._dialect.hidden.get(token, text))
+        if state.grammar != "on":
+            return state, 0
+        self._matcher().consume_token(token)
+        self._check()
+        return state, 1
 
+    def _within_budget(self, state: _State) -> _State:
+        budget, close = self._rules.budget, self._dialect.close_thought
+        if (
+            state.stage.phase != "reasoning"
+            or state.forced
+            or budget is None
+            or close is None
+            or state.thought < budget
+        ):
+            return state
+        last_words = state.stage.markdown.closing_fence() + (_WRAP_UP if budget else "\n")
+        return state._replace(forced=(*self._lexicon.tokenizer.encode(last_words), close))
 
-def _problem(matcher: LLMatcher) -> str:
-    return one_line(matcher.get_error().strip().partition("\n")[0])
+    def _watch(self, state: _State, token: int, text: str) -> tuple[_State, int]:
+        """Start the grammar if `text` completes the opening of a call, outside Markdown code."""
+        window = state.window + text
+        for found in self._trigger.finditer(window):
+            name = found.groupdict().get("name")
+            if (
+                found.end() > len(state.window)
+                and (name is None or name in (self._rules.free_calls or ()))
+                and (found[0] not in self._dialect.marker_only or token == self._dialect.markers[found[0]])
+                and not state.markdown.after(window[: found.start()]).in_code
+            ):
+                opening = self._tokens(window[found.start() :])
+                if self._matcher().validate_tokens(opening) < len(opening):  # the token also went astray
+                    return state._replace(grammar="off"), 0
+                self._matcher().consume_tokens(opening)
+                return state._replace(grammar="on"), len(opening)
+        return state._replace(window=window[-_WINDOW:], markdown=state.markdown.after(window[:-_WINDOW])), 0
+
+    def _tokens(self, text: str) -> list[int]:
+        """As the grammar spells `text`."""
+        markers, parts = self._dialect.markers, self._lexicon.tokenizer.split(text)
+        return [
+            token for part in parts for token in ([markers[part]] if part in markers else self._lexicon.spell(part))
+        ]
+
+    def _matcher(self) -> LLMatcher:
+        """Copied on first use, so that answers that wait in the queue cost no memory."""
+        if self._own_matcher is None:
+            assert self._rules.matcher
+            self._own_matcher = self._rules.matcher.deep_copy()
+        return self._own_matcher
+
+    def _check(self) -> None:
+        if self._matcher().is_error():
+            problem = first_line(self._matcher().get_error())
+            raise RequestError(f"The reply cannot be held to its schema or grammar: {problem}")

@@ -7,7 +7,8 @@ from strata.text.arguments import parse
 from strata.text.reply import ReplyParser
 from strata.text.stream import PieceStream
 from tests.fuzz import mutations
-from tests.text.speakers import SHIP, SPEAKERS, Speaker, xml_call
+from tests.text.reading import SPEAKER
+from tests.text.speakers import FAMILIES, SHIP, SPEAKERS, xml_call
 
 SCHEMA = {
     "type": "object",
@@ -35,6 +36,8 @@ def call(random, style):
             key: own if isinstance(own, str) else json.dumps(own) for key, own in arguments.items() if key != "name"
         }
         return xml_call("ship", **bare)
+    if style not in SPEAKERS:
+        return SPEAKER[style].reply([("ship", arguments)])
     members = [("name", "ship"), ("arguments", random.choice([arguments, arguments, json.dumps(arguments)]))]
     body = dict(random.sample(members, 2))
     body = mutations.tree(random, body, DONORS) if random.random() < 0.2 else body
@@ -44,7 +47,7 @@ def call(random, style):
 
 def reply(random, style):
     parts = [random.choice(["", "Well.\n", "Hm</think>\n\n", "<think>Hm</think>"])]
-    parts += [call(random, random.choice([style] * 9 + [*SPEAKERS])) for _ in range(random.randint(1, 2))]
+    parts += [call(random, random.choice([style] * 30 + [*FAMILIES])) for _ in range(random.randint(1, 2))]
     text = "\n".join(parts)
     for _ in range(random.choice([0, 0, 1, 1, 2, 5])):
         text = mutations.spliced(random, text, mutations.WORDS + MARKUP)
@@ -69,35 +72,26 @@ def pieces_of(random, tokenizer, text):
     return pieces
 
 
-def whole_calls(events, tools, most):
-    """Checks that each call names a tool, and that each whole one has a JSON object that a client can read."""
-    begun, whole, arguments = 0, 0, None
+def checked_calls(events, tools, most):
+    """Checks that each call names a tool, and has a JSON object that a client can read."""
     for event in events:
         event.text.encode()
-        if event.kind == "call":
-            assert event.text in tools
-            begun, arguments = begun + 1, ""
-        elif event.kind == "arguments":
-            arguments += event.text
-        elif event.kind == "called":
-            assert isinstance(parse(arguments), dict)
-            whole, arguments = whole + 1, None
-    assert begun <= most
-    return whole
+    calls = [event for event in events if event.kind == "call"]
+    assert len(calls) <= most and all(call.name in tools and isinstance(parse(call.text), dict) for call in calls)
+    return calls
 
 
 @contextmanager
 def target(folder):
-    speakers = {style: Speaker(style) for style in SPEAKERS}
-
     def attempt(random):
-        style, schema = random.choice([*speakers]), mutations.tree(random, SCHEMA, DONORS)
+        style, schema = random.choice([*SPEAKER]), mutations.tree(random, SCHEMA, DONORS)
         tools, most = {"ship": random.choice([SCHEMA, schema]), "ping": {}}, random.choice([1, 2**31])
         thinking = random.choice(["open", "possible", "closed", "closed", "never"])
-        parser, text = ReplyParser(speakers[style].dialect, thinking, tools, most), reply(random, style)
+        parser = ReplyParser(SPEAKER[style].dialect, thinking, tools, lambda count: count <= most)
+        text = reply(random, style)
         try:
-            events = [event for own in pieces_of(random, speakers[style].tokenizer, text) for event in parser.push(own)]
-            return "called" if whole_calls(events + parser.flush(), tools, most) else "text"
+            events = [event for own in pieces_of(random, SPEAKER[style].tokenizer, text) for event in parser.push(own)]
+            return "called" if checked_calls(events + parser.flush(), tools, most) else "text"
         except Exception as error:
             error.add_note(f"{style}, {thinking}: {text[:1500]!r}")
             raise

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from strata import Config
-from strata.text.calls import HELD_CHARACTERS
 from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, TOOLS, asking, serving, user
 from tests.text.speakers import SHIP, xml_call
@@ -54,15 +53,12 @@ def test_a_call_that_is_cut_short_stays_text(scripted, route):
     assert scripted.both(route, body | {"max_tokens": 9}) == ("<tool_call>\n<functi", "", [], ENDINGS[route][1])
 
 
-def test_a_long_call_that_is_cut_short_is_never_shown_as_whole(scripted):
-    script = saying(xml_call("ship", zip="x" * 2 * HELD_CHARACTERS))
-    bodies = {r: asking(r, script) | PLAIN | {"tools": TOOLS[r], "max_tokens": HELD_CHARACTERS + 99} for r in TOOLS}
-    _, _, [(_, arguments)], ending = scripted.both(CHAT, bodies[CHAT])
-    assert re.fullmatch(r'\{"zip":"x+', arguments) and ending == "length"
-    assert scripted.json(MESSAGES, bodies[MESSAGES])["stop_reason"] == "max_tokens"
-    events = scripted.stream(RESPONSES, bodies[RESPONSES])
-    assert not [event for event in events if event["type"].endswith(".done")]
-    assert events[-1]["response"]["output"][0]["status"] == "incomplete"
+@pytest.mark.parametrize("route", TOOLS)
+def test_a_long_call_that_is_cut_short_stays_text(scripted, route):
+    call = xml_call("ship", zip="x" * 2000)
+    body = asking(route, saying(call)) | PLAIN | {"tools": TOOLS[route], "max_tokens": 1500}
+    text, _, calls, ending = scripted.both(route, body)
+    assert call.startswith(text) and len(text) > 1500 and (calls, ending) == ([], ENDINGS[route][1])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A small vocabulary with Qwen's markers, and a chat template for each way of calling tools."""
 
 from strata.text.dialect import Dialect
+from strata.text.renderer import compile_template
 from strata.text.template import ChatTemplate
 from strata.text.tokenizer import Tokenizer
 from tests.text.vocabularies import metadata, spell
@@ -32,12 +33,48 @@ _THINKS = """
   {%- if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}
   {%- else %}{{ '(' + reasoning_effort | default('xhigh') + ')<think>\\n' }}{% endif %}"""
 
+_DEEPSEEK = [f"<｜tool▁{words}｜>" for words in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")]
+_MISTRAL = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
+
+
+def _writing(call, between="", before="", after="", opening=""):
+    """A template that writes each call as `call`, with its NAME and its VALUES."""
+    call = call.replace("NAME", "{{ call.function.name }}").replace("VALUES", "{{ call.function.arguments | tojson }}")
+    loop = "{% for call in m.tool_calls %}" + call + "{{ '' if loop.last else " + repr(between) + " }}{% endfor %}"
+    calls = "{% if m.tool_calls %}" + before + loop + after + "{% endif %}"
+    return _TURNS.replace("OPENING", opening).replace("}}CALLS{{", "}}" + calls + "{{")
+
+
+_OBJECT = '{"name": "NAME", "arguments": VALUES}'
+_MINICPM_CALL = """<function name="NAME">{% for key, value in call.function.arguments | items %}<param name="{{ key }}">
+  {{- '<![CDATA[' + value + ']]>' if value is string and ('<' in value or '\\n' in value) else value -}}
+</param>{% endfor %}</function>"""
+
 SPEAKERS = {  # the template, more control markers, and the markup markers
     "xml": (_TURNS.replace("CALLS", _XML_CALLS).replace("OPENING", _THINKS), [], THOUGHT + CALLS),
     "json": (_TURNS.replace("CALLS", _JSON_CALLS).replace("OPENING", ""), [], THOUGHT + CALLS),
     "list": (_TURNS.replace("CALLS", "{# <|tool_call|> #}").replace("OPENING", ""), ["<|tool_call|>"], []),
     "untrained": ("{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}", [], []),
 }
+FAMILIES = (
+    SPEAKERS
+    | {  # and the formats that only the tests of calls need
+        "llama3": (_writing('{"name": "NAME", "parameters": VALUES}', "; "), ["<|python_tag|>"], []),
+        "nemo": (_writing(_OBJECT[:-1] + ', "id": "abcdefghi"}', ", ", "[TOOL_CALLS][", "]"), _MISTRAL[:1], []),
+        "devstral": (_writing("[TOOL_CALLS]NAME[ARGS]VALUES"), _MISTRAL, []),
+        "mistral": (_writing("[TOOL_CALLS]NAME[CALL_ID]abcdefghi[ARGS]VALUES"), _MISTRAL[:3], []),
+        "functionary3.1": (_writing("<function=NAME>VALUES</function>"), ["<|python_tag|>"], []),
+        "functionary3.2": (_writing(">>>NAME\nVALUES", opening=">>>{# >>>all #}"), [], []),
+        "deepseek": (
+            _writing("{2}function{4}NAME\n```json\nVALUES\n```{3}".format(*_DEEPSEEK), "\n", *_DEEPSEEK[:2]),
+            [],
+            THOUGHT + _DEEPSEEK,
+        ),
+        "apriel": (_writing(_OBJECT, ", ", "<tool_calls>[", "]</tool_calls>"), [], []),
+        "firefunction": (_writing(_OBJECT, ", ", " functools[", "]"), [], []),
+        "minicpm": (_writing(_MINICPM_CALL, "\n"), ["<function", "</function>", "<param", "</param>"], THOUGHT),
+    }
+)
 
 SHIP = {
     "type": "object",
@@ -48,7 +85,7 @@ SHIP = {
 
 class Speaker:
     def __init__(self, style="xml", template=None):
-        own, control, markup = SPEAKERS[style]
+        own, control, markup = FAMILIES[style]
         ordinary = [*(bytes([byte]) for byte in range(256)), *(a + b for a, b in PAIRS)]
         self.metadata = metadata(
             template or own,
@@ -62,6 +99,19 @@ class Speaker:
         self.tokenizer = Tokenizer(self.metadata)
         self.template = ChatTemplate(self.metadata, self.tokenizer)
         self.dialect = Dialect.of(self.template.source, self.tokenizer)
+
+    def reply(self, calls, text=""):
+        """What the model writes for `text` and then `calls`, each a name and arguments: its template's own spelling."""
+        calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        if self.dialect.shows_calls:
+            message = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in calls]}
+            turn = compile_template(self.template.source).render(messages=[message])
+            written = turn.removeprefix("<|im_start|>assistant\n").removesuffix("<|im_end|>\n")
+        else:
+            written = self.dialect.spell_calls(calls).replace("<tool_call>[", "<|tool_call|>[")
+        if text:
+            return self.dialect.calls.answer_opening + text + written
+        return written.removeprefix(self.dialect.calls.prompt_ending)
 
 
 def xml_call(name, **arguments):

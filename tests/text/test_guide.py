@@ -1,20 +1,30 @@
 import json
 import random
 import re
+import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from strata.errors import RequestError
-from strata.text.grammar import from_gbnf, reply_grammar
-from strata.text.guide import Guide, Lexicon
+from strata.serve.constraints import ReplyRules
+from strata.serve.faults import Fault
+from strata.serve.order import Conversation, Order, Tool, ToolGrammar
+from strata.text.guide import Guide, Restrictions
+from strata.text.lark import MAX_PROPERTIES
+from strata.text.lexicon import Lexicon
+from strata.text.stream import PieceStream
 from strata.text.tokenizer import Tokenizer
-from tests.text.speakers import SHIP, SPEAKERS, xml_call
-from tests.text.test_reply import CALLS, SPEAKER, read
+from tests.text.reading import CALLS, ROOTS, SHIPPED, SPEAKER, read
+from tests.text.speakers import FAMILIES, SHIP, xml_call
 from tests.text.vocabularies import metadata
 
 LEXICON = {style: Lexicon(speaker.tokenizer, speaker.tokenizer.size + 40) for style, speaker in SPEAKER.items()}
+for _lexicon in LEXICON.values():
+    _lexicon._checker = LEXICON["xml"]._checker  # one child process will do for all
 TOKENIZER = SPEAKER["xml"].tokenizer
+PING = Tool(name="ping")
 PARCEL = {
     "type": "object",
     "properties": {
@@ -29,12 +39,42 @@ PARCEL = {
 }
 
 
-def guide(style="xml", thinking="closed", schema=None, tools=None, many=False, **options):
-    dialect, matcher = SPEAKER[style].dialect, None
-    if schema or tools:
-        grammar = reply_grammar(dialect, schema, tools or {}, many_calls=many, after_thought=thinking != "closed")
-        matcher = LEXICON[style].compile(grammar)
-    return Guide(LEXICON[style], dialect, thinking, matcher=matcher, **options)
+def answers(style="xml", thinking="closed", tools=(), abandoned=None, **fields):
+    """A maker of an answer's constraint and parser. `fields` are those of a conversation and an order."""
+    own = {key: fields.pop(key) for key in list(fields) if key in Conversation.__slots__}
+    conversation = Conversation(turns=(), tools=tools, **own)
+    order = Order(prompts=[conversation], prompt_field="messages", **fields)
+    rules = ReplyRules(order, SPEAKER[style].dialect, LEXICON[style], abandoned)
+    return lambda: rules.for_answer(conversation, thinking)
+
+
+def guide(*arguments, **options):
+    return answers(*arguments, **options)()[0]
+
+
+def forced(style="xml", many_calls=False, **schemas):
+    tools = [Tool(name=name, parameters=schema) for name, schema in schemas.items()]
+    return guide(style, tools=tools, must_call=True, many_calls=many_calls)
+
+
+def steered(answer, reply, style="xml"):
+    """The content and calls of a model that writes `reply`, but a random token wherever that is forbidden."""
+    (constraint, parser), tokenizer, draw = answer, SPEAKER[style].tokenizer, random.Random(0)
+    stream, script, events, token = (
+        PieceStream(tokenizer, end_ids=tokenizer.stop_ids),
+        tokenizer.encode(reply),
+        [],
+        None,
+    )
+    while token not in tokenizer.stop_ids:
+        (mask,), token = constraint.masks([]), script.pop(0) if script else tokenizer.eos_id
+        if mask is not None and token not in allowed(mask):
+            token = draw.choice(allowed(mask))
+        constraint.accept(token)
+        events += [event for piece in stream.push(token) for event in parser.push(piece)]
+    events += parser.flush()
+    calls = [(event.name, json.loads(event.text)) for event in events if event.kind == "call"]
+    return "".join(event.text for event in events if event.kind == "content"), calls
 
 
 def allowed(mask):
@@ -61,43 +101,206 @@ def check_parcel(parcel):
     assert len(parcel.pop("note", None) or "") <= 3 and not parcel
 
 
-@pytest.mark.parametrize("style", SPEAKERS)
+@pytest.mark.parametrize("style", FAMILIES)
 def test_random_tokens_make_a_valid_call_or_valid_json(style):
     tokenizer = SPEAKER[style].tokenizer
-    for seed in range(12):
-        ids = wander(guide(style, tools={"send": PARCEL}), tokenizer, seed)
-        _, content, [(name, parcel)] = read(ids, style, tools={"send": PARCEL})
+    call = answers(style, tools=[Tool(name="send", parameters=PARCEL)], must_call="send")
+    answer = answers(style, schema=PARCEL)
+    for seed in range(6):
+        _, content, [(name, parcel)] = read(wander(call()[0], tokenizer, seed), style, tools={"send": PARCEL})
         assert (content, name) == ("", "send")
         check_parcel(parcel)
-        check_parcel(json.loads(tokenizer.decode(wander(guide(style, schema=PARCEL), tokenizer, seed))))
+        check_parcel(json.loads(read(wander(answer()[0], tokenizer, seed), style, tools={})[1]))
 
 
-@pytest.mark.parametrize("style", SPEAKERS)
+@pytest.mark.parametrize("style", FAMILIES)
 def test_a_models_own_way_to_call_is_allowed(style):
-    tokenizer, call = SPEAKER[style].tokenizer, CALLS[style]
-    assert admits(guide(style, tools={"ship": SHIP, "ping": {}}), call, tokenizer)
-    for wrong in (call.replace("ship", "sink"), call.replace("5", "x"), call[:-1], "Hello", ""):
-        assert not admits(guide(style, tools={"ship": SHIP}), wrong, tokenizer)
+    tokenizer, call = SPEAKER[style].tokenizer, CALLS[style].lstrip()
+    one, many = forced(style, ship=SHIP, ping={}), forced(style, True, ship=SHIP, ping={})
+    assert admits(one, call, tokenizer)
+    for wrong in (call.replace("ship", "sink"), call.replace("5", "x"), call[: call.index("5")], "Hello", ""):
+        assert not admits(one, wrong, tokenizer)
+    speaker = SPEAKER["untrained" if style == "json" else style]  # with the line breaks of Qwen3's own template
+    two = speaker.reply([("ship", {"zip": "a\n<b>", "count": 1}), ("ping", {})]).lstrip()
+    two = two.replace("</tool_call><tool_call>", "</tool_call>\n<tool_call>")
+    assert admits(many, two, tokenizer) == (style != "llama3") and not admits(one, two, tokenizer)
 
 
-def test_several_calls_only_where_they_are_wanted():
-    two = xml_call("ship", zip="a\n<b>", count=1) + "\n" + xml_call("ping")
-    assert admits(guide(tools={"ship": SHIP, "ping": {}}, many=True), two)
-    assert not admits(guide(tools={"ship": SHIP, "ping": {}}), two)
-    assert admits(guide(one_call=True), "Now.\n" + CALLS["xml"]) and not admits(guide(one_call=True), two)
+@pytest.mark.parametrize("style", FAMILIES)
+def test_a_strict_tool_is_constrained_in_a_free_call(style):
+    speed = {"properties": {"speed": {"enum": ["air", "sea"]}}, "required": ["speed"]}
+    tools = [Tool(name="send", parameters=speed, strict=True), Tool(name="ship", parameters=speed)]
+    answer, reply = answers(style, tools=tools), SPEAKER[style].reply
+    content, [(name, arguments)] = steered(answer(), reply([("send", {"speed": "owl"})], "Now.\n"), style)
+    assert (content, name) == ("Now.", "send") and arguments in ({"speed": "air"}, {"speed": "sea"})
+    assert steered(answer(), reply([SHIPPED]), style) == ("", [SHIPPED])  # another tool's arguments are free
+
+    quotation = reply([("send", {"speed": "owl"})], "Like so:\n```\n") + "\n```"
+    for text in (reply([], '{"name": "Ann"}\n>>> 1 + 1').partition("+ 1")[0], quotation):
+        assert admits(answer()[0], text, SPEAKER[style].tokenizer)
+
+
+@pytest.mark.parametrize("style", FAMILIES)
+def test_free_calls_keep_to_the_allowed_tools_and_to_one(style):
+    tools, reply = [Tool(name="ship", parameters=SHIP), PING], SPEAKER[style].reply
+    assert steered(answers(style, tools=tools, many_calls=False)(), reply([SHIPPED] * 2), style)[1] == [SHIPPED]
+    limited = answers(style, tools=tools, allowed_tools=["ship"])
+    assert steered(limited(), reply([SHIPPED]), style)[1] == [SHIPPED]
+    assert all(name == "ship" for name, _ in steered(limited(), reply([("ping", {})]), style)[1])
+    assert not admits(guide(style, tools=tools, allowed_tools=["ping"], must_call=True), CALLS[style])
+
+
+def test_a_call_that_slips_past_the_grammar_stays_text():
+    answer = answers("llama3", tools=[Tool(name="ship", parameters=SHIP, strict=True)])
+    slip = '{"name" : "ship", "parameters": {"zip": "x"}}'
+    assert read(slip, "llama3")[2] and steered(answer(), slip, "llama3") == (slip, [])
+    bare = xml_call("ship", zip="02134", count=5).removeprefix("<tool_call>\n")
+    assert steered(answers(tools=[Tool(name="ship", parameters=SHIP, strict=True)])(), bare) == ("", [SHIPPED])
+
+
+@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("schema", ROOTS.values(), ids=ROOTS)
+def test_a_root_that_refers_on_or_offers_a_choice_is_constrained_like_a_plain_one(style, schema):
+    constraint = forced(style, ship=schema)
+    assert admits(constraint, CALLS[style]) and not admits(constraint, CALLS[style].replace("5", '"x"'))
+    assert not admits(constraint, SPEAKER["xml" if style == "xml" else "untrained"].reply([("ship", {})]))
+
+
+@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("fields", [{"must_call": True}, {"schema": {"type": "integer"}}])
+def test_a_pattern_that_no_grammar_can_express_is_passed_over_alone(style, fields):
+    patterns = {"to": r"^(?!\.)(?!.*\.\.)\S+@\S+$", "word": r"\b(a)\1", "zip": r"^\d{5}$|^none$"}
+    schema = {"properties": {key: {"type": "string", "pattern": pattern} for key, pattern in patterns.items()}}
+    constraint = guide(style, tools=[Tool(name="mail", parameters=schema)], **fields)
+    for code, fits in (("02134", True), ("none", True), ("021345", False)):
+        call = SPEAKER["xml" if style == "xml" else "untrained"].reply(
+            [("mail", {"to": "a", "word": "b", "zip": code})]
+        )
+        assert admits(constraint, call) == fits
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "format": "date"}, "2024-02-29", "2024-04-31"),
+        ({"type": ["integer", "string"], "maximum": 9, "maxLength": 1}, "7", "77"),
+        ({"type": "array", "items": {"$ref": "#/properties/x"}}, "[[], [[]]]", "[1]"),
+        ({"type": "string"}, "a `</parameter>` b", "a</parameter><parameter=y>b"),
+    ],
+)
+def test_bare_values_are_held_to_their_schema(schema, good, bad):
+    constraint = forced(f={"properties": {"x": schema}})
+    assert admits(constraint, xml_call("f", x=good)) and not admits(constraint, xml_call("f", x=bad))
+
+
+PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
+
+
+@pytest.mark.parametrize(
+    ("style", "syntax", "definition", "good", "bad"),
+    [
+        ("xml", "regex", r'^a"\d+$', 'a"12', 'a"12x'),
+        ("json", "regex", r'a"\d+', 'a"12', 'a"12x'),
+        ("xml", "lark", PATCH, "*** Begin\n+a <b>\n+\n*** End", "*** Begin\n-a\n*** End"),
+        ("xml", "lark", PATCH, "*** Begin\n+a\n*** End\n", "*** Begin\n+a\n"),
+    ],
+)
+def test_a_custom_tools_input_follows_its_grammar(style, syntax, definition, good, bad):
+    parameters = {"properties": {"input": {"type": "string"}}, "required": ["input"]}
+    tool = Tool(name="run", parameters=parameters, grammar=ToolGrammar(syntax=syntax, definition=definition))
+    answer, reply = answers(style, tools=[tool]), SPEAKER[style].reply
+    assert steered(answer(), reply([("run", {"input": good})]), style) == ("", [("run", {"input": good})])
+    assert not admits(answer()[0], reply([("run", {"input": bad})]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"regex": r"^\d{2}/[ab]$|x"}, ["12/a", "x"], ["12/", "xx", ""]),
+        ({"choices": ["yes", "yes, é", 'a"\n.']}, ["yes", "yes, é", 'a"\n.'], ["ye", 'a"\nb', ""]),
+        ({"gbnf": 'root ::= "a"* word\nword ::= "a" | "ab"'}, ["a", "aab"], ["", "b"]),
+        ({"gbnf": 'root ::= "(" root ")" | ""'}, ["", "(())"], ["(()"]),
+        ({"gbnf": 'start: "a" | "b"'}, ["b"], ["ab"]),
+        ({"bad_words": ["cat", "x", "<think>"]}, ["ca t", "cut"], ["cat", "a cat.", "x", "<think>"]),
+        ({"bad_words": ["no"], "regex": "[a-z]+"}, ["on"], ["no", "ON"]),
+    ],
+)
+def test_an_answer_keeps_to_its_form(fields, good, bad):
+    constraint = guide(**fields)
+    assert [text for text in good + bad if admits(constraint, text)] == good
+
+
+def test_one_compilation_serves_all_prompts_and_answers(monkeypatch):
+    compiled, compile_one = [], LEXICON["xml"].compile
+    monkeypatch.setattr(LEXICON["xml"], "compile", lambda *given: compiled.append(1) or compile_one(*given))
+    order = Order(prompts=[["a"]] * 512, prompt_field="prompt", schema={"enum": [f"w{i}" for i in range(20_000)]})
+    rules = ReplyRules(order, SPEAKER["xml"].dialect, LEXICON["xml"], None)
+    guides = [rules.for_answer(None, "never")[0] for _ in order.prompts]
+    guides[0].accept(ord('"'))
+    assert len(compiled) == 1 and admits(guides[0], 'w7"') and admits(guides[1], '"w19999"')
+
+
+def test_a_slow_grammar_holds_up_no_other_and_ends_when_its_client_leaves():
+    lexicon, abandoned, faults = Lexicon(TOKENIZER, TOKENIZER.size), threading.Event(), []
+    order = Order(prompts=[["a"]], prompt_field="prompt", gbnf="root ::= " + "|".join(['"a"'] * 3_000_000))
+    before = set(psutil.Process().children())
+
+    def prepare():
+        with pytest.raises(Fault) as caught:
+            ReplyRules(order, SPEAKER["xml"].dialect, lexicon, abandoned).for_answer(None, "never")
+        faults.append(caught.value.status)
+
+    (slow := threading.Thread(target=prepare)).start()
+    while not (working := set(psutil.Process().children()) - before):
+        slow.join(0.01)
+    assert lexicon.compile('start: "a"').compute_ff_bytes() == b"a" and slow.is_alive()
+    abandoned.set()
+    slow.join()
+    assert faults == [499] and not any(process.is_running() for process in working)
+
+
+@pytest.mark.parametrize("style", ["xml", "json"])
+def test_wide_grammars_work_or_are_refused_at_once(style):
+    def optional(count):
+        return {"properties": {f"p{i}": {"type": "integer"} for i in range(count)}}
+
+    reply = SPEAKER["xml" if style == "xml" else "untrained"].reply
+    assert admits(forced(style, f=optional(510)), reply([("f", {"p0": 1, "p509": 2})]))
+    assert admits(forced(style, **{f"t{i}": SHIP for i in range(2000)}), reply([("t1999", SHIPPED[1])]))
+    with pytest.raises(RequestError, match="1,001 properties"):
+        forced(style, f={"properties": {"inner": optional(MAX_PROPERTIES + 1) | {"type": "object"}}})
+
+
+@pytest.mark.parametrize("recursion", ["", ' | "(" root ")"'])
+def test_a_grammar_may_have_thousands_of_alternatives(recursion):
+    constraint = guide(gbnf="root ::= " + " | ".join(f'"w{i}"' for i in range(2100)) + recursion)
+    assert admits(constraint, "w2099") and not admits(constraint, "w2100")
+
+
+def test_a_quoted_closing_marker_does_not_start_the_grammar():
+    constraint = guide(thinking="open", schema={"type": "integer"})
+    assert admits(constraint, "The tag `</think>` ends it.\n</think>\n\n12") and admits(
+        constraint, "A `b</think>\n\n12"
+    )
+    assert not admits(constraint, "A `b</think>Yes") and not admits(constraint, "A `</think>` tag")
+
+
+def test_a_budget_closes_an_open_fence_first():
+    limited = answers(thinking="open", thinking_budget=6, bad_words=["I"])
+    assert steered(limited(), "```\nab" + "." * 99 + " Yes")[0].endswith(" Yes")
 
 
 def test_the_grammar_starts_after_the_reasoning_which_cannot_end_the_turn():
     assert admits(guide(thinking="open", schema={"type": "integer"}), "Any {text.\n</think>\n\n12")
     assert not admits(guide(thinking="open", schema={"type": "integer"}), "Any text.")
-    assert admits(guide("json", "possible", {"type": "integer"}), "<think>Hm</think>12")
-    assert admits(guide("json", "possible", {"type": "integer"}), "12")
+    assert admits(guide("json", "possible", schema={"type": "integer"}), "<think>Hm</think>12")
+    assert admits(guide("json", "possible", schema={"type": "integer"}), "12")
     assert max(allowed(guide(thinking="open", schema=SHIP).masks([])[0])) == LEXICON["xml"].vocabulary - 1
 
 
 @pytest.mark.parametrize("budget", [0, 5])
 def test_a_budget_closes_the_reasoning(budget):
-    limited, ids = guide(thinking="open", budget=budget), []
+    limited, ids = guide(thinking="open", thinking_budget=budget), []
     while ids[-1:] != [TOKENIZER.markers["</think>"]]:
         (mask,) = limited.masks([])
         (token,) = b"a" if mask is None else allowed(mask)
@@ -109,8 +312,11 @@ def test_a_budget_closes_the_reasoning(budget):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_masks_for_drafts_are_those_of_one_token_at_a_time(seed):
+    tools = [Tool(name="send", parameters=PARCEL)]
+    answer = answers(thinking="open", tools=tools, must_call="send", thinking_budget=2, bad_words=["12"])
+
     def fresh():
-        return guide(thinking="open", tools={"send": PARCEL}, budget=2, one_call=True)
+        return answer()[0]
 
     ids, plain, expected = [*wander(fresh(), TOKENIZER, seed), TOKENIZER.eos_id], fresh(), []
     for token in ids:
@@ -144,7 +350,7 @@ def test_a_schema_that_overflows_the_compilers_stack_is_refused(schema):
 
 
 def test_a_refusal_quotes_no_control_character():
-    for refuse in (lambda: guide(schema={"type": "a\x1b[2Jb"}), lambda: from_gbnf("root ::= \x1b[2J")):
+    for refuse in (lambda: guide(schema={"type": "a\x1b[2Jb"}), lambda: guide(gbnf="root ::= \x1b[2J")):
         with pytest.raises(RequestError) as caught:
             refuse()
         assert "[2J" in str(caught.value) and str(caught.value).isprintable()
@@ -155,8 +361,8 @@ def test_gbnf_with_a_vocabulary_that_puts_a_space_before_text():
     types = [2, 3, *[6] * 256, *[1] * 6]
     tokenizer = Tokenizer(metadata(model="llama", tokens=tokens, token_type=types, scores=[0.0] * 264, eos_token_id=1))
     lexicon = Lexicon(tokenizer, tokenizer.size)
-    matcher = lexicon.compile(from_gbnf('root ::= "yes " [0-9]'))
-    ids = wander(Guide(lexicon, SPEAKER["untrained"].dialect, "never", matcher=matcher), tokenizer, 0)
+    matcher = lexicon.compile(lexicon.from_gbnf('root ::= "yes " [0-9]'))
+    ids = wander(Guide(lexicon, SPEAKER["untrained"].dialect, "never", Restrictions(matcher=matcher)), tokenizer, 0)
     assert re.fullmatch(r"yes \d", tokenizer.decode(ids)) and ids[0] == tokens.index("ye")
     with pytest.raises(RequestError, match="not valid GBNF"):
-        from_gbnf("root ::= (")
+        lexicon.from_gbnf("root ::= (")

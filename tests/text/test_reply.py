@@ -4,54 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.text.calls import HELD_CHARACTERS
+from strata.text import sorter
+from strata.text.cursor import Cursor
 from strata.text.reply import ReplyParser
 from strata.text.stream import Piece, PieceStream, TextStream
-from tests.text.speakers import SHIP, SPEAKERS, Speaker, xml_call
+from tests.text.reading import CALLS, END, JSON_CALL, ROOTS, SHIPPED, SPEAKER, TOOLS, read, shown
+from tests.text.speakers import FAMILIES, xml_call
 
-SPEAKER = {style: Speaker(style) for style in SPEAKERS}
-TOOLS = {"ship": SHIP, "ping": {}}
-SHIPPED = ("ship", {"zip": "02134", "count": 5})
-JSON_CALL = '{"name": "ship", "arguments": {"zip": "02134", "count": 5}}'
-CALLS = {
-    "xml": xml_call("ship", zip="02134", count=5),
-    "json": f"<tool_call>\n{JSON_CALL}\n</tool_call>",
-    "list": f"<|tool_call|>[{JSON_CALL}]",
-    "untrained": f"<tool_call>\n{JSON_CALL}\n</tool_call>",
-}
-
-
-def events_of(reply, style="xml", thinking="closed", tools=TOOLS, width=1, **options):
-    """`width` joins that many ordinary tokens into one, as a larger vocabulary would."""
-    tokenizer = SPEAKER[style].tokenizer
-    stream = PieceStream(tokenizer, end_ids=tokenizer.stop_ids)
-    parser = ReplyParser(SPEAKER[style].dialect, thinking, tools, **options)
-    ids = tokenizer.encode(reply) if isinstance(reply, str) else reply
-    pieces = []
-    for piece in [*(piece for token in ids for piece in stream.push(token)), *stream.flush()]:
-        if piece.position % width and pieces and not {piece.token, pieces[-1].token} & {*tokenizer.markers.values()}:
-            piece = piece._replace(text=pieces.pop().text + piece.text)
-        pieces.append(piece)
-    return [*(event for piece in pieces for event in parser.push(piece)), *parser.flush()]
-
-
-def read(*arguments, **options):
-    """Reasoning, content and calls, which may not depend on where tokens divide the text."""
-    results = []
-    for width in (1, 3, 7):
-        texts, calls = {"reasoning": "", "content": ""}, []
-        for event in events_of(*arguments, width=width, **options):
-            if event.kind == "call":
-                calls.append((event.text, ""))
-            elif event.kind == "arguments":
-                calls[-1] = (calls[-1][0], calls[-1][1] + event.text)
-            elif event.kind == "called":
-                calls[-1] = (calls[-1][0], json.loads(calls[-1][1]))
-            else:
-                texts[event.kind] += event.text
-        results.append((*texts.values(), calls))
-    assert results[0] == results[1] == results[2]
-    return results[0]
+PING = ("ping", {})
 
 
 def test_reasoning_is_divided_from_content():
@@ -81,44 +41,160 @@ def test_ordinary_tokens_that_spell_a_marker_only_quote_it():
     assert read(quoted) == ("", "</think>" + CALLS["xml"], [])
 
 
-@pytest.mark.parametrize("style", CALLS)
+@pytest.mark.parametrize("style", ["xml", "json", "deepseek"])
+def test_a_call_that_was_only_weighed_is_not_made(style):
+    call, ping = CALLS[style], SPEAKER[style].reply([PING])
+    for thought in (
+        f"Either {call} or else {ping}",
+        f"Either {call}\n{ping}",
+        f"I could run {call}",
+        f"Like so:\n```xml\n{call}",
+        f"Like so:\n> {call}",
+        f"First\n{call} and also {ping}",
+        f"Next:\n{call}\n{call.replace('ship', 'sink')}",
+        f"Next:\n{call.replace('ship', 'sink')}\n{call}",
+    ):
+        assert read(thought + END, style, "open") == (thought, "", [])
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "The tag `</think>` ends it.",
+        "Both ``<think>x</think>`` and `</think> y`.",
+        "So:\n```\n</think>\n```\nand on.",
+        "So:\n```\n<think>\nHm\n</think>\n\nYes\n```",
+    ],
+)
+def test_a_closing_marker_in_code_is_a_quotation(thought):
+    assert read(f"{thought}\n</think>\n\nYes", thinking="open") == (thought, "Yes", [])
+
+
+@pytest.mark.parametrize("thought", ["A `stray", "Press `", "`a`", "it`s", "```py\nunclosed", "`a\nb"])
+@pytest.mark.parametrize("answer", ["\n\nYes", "Yes", "\n\n`yes`", ""])
+def test_a_stray_backtick_does_not_swallow_the_answer(thought, answer):
+    assert read(f"{thought}</think>{answer}{END}", thinking="open") == (thought, answer.strip(), [])
+
+
+def test_mistrals_reasoning_has_markers_of_its_own():
+    assert read(f"[THINK]Hm[/THINK]Now.{CALLS['devstral']}", "devstral", "possible") == ("Hm", "Now.", [SHIPPED])
+
+
+@pytest.mark.parametrize("style", FAMILIES)
 def test_calls_amid_text(style):
-    call = CALLS[style]
-    assert read(f"A < b.\n\n{call}\n{call}\nDone <tool", style) == ("", "A < b.Done <tool", [SHIPPED] * 2)
-    assert read(call + call, style, most_calls=1) == ("", call.removeprefix("<|tool_call|>"), [SHIPPED])
+    speaker = SPEAKER[style]
+    assert read(speaker.reply([SHIPPED, PING]), style) == ("", "", [SHIPPED, PING])
+    reply = speaker.reply([SHIPPED, PING], "A < b.\n\n") + "\nDone <tool"
+    assert read(reply, style) == ("", "A < b.Done <tool", [SHIPPED, PING])
 
 
-@pytest.mark.parametrize("style", CALLS)
-def test_what_is_no_declared_call_stays_text(style):
-    for reply in (CALLS[style].replace("ship", "sink"), CALLS[style].replace("ship", "\n"), "<tool_call> is a tag"):
-        assert read(f"So:\n{reply}\n", style) == ("", f"So:\n{reply}\n".replace("<|tool_call|>", ""), [])
-    assert read(CALLS[style], style, tools={})[2] == []
+@pytest.mark.parametrize("style", FAMILIES)
+def test_one_call_that_cannot_be_given_leaves_all_as_text(style):
+    speaker = SPEAKER[style]
+    for calls in ([("sink", {})], [SHIPPED, ("sink", {})], [("sink", {}), SHIPPED], [("\n", {})]):
+        reply = speaker.reply(calls, "So:\n")
+        assert read(reply, style) == ("", shown(reply, style), [])
+    reply = speaker.reply([SHIPPED, PING], "So:\n")
+    assert read(reply, style, tools={}) == ("", shown(reply, style), [])
+    assert read(reply, style, accept_calls=lambda count: count == 1) == ("", shown(reply, style), [])
 
 
-@pytest.mark.parametrize("style", CALLS)
-def test_a_call_cut_anywhere_is_whole_or_text(style):
+@pytest.mark.parametrize("style", FAMILIES)
+def test_calls_cut_anywhere_are_whole_or_text(style):
     tokenizer = SPEAKER[style].tokenizer
-    ids, whole = tokenizer.encode("Now.\n" + CALLS[style]), 0
-    for cut in range(len(ids)):
-        _, content, calls = read(ids[:cut], style)
+    ids, whole = tokenizer.encode(SPEAKER[style].reply([SHIPPED, PING], "Now.\n")), 0
+    for cut in range(len(tokenizer.encode("all\nNow.")), len(ids) + 1):
+        _, content, calls = read(ids[:cut], style, widths=[1])
         whole += bool(calls)
-        assert calls == [SHIPPED] or (content, calls) == (tokenizer.decode(ids[:cut], special=False), [])
+        assert (content, calls) in [("Now.", [SHIPPED]), ("Now.", [SHIPPED, PING]), (shown(ids[:cut], style), [])]
     assert 0 < whole < 14
 
 
-@pytest.mark.parametrize("style", ["xml", "json"])
-def test_a_long_call_flows_and_is_never_completed_for_the_model(style):
-    long = "x" * 2 * HELD_CHARACTERS
-    reply = CALLS[style].replace("02134", long)
-    assert read(reply, style)[2] == [("ship", {"zip": long, "count": 5})]
-    cut = reply[: reply.index("count") + 3]
-    _, content, [(_, arguments)] = read(cut, style)
-    assert arguments == f'{{"zip":"{long}"' and cut.endswith(content) and content.endswith("cou")
+@pytest.mark.parametrize("style", FAMILIES)
+def test_a_call_in_code_is_a_quotation(style):
+    call = SPEAKER[style].reply([SHIPPED], "Like so:\n").partition("Like so:\n")
+    for before, after in (("```\n", "\n```"), ("~~~~ xml\n", "\n~~~~"), ("````\n```\n", "")):
+        reply = "".join([*call[:2], before, call[2], after])
+        assert read(reply, style) == ("", shown(reply, style), [])
+    mentions = f"```\n~~~\n```\nI write `{SPEAKER[style].dialect.calls.openings[0]}` next.\n"
+    assert read(SPEAKER[style].reply([SHIPPED], mentions), style)[2] == [SHIPPED]
 
-    parser = ReplyParser(SPEAKER[style].dialect, "closed", TOOLS)
-    tokenizer = SPEAKER[style].tokenizer
-    early = [parser.push(Piece(0, i, tokenizer.decode([i]))) for i in tokenizer.encode(cut)[: HELD_CHARACTERS + 99]]
-    assert [(event.kind, event.text) for event in early[-1]] == [("arguments", "x")]
+
+def test_a_call_may_start_at_its_function():
+    bare = CALLS["xml"].removeprefix("<tool_call>\n")
+    for reply in (bare, bare.removesuffix("\n</tool_call>")):
+        assert read(f"Let me see.\n\n{reply}") == ("", "Let me see.", [SHIPPED])
+        assert read(f"```\n{reply}\n```") == ("", f"```\n{reply}\n```", [])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"name": "Ann", "age": 5}',
+        '{"name": "ship"}',
+        '{"name": "ship", "description": "Ships", "parameters": {"type": "object"}}',
+        'You could send {"name": "ship", "parameters": {}}',
+        "<|python_tag|>print(1)",
+    ],
+)
+def test_llamas_other_json_is_an_answer(reply):
+    assert read(reply + END, "llama3") == ("", shown(reply, "llama3"), [])
+
+
+@pytest.mark.parametrize(("style", "head"), [("functionary3.1", "<|python_tag|>"), ("functionary3.2", "python\n")])
+def test_functionarys_python_tool_takes_raw_code(style, head):
+    tools = {"python": {"properties": {"code": {"type": "string"}}}}
+    for written in ("print(1)", '{"code": "print(1)"}'):
+        assert read(head + written + END, style, tools=tools)[2] == [("python", {"code": "print(1)"})]
+    assert read(head + "print(", style, tools=tools)[2] == []
+
+
+def test_text_is_held_back_only_while_it_may_be_a_call():
+    def held(reply, style="xml", thinking="closed"):
+        parser, tokenizer = ReplyParser(SPEAKER[style].dialect, thinking, TOOLS), SPEAKER[style].tokenizer
+        for position, token in enumerate(tokenizer.encode(reply)):
+            parser.push(Piece(position, token, tokenizer.decode([token], special=False)))
+        return "".join(event.text for event in parser.flush())
+
+    assert held("A <b> tag") == held("<tool_call> is") == held('{"name": "Ann"}', "llama3") == ""
+    assert held(CALLS["xml"] + " or so I might, but first I think on and on.", thinking="open") == ""
+    assert held("A <fun") == " <fun"
+
+
+@pytest.mark.parametrize(
+    ("style", "thinking", "reply", "calls"),
+    [
+        ("xml", "closed", lambda n: CALLS["xml"].replace("</parameter>", "</parameter>" + "\n" * n), 1),
+        ("xml", "closed", lambda n: xml_call("ship", zip="<" * n), 1),
+        ("xml", "open", lambda n: xml_call("ship", zip="x" * n), 1),
+        ("xml", "open", lambda n: "x\n<function=ping>\n<parameter=a>\n" * (n // 30), 0),
+        ("xml", "closed", lambda n: xml_call("ping") * (n // 40), None),
+        ("untrained", "closed", lambda n: "<" * n, 0),
+        ("untrained", "closed", lambda n: "<tool_call>" + " " * n, 0),
+        ("json", "closed", lambda n: CALLS["json"].replace("5", str([1] * (n // 3))), 1),
+        ("llama3", "closed", lambda n: '{"name": [\n' * (n // 10), 0),
+    ],
+)
+def test_the_work_is_linear(monkeypatch, style, thinking, reply, calls):
+    """It counts the characters that are gathered for reading, and those that are passed in search of calls."""
+    work, read_more = [], sorter.Sorter._read
+
+    class Counting(Cursor):
+        def __init__(self, text, at, **options):
+            super().__init__(text, at, **options)
+            cursors.append((self, at))
+
+    def counted(self, **options):
+        work.append(sum(map(len, self._undecided)))
+        read_more(self, **options)
+
+    cursors = []
+    monkeypatch.setattr(sorter, "Cursor", Counting)
+    monkeypatch.setattr(sorter.Sorter, "_read", counted)
+    text = reply(10_000)
+    found = read(text + END, style, thinking, widths=[1])[2]
+    assert len(found) == (text.count("ping") if calls is None else calls)
+    assert sum(work) + sum(cursor.at - start for cursor, start in cursors) < 40 * len(text)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +218,17 @@ def test_a_long_call_flows_and_is_never_completed_for_the_model(style):
         ({"$ref": "#/$defs/code"}, "7", "7"),
         ({"$ref": "#/properties/x"}, "7", 7),
         ({}, "[7]", [7]),
+        ({}, "'a', 'b'", "'a', 'b'"),
+        ({"type": "array"}, "['red', 'blue']", ["red", "blue"]),
+        ({"type": "array"}, r"""['it\'s', "\\", '\xe9', None,]""", ["it's", "\\", "é", None]),
+        ({"type": "object"}, "{'bold': True}", {"bold": True}),
+        ({"type": "string"}, "['red']", "['red']"),
+        ({"type": "array", "items": {"$ref": "#/$defs/code"}}, "[90210, 1.10]", ["90210", "1.10"]),
+        ({"properties": {"n": {"type": "integer"}}}, '{"n": "5"}', {"n": 5}),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": "string"}]}, "7", "7"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "string"}, "Use `<parameter=p>`.", "Use `<parameter=p>`."),
+        ({"type": "string"}, f"So:\n{CALLS['xml']}\nOK", f"So:\n{CALLS['xml']}\nOK"),
         (True, "seven", "seven"),
     ],
 )
@@ -149,6 +236,37 @@ def test_bare_values_take_the_type_of_their_schema(schema, text, value):
     tools = {"f": {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}}}
     [(_, arguments)] = read(xml_call("f", x=text), tools=tools)[2]
     assert arguments == {"x": value} and type(arguments["x"]) is type(value)
+
+
+@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("schema", ROOTS.values(), ids=ROOTS)
+def test_a_schemas_root_may_refer_on_or_offer_a_choice(style, schema):
+    reply = SPEAKER[style].reply([("ship", {"zip": 90210, "count": "5"})])
+    assert read(reply, style, tools={"ship": schema})[2] == [("ship", {"zip": "90210", "count": 5})]
+
+
+def test_the_alternative_that_fits_gives_the_types():
+    def variant(kind, code):
+        return {"properties": {"kind": {"const": kind}, "code": {"type": code}}}
+
+    tools = {"f": {"oneOf": [variant("zip", "string"), variant("pin", "integer")]}}
+    for kind, code in (("zip", "90210"), ("pin", 90210)):
+        assert read(xml_call("f", code=90210, kind=kind), tools=tools)[2] == [("f", {"code": code, "kind": kind})]
+
+
+@pytest.mark.parametrize(
+    ("style", "reply"),
+    [
+        ("xml", CALLS["xml"].replace("count", "zip")),
+        ("json", CALLS["json"].replace("count", "zip")),
+        ("json", '<tool_call>{"name": "ship", "zip": "02134"}</tool_call>'),
+        ("json", '<tool_call>{"name": "ship", "arguments": ["02134"]}</tool_call>'),
+        ("json", CALLS["json"].replace("5", "NaN")),
+        ("json", CALLS["json"].replace("5", "[" * 200 + "]" * 200)),
+    ],
+)
+def test_a_call_whose_arguments_are_in_doubt_stays_text(style, reply):
+    assert read(reply, style) == ("", reply, [])
 
 
 @pytest.mark.parametrize(
@@ -164,6 +282,11 @@ def test_bare_values_take_the_type_of_their_schema(schema, text, value):
         ("json", '<tool_call>{"name": "ship", "arguments": "{\\"zip\\": \\"02134\\", \\"count\\": 5}"}</tool_call>'),
         ("list", '<tool_call>[{"arguments": {"zip": "02134", "count": 5}, "name": "ship"}]'),  # as Granite 3.1 writes
         ("list", f"<|tool_call|>{JSON_CALL}"),
+        ("llama3", "<|python_tag|>" + CALLS["llama3"]),
+        ("llama3", json.dumps({"type": "function", "name": "ship", "parameters": SHIPPED[1]}, indent=2)),
+        ("nemo", f"[TOOL_CALLS] [{JSON_CALL}]"),
+        ("nemo", '[TOOL_CALLS]ship{"zip": "02134", "count": 5}'),
+        *(("mistral", CALLS[style]) for style in ("nemo", "devstral")),
     ],
 )
 def test_near_misses_are_read(style, reply):
@@ -207,10 +330,10 @@ SCRAPS = ["<tool_call>", "</tool_call>", "<function=ship>", "<parameter=zip>", "
 SCRAPS += ['{"name":', '"ship"', ',"arguments":', "{", "}", "[", "]", '"', "\\", ",", "a", "<"]
 
 
-@given(st.lists(st.sampled_from(SCRAPS), max_size=14).map("".join), st.sampled_from(list(SPEAKERS)))
+@given(st.lists(st.sampled_from(SCRAPS), max_size=14).map("".join), st.sampled_from(list(FAMILIES)))
 def test_any_markup_is_a_call_or_is_kept(reply, style):
     _, content, calls = read(reply, style)
-    assert all(isinstance(arguments, dict) for _, arguments in calls) and (calls or content == reply)
+    assert all(isinstance(arguments, dict) for _, arguments in calls) and (calls or content == shown(reply, style))
 
 
 TOKENS = [*"a.\n🦩".encode(), *range(256, SPEAKER["xml"].tokenizer.size)]

@@ -181,7 +181,7 @@ class Responses(Reply[ResponsesBody]):
         if step.kind == "open":
             yield self._event("output_item.added", output_index=part.index, item=self._item(part, "", done=False))
         yield from self._call_events(step) if part.kind == "call" else self._text_events(step)
-        if step.kind == "close" and (part.whole or part.kind != "call"):  # Codex runs every call that is done
+        if step.kind == "close":
             yield self._event("output_item.done", output_index=part.index, item=self._item(part, part.text, done=True))
 
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
@@ -208,9 +208,9 @@ class Responses(Reply[ResponsesBody]):
         place = {"item_id": _item_id(part), "output_index": part.index}
         if step.kind == "text" and tool.type == "function":
             yield self._event("function_call_arguments.delta", **place, delta=step.text)
-        elif step.kind == "close" and part.whole and tool.type == "function":
+        elif step.kind == "close" and tool.type == "function":
             yield self._event("function_call_arguments.done", **place, name=tool.name, arguments=part.text)
-        elif step.kind == "close" and part.whole:
+        elif step.kind == "close":
             yield self._event("custom_tool_call_input.delta", **place, delta=_free_text(part.text))
             yield self._event("custom_tool_call_input.done", **place, input=_free_text(part.text))
 
@@ -239,8 +239,7 @@ class Responses(Reply[ResponsesBody]):
         }
 
     def _item(self, part: Part, text: str, done: bool) -> Json:
-        cut = part.kind == "call" and not part.whole
-        item: Json = {"id": _item_id(part), "status": ("incomplete" if cut else "completed") if done else "in_progress"}
+        item: Json = {"id": _item_id(part), "status": "completed" if done else "in_progress"}
         if part.kind == "content":
             return item | {"type": "message", "role": "assistant", "content": [_text(part, text)] * done}
         if part.kind == "reasoning":

@@ -1,0 +1,72 @@
+"""Grammars for the formats that write each argument between tags: a string as it is, and any other value as JSON."""
+
+from collections.abc import Callable
+
+from strata.text.arguments import quote
+from strata.text.lark import Lark, Signature, all_of, object_variants
+from strata.text.patterns import FORMATS, any_match, whole_match
+from strata.text.schema import Shape, Variant, standalone
+
+ANYTHING = "/(?s:.*)/"
+ANY_KEY = r'/[^\s<>"\']{1,64}/'
+
+
+class BareParameters:
+    """Writes the grammar of a call's parameters, which come in the schema's order, as they do in JSON.
+
+    head  the expression for the tag that opens a parameter, given that for its key
+    end   the markup that closes one
+    text  the expression for a string and the `end` after it, given a regular expression for the string
+    """
+
+    def __init__(self, lark: Lark, head: Callable[[str], str], end: str, text: Callable[[str], str]) -> None:
+        self._lark = lark
+        self._head = head
+        self._end = lark.tag(end)
+        self._text = text
+
+    def of(self, signature: Signature) -> str:
+        if signature.schema is None:
+            return f"({self._head(self._lark.terminal(ANY_KEY))} {self._text(ANYTHING)})*"
+        return f"({' | '.join(self._object(variant, signature.lark) for variant in object_variants(signature.schema))})"
+
+    def _object(self, variant: Variant, grammar: str | None) -> str:
+        steps = []
+        for key in variant.keys:
+            value = self._value(variant.member(key)) if grammar is None else self._custom(grammar)
+            step = self._lark.rule(f"{self._head(quote(key))} {value}")
+            steps.append(step if key in variant.required else f"{step}?")
+        others = variant.each("additionalProperties", bool) + variant.each("additionalProperties", dict)
+        if others and False not in others:
+            named = f" & ~({' | '.join(map(quote, variant.keys))})" if variant.keys else ""
+            steps.append(f"({self._head(self._lark.terminal(ANY_KEY + named))} {self._value(variant.member(None))})*")
+        return " ".join(steps) or '""'
+
+    def _custom(self, grammar: str) -> str:
+        nested = self._lark.rule("%lark {\n" + grammar + "\n}")
+        return f"{nested} {self._end}"
+
+    def _value(self, shape: Shape) -> str:
+        variants = shape.variants()
+        strings = [_string(variant) for variant in variants if variant.types is None or "string" in variant.types]
+        others = sorted({name for variant in variants for name in variant.types or ()} - {"string"})
+        choices = [self._text(" | ".join(strings))] if strings else []
+        if others or not strings:
+            schema = {"allOf": [all_of(shape), {"type": others} if strings else {}]}
+            choices.append(f"{self._lark.json(standalone(schema, shape.root), lenient=True)} {self._end}")
+        return f"({' | '.join(choices)})"
+
+
+def without(strings: str, *unwanted: str) -> str:
+    """Those of `strings` that hold nothing `unwanted`. All are regular expressions in Lark's notation."""
+    return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {ANYTHING}))"
+
+
+def _string(variant: Variant) -> str:
+    if variant.values is not None:
+        return " | ".join(quote(value) if value else "/x{0}/" for value in variant.values if isinstance(value, str))
+    least, most = max(variant.each("minLength", int), default=0), min(variant.each("maxLength", int), default="")
+    terms = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANYTHING]
+    terms += [any_match(pattern) for pattern in variant.each("pattern", str)]
+    terms += [whole_match(FORMATS[name]) for name in variant.each("format", str) if name in FORMATS]
+    return " & ".join(terms)

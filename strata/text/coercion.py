@@ -1,0 +1,91 @@
+"""A call's arguments in the types that the tool's schema declares, and never typed by their looks alone."""
+
+from collections.abc import Mapping, Sequence
+
+from strata.text.arguments import Number, Value, dump, parse
+from strata.text.cursor import Cursor
+from strata.text.schema import Shape, Variant, type_name
+
+_MAX_VARIANTS = 256  # that type the members of a nested value
+
+
+def typed_arguments(written: Mapping[str, Value], shape: Shape, *, bare: bool) -> Value:
+    """A call's arguments with the types that the tool declares. If `bare`, each was written as text without quotes."""
+    variants = [variant for variant in shape.known if variant.fits(written)] or shape.known
+    arguments = {}
+    for key, value in written.items():
+        own = [member for variant in variants for member in variant.member(key).known]
+        arguments[key] = _typed(_from_text(value, _types(own)) if bare and isinstance(value, str) else value, own)
+    return arguments
+
+
+def _typed(value: Value, variants: Sequence[Variant]) -> Value:
+    """`value`, converted if its type is not declared and it reads as one that is: 5 for "5", or the reverse."""
+    types = _types(variants)
+    if (
+        isinstance(value, str)
+        and types
+        and "string" not in types
+        and _is_one_of(read := _from_text(value, types), types)
+    ):
+        value = read
+    if not _is_one_of(value, types) and value is not None and "string" in types:
+        return dump(value)
+    if isinstance(value, Number) and "integer" in types and "number" not in types:
+        return _as_integer(value) or value
+    variants = variants[:_MAX_VARIANTS]  # or alternatives within alternatives would multiply at each level
+    if isinstance(value, list):
+        return [
+            _typed(item, [own for variant in variants for own in variant.item(index).known])
+            for index, item in enumerate(value)
+        ]
+    if isinstance(value, dict):
+        objects = [variant for variant in variants if variant.types is None or "object" in variant.types]
+        objects = [variant for variant in objects if variant.fits(value)] or objects
+        return {
+            key: _typed(member, [own for variant in objects for own in variant.member(key).known])
+            for key, member in value.items()
+        }
+    return value
+
+
+def _from_text(text: str, types: set[str]) -> Value:
+    """A value without quotes: a string, unless it reads as another of `types`, or as JSON if none is declared."""
+    cursor = Cursor(text)
+    try:
+        value = cursor.value()
+    except ValueError:
+        return text
+    if text[cursor.at :].strip() or isinstance(value, str):
+        return text
+    if types and "string" not in types:
+        return value
+    # It may be a string, so nothing but exact JSON is taken for anything else. Templates write None for null, though.
+    if _is_json(text) or (types and text.strip() in ("None", "True", "False")):
+        return value if not types or _is_one_of(value, types) else text
+    return text
+
+
+def _is_json(text: str) -> bool:
+    try:
+        parse(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _types(variants: Sequence[Variant]) -> set[str]:
+    return {name for variant in variants for name in variant.types or ()}
+
+
+def _is_one_of(value: Value, types: set[str]) -> bool:
+    if isinstance(value, Number):
+        return "number" in types or ("integer" in types and _as_integer(value) is not None)
+    return type_name(value) in types
+
+
+def _as_integer(number: Number) -> Number | None:
+    if number.digits.lstrip("-").isdigit():
+        return number
+    value = float(number.digits)
+    return Number(str(int(value))) if value.is_integer() and abs(value) < 2**53 else None

@@ -1,0 +1,214 @@
+"""The reasoning or the content of a reply, sorted into text and tool calls as it comes."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from strata.text.arguments import dump, quote
+from strata.text.calls.base import WrittenCall
+from strata.text.coercion import typed_arguments
+from strata.text.cursor import Cursor, Incomplete, Malformed
+from strata.text.dialect import Dialect
+from strata.text.held import Event, HeldText
+from strata.text.markdown import Markdown
+from strata.text.schema import Shape
+from strata.text.stream import Piece
+
+_HELD_BLANKS = 64  # characters; a model can fall into writing nothing else
+_SHORT = 64  # undecided text up to this size is read again for each token, and longer text once it grows by a quarter
+
+
+class _Span(NamedTuple):
+    """Markup, with the blanks before it, by its offsets in the text."""
+
+    start: int
+    end: int
+    calls: list[WrittenCall]
+
+
+class Sorter:
+    """Gives all of the text's calls, or none: one damaged call leaves the others as text too.
+
+    So whatever follows the start of a call is held until `finish`. In reasoning, calls count only if the first starts a
+    line and nothing else follows. The result depends on the tokens alone, and takes time linear in their number.
+    """
+
+    def __init__(
+        self, kind: Literal["reasoning", "content"], dialect: Dialect, tools: Mapping[str, Shape], *, after_markup: bool
+    ) -> None:
+        self._kind = kind
+        self._dialect = dialect
+        self._format = calls = dialect.calls
+        self._tools = tools
+        self._reads_calls = bool(tools or calls.prompt_ending)
+        tags = calls.tags + calls.line_openings
+        self._tag = re.compile("|".join(map(re.escape, tags)))
+        self._tag_starts = {tag[:length] for tag in tags for length in range(1, len(tag))}
+        self._longest_tag = max(map(len, tags))
+
+        self._held = HeldText(kind, after_markup)
+        self._marker_offsets: set[int] = set()
+        self._undecided: list[str] = []  # the text from the offset `_decided` on
+        self._decided = 0
+        self._wait = 0  # characters, until the undecided text is read again
+        self._spans: list[_Span] = []  # of the calls so far
+        self._failed_at = 0  # no call is looked for in what a failed one has read
+
+        # What is known of the decided text:
+        self._markdown = Markdown()
+        self._text_end = 0  # the offset of its last blanks
+        self._recent = ""  # its last characters but blanks, since the last call
+        self._unclosed = False  # the last call ends with its JSON, and no tag
+        self._repaired = False  # a call lacks a tag
+        self._quotes_tag = False  # a call has a tag within its arguments
+        if calls.prompt_ending:
+            self._undecided.append(calls.prompt_ending)
+            self._held.end = len(calls.prompt_ending)
+
+    def push(self, piece: Piece) -> list[Event]:
+        text = self._dialect.hidden.get(piece.token, "") + piece.text
+        if self._dialect.markers.get(text) == piece.token:
+            self._marker_offsets.add(self._held.end)
+        self._held.add(piece, len(text))
+        self._undecided.append(text)
+        self._wait -= len(text) or 1
+        if self._wait < 0:
+            self._read(final=False, turn_over=False)
+        if self._spans:
+            return self._held.events()
+        if self._kind == "content" and not self._reads_calls:
+            self._held.show_whole(self._decided)
+        else:
+            self._held.show_whole(self._blanks_start())
+        return self._held.events()
+
+    def finish(self, *, turn_over: bool, accept: Callable[[int], bool]) -> list[Event]:
+        """The rest. The calls are given if `accept` takes their number, and in reasoning only if the turn is over."""
+        self._read(final=True, turn_over=turn_over)
+        count = sum(len(span.calls) for span in self._spans)
+        if count and accept(count) and (turn_over or self._kind == "content"):
+            for span in self._spans:
+                self._held.replace(span.start, span.end, [self._event(call) for call in span.calls])
+            if not self._recent:
+                self._held.replace(self._text_end, self._decided, [])
+        self._held.show_whole(self._decided)
+        return self._held.events()
+
+    def finish_at_marker(self) -> list[Event]:
+        """The rest of reasoning that its marker closes. Any calls in it were only weighed."""
+        self._read(final=True, turn_over=False)
+        self._spans = []
+        self._held.replace(self._blanks_start(), self._decided, [])
+        self._held.show_whole(self._decided)
+        return self._held.events()
+
+    def _read(self, *, final: bool, turn_over: bool) -> None:
+        """Decide on as much text as can be."""
+        text, start, at = "".join(self._undecided), self._decided, 0
+        try:
+            while self._reads_calls and (tag := self._tag.search(text, at)):
+                self._take_text(text[at : tag.start()])
+                self._take_tag(tag[0], Cursor(text, tag.start(), final=final, turn_over=turn_over))
+                at = self._decided - start
+            end = self._partial_tag(text, at) if self._reads_calls and not final else len(text)
+            if final and self._spans and not self._recent and text[at:].strip() in self._tag_starts:
+                self._give_up()  # cut off within the next call's first tag
+            self._take_text(text[at:end])
+        except Incomplete:
+            pass
+        rest = text[self._decided - start :]
+        self._undecided = [rest]
+        self._wait = len(rest) // 4 if len(rest) > _SHORT else 0
+
+    def _partial_tag(self, text: str, at: int) -> int:
+        starts = range(max(at, len(text) - self._longest_tag), len(text))
+        return next((start for start in starts if text[start:] in self._tag_starts), len(text))
+
+    def _take_tag(self, tag: str, cursor: Cursor) -> None:
+        """Take the calls that start at a tag, or else the tag as text. Raises Incomplete if it is too early to tell."""
+        start = cursor.at
+        following = cursor.text[start + len(tag) : start + len(tag) + 1]
+        if not following and not cursor.final:
+            raise Incomplete
+        if self._may_open(tag):
+            try:
+                calls = self._format.read(cursor)
+                self._check(calls)
+            except Incomplete:
+                if not cursor.final:
+                    raise
+                self._failed_at = self._held.end
+            except Malformed:
+                self._failed_at = self._decided + cursor.at - start
+            else:
+                return self._take_calls(calls, cursor.text[start : cursor.at], cursor.repaired)
+
+        mentioned = following == " " and (self._markdown.last == " " or tag in self._format.openings)
+        harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code
+        if self._spans or (self._kind == "content" and not harmless):
+            self._give_up()
+        return self._take_text(tag)
+
+    def _may_open(self, tag: str) -> bool:
+        if self._decided < self._failed_at or self._markdown.in_code or self._recent.endswith(self._format.tags):
+            return False
+        if tag in self._dialect.marker_only and self._decided not in self._marker_offsets:
+            return False
+        starts_line = self._markdown.last == "\n" or (bool(self._spans) and not self._recent)
+        if tag in self._format.line_openings:
+            return starts_line
+        return tag in self._format.openings and (starts_line or self._kind == "content")
+
+    def _check(self, calls: list[WrittenCall]) -> None:
+        for call in calls:
+            if call.name not in self._tools or (call.code is not None and self._only_key(call) is None):
+                raise Malformed
+
+    def _take_calls(self, calls: list[WrittenCall], markup: str, repaired: bool) -> None:
+        start = self._text_end if self._spans else self._blanks_start()
+        span = _Span(start if calls else self._decided, self._decided + len(markup), calls)
+        if calls or self._spans:
+            self._spans.append(span)
+        else:
+            self._held.replace(span.start, span.end, [])
+
+        self._unclosed = markup.rstrip("]; \n").endswith("}")
+        # Where no tag ends a call, JSON beside one is probably another, which has lost its opening.
+        follows_json = self._unclosed and self._recent.rstrip(";,]").endswith("}")
+        # A tag that is missing here and present there has been misplaced.
+        written = "".join(dump(dict(call.arguments)) + quote(call.code) for call in calls)
+        self._quotes_tag |= any(tag in written for tag in self._format.tags)
+        self._repaired |= repaired
+
+        self._decided = self._text_end = span.end
+        self._markdown, self._recent = Markdown(), ""
+        if follows_json or (self._repaired and self._quotes_tag):
+            self._give_up()
+            self._recent = self._format.tags[0]  # in reasoning, a call that comes next is as doubtful
+
+    def _take_text(self, text: str) -> None:
+        if words := text.rstrip():
+            if self._spans and (self._kind == "reasoning" or (self._unclosed and ("{" in text or "}" in text))):
+                self._give_up()
+            self._text_end = self._decided + len(words)
+            self._recent = (self._recent + "".join(words.split()))[-self._longest_tag :]
+        self._decided += len(text)
+        if self._reads_calls:
+            self._markdown = self._markdown.after(text)
+
+    def _give_up(self) -> None:
+        """The calls so far are text. So is the rest of the content, while reasoning may yet end in calls."""
+        self._spans, self._repaired, self._quotes_tag = [], False, False
+        if self._kind == "content":
+            self._reads_calls = False
+
+    def _blanks_start(self) -> int:
+        return max(self._text_end, self._decided - _HELD_BLANKS)
+
+    def _only_key(self, call: WrittenCall) -> str | None:
+        keys = {key for variant in self._tools[call.name].known for key in variant.keys}
+        return keys.pop() if len(keys) == 1 else None
+
+    def _event(self, call: WrittenCall) -> Event:
+        arguments = call.arguments if call.code is None else {str(self._only_key(call)): call.code}
+        return Event("call", dump(typed_arguments(arguments, self._tools[call.name], bare=call.bare)), name=call.name)

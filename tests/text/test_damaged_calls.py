@@ -1,0 +1,82 @@
+"""One tag dropped, doubled or moved gives the intended calls or the whole text, never anything between."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from strata import Choice, Request
+from strata.serve.answer import Answer
+from strata.text.reply import ReplyParser
+from tests.text.reading import END, SPEAKER, parse, pieces_of, shown
+from tests.text.speakers import FAMILIES
+
+PROPERTIES = {"path": "string", "text": "string", "count": "integer", "tags": "array"}
+TOOLS = {"edit": {"properties": {key: {"type": kind} for key, kind in PROPERTIES.items()}}, "ping": {}}
+TAG = re.compile(r"(</?[a-z|｜][^<>]*>|<!\[CDATA\[|\]\]>|\[[A-Z_]+\]|>>>|functools)")
+
+# Qwen's XML cannot show whether a line break at a value's edge is the value's or was left by a tag that moved past it.
+TEXTS = st.text('ab5 \n"`{}<é', max_size=6).map(str.strip) | st.just("x" * 600)
+VALUES = {
+    "path": TEXTS,
+    "text": TEXTS,
+    "count": st.integers(0, 99),
+    "tags": st.lists(st.sampled_from("ab"), max_size=2),
+}
+CALL = st.tuples(st.just("edit"), st.fixed_dictionaries({}, optional=VALUES)) | st.just(("ping", {}))
+
+
+def damaged(reply, change, index, place):
+    parts = TAG.split(reply)
+    index = 1 + 2 * (index % (len(parts) // 2))
+    tag, parts[index] = parts[index], parts[index] * 2 if change == "double" else ""
+    if change != "move":
+        return "".join(parts)
+    atoms = [atom for i, part in enumerate(parts) for atom in ([part] if i % 2 else re.findall(r"(?s)x{99}|.", part))]
+    atoms.insert(place % (len(atoms) + 1), tag)
+    return "".join(atoms)
+
+
+def answered(reply, speaker, at_once):
+    """The parts of the server's answer, and of the steps that it streams, if tokens arrive `at_once` at a time."""
+    ids = speaker.tokenizer.encode(reply)
+    parser = ReplyParser(speaker.dialect, "closed", TOOLS)
+    answer, steps = Answer(0, [0], Request(prompt=[0]), speaker.tokenizer, parser), []
+    updates = [SimpleNamespace(choice=Choice(token, 0.0, ()), finish=None) for token in ids]
+    updates[-1].finish = SimpleNamespace(reason="stop")
+    for start in range(0, len(updates), at_once):
+        steps += answer.take(updates[start : start + at_once])
+    streamed = ["".join(step.text for step in steps if step.part is part) for part in answer.parts]
+    assert streamed == [part.text for part in answer.parts]
+    return [(part.kind, part.name, part.text) for part in answer.parts]
+
+
+@pytest.mark.parametrize("style", FAMILIES)
+@settings(max_examples=60)
+@given(
+    calls=st.lists(CALL, min_size=1, max_size=3),
+    text=st.sampled_from(["", "Let me see.\n"]),
+    change=st.sampled_from(["drop", "double", "move", "move"]),
+    index=st.integers(0, 99),
+    place=st.integers(0, 999),
+    random=st.randoms(use_true_random=True),
+)
+def test_one_damaged_tag_gives_the_intended_calls_or_the_whole_text(style, calls, text, change, index, place, random):
+    speaker = SPEAKER[style]
+
+    def read(reply):
+        pieces = pieces_of(reply + END, speaker.tokenizer, lambda position: random.random() < 0.6)
+        return parse(pieces, speaker.dialect, tools=TOOLS)[1:]
+
+    valid = speaker.reply(calls, text)
+    if style == "llama3":
+        valid = valid.replace("{", "<|python_tag|>{", 1)
+    assert read(valid) == (text.strip(), calls)
+    if TAG.search(valid):
+        reply = damaged(valid, change, index, place)
+        content, found = read(reply)
+        assert found == calls or (content, found) == (shown(reply, style), []), reply
+        assert read(reply) == (content, found)
+        assert answered(reply + END, speaker, 1) == answered(reply + END, speaker, 10_000)
