@@ -4,7 +4,9 @@ import fcntl
 import os
 import select
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from io import UnsupportedOperation
 from pathlib import Path
 
@@ -31,9 +33,8 @@ def read() -> str:
     """All of standard input, however long it takes to come."""
     if not _is_readable():
         return ""
-    if not _ready(NOTE_SECONDS):
-        terminal.note("Waiting for standard input.")
-    return _read_to_end()
+    with _noting_a_wait("Waiting for standard input to end."):
+        return _read_to_end()
 
 
 def read_if_piped() -> str:
@@ -44,12 +45,21 @@ def read_if_piped() -> str:
     """
     if not _is_readable() or is_terminal():
         return ""
-    if not _ready(NOTE_SECONDS):
-        terminal.note("Waiting for standard input. If there is none, add `< /dev/null` to the command.")
-        if not _has_writer() and not _ready(PATIENCE_SECONDS):
-            terminal.note(f"warning: Standard input was silent for {PATIENCE_SECONDS:g} seconds, and is not read.")
-            return ""
-    return _read_to_end()
+    with _noting_a_wait("Waiting for standard input to end. If there is none, add `< /dev/null` to the command."):
+        if _ready(PATIENCE_SECONDS) or _has_writer() or _ready(0):  # a writer may end while it is looked for
+            return _read_to_end()
+    terminal.note(f"warning: Standard input was silent for {PATIENCE_SECONDS:g} seconds, and is not read.")
+    return ""
+
+
+@contextmanager
+def _noting_a_wait(note: str) -> Iterator[None]:
+    timer = threading.Timer(NOTE_SECONDS, terminal.note, [note])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _is_readable() -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from strata.cli import main, stdin
+from strata.cli import main, stdin, terminal
 from tests.cli.support import TINY, Result, tiny_engine
 
 RUN = ("run", *TINY, "--max-new", "1", "--json")
@@ -53,7 +53,6 @@ def test_what_cannot_be_used_is_refused(strata):
 @pytest.fixture
 def run_on(capsys, monkeypatch):
     """Run with a real file or pipe as standard input, and with no patience."""
-    monkeypatch.setattr(stdin, "NOTE_SECONDS", 0)
     monkeypatch.setattr(stdin, "PATIENCE_SECONDS", 0)
 
     def call(stream, *arguments):
@@ -80,16 +79,24 @@ def test_a_pipe_that_was_only_left_open_is_given_up_aloud(run_on):
     with os.fdopen(reader) as stream, os.fdopen(writer, "w"):
         result = run_on(stream, "Hi")
     assert prompt_of(result) == as_chat("Hi")
-    assert "< /dev/null" in result.err and "is not read" in result.err
+    assert "is not read" in result.err
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
-@pytest.mark.parametrize(("given", "content"), [(("Hi",), "Late\n\nHi"), ((), "Late")])
-def test_a_slow_program_is_waited_for_aloud(run_on, monkeypatch, given, content):
-    """It writes only when the command has begun to read."""
-    read = stdin.read_stream
-    with subprocess.Popen(["sh", "-c", "read go; echo Late"], stdin=-1, stdout=-1, text=True) as slow:
-        monkeypatch.setattr(stdin, "read_stream", lambda *args: slow.stdin.close() or read(*args))
+@pytest.mark.parametrize(
+    ("given", "script", "content"),
+    [
+        (("Hi",), "read go; echo Late", "Late\n\nHi"),
+        (("Hi",), "echo Early; read go; echo Late", "Early\nLate\n\nHi"),
+        ((), "read go; echo Late", "Late"),
+    ],
+)
+def test_a_slow_program_is_waited_for_aloud(run_on, monkeypatch, given, script, content):
+    """It goes on only when the command says that it waits."""
+    note = terminal.note
+    monkeypatch.setattr(stdin, "NOTE_SECONDS", 0.3)
+    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as slow:
+        monkeypatch.setattr(terminal, "note", lambda text: note(text) or slow.stdin.close())
         os.set_blocking(slow.stdout.fileno(), False)  # as some parents leave it
         result = run_on(slow.stdout, *given)
     assert prompt_of(result) == as_chat(content) and "Waiting for standard input" in result.err
