@@ -26,5 +26,5 @@ def convert(
         path /= f"{(source.parent if source.is_file() else source).resolve().name}-Q8_0.gguf"
     check_output(path)  # before any download
     with showing_progress() as progress:
-        write_gguf(locate_checkpoint(checkpoint, progress), path, progress)
+        write_gguf(locate_checkpoint(checkpoint, progress, out=path), path, progress)
     terminal.write(f"{path}\n")

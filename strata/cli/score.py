@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
@@ -46,12 +47,14 @@ def score(
     given = text_of(source) if text_file else token_ids_of(source)
 
     from strata import Engine
+    from strata.engine.preflight import preflight
     from strata.formats.gguf import ModelFile
     from strata.models import read_network
     from strata.text.tokenizer import Tokenizer
 
     with _saving(logits) if logits else nullcontext() as out, showing_progress() as progress:
-        file = ModelFile.open(locate(flags.model, progress))
+        least = replace(config, max_context=config.max_context or 2)  # the input's length is not known yet
+        file = ModelFile.open(locate(flags.model, progress, partial(preflight, config=least, progress=progress)))
         longest = read_network(file).trained_context
         ids = Tokenizer(file.metadata).encode(given, add_bos=True) if isinstance(given, str) else given
         if not 2 <= len(ids) <= longest:

@@ -92,8 +92,9 @@ def _replay(path: Path, flags: EngineFlags, given: set[str]) -> bool:
     if "kv" in given and config.kv != receipt.kv:
         raise FlagError(f"--kv is {config.kv}, but {path} was made with {receipt.kv}. Leave it out.")
     with showing_progress() as loading, showing_progress("{:,}".format) as progress:
-        model = find_model(receipt, path, flags.model if "model" in given else None, loading)
-        with Engine(model, replay_config(receipt, config), progress=loading) as engine:
+        config = replay_config(receipt, config)
+        model = find_model(receipt, path, flags.model if "model" in given else None, config, loading)
+        with Engine(model, config, progress=loading) as engine:
             mismatch = replay(engine, receipt, progress)
 
     if mismatch:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from strata import Config, Engine, ModelError, Request, RequestError, numerics
+from strata.engine.preflight import preflight
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import locate
 from strata.formats.progress import Progress, tally
@@ -42,7 +44,7 @@ def require_numerics(receipt: Receipt, path: Path) -> None:
         )
 
 
-def find_model(receipt: Receipt, path: Path, given: str | None, progress: Progress) -> Path:
+def find_model(receipt: Receipt, path: Path, given: str | None, config: Config, progress: Progress) -> Path:
     """The model that the user has `given`, or else a GGUF file on disk. What a receipt names is never fetched."""
     wanted = receipt.model
 
@@ -51,7 +53,8 @@ def find_model(receipt: Receipt, path: Path, given: str | None, progress: Progre
 
     named = f"{wanted.source[:200]!r} ({wanted.bytes:,} bytes, hash {wanted.hash[:12]})"
     if given is not None:
-        if not is_wanted(shards := ModelFile.open(locate(given, progress)).paths):
+        located = locate(given, progress, partial(preflight, config=config, progress=progress))
+        if not is_wanted(shards := ModelFile.open(located).paths):
             raise ModelError(f"{given} is not the model that {path} was made with. Give -m a copy of {named}.")
         return shards[0]
     for candidate in (*last_seen(wanted.hash), Path(wanted.source), path.parent / wanted.source):
