@@ -178,6 +178,14 @@ def test_the_flagship_is_checked_from_a_few_megabytes(hub, tmp_path, monkeypatch
     assert hub.sent_bytes() == (4 << 20) + HEADER_BYTES
 
 
+@pytest.mark.parametrize("command", ["serve --port 0", "score --tokens-file ids.txt", "bench", "verify"])
+def test_each_command_checks_before_it_downloads(command, hub, capsys):
+    hub.files = {GGUF: gguf()}
+    Path("ids.txt").write_text("1 2 3")
+    assert main([*command.split(), "-m", "owner/repo:Q8_0", "--device", "cpu", "--ram", "1MiB"]) == 1
+    assert "of RAM cannot hold" in capsys.readouterr().err and hub.sent_bytes() == HEADER_BYTES
+
+
 def test_info_shows_a_model_that_it_refuses_without_fetching_it(hub, capsys):
     hub.files = {GGUF: swap(b"qwen3moe", b"deepseek")(gguf())}
     assert main(["info", "owner/repo:Q8_0"]) == 1
