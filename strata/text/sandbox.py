@@ -23,7 +23,7 @@ class Sandbox:
         self._renderer = Child("renderer.py")
 
     def render(self, template: str, variables: Mapping[str, object]) -> str:
-        """The template's output for `variables`, which must be JSON data. Threads take turns."""
+        """The template's output for `variables`, which must be JSON data."""
         request = json.dumps([template, variables], ensure_ascii=False)
         require_unicode(request)
         outcome, text = self._renderer.ask(request, SECONDS, MEBIBYTES)

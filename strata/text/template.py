@@ -1,11 +1,15 @@
 """Conversations to prompts, through the chat template in the model's file."""
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
+from strata.text.dialect import Dialect
+from strata.text.fitting import fit
 from strata.text.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer, named_id
 
@@ -15,13 +19,16 @@ _KEY = "tokenizer.chat_template"
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _MAX_DEPTH = 100
 _STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs, which trimming, changing case and repr all leave alone
+# Reasoning that was left in a turn's text. Where the prompt opened it, only its end shows, at the start of a line.
+_PAST_REASONING = re.compile(r"\s*<think>.*?</think>|(?:(?!```|</think>).)*+(?<![^\n])</think>", re.DOTALL)
 
 
 class ChatTemplate:
     """Renders conversations as transformers does. Safe to share between threads.
 
-    Messages and variables (`tools`, `enable_thinking`, ...) are JSON-like data. A conversation that the template does
-    not accept raises RequestError, and a missing, broken or hostile template raises ModelError.
+    Messages and variables (`tools`, `enable_thinking`, ...) are JSON-like data. What the template would refuse or
+    leave out is rewritten in a form that it takes. A conversation that has no such form raises RequestError, and a
+    missing, broken or hostile template raises ModelError.
     """
 
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
@@ -40,23 +47,32 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt as text, for people to read. It cannot tell markers from users' text, so run `encode`'s ids."""
-        return self._render(
-            _as_json({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
-        )
+        inputs, _ = self._fitted({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
+        return self._render(inputs)
 
     def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The prompt's ids. Only the template writes markers: whatever messages and variables spell is text."""
-        inputs = _as_json({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
-        disguise = _Disguise(self._tokenizer, taken=repr(inputs) + self._template(inputs))
+        given = {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
+        inputs, disguise = self._fitted(given)
         disguised = _as_json(inputs, disguise.apply)
-        parts = [disguise.remove(part) for part in self._tokenizer.split(self._render(disguised))]
-        if disguised != inputs:
+        parts = self._tokenizer.split(self._render(disguised))
+        readable = inputs | {"messages": [disguise.hide_quotations(message) for message in inputs["messages"]]}
+        if readable != disguised:
             # A template may read its input, as Qwen3's does to drop past reasoning. Let it, if that adds no marker.
             with contextlib.suppress(RequestError):
-                plain = self._tokenizer.split(self._render(inputs))
+                plain = self._tokenizer.split(self._render(readable))
                 if plain[1::2] == parts[1::2]:
                     parts = plain
-        return self._tokenizer.encode_parts(parts)
+        return self._tokenizer.with_bos(self._tokenizer.encode_parts([*map(disguise.remove, parts)]))
+
+    def _fitted(self, given: Message) -> tuple[dict[str, Any], "_Disguise"]:
+        inputs = _as_json(given)
+        disguise = _Disguise(self._tokenizer, taken=repr(inputs) + self.source + self._metadata.string(_KEY, ""))
+        return fit(inputs, lambda tagged: self._render(_as_json(tagged, disguise.apply)), self._dialect), disguise
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return Dialect.of(self.source, self._tokenizer)
 
     def _render(self, inputs: dict[str, object]) -> str:
         return self._sandbox.render(self._template(inputs), self._defaults | inputs)
@@ -91,6 +107,15 @@ class _Disguise:
             parts[1::2] = [self._stand_ins[marker[0]] + marker[1:] for marker in parts[1::2]]
             text = "".join(parts)
         return text
+
+    def hide_quotations(self, message: Message) -> Message:
+        """Templates drop all of the assistant's text before a `</think>`, even one that it only quotes."""
+        text = message.get("content")
+        if message.get("role") != "assistant" or not isinstance(text, str) or "<" not in self._stand_ins:
+            return message
+        reasoning = _PAST_REASONING.match(text)
+        end = reasoning.end() if reasoning else 0
+        return {**message, "content": text[:end] + text[end:].replace("</think>", self._stand_ins["<"] + "/think>")}
 
     def remove(self, text: str) -> str:
         for initial, stand_in in self._stand_ins.items():

@@ -44,6 +44,7 @@ def test_published_templates_give_what_transformers_gives(repo):
         *user(" a < b[0]?\n"),
         {"role": "assistant", "content": "是"},
     ]
+    tools = tools if repo == GRANITE else None  # SmolLM2's template would leave them out
     for messages in (user("\n\n1. Hi 🦩"), history):
         for options in ({"add_generation_prompt": False}, {"add_generation_prompt": True, "tools": tools}):
             assert ours.render(messages, **options) == theirs.apply_chat_template(messages, tokenize=False, **options)
@@ -61,7 +62,7 @@ def test_the_dialect_is_that_of_transformers():
     )
     data = MappingProxyType({"b": "<é>", "a": (1, None)})
     expected = '<s>True True\n01{"b": "<é>", "a": [1, null]}{"a":[1,null],"b":"<é>"}%'
-    assert template.render(user("hi"), data=data) == expected
+    assert template.render([], data=data) == expected
 
 
 def test_tools_choose_the_tool_use_template():
@@ -98,6 +99,29 @@ def test_a_template_may_assemble_its_own_markers():
 def test_a_template_may_drop_past_reasoning():
     template = chat(TURNS.replace("m.content", "m.content.split('</think>')[-1]"))
     assert template.encode([{"role": "assistant", "content": "<think>hmm</think>Yes"}]) == turn("Yes")
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("hmm\n</think>Yes", "Yes"),
+        ("Close it with `</think>`.", "Close it with `</think>`."),
+        ("So:\n```\n</think>\n```", "So:\n```\n</think>\n```"),
+        ("<think>hmm</think>Write `</think>`.", "Write `</think>`."),
+    ],
+)
+def test_a_quoted_end_of_reasoning_cuts_nothing(text, kept):
+    template = chat(TURNS.replace("m.content", "m.content.split('</think>')[-1]"))
+    assert template.encode([{"role": "assistant", "content": text}]) == turn(kept)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "opening", "count"), [(True, "", 1), (True, "{{ bos_token }}", 1), (False, "", 0), (None, "", 1)]
+)
+def test_a_prompt_has_the_one_bos_that_its_file_asks_for(wanted, opening, count):
+    metadata = byte_level(template=opening + TURNS, pre="llama-bpe", add_bos_token=wanted)
+    tokenizer = Tokenizer(metadata)
+    assert ChatTemplate(metadata, tokenizer).encode(user("<s>")) == [tokenizer.bos_id] * count + turn("<s>")
 
 
 def test_a_missing_template_matters_only_when_used():

@@ -1,0 +1,137 @@
+"""Makes sure that a chat template writes every part of a conversation.
+
+Templates drop what they don't know without a word: a role, the text beside a call, the tools. So a copy of the
+conversation is rendered first, with a short tag in place of each part, and the tags are looked for in the result.
+"""
+
+import json
+import re
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+from strata.errors import RequestError
+from strata.text.dialect import Dialect
+from strata.text.rewrites import Json, Rewrite, function_of, rewritten
+
+_TAG = re.compile(r"zq(\d+)qz", re.IGNORECASE)
+# Some templates show a result only after a call of their own, and others a call only before a result of their own.
+_UNDO_ORDER: list[set[Rewrite]] = [
+    {Rewrite.TOOLS_AS_TEXT},
+    {Rewrite.CALLS_AS_TEXT, Rewrite.RESULTS_AS_TEXT},
+    *({rewrite} for rewrite in Rewrite),
+]
+
+
+def fit(inputs: Json, render: Callable[[Json], str], dialect: Dialect) -> Json:
+    """`inputs` themselves if `render` writes all of them, or else with the fewest rewrites that make it do so.
+
+    Raises RequestError if none do.
+    """
+    tags = _Tags()
+    tagged = tags.inputs(inputs)
+
+    def objection(candidate: Json) -> RequestError | None:
+        try:
+            return tags.check(render(candidate))
+        except RequestError as refusal:
+            return refusal
+
+    if objection(tagged) is None:
+        return inputs
+    # All rewrites together leave only text, in turns of the user's and the assistant's. Undo those that aren't needed.
+    needed = set(Rewrite)
+    best = rewritten(tagged, needed, dialect)
+    if (error := objection(best)) is not None:
+        raise error
+    for undone in _UNDO_ORDER:
+        if undone <= needed:
+            candidate = rewritten(tagged, needed - undone, dialect)
+            if candidate == best or objection(candidate) is None:
+                best, needed = candidate, needed - undone
+    return rewritten(inputs, needed, dialect)
+
+
+class _Tags:
+    """Puts tags in place of a conversation's parts, and remembers what each stands for."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[str, object]] = []
+        self._names: dict[str, object] = {}
+
+    def inputs(self, inputs: Json) -> Json:
+        tagged = {"messages": [self._message(*entry) for entry in _entries("messages", inputs["messages"])]}
+        if tools := inputs.get("tools"):
+            tagged["tools"] = [self._tool(*entry) for entry in _entries("tools", tools)]
+        if documents := inputs.get("documents"):
+            tagged["documents"] = [self._document(*entry) for entry in _entries("documents", documents)]
+        return inputs | tagged
+
+    def check(self, prompt: str) -> RequestError | None:
+        found = set(_TAG.findall(prompt))
+        for number, (place, value) in enumerate(self._parts):
+            if str(number) not in found:
+                return RequestError(
+                    f"The model's chat template leaves out {place}, {reprlib.repr(value)}. "
+                    "Put it in the text of a user's message, or use a model whose template takes it."
+                )
+        return None
+
+    def _tag(self, place: str, value: object) -> object:
+        """Blank text stays as it is, since templates treat it in ways of their own."""
+        if not isinstance(value, str) or not value.strip():
+            return value
+        self._parts.append((place, value))
+        return f"zq{len(self._parts) - 1}qz"
+
+    def _message(self, place: str, message: Json) -> Json:
+        tagged = dict(message)
+        if isinstance(content := message.get("content"), str):
+            tagged["content"] = self._tag(f"{place}.content", content)
+        elif isinstance(content, list) and message.get("role") != "tool":  # a tool's list may be any data
+            tagged["content"] = [self._part(*entry) for entry in _entries(f"{place}.content", content)]
+        elif content:
+            tag = self._tag(f"{place}.content", json.dumps(content, ensure_ascii=False))
+            tagged["content"] = [{"type": "text", "text": tag}] if isinstance(content, list) else {"value": tag}
+        if isinstance(name := message.get("name"), str) and message.get("role") != "tool":
+            key = f"{message.get('role')} {name}"  # a speaker has one tag, however often it speaks
+            if key not in self._names:
+                self._names[key] = self._tag(f"{place}.name", name)
+            tagged["name"] = self._names[key]
+        if calls := message.get("tool_calls"):
+            tagged["tool_calls"] = [self._call(*entry) for entry in _entries(f"{place}.tool_calls", calls)]
+        return tagged
+
+    def _part(self, place: str, part: Json) -> Json:
+        if not isinstance(part.get("text"), str):
+            raise RequestError(f"{place} is {reprlib.repr(part)}, and the model reads only text. Leave it out.")
+        return part | {"text": self._tag(place, part["text"])}
+
+    def _call(self, place: str, call: Json) -> Json:
+        function = function_of(call)
+        name = self._tag(place, function.get("name"))
+        if not (given := function.get("arguments")):
+            return _with_function(call, name=name)
+        arguments = {"value": self._tag(f"the arguments of {place}", str(given))}
+        return _with_function(call, name=name, arguments=json.dumps(arguments) if isinstance(given, str) else arguments)
+
+    def _tool(self, place: str, tool: Json) -> Json:
+        function = function_of(tool)
+        keys = {key: self._tag(f"{place}.{key}", function[key]) for key in ("name", "description") if key in function}
+        return _with_function(tool, **keys)
+
+    def _document(self, place: str, document: Json) -> Json:
+        """Its text is its longest value, whatever the key."""
+        key = max(document, key=lambda key: len(str(document[key])), default=None)
+        return document if key is None else document | {key: self._tag(place, document[key])}
+
+
+def _with_function(entry: Json, **keys: object) -> Json:
+    function = function_of(entry)
+    return entry | keys if function is entry else entry | {"function": function | keys}
+
+
+def _entries(place: str, entries: Any) -> list[tuple[str, Json]]:
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise RequestError(f"{place} is {reprlib.repr(entries)}; give a list of objects.")
+    return [(f"{place}[{index}]", entry) for index, entry in enumerate(entries)]
