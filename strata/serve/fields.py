@@ -1,51 +1,45 @@
-"""Reading a request's body, and the fields that the APIs share. Unknown keys are ignored, and null is the default."""
+"""The fields that the APIs share."""
+# ruff: noqa: RUF012  (pydantic copies a field's default)
 
-import contextlib
-import re
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field, StrictStr
 
 from strata import numerics
 from strata.engine.sampling import BAN, Sampling
-from strata.serve.faults import Fault, invalid
+from strata.serve.body import Body, Fields, Items, Number, Whole, also, text_as
+from strata.serve.faults import invalid
+from strata.serve.formats import Choices, Format, Schema, StructuredOutputs, Wanted, the_format
 from strata.serve.order import Conversation, Order, RawPrompt
-from strata.serve.settings import MAX_ALLOWED, MAX_BODY_VALUES, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
+from strata.serve.settings import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
+from strata.serve.unread import refuse_unsupported
 from strata.serve.wire import Json
-
-T = TypeVar("T")
 
 _EFFORTS = {
     **dict.fromkeys(("none", "off", "minimal", "disabled", "false"), "off"),
     **{"low": "low", "medium": "medium"},
     **dict.fromkeys(("high", "xhigh", "max", "maximum"), "high"),
 }
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_MEDIA = {"image", "image_url", "input_image", "input_audio", "audio", "video", "video_url", "file", "input_file"}
-
-
-def _refusing(*kinds: type, wanted: str) -> BeforeValidator:
-    def check(value: object) -> object:
-        if isinstance(value, kinds):
-            raise ValueError(f"give {wanted}")
-        return value
-
-    return BeforeValidator(check)
-
-
-def text_as(convert: Callable[[str], object]) -> BeforeValidator:
-    """For a field that may be a string in place of its full form."""
-    return BeforeValidator(lambda value: convert(value) if isinstance(value, str) else value)
-
-
-def decoded(text: str) -> object:
-    """Some clients encode a list as JSON twice."""
-    with contextlib.suppress(ValueError):
-        return from_json(text, allow_inf_nan=False)
-    return text
+_VERBOSITY_NOTES = {"low": ["Keep your answers brief."], "medium": [], "high": ["Answer in full detail."]}
+# The sampler's stages in their order, each with the settings that turn it off.
+_STAGES: dict[str, Json] = {
+    "penalties": {"repeat_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
+    "top_k": {"top_k": 0},
+    "top_p": {"top_p": 1.0},
+    "min_p": {"min_p": 0.0},
+    "temperature": {"temperature": 1.0},
+}
+# llama-server's other names for stages. Those that map to None do nothing without a setting that is refused.
+_STAGE_NAMES: dict[str, str | None] = {
+    **{"e": "penalties", "k": "top_k", "p": "top_p", "nucleus": "top_p", "m": "min_p"},
+    **{"t": "temperature", "temp": "temperature"},
+    **dict.fromkeys(("d", "dry", "s", "top_n_sigma", "x", "xtc", "a", "adaptive_p", "tfs_z")),
+    **dict.fromkeys(("y", "typ", "typ_p", "typical", "typical_p")),
+}
 
 
 def effort_of(word: object) -> str:
@@ -54,82 +48,65 @@ def effort_of(word: object) -> str:
     return effort
 
 
-def _biases(given: object) -> object:
+def _verbosity(word: object) -> list[str]:
+    if (notes := _VERBOSITY_NOTES.get(str(word))) is None:
+        raise ValueError("choose low, medium or high")
+    return notes
+
+
+def bias_pairs(given: object, *, digits_are_text: bool) -> list[tuple[object, object]]:
+    """Pairs of an id or a text, and its bias. An object's keys are always strings, so there digits are an id."""
     if isinstance(given, dict):
-        given = list(given.items())
-    if not isinstance(given, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        given, digits_are_text = [*map(list, given.items())], False
+    if not isinstance(given, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in given):
         raise ValueError('give {"id": bias} or [[id, bias]]')
-    return [(token, BAN if bias is False else bias) for token, bias in given]
+    pairs = []
+    for token, bias in given:
+        if type(token) not in (int, str):
+            raise ValueError("name each token by a whole number or by text")
+        if isinstance(token, str) and not digits_are_text and token.removeprefix("-").isdecimal():
+            token = int(token)
+        pairs.append((token, BAN if bias is False else bias))
+    return pairs
 
 
-Whole = Annotated[int, _refusing(bool, float, wanted="a whole number")]
-Number = Annotated[float, _refusing(bool, wanted="a number"), Field(allow_inf_nan=False)]
 Cap = Annotated[Whole, Field(ge=-1, lt=2**63)]
 Alternatives = Annotated[Whole, Field(ge=0, le=numerics.MAX_ALTERNATIVES)]
 Effort = Annotated[str, BeforeValidator(effort_of)]
-Items = Annotated[list[T], Field(fail_fast=True)]
+Verbosity = Annotated[list[str], BeforeValidator(_verbosity)]  # as notes for the model
+Biases = Items[tuple[StrictStr | int, Number]]
+TokenIds = Annotated[Items[Whole], Field(max_length=MAX_ALLOWED)]
+Stops = Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], Field(max_length=MAX_STOPS)]
 
 
-def also(*names: str, default: object = None) -> Any:
-    """A field with several names, of which the first that is given counts."""
-    return Field(default, validation_alias=AliasChoices(*names))
-
-
-def _check_values(body: bytes) -> None:
-    """A body of millions of tiny messages would take minutes and gigabytes to read, and slow every stream meanwhile."""
-    if len(body) > MAX_BODY_VALUES:
-        bare, strings = _STRING.subn(b"", body, MAX_BODY_VALUES + 1)
-        if strings + bare.count(b"[") + bare.count(b"{") > MAX_BODY_VALUES:
-            raise Fault(413, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Send fewer.")
-
-
-class Fields(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
-
-    @classmethod
-    def read(cls, body: bytes) -> Self:
-        _check_values(body)
-        try:
-            given = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            problem = "is nested over 200 levels deep" if "recursion" in str(error) else f"is not valid JSON ({error})"
-            raise Fault(400, f"The body {problem}. Send one JSON object, in UTF-8.") from None
-        if not isinstance(given, dict):
-            raise Fault(400, f"The body is {reprlib.repr(given)}. Send a JSON object.")
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_url=False)[0]
-        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:200]
-        if first["type"] == "missing":
-            raise invalid(place, "is missing. Add it.")
-        advice = "give an object" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
-        raise invalid(place, f"is {reprlib.repr(first['input'])}; {advice[0].lower()}{advice[1:]}.")
-
-
-class Generation(Fields):
+class Generation(Body):
     """What every route that generates accepts."""
 
     stream: bool = False
     n: Annotated[Whole, Field(ge=1, le=MAX_N)] = also("n", "n_cmpl", default=1)
-    max_new: Cap = also("max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", default=-1)
-    stop: Annotated[
-        Items[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
-        Field(max_length=MAX_STOPS),
-        text_as(lambda text: [text]),
-    ] = also("stop", "stop_sequences", default=[])
+    max_new: Cap = also(
+        "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", "max_new_tokens", default=-1
+    )
+    min_tokens: Whole = 0
+    stop: Annotated[Stops, text_as(lambda text: [text])] = also("stop", "stop_sequences", default=[])
+    stop_token_ids: TokenIds = []
     ignore_eos: bool = False
+    add_special_tokens: bool = True  # to raw text
     cache_prompt: bool = True
-    allowed_token_ids: Annotated[Items[Whole], Field(max_length=MAX_ALLOWED)] = []
-    json_schema: Json | None = None
-    grammar: str = ""
+    cache_salt: str = ""
+    allowed_token_ids: TokenIds = []
+    bad_words: Items[str] = []
 
-    logit_bias: Annotated[Items[tuple[Whole, Number]], BeforeValidator(_biases)] = []
+    response_format: Format = Format()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    json_schema: Schema | None = None
+    grammar: str = ""
+    guided_json: Schema | None = None
+    guided_grammar: str = ""
+    guided_regex: str = ""
+    guided_choice: Choices | None = None
+
+    logit_bias: Annotated[Biases, BeforeValidator(partial(bias_pairs, digits_are_text=False))] = []
     repeat_penalty: Number | None = also("repetition_penalty", "repeat_penalty")
     frequency_penalty: Number | None = None
     presence_penalty: Number | None = None
@@ -139,37 +116,86 @@ class Generation(Fields):
     min_p: Number | None = None
     temperature: Number | None = None
     seed: Whole | None = None
+    samplers: Annotated[Items[str], text_as(list)] = []
+
+    @classmethod
+    def _check_keys(cls, given: Json) -> None:
+        refuse_unsupported(given, cls.keys())
+
+    def _formats(self) -> Iterator[Wanted]:
+        yield self.response_format.wanted("response_format")
+        yield from self.structured_outputs.wanted()
+        yield Wanted("json_schema", "schema", self.json_schema)
+        yield Wanted("grammar", "gbnf", self.grammar or None)
+        yield Wanted("guided_json", "schema", self.guided_json)
+        yield Wanted("guided_grammar", "gbnf", self.guided_grammar or None)
+        yield Wanted("guided_regex", "regex", self.guided_regex or None)
+        yield Wanted("guided_choice", "choices", self.guided_choice)
 
     def _order(self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, **own: Any) -> Order:
         """An order from the shared fields, where an API's `own` values that are not None replace theirs."""
+        if self.min_tokens > 0 and (not self.ignore_eos or self.stop or self.stop_token_ids):
+            raise invalid("min_tokens", "is not supported. Use ignore_eos, without stops, for an answer of max_tokens.")
         shared = {
             "n": self.n,
             "max_new": self.max_new if self.max_new > 0 else None,
             "sampling": self._sampling(),
+            "text_biases": [(token, bias) for token, bias in self.logit_bias if isinstance(token, str)],
             "stop": [stop for stop in self.stop if stop],
+            "stop_ids": self.stop_token_ids,
             "ignore_eos": self.ignore_eos,
             "allowed": list(dict.fromkeys(self.allowed_token_ids)),
+            "bad_words": [word for word in self.bad_words if word],
             "cache_prompt": self.cache_prompt,
-            "schema": self.json_schema,
-            "gbnf": self.grammar or None,
+            "add_bos": self.add_special_tokens,
+            "cache_salt": self.cache_salt,
+            "unread_keys": self._unread_keys,
+            **the_format(self._formats()),
         }
         settings: Json = shared | {name: value for name, value in own.items() if value is not None}
         return Order(prompts=prompts, prompt_field=prompt_field, **settings)
 
     def _sampling(self) -> Json:
         given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}
-        biases = dict(given.pop("logit_bias"))
-        if len(biases) < len(self.logit_bias):
+        pairs = [(token, bias) for token, bias in given.pop("logit_bias") if isinstance(token, int)]
+        if len(biases := dict(pairs)) < len(pairs):
             raise invalid("logit_bias", "names a token twice. Give each one bias.")
         for name in given.keys() & {"temperature", "top_k"}:
             given[name] = max(given[name], 0)
         if given.get("seed", 0) < 0:
             given["seed"] = None
-        return given | ({"logit_bias": biases} if biases else {})
+        return given | self._stages_left_out() | ({"logit_bias": biases} if biases else {})
+
+    def _stages_left_out(self) -> Json:
+        """The settings that turn off each stage that `samplers` does not list."""
+        if not self.samplers:
+            return {}
+        names = (name.lower().replace("-", "_") for name in self.samplers)
+        listed = [stage for name in names if (stage := _STAGE_NAMES.get(name, name)) is not None]
+        if listed != [stage for stage in _STAGES if stage in listed]:
+            raise invalid("samplers", f"is {reprlib.repr(self.samplers)}; keep to the order {', '.join(_STAGES)}.")
+        return {name: value for stage in _STAGES if stage not in listed for name, value in _STAGES[stage].items()}
 
 
 class Reasoning(Fields):
+    """OpenAI's, and OpenRouter's `enabled` and `max_tokens`."""
+
     effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Cap = -1
+
+
+class Thinking(Fields):
+    """Anthropic's."""
+
+    type: str = "disabled"
+    budget_tokens: Cap = -1
+
+    def effort(self) -> str | None:
+        if self.type == "disabled":
+            return "off"
+        budget = self.budget_tokens
+        return None if budget < 0 else "low" if budget < 2048 else "medium" if budget < 8192 else "high"
 
 
 class Conversing(Generation):
@@ -177,60 +203,37 @@ class Conversing(Generation):
 
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
     thinking_budget: Cap = also(
         "reasoning_budget_tokens", "thinking_token_budget", "thinking_budget", "thinking_budget_tokens", default=-1
     )
+    verbosity: Verbosity = []
+    documents: Items[Json] = []
     chat_template_kwargs: Json = {}
 
-    def _conversation(self, **own: Any) -> Conversation:
-        """The shared fields that were given replace an API's `own`."""
-        shared = {
-            "effort": self.reasoning_effort or self.reasoning.effort,
-            "thinking_budget": self.thinking_budget if self.thinking_budget >= 0 else None,
-            "variables": self.chat_template_kwargs,
-        }
-        own |= {name: value for name, value in shared.items() if value is not None}
-        return Conversation(**own)
+    @abstractmethod
+    def conversation(self) -> Conversation: ...
 
+    def _resends_broken_text(self) -> bool:
+        conversation = self.conversation()
+        question = conversation.new_question()
+        has_history = any(turn.role == "assistant" for turn in conversation.turns)
+        return has_history and not (question and "\N{REPLACEMENT CHARACTER}" in question.text)
 
-class Format(Fields):
-    """OpenAI's `response_format` and its flatter relatives."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    given: Json | None = also("schema")
-    json_schema: Json = {}
-
-    def wanted(self) -> Json | None:
-        schema = self.json_schema.get("schema", self.given)
-        if self.type == "text":
-            return None
-        if schema is None and self.type == "json_object":
-            return {"type": "object"}
-        if not isinstance(schema, dict):
-            raise Fault(400, "The format json_schema has no schema. Give one, as an object.", param="schema")
-        return schema
-
-
-class Block(Fields):
-    """A part of a message."""
-
-    type: str = "text"
-    text: str = also("text", "refusal", default="")
-
-    def words(self) -> str:
-        """The model is told of media that it is not shown, so that it can say so."""
-        return f"[{self.type} left out: only text can be read]" if self.type in _MEDIA else self.text
-
-
-def as_blocks(text: str) -> list[Json]:
-    return [{"text": text}]
-
-
-Content = Annotated[Items[Block], text_as(as_blocks)]
-
-
-def words_of(blocks: Iterable[Block], separator: str = "\n") -> str:
-    return separator.join(filter(None, (block.words() for block in blocks)))
+    def _conversation(self, *, effort: str | None = None, notes: Sequence[str] = (), **own: Any) -> Conversation:
+        """`effort` is the API's own, which the shared fields override."""
+        thinking = self.thinking or Thinking(type="unsaid")
+        budgets = (self.thinking_budget, self.reasoning.max_tokens, thinking.budget_tokens)
+        enabled = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
+        variables = {"enable_thinking": enabled, "documents": self.documents or None}
+        return Conversation(
+            effort=self.reasoning_effort or self.reasoning.effort or effort or thinking.effort(),
+            thinking_budget=next((budget for budget in budgets if budget >= 0), None),
+            notes=[*notes, *self.verbosity, *self.response_format.notes()],
+            variables=variables | self.chat_template_kwargs,
+            **own,
+        )
 
 
 def raw_prompts(given: object) -> list[RawPrompt]:

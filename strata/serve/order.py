@@ -1,6 +1,6 @@
 """The one request model. Every API is translated into it, and nothing below it knows which was called."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -43,8 +43,12 @@ class Call:
 
 @dataclass(slots=True, kw_only=True)
 class Turn:
+    """`attachments` has the kinds of the parts that are not text. `text` has a note in place of each."""
+
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
+    name: str = ""  # of the speaker, or of the tool
+    attachments: Sequence[str] = ()
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # of the call that a tool's turn answers
@@ -54,6 +58,7 @@ class Turn:
 class Conversation:
     """A prompt that goes through the chat template, and whose reply is parsed.
 
+    notes          lines for the end of the system message, from fields that only words can carry to the model
     must_call      True: some tool; a name: that tool
     allowed_tools  the names that may be called, though the prompt shows all `tools`. None: all of them
     ending         "answer" opens the assistant's turn, "continue" goes on with the last turn, and "none" does neither
@@ -62,6 +67,7 @@ class Conversation:
     """
 
     turns: Sequence[Turn]
+    notes: Sequence[str] = ()
     tools: Sequence[Tool] = ()
     must_call: bool | str = False
     allowed_tools: Sequence[str] | None = None
@@ -71,6 +77,17 @@ class Conversation:
     thinking_budget: int | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
 
+    def new_question(self) -> Turn | None:
+        """The user's turn that is to be answered now, which its sender can still edit.
+
+        There is none within a tool loop, where agents put a result's attachments in a user's turn after it.
+        """
+        turns = [turn for turn in self.turns if turn.role != "system"]
+        if turns and turns[-1].role == "assistant" and not turns[-1].calls:
+            turns.pop()
+        roles = [turn.role for turn in turns[-2:]]
+        return turns[-1] if roles[-1:] == ["user"] and "tool" not in roles else None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Order:
@@ -78,11 +95,15 @@ class Order:
 
     prompt_field  what the API calls the prompt, for errors
     sampling      the fields of `Sampling` that the client gave
+    text_biases   logit biases for every token of a text
+    add_bos       whether raw text gets the special tokens that the model's file asks for
+    echo          the reply repeats the prompt's tokens for each answer
     score_prompt  report the log-probabilities of the prompt's own tokens
     schema, gbnf  what the answer must be: JSON of this schema, or a sentence of this grammar
     regex         or text that matches this as a whole
     choices       or one of these strings. At most one of these four is given
     bad_words     strings that the answer must not contain
+    unread_keys   the request's keys that no field has read
     """
 
     prompts: Sequence[RawPrompt | Conversation]
@@ -90,14 +111,20 @@ class Order:
     n: int = 1
     max_new: int | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    text_biases: Sequence[tuple[str, float]] = ()
     stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int = 0
     allowed: Sequence[int] = ()
     cache_prompt: bool = True
+    cache_salt: str = ""
+    add_bos: bool = True
+    echo: bool = False
     score_prompt: bool = False
     schema: Schema | None = None
     gbnf: str | None = None
     regex: str | None = None
     choices: Sequence[str] = ()
     bad_words: Sequence[str] = ()
+    unread_keys: Collection[str] = ()

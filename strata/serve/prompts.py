@@ -6,25 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 
+from strata.serve.body import parse_json
 from strata.serve.faults import invalid
 from strata.serve.fields import effort_of
 from strata.serve.order import Conversation, Turn
 from strata.serve.settings import MAX_TOOLS
 from strata.serve.wire import Json
-from strata.text.arguments import parse
-from strata.text.dialect import Dialect
+from strata.text.dialect import Dialect, Thinking
+from strata.text.tokenizer import Tokenizer
 
 _RESERVED = ("self", "messages", "tools", "add_generation_prompt")
 
 
-def template_inputs(conversation: Conversation, dialect: Dialect) -> tuple[Json, str]:
-    """The arguments of `ChatTemplate.encode`, and the text with which the answer is to begin."""
-    if len(conversation.tools) > MAX_TOOLS:
-        raise invalid("tools", f"has {len(conversation.tools)} entries; give {MAX_TOOLS} at most.")
-    turns, begun, variables = list(conversation.turns), "", _variables(conversation, dialect)
+def template_inputs(conversation: Conversation, dialect: Dialect, field: str) -> tuple[Json, Turn]:
+    """The arguments of `ChatTemplate.encode`, and the assistant's turn as far as the client has written it."""
+    _check(conversation, field)
+    turns, begun, variables = list(conversation.turns), Turn(role="assistant"), _variables(conversation, dialect)
     if conversation.ending == "continue" and turns and turns[-1].role == "assistant" and not turns[-1].calls:
-        begun = turns.pop().text
-        variables |= {"enable_thinking": False} if begun else {}
+        begun = turns.pop()
+        if begun.reasoning or begun.text:
+            variables["enable_thinking"] = bool(begun.reasoning)
     if not turns:
         raise invalid("messages", "is empty. Give at least one message.")
 
@@ -32,14 +33,43 @@ def template_inputs(conversation: Conversation, dialect: Dialect) -> tuple[Json,
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
         for t in conversation.tools
     ]
-    system = [turn.text for turn in takewhile(lambda turn: turn.role == "system", turns)]
-    messages = [_message(turn, dialect) for turn in _in_order(turns[len(system) :])]
-    if tools and not dialect.shows_tools:
-        system.append(dialect.describe_tools(tools))
-    if system:
+    opening = list(takewhile(lambda turn: turn.role == "system", turns))
+    messages = [_message(turn) for turn in _in_order(turns[len(opening) :])]
+    if system := [*map(_signed, opening), *conversation.notes]:
         messages.insert(0, {"role": "system", "content": "\n\n".join(filter(None, system))})
     inputs = {"messages": messages, "tools": tools or None, "add_generation_prompt": conversation.ending != "none"}
     return variables | inputs, begun
+
+
+def continuation(begun: Turn, thinking: Thinking, dialect: Dialect, tokenizer: Tokenizer) -> tuple[list[int], Thinking]:
+    """The ids of the turn to continue, after a prompt that ends in `thinking`, and how things stand after them.
+
+    Reasoning is left open until the turn has text.
+    """
+
+    def text(words: str) -> list[int]:
+        return tokenizer.encode(words, special=False)
+
+    if dialect.open_thought is None or dialect.close_thought is None:
+        return text("\n\n".join(filter(None, [begun.reasoning, begun.text]))), thinking
+    if not begun.reasoning and not (begun.text and thinking == "open"):
+        return text(begun.text), "never" if begun.text and thinking == "possible" else thinking
+    opening, gap = ([], "") if thinking == "open" else ([dialect.open_thought], "\n")
+    if not begun.text:
+        return opening + text(gap + begun.reasoning), "open"
+    reasoning = text(gap + begun.reasoning.rstrip("\n") + "\n")
+    return [*opening, *reasoning, dialect.close_thought, *text("\n\n" + begun.text)], "closed"
+
+
+def _check(conversation: Conversation, field: str) -> None:
+    if len(conversation.tools) > MAX_TOOLS:
+        raise invalid("tools", f"has {len(conversation.tools)} entries; give {MAX_TOOLS} at most.")
+    declared = {tool.name for tool in conversation.tools}
+    if undeclared := [name for name in conversation.allowed_tools or () if name not in declared]:
+        raise invalid("tool_choice", f"allows {undeclared[0][:100]!r}, which is not in tools. Declare it.")
+    if (question := conversation.new_question()) and question.attachments:
+        kind = question.attachments[0][:64]
+        raise invalid(field, f"has {kind!r} in the newest user turn, and this model reads only text. Leave it out.")
 
 
 def _variables(conversation: Conversation, dialect: Dialect) -> Json:
@@ -69,29 +99,27 @@ def _in_order(turns: Sequence[Turn]) -> list[Turn]:
     ordered: list[Turn] = []
     for results, run in groupby(turns, lambda turn: turn.role == "tool"):
         if results:
-            ranks = {call.id: rank for rank, call in enumerate(ordered[-1].calls if ordered else [])}
-            ordered += sorted(run, key=lambda turn: ranks.get(turn.call_id, len(ranks)))
+            calls = ordered[-1].calls if ordered else []
+            ranks, names = {call.id: rank for rank, call in enumerate(calls)}, {call.id: call.name for call in calls}
+            for turn in sorted(run, key=lambda turn: ranks.get(turn.call_id, len(ranks))):
+                ordered.append(replace(turn, name=turn.name or names.get(turn.call_id, "")))
         else:
             said = (turn for turn in run if turn.role == "user" or turn.text or turn.reasoning or turn.calls)
             ordered += [replace(turn, role="user") if turn.role == "system" else turn for turn in said]
     return ordered
 
 
-def _message(turn: Turn, dialect: Dialect) -> Json:
-    message: Json = {"role": turn.role, "content": turn.text}
-    if turn.reasoning:
-        message["reasoning_content"] = turn.reasoning
-    if turn.call_id:
-        message["tool_call_id"] = turn.call_id
-    calls = [{"name": call.name, "arguments": _arguments(call.arguments)} for call in turn.calls]
-    if calls and dialect.shows_calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": function}
-            for call, function in zip(turn.calls, calls, strict=True)
-        ]
-    elif calls:
-        message["content"] = "\n".join(filter(None, [turn.text, dialect.spell_calls(calls)]))
-    return message
+def _signed(turn: Turn) -> str:
+    return f"{turn.name}: {turn.text}" if turn.name else turn.text
+
+
+def _message(turn: Turn) -> Json:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call.arguments)}}
+        for call in turn.calls
+    ]
+    more = {"name": turn.name, "reasoning_content": turn.reasoning, "tool_call_id": turn.call_id, "tool_calls": calls}
+    return {"role": turn.role, "content": turn.text} | {key: value for key, value in more.items() if value}
 
 
 def _arguments(given: object) -> Json:
@@ -99,7 +127,7 @@ def _arguments(given: object) -> Json:
     value = given
     if isinstance(given, str):
         with contextlib.suppress(ValueError):
-            value = parse(given.strip() or "{}")
+            value = parse_json(given.strip().encode() or b"{}")
     if isinstance(value, dict) or value is None:
         return value or {}
     return {"arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}

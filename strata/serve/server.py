@@ -47,7 +47,7 @@ class Server:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         self.serving = False  # loaded, and not yet draining
-        self._model = ServedModel(engine, settings)
+        self._model = ServedModel(engine, settings, log)
         self._listener = listener
         self._log = log
         self._loop = asyncio.new_event_loop()

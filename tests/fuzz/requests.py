@@ -22,19 +22,23 @@ SHARED = {
     **{"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repeat_penalty": 1.1, "repeat_last_n": 8},
     **{"frequency_penalty": 0.2, "presence_penalty": 0.3, "logit_bias": {"65": 2.5, "66": False}},
     **{"cache_prompt": False, "allowed_token_ids": [65, 66, 67], "json_schema": calls.SCHEMA, "grammar": GRAMMAR},
+    **{"stop_token_ids": [66], "bad_words": ["ab"], "cache_salt": "s", "samplers": ["top_k", "temperature"]},
+    **{"guided_choice": ["a", "b"], "guided_regex": "[a-c]+", "structured_outputs": {"json": calls.SCHEMA}},
+    **{"lora": [{"id": 0, "scale": 0}], "typical_p": 1, "modalities": ["text"]},
 }
 CONVERSING = {
     **{"reasoning_effort": "low", "reasoning": {"effort": "high"}, "thinking_budget": 3},
+    **{"verbosity": "low", "documents": [{"text": "A"}], "thinking": {"type": "enabled"}},
     "chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": "medium", "thinking_mode": "off"},
 }
 CHOICES = {
     **{"stream_options": {"include_usage": True}, "response_format": FORMAT},
-    **{"return_token_ids": True, "return_tokens_as_token_ids": True},
+    **{"return_token_ids": True, "return_tokens_as_token_ids": True, "prompt_logprobs": 1},
 }
 CHAT_BODY = {
     "messages": [
         {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": [{"type": "text", "text": "Go"}, {"type": "image_url", "image_url": {}}]},
+        {"role": "user", "name": "Ann", "content": [{"text": "Go"}, {"type": "image_url", "image_url": {}}]},
         {
             **{"role": "assistant", "content": None, "reasoning_content": "Hm"},
             "tool_calls": [{"id": "a", "type": "function", "function": {"name": "ship", "arguments": '{"count": 5}'}}],
@@ -46,6 +50,7 @@ CHAT_BODY = {
 CHAT_OPTIONS = {
     **{"tool_choice": {"type": "function", "function": {"name": "ship"}}, "parallel_tool_calls": False},
     **{"add_generation_prompt": False, "continue_final_message": True, "logprobs": True, "top_logprobs": 2},
+    **{"functions": [{"name": "ping", "strict": True}], "function_call": {"name": "ping"}},
 }
 MESSAGES_BODY = {
     "system": [{"type": "text", "text": "Be brief."}],
@@ -81,20 +86,23 @@ RESPONSES_BODY = {
         {
             "type": "namespace",
             "name": "box",
-            "tools": [{"type": "custom", "name": "edit", "format": {"definition": "x"}}],
+            "tools": [{"type": "custom", "name": "edit", "format": {"definition": "start: /x+/"}}],
         },
     ],
 }
 RESPONSES_OPTIONS = {
     **{"tool_choice": "required", "parallel_tool_calls": False, "text": {"format": {"type": "json_object"}}},
-    **{"include": ["reasoning.encrypted_content"], "metadata": {"a": 1.5}},
+    **{"include": ["reasoning.encrypted_content"], "metadata": {"a": 1.5}, "top_logprobs": 1},
 }
 ROUTES = {  # a sound body, and fields that it may also have
     CHAT: (CHAT_BODY, SHARED | CONVERSING | CHOICES | CHAT_OPTIONS),
     MESSAGES: (MESSAGES_BODY, SHARED | CONVERSING | MESSAGES_OPTIONS),
     RESPONSES: (RESPONSES_BODY, SHARED | CONVERSING | RESPONSES_OPTIONS),
     TEXT: ({"prompt": ["Hi", [65, "é"]]}, SHARED | CHOICES | {"logprobs": 2, "echo": True, "suffix": ""}),
-    LLAMA: ({"prompt": [65, "Hi"]}, SHARED | {"n_probs": 2, "return_tokens": True, "logit_bias": [[65, -1.0]]}),
+    LLAMA: (
+        {"prompt": [65, "Hi"]},
+        SHARED | {"n_probs": 2, "return_tokens": True, "logit_bias": [[65, -1.0], ["a", 1]]},
+    ),
     "/v1/messages/count_tokens": (MESSAGES_BODY, CONVERSING | MESSAGES_OPTIONS),
     "/apply-template": (CHAT_BODY, CONVERSING | CHAT_OPTIONS),
     "/tokenize": ({"content": "Hi <|im_end|> é"}, {"add_special": True, "parse_special": False, "with_pieces": True}),

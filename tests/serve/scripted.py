@@ -120,7 +120,7 @@ class _Job:
         self.count += 1
         if token < self.tokenizer.size:
             self.text.push(token)
-        ended = self.text.stopped or (token in self.tokenizer.stop_ids and not self.request.ignore_eos)
+        ended = self.text.stopped or token in self.request.end_ids(self.tokenizer.stop_ids)
         others = tuple((other, -1.0 - other / 3) for other in range(65, 65 + self.request.logprobs))
         choice = Choice(token, -((token * 7 % 11) ** 2) / 60, others)
         return self.update(choice, "stop" if ended else "length" if self.count == self.room else None)

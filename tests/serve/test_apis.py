@@ -245,7 +245,7 @@ def test_a_last_turn_of_the_assistants_is_continued(scripted):
 def test_codexs_declarations_and_items_make_a_round_trip(scripted):
     ping = {"type": "function", "name": "ping", "parameters": {"type": "object", "properties": {}}}
     patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: /.+/"}}
-    said = f"Hm.\n</think>\n\n{xml_call('net.ping')}{xml_call('patch', input='+ 1')}"
+    said = f"Hm.\n</think>\n\n{xml_call('net.ping')}\n{xml_call('patch', input='+ 1')}"
     body = {
         "instructions": "Be brief.",
         "input": [{"role": "developer", "content": [{"type": "input_text", "text": "Go."}]}, *user(saying(said))],
@@ -258,7 +258,8 @@ def test_codexs_declarations_and_items_make_a_round_trip(scripted):
     results = [{"type": f"{c['type']}_output", "call_id": c["call_id"], "output": c["name"]} for c in (patched, called)]
     body["input"] += [thought | {"content": None}, called, patched, *results]
     prompt = prompt_of(scripted, RESPONSES, body)
-    assert said in prompt and "start: /.+/" in prompt and prompt.index("tool\nping") < prompt.index("tool\npatch")
+    assert said.replace(">\n<tool_call>", "><tool_call>") in prompt
+    assert "start: /.+/" in prompt and prompt.index("tool\nping") < prompt.index("tool\npatch")
     assert scripted.call(RESPONSES, body | {"previous_response_id": "resp_1"}).refused(400, "whole history")
     assert scripted.call(RESPONSES + "/resp_1").refused(404, "not stored")
 

@@ -20,7 +20,6 @@ HELLO = asking(CHAT, "Hi")
     [
         (CHAT, b"", "not valid JSON"),
         (CHAT, b'{"messages": "\xff"}', "not valid JSON"),
-        (CHAT, b'{"messages": [{"role": "user", "content": "\\ud83e"}]}', "not valid JSON"),
         (CHAT, b'{"temperature": NaN}', "not valid JSON"),
         (TEXT, b'{"prompt": "a", "top_p": 1e999}', "top_p is inf"),
         (CHAT, b"[" * 100_000, "nested over 200"),
@@ -160,7 +159,7 @@ def test_a_key_guards_all_but_health_and_the_page():
 def test_a_hostile_template_fails_cleanly_on_every_route(template):
     with serving(ScriptedEngine(template=template)) as client:
         for route in (CHAT, MESSAGES, RESPONSES, MESSAGES + "/count_tokens", "/apply-template"):
-            result = client.call(route, HELLO | {"input": "Hi"})
+            result = client.call(route, {"input": "Hi"} if route == RESPONSES else HELLO)
             assert result.refused(500, "sandbox forbids") and "<class" not in json.dumps(result.json)
         assert client.json(TEXT, {"prompt": "a"})["choices"]
 

@@ -81,6 +81,8 @@ class About:
             "object": "model",
             "type": "model",
             "display_name": model.name,
+            "lifecycle": "active",
+            "max_input_tokens": model.context,
             "owned_by": "strata",
             "created": int(self._started),
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),

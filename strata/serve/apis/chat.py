@@ -1,82 +1,156 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from strata.cpu.sampling import log_softmax
 from strata.serve.answer import Answer, Part, PartKind, Step
-from strata.serve.apis.openai import ChoicesBody, ChoicesReply
-from strata.serve.fields import Alternatives, Content, Conversing, Fields, Items, also, decoded, text_as, words_of
+from strata.serve.apis.openai import ChoicesBody, ChoicesReply, token_entry
+from strata.serve.apis.tools import Definition, free_text
+from strata.serve.body import Fields, Items, also, decoded, text_as
+from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, left_out, words_of
+from strata.serve.faults import invalid
+from strata.serve.fields import Alternatives, Conversing
 from strata.serve.order import Call, Conversation, Order, Tool, Turn
 from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
 
 _KEYS: dict[PartKind, str] = {"content": "content", "reasoning": "reasoning_content"}
+_MEDIA_KEYS = ("images", "videos", "audio", "files")
+
+T = TypeVar("T")
 
 
-class Function(Fields):
-    """Declared, called or chosen."""
+class Wrapper(Fields, Generic[T]):
+    """A tool or a call, under the key that its type names."""
+
+    type: Literal["function", "custom"] = "function"
+    id: str = ""
+    function: T | None = None
+    custom: T | None = None
+
+    def inner(self, field: str) -> T:
+        if (inner := self.function or self.custom) is None:
+            raise invalid(field, f"has an entry without {self.type}. Add it.")
+        return inner
+
+
+class Named(Fields):
+    """A tool that is called or chosen."""
 
     name: str
-    description: str = ""
-    parameters: Json = {"type": "object", "properties": {}}
     arguments: Any = None
+    input: Any = ""
 
 
-class Wrapper(Fields):
-    type: Literal["function"] = "function"
-    id: str = ""
-    function: Function
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Wrapper[Named]]
 
 
 class ToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function"]
-    function: Function | None = None
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
+    chosen: Named | None = also("function", "custom")
+    allowed_tools: AllowedTools | None = None
 
 
-class Message(Fields):
+def _as_tool_choice(given: object) -> object:
+    """`function_call` is a word, or a bare name."""
+    return {"type": given} if isinstance(given, str) else {"type": "function", "function": given}
+
+
+class ChatBlock(Block):
+    thinking: Content = []  # as Mistral's and Anthropic's clients send reasoning back
+
+    def attachments(self) -> list[str]:
+        return [] if self.type in ("thinking", "redacted_thinking") else super().attachments()
+
+
+class Message(Utterance):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content = []
-    reasoning_content: str = also("reasoning_content", "reasoning", default="")
-    tool_calls: Items[Wrapper] = []
+    name: str = ""
+    content: Annotated[Items[ChatBlock], text_as(as_blocks)] = []
+    refusal: str = ""
+    reasoning_content: str = also("reasoning_content", "reasoning", "thinking", default="")
+    tool_calls: Items[Wrapper[Named]] = []
+    function_call: Named | None = None
     tool_call_id: str = ""
+    images: Any = None
+    videos: Any = None
+    audio: Any = None
+    files: Any = None
 
     def turn(self) -> Turn:
+        media = [key for key in _MEDIA_KEYS if getattr(self, key)]
         return Turn(
             role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
-            text=words_of(self.content, ""),
-            reasoning=self.reasoning_content,
-            calls=[Call(id=c.id, name=c.function.name, arguments=c.function.arguments) for c in self.tool_calls],
+            name=self.name,
+            text="\n".join(filter(None, [words_of(self.content), self.refusal, *map(left_out, media)])),
+            attachments=attachments_of(self.content) + media,
+            reasoning=self.reasoning_content or words_of(part for block in self.content for part in block.thinking),
+            calls=list(self._calls()),
             call_id=self.tool_call_id,
         )
+
+    def _calls(self) -> Iterator[Call]:
+        for wrapper in self.tool_calls:
+            call = wrapper.inner("tool_calls")
+            arguments = call.arguments if wrapper.function else {"input": call.input}
+            yield Call(id=wrapper.id, name=call.name, arguments=arguments)
+        if self.function_call:
+            yield Call(id="", name=self.function_call.name, arguments=self.function_call.arguments)
 
 
 class ChatBody(ChoicesBody, Conversing):
     messages: Annotated[Items[Message], text_as(decoded)]
-    tools: Items[Wrapper] = []
-    tool_choice: Annotated[ToolChoice, text_as(lambda word: {"type": word})] = ToolChoice(type="auto")
+    tools: Items[Wrapper[Definition]] = []
+    tool_choice: Annotated[ToolChoice | None, text_as(lambda word: {"type": word})] = None
+    functions: Items[Definition] = []
+    function_call: Annotated[ToolChoice | None, BeforeValidator(_as_tool_choice)] = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
+    @property
+    def calls_functions(self) -> bool:
+        """Whether the request is of the older kind, whose reply has one `function_call` in place of `tool_calls`."""
+        return bool(self.functions) and not self.tools
+
     def conversation(self) -> Conversation:
-        choice = self.tool_choice
-        functions = [] if choice.type == "none" else [tool.function for tool in self.tools]
+        turns = [message.turn() for message in self.messages]
+        if self.continue_final_message and turns and (turns[-1].role != "assistant" or turns[-1].calls):
+            raise invalid("continue_final_message", "needs a last message of the assistant's, without calls.")
         return self._conversation(
-            turns=[message.turn() for message in self.messages],
-            tools=[Tool(name=f.name, description=f.description, parameters=f.parameters) for f in functions],
-            must_call=choice.function.name if choice.function else choice.type in ("required", "function"),
-            many_calls=self.parallel_tool_calls,
+            turns=turns,
+            many_calls=self.parallel_tool_calls and not self.calls_functions,
             ending="continue" if self.continue_final_message else "answer" if self.add_generation_prompt else "none",
+            **self._tool_use(),
         )
 
     def order(self) -> Order:
-        schema = self.response_format.wanted()
-        return self._order([self.conversation()], "messages", logprobs=self.top_logprobs, schema=schema)
+        return self._order([self.conversation()], "messages", **self._scoring(self.top_logprobs))
+
+    def _tool_use(self) -> Json:
+        choice = self.tool_choice or self.function_call or ToolChoice(type="auto")
+        if choice.type == "none":
+            return {}
+        tools = [*map(_tool, self.tools), *(function.function_tool() for function in self.functions)]
+        if choice.type != "allowed_tools":
+            return {"tools": tools, "must_call": choice.chosen.name if choice.chosen else choice.type != "auto"}
+        if (allowed := choice.allowed_tools) is None:
+            raise invalid("tool_choice.allowed_tools", "is missing. Add it.")
+        names = [tool.inner("tool_choice").name for tool in allowed.tools]
+        return {"tools": tools, "allowed_tools": names, "must_call": allowed.mode == "required"}
+
+
+def _tool(wrapper: Wrapper[Definition]) -> Tool:
+    definition = wrapper.inner("tools")
+    return definition.function_tool() if wrapper.function else definition.custom_tool()
 
 
 class Chat(ChoicesReply[ChatBody]):
@@ -85,19 +159,25 @@ class Chat(ChoicesReply[ChatBody]):
     objects = ("chat.completion", "chat.completion.chunk")
 
     def order(self) -> Order:
+        self._custom = {tool.custom.name for tool in self.body.tools if tool.custom and not tool.function}
         return self.body.order()
 
     def whole(self) -> Json:
-        return super().whole() | self._prompt_ids()
+        return super().whole() | self._prompt_ids() | self.prompt_logprobs(self.answers[0])
 
     def choice(self, answer: Answer) -> Json:
         message: Json = {"role": "assistant", "content": answer.text("content"), "refusal": None}
         if reasoning := answer.text("reasoning"):
             message["reasoning_content"] = reasoning
-        if calls := answer.of_kind("call"):
-            message |= {"content": message["content"] or None, "tool_calls": [_call(c, c.text) for c in calls]}
+        if calls := [self._call(part, part.text) for part in answer.of_kind("call")]:
+            message["content"] = message["content"] or None
+            message |= {"function_call": calls[0]["function"]} if self.body.calls_functions else {"tool_calls": calls}
         pieces = {kind: answer.pieces(kind) for kind in _KEYS}
         return {"message": message, "logprobs": self._logprobs(answer, pieces)}
+
+    def outcome(self, answer: Answer) -> Json:
+        older = self.body.calls_functions and answer.ending == "calls"
+        return super().outcome(answer) | ({"finish_reason": "function_call"} if older else {})
 
     def on_start(self) -> Iterable[bytes]:
         for answer in self.answers:
@@ -106,10 +186,12 @@ class Chat(ChoicesReply[ChatBody]):
 
     def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
         part = step.part
-        if part.kind == "call" and step.kind != "close":
-            news = _call(part, "") if step.kind == "open" else {"function": {"arguments": step.text}}
-            index = sum(earlier.kind == "call" for earlier in answer.parts[: part.index])
-            yield self.chunk(answer, {"delta": {"tool_calls": [{"index": index, **news}]}})
+        if part.kind == "call":
+            if news := self._call_delta(step):
+                index = sum(earlier.kind == "call" for earlier in answer.parts[: part.index])
+                newer = {"tool_calls": [{"index": index, **news}]}
+                delta = {"function_call": news["function"]} if self.body.calls_functions else newer
+                yield self.chunk(answer, {"delta": delta})
         elif step.kind == "text":
             logprobs = self._logprobs(answer, {part.kind: step.pieces})
             yield self.chunk(answer, {"delta": {_KEYS[part.kind]: step.text}, "logprobs": logprobs})
@@ -117,31 +199,41 @@ class Chat(ChoicesReply[ChatBody]):
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
         yield data_frame(self.last_chunk(answer, {"delta": {}}))
 
+    def _call(self, part: Part, arguments: str) -> Json:
+        if part.name in self._custom:
+            kind, given = "custom", {"input": free_text(arguments)}
+        else:
+            kind, given = "function", {"arguments": arguments}
+        return {"id": f"call_{part.id}", "type": kind, kind: {"name": part.name, **given}}
+
+    def _call_delta(self, step: Step) -> Json | None:
+        """A custom tool's input is only known once the JSON around it is whole."""
+        part = step.part
+        if step.kind == "open":
+            return self._call(part, "")
+        if part.name in self._custom:
+            return {"custom": {"input": free_text(part.text)}} if step.kind == "close" else None
+        return {"function": {"arguments": step.text}} if step.kind == "text" else None
+
     def _prompt_ids(self) -> Json:
         return {"prompt_token_ids": self.answers[0].prompt} if self.body.return_token_ids else {}
 
     def _logprobs(self, answer: Answer, pieces: dict[PartKind, Any]) -> Json | None:
-        if not self.body.logprobs:
+        if not (self.body.logprobs or self.body.top_logprobs):
             return None
         entries = {_KEYS[kind]: [self._entry(answer, piece) for piece in run] for kind, run in pieces.items() if run}
         return {"content": [], "refusal": None} | entries
 
     def _entry(self, answer: Answer, piece: Piece) -> Json:
         choice = answer.choices[piece.position]
-        top = _renormalised(choice.named) if choice.named else choice.alternatives
+        top = _renormalised(choice.named) if choice.named else choice.alternatives[: self.body.top_logprobs]
         logprob = dict(top)[choice.token] if choice.named else choice.logprob
         return self._token(choice.token, logprob, piece.text) | {"top_logprobs": [self._token(*other) for other in top]}
 
     def _token(self, token: int, logprob: float, text: str | None = None) -> Json:
-        spelling = self.model.spelling(token)
         if self.body.return_tokens_as_token_ids:
             text = f"token_id:{token}"
-        label = spelling.decode(errors="replace") if text is None else text
-        return {"token": label, "logprob": logprob, "bytes": list(spelling)}
-
-
-def _call(part: Part, arguments: str) -> Json:
-    return {"id": f"call_{part.id}", "type": "function", "function": {"name": part.name, "arguments": arguments}}
+        return token_entry(self.model, token, logprob) | ({} if text is None else {"token": text})
 
 
 def _renormalised(named: Sequence[tuple[int, float]]) -> Sequence[tuple[int, float]]:

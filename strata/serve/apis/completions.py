@@ -7,7 +7,6 @@ from typing import Any
 from strata.ops import Choice
 from strata.serve.answer import Answer, Step
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply
-from strata.serve.faults import invalid
 from strata.serve.fields import Alternatives, raw_prompts
 from strata.serve.order import Order
 from strata.serve.wire import Json, data_frame
@@ -18,18 +17,14 @@ class CompletionsBody(ChoicesBody):
     prompt: Any
     logprobs: Alternatives | None = None
     echo: bool = False
-    suffix: str = ""
 
     def order(self) -> Order:
-        if self.suffix:
-            raise invalid("suffix", "is not supported. Write the model's fill-in-the-middle markers in the prompt.")
+        own = {"echo": self.echo or self.return_token_ids, "score_prompt": self.echo and self.logprobs is not None}
         return self._order(
             raw_prompts(self.prompt),
             "prompt",
             max_new=0 if self.echo and self.max_new == 0 else None,
-            logprobs=self.logprobs,
-            score_prompt=self.echo and self.logprobs is not None,
-            schema=self.response_format.wanted(),
+            **own | self._scoring(self.logprobs or 0),
         )
 
 
@@ -43,7 +38,7 @@ class Completions(ChoicesReply[CompletionsBody]):
         return self.body.order()
 
     def choice(self, answer: Answer) -> Json:
-        return self._share(answer, answer.pieces("content"))
+        return self._share(answer, answer.pieces("content")) | self.prompt_logprobs(answer)
 
     def outcome(self, answer: Answer) -> Json:
         return super().outcome(answer) | ({"prompt_token_ids": answer.prompt} if self.body.return_token_ids else {})
@@ -86,7 +81,8 @@ class Completions(ChoicesReply[CompletionsBody]):
     def _top(self, choice: Choice) -> dict[str, float]:
         """The likeliest tokens, the named ones and the chosen one, none of them renormalised."""
         top: dict[str, float] = {}
-        for token, logprob in dict([*choice.alternatives, *choice.named, (choice.token, choice.logprob)]).items():
+        likeliest = choice.alternatives[: self.body.logprobs]
+        for token, logprob in dict([*likeliest, *choice.named, (choice.token, choice.logprob)]).items():
             label = self._label(token)
             top[f"token_id:{token}" if label in top else label] = logprob
         return top

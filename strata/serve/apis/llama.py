@@ -2,24 +2,32 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from strata.serve.answer import Answer, Step
 from strata.serve.apis.chat import ChatBody
+from strata.serve.apis.openai import token_entry
+from strata.serve.body import Body, Items, Whole, also
 from strata.serve.exchange import Reply
 from strata.serve.faults import invalid
-from strata.serve.fields import Alternatives, Fields, Generation, Items, Whole, also, raw_prompts
+from strata.serve.fields import Alternatives, Biases, Generation, bias_pairs, raw_prompts
 from strata.serve.model import ServedModel
 from strata.serve.order import Order
 from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
+
+MAX_PIECES_BYTES = 2**20  # of the text for /tokenize to list the pieces of
 
 _STOP_TYPES = {"turn": "eos", "word": "word", "length": "limit"}
 
 
 class CompletionBody(Generation):
     prompt: Any
-    n_probs: Alternatives = 0
+    logit_bias: Annotated[Biases, BeforeValidator(partial(bias_pairs, digits_are_text=True))] = []
+    n_probs: Alternatives = also("n_probs", "logprobs", default=0)
     post_sampling_probs: bool = False
     return_tokens: bool = False
 
@@ -34,6 +42,7 @@ class Completion(Reply[CompletionBody]):
     body_type = CompletionBody
 
     def order(self) -> Order:
+        self._prompt_texts: dict[int, str] = {}  # by the prompt's place in the request
         return self.body.order()
 
     def whole(self) -> Json | list[Json]:
@@ -64,8 +73,12 @@ class Completion(Reply[CompletionBody]):
         return self._token(choice.token, choice.logprob) | {"token": piece.text, "top_logprobs": top}
 
     def _token(self, token: int, logprob: float) -> Json:
-        spelling = self.model.spelling(token)
-        return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
+        return {"id": token} | token_entry(self.model, token, logprob)
+
+    def _prompt_text(self, answer: Answer) -> str:
+        if (place := answer.index // self.body.n) not in self._prompt_texts:
+            self._prompt_texts[place] = _text(self.model, answer.prompt)
+        return self._prompt_texts[place]
 
     def _outcome(self, answer: Answer) -> Json:
         request = answer.request
@@ -76,7 +89,7 @@ class Completion(Reply[CompletionBody]):
             "stop": True,
             "stop_type": _STOP_TYPES[answer.ending],
             "stopping_word": answer.stop_word or "",
-            "prompt": _text(self.model, answer.prompt),
+            "prompt": self._prompt_text(answer),
             "tokens_evaluated": len(answer.prompt),
             "tokens_cached": answer.timings.cache_n,
             "tokens_predicted": len(answer.choices),
@@ -86,22 +99,31 @@ class Completion(Reply[CompletionBody]):
         }
 
 
-class TokenizeBody(Fields):
+class TokenizeBody(Body):
     content: str = also("content", "prompt", default="")
     add_special: bool = also("add_special", "add_special_tokens", default=False)
     parse_special: bool = True
     with_pieces: bool = False
+    messages: Any = None  # vLLM's: a chat, in place of the text
 
 
-class DetokenizeBody(Fields):
+class DetokenizeBody(Body):
     tokens: Items[Whole] = []
 
 
 def tokenize(model: ServedModel, body: bytes) -> Json:
     given = TokenizeBody.read(body)
-    model.check_size(len(given.content), "content")
-    ids = model.tokenizer.encode(given.content, special=given.parse_special, add_bos=given.add_special)
-    return {"tokens": [{"id": i, "piece": _piece(model.spelling(i))} for i in ids] if given.with_pieces else ids}
+    if given.with_pieces and len(given.content.encode()) > MAX_PIECES_BYTES:
+        raise invalid("with_pieces", f"takes a text of {MAX_PIECES_BYTES:,} bytes at most. Send it in parts.")
+    if given.messages is None:
+        model.check_size(len(given.content), "content")
+        ids = model.tokenizer.encode(given.content, special=given.parse_special, add_bos=given.add_special)
+    else:
+        ids = model.encode(ChatBody.read(body).conversation()).ids
+    if not given.with_pieces:
+        return {"tokens": ids}
+    entries = {token: {"id": token, "piece": _piece(model.spelling(token))} for token in set(ids)}
+    return {"tokens": [entries[token] for token in ids]}
 
 
 def detokenize(model: ServedModel, body: bytes) -> Json:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
@@ -11,21 +12,22 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
 from strata.serve.answer import Answer, Part, Step
-from strata.serve.exchange import Reply
-from strata.serve.faults import Fault
-from strata.serve.fields import (
+from strata.serve.apis.tools import NO_PARAMETERS
+from strata.serve.body import Fields, Items, also, text_as
+from strata.serve.content import (
     Block,
-    Cap,
     Content,
-    Conversing,
-    Effort,
-    Fields,
-    Format,
-    Items,
+    Utterance,
     as_blocks,
-    text_as,
+    attachments_of,
+    left_out,
+    tools_left_out,
     words_of,
 )
+from strata.serve.exchange import Reply
+from strata.serve.faults import Fault, invalid
+from strata.serve.fields import Conversing, Effort, Thinking
+from strata.serve.formats import Format, Wanted
 from strata.serve.model import ServedModel
 from strata.serve.order import Call, Conversation, Order, Tool, Turn
 from strata.serve.wire import Json, typed_frame
@@ -36,6 +38,9 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
+_NESTING_BLOCKS = ("tool_result", "mcp_tool_result", "search_result", "compaction")
+_READ_BLOCKS = ("thinking", "redacted_thinking", "tool_use", "tool_reference", "tool_addition", "tool_removal")
 # Claude Code starts with this line. It differs in every request, and all that follows it would be read again.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
@@ -43,6 +48,52 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 def _nested(content: object) -> object:
     """The results of Anthropic's own tools may be a lone object."""
     return as_blocks(content) if isinstance(content, str) else [content] if isinstance(content, dict) else content
+
+
+Nested = Annotated[Items["AnyBlock"], BeforeValidator(_nested)]
+
+
+class Declaration(Fields):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: Json | None = None
+    input_examples: Items[Json] = []
+    strict: bool = False
+
+    @property
+    def hosted(self) -> bool:
+        return self.input_schema is None and self.type.startswith(_HOSTED_TOOLS)
+
+    def tool(self) -> Tool:
+        if self.input_schema is None and self.type != "custom":
+            raise invalid(
+                "tools",
+                f"has the type {self.type[:64]!r}, whose schema only Claude knows. Declare it with an input_schema.",
+            )
+        examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
+        return Tool(
+            name=self.name,
+            description="\n".join(filter(None, [self.description, *examples])),
+            parameters=NO_PARAMETERS if self.input_schema is None else self.input_schema,
+            strict=self.strict,
+        )
+
+
+class Source(Fields):
+    """A document's. A search result's is its address alone."""
+
+    type: str = ""
+    data: str = ""
+    url: str = ""
+    file_id: str = ""
+    media_type: str = ""
+    content: Nested = []
+
+
+class ToolChange(Fields):
+    name: str = ""
+    definition: Declaration | None = None
 
 
 class AnyBlock(Block):
@@ -53,44 +104,56 @@ class AnyBlock(Block):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
+    is_error: bool = False
     tool_name: str = ""
+    tool: ToolChange = ToolChange()
     title: str = ""
-    source: Any = None
-    content: Annotated[Items["AnyBlock"], BeforeValidator(_nested)] = []
+    context: str = ""
+    source: Annotated[Source, text_as(lambda address: {"url": address})] = Field(default_factory=Source)
+    content: Nested = []
+
+    def attachments(self) -> list[str]:
+        if self.type in _NESTING_BLOCKS:
+            return attachments_of(self.content)
+        if self.type == "document" and self.source.type in ("text", "content"):
+            return attachments_of(self.source.content)
+        if self.type.endswith("_tool_result"):
+            return ["server_tool_result"]
+        return [] if self.type in _READ_BLOCKS or self.content else super().attachments()
 
     def words(self) -> str:
-        if self.type == "tool_reference":
-            return f"The tool {self.tool_name or self.name} is available."
-        if self.type == "document":
-            source = self.source if isinstance(self.source, dict) else {}
-            text = source.get("data") if source.get("type") == "text" else "[document left out: only text can be read]"
-            return f"{self.title}\n{text}".strip()
-        return f"{self.title}\n{words_of(self.content)}" if self.type == "search_result" else super().words()
+        if self.type in ("tool_reference", "tool_addition", "tool_removal"):
+            name = self.tool_name or self.name or (self.tool.definition or self.tool).name
+            return f"The tool {name} is {'no longer ' if self.type == 'tool_removal' else ''}available."
+        if self.type == "document" and self.source.type in ("text", "content"):
+            lines = [self.title, self.context, self.source.data, words_of(self.source.content)]
+        elif self.type in _NESTING_BLOCKS:
+            lines = [self.title, self.source.url, ("Error: " if self.is_error else "") + words_of(self.content)]
+        elif attachments := self.attachments():
+            lines = [self.title, self.context, self.text, *map(left_out, attachments)]
+        else:
+            lines = [self.text, words_of(self.content)]
+        return "\n".join(filter(None, lines))
 
 
-class Message(Fields):
+class Message(Utterance):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[AnyBlock], text_as(as_blocks)] = []
 
     def turns(self) -> Iterator[Turn]:
         results = [block for block in self.content if block.type == "tool_result"]
+        others = [block for block in self.content if block.type != "tool_result"]
         for result in results:
-            yield Turn(role="tool", text=words_of(result.content), call_id=result.tool_use_id)
-        if (text := words_of(self.content)) or not results:
-            yield Turn(
-                role=self.role,
-                text=text,
-                reasoning="\n".join(block.thinking for block in self.content if block.thinking),
-                calls=[Call(id=b.id, name=b.name, arguments=b.input) for b in self.content if b.type == "tool_use"],
-            )
-
-
-class Declaration(Fields):
-    """One without a schema runs on Anthropic's servers, and is left out."""
-
-    name: str = ""
-    description: str = ""
-    input_schema: Json | None = None
+            yield Turn(role="tool", text=result.words(), call_id=result.tool_use_id)
+        turn = Turn(
+            role=self.role,
+            text=words_of(others),
+            attachments=attachments_of(others),
+            reasoning="\n".join(block.thinking for block in others if block.thinking),
+            calls=[Call(id=b.id, name=b.name, arguments=b.input) for b in others if b.type == "tool_use"],
+        )
+        if turn.text or turn.calls or not results:
+            yield turn
 
 
 class ToolChoice(Fields):
@@ -99,57 +162,54 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Fields):
-    type: str = "disabled"
-    budget_tokens: Cap = -1
-
-    def effort(self) -> str | None:
-        budget = self.budget_tokens
-        return None if budget < 0 else "low" if budget < 2048 else "medium" if budget < 8192 else "high"
-
-
 class OutputConfig(Fields):
     effort: Effort | None = None
     format: Format = Format()
+    task_budget: Json = {}
 
 
 class MessagesBody(Conversing):
-    n: Annotated[int, Field(ge=1, le=1)] = 1
+    n: Annotated[int, Field(ge=1, le=1)] = also("n", "n_cmpl", default=1)
     messages: Items[Message]
     system: Content = []
     tools: Items[Declaration] = []
     tool_choice: ToolChoice = ToolChoice()
+    parallel_tool_calls: bool = True
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: Format = Format()
 
     def conversation(self) -> Conversation:
         system = _BILLING_LINE.sub("", words_of(self.system))
-        choice, thinking = self.tool_choice, self.thinking
+        choice, config = self.tool_choice, self.output_config
+        added = [b.tool.definition for message in self.messages for b in message.content if b.tool.definition]
+        declared = [] if choice.type == "none" else [*self.tools, *added]
+        if config.task_budget:
+            raise invalid("output_config.task_budget", "is not supported. Use max_tokens and budget_tokens.")
         return self._conversation(
             turns=[
                 *([Turn(role="system", text=system)] if system else []),
                 *(turn for message in self.messages for turn in message.turns()),
             ],
-            tools=[
-                Tool(name=tool.name, description=tool.description, parameters=tool.input_schema)
-                for tool in self.tools
-                if tool.input_schema is not None and choice.type != "none"
-            ],
+            notes=tools_left_out(tool.type for tool in declared if tool.hosted) + config.format.notes(),
+            tools=[tool.tool() for tool in declared if not tool.hosted],
             must_call=(choice.name or True) if choice.type == "tool" else choice.type == "any",
-            many_calls=not choice.disable_parallel_tool_use,
+            many_calls=self.parallel_tool_calls and not choice.disable_parallel_tool_use,
             ending="continue",
-            effort="off" if thinking.type == "disabled" else self.output_config.effort or thinking.effort(),
-            thinking_budget=thinking.budget_tokens if thinking.budget_tokens >= 0 else None,
+            effort=None if self.thinking.type == "disabled" else config.effort,
         )
 
     def order(self) -> Order:
-        wanted = self.output_config.format if self.output_config.format.type != "text" else self.output_format
-        return self._order([self.conversation()], "messages", schema=wanted.wanted())
+        return self._order([self.conversation()], "messages")
+
+    def _formats(self) -> Iterator[Wanted]:
+        yield self.output_config.format.wanted("output_config.format")
+        yield self.output_format.wanted("output_format")
+        yield from super()._formats()
 
 
 def count_tokens(model: ServedModel, body: bytes) -> Json:
-    return {"input_tokens": model.count(MessagesBody.read(body).conversation())}
+    return {"input_tokens": len(model.encode(MessagesBody.read(body).conversation()).ids)}
 
 
 class Messages(Reply[MessagesBody]):

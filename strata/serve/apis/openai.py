@@ -4,9 +4,13 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, TypeVar
 
+from strata.ops import Choice
 from strata.serve.answer import Answer
+from strata.serve.body import Fields
 from strata.serve.exchange import Reply
-from strata.serve.fields import Fields, Format, Generation
+from strata.serve.faults import invalid
+from strata.serve.fields import Alternatives, Generation
+from strata.serve.model import ServedModel
 from strata.serve.wire import Json, data_frame
 
 FINISH_REASONS = {"turn": "stop", "word": "stop", "calls": "tool_calls", "length": "length"}
@@ -18,9 +22,22 @@ class StreamOptions(Fields):
 
 class ChoicesBody(Generation):
     stream_options: StreamOptions = StreamOptions()
-    response_format: Format = Format()
+    prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    def _scoring(self, alternatives: int) -> Json:
+        """The fields of an order that lists `alternatives` beside each token, and meets `prompt_logprobs` too."""
+        if self.prompt_logprobs is None:
+            return {"logprobs": alternatives}
+        if self.stream:
+            raise invalid("prompt_logprobs", "cannot be streamed. Leave out that or stream.")
+        return {"logprobs": max(alternatives, self.prompt_logprobs), "score_prompt": True, "echo": True}
+
+
+def token_entry(model: ServedModel, token: int, logprob: float) -> Json:
+    spelling = model.spelling(token)
+    return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
 
 
 Body = TypeVar("Body", bound=ChoicesBody)
@@ -60,6 +77,24 @@ class ChoicesReply(Reply[Body]):
         if self.body.return_token_ids:
             keys["token_ids"] = [choice.token for choice in answer.choices]
         return keys
+
+    def prompt_logprobs(self, answer: Answer) -> Json:
+        """As in vLLM: for each token of the prompt but the first, it and the likeliest ones, by id."""
+        if (count := self.body.prompt_logprobs) is None:
+            return {}
+        scores = [choice and self._ranked(choice, count) for choice in answer.scores.choices]
+        return {"prompt_logprobs": [None, *scores]}
+
+    def _ranked(self, choice: Choice, count: int) -> Json:
+        ranks = {token: rank for rank, (token, _) in enumerate(choice.alternatives, 1)}
+        return {
+            str(token): {
+                "logprob": logprob,
+                "rank": ranks.get(token),
+                "decoded_token": self.model.spelling(token).decode(errors="replace"),
+            }
+            for token, logprob in [(choice.token, choice.logprob), *choice.alternatives[:count]]
+        }
 
     def _usage(self) -> Json:
         firsts = self.answers[:: self.body.n]

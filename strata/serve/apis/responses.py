@@ -4,45 +4,54 @@ import base64
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-from pydantic_core import from_json
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from strata.serve.answer import Answer, Part, Step
+from strata.serve.apis.openai import token_entry
+from strata.serve.apis.tools import Definition, free_text
+from strata.serve.body import Fields, Items, also, text_as
+from strata.serve.content import Content, Utterance, as_blocks, attachments_of, left_out, tools_left_out, words_of
 from strata.serve.exchange import Reply
 from strata.serve.faults import Fault, invalid
-from strata.serve.fields import Content, Conversing, Fields, Format, Items, text_as, words_of
-from strata.serve.order import Call, Order, Tool, Turn
+from strata.serve.fields import Alternatives, Conversing, Verbosity
+from strata.serve.formats import Format, Wanted
+from strata.serve.order import Call, Conversation, Order, Tool, Turn
 from strata.serve.wire import Json, typed_frame
+from strata.text.stream import Piece
 
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _CALL_ITEMS = ("function_call", "custom_tool_call")
-_OWN_ITEMS = ("reasoning", *_CALL_ITEMS)
+_TOOL_ITEMS = ("additional_tools", "tool_search_output")
+_BUILT_IN_TOOLS = ("local_shell", "shell", "apply_patch", "computer")  # which the client runs
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
-class Declaration(Fields):
-    """A function, a "custom" tool that takes free text, or a namespace of those. Hosted kinds are left out."""
+class Declaration(Definition):
+    """A function, a custom tool, a namespace of those, or one of OpenAI's own kinds."""
+
+    model_config = ConfigDict(extra="allow")
 
     type: str = "function"
     name: str = ""
-    description: str = ""
-    parameters: Json = {"type": "object", "properties": {}}
-    format: Json = {}
     tools: Items["Declaration"] = []
 
-    def tool(self, namespace: str) -> Tool:
-        name = _qualified(namespace, self.name)
-        if self.type == "function":
-            return Tool(name=name, description=self.description, parameters=self.parameters)
-        grammar = self.format.get("definition")
-        description = self.description + (f"\n\nThe input follows this grammar:\n{grammar}" if grammar else "")
-        return Tool(name=name, description=description, parameters=_FREE_TEXT)
+    def tool(self, namespace: "Declaration | None") -> Tool:
+        if not self.name:
+            raise invalid("tools", f"has a {self.type} without a name. Give name beside type.")
+        tool = self.function_tool() if self.type == "function" else self.custom_tool()
+        return replace(tool, name=_qualified(namespace.name, self.name)) if namespace else tool
 
 
-class Item(Fields):
+def _as_parts(output: object) -> object:
+    return as_blocks(output) if isinstance(output, str) else [output] if isinstance(output, dict) else output
+
+
+class Item(Utterance):
     """The keys of every kind of item that has something to read."""
+
+    model_config = ConfigDict(extra="allow")
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
@@ -54,8 +63,18 @@ class Item(Fields):
     name: str = ""
     arguments: Any = None
     input: Any = ""
-    output: Any = ""
+    output: Annotated[Content, BeforeValidator(_as_parts)] = []
     tools: Items[Declaration] = []
+
+    @property
+    def from_model(self) -> bool:
+        return self.role == "assistant" or self.type == "reasoning" or self.type.endswith("_call")
+
+    def words(self) -> str:
+        """What an item of the model's adds to the text of its turn."""
+        if self.type == "message":
+            return words_of(self.content)
+        return "" if self.type in ("reasoning", *_CALL_ITEMS) else left_out(self.type)
 
     def reasoning(self) -> str:
         with contextlib.suppress(ValueError):  # another server's, and truly encrypted
@@ -67,56 +86,90 @@ class Item(Fields):
         arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
         return Call(id=self.call_id, name=_qualified(self.namespace, self.name), arguments=arguments)
 
-    def result(self) -> str:
-        try:
-            return words_of(Item.model_validate({"content": self.output}).content)
-        except ValueError:
-            raise invalid("output", f"of the call {self.call_id[:100]!r} is unreadable. Give text or parts.") from None
+    def turn(self) -> Turn:
+        """For an item that is not the model's."""
+        if self.type == "message":
+            role: Literal["user", "system"] = "user" if self.role == "user" else "system"
+            return Turn(role=role, text=words_of(self.content), attachments=attachments_of(self.content))
+        if self.type.removesuffix("_output") in _CALL_ITEMS:
+            return Turn(role="tool", text=words_of(self.output), call_id=self.call_id)
+        if self.type == "item_reference":
+            raise invalid("input", "refers to a stored item, and there are none. Send the item itself.")
+        if self.type.endswith("_output"):  # of one of OpenAI's own tools
+            return Turn(role="system", text=words_of(self.output) or left_out(self.type))
+        return Turn(role="user", text=left_out(self.type), attachments=[self.type])
 
 
-class ToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function", "custom"]
+class Named(Fields):
+    type: str = "function"
     namespace: str = ""
     name: str = ""
 
 
+class ToolChoice(Named):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Named] = []
+
+    def rules(self) -> Json:
+        if self.type != "allowed_tools":
+            return {"must_call": _qualified(self.namespace, self.name) or self.type not in ("auto", "none")}
+        names = [_qualified(tool.namespace, tool.name) for tool in self.tools if tool.name]
+        return {"allowed_tools": names, "must_call": self.mode == "required"}
+
+
 class TextOptions(Fields):
     format: Format = Format()
+    verbosity: Verbosity = []
 
 
 class ResponsesBody(Conversing):
-    n: Annotated[int, Field(ge=1, le=1)] = 1
+    n: Annotated[int, Field(ge=1, le=1)] = also("n", "n_cmpl", default=1)
     input: Annotated[Items[Item], text_as(lambda text: [{"content": text}])]
     instructions: str = ""
     tools: Items[Declaration] = []
     tool_choice: Annotated[ToolChoice, text_as(lambda word: {"type": word})] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
+    top_logprobs: Alternatives = 0
     include: Items[str] = []
     metadata: Json = {}
-    previous_response_id: Any = None
-    conversation: Any = None
-    background: bool = False
 
-    def declared(self) -> Iterator[tuple[str, Declaration]]:
-        """Each tool that the client runs, with its namespace."""
+    def declared(self) -> Iterator[tuple[Declaration | None, Declaration]]:
+        """Each tool, after its namespace if it has one."""
         for outer in [*self.tools, *(tool for item in self.input for tool in item.tools)]:
-            for tool in outer.tools if outer.type == "namespace" else [outer]:
-                if tool.type in ("function", "custom"):
-                    yield "" if tool is outer else outer.name, tool
+            if outer.type == "namespace":
+                yield from ((outer, tool) for tool in outer.tools)
+            else:
+                yield None, outer
+
+    def conversation(self) -> Conversation:
+        tools, hosted, namespaces = [], [], {}
+        for namespace, tool in () if self.tool_choice.type == "none" else self.declared():
+            if tool.type.startswith(_BUILT_IN_TOOLS):
+                raise invalid(
+                    "tools", f"has the type {tool.type[:64]!r}, whose schema only GPT knows. Declare it as a function."
+                )
+            if tool.type in ("function", "custom"):
+                tools.append(tool.tool(namespace))
+            else:
+                hosted.append(tool.type)
+            if namespace and namespace.description:
+                namespaces[namespace.name] = f"The tools named {namespace.name}.*: {namespace.description}"
+        return self._conversation(
+            turns=[*([Turn(role="system", text=self.instructions)] if self.instructions else []), *_turns(self.input)],
+            notes=[*namespaces.values(), *tools_left_out(hosted), *self.text.verbosity, *self.text.format.notes()],
+            tools=tools,
+            many_calls=self.parallel_tool_calls,
+            **self.tool_choice.rules(),
+        )
 
     def order(self) -> Order:
-        for name in ("previous_response_id", "conversation", "background"):
-            if getattr(self, name):
-                raise invalid(name, "needs stored responses, and there are none. Send the whole history as input.")
-        choice = self.tool_choice
-        conversation = self._conversation(
-            turns=[*([Turn(role="system", text=self.instructions)] if self.instructions else []), *_turns(self.input)],
-            tools=[tool.tool(namespace) for namespace, tool in self.declared() if choice.type != "none"],
-            must_call=_qualified(choice.namespace, choice.name) or choice.type not in ("auto", "none"),
-            many_calls=self.parallel_tool_calls,
-        )
-        return self._order([conversation], "input", schema=self.text.format.wanted())
+        return self._order([self.conversation()], "input", logprobs=self.top_logprobs)
+
+    def _formats(self) -> Iterator[Wanted]:
+        yield self.text.format.wanted("text.format")
+        yield from super()._formats()
 
 
 def _qualified(namespace: str, name: str) -> str:
@@ -125,23 +178,17 @@ def _qualified(namespace: str, name: str) -> str:
 
 def _turns(items: Sequence[Item]) -> Iterator[Turn]:
     """The reasoning, text and calls that follow one another are one turn of the assistant's."""
-    for own, group in itertools.groupby(items, lambda item: item.role == "assistant" or item.type in _OWN_ITEMS):
+    for from_model, group in itertools.groupby(items, lambda item: item.from_model):
         run = list(group)
-        if own:
+        if from_model:
             yield Turn(
                 role="assistant",
-                text=words_of((block for item in run if item.type == "message" for block in item.content), ""),
-                reasoning="".join(item.reasoning() for item in run if item.type == "reasoning"),
+                text="\n".join(filter(None, (item.words() for item in run))),
+                reasoning="\n".join(filter(None, (item.reasoning() for item in run if item.type == "reasoning"))),
                 calls=[item.call() for item in run if item.type in _CALL_ITEMS],
             )
-            continue
-        for item in run:
-            if item.type == "message":
-                yield Turn(role="user" if item.role == "user" else "system", text=words_of(item.content))
-            elif item.type.removesuffix("_output") in _CALL_ITEMS:
-                yield Turn(role="tool", text=item.result(), call_id=item.call_id)
-            elif item.type == "item_reference":
-                raise invalid("input", "refers to a stored item, and there are none. Send the item itself.")
+        else:
+            yield from (item.turn() for item in run if item.type not in _TOOL_ITEMS)
 
 
 class Responses(Reply[ResponsesBody]):
@@ -149,7 +196,9 @@ class Responses(Reply[ResponsesBody]):
     id_prefix = "resp_"
 
     def order(self) -> Order:
-        self._declared = {_qualified(space, tool.name): (space, tool) for space, tool in self.body.declared()}
+        declared = ((namespace.name if namespace else "", tool) for namespace, tool in self.body.declared())
+        self._declared = {_qualified(namespace, tool.name): (namespace, tool) for namespace, tool in declared}
+        self._wants_logprobs = self.body.top_logprobs or "message.output_text.logprobs" in self.body.include
         self._numbers = itertools.count()
         return self.body.order()
 
@@ -162,7 +211,7 @@ class Responses(Reply[ResponsesBody]):
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
                 "input_tokens": tokens[0],
-                "input_tokens_details": {"cached_tokens": answer.timings.cache_n},
+                "input_tokens_details": {"cached_tokens": answer.timings.cache_n, "cache_write_tokens": 0},
                 "output_tokens": tokens[1],
                 "output_tokens_details": {"reasoning_tokens": len(answer.pieces("reasoning"))},
                 "total_tokens": sum(tokens),
@@ -196,12 +245,12 @@ class Responses(Reply[ResponsesBody]):
         part, kind = step.part, _TEXT_TYPES[step.part.kind]
         place = {"item_id": _item_id(part), "output_index": part.index, "content_index": 0}
         if step.kind == "open":
-            yield self._event("content_part.added", **place, part=_text(part, ""))
+            yield self._event("content_part.added", **place, part=self._text(part, ""))
         elif step.kind == "text":
-            yield self._event(f"{kind}.delta", **place, delta=step.text, logprobs=[])
+            yield self._event(f"{kind}.delta", **place, delta=step.text, logprobs=self._logprobs(step.pieces))
         else:
-            yield self._event(f"{kind}.done", **place, text=part.text, logprobs=[])
-            yield self._event("content_part.done", **place, part=_text(part, part.text))
+            yield self._event(f"{kind}.done", **place, text=part.text, logprobs=self._logprobs(part.pieces))
+            yield self._event("content_part.done", **place, part=self._text(part, part.text))
 
     def _call_events(self, step: Step) -> Iterator[bytes]:
         part, tool = step.part, self._declared[step.part.name][1]
@@ -211,8 +260,8 @@ class Responses(Reply[ResponsesBody]):
         elif step.kind == "close" and tool.type == "function":
             yield self._event("function_call_arguments.done", **place, name=tool.name, arguments=part.text)
         elif step.kind == "close":
-            yield self._event("custom_tool_call_input.delta", **place, delta=_free_text(part.text))
-            yield self._event("custom_tool_call_input.done", **place, input=_free_text(part.text))
+            yield self._event("custom_tool_call_input.delta", **place, delta=free_text(part.text))
+            yield self._event("custom_tool_call_input.done", **place, input=free_text(part.text))
 
     def _event(self, kind: str, **keys: object) -> bytes:
         return typed_frame({"type": f"response.{kind}", "sequence_number": next(self._numbers), **keys})
@@ -233,7 +282,7 @@ class Responses(Reply[ResponsesBody]):
             "metadata": body.metadata,
             "parallel_tool_calls": body.parallel_tool_calls,
             "tool_choice": body.tool_choice.model_dump(exclude_unset=True)
-            if body.tool_choice.name
+            if body.tool_choice.name or body.tool_choice.type == "allowed_tools"
             else body.tool_choice.type,
             "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
         }
@@ -241,28 +290,31 @@ class Responses(Reply[ResponsesBody]):
     def _item(self, part: Part, text: str, done: bool) -> Json:
         item: Json = {"id": _item_id(part), "status": "completed" if done else "in_progress"}
         if part.kind == "content":
-            return item | {"type": "message", "role": "assistant", "content": [_text(part, text)] * done}
+            return item | {"type": "message", "role": "assistant", "content": [self._text(part, text)] if done else []}
         if part.kind == "reasoning":
             if done and "reasoning.encrypted_content" in self.body.include:
                 item["encrypted_content"] = base64.b64encode(text.encode()).decode()
-            return item | {"type": "reasoning", "summary": [], "content": [_text(part, text)] * done}
+            return item | {"type": "reasoning", "summary": [], "content": [self._text(part, text)] if done else []}
         namespace, tool = self._declared[part.name]
         item |= {"call_id": f"call_{part.id}", "name": tool.name} | ({"namespace": namespace} if namespace else {})
         if tool.type == "custom":
-            return item | {"type": "custom_tool_call", "input": _free_text(text)}
+            return item | {"type": "custom_tool_call", "input": free_text(text)}
         return item | {"type": "function_call", "arguments": text}
+
+    def _text(self, part: Part, text: str) -> Json:
+        content = {"type": _TEXT_TYPES[part.kind], "text": text}
+        if part.kind == "reasoning":
+            return content
+        return content | {"annotations": [], "logprobs": self._logprobs(part.pieces if text else [])}
+
+    def _logprobs(self, pieces: Sequence[Piece]) -> list[Json]:
+        return [*map(self._entry, pieces)] if self._wants_logprobs else []
+
+    def _entry(self, piece: Piece) -> Json:
+        choice = self.answers[0].choices[piece.position]
+        top = [token_entry(self.model, *other) for other in dict([*choice.alternatives, *choice.named]).items()]
+        return token_entry(self.model, choice.token, choice.logprob) | {"token": piece.text, "top_logprobs": top}
 
 
 def _item_id(part: Part) -> str:
     return {"reasoning": "rs_", "content": "msg_", "call": "fc_"}[part.kind] + part.id
-
-
-def _text(part: Part, text: str) -> Json:
-    return {"type": _TEXT_TYPES[part.kind], "text": text} | ({"annotations": []} if part.kind == "content" else {})
-
-
-def _free_text(arguments: str) -> str:
-    with contextlib.suppress(ValueError):
-        if isinstance(text := from_json(arguments, allow_partial="trailing-strings").get("input"), str):
-            return text
-    return arguments

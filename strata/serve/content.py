@@ -1,0 +1,71 @@
+"""The parts of a message. The model is told of each part that it is not shown, so that it can say so."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import ConfigDict, model_validator
+
+from strata.serve.body import Fields, Items, also, text_as
+from strata.serve.wire import Json
+
+_TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url|_data|_embeds)?")
+
+
+def left_out(kind: str) -> str:
+    return f"[{kind[:64]} left out: only text can be read]"
+
+
+def tools_left_out(kinds: Iterable[str]) -> list[str]:
+    """A note on the tools that a provider would run itself, such as web_search_20250305."""
+    names = dict.fromkeys(re.sub(r"[\d_]+", " ", kind[:64]).strip() for kind in kinds)
+    return [f"These tools were asked for, but cannot be used here: {', '.join(names)}."] if names else []
+
+
+class Block(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "text"
+    text: str = also("text", "refusal", default="")
+
+    def attachments(self) -> list[str]:
+        """The kinds of what the part holds beside text."""
+        keys = [key for key in self.model_extra or () if key != "cache_control"]
+        if media := next((name for name in (self.type, *keys) if _MEDIA.fullmatch(name)), None):
+            return [media]
+        if "text" in self.model_fields_set:
+            return []
+        return keys[:1] if self.type in _TEXT_TYPES else [self.type]
+
+    def words(self) -> str:
+        return "\n".join(filter(None, [self.text, *map(left_out, self.attachments())]))
+
+
+def as_blocks(text: str) -> list[Json]:
+    return [{"text": text}]
+
+
+Content = Annotated[Items[Block], text_as(as_blocks)]
+
+
+class Utterance(Fields):
+    """A message. If its words were under another key than `content`, it would reach the model empty."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_content(cls, given: object) -> object:
+        if not isinstance(given, dict) or given.get("content") or given.get("type", "message") != "message":
+            return given
+        strays = [key for key in given if given[key] and key not in cls.keys() | {"id", "status", "type"}]
+        if strays and given.get("role") != "assistant":
+            raise ValueError(f"put its words in content, not in {strays[0][:64]!r}")
+        return given
+
+
+def words_of(blocks: Iterable[Block]) -> str:
+    return "\n".join(filter(None, (block.words() for block in blocks)))
+
+
+def attachments_of(blocks: Iterable[Block]) -> list[str]:
+    return [kind for block in blocks for kind in block.attachments()]
