@@ -1,5 +1,6 @@
 """`strata serve`: from flags to a server, and from signals to its end."""
 
+import ctypes
 import functools
 import os
 import resource
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 _DEFAULTS = Settings()
 _KEY_VARIABLES = ("STRATA_API_KEY", "LLAMA_API_KEY")
 _KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
-_SWITCH_SECONDS = 0.0005  # the longest that the engine waits for Python's lock; the default is ten times that
+_M_ARENA_MAX = -8  # from malloc.h
+SWITCH_SECONDS = 0.0005  # the longest that the engine waits for Python's lock; the default is ten times that
 
 _server: Any = functools.partial(typer.Option, rich_help_panel="Server")
 
@@ -74,6 +76,7 @@ def serve(
     from strata.serve.server import Server
 
     Sampling(**settings.sampling)  # to check them before any download
+    _share_heaps_under_a_cap()
     with (
         bind(settings) as listener,
         showing_progress() as progress,
@@ -116,6 +119,13 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**16)), hard))
 
 
+def _share_heaps_under_a_cap() -> None:
+    """glibc reserves 64 MiB of addresses for each thread's heap, which alone would use up a `ulimit -v` of some GB."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 4)
+
+
 @contextmanager
 def _tending(server: "Server") -> Iterator[None]:
     """The first signal drains the server. A second, or one during the load, ends it at once, with its exit code."""
@@ -127,7 +137,7 @@ def _tending(server: "Server") -> Iterator[None]:
 
     handlers = {number: signal.signal(number, end) for number in (signal.SIGINT, signal.SIGTERM)}
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     try:
         yield
     finally:

@@ -7,11 +7,15 @@ from unittest import mock
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic_core import to_json
 
 from strata.serve import guard
 from strata.serve.apis.completions import Completions
 from strata.serve.model import ServedModel
 from strata.serve.scores import Scores
+from strata.serve.wire import json_response
 from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import CHAT, SCRIPTED, TEXT, TOOLS, asking, eventually, finish, limited, process, serving
 
@@ -49,9 +53,20 @@ def test_slow_preparations_hold_up_no_plain_request_and_end_with_their_clients(m
 def test_a_large_reply_is_written_off_the_event_loop(scripted, monkeypatch, stream):
     name, threads = "on_finish" if stream else "whole", []
     usual = getattr(Completions, name)
-    monkeypatch.setattr(Completions, name, lambda *given: threads.append(threading.current_thread()) or usual(*given))
+    monkeypatch.setattr(Completions, name, lambda *args: threads.append(threading.current_thread()) or usual(*args))
     assert scripted.call(TEXT, {"prompt": FOR_EVER, "max_tokens": 9, "logprobs": 100, "stream": stream}).status == 200
     assert [thread.name.partition("_")[0] for thread in threads] == ["reply"]
+
+
+@given(
+    st.recursive(
+        st.none() | st.floats(-9, 9) | st.text(max_size=2) | st.sampled_from([64, 65, 513]).map(lambda n: [*range(n)]),
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2) | st.integers(), inner),
+        max_leaves=12,
+    )
+)
+def test_a_reply_is_encoded_in_pieces_as_it_would_be_whole(value):
+    assert json_response(value).body == to_json(value)
 
 
 @pytest.mark.parametrize("stream", [False, True])

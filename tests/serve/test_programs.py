@@ -7,14 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from strata import Engine, Request
 from strata.cpu.sampling import log_softmax
-from tests.serve import agents, traffic
+from tests.serve import agents
 from tests.serve.scripted import ScriptedEngine, saying
-from tests.serve.support import CHAT, REAL, ROOT, TOOLS, TRAINED, eventually, process, serving, user
+from tests.serve.support import CHAT, ROOT, TOOLS, TRAINED, serving, user
 from tests.text.speakers import xml_call
 
 
@@ -66,19 +65,6 @@ def test_lm_evaluation_harness_scores_a_local_task(trained, tmp_path):
         rows = log_softmax(engine.generate(Request(prompt=ids, max_new=0, logits=True)).logits)
     expected = sum(float(rows[i - 1, ids[i]]) for i in range(start, len(ids)))
     assert float(samples[1]["filtered_resps"][1][0]) == expected
-
-
-def test_two_thousand_mixed_requests_leave_nothing_behind():
-    asked_for("STRATA_TEST_SOAK", "1, for some minutes of load")
-    with process(*REAL, "--model", TRAINED, "--prompt-cache", "2MiB") as client:  # a cache that is soon full
-        server, mebibytes = psutil.Process(client.process.pid), []
-        for start in range(0, 2000, 500):
-            kinds = traffic.mix(client, range(start, start + 500), clients=32)
-            eventually(lambda: len(server.net_connections()) == 1)  # the one that listens
-            mebibytes.append(server.memory_info().rss / 2**20)
-            print(dict(kinds), client.status()["answers"], f"{mebibytes[-1]:.1f} MiB, {server.num_fds()} open files")
-        assert "Traceback" not in client.log() and server.num_fds() < 20
-    assert mebibytes[-1] <= mebibytes[1] + 4
 
 
 def test_templates_render_as_in_transformers_and_calls_are_read_back():

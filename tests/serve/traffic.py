@@ -3,11 +3,12 @@
 import json
 import random
 import socket
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, TOOLS, asking, eventually
+from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, TOOLS, asking, eventually, finish
 
 TOPICS = ["def add(a, b):", "Return the sum.", "class Node:\n    ", "щё 🦩 " * 3, "import os\n" * 12]
 EXTRAS = [
@@ -18,6 +19,7 @@ EXTRAS = [
     {"json_schema": {"type": "array", "items": {"type": "integer"}}},
     {"presence_penalty": 1.0, "top_k": 5},
 ]
+HEAVY_SECONDS = 1200
 FLAWS = [{"top_p": 3}, {"max_tokens": "many"}, {"logit_bias": {"99999": 1}}, {"stop": [7]}, {"seed": 0.5}]
 
 
@@ -51,10 +53,26 @@ def one(client, number):
     return kind
 
 
-def mix(client, numbers, clients):
+def one_heavy(client, heavy):
+    """Its clients first leave after a second, and then come again and stay."""
+    leaving = heavy.send(client)
+    time.sleep(1)
+    for connection in leaving:
+        connection.close()
+    staying = heavy.send(client)
+    for connection in staying:
+        connection.sock.settimeout(HEAVY_SECONDS)
+    for result in map(finish, staying):
+        assert result.status in heavy.statuses, (result.status, result.data[:300])
+        assert result.status != 200 or b'"error":' not in result.data, result.data[-300:]
+    return "heavy"
+
+
+def mix(client, numbers, clients, heavy=()):
     """Counts by kind. Afterwards the server must be idle, with every page free and no answer failed."""
-    with ThreadPoolExecutor(clients) as pool:
-        kinds = Counter(pool.map(lambda number: one(client, number), numbers))
+    with ThreadPoolExecutor(clients) as pool, ThreadPoolExecutor(4) as heavy_pool:
+        heavy_kinds = heavy_pool.map(lambda request: one_heavy(client, request), heavy)
+        kinds = Counter(pool.map(lambda number: one(client, number), numbers)) + Counter(heavy_kinds)
     eventually(lambda: not any(client.status()[key] for key in ("running", "waiting")))
     status = client.status()
     assert status["free_pages"] == status["pages"] and not status["answers"]["error"]
