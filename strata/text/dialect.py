@@ -21,8 +21,6 @@ class Dialect:
     markers      the vocabulary's markers that occur in the call format's tags
     hidden       the spelling of those among them that a reply's text does not show, by token
     marker_only  the openings that count only as their marker. Ordinary tokens that spell one merely quote it
-    shows_tools  whether the template puts `tools` in the prompt
-    shows_calls  whether it writes an earlier turn's `tool_calls`
     top_effort   the template's word for the most reasoning
     """
 
@@ -32,8 +30,6 @@ class Dialect:
     marker_only: Collection[str]
     open_thought: int | None
     close_thought: int | None
-    shows_tools: bool
-    shows_calls: bool
     top_effort: str
 
     @classmethod
@@ -41,17 +37,15 @@ class Dialect:
         calls = _call_format(template, tokenizer.markers)
         markers = {text: token for text, token in tokenizer.markers.items() if any(text in tag for tag in calls.tags)}
         thought = next((pair for pair in _THOUGHT_MARKERS if all(text in tokenizer.markers for text in pair)), None)
-        shows_tools, shows_calls = "tools" in template, "tool_calls" in template
+        writes_calls = "tools" in template and "tool_calls" in template
         return cls(
             calls=calls,
             markers=markers,
             hidden={token: text for text, token in markers.items() if token in tokenizer.control_ids},
             # Tools or calls that the server writes into a message have their tags spelled, which a model may copy.
-            marker_only=markers.keys() & calls.openings if shows_tools and shows_calls else (),
+            marker_only=markers.keys() & calls.openings if writes_calls else (),
             open_thought=tokenizer.markers[thought[0]] if thought else None,
             close_thought=tokenizer.markers[thought[1]] if thought else None,
-            shows_tools=shows_tools,
-            shows_calls=shows_calls,
             top_effort="xhigh" if "xhigh" in template else "high",
         )
 

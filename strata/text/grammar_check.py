@@ -24,21 +24,31 @@ from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 STACK_BYTES = 1 << 20
+_WORD_LIST = re.compile(r'(?m)(?:^ +\| "(?:[^"\\\n]|\\.)*+"\n){16,}+')  # as the converter lays out alternatives
 
 
-def problem(grammar: str, limits: dict[str, int]) -> str:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(**limits))
+def problem(grammar: str, limits: LLParserLimits) -> str:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
     return messages[0] if failed else ""
 
 
-def convert(source: str, limits: dict[str, int]) -> tuple[str, str]:
+def convert(source: str, limits: LLParserLimits) -> tuple[str, str]:
     if is_lark_syntax(source):
         return "done", source
     try:
         grammar = gbnf_to_lark(source)
     except Exception as error:  # the converter raises nothing narrower
         return "invalid", str(error)
-    # A root without recursion is one regular expression. As that, 50,000 alternatives cost no more than a few.
+    # The parser does work for each alternative of a rule, and the lexer hardly any for those of a terminal. So long
+    # lists of words become terminals, and so does a root without recursion.
+    lists: list[str] = []
+
+    def named(words: re.Match[str]) -> str:
+        lists.append(f"WORD_LIST_{len(lists)}: {words[0].lstrip(' |')}")
+        return f"     | WORD_LIST_{len(lists) - 1}\n"
+
+    grammar = _WORD_LIST.sub(named, grammar)
+    grammar += "".join(lists)
     regular = re.sub(r"(?m)^start:", "start: WHOLE_REPLY\nWHOLE_REPLY:", grammar)
     return "done", grammar if problem(regular, limits) else regular
 
@@ -46,7 +56,8 @@ def convert(source: str, limits: dict[str, int]) -> tuple[str, str]:
 def serve(seconds: float) -> None:
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_REAL, seconds)
-        task, given, limits = json.loads(line)
+        task, given, options = json.loads(line)
+        limits = LLParserLimits(**options)
         if task == "convert":
             reply = convert(given, limits)
         else:

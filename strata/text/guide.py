@@ -1,7 +1,8 @@
 """Masks that hold a reply to a grammar and its reasoning to a budget, with or without drafts."""
 
+import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,30 @@ from strata.text.reasoning import Stage
 _WRAP_UP = "\n\nI am out of time to think, so I will answer now.\n"
 _WINDOW = LONGEST_NAME + 64  # characters of free text, enough for any trigger
 
+_MASK_SECONDS, _RESERVE_SECONDS = 0.02, 2.0
+
+
+class MaskTime:
+    """Masks are computed on the engine's thread, so their time is everybody's.
+
+    A request may spend `_MASK_SECONDS` on each, and go over that by `_RESERVE_SECONDS`, which quick masks earn back. It
+    is the thread's CPU time that counts, so a busy machine fails no request.
+    """
+
+    def __init__(self) -> None:
+        self._reserve = _RESERVE_SECONDS
+
+    def compute(self, matcher: LLMatcher) -> bytes:
+        if self._reserve < 0:
+            raise RequestError(
+                "The reply cannot be held to its schema or grammar: finding the allowed tokens takes more than "
+                f"{_MASK_SECONDS * 1000:g} ms each time. Give one with fewer alternatives, or less ambiguous ones."
+            )
+        started = time.thread_time()
+        mask = matcher.compute_bitmask()
+        self._reserve = min(self._reserve + _MASK_SECONDS - (time.thread_time() - started), _RESERVE_SECONDS)
+        return mask
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Restrictions:
@@ -32,6 +57,7 @@ class Restrictions:
     free_calls: Collection[str] | None = None
     budget: int | None = None
     bad_words: BadWords | None = None
+    mask_time: MaskTime = field(default_factory=MaskTime, compare=False)
 
 
 class _State(NamedTuple):
@@ -101,7 +127,7 @@ class Guide:
             return self._lexicon.everything & ~self._ends  # or the turn could end before the grammar starts
         if state.grammar != "on":
             return None
-        mask = np.frombuffer(self._matcher().compute_bitmask(), np.int32)[: len(self._ends)].copy()
+        mask = np.frombuffer(self._rules.mask_time.compute(self._matcher()), np.int32)[: len(self._ends)].copy()
         self._check()
         if state.stage.phase == "start" and self._dialect.open_thought is not None:
             mask |= self._lexicon.mask([self._dialect.open_thought])

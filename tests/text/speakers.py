@@ -103,7 +103,7 @@ class Speaker:
     def reply(self, calls, text=""):
         """What the model writes for `text` and then `calls`, each a name and arguments: its template's own spelling."""
         calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
-        if self.dialect.shows_calls:
+        if "tool_calls" in self.template.source:
             message = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in calls]}
             turn = compile_template(self.template.source).render(messages=[message])
             written = turn.removeprefix("<|im_start|>assistant\n").removesuffix("<|im_end|>\n")

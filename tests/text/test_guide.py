@@ -1,12 +1,15 @@
+import itertools
 import json
 import random
 import re
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
+import strata.text.guide
 from strata.errors import RequestError
 from strata.serve.constraints import ReplyRules
 from strata.serve.faults import Fault
@@ -273,8 +276,19 @@ def test_wide_grammars_work_or_are_refused_at_once(style):
 
 @pytest.mark.parametrize("recursion", ["", ' | "(" root ")"'])
 def test_a_grammar_may_have_thousands_of_alternatives(recursion):
-    constraint = guide(gbnf="root ::= " + " | ".join(f'"w{i}"' for i in range(2100)) + recursion)
-    assert admits(constraint, "w2099") and not admits(constraint, "w2100")
+    constraint = guide(gbnf="root ::= " + " | ".join(f'"w{i}"' for i in range(25_000)) + recursion)
+    assert admits(constraint, "w24999") and not admits(constraint, "w25000")
+
+
+def test_a_grammar_whose_masks_stay_slow_fails_its_request(monkeypatch):
+    def masks_of(seconds):
+        clock = itertools.count(step=seconds)
+        monkeypatch.setattr(strata.text.guide, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+        return admits(guide(regex="a*"), "a" * 300)
+
+    assert masks_of(0.015)
+    with pytest.raises(RequestError, match="more than 20 ms"):
+        masks_of(0.1)
 
 
 def test_a_quoted_closing_marker_does_not_start_the_grammar():
