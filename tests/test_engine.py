@@ -115,6 +115,17 @@ def test_what_is_no_request_is_refused(engine):
     assert not engine.busy
 
 
+def test_other_arguments_of_the_wrong_type_are_refused(engine, path):
+    for arguments, message in (((None,), "model is a NoneType"), ((path, {"device": "cpu"}), "config is a dict")):
+        with pytest.raises(ConfigError, match=message):
+            Engine(*arguments)
+    with pytest.raises(RequestError, match="that `submit` returned"):
+        engine.cancel(REQUEST)
+    for masks, message in ((None, "a list of masks"), ([[1, 2]], "an int32 array")):
+        with pytest.raises(RequestError, match=message):
+            engine.generate(ask(constraint=mock.Mock(masks=lambda drafts, masks=masks: masks, accept=print)))
+
+
 def test_ids_may_be_arrays(engine):
     want = engine.generate(ask(allowed=[5, 6], stop_ids=[9]))
     got = engine.generate(ask(prompt=np.array([1, 2, 3]), allowed=np.array([5, 6]), stop_ids=np.array([9])))

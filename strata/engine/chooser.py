@@ -9,7 +9,7 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.engine.requests import Request
+from strata.engine.requests import Request, refuse
 from strata.engine.sampling import BAN, Sampling
 from strata.errors import RequestError
 from strata.ops import DRAFTED_EDITS, Draw, Proposal
@@ -50,7 +50,9 @@ class Chooser:
         tokens, constraint = [draft.token for draft in drafts], self._request.constraint
         masks = [self._allowed] * (len(drafts) + 1)
         if constraint:
-            masks = [*takewhile(self._leaves_a_token, map(self._joined, constraint.masks(tokens)[: len(masks)]))]
+            if not isinstance(given := constraint.masks(tokens), list | tuple | np.ndarray):
+                refuse("The constraint's result", given, "a list of masks")
+            masks = [*takewhile(self._leaves_a_token, map(self._joined, given[: len(masks)]))]
         if not (real := len(masks)):
             raise RequestError(
                 "The constraint, the allowed tokens and the logit bias together leave no token to choose."
@@ -66,6 +68,8 @@ class Chooser:
         return draws, real
 
     def _joined(self, mask: Mask | None) -> Mask | None:
+        if not isinstance(mask, np.ndarray | None):
+            refuse("The constraint's mask", mask, "an int32 array or None")
         if mask is not None and (mask.dtype != np.int32 or mask.shape != self._possible.shape):
             raise RequestError(
                 f"The constraint gave a mask of {mask.size} {mask.dtype}, not {self._possible.size} int32."

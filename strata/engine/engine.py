@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -22,7 +23,7 @@ from strata.engine.requests import Completion, Request, Update, refuse
 from strata.engine.roster import Roster
 from strata.engine.scheduler import Scheduler
 from strata.engine.split import Stage, describe
-from strata.errors import NumericsError, OutOfMemoryError, RequestError, StrataError
+from strata.errors import ConfigError, NumericsError, OutOfMemoryError, RequestError, StrataError
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
@@ -41,6 +42,10 @@ class Engine:
     def __init__(
         self, model: str | Path = DEFAULT_MODEL, config: Config | None = None, *, progress: Progress = silent
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ConfigError(f"The model is a {type(model).__name__}; give a path or a name on the Hub.")
+        if not isinstance(config, Config | None):
+            raise ConfigError(f"The config is a {type(config).__name__}; give a strata.Config.")
         self.config = config or Config()
         check = partial(preflight, config=self.config, progress=progress)
         self.file = ModelFile.open(locate(model, progress, check))
@@ -135,6 +140,8 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         """End a request now; the next step returns its last update. Does nothing if it has ended."""
+        if not isinstance(request_id, int | np.integer):
+            refuse("The request's id", request_id, "the number that `submit` returned")
         if job := self._jobs.get(request_id):
             self._post(job, job.end("cancelled"))
 

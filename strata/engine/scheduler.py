@@ -1,5 +1,6 @@
 """Which tokens of which jobs make the next step. No choice here can reach a logit."""
 
+import sys
 from dataclasses import dataclass, field
 
 from strata.engine.job import Job
@@ -19,7 +20,7 @@ class _Step:
 
     free_rows: int
     free_logit_rows: int = LOGIT_ROWS
-    most_rows: int = 2**31  # for one job
+    most_rows: int = sys.maxsize  # for one job
     rows: dict[Job, int] = field(default_factory=dict)
 
     def room(self, job: Job) -> int:
@@ -60,7 +61,7 @@ class Scheduler:
             if step.rows:
                 step.most_rows = _SHARED_ROWS
             if not (self._quick_steps and self._book_quick_step(step)):
-                self._book_prompts(step, longest=2**31)
+                self._book_prompts(step, longest=sys.maxsize)
 
         booked = [(job, rows) for job, rows in step.rows.items() if job in self._roster.running]
         answers = [(job, rows) for job, rows in booked if job.answering]
@@ -88,6 +89,7 @@ class Scheduler:
         return bool(step.rows)
 
     def _tiny_prompt_has_come(self) -> bool:
+        """Since the last long step, and while a job of that step is still being read."""
         roster = self._roster
         if roster.newest_id == self._newest_id or all(job.id > self._newest_id for job in roster.running):
             return False
@@ -97,15 +99,13 @@ class Scheduler:
         """Book those that have at most `longest` tokens left to read."""
         if not step.free_rows:
             return
-        readers = self._roster.readers()
+        roster, readers = self._roster, self._roster.readers()
         if first := self._first_in_line(step, readers, longest):
             self._book(step, first, -(-step.room(first) // 2))
-        for job in sorted(readers, key=self._roster.unread):
-            if not step.free_rows or self._roster.unread(job) > longest:
+        for job in sorted(readers, key=roster.unread):
+            if not step.free_rows or roster.unread(job) > longest:
                 break
-            if job in self._roster.running or (
-                step.room(job) and self._roster.may_pass(job) and self._start(step, job, longest)
-            ):
+            if job in roster.running or (roster.may_pass(job) and self._start(step, job, longest)):
                 self._book(step, job, step.room(job))
 
     def _first_in_line(self, step: _Step, readers: list[Job], longest: int) -> Job | None:
@@ -116,25 +116,23 @@ class Scheduler:
                 if self._roster.unread(job) <= longest:
                     return job
             elif not (blocked or self._roster.follows(job)):
-                if step.room(job) and self._start(step, job, longest):
+                if self._start(step, job, longest):
                     return job
                 blocked = not self._roster.follows(job)
         return None
 
     def _start(self, step: _Step, job: Job, longest: int) -> bool:
         step.rows.pop(job, None)  # it may have been booked, and then preempted
-        return self._roster.admit(job, longest)
+        return step.room(job) > 0 and self._roster.admit(job, longest)
 
     def _book(self, step: _Step, job: Job, room: int) -> None:
         """Give a running job up to `room` more rows, and the pages for them."""
         if job.answering:
             # Never shorten a fixed window to fit: under rejection sampling, the text would then depend on other jobs.
             rows = 1 + job.window if self._whole_windows else 1
-            if (
-                job not in step.rows
-                and rows <= step.room(job)
-                and self._roster.cover(job, len(job.tokens) + job.window)
-            ):
+            if job in step.rows or rows > step.room(job):
+                return
+            if self._roster.cover(job, job.length + job.window):
                 step.book(job, rows)
             return
         booked = step.rows.get(job, 0)
