@@ -119,8 +119,13 @@ def test_other_arguments_of_the_wrong_type_are_refused(engine, path):
     for arguments, message in (((None,), "model is a NoneType"), ((path, {"device": "cpu"}), "config is a dict")):
         with pytest.raises(ConfigError, match=message):
             Engine(*arguments)
-    with pytest.raises(RequestError, match="that `submit` returned"):
-        engine.cancel(REQUEST)
+    for call, given, message in (
+        (engine.cancel, REQUEST, "that `submit` returned"),
+        (engine.tokenizer.encode, ["hi"], "is a list; give a string"),
+        (engine.tokenizer.decode, 7, "give a list of token ids"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            call(given)
     for masks, message in ((None, "a list of masks"), ([[1, 2]], "an int32 array")):
         with pytest.raises(RequestError, match=message):
             engine.generate(ask(constraint=mock.Mock(masks=lambda drafts, masks=masks: masks, accept=print)))

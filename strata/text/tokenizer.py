@@ -62,6 +62,8 @@ class Tokenizer:
 
         `add_bos` frames the text as the model asks: with BOS in front and, rarely, EOS behind. Neither is doubled.
         """
+        if not isinstance(text, str):
+            raise RequestError(f"The text to encode is a {type(text).__name__}; give a string.")
         ids = self.encode_parts(self.split(text) if special else [text])
         if not add_bos:
             return ids
@@ -92,6 +94,8 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`, with U+FFFD for bytes that are not UTF-8. With `special` off, without control tokens."""
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise RequestError(f"The ids to decode are a {type(ids).__name__}; give a list of token ids.")
         shown = (token_id for token_id in ids if special or token_id not in self.control_ids)
         return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
 
