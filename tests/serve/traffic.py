@@ -64,7 +64,7 @@ def one_heavy(client, heavy):
         connection.sock.settimeout(HEAVY_SECONDS)
     for result in map(finish, staying):
         assert result.status in heavy.statuses, (result.status, result.data[:300])
-        assert result.status != 200 or b'"error":' not in result.data, result.data[-300:]
+        assert b'data: {"error":' not in result.data, result.data[-300:]
     return "heavy"
 
 
