@@ -81,7 +81,7 @@ class Fields(BaseModel):
 
     @classmethod
     @functools.cache
-    def keys(cls) -> frozenset[str]:
+    def known_keys(cls) -> frozenset[str]:
         """Every name under which a field can be given."""
         aliases = {name: field.validation_alias for name, field in cls.model_fields.items()}
         names = (alias.choices if isinstance(alias, AliasChoices) else [name] for name, alias in aliases.items())
@@ -94,7 +94,7 @@ class Fields(BaseModel):
             return given
         present = {key: value for key, value in given.items() if value is not None}
         if info.context is not None and cls.model_config.get("extra") != "allow":
-            info.context.update(present.keys() - cls.keys())
+            info.context.update(present.keys() - cls.known_keys())
         return present
 
 

@@ -1,5 +1,6 @@
 """The parts of a message. The model is told of each part that it is not shown, so that it can say so."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Annotated
@@ -49,6 +50,25 @@ def as_blocks(text: str) -> list[Json]:
 Content = Annotated[Items[Block], text_as(as_blocks)]
 
 
+def result_blocks(result: object) -> object:
+    """A tool's result as parts. Clients also send a lone part, or the tool's own data, which becomes its JSON."""
+    if isinstance(result, str):
+        return as_blocks(result)
+    if isinstance(result, list) and all(map(_is_part, result)):
+        return result
+    if isinstance(result, dict) and (str(result.get("type")) in _TEXT_TYPES or _is_media(result)):
+        return [result]
+    return as_blocks(json.dumps(result, ensure_ascii=False))
+
+
+def _is_part(entry: object) -> bool:
+    return isinstance(entry, dict) and (isinstance(entry.get("type", entry.get("text")), str) or _is_media(entry))
+
+
+def _is_media(part: Json) -> bool:
+    return "image_url" in part or bool(_MEDIA.fullmatch(str(part.get("type"))))
+
+
 class Utterance(Fields):
     """A message. If its words were under another key than `content`, it would reach the model empty."""
 
@@ -57,7 +77,7 @@ class Utterance(Fields):
     def _has_content(cls, given: object) -> object:
         if not isinstance(given, dict) or given.get("content") or given.get("type", "message") != "message":
             return given
-        strays = [key for key in given if given[key] and key not in cls.keys() | {"id", "status", "type"}]
+        strays = [key for key in given if given[key] and key not in cls.known_keys() | {"id", "status", "type"}]
         if strays and given.get("role") != "assistant":
             raise ValueError(f"put its words in content, not in {strays[0][:64]!r}")
         return given

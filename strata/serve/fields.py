@@ -88,7 +88,8 @@ class Generation(Body):
         "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", "max_new_tokens", default=-1
     )
     min_tokens: Whole = 0
-    stop: Annotated[Stops, text_as(lambda text: [text])] = also("stop", "stop_sequences", default=[])
+    stop: Annotated[Stops, text_as(lambda text: [text])] = []
+    stop_sequences: Annotated[Stops, text_as(lambda text: [text])] = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
     add_special_tokens: bool = True  # to raw text
@@ -120,7 +121,7 @@ class Generation(Body):
 
     @classmethod
     def _check_keys(cls, given: Json) -> None:
-        refuse_unsupported(given, cls.keys())
+        refuse_unsupported(given, cls.known_keys())
 
     def _formats(self) -> Iterator[Wanted]:
         yield self.response_format.wanted("response_format")
@@ -134,14 +135,15 @@ class Generation(Body):
 
     def _order(self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, **own: Any) -> Order:
         """An order from the shared fields, where an API's `own` values that are not None replace theirs."""
-        if self.min_tokens > 0 and (not self.ignore_eos or self.stop or self.stop_token_ids):
+        stops = [stop for stop in dict.fromkeys(self.stop + self.stop_sequences) if stop]
+        if self.min_tokens > 0 and (not self.ignore_eos or stops or self.stop_token_ids):
             raise invalid("min_tokens", "is not supported. Use ignore_eos, without stops, for an answer of max_tokens.")
         shared = {
             "n": self.n,
             "max_new": self.max_new if self.max_new > 0 else None,
             "sampling": self._sampling(),
             "text_biases": [(token, bias) for token, bias in self.logit_bias if isinstance(token, str)],
-            "stop": [stop for stop in self.stop if stop],
+            "stop": stops,
             "stop_ids": self.stop_token_ids,
             "ignore_eos": self.ignore_eos,
             "allowed": list(dict.fromkeys(self.allowed_token_ids)),

@@ -16,6 +16,7 @@ from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer
 
 _RESERVED = ("self", "messages", "tools", "add_generation_prompt")
+_MAX_ARGUMENT_DEPTH = 64  # well within what `ChatTemplate` takes
 
 
 def template_inputs(conversation: Conversation, dialect: Dialect, field: str) -> tuple[Json, Turn]:
@@ -123,11 +124,18 @@ def _message(turn: Turn) -> Json:
 
 
 def _arguments(given: object) -> Json:
-    """Templates need a mapping. What is none, such as JSON that was cut short, is kept as its text."""
+    """Templates need a mapping. What is none, such as JSON that was cut short, or is too deep, is kept as its text."""
     value = given
     if isinstance(given, str):
         with contextlib.suppress(ValueError):
             value = parse_json(given.strip().encode() or b"{}")
-    if isinstance(value, dict) or value is None:
+    if value is None or (isinstance(value, dict) and not _deeper_than(_MAX_ARGUMENT_DEPTH, value)):
         return value or {}
     return {"arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+
+
+def _deeper_than(levels: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_deeper_than(levels - 1, item) for item in items)

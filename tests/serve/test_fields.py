@@ -39,13 +39,13 @@ BODIES = [ChatBody, CompletionsBody, CompletionBody, MessagesBody, ResponsesBody
     ],
 )
 def test_every_field_of_the_sdks_and_of_the_other_routes_is_accounted_for(body, parameters):
-    keys = parameters.keys() if parameters in BODIES else parameters.__annotations__.keys()
-    assert keys - body.keys() - unread.REFUSED - unread.IGNORED == set()
+    keys = parameters.known_keys() if parameters in BODIES else parameters.__annotations__.keys()
+    assert keys - body.known_keys() - unread.REFUSED - unread.IGNORED == set()
 
 
 def test_the_manual_names_every_field_that_is_refused():
     named = set(re.findall(r"`([\w.]+)`", Path(ROOT, "docs/server.md").read_text()))
-    read = {key for body in BODIES for key in body.keys()}  # noqa: SIM118
+    read = {key for body in BODIES for key in body.known_keys()}
     assert unread.REFUSED - read - named == set() and not unread.REFUSED & unread.IGNORED
 
 
@@ -95,6 +95,11 @@ def test_fields_that_ask_for_nothing_pass_and_unknown_ones_are_logged_once():
     assert lines[:2] == ["Ignoring the request key 'temprature'.", "Ignoring the request key 'efort\\n'."]
     assert len(lines) == 4 and "".join(lines).count("'") == 2 * unread.MAX_LOGGED_KEYS
     assert client.engine.requests[0].sampling == type(client.engine.sampling)(seed=0)
+
+
+def test_both_lists_of_stop_strings_count(scripted):
+    prompt_of(scripted, MESSAGES, asking(MESSAGES, "Hi") | {"stop": "a", "stop_sequences": ["b", "a"]})
+    assert scripted.engine.requests[-1].stop == ["a", "b"]
 
 
 def test_a_stage_that_samplers_omits_is_off(scripted):
@@ -253,7 +258,7 @@ def test_replies_have_the_keys_that_the_sdks_require(scripted):
 
 
 def test_a_reply_that_could_grow_too_large_is_refused_before_any_work():
-    with serving(ScriptedEngine(config=Config(max_context=2**16))) as client:
+    with serving(ScriptedEngine(config=Config(max_context=2**15))) as client:
         for fields in (
             {"prompt": "a" * 500, "n": 64, "echo": True, "logprobs": 128, "max_tokens": 0},
             {"prompt": "a" * 500, "n": 64, "prompt_logprobs": 128},

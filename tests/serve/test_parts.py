@@ -88,6 +88,19 @@ def test_broken_unicode_in_a_history_locks_nobody_out(scripted, route):
         assert sent(messages).refused(400, "not UTF-8")
 
 
+@pytest.mark.parametrize("route", TOOLS)
+@pytest.mark.parametrize("data", [{"content": "é", "success": True}, {"type": "ok", "file": "a"}, [1, {"a": None}], 42])
+def test_a_result_that_is_data_reaches_the_model_as_json(scripted, route, data):
+    prompt = prompt_of(scripted, route, history(route, tool_loop(route, data)))
+    assert f"tool\n{json.dumps(data, ensure_ascii=False)}<|im_end|>" in prompt
+
+
+def test_arguments_too_deep_for_a_template_are_kept_as_text(scripted):
+    arguments = '{"a": ' + "[" * 150 + "]" * 150 + "}"
+    call = {"id": "a", "function": {"name": "ship", "arguments": arguments}}
+    assert arguments in prompt_of(scripted, CHAT, {"messages": [*user("Go."), CALLED | {"tool_calls": [call]}]})
+
+
 def test_broken_unicode_in_arguments_and_a_byte_order_mark(scripted):
     call = {"id": "a", "function": {"name": "ship", "arguments": json.dumps({"zip": "1\ud83e"})}}
     messages = [*user("Go."), CALLED | {"tool_calls": [call]}]
@@ -163,6 +176,8 @@ def test_the_smaller_parts_reach_the_prompt(scripted, route, body, words):
         (RESPONSES, {"tools": TOOLS[CHAT]}, "without a name"),
         (RESPONSES, {"input": [*user("Hi"), {"type": "compaction_trigger"}]}, "compaction_trigger"),
         (CHAT, {"tools": TOOLS[RESPONSES]}, "without function"),
+        (CHAT, {"tools": TOOLS[CHAT], "tool_choice": {"type": "function", "name": "ship"}}, "tool_choice.function"),
+        (RESPONSES, {"tools": TOOLS[RESPONSES], "tool_choice": {"type": "function"}}, "tool_choice.name"),
         (CHAT, {"documents": [{"text": "A fact."}]}, "documents[0]"),
         (CHAT, {"chat_template_kwargs": {"documents": [{"text": "A fact."}]}}, "documents[0]"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from strata.cpu.sampling import log_softmax
 from strata.serve.answer import Answer, Part, PartKind, Step
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply, token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, also, decoded, text_as
-from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, left_out, words_of
+from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, left_out, result_blocks, words_of
 from strata.serve.faults import invalid
 from strata.serve.fields import Alternatives, Conversing
 from strata.serve.order import Call, Conversation, Order, Tool, Turn
@@ -83,6 +83,13 @@ class Message(Utterance):
     audio: Any = None
     files: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_result_blocks(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("role") in ("tool", "function") and given.get("content") is not None:
+            return given | {"content": result_blocks(given["content"])}
+        return given
+
     def turn(self) -> Turn:
         media = [key for key in _MEDIA_KEYS if getattr(self, key)]
         return Turn(
@@ -140,8 +147,10 @@ class ChatBody(ChoicesBody, Conversing):
         if choice.type == "none":
             return {}
         tools = [*map(_tool, self.tools), *(function.function_tool() for function in self.functions)]
+        if choice.type in ("function", "custom") and not choice.chosen:
+            raise invalid(f"tool_choice.{choice.type}", "is missing. Add it, with the tool's name.")
         if choice.type != "allowed_tools":
-            return {"tools": tools, "must_call": choice.chosen.name if choice.chosen else choice.type != "auto"}
+            return {"tools": tools, "must_call": choice.chosen.name if choice.chosen else choice.type == "required"}
         if (allowed := choice.allowed_tools) is None:
             raise invalid("tool_choice.allowed_tools", "is missing. Add it.")
         names = [tool.inner("tool_choice").name for tool in allowed.tools]

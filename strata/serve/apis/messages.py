@@ -21,6 +21,7 @@ from strata.serve.content import (
     as_blocks,
     attachments_of,
     left_out,
+    result_blocks,
     tools_left_out,
     words_of,
 )
@@ -45,12 +46,7 @@ _READ_BLOCKS = ("thinking", "redacted_thinking", "tool_use", "tool_reference", "
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-def _nested(content: object) -> object:
-    """The results of Anthropic's own tools may be a lone object."""
-    return as_blocks(content) if isinstance(content, str) else [content] if isinstance(content, dict) else content
-
-
-Nested = Annotated[Items["AnyBlock"], BeforeValidator(_nested)]
+Nested = Annotated[Items["AnyBlock"], BeforeValidator(result_blocks)]
 
 
 class Declaration(Fields):

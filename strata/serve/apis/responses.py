@@ -13,7 +13,15 @@ from strata.serve.answer import Answer, Part, Step
 from strata.serve.apis.openai import token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, also, text_as
-from strata.serve.content import Content, Utterance, as_blocks, attachments_of, left_out, tools_left_out, words_of
+from strata.serve.content import (
+    Content,
+    Utterance,
+    attachments_of,
+    left_out,
+    result_blocks,
+    tools_left_out,
+    words_of,
+)
 from strata.serve.exchange import Reply
 from strata.serve.faults import Fault, invalid
 from strata.serve.fields import Alternatives, Conversing, Verbosity
@@ -44,10 +52,6 @@ class Declaration(Definition):
         return replace(tool, name=_qualified(namespace.name, self.name)) if namespace else tool
 
 
-def _as_parts(output: object) -> object:
-    return as_blocks(output) if isinstance(output, str) else [output] if isinstance(output, dict) else output
-
-
 class Item(Utterance):
     """The keys of every kind of item that has something to read."""
 
@@ -63,7 +67,7 @@ class Item(Utterance):
     name: str = ""
     arguments: Any = None
     input: Any = ""
-    output: Annotated[Content, BeforeValidator(_as_parts)] = []
+    output: Annotated[Content, BeforeValidator(result_blocks)] = []
     tools: Items[Declaration] = []
 
     @property
@@ -112,8 +116,10 @@ class ToolChoice(Named):
     tools: Items[Named] = []
 
     def rules(self) -> Json:
+        if self.type in ("function", "custom") and not self.name:
+            raise invalid("tool_choice.name", "is missing. Add it.")
         if self.type != "allowed_tools":
-            return {"must_call": _qualified(self.namespace, self.name) or self.type not in ("auto", "none")}
+            return {"must_call": _qualified(self.namespace, self.name) or self.type == "required"}
         names = [_qualified(tool.namespace, tool.name) for tool in self.tools if tool.name]
         return {"allowed_tools": names, "must_call": self.mode == "required"}
 
