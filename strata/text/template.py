@@ -1,7 +1,9 @@
 """Conversations to prompts, through the chat template in the model's file."""
 
 import contextlib
+import json
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -75,7 +77,11 @@ class ChatTemplate:
         return Dialect.of(self.source, self._tokenizer)
 
     def _render(self, inputs: dict[str, object]) -> str:
-        return self._sandbox.render(self._template(inputs), self._defaults | inputs)
+        template, variables = self._template(inputs), self._defaults | inputs
+        if "functools[" in template:  # FireFunction's leaves it to its caller to write out the tools and the date
+            functions = json.dumps(inputs.get("tools") or [], ensure_ascii=False, indent=2)
+            variables = {"functions": functions, "datetime": time.strftime("%b %d %Y")} | variables
+        return self._sandbox.render(template, variables)
 
     def _template(self, inputs: dict[str, object]) -> str:
         template = self.source if inputs.get("tools") else self._metadata.string(_KEY, "")

@@ -1,5 +1,6 @@
 """No part of a conversation is lost in a template: it is in the prompt, or an error names it."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -123,6 +124,12 @@ def test_a_call_and_its_result_get_one_short_id():
     assert prompt.endswith("Result3(assistant)OK.(user)Rules0Reminder2")
 
 
+def test_firefunctions_template_gets_the_tools_as_text_and_the_date():
+    prompt = template_of("functools[] {{ datetime + functions }}").render([], tools=DECLARED)
+    date, functions = re.fullmatch(r"functools\[\] (.*?)(\[.*)", prompt, re.DOTALL).groups()
+    assert re.fullmatch(r"\w+ \d\d \d{4}", date) and json.loads(functions) == DECLARED
+
+
 def test_tools_are_described_to_a_template_that_knows_none():
     speaker = Speaker("untrained")
     prompt = speaker.tokenizer.decode(speaker.template.encode(LOOP[1:2], tools=DECLARED))
@@ -158,5 +165,5 @@ def test_llama_cpps_templates_lose_no_part_of_a_tool_loop():
     print(f"{len(paths) - len(refusing)} of {len(paths)} templates take every turn. The others refuse:", refusing)
     assert paths and not losing
     assert not [
-        name for name in refusing if re.search(r"llama-3\.|mistral|qwen|granite|smollm|hermes|distill", name.lower())
+        name for name in refusing if re.search(r"llama-3|mistral|qwen|granite|smollm|hermes|distill", name.lower())
     ]
