@@ -1,10 +1,12 @@
 """What the answers to an order may be, and how they are read: each one's constraint and parser."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 from llguidance import LLMatcher
 
+from strata.errors import RequestError
 from strata.serve.faults import Fault, invalid
 from strata.serve.order import Conversation, Order, Tool
 from strata.text.arguments import Schema
@@ -60,66 +62,72 @@ class ReplyRules:
         return guide, ReplyParser(self._dialect, thinking, schemas, accept_calls)
 
     def _restrict(self, conversation: Conversation | None, thinking: Thinking) -> Restrictions:
-        matcher = self._whole_reply(conversation, thinking)
+        matcher, free_calls = self._whole_reply(conversation, thinking), None
         if conversation is None:
             return Restrictions(matcher=matcher, bad_words=self._bad_words)
-        tools, free_calls = _callable(conversation), None
-        if matcher is None and tools:
-            limited = not conversation.many_calls or len(tools) < len(conversation.tools)
-            if limited or any(map(_is_strict, tools)):
-                signatures = self._signatures(list(filter(_is_strict, tools)))
-                signatures = {tool.name: signatures.get(tool.name, Signature(None)) for tool in tools}
-                matcher = self._compile(
-                    free_calls_grammar(self._dialect, signatures, many_calls=conversation.many_calls)
-                )
-                free_calls = {tool.name for tool in conversation.tools}
+        if matcher is None and (matcher := self._free_calls(conversation)):
+            free_calls = {tool.name for tool in conversation.tools}
         budget = conversation.thinking_budget if thinking in ("open", "possible") else None
         return Restrictions(matcher=matcher, free_calls=free_calls, budget=budget, bad_words=self._bad_words)
 
     def _whole_reply(self, conversation: Conversation | None, thinking: Thinking) -> LLMatcher | None:
         """The grammar of all that follows the reasoning, if the order gives one or forces a call."""
-        order, after_thought = self._order, thinking in ("open", "possible")
-        tools = _callable(conversation) if conversation else []
+        order, tools = self._order, _callable(conversation) if conversation else []
+        grammar = partial(reply_grammar, self._dialect, after_thought=thinking in ("open", "possible"))
         if conversation and conversation.must_call:
-            for field, given in (("grammar", order.gbnf), ("regex", order.regex), ("choice", order.choices or None)):
-                if given is not None:
-                    raise invalid(
-                        "tool_choice", f"forces a call, so the answer cannot follow a {field}. Keep one of them."
-                    )
+            if order.gbnf is not None or order.regex is not None or order.choices:
+                raise invalid("tool_choice", "forces a call, which a grammar, regex or choice forbids. Keep one.")
             if not tools:
                 raise Fault(400, "tool_choice asks for a tool that is not in tools. Declare it.", param="tool_choice")
             many = conversation.many_calls and conversation.must_call is True
-            return self._compile(
-                reply_grammar(
-                    self._dialect, tools=self._signatures(tools), many_calls=many, after_thought=after_thought
-                )
-            )
+            return self._compile(partial(grammar, many_calls=many), tools)
         if order.gbnf is not None:
-            return self._compile(self._lexicon.from_gbnf(order.gbnf, self._abandoned))
+            return self._lexicon.compile(self._lexicon.from_gbnf(order.gbnf, self._abandoned), self._abandoned)
         if order.schema is None and order.regex is None and not order.choices:
             return None
-        grammar = reply_grammar(
-            self._dialect,
-            schema=order.schema,
-            regex=order.regex,
-            choices=order.choices,
-            tools=self._signatures(tools),
-            many_calls=conversation is not None and conversation.many_calls,
-            lead=self._dialect.calls.answer_opening if conversation else "",
-            after_thought=after_thought,
-        )
-        return self._compile(grammar)
+        grammar = partial(grammar, schema=order.schema, regex=order.regex, choices=order.choices)
+        if conversation:
+            grammar = partial(grammar, many_calls=conversation.many_calls, lead=self._dialect.calls.answer_opening)
+        return self._compile(grammar, tools)
 
-    def _signatures(self, tools: Sequence[Tool]) -> dict[str, Signature]:
-        """A pattern that no grammar can express, such as one with a lookahead, is passed over."""
-        patterns = sorted({pattern for tool in tools for pattern in patterns_in(tool.parameters)})
-        trials = [reply_grammar(self._dialect, tools={"f": Signature(_matching(pattern))}) for pattern in patterns]
+    def _free_calls(self, conversation: Conversation) -> LLMatcher | None:
+        """The grammar of calls that the model is free not to make, if anything restricts them."""
+        tools = _callable(conversation)
+        strict = [tool for tool in tools if _is_strict(tool)]
+        if not tools or (not strict and conversation.many_calls and len(tools) == len(conversation.tools)):
+            return None
+        names = [tool.name for tool in tools]
+        grammar = partial(free_calls_grammar, self._dialect, names, many_calls=conversation.many_calls)
+        return self._compile(grammar, strict)
+
+    def _compile(self, grammar: Callable[..., str], tools: Sequence[Tool]) -> LLMatcher:
+        """Compile what `grammar` writes for the signatures of `tools`.
+
+        Agents cannot edit their tools, so what no grammar can express is passed over: a pattern alone, such as one with
+        a lookahead, or else the schema of a tool that is not strict.
+        """
+        patterns = {pattern for tool in tools for pattern in patterns_in(tool.parameters)}
+        unusable = self._problems({pattern: Signature(_matching(pattern)) for pattern in patterns})
+        signatures = {tool.name: _signature(tool, unusable) for tool in tools}
+        source = grammar(tools=signatures)
+        try:
+            return self._lexicon.compile(source, self._abandoned)
+        except RequestError:
+            if not (problems := self._problems(signatures)):
+                raise
+        for tool in tools:
+            if tool.name in problems and _is_strict(tool):
+                raise invalid(
+                    "tools", f"has {tool.name[:100]!r}, whose calls cannot be held to it: {problems[tool.name]}"
+                )
+        source = grammar(tools=signatures | dict.fromkeys(problems, Signature(None)))
+        return self._lexicon.compile(source, self._abandoned)
+
+    def _problems(self, signatures: Mapping[str, Signature]) -> dict[str, str]:
+        """What is wrong with each of `signatures` that does not compile."""
+        trials = [reply_grammar(self._dialect, tools={"f": signature}) for signature in signatures.values()]
         problems = self._lexicon.problems(trials, self._abandoned) if trials else []
-        unusable = {pattern for pattern, problem in zip(patterns, problems, strict=True) if problem}
-        return {tool.name: _signature(tool, unusable) for tool in tools}
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        return self._lexicon.compile(grammar, self._abandoned)
+        return {key: problem for key, problem in zip(signatures, problems, strict=True) if problem}
 
 
 def _callable(conversation: Conversation) -> list[Tool]:
@@ -135,7 +143,7 @@ def _is_strict(tool: Tool) -> bool:
     return tool.strict or tool.grammar is not None
 
 
-def _signature(tool: Tool, unusable_patterns: set[str]) -> Signature:
+def _signature(tool: Tool, unusable_patterns: Collection[str]) -> Signature:
     if tool.grammar is None:
         return Signature(without_patterns(tool.parameters, unusable_patterns))
     if tool.grammar.syntax == "lark":

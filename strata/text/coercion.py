@@ -1,20 +1,21 @@
 """A call's arguments in the types that the tool's schema declares, and never typed by their looks alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 from strata.text.arguments import Number, Value, dump, parse
 from strata.text.cursor import Cursor
 from strata.text.schema import Shape, Variant, type_name
 
-_MAX_VARIANTS = 256  # that type the members of a nested value
+_MAX_VARIANTS = 256  # of one value, or alternatives within alternatives would multiply at each level
 
 
 def typed_arguments(written: Mapping[str, Value], shape: Shape, *, bare: bool) -> Value:
     """A call's arguments with the types that the tool declares. If `bare`, each was written as text without quotes."""
-    variants = [variant for variant in shape.known if variant.fits(written)] or shape.known
+    variants = _fitting(shape.known, written)
     arguments = {}
     for key, value in written.items():
-        own = [member for variant in variants for member in variant.member(key).known]
+        own = _known(variant.member(key) for variant in variants)
         arguments[key] = _typed(_from_text(value, _types(own)) if bare and isinstance(value, str) else value, own)
     return arguments
 
@@ -33,20 +34,23 @@ def _typed(value: Value, variants: Sequence[Variant]) -> Value:
         return dump(value)
     if isinstance(value, Number) and "integer" in types and "number" not in types:
         return _as_integer(value) or value
-    variants = variants[:_MAX_VARIANTS]  # or alternatives within alternatives would multiply at each level
     if isinstance(value, list):
-        return [
-            _typed(item, [own for variant in variants for own in variant.item(index).known])
-            for index, item in enumerate(value)
-        ]
+        return [_typed(item, _known(variant.item(i) for variant in variants)) for i, item in enumerate(value)]
     if isinstance(value, dict):
-        objects = [variant for variant in variants if variant.types is None or "object" in variant.types]
-        objects = [variant for variant in objects if variant.fits(value)] or objects
-        return {
-            key: _typed(member, [own for variant in objects for own in variant.member(key).known])
-            for key, member in value.items()
-        }
+        objects = _fitting(variants, value)
+        return {key: _typed(member, _known(own.member(key) for own in objects)) for key, member in value.items()}
     return value
+
+
+def _fitting(variants: Sequence[Variant], members: Mapping[str, Value]) -> Sequence[Variant]:
+    """The alternatives that an object is meant as, going by its keys and its listed values."""
+    if len(variants) > 1:
+        variants = [variant for variant in variants if variant.fits(members)] or variants
+    return variants[:_MAX_VARIANTS]
+
+
+def _known(shapes: Iterable[Shape]) -> list[Variant]:
+    return list(islice((variant for shape in dict.fromkeys(shapes) for variant in shape.known), _MAX_VARIANTS))
 
 
 def _from_text(text: str, types: set[str]) -> Value:

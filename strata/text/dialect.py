@@ -79,11 +79,11 @@ def _call_format(template: str, markers: Collection[str]) -> CallFormat:
         return deepseek.DeepSeek()
     if "<|tool_call|>" in template and "<|tool_call|>" in markers:
         return json_list.Granite()
+    for opening, closing in (("<tool_calls>", "</tool_calls>"), ("<TOOLCALL>", "</TOOLCALL>"), ("functools[", "")):
+        if opening.removesuffix("[") + "[" in template:
+            return json_list.JsonList(opening, closing=closing)
     if hermes.OPEN in template:
         return hermes.Hermes()
-    for opening, closing in (("<tool_calls>", "</tool_calls>"), ("<TOOLCALL>", "</TOOLCALL>"), ("functools[", "")):
-        if opening in template:
-            return json_list.JsonList(opening, closing=closing)
     if mistral.OPEN in template:
         return mistral.Mistral("id" if mistral.CALL_ID in template else "named" if mistral.ARGS in template else "list")
     if mistral.OPEN in markers:

@@ -39,8 +39,11 @@ def reply_grammar(
     return "\n".join([f"start: {blank}({' | '.join(forms)})", *lark.lines])
 
 
-def free_calls_grammar(dialect: Dialect, tools: Mapping[str, Signature], *, many_calls: bool) -> str:
-    """The rest of a reply, from where the model begins a call by itself."""
+def free_calls_grammar(
+    dialect: Dialect, names: Sequence[str], *, tools: Mapping[str, Signature], many_calls: bool
+) -> str:
+    """The rest of a reply, once the model begins a call of one of `names`. Those not in `tools` take any arguments."""
+    tools = {name: tools.get(name, Signature(None)) for name in names}
     lark = Lark(dialect.markers)
     with _refusing_complex_schemas():
         calls = dialect.calls.grammar(lark, tools, many=many_calls, free=True)

@@ -165,7 +165,7 @@ class Guide:
             or state.thought < budget
         ):
             return state
-        last_words = state.stage.markdown.closing_fence() + (_WRAP_UP if budget else "\n")
+        last_words = state.stage.markdown.closing_fences() + (_WRAP_UP if budget else "\n")
         return state._replace(forced=(*self._lexicon.tokenizer.encode(last_words), close))
 
     def _watch(self, state: _State, token: int, text: str) -> tuple[_State, int]:

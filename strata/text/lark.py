@@ -12,8 +12,13 @@ from strata.text.schema import Shape, Variant, rewritten, standalone
 MAX_GRAMMAR_CHARACTERS = 16 << 20
 MAX_PROPERTIES = 1000  # of one object. The work of a mask grows with the square of the optional ones
 
-# One layout, that of json.dumps, since a model that is free to write blanks may never stop.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,  # one layout, that of json.dumps, since a model that may write blanks may never stop
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,  # or a model that begins \u00e9 is led to another character
+    "coerce_one_of": True,
+}
 
 
 class Signature(NamedTuple):
@@ -48,7 +53,7 @@ class Lark:
     def json(self, schema: Schema, *, lenient: bool) -> str:
         """`lenient` passes over the keywords that no grammar can express, which agents' tools often have."""
         rewritten(schema, _check_properties)
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT | {'lenient': lenient}})}")
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}")
 
     def arguments(self, signature: Signature) -> str:
         """A tool's arguments as a JSON object."""

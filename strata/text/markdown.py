@@ -1,54 +1,69 @@
 """Whether a place in a reply is inside Markdown code, where a tag is only quoted."""
 
+import re
 from string import ascii_letters, digits, whitespace
 from typing import NamedTuple
 
 _ALPHANUMERIC = ascii_letters + digits
+_STRETCH = re.compile(r"`+|~+|[^`~]+")
+_WIDEST, _DEEPEST = 16, 4  # of fences, so that the state stays small whatever a model writes
 
 
 class Markdown(NamedTuple):
     """The state after some text. Immutable, so that drafts can be tried on it.
 
-    A code span ends with its line, so that one stray backtick cannot hide the rest of a reply.
+    It reads Markdown as models write it. Fences of one width may nest, if the inner one names a language. A code span
+    ends with its line, so that one stray backtick cannot hide the rest of a reply.
     """
 
-    fence: str = ""  # the character of the open code fence
-    width: int = 0  # of the run that opened the fence, or else the code span
+    fences: tuple[str, ...] = ()  # that are open, outermost first
+    span: str = ""  # the backticks that opened the present code span
     last: str = "\n"  # character
-    run: int = 0  # how many backticks or tildes the text ends with
+    run: str = ""  # the backticks or tildes that the text ends with
     before_run: str = "\n"  # the character before those
     blank_line: bool = True  # the line is blank so far, but for that run
 
     @property
     def in_code(self) -> bool:
         """Whether a tag that came next would be code."""
-        return self.after("<").width > 0
+        state = self._after_run("<")
+        return bool(state.fences or state.span)
 
-    def closing_fence(self) -> str:
-        """The line that would close the open fence, if any."""
-        state = self.after("\n")
-        return "\n" + state.fence * state.width if state.fence else ""
+    def closing_fences(self) -> str:
+        """The lines that would close the open fences."""
+        return "".join(f"\n{fence}" for fence in reversed(self._after_run("\n").fences))
 
     def after(self, text: str) -> "Markdown":
-        fence, width, last, run, before_run, blank_line = self
-        for char in text:
-            if run and char != last:
-                if fence:
-                    closes = char in whitespace or (blank_line and char not in _ALPHANUMERIC)
-                    if last == fence and run >= width and closes:
-                        fence, width = "", 0
-                elif run >= 3 and not width and (blank_line or (last == "`" and char in ascii_letters)):
-                    fence, width = last, run
-                elif last == "`" and run == width:
-                    width = 0
-                elif last == "`" and not width and char not in whitespace and before_run not in _ALPHANUMERIC:
-                    width = run
-                run, blank_line = 0, False
-            if char in "`~":
-                before_run, run = before_run if run else last, run + 1
-            elif char == "\n":
-                width, blank_line = width if fence else 0, True
-            elif char not in whitespace:
-                blank_line = False
-            last = char
-        return Markdown(fence, width, last, run, before_run, blank_line)
+        state = self
+        for stretch in _STRETCH.findall(text):
+            if not state.run.startswith(stretch[0]):
+                state = state._after_run(stretch[0])
+            if stretch[0] in "`~":
+                before_run = state.before_run if state.run else state.last
+                state = state._replace(run=(state.run + stretch)[:_WIDEST], before_run=before_run, last=stretch[-1])
+            else:
+                _, newline, line = stretch.rpartition("\n")
+                blank_line = (state.blank_line or bool(newline)) and not line.strip(whitespace)
+                state = state._replace(span="" if newline else state.span, last=stretch[-1], blank_line=blank_line)
+        return state
+
+    def _after_run(self, following: str) -> "Markdown":
+        """The state once the character `following` has ended the run."""
+        if not (run := self.run):
+            return self
+        fences, span = self.fences, self.span
+        if fences:
+            wide_enough = run.startswith(fences[-1])
+            if wide_enough and following not in _ALPHANUMERIC + "\"'":
+                fences = fences[:-1]
+            elif wide_enough and self.blank_line and following in ascii_letters and len(fences) < _DEEPEST:
+                fences = (*fences, run)
+        elif span:
+            span = "" if run == span else span
+        elif (len(run) >= 3 and self.blank_line and (run[0] == "`" or following in ascii_letters + whitespace)) or (
+            run.startswith("```") and following in ascii_letters
+        ):
+            fences = (run,)
+        elif run[0] == "`" and following not in whitespace and self.before_run not in _ALPHANUMERIC:
+            span = run
+        return self._replace(fences=fences, span=span, run="", blank_line=False)

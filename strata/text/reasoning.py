@@ -19,7 +19,7 @@ class Stage(NamedTuple):
 
     phase: Literal["start", "reasoning", "doubt", "answer"]
     markdown: Markdown = Markdown()  # of the reasoning
-    nested: bool = False  # the present code has quoted the opening marker, so it quotes the closing one too
+    nested: bool = False  # the present fence has quoted the opening marker, so it quotes the closing one too
 
     @classmethod
     def first(cls, thinking: Thinking) -> "Stage":
@@ -35,9 +35,9 @@ class Stage(NamedTuple):
                 return Stage("doubt", markdown)
             return Stage("reasoning", markdown) if following[0] in QUOTATION_GOES_ON else Stage("answer")
         if token == dialect.open_thought:
-            return Stage("reasoning", markdown, nested=self.markdown.in_code)
+            return Stage("reasoning", markdown, nested=bool(markdown.fences))
         if token != dialect.close_thought:
-            return Stage("reasoning", markdown, nested=self.nested and markdown.width > 0)
+            return Stage("reasoning", markdown, nested=self.nested and bool(markdown.fences))
         if not self.markdown.in_code:
             return Stage("answer")
-        return Stage("reasoning" if self.nested and self.markdown.fence else "doubt", self.markdown.after("<"))
+        return Stage("reasoning" if self.nested else "doubt", self.markdown.after("<"))

@@ -1,16 +1,15 @@
 """What a JSON Schema says of a value, once its references and alternatives are followed."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
 from strata.text.arguments import Schema, Value, dump, quote
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MAX_STEPS, _MAX_DEPTH = 10_000, 50  # in following the references and alternatives of one value
+_MAX_STEPS, _MAX_DEPTH = 200_000, 50  # in following the references and alternatives of one schema
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _DEFINITIONS = ("$defs", "definitions")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
@@ -21,13 +20,48 @@ class TooComplex(Exception):
     """A schema's alternatives multiply past what can be listed."""
 
 
+class _Document:
+    """A whole schema, in which each reference is followed once, and with a bound on the work of all of them."""
+
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self._shapes: dict[tuple[int, ...], Shape] = {}
+        self._steps_left = _MAX_STEPS
+
+    def shape(self, schemas: Sequence[object]) -> "Shape":
+        key = tuple(map(id, schemas))
+        if key not in self._shapes:
+            self._shapes[key] = Shape(schemas, self)
+        return self._shapes[key]
+
+    def ways(self, schema: object, path: tuple[int, ...] = ()) -> list[list[Schema]]:
+        """The lists of plain schemas, any one of which satisfies `schema`. A reference to itself says nothing."""
+        if not isinstance(schema, Mapping) or id(schema) in path:
+            return [[]]
+        self._spend(len(schema) + 1)
+        if len(path) > _MAX_DEPTH:
+            raise TooComplex
+        ways: list[list[Schema]] = [[{key: value for key, value in schema.items() if key not in _COMBINATORS}]]
+        all_of, any_of, one_of = (_as_list(schema.get(key)) for key in ("allOf", "anyOf", "oneOf"))
+        target = [_follow(schema["$ref"], self.root)] if "$ref" in schema else []
+        for choices in filter(None, [*([part] for part in target + all_of), any_of, one_of]):
+            options = [way for choice in choices for way in self.ways(choice, (*path, id(schema)))]
+            self._spend(len(options) * sum(map(len, ways)) + len(ways) * sum(map(len, options)) + len(options))
+            ways = [way + option for way in ways for option in options]
+        return ways
+
+    def _spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise TooComplex
+
+
 class Variant:
     """One way to satisfy a schema: all of `parts` at once, none of which refers on or offers a choice."""
 
-    def __init__(self, parts: Sequence[Schema], root: Schema) -> None:
+    def __init__(self, parts: Sequence[Schema], document: _Document) -> None:
         self.parts = parts
-        self._root = root
-        self._members: dict[str | None, Shape] = {}
+        self._document = document
 
     @cached_property
     def types(self) -> set[str] | None:
@@ -59,46 +93,38 @@ class Variant:
 
     def member(self, key: str | None) -> "Shape":
         """The shape of an object's member. None stands for every key that is not named."""
-        key = key if key in self.keys else None
-        if key not in self._members:
-            named = [properties[key] for properties in self.each("properties", dict) if key in properties]
-            self._members[key] = Shape(named or self.each("additionalProperties", dict), self._root)
-        return self._members[key]
+        named = [properties[key] for properties in self.each("properties", dict) if key in properties]
+        return self._document.shape(named or self.each("additionalProperties", dict))
 
     def item(self, index: int) -> "Shape":
         """The shape of an array's item."""
-        return self._first_items[index] if index < len(self._first_items) else self._other_items
+        tuples = self.each("prefixItems", list) + self.each("items", list)
+        return self._document.shape(
+            [items[index] for items in tuples if index < len(items)] or self.each("items", dict)
+        )
 
     def each(self, keyword: str, kind: type) -> list[Any]:
         """What the parts give for `keyword`, where it is of the right kind."""
         return [part[keyword] for part in self.parts if type(part.get(keyword)) is kind]
 
     def fits(self, members: Mapping[str, Value]) -> bool:
-        """Whether an object has its required keys, and a listed value wherever it lists any."""
-        return all(key in members for key in self.required) and all(
-            self.member(key).may_be(value) for key, value in members.items()
-        )
-
-    @cached_property
-    def _first_items(self) -> list["Shape"]:
-        tuples = self.each("prefixItems", list) + self.each("items", list)
-        return [Shape([item], self._root) for item in tuples[0]] if tuples else []
-
-    @cached_property
-    def _other_items(self) -> "Shape":
-        return Shape(self.each("items", dict), self._root)
+        """Whether it allows an object, and this one has its required keys, and a listed value wherever it lists any."""
+        if (self.types is not None and "object" not in self.types) or any(key not in members for key in self.required):
+            return False
+        return all(self.member(key).may_be(value) for key, value in members.items() if key in self.keys)
 
 
 class Shape:
     """A value that satisfies all of `schemas`, whose references point into `root`."""
 
-    def __init__(self, schemas: Sequence[object], root: Schema) -> None:
+    def __init__(self, schemas: Sequence[object], document: _Document) -> None:
         self.schemas = schemas
-        self.root = root
+        self.root = document.root
+        self._document = document
 
-    @classmethod
-    def of(cls, schema: Schema) -> "Shape":
-        return cls([schema], schema)
+    @staticmethod
+    def of(schema: Schema) -> "Shape":
+        return _Document(schema).shape([schema])
 
     def variants(self) -> list[Variant]:
         """Raises TooComplex."""
@@ -125,8 +151,8 @@ class Shape:
     @cached_property
     def _variants(self) -> list[Variant] | None:
         with contextlib.suppress(TooComplex):
-            ways = _ways({"allOf": list(self.schemas)}, self.root, (), count())
-            return [Variant(parts, self.root) for parts in ways]
+            ways = self._document.ways({"allOf": list(self.schemas)})
+            return [Variant(parts, self._document) for parts in ways]
         return None
 
 
@@ -134,23 +160,8 @@ def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def _ways(schema: object, root: Schema, path: tuple[int, ...], steps: Iterator[int]) -> list[list[Schema]]:
-    """The lists of plain schemas, any one of which satisfies `schema`. A reference to itself says nothing."""
-    if next(steps) > _MAX_STEPS or len(path) > _MAX_DEPTH:
-        raise TooComplex
-    if not isinstance(schema, Mapping) or id(schema) in path:
-        return [[]]
-    ways: list[list[Schema]] = [[{key: value for key, value in schema.items() if key not in _COMBINATORS}]]
-    lists: dict[str, list[object]] = {
-        key: schema[key] if isinstance(schema.get(key), list) else [] for key in _COMBINATORS
-    }
-    needed = [_follow(schema["$ref"], root)] if "$ref" in schema else []
-    for choices in filter(None, [*([part] for part in needed + lists["allOf"]), lists["anyOf"], lists["oneOf"]]):
-        options = [way for choice in choices for way in _ways(choice, root, (*path, id(schema)), steps)]
-        if len(ways) * len(options) * (len(ways[0]) + len(options[0])) > 10 * _MAX_STEPS:
-            raise TooComplex
-        ways = [way + option for way in ways for option in options]
-    return ways
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
 
 
 def _follow(reference: object, root: Schema) -> object:

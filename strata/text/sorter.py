@@ -43,6 +43,8 @@ class Sorter:
         self._reads_calls = bool(tools or calls.prompt_ending)
         tags = calls.tags + calls.line_openings
         self._tag = re.compile("|".join(map(re.escape, tags)))
+        named = (re.escape(tag) + "[^<>]*>" for tag in calls.tags if tag.endswith("="))
+        self._last_tag = re.compile(f"(?:{'|'.join([*map(re.escape, calls.tags), *named])})$")
         self._tag_starts = {tag[:length] for tag in tags for length in range(1, len(tag))}
         self._longest_tag = max(map(len, tags))
 
@@ -143,14 +145,17 @@ class Sorter:
             else:
                 return self._take_calls(calls, cursor.text[start : cursor.at], cursor.repaired)
 
-        mentioned = following == " " and (self._markdown.last == " " or tag in self._format.openings)
+        in_sentence = self._markdown.last in " (\"'" and following != "" and following in " .,:;)\"'"
+        mentioned = in_sentence or (following == " " and tag in self._format.openings)
         harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code
         if self._spans or (self._kind == "content" and not harmless):
             self._give_up()
         return self._take_text(tag)
 
     def _may_open(self, tag: str) -> bool:
-        if self._decided < self._failed_at or self._markdown.in_code or self._recent.endswith(self._format.tags):
+        if self._decided < self._failed_at or self._markdown.in_code:
+            return False
+        if self._last_tag.search(self._recent):  # it goes on from markup that was no call
             return False
         if tag in self._dialect.marker_only and self._decided not in self._marker_offsets:
             return False
@@ -191,7 +196,7 @@ class Sorter:
             if self._spans and (self._kind == "reasoning" or (self._unclosed and ("{" in text or "}" in text))):
                 self._give_up()
             self._text_end = self._decided + len(words)
-            self._recent = (self._recent + "".join(words.split()))[-self._longest_tag :]
+            self._recent = (self._recent + "".join(words.split()))[-_SHORT:]
         self._decided += len(text)
         if self._reads_calls:
             self._markdown = self._markdown.after(text)

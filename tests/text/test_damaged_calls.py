@@ -39,10 +39,10 @@ def damaged(reply, change, index, place):
     return "".join(atoms)
 
 
-def answered(reply, speaker, at_once):
+def answered(reply, speaker, thinking, at_once):
     """The parts of the server's answer, and of the steps that it streams, if tokens arrive `at_once` at a time."""
     ids = speaker.tokenizer.encode(reply)
-    parser = ReplyParser(speaker.dialect, "closed", TOOLS)
+    parser = ReplyParser(speaker.dialect, thinking, TOOLS)
     answer, steps = Answer(0, [0], Request(prompt=[0]), speaker.tokenizer, parser), []
     updates = [SimpleNamespace(choice=Choice(token, 0.0, ()), finish=None) for token in ids]
     updates[-1].finish = SimpleNamespace(reason="stop")
@@ -58,17 +58,22 @@ def answered(reply, speaker, at_once):
 @given(
     calls=st.lists(CALL, min_size=1, max_size=3),
     text=st.sampled_from(["", "Let me see.\n"]),
+    thinking=st.sampled_from(["closed", "closed", "open"]),
     change=st.sampled_from(["drop", "double", "move", "move"]),
     index=st.integers(0, 99),
     place=st.integers(0, 999),
     random=st.randoms(use_true_random=True),
 )
-def test_one_damaged_tag_gives_the_intended_calls_or_the_whole_text(style, calls, text, change, index, place, random):
+def test_one_damaged_tag_gives_the_intended_calls_or_the_whole_text(
+    style, calls, text, thinking, change, index, place, random
+):
     speaker = SPEAKER[style]
+    thinking = "never" if speaker.dialect.open_thought is None else thinking
 
     def read(reply):
         pieces = pieces_of(reply + END, speaker.tokenizer, lambda position: random.random() < 0.6)
-        return parse(pieces, speaker.dialect, tools=TOOLS)[1:]
+        reasoning, content, found = parse(pieces, speaker.dialect, thinking, TOOLS)
+        return reasoning + content, found
 
     valid = speaker.reply(calls, text)
     if style == "llama3":
@@ -79,4 +84,4 @@ def test_one_damaged_tag_gives_the_intended_calls_or_the_whole_text(style, calls
         content, found = read(reply)
         assert found == calls or (content, found) == (shown(reply, style), []), reply
         assert read(reply) == (content, found)
-        assert answered(reply + END, speaker, 1) == answered(reply + END, speaker, 10_000)
+        assert answered(reply + END, speaker, thinking, 1) == answered(reply + END, speaker, thinking, 10_000)

@@ -196,6 +196,20 @@ def test_bare_values_are_held_to_their_schema(schema, good, bad):
     assert admits(constraint, xml_call("f", x=good)) and not admits(constraint, xml_call("f", x=bad))
 
 
+@pytest.mark.parametrize("style", ["xml", "json"])
+def test_a_tool_whose_schema_does_not_compile_takes_any_arguments_unless_it_is_strict(style):
+    broken, call = {"properties": {"n": {"type": "float"}}}, CALLS[style]
+    constraint = forced(style, send=broken, ship=SHIP)
+    assert admits(constraint, call.replace("ship", "send")) and not admits(constraint, call.replace("5", "x"))
+    with pytest.raises(Fault, match=r"'send'.*float"):
+        guide(style, tools=[PING, Tool(name="send", parameters=broken, strict=True)])
+
+
+def test_a_json_string_may_escape_any_character():
+    constraint = guide(schema={"type": "string"})
+    assert admits(constraint, json.dumps("é🦩")) and not admits(constraint, r'"\ud83e"')
+
+
 PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
 
 

@@ -120,6 +120,27 @@ def test_a_call_in_code_is_a_quotation(style):
     assert read(SPEAKER[style].reply([SHIPPED], mentions), style)[2] == [SHIPPED]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```markdown\n# Use\n```sh\nls\n```\n```\n",
+        "Run it (```ls```), or press ` twice.\n",
+        'See:```py\nfence = "```"\n```',
+        "x = y / 0\n    ~~~^~~\n",
+        'I use <tool_call>, and "</tool_call>" too.',
+    ],
+)
+def test_a_call_counts_after_code_and_after_mentions_of_its_tags(text):
+    assert read(text + CALLS["xml"]) == ("", text.strip(), [SHIPPED])
+
+
+def test_alternatives_that_multiply_leave_a_value_untyped_at_once():
+    choice = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    assert read(xml_call("f", x=7), tools={"f": {"properties": {"x": {"allOf": [choice] * 40}}}})[2] == [
+        ("f", {"x": 7})
+    ]
+
+
 def test_a_call_may_start_at_its_function():
     bare = CALLS["xml"].removeprefix("<tool_call>\n")
     for reply in (bare, bare.removesuffix("\n</tool_call>")):

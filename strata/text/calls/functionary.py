@@ -24,7 +24,7 @@ class FunctionTags(CallFormat):
         if cursor.expect(*self.openings) == PYTHON_TAG:
             return [_python(cursor)]
         name = cursor.tag_name()
-        arguments = {} if cursor.peek(_CLOSE) else read_object(cursor)
+        arguments = read_object(cursor)
         cursor.take_or_repair(_CLOSE)
         return [WrittenCall(name, arguments)]
 

@@ -11,6 +11,7 @@ from strata.text.lark import Lark, Signature, repeated
 
 FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function name=", "</function>", "<param name=", "</param>"
 _DATA, _END_DATA = "<![CDATA[", "]]>"
+_NOT_IN_DATA: tuple[str, ...] = (_DATA, _END_DATA, _END_PARAMETER)
 
 
 class MiniCpm(CallFormat):
@@ -36,7 +37,7 @@ class MiniCpm(CallFormat):
         def text(strings: str) -> str:
             plain = lark.terminal(without(strings, '"<"', quote(_END_DATA)))
             # The last bracket is apart, since llguidance fails on a marker right after a terminal with a negation.
-            data = lark.terminal(f'"{_DATA}" {without(strings, quote(_DATA), quote(_END_DATA))} "]]"')
+            data = lark.terminal(f'"{_DATA}" {without(strings, *map(quote, _NOT_IN_DATA))} "]]"')
             return f'({plain} | {data} ">") {lark.tag(_END_PARAMETER)}'
 
         parameters = BareParameters(lark, head, _END_PARAMETER, text)
@@ -57,9 +58,9 @@ class MiniCpm(CallFormat):
     def _value(self, cursor: Cursor) -> str:
         if cursor.peek(_DATA) and cursor.text.startswith(_DATA, cursor.at):
             cursor.expect(_DATA)
-            value, misplaced = cursor.until(_END_DATA + _END_PARAMETER), [_DATA, _END_DATA]
+            value, misplaced = cursor.until(_END_DATA + _END_PARAMETER), _NOT_IN_DATA
         else:
-            value, misplaced = cursor.until(_END_PARAMETER), [_DATA, _END_DATA, *self.tags]
+            value, misplaced = cursor.until(_END_PARAMETER), _NOT_IN_DATA + self.tags
         if any(tag in value for tag in misplaced):
             raise Malformed
         return value
