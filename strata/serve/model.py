@@ -23,7 +23,7 @@ from strata.serve.wire import Json
 from strata.text.dialect import Dialect, Thinking
 from strata.text.lexicon import Lexicon
 
-MAX_REPLY_ENTRIES = 2**20  # alternatives and echoed tokens. Each takes a few hundred bytes until the reply is sent
+MAX_REPLY_ENTRIES = 2**20  # alternatives and echoed tokens. Each takes up to 800 bytes until the reply is sent
 MAX_BIASED_CHARACTERS = 2**20
 
 # A file holds one set of sampling settings. These are the model card's for answers without reasoning, by architecture.
