@@ -23,13 +23,9 @@ def typed_arguments(written: Mapping[str, Value], shape: Shape, *, bare: bool) -
 def _typed(value: Value, variants: Sequence[Variant]) -> Value:
     """`value`, converted if its type is not declared and it reads as one that is: 5 for "5", or the reverse."""
     types = _types(variants)
-    if (
-        isinstance(value, str)
-        and types
-        and "string" not in types
-        and _is_one_of(read := _from_text(value, types), types)
-    ):
-        value = read
+    if isinstance(value, str) and types and "string" not in types:
+        read = _from_text(value, types)
+        value = read if _is_one_of(read, types) else value
     if not _is_one_of(value, types) and value is not None and "string" in types:
         return dump(value)
     if isinstance(value, Number) and "integer" in types and "number" not in types:

@@ -150,4 +150,5 @@ def first_line(problem: str) -> str:
     """Of an error of llguidance's, which goes on to quote the grammar."""
     if "max is" in problem or "too expensive" in problem or "Too many items" in problem:
         return "it leaves too many ways open at once. Give one with fewer alternatives, or less ambiguous ones."
-    return one_line(problem.strip().partition("\n")[0])
+    line = problem.strip().partition("\n")[0]
+    return one_line(line.rpartition("failed to compile JSON schema: ")[2])  # without its place in our own grammar

@@ -1,11 +1,11 @@
 """The reasoning or the content of a reply, sorted into text and tool calls as it comes."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from strata.text.arguments import dump, quote
 from strata.text.calls.base import WrittenCall
+from strata.text.calls.tags import TagFinder
 from strata.text.coercion import typed_arguments
 from strata.text.cursor import Cursor, Incomplete, Malformed
 from strata.text.dialect import Dialect
@@ -14,6 +14,7 @@ from strata.text.markdown import Markdown
 from strata.text.schema import Shape
 from strata.text.stream import Piece
 
+_RECENT = 64  # characters of text that are kept to see what a call follows
 _HELD_BLANKS = 64  # characters; a model can fall into writing nothing else
 _SHORT = 64  # undecided text up to this size is read again for each token, and longer text once it grows by a quarter
 
@@ -41,12 +42,7 @@ class Sorter:
         self._format = calls = dialect.calls
         self._tools = tools
         self._reads_calls = bool(tools or calls.prompt_ending)
-        tags = calls.tags + calls.line_openings
-        self._tag = re.compile("|".join(map(re.escape, tags)))
-        named = (re.escape(tag) + "[^<>]*>" for tag in calls.tags if tag.endswith("="))
-        self._last_tag = re.compile(f"(?:{'|'.join([*map(re.escape, calls.tags), *named])})$")
-        self._tag_starts = {tag[:length] for tag in tags for length in range(1, len(tag))}
-        self._longest_tag = max(map(len, tags))
+        self._tags = TagFinder(calls)
 
         self._held = HeldText(kind, after_markup)
         self._marker_offsets: set[int] = set()
@@ -76,11 +72,9 @@ class Sorter:
         self._wait -= len(text) or 1
         if self._wait < 0:
             self._read(final=False, turn_over=False)
-        if self._spans:
-            return self._held.events()
         if self._kind == "content" and not self._reads_calls:
             self._held.show_whole(self._decided)
-        else:
+        elif not self._spans:  # blanks wait, since markup may follow them
             self._held.show_whole(self._blanks_start())
         return self._held.events()
 
@@ -99,7 +93,6 @@ class Sorter:
     def finish_at_marker(self) -> list[Event]:
         """The rest of reasoning that its marker closes. Any calls in it were only weighed."""
         self._read(final=True, turn_over=False)
-        self._spans = []
         self._held.replace(self._blanks_start(), self._decided, [])
         self._held.show_whole(self._decided)
         return self._held.events()
@@ -108,23 +101,22 @@ class Sorter:
         """Decide on as much text as can be."""
         text, start, at = "".join(self._undecided), self._decided, 0
         try:
-            while self._reads_calls and (tag := self._tag.search(text, at)):
+            while self._reads_calls and (tag := self._tags.search(text, at)):
                 self._take_text(text[at : tag.start()])
                 self._take_tag(tag[0], Cursor(text, tag.start(), final=final, turn_over=turn_over))
                 at = self._decided - start
-            end = self._partial_tag(text, at) if self._reads_calls and not final else len(text)
-            if final and self._spans and not self._recent and text[at:].strip() in self._tag_starts:
-                self._give_up()  # cut off within the next call's first tag
-            self._take_text(text[at:end])
         except Incomplete:
             pass
+        else:
+            end = self._tags.unfinished(text, at) if self._reads_calls else len(text)
+            self._take_text(text[at:end])
+            if final and end < len(text):
+                if self._spans and not self._recent:  # cut off within the next call's first tag
+                    self._give_up()
+                self._take_text(text[end:])
         rest = text[self._decided - start :]
         self._undecided = [rest]
         self._wait = len(rest) // 4 if len(rest) > _SHORT else 0
-
-    def _partial_tag(self, text: str, at: int) -> int:
-        starts = range(max(at, len(text) - self._longest_tag), len(text))
-        return next((start for start in starts if text[start:] in self._tag_starts), len(text))
 
     def _take_tag(self, tag: str, cursor: Cursor) -> None:
         """Take the calls that start at a tag, or else the tag as text. Raises Incomplete if it is too early to tell."""
@@ -145,6 +137,7 @@ class Sorter:
             else:
                 return self._take_calls(calls, cursor.text[start : cursor.at], cursor.repaired)
 
+        # A stray tag is what a damaged call leaves behind, unless the text is only speaking of it.
         in_sentence = self._markdown.last in " (\"'" and following != "" and following in " .,:;)\"'"
         mentioned = in_sentence or (following == " " and tag in self._format.openings)
         harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code
@@ -155,7 +148,7 @@ class Sorter:
     def _may_open(self, tag: str) -> bool:
         if self._decided < self._failed_at or self._markdown.in_code:
             return False
-        if self._last_tag.search(self._recent):  # it goes on from markup that was no call
+        if self._tags.ends(self._recent):  # it goes on from markup that was no call
             return False
         if tag in self._dialect.marker_only and self._decided not in self._marker_offsets:
             return False
@@ -170,6 +163,7 @@ class Sorter:
                 raise Malformed
 
     def _take_calls(self, calls: list[WrittenCall], markup: str, repaired: bool) -> None:
+        """Hold `markup` for the end. If it has no calls it only opens plain text, and can be dropped at once."""
         start = self._text_end if self._spans else self._blanks_start()
         span = _Span(start if calls else self._decided, self._decided + len(markup), calls)
         if calls or self._spans:
@@ -196,7 +190,7 @@ class Sorter:
             if self._spans and (self._kind == "reasoning" or (self._unclosed and ("{" in text or "}" in text))):
                 self._give_up()
             self._text_end = self._decided + len(words)
-            self._recent = (self._recent + "".join(words.split()))[-_SHORT:]
+            self._recent = (self._recent + "".join(words.split()))[-_RECENT:]
         self._decided += len(text)
         if self._reads_calls:
             self._markdown = self._markdown.after(text)

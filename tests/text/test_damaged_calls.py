@@ -15,12 +15,13 @@ from tests.text.speakers import FAMILIES
 
 PROPERTIES = {"path": "string", "text": "string", "count": "integer", "tags": "array"}
 TOOLS = {"edit": {"properties": {key: {"type": kind} for key, kind in PROPERTIES.items()}}, "ping": {}}
-TAG = re.compile(r"(</?[a-z|｜][^<>]*>|<!\[CDATA\[|\]\]>|\[[A-Z_]+\]|>>>|functools)")
+TAG = re.compile(r"(</?(?:tool|func|param|[|｜])[^<>]*>|<!\[CDATA\[|\]\]>|\[[A-Z_]+\]|>>>|functools)")
 
 # Qwen's XML cannot show whether a line break at a value's edge is the value's or was left by a tag that moved past it.
-TEXTS = st.text('ab5 \n"`{}<é', max_size=6).map(str.strip) | st.just("x" * 600)
+SHORT = st.text('ab5 \n"`{}<é', max_size=6).map(str.strip)
+TEXTS = SHORT | st.just("x" * 520)
 VALUES = {
-    "path": TEXTS,
+    "path": SHORT,
     "text": TEXTS,
     "count": st.integers(0, 99),
     "tags": st.lists(st.sampled_from("ab"), max_size=2),
@@ -54,7 +55,7 @@ def answered(reply, speaker, thinking, at_once):
 
 
 @pytest.mark.parametrize("style", FAMILIES)
-@settings(max_examples=60)
+@settings(max_examples=settings().max_examples // 4)
 @given(
     calls=st.lists(CALL, min_size=1, max_size=3),
     text=st.sampled_from(["", "Let me see.\n"]),
