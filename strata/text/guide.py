@@ -70,6 +70,7 @@ class _State(NamedTuple):
     recent: tuple[int, ...] = ()  # the last tokens, as far as bad words reach
     window: str = ""  # the last free text
     markdown: Markdown = Markdown()  # before that
+    opening: str = ""  # of a call, if the next token goes on with one
 
 
 class Guide:
@@ -157,19 +158,17 @@ class Guide:
 
     def _within_budget(self, state: _State) -> _State:
         budget, close = self._rules.budget, self._dialect.close_thought
-        if (
-            state.stage.phase != "reasoning"
-            or state.forced
-            or budget is None
-            or close is None
-            or state.thought < budget
-        ):
+        if budget is None or close is None or state.thought < budget:
+            return state
+        if state.stage.phase != "reasoning" or state.forced:
             return state
         last_words = state.stage.markdown.closing_fences() + (_WRAP_UP if budget else "\n")
         return state._replace(forced=(*self._lexicon.tokenizer.encode(last_words), close))
 
     def _watch(self, state: _State, token: int, text: str) -> tuple[_State, int]:
         """Start the grammar if `text` completes the opening of a call, outside Markdown code."""
+        if state.opening:
+            return self._start_call(state, state.opening + text)
         window = state.window + text
         for found in self._trigger.finditer(window):
             name = found.groupdict().get("name")
@@ -179,19 +178,21 @@ class Guide:
                 and (found[0] not in self._dialect.marker_only or token == self._dialect.markers[found[0]])
                 and not state.markdown.after(window[: found.start()]).in_code
             ):
-                opening = self._tokens(window[found.start() :])
-                if self._matcher().validate_tokens(opening) < len(opening):  # the token also went astray
-                    return state._replace(grammar="off"), 0
-                self._matcher().consume_tokens(opening)
-                return state._replace(grammar="on"), len(opening)
+                if window[: found.start()].endswith((" ", "(", '"', "'")):
+                    # A sentence may only be naming the tag, so the next token is still the model's own.
+                    return state._replace(opening=window[found.start() :]), 0
+                return self._start_call(state, window[found.start() :])
         return state._replace(window=window[-_WINDOW:], markdown=state.markdown.after(window[:-_WINDOW])), 0
 
-    def _tokens(self, text: str) -> list[int]:
-        """As the grammar spells `text`."""
-        markers, parts = self._dialect.markers, self._lexicon.tokenizer.split(text)
-        return [
-            token for part in parts for token in ([markers[part]] if part in markers else self._lexicon.spell(part))
-        ]
+    def _start_call(self, state: _State, written: str) -> tuple[_State, int]:
+        """Hold the rest of the reply to the grammar, unless what is `written` has already departed from it."""
+        markers, tokens = self._dialect.markers, []
+        for part in self._lexicon.tokenizer.split(written):
+            tokens += [markers[part]] if part in markers else self._lexicon.spell(part)
+        if self._matcher().validate_tokens(tokens) < len(tokens):
+            return state._replace(grammar="off"), 0
+        self._matcher().consume_tokens(tokens)
+        return state._replace(grammar="on"), len(tokens)
 
     def _matcher(self) -> LLMatcher:
         """Copied on first use, so that answers that wait in the queue cost no memory."""

@@ -153,6 +153,29 @@ def test_free_calls_keep_to_the_allowed_tools_and_to_one(style):
     assert not admits(guide(style, tools=tools, allowed_tools=["ping"], must_call=True), CALLS[style])
 
 
+def test_a_sentence_that_names_the_tag_is_not_forced_into_a_call():
+    answer, sentence = answers(tools=[Tool(name="ship", parameters=SHIP)], many_calls=False), "I use <tool_call> tags."
+    assert steered(answer(), sentence) == (sentence, [])
+    assert steered(answer(), f"Sure. {CALLS['xml']}") == ("Sure.", [SHIPPED])
+
+
+@pytest.mark.parametrize("style", ["xml", "untrained", "llama3"])
+def test_drafts_may_span_the_start_of_a_free_call(style):
+    answer, tokenizer = (
+        answers(style, tools=[Tool(name="ship", parameters=SHIP, strict=True)]),
+        SPEAKER[style].tokenizer,
+    )
+    ids, plain, drafting, expected = tokenizer.encode(f"Now.\n{CALLS[style]}"), answer()[0], answer()[0], []
+    for token in ids:
+        expected += [mask if mask is None else allowed(mask) for mask in plain.masks([])]
+        plain.accept(token)
+    for position, token in enumerate(ids[:-4]):
+        masks = drafting.masks(ids[position : position + 4])
+        assert [mask if mask is None else allowed(mask) for mask in masks] == expected[position : position + 5]
+        drafting.accept(token)
+    assert expected[0] is None and expected[-1] is not None
+
+
 def test_a_call_that_slips_past_the_grammar_stays_text():
     answer = answers("llama3", tools=[Tool(name="ship", parameters=SHIP, strict=True)])
     slip = '{"name" : "ship", "parameters": {"zip": "x"}}'
