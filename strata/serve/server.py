@@ -2,14 +2,9 @@
 
 import asyncio
 import contextlib
-import errno
-import logging
+import socket
 import threading
 from collections.abc import Callable
-from typing import Any, cast
-
-import hypercorn.asyncio
-import hypercorn.config
 
 from strata.engine.engine import Engine
 from strata.serve.app import make_app
@@ -23,39 +18,21 @@ from strata.serve.workers import Workers
 _FAREWELL_SECONDS = 3.0  # for the last errors to be written
 
 
-class _Config(hypercorn.config.Config):
-    """Hypercorn's settings, with a socket that is ready."""
-
-    def __init__(self, listener: Listener) -> None:
-        super().__init__()
-        self._listener = listener
-        self.backlog = 1024
-        self.errorlog = logging.getLogger("hypercorn.error")
-        self.include_server_header = False
-        self.keep_alive_timeout = 20  # above that of clients, or one may reuse a connection just as it closes
-        self.graceful_timeout = DRAIN_SECONDS + _FAREWELL_SECONDS
-        self.max_app_queue_size = 0  # a full queue would block the connection for ever once the route has ended
-
-    def create_sockets(self) -> hypercorn.config.Sockets:
-        return hypercorn.config.Sockets([], [self._listener], [])
-
-
 class Server:
     """Serves `engine` on a bound socket, which it takes over. `log` gets a line for each answer, from any thread."""
 
-    def __init__(self, engine: Engine, settings: Settings, listener: Listener, log: Callable[[str], None]) -> None:
-        host, port = listener.getsockname()[:2]
+    def __init__(self, engine: Engine, settings: Settings, bound: socket.socket, log: Callable[[str], None]) -> None:
+        host, port = bound.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         self.serving = False  # loaded, and not yet draining
         self._model = ServedModel(engine, settings, log)
-        self._listener = listener
+        self._listener = Listener(bound)
         self._log = log
         self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(_report)
         self._draining = asyncio.Event()
         self._bridge = Bridge(engine, self._loop, settings, log)
         self._workers = Workers()
-        self._app = make_app(self._model, self._bridge, self._workers, listener, settings, log)
+        self._app = make_app(self._model, self._bridge, self._workers, self._listener, settings, log)
 
     def run(self) -> None:
         """Load the weights and serve until drained. Requests that come during the load wait for it."""
@@ -82,23 +59,20 @@ class Server:
         self._bridge.refuse_all(Fault(503, "The server is shutting down. Try again when it is back."))
 
     def _run_http(self) -> None:
-        config = _Config(self._listener)
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(hypercorn.asyncio.serve(cast(Any, self._app), config, shutdown_trigger=self._until_drain))
+                runner.run(self._serve())
         finally:
             self._workers.close()
             self._bridge.stop()
 
-    async def _until_drain(self) -> None:
-        await self._draining.wait()
+    async def _serve(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            accepting = tasks.create_task(self._listener.accept(self._app))
+            await self._draining.wait()
+            accepting.cancel()
         if self._bridge.in_flight:
             self._log(f"Finishing the open requests, for up to {DRAIN_SECONDS:g} seconds. Ctrl-C ends them now.")
         self._loop.call_later(DRAIN_SECONDS, self._cut_short)
         self._loop.call_later(DRAIN_SECONDS + _FAREWELL_SECONDS, self._bridge.stop)
-
-
-def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A full listener is no fault: its clients wait, and asyncio tries again."""
-    if getattr(context.get("exception"), "errno", None) != errno.EMFILE:
-        loop.default_exception_handler(context)
+        await self._listener.drain(DRAIN_SECONDS + _FAREWELL_SECONDS)

@@ -1,5 +1,6 @@
 """What one client does to the server's threads, memory and sockets is kept from the others."""
 
+import asyncio
 import socket
 import threading
 from contextlib import ExitStack, closing
@@ -93,6 +94,13 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch):
             assert client.call(CHAT, HELLO | {"user": "x" * 60_000}).status == 200
         eventually(lambda: not client.status()["running"])
         assert client.call(CHAT, HELLO | padding).status == 200
+
+
+def test_a_closed_connection_leaves_no_task_behind():
+    with serving(ScriptedEngine()) as client:
+        for _ in range(20):
+            client.call("/health")
+        eventually(lambda: len(asyncio.all_tasks(client.server._loop)) == 2, patience=10)  # serving, and accepting
 
 
 def test_the_limit_on_open_files_fails_no_request():
