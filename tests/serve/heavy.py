@@ -35,9 +35,9 @@ def _tools(count):
     return [{"type": "function", "function": {"name": name, "parameters": parameters}} for name in _words(count)]
 
 
-def heavy_requests(seed=0):
-    """By name. Another seed gives prompts that are not cached."""
-    draw, hello, either = random.Random(seed), asking(CHAT, "Hi") | {"max_tokens": 4}, (200, 400)
+def heavy_requests():
+    """By name. On a busy machine, the large grammars may run out of time."""
+    draw, hello = random.Random(0), asking(CHAT, "Hi") | {"max_tokens": 4}
     optional = {"type": "object", "properties": {name: {"type": "integer"} for name in _words(510)}}
     long_answer = {"max_tokens": 100, "ignore_eos": True}
     requests = {
@@ -50,17 +50,17 @@ def heavy_requests(seed=0):
         "512 prompts, one enum": Heavy(
             TEXT, [{"prompt": _words(512), "max_tokens": 2, "json_schema": {"enum": _words(20_000)}}]
         ),
-        "six large GBNFs": Heavy(CHAT, [hello | {"grammar": _gbnf(50_000 + i)} for i in range(6)], either),
-        "510 optional properties": Heavy(CHAT, [hello | {"json_schema": optional, "stream": True}], either),
-        "2,100 alternatives": Heavy(CHAT, [hello | {"grammar": _gbnf(2100), "stream": True}], either),
-        "2,000 tools": Heavy(CHAT, [hello | {"tools": _tools(2000), "tool_choice": "required"}], either),
+        "six large GBNFs": Heavy(CHAT, [hello | {"grammar": _gbnf(50_000 + i)} for i in range(6)], (200, 400)),
+        "510 optional properties": Heavy(CHAT, [hello | {"json_schema": optional, "stream": True}]),
+        "2,100 alternatives": Heavy(CHAT, [hello | {"grammar": _gbnf(2100), "stream": True}]),
+        "2,000 tools": Heavy(CHAT, [hello | {"tools": _tools(2000), "tool_choice": "required"}], (400,)),
         "echo": Heavy(
-            TEXT, [{"prompt": _ids(500, draw), "n": 64, "echo": True, "logprobs": 128, "max_tokens": 1}], either
+            TEXT, [{"prompt": _ids(500, draw), "n": 64, "echo": True, "logprobs": 128, "max_tokens": 1}], (400,)
         ),
         "echo within the limit": Heavy(
             TEXT, [{"prompt": _ids(500, draw), "n": 16, "echo": True, "logprobs": 128, "max_tokens": 1}]
         ),
-        "tokenize 4 MB": Heavy("/tokenize", [{"content": "a b\x01" * 2**20, "with_pieces": True}], (400, 413)),
+        "tokenize 4 MB": Heavy("/tokenize", [{"content": "a b\x01" * 2**20, "with_pieces": True}], (400,)),
         "tokenize 1 MB": Heavy("/tokenize", [{"content": "a b\x01" * 2**18, "with_pieces": True}]),
         "30 MB of chat": Heavy(CHAT, [asking(CHAT, "word " * 6_000_000)], (400,)),
     }
