@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from strata.formats.types import WeightType
-from strata.ops import FEW_ROWS
+from strata.ops import PACKED_ROWS
 from tests.property.support import pack
 from tests.synthetic import random_tensor
 
@@ -32,16 +32,17 @@ every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.n
 
 def product(rows):
     """These, and `pack`, are all that the benchmarks know of the kernels: an operand's maker, and its product."""
+    from strata.kernels.gemm import gemm
     from strata.kernels.matmul import matmul
-    from strata.kernels.matvec import matvec
+    from strata.kernels.matvec import MATVEC_ROWS, matvec
     from strata.kernels.operands import make_operand
 
-    return make_operand, matvec if rows <= FEW_ROWS else matmul
+    return make_operand, matvec if rows <= MATVEC_ROWS else matmul if rows <= PACKED_ROWS else gemm
 
 
 def replay(benchmark, card, kind, rows, outputs):
     """Launches take turns at several copies of the matrix, so none finds its weights in L2. Returns one's bytes."""
-    (make_operand, kernel), rounds = product(rows), 50 if rows <= FEW_ROWS else 8
+    (make_operand, kernel), rounds = product(rows), 50 if rows < 256 else 8
     piece = random_tensor(kind, (2560, INPUTS), 0)
     tiles, (panel,) = pack(card, [piece])
     copies = [tiles.repeat(outputs // 2560) for _ in range(COPIES)]

@@ -83,7 +83,7 @@ def exercise(chained=False):
                 batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
                 x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
                 ops.add_norm(x, x, 1.0, gains, 1e-6)
-                ops.mix(ops.operand(x), inventory.experts[0], x.clone if rows == 1 else None)
+                ops.mix(ops.operand(x), inventory.experts[0], x.clone if rows == 1 else None, batch)
                 for layer in attention:
                     qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                     ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
@@ -101,8 +101,10 @@ def exercise(chained=False):
                 pass_kept(drawn.results, batch.tokens, batch.places, drawing.records)
                 step_on(batch.places, drawing.records)
                 propose(drawn, drawing.records, batch.tokens)
-        for rows, matrix in ((8, large), (1, long), (4, long)):
+        for rows, matrix in ((8, large), (1, long), (4, long), (16, long), (600, long), (4096, long)):
             ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
+        for matrix in matrices:
+            ops.matmul(ops.operand(torch.zeros(600, matrix.inputs)), matrix)
 
 
 def pretend_driver(architecture):

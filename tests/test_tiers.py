@@ -142,8 +142,9 @@ def test_graphs_stop_for_the_host_to_send_experts(limits):
     with Engine(path, config) as engine:
         for seed in range(2):
             assert answer(engine, 5, 30, seed, **options) == on_numpy(path, 5, 30, seed, **options)
-        for graphs in (engine._backend._graphs, engine._backend._drafter._graphs):
-            assert any(piece.errand for pieces, _ in graphs._captured.values() for piece in pieces)
+        graphs = engine._backend._graphs._captured  # of steps and of chains
+        assert len(graphs) > len(engine.plan.capacity.buckets)
+        assert all(any(piece.errand for piece in pieces) for pieces, _ in graphs.values())
 
 
 def test_the_plan_leaves_in_the_file_what_ram_cannot_hold(small):

@@ -16,7 +16,7 @@ from bench.flagship import LENGTHS, age, hashes, private_bytes
 from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
 from bench.versus.rows import DRAFTS, RESIDENT, Probe
-from strata import Config, Engine
+from strata import Config, Engine, Sampling
 from strata.cli.flags import EngineFlags, with_flag_groups
 from strata.cli.speed import ROUNDS, Case, Run, Speed, measure
 from strata.engine.config import DEFAULT_CONTEXT
@@ -24,6 +24,7 @@ from strata.errors import ConfigError, StrataError
 from strata.spec.speculator import Speculator
 
 WINDOW = 4
+FORCED_IDS, FORCED_ANSWERS = 40, 3  # the head offers 32 of so many equally likely ids; answers are so many times longer
 CONTEXT_UNIT = 1024  # Triton compiles other code for an odd stride
 
 
@@ -53,6 +54,7 @@ def case(probe, answer):
         "prompt": Case(probe.tokens),
         "decode": Case(probe.tokens, answer, probe.streams),
         "policy": Case(1, answer),
+        "forced": Case(1, FORCED_ANSWERS * answer, probe.streams),
         "round": Case(1, answer + WINDOW),
         "hashes": Case(max(LENGTHS), WINDOW),
     }.get(probe.kind, Case(probe.tokens, (1 + ROUNDS) * answer))
@@ -128,11 +130,29 @@ def drafted_rounds(engine, probe, answer, seeds):
     yield probe, asdict(Speed.of(stages[True][1:])) | {"plain_ms": Speed.of(stages[False][1:]).step_ms}
 
 
+def restart_policy(engine, drafts=True):
+    """As if the engine had just started with no flag but --mtp, or with that and --spec 0."""
+    least_match = Config().suffix_draft if drafts else 0
+    engine._speculator = Speculator(
+        replace(engine._speculator.rules, head=drafts, fixed=False, least_match=least_match)
+    )
+
+
 def default_policy(engine, probe, answer, seeds):
-    """As if the engine had just started with no flag but --mtp."""
-    rules = replace(engine._speculator.rules, head=True, fixed=False, least_match=Config().suffix_draft)
-    engine._speculator = Speculator(rules)
+    restart_policy(engine)
     yield probe, asdict(measure(engine, case(probe, answer), seeds)[1])
+
+
+def forced_drafts(engine, probe, answer, seeds):
+    """Each round is the policy's first request, and takes turns with one that has no drafts. Nothing warms up."""
+    bias = dict.fromkeys(range(FORCED_IDS), 100.0)
+    sampling, stages = Sampling(temperature=1e6, top_k=FORCED_IDS, logit_bias=bias), {True: [], False: []}
+    for _, drafts in itertools.product(range(ROUNDS), (True, False)):
+        restart_policy(engine, drafts)
+        run = Run(engine, case(probe, answer), seeds, sampling)
+        run.read()
+        stages[drafts].append(run.decode())
+    yield probe, asdict(Speed.of(stages[True])) | {"plain": asdict(Speed.of(stages[False]))}
 
 
 def logit_hashes(engine, probe, answer, seeds):
@@ -145,6 +165,7 @@ MEASURES = {
     "prompt": speeds,
     "round": drafted_rounds,
     "policy": default_policy,
+    "forced": forced_drafts,
     "idle": idleness,
     "long-decode": long_context,
     "long-prompt": long_context,

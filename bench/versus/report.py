@@ -1,6 +1,6 @@
 """A saved comparison as tables of Markdown. What was not measured is a dash, and ratios are rounded down."""
 
-from bench.versus.rows import PLOTTED, RESIDENT, ROWS, results, shrunk
+from bench.versus.rows import FORCED_GAINS, PLOTTED, RESIDENT, ROWS, results, shrunk
 
 SPEED = "tokens_per_second"
 
@@ -18,7 +18,7 @@ def tables(saved):
         title = row.title.format(vram=settings["vram"], **row.probe._asdict())
         if row.required and (ours or theirs):
             ratio = f"{100 * ours[SPEED] // theirs[SPEED] / 100:.2f}x" if ours and theirs else "-"
-            hits = f"{ours['hit_rate']:.1%}" if ours and ours["hit_rate"] < 1 else "-"
+            hits = f"{ours['hit_rate']:.1%}" if ours and ours["hit_rate"] not in (None, 1) else "-"
             ratios.append((title, _speed(theirs), _speed(ours), ratio, f"{row.required}x", hits))
         elif ours:
             others.append((title, *_own_cells(name, ours, *short, len(distinct_hashes(saved)))))
@@ -64,6 +64,10 @@ def _own_cells(name, own, decode, prompt, hashes):
         parts = (f"{kernel} {time:.0f} ({count:.0f})" for kernel, (time, count) in own["kernels"].items())
         total = sum(time for time, _ in own["kernels"].values())
         return f"{total / 1000:.2f} ms", "-", f"microseconds (launches): {', '.join(parts)}"
+    if name.startswith("drafts-"):
+        source = f"{_speed(own)} against {_speed(own['plain'])} tokens/s"
+        least = FORCED_GAINS[ROWS[name].probe.streams]
+        return f"{100 * own[SPEED] // own['plain'][SPEED] / 100:.2f}x", f"at least {least}x", source
     if name == "round":  # a plain step of an engine with a head may be dearer than it need be
         source = f"{own['step_ms']:.2f} ms; a plain step takes {own['plain_ms']:.2f} ms with the head loaded"
         if not decode:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 RESIDENT, DRAFTS = "resident", "drafts"
+FORCED_GAINS = {1: 1.8, 4: 1.15, 8: 1.0}  # what drafts must gain, by the number of streams
 
 
 class Probe(NamedTuple):
@@ -41,14 +42,27 @@ class Row(NamedTuple):
 
 ROWS = {
     "hashes": Row("Hashes of the logits", RESIDENT, Probe("hashes")),
-    "decode": Row("Decode, experts resident, no drafts", RESIDENT, Probe("decode"), 2.0),
+    "decode": Row("Decode, experts resident, no drafts", RESIDENT, Probe("decode"), 2.5),
     "decode-32k": Row("Decode at depth {tokens:,}, resident", RESIDENT, Probe("decode", 32768), 2.0),
-    "small-decode": Row("Decode in {vram}", "small", Probe("decode"), 2.0),
-    "streams": Row("{streams} streams, resident, in all", RESIDENT, Probe("decode", 1, 8), 2.0),
-    "prompt-4k": Row("Prompt of {tokens:,}, resident", RESIDENT, Probe("prompt", 4096), 1.1),
+    **{
+        f"streams-{count}": Row("{streams} streams, resident, in all", RESIDENT, Probe("decode", 1, count), ratio)
+        for count, ratio in {4: 2.2, 8: 2.2, 16: 1.9, 17: 1.5, 32: 1.5, 64: 1.5}.items()
+    },
+    **{
+        f"prompt-{length}": Row("Prompt of {tokens:,}, resident", RESIDENT, Probe("prompt", length), ratio)
+        for length, ratio in {28: 1.5, 101: 1.5, 256: 1.2, 512: 1.2, 1024: 1.3}.items()
+    },
+    "prompt-4k": Row("Prompt of {tokens:,}, resident", RESIDENT, Probe("prompt", 4096), 1.5),
     "prompt-32k": Row("Prompt of {tokens:,}, resident", RESIDENT, Probe("prompt", 32768), 1.1),
-    "small-prompt-4k": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 4096), 1.6),
-    "small-prompt-512": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 512), 1.6),
+    "small-decode": Row("Decode in {vram}", "small", Probe("decode"), 3.0),
+    "small-prompt-512": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 512), 1.8),
+    "small-prompt-4k": Row("Prompt of {tokens:,} in {vram}", "small", Probe("prompt", 4096), 2.0),
+    **{
+        f"drafts-{count}": Row(
+            "Drafts forced right 80% of the time, against none: {streams} at once", DRAFTS, Probe("forced", 1, count)
+        )
+        for count in FORCED_GAINS
+    },
     "round": Row("A four-row round with drafts, in plain steps", DRAFTS, Probe("round"), needs=("decode",)),
     "policy": Row("Decode with drafts that never match, against none", DRAFTS, Probe("policy"), needs=("decode",)),
     "idle": Row("The GPU's idle share of decoding", RESIDENT, Probe("idle")),
@@ -87,7 +101,7 @@ def loads(rows, plotted, caps, caches):
         Load("strata", DRAFTS, drafts and hashes + drafts),
         Load("strata", caps[0], small and hashes + small),
     ]
-    # llama-batched-bench would run every length with every number of streams, so each number has a load.
+    # llama-batched-bench would run every length with every number of streams, so several streams have their own load.
     theirs = [
         Load("llama.cpp", RESIDENT, probes(RESIDENT, lambda row: row.required and row.probe.streams == 1)),
         Load("llama.cpp", caches[0], small),

@@ -1,6 +1,7 @@
 """llama.cpp's side: llama-batched-bench, which feeds random tokens and samples nothing.
 
-It runs each of its prompt lengths with each of its answer lengths, in order, and skips what overflows the context.
+It runs each of its prompt lengths with each of its answer lengths and numbers of streams, in order, and skips what
+overflows the context.
 """
 
 import re
@@ -19,7 +20,7 @@ PADDING = 256  # of each stream's context
 
 def command(args, model, load):
     """A prompt row shares the runs of a depth of its length, and has no answer where the context can rule that out."""
-    (streams,), answer = {probe.streams for probe in load.probes}, args.max_new
+    streams, answer = sorted({probe.streams for probe in load.probes}), args.max_new
     depths = {probe.tokens for probe in load.probes if probe.kind == "decode"}
     lengths = sorted({probe.tokens for probe in load.probes})
     context = -(-max(length + answer * (length in depths) for length in lengths) // PADDING) * PADDING
@@ -29,7 +30,7 @@ def command(args, model, load):
         runs = 1 if length in depths else sum(length + own <= context for own in answers)
         prompts += [length] * -(-_rounds(length, load) // runs)
     prompts.append(lengths[0])  # it can exit before its last line is written, so a spare run keeps it alive
-    sizes = ["-c", streams * context, "-npp", _commas(prompts), "-ntg", _commas(answers), "-npl", streams]
+    sizes = ["-c", streams[-1] * context, "-npp", _commas(prompts), "-ntg", _commas(answers), "-npl", _commas(streams)]
     return [*program(args, load.placement), "-m", model, *sizes, "--output-format", "jsonl"]
 
 
@@ -46,7 +47,7 @@ def read(lines, load):
             continue
         run = {key: float(value) for key, value in re.findall(r'"(\w+)": ([^,}]+)', line)}
         for probe in load.probes:
-            if run["pp"] == probe.tokens and (run["tg"] or probe.kind == "prompt"):
+            if (run["pp"], run["pl"]) == (probe.tokens, probe.streams) and (run["tg"] or probe.kind == "prompt"):
                 found[probe].append(run["speed_pp" if probe.kind == "prompt" else "speed_tg"])
                 if len(found[probe]) == _rounds(probe.tokens, load):
                     rounds = found[probe][-ROUNDS:]

@@ -13,6 +13,7 @@ from strata.numerics import SEGMENT
 
 ROUNDS = 3
 WARM_UP = 4096  # the longest prompt of a warm-up
+UNIFORM = Sampling(temperature=1e6)  # so hot that all tokens are about equally likely
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +70,12 @@ class Speed:
 class Run:
     """A case's requests, timed in stages. Each stage starts when the last one ended, so no work escapes the clock."""
 
-    def __init__(self, engine: Engine, case: Case, seeds: Iterator[int]) -> None:
+    def __init__(self, engine: Engine, case: Case, seeds: Iterator[int], sampling: Sampling = UNIFORM) -> None:
         self._engine, self._case = engine, case
         self._unread = {
-            engine.submit(random_request(engine, case.prompt, case.answer + 1, next(seeds), cache_prompt=False))
+            engine.submit(
+                random_request(engine, case.prompt, case.answer + 1, next(seeds), sampling, cache_prompt=False)
+            )
             for _ in range(case.streams)
         }
         self._uses, self._clock = engine.expert_uses(), time.perf_counter()
@@ -109,11 +112,12 @@ class Run:
         return stage
 
 
-def random_request(engine: Engine, length: int, answer: int, seed: int, **options: Any) -> Request:
-    """Random tokens, and an answer drawn so hot that it is uniformly random too."""
+def random_request(
+    engine: Engine, length: int, answer: int, seed: int, sampling: Sampling = UNIFORM, **options: Any
+) -> Request:
+    """Random tokens, and by default an answer that is uniformly random too."""
     prompt = np.random.default_rng([length, seed]).integers(0, engine.vocabulary, length).tolist()
-    sampling = Sampling(temperature=1e6, seed=seed)
-    return Request(prompt=prompt, max_new=answer, sampling=sampling, ignore_eos=True, **options)
+    return Request(prompt=prompt, max_new=answer, sampling=replace(sampling, seed=seed), ignore_eos=True, **options)
 
 
 def hit_rate(hits: int, misses: int) -> float:

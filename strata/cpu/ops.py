@@ -126,7 +126,9 @@ class CpuOps:
     def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
         return operands.make_operand(delta(projected, layer, self._deltas[layer], batch, self._workers))
 
-    def mix(self, x: Operand[Array], experts: Experts, shared: Callable[[], Array] | None) -> Array:
+    def mix(
+        self, x: Operand[Array], experts: Experts, shared: Callable[[], Array] | None, batch: Sequence[Span]
+    ) -> Array:
         scores = self.matmul(x, experts.router)
         choices, gates = route(scores[:, : experts.count], experts.top_k)
         routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())

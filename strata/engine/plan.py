@@ -10,16 +10,20 @@ from strata.engine.sizes import format_size
 from strata.errors import ConfigError
 from strata.formats.tiles import tiled_bytes
 from strata.ops import (
+    DECODED_BYTES,
     DRAFTED_EDITS,
-    FEW_ROWS,
     LOGIT_ROWS,
+    PACKED_ROWS,
     SCORED_ROWS,
+    SHORT_ROWS,
+    SPLIT_ROWS,
     Attention,
     Capacity,
     Convolution,
     Delay,
     DeltaNet,
     Inventory,
+    Matrix,
     Network,
 )
 
@@ -35,6 +39,9 @@ _RELAY_BYTES = 64 * _MIB
 _RECORD_WORDS = 32  # at least what the GPU's sampler takes for one row's settings
 PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
 GPU_ROWS, LEAST_GPU_ROWS, CPU_ROWS = 4096, 256, 512
+# The most rows of a graph are the first of these that fit. Beyond, launches are quicker than the kernels.
+_GRAPH_ROWS = 1024, 512, 256, 128, 64
+_HEAD_MATRICES = 16  # at least what one draft of a head multiplies by
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,6 +119,9 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
             )
     capped = plan.on_gpu and plan.budget == cap
     plan = _share_out(plan, config, capped=capped)
+    if plan.on_gpu and plan.capacity.expert_bytes == plan.all_experts:  # long graphs only take what no expert needs
+        longer = (_with_steps(plan, network, plan.capacity.step_rows, rows) for rows in _GRAPH_ROWS)
+        plan = next((own for own in longer if own.room >= plan.all_experts), plan)
     if plan.pinned:
         plan = _with_homes(plan, inventory, config, ram - tables - host_kv, capped=capped)
     if plan.on_gpu and (cap is not None or plan.reserve):
@@ -156,7 +166,6 @@ def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | Non
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
     experts = sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
     tables = sum(own.table.data.size for own in inventory.ngrams if config.ple_io == "ram")
-    graphs = (capacity.graphs + bool(network.drafter)) * len(inventory.matrices) * _GRAPH_BYTES
     budget, reserve = ram - tables, 0
     if free_vram is not None:
         reserve = min((config.vram_reserve_mib or 0) * _MIB, free_vram)
@@ -174,7 +183,7 @@ def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | Non
         all_weights=sum(size(matrix.parts) for matrix in dense),
         all_experts=experts,
         expert_count=sum(layer.count for layer in inventory.experts),
-        driver=overhead + _KERNEL_BYTES + graphs + (experts + host_kv) // _MAPPING_SHARE if on_gpu else 0,
+        driver=overhead + _KERNEL_BYTES + (experts + host_kv) // _MAPPING_SHARE if on_gpu else 0,
         tables=tables,
         capacity=capacity,
     )
@@ -249,7 +258,7 @@ def _with_homes(plan: Plan, inventory: Inventory, config: Config, ram: int, *, c
     return plan
 
 
-def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
+def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = SHORT_ROWS) -> Plan:
     """Bound the temporaries of a step of so many rows: the widest block's activations, logits and sampling."""
     inventory, capacity = network.inventory, replace(plan.capacity, step_rows=rows)
     vocabulary = network.head.outputs if network.closes else 0
@@ -276,17 +285,40 @@ def _with_steps(plan: Plan, network: Network, rows: int) -> Plan:
         partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
         host_kv = max(host_kv, capacity.host_pages * _kv_bytes(layer, capacity.kv_bytes))
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
-    # Graphs have a pool of their own.
-    short = FEW_ROWS * (row + partials + scores) + 32 * min(draws, FEW_ROWS) * vocabulary
+    capacity = replace(capacity, graph_rows=min(graph_rows, rows))
+    driver = plan.driver - _graph_bytes(network, plan.capacity) + _graph_bytes(network, capacity)
+    product_row = row - 4 * widest + max(4 * (matrix.inputs + matrix.outputs) for matrix in dense)
+
+    def decoded(matrices: list[Matrix], count: int) -> int:
+        """A long product's weights take up to 2.5 bytes each, in whole blocks of 128 rows."""
+        most = max(5 * matrix.inputs * (matrix.outputs + 128) // 2 for matrix in matrices)
+        return min(most, DECODED_BYTES) if count > PACKED_ROWS else 0
+
+    def layers(count: int) -> int:
+        """Weights are decoded only during a dense product, when fewer activations are held."""
+        activations = max(count * row, count * product_row + decoded(dense, count))
+        return activations + min(count, SCORED_ROWS) * scores + SPLIT_ROWS * partials
 
     def scratch(count: int) -> int:
-        layers, drawing = count * row + SCORED_ROWS * scores + host_kv, logits(count) + sampler + count * row // 8
-        return max(layers, drawing, plan.state, short)
+        drawing = logits(count) + sampler + count * row // 8 + decoded([network.head], min(draws, count))
+        return max(layers(count) + host_kv, drawing, plan.state)
 
+    # Graphs have a pool of their own, in which each also keeps its result.
+    chained = capacity.chain_buckets[-1] if network.drafter else 0
+    pool = layers(capacity.graph_rows) + 32 * chained * vocabulary + 4 * sum(capacity.buckets) * network.residual_width
+    pool += host_kv if capacity.graph_rows > SPLIT_ROWS else 0
     long = scratch(rows)
     idle = tuple(long - scratch(1 << power) for power in range(rows.bit_length()))
     capacity = replace(capacity, scratch_bytes=long, idle_scratch=idle)
-    return replace(plan, capacity=capacity, workspace=long + short + received + plan.inputs + _SLACK_BYTES)
+    workspace = long + pool + received + plan.inputs + _SLACK_BYTES
+    return replace(plan, capacity=capacity, driver=driver, workspace=workspace)
+
+
+def _graph_bytes(network: Network, capacity: Capacity) -> int:
+    """What the driver holds for a graph of each bucket of steps, and one of each bucket and length of chains."""
+    drafts = capacity.drafts * (capacity.drafts + 1) // 2 if network.drafter else 0
+    matrices = len(capacity.buckets) * len(network.inventory.matrices)
+    return (matrices + len(capacity.chain_buckets) * drafts * _HEAD_MATRICES) * _GRAPH_BYTES
 
 
 def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:

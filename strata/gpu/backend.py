@@ -1,4 +1,4 @@
-"""Steps on the GPU. The model runs first, as a graph if the step is short, and the host prepares the draws meanwhile.
+"""Steps on the GPU. The model runs first, as a graph if a bucket holds the step, and the host prepares the draws.
 
 Where the engine allows it, the model is set going on drawn or drafted tokens before the host has seen them. The card
 then works through all the Python that lies between two steps.
@@ -25,8 +25,7 @@ from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Draws, Inputs, Shape
 from strata.gpu.card import Card, made_current, vram_errors
 from strata.gpu.drafts import Drafter
-from strata.gpu.expert_cache import ADMIT_ROWS
-from strata.gpu.graphs import Graphs, Pause, Result, run_short
+from strata.gpu.graphs import Graphs, Pause, Result
 from strata.gpu.holdings import Holdings
 from strata.gpu.marks import Results
 from strata.gpu.ops import GpuOps, most_ungrouped_rows
@@ -35,7 +34,6 @@ from strata.kernels.records import KEPT, unpack_choice
 from strata.kernels.sampling import sample
 from strata.kernels.speculation import judge
 from strata.ops import (
-    FEW_ROWS,
     LOGIT_ROWS,
     NGRAM_REACH,
     Capacity,
@@ -64,21 +62,23 @@ class GpuBackend:
         self._workers = Workers(capacity.threads)
         self._begun: _Begun | None = None
         self._scratch_bytes = capacity.scratch_bytes
+        self._buckets = capacity.buckets
         self._capped = capacity.vram is not None
         if self._capped:
             card.limit(capacity.vram)
         try:
             with vram_errors(), made_current(card.device):
                 self._held = Holdings(network.inventory, capacity, card, self._workers, progress)
-                self._ops = GpuOps(self._held, card, self._workers)
+                self._ops = GpuOps(self._held, card, self._workers, capacity.graph_rows)
                 self._inputs, self._draws = Inputs(card, capacity), Draws(card, capacity, network.head.outputs)
                 self._results = Results(card, capacity.sequences * (1 + capacity.drafts))
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
                 self._received = torch.empty(shape, dtype=torch.float32, device=card.device)
-                self._graphs = Graphs(capacity.graphs) if card.real and self._can_capture(capacity) else None
+                self._graphs = Graphs(card)
                 self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), self._graphs, card, capacity)
                 if card.real:
-                    self._prepare(capacity, progress)
+                    self._compile(capacity, progress)
+                    self._capture(capacity)
                 self._held.experts.open()
         except BaseException:
             self._release()
@@ -101,7 +101,9 @@ class GpuBackend:
             drafting = False
             if results is not None and not any(span.wants_logits or (span.draw and span.draw.named) for span in spans):
                 if self._goes_on(spans, len(spans)):
-                    self._begin([_next(span) for span in spans], results[:, :1], self._drawn_tokens)
+                    self._begin(
+                        [_next(span) for span in spans], results[:, :1], partial(self._drawn_tokens, len(spans))
+                    )
                 elif begun and spans[0].judged:
                     drafting = self._drafter.go_on(spans, results)
             outcomes = list(self._outcomes(hidden, spans, ends))
@@ -110,7 +112,8 @@ class GpuBackend:
 
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
         with self._stepping():
-            return self._forward(self._carried, self._send(spans, residual), lambda: spans).cpu().numpy()
+            carried = self._forward(self._carried, self._send(spans, residual), lambda: spans)
+            return carried[: sum(len(span.tokens) for span in spans)].cpu().numpy()
 
     @vram_errors()
     def reserve(self) -> None:
@@ -163,7 +166,7 @@ class GpuBackend:
                 self._card.wait()  # the next step writes to the same buffers
                 raise
 
-    def _can_capture(self, capacity: Capacity) -> bool:
+    def _capture(self, capacity: Capacity) -> None:
         """A graph can neither leave experts to the CPU nor copy memory that is not pinned."""
         pinned = self._results.host.is_pinned() and all(rows.pinned for rows in self._held.ngrams.values())
         if not pinned:
@@ -172,10 +175,16 @@ class GpuBackend:
                 "same, but slower.",
                 stacklevel=2,
             )
-        return pinned and (capacity.pcie_frac == 1 or not self._held.homes)
+        if not pinned or (capacity.pcie_frac < 1 and self._held.homes):
+            return
+        for rows in reversed(self._buckets):  # the largest first, since the others fit in its memory
+            shape = self._inputs.bucket_shape(rows)
+            self._graphs.capture(shape, partial(self._model if self._network.closes else self._carried, shape))
+        if self._network.closes and self._network.drafter:
+            self._drafter.capture()
 
-    def _prepare(self, capacity: Capacity, progress: Progress) -> None:
-        """Compile every kernel that a request can reach, and capture the first graphs."""
+    def _compile(self, capacity: Capacity, progress: Progress) -> None:
+        """Compile every kernel that a request can reach."""
 
         def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
             pages, judged = np.zeros(capacity.pages, np.int32), [Draw()] * drafts
@@ -188,11 +197,11 @@ class GpuBackend:
         closes = self._network.closes
 
         # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.
-        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)} | {ADMIT_ROWS + 1}
+        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)} | {*self._buckets}
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
-                shape = self._inputs.send(step := spans([rows], capacity.drafts))
+                shape = self._inputs.send(step := spans([rows], capacity.drafts), self._buckets)
                 if not closes:
                     self._carried(shape, lambda: None)
                     continue
@@ -203,17 +212,11 @@ class GpuBackend:
             drafts = closes and self._network.drafter
             for rows in sorted({min(count, capacity.sequences) for count in counts}) if drafts else ():
                 self._drafter.rehearse(spans([1] * rows), min(capacity.drafts + 1, 2))
-        few = min(FEW_ROWS, capacity.step_rows)
-        widest = [len(part) for part in np.array_split(range(few), min(few, capacity.sequences))]
-        for lengths in (widest, [1]) if self._graphs else ():  # the largest first: the others fit in its memory
-            assert self._graphs
-            shape = self._inputs.send(spans(lengths, capacity.drafts))
-            self._graphs.capture(shape, partial(self._model if closes else self._carried, shape))
 
     def _send(self, spans: Sequence[Span], residual: Residual | None) -> Shape:
         if residual is not None:
             self._received[: len(residual)].copy_(torch.from_numpy(residual))
-        return self._inputs.send(spans)
+        return self._inputs.send(spans, self._buckets)
 
     def _forward(
         self, model: Callable[[Shape, Pause], Result], shape: Shape, spans: Callable[[], Sequence[Span]]
@@ -226,7 +229,7 @@ class GpuBackend:
             for table in self._held.ngrams.values():
                 table.send(known)
 
-        return run_short(self._graphs, shape, shape.rows, partial(model, shape), read_rows)
+        return self._graphs.run(shape, partial(model, shape), read_rows)
 
     def _model(self, shape: Shape, pause: Pause) -> Operand[Tensor]:
         with self._ops.chaining(shape.rows), self._held.experts.step(shape.rows):
@@ -239,12 +242,13 @@ class GpuBackend:
     def _residual(self, shape: Shape) -> Tensor | None:
         return None if self._network.opens else self._received[: shape.rows]
 
-    def _draw(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Tensor | None:
+    def _draw(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: list[int]) -> Tensor | None:
         """The sampler's results, if any row draws."""
         if not any(span.draw for span in spans):
             return None
         drawing = self._draws.drawing(count := self._draws.send(spans, ends))
-        logits = self._multiply(hidden if count == len(hidden.units) else _take(hidden, drawing.rows))
+        every_row = count == ends[-1] and ends == list(accumulate(len(span.tokens) for span in spans))
+        logits = self._multiply(_first(hidden, count) if every_row else _take(hidden, drawing.rows))
         with self._ops.chaining(1):
             drawn = sample(logits, drawing.records, drawing.lists)
             if any(span.judged for span in spans):
@@ -254,12 +258,12 @@ class GpuBackend:
     def _goes_on(self, spans: Sequence[Span], rows: int) -> bool:
         """A step that stops for the host would only hold up this one's answer. A later stage must wait its turn."""
         able = self._network.opens and not self._held.experts.asks_host
-        return able and rows <= FEW_ROWS and all(span.onward for span in spans)
+        return able and rows <= max(self._buckets, default=0) and all(span.onward for span in spans)
 
     def _begin(self, spans: Sequence[Span], tokens: Tensor, read_tokens: Callable[[], list[list[int]]]) -> None:
         """Spans of one length, whose last `tokens` only the card knows yet. A draw that failed goes on with id 0."""
-        shape, length, count = self._inputs.send(spans), len(spans[0].tokens), tokens.shape[1]
-        torch.clamp(tokens, min=0, out=self._inputs.tokens(shape).view(-1, length)[:, -count:])
+        shape, length, count = self._send(spans, None), len(spans[0].tokens), tokens.shape[1]
+        torch.clamp(tokens, min=0, out=self._inputs.tokens(shape)[: len(spans) * length].view(-1, length)[:, -count:])
         lists = [list(span.tokens) for span in spans]
         filled = [replace(span, tokens=own) for span, own in zip(spans, lists, strict=True)]
 
@@ -271,8 +275,8 @@ class GpuBackend:
         rows = {span.slot: index * length for index, span in enumerate(spans)}
         self._begun = _Begun(rows, self._forward(self._model, shape, fill))
 
-    def _drawn_tokens(self) -> list[list[int]]:
-        return self._results.read(FEW_ROWS)[:, :1].tolist()  # type: ignore[no-any-return]
+    def _drawn_tokens(self, count: int) -> list[list[int]]:
+        return self._results.read(count)[:, :1].tolist()  # type: ignore[no-any-return]
 
     def _outcomes(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
         drawn, results = 0, self._results.read()
@@ -298,6 +302,10 @@ class GpuBackend:
 def _next(span: Span) -> Span:
     """The token that follows, which is yet to be filled in."""
     return Span([0], span.stop, span.pages, slot=span.slot, before=[*span.before, *span.tokens][-NGRAM_REACH:])
+
+
+def _first(x: Operand[Tensor], rows: int) -> Operand[Tensor]:
+    return x if rows == len(x.units) else Operand(*(field[:rows] for field in x))
 
 
 def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:

@@ -16,7 +16,7 @@ from strata.kernels.attention import BLOCK_ROWS
 from strata.kernels.places import SPAN_WORDS, Places
 from strata.kernels.records import RECORD_WORDS, pack_draw, pack_lists
 from strata.numerics import MAX_OFFERS
-from strata.ops import DRAFTED_EDITS, FEW_ROWS, Capacity, Span
+from strata.ops import DRAFTED_EDITS, SPLIT_ROWS, Capacity, Draw, Span
 
 
 class _Buffer:
@@ -45,7 +45,7 @@ def _aligned(words: int) -> int:
 
 
 class Shape(NamedTuple):
-    """Steps of one shape launch the same kernels on the same addresses. A step of few rows has no blocks."""
+    """Steps of one shape launch the same kernels on the same addresses. The counts include padding."""
 
     rows: int
     spans: int
@@ -54,9 +54,9 @@ class Shape(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _sections(shape: Shape) -> list[slice]:
-    """Tokens, positions, tables, owners, spans and blocks. The page tables follow."""
+    """Tokens, positions, tables, owners, spans and blocks. The page tables follow. One more span owns the padding."""
     sections, start = [], 0
-    for words in (*[shape.rows] * 4, shape.spans * SPAN_WORDS, 2 * shape.blocks):
+    for words in (*[shape.rows] * 4, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
         sections.append(slice(start, start + words))
         start += _aligned(words)
     return sections
@@ -74,13 +74,22 @@ class Batch(NamedTuple):
 class Inputs:
     def __init__(self, card: Card, capacity: Capacity) -> None:
         rows, sequences = capacity.step_rows, capacity.sequences
+        self._sequences = sequences
         widest = Shape(max(rows, sequences), sequences, sequences + rows // BLOCK_ROWS)
         self._buffer = _Buffer(card, _sections(widest)[-1].stop + sequences * capacity.pages)
 
-    def send(self, spans: Sequence[Span]) -> Shape:
+    def bucket_shape(self, rows: int) -> Shape:
+        """A shape with room for any step of at most so many rows."""
+        spans = min(rows, self._sequences)
+        return Shape(rows, spans, min(rows, spans + rows // BLOCK_ROWS) if rows > SPLIT_ROWS else 0)
+
+    def send(self, spans: Sequence[Span], buckets: Sequence[int] = ()) -> Shape:
+        """The step is padded to the first of the `buckets` that holds it, if any. `Places` describes the padding."""
         rows = sum(len(span.tokens) for span in spans)
-        blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > FEW_ROWS else 0
-        sections, words = _sections(shape := Shape(rows, len(spans), blocks)), self._buffer.open()
+        blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > SPLIT_ROWS else 0
+        bucket = next((bucket for bucket in buckets if bucket >= rows), None)
+        shape = self.bucket_shape(bucket) if bucket else Shape(rows, len(spans), blocks)
+        sections, words = _sections(shape), self._buffer.open()
         columns: list[list[int]] = [[] for _ in sections]
         tokens, positions, tables, owners, described, runs = columns
         end = sections[-1].stop
@@ -93,10 +102,12 @@ class Inputs:
             described += (first, count, span.start, span.slot, len(span.judged), span.replay)
             words[end : end + pages] = span.pages
             end += pages
-            for start in range(0, count if blocks else 0, BLOCK_ROWS):
+            for start in range(0, count if shape.blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
-        for section, column in zip(sections, columns, strict=True):
-            words[section] = column
+        described += (shape.rows, 0, 0, 0, 0, 0) * (shape.spans + 1 - len(spans))
+        for section, column, padding in zip(sections, columns, (0, -1, 0, shape.spans, 0, 0), strict=True):
+            words[section] = padding
+            words[section][: len(column)] = column
         self._buffer.send(end)
         return shape
 
@@ -106,7 +117,7 @@ class Inputs:
     def batch(self, shape: Shape, pause: Callable[[], object] = lambda: None) -> Batch:
         whole = self._buffer.device
         tokens, positions, tables, owners, spans, blocks = (whole[section] for section in _sections(shape))
-        places = Places(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS))
+        places = Places(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1])
         return Batch(tokens, places, blocks.view(-1, 2) if shape.blocks else None, pause)
 
 
@@ -125,9 +136,10 @@ class Draws:
         each = _aligned(window) + window * RECORD_WORDS.value + max(drafted, 3 * vocabulary + mask)
         self._buffer, self._vocabulary = _Buffer(card, capacity.sequences * each), vocabulary
 
-    def send(self, spans: Sequence[Span], ends: Sequence[int]) -> int:
-        """Returns how many draws there are. `ends` is where each span's rows end in the step."""
+    def send(self, spans: Sequence[Span], ends: Sequence[int], least: int = 0) -> int:
+        """Returns how many draws there are, padded to at least `least`. `ends` is where each span's rows end."""
         draws = [(*draw, end - span.stop) for span, end in zip(spans, ends, strict=True) for draw in span.draws]
+        draws += [(Draw(), 1, 0)] * (least - len(draws))
         words, first = self._buffer.open(), _aligned(len(draws))
         end = first + len(draws) * RECORD_WORDS.value
         records = words[first:end].reshape(-1, RECORD_WORDS.value)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from strata.cpu.speculation import chains
 from strata.gpu.batch import Draws, Inputs, Shape
 from strata.gpu.card import Card
-from strata.gpu.graphs import Graphs, Pause, run_short
+from strata.gpu.graphs import Graphs, Pause
 from strata.gpu.marks import Results
 from strata.gpu.ops import GpuOps
 from strata.kernels.chain import pass_kept, step_on
@@ -32,11 +33,11 @@ class Drafter:
         network: Network,
         ops: GpuOps,
         buffers: tuple[Inputs, Draws],
-        graphs: Graphs | None,
+        graphs: Graphs,
         card: Card,
         capacity: Capacity,
     ) -> None:
-        self._graphs = graphs and Graphs(capacity.graphs, graphs)  # they are small, and so counted apart
+        self._graphs, self._buckets, self._drafts = graphs, capacity.chain_buckets, capacity.drafts
         self._network, self._ops = network, ops
         self._inputs, self._draws = buffers
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
@@ -52,14 +53,15 @@ class Drafter:
         if length != self._length or [*map(self._key, guessed)] != [*map(self._key, spans)]:
             self._launch(self._send(spans), length)
         self._spans, self._length = spans, length
-        return self._drawn[:, 0].view(length, -1).T
+        return self._drawn[:, 0].view(length, -1).T[: len(spans)]
 
     def tokens(self) -> list[list[int]]:
-        return self._results.read(len(self._drawn))[:, 0].reshape(self._length, -1).T.tolist()
+        by_span = self._results.read(len(self._drawn))[:, 0].reshape(self._length, -1).T
+        return [tokens.tolist() for tokens in by_span[: len(self._spans)]]
 
     def proposals(self) -> list[list[Proposal]]:
-        rounds = self._results.read(len(self._drawn)).reshape(self._length, len(self._spans), -1)
-        return chains([[unpack_proposal(result) for result in results] for results in rounds])
+        rounds = np.split(self._results.read(len(self._drawn)), self._length)
+        return chains([[unpack_proposal(result) for result in results[: len(self._spans)]] for results in rounds])
 
     def go_on(self, verified: Sequence[Span], results: Tensor) -> bool:
         """Start the next chain, if these spans have all the last one's drafts, and pages for as many again.
@@ -75,7 +77,7 @@ class Drafter:
             return False
         shape = self._send([replace(span, start=span.stop) for span in self._spans])
         batch = self._inputs.batch(shape)
-        pass_kept(results, batch.tokens, batch.places, self._draws.drawing(shape.rows).records)
+        pass_kept(results, batch.tokens, batch.places, self._draws.drawing(shape.rows).records[: len(verified)])
         self._launch(shape, self._length)
         return True
 
@@ -92,6 +94,13 @@ class Drafter:
         batch = self._inputs.batch(shape := self._send(spans))
         pass_kept(self._chain(shape, length, lambda: None), batch.tokens, batch.places, self._draws.drawing(1).records)
 
+    def capture(self) -> None:
+        """A graph for each bucket and length. The largest come first, since the others fit in their memory."""
+        for rows in reversed(self._buckets):
+            shape = self._inputs.bucket_shape(rows)
+            for length in range(self._drafts, 0, -1):
+                self._graphs.capture((shape, length), partial(self._chain, shape, length))
+
     def _key(self, span: Span) -> object:
         """The page table stands for the sequence."""
         assert span.draw
@@ -99,11 +108,12 @@ class Drafter:
         return id(span.pages), span.start, span.tokens[0], packed
 
     def _send(self, spans: Sequence[Span]) -> Shape:
-        self._draws.send(spans, range(1, len(spans) + 1))
-        return self._inputs.send(spans)
+        shape = self._inputs.send(spans, self._buckets)
+        self._draws.send(spans, range(1, len(spans) + 1), least=shape.rows)
+        return shape
 
     def _launch(self, shape: Shape, length: int) -> None:
-        self._drawn = run_short(self._graphs, (shape, length), shape.rows, partial(self._chain, shape, length))
+        self._drawn = self._graphs.run((shape, length), partial(self._chain, shape, length))
         self._results.send(self._drawn)
 
     def _chain(self, shape: Shape, length: int, pause: Pause) -> Tensor:

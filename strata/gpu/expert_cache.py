@@ -22,19 +22,19 @@ from strata.gpu.usage import load_usage, save_usage
 from strata.kernels.launch import rehearsing
 from strata.kernels.panels import Routes
 from strata.kernels.placement import HALF_LIFE, SHARE_ONE, Area, Pool, Shelf, admit, fetch, foresee, keep, stage
-from strata.ops import FEW_ROWS, Capacity, Experts
+from strata.ops import SHORT_ROWS, Capacity, Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
-ADMIT_ROWS = 32  # a longer step needs too many experts to say much about the next ones
 _DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
 
 
 class CachedExperts:
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
 
-    A step of few rows admits its misses. A longer one passes them through a staging area: the scratch memory that it
-    leaves idle, and as much of the start of the cache as that lacks. Either starts on the next layer's, by a guess, on
-    a second stream. A long step's guesses go by the copy engine, which takes no cores from the products.
+    A short step admits its misses. A longer one needs too many experts to say much about the next ones, and passes them
+    through a staging area: the scratch memory that it leaves idle, and as much of the start of the cache as that lacks.
+    Either starts on the next layer's, by a guess, on a second stream. A long step's guesses go by the copy engine,
+    which takes no cores from the products.
 
     Kernels fetch the misses of a pinned layer, and read them in place if they find no room. The host sends those of
     other layers, which must find room: the area then holds all that a layer can need, and serves a short step too if
@@ -84,7 +84,7 @@ class CachedExperts:
     @contextmanager
     def step(self, rows: int) -> Iterator[None]:
         """The loan is taken first, so that it leaves the temporaries one unbroken block."""
-        if rows > ADMIT_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
+        if rows > SHORT_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
             with suppress(torch.OutOfMemoryError):  # something is left in the block, so the cache lends it all
                 self._loan = self._memory.new_empty(min(self._idle[power], 2 * max(self._needs(rows))))
         try:
@@ -95,7 +95,7 @@ class CachedExperts:
     def place(self, experts: Experts, routes: Routes) -> Placed:
         assert routes.counts is not None
         shelf, rows, direct = self._shelves[experts], len(routes.choices), self._homes[experts].direct
-        foreseen = self._guess is not None and len(self._guess.choices) > ADMIT_ROWS
+        foreseen = self._guess is not None and len(self._guess.choices) > SHORT_ROWS
         if foreseen:  # only now, so that the card has the layer before to compute meanwhile
             with torch.cuda.stream(self._stream):
                 self._bring(experts, after=self._brought)
@@ -103,28 +103,26 @@ class CachedExperts:
             torch.cuda.current_stream().wait_stream(self._stream)
         self._guess = None
         dense = routes.choices.numel() >= _DENSE_USES * experts.count
-        if rows > ADMIT_ROWS or not (direct or shelf.capacity >= min(experts.count, routes.choices.numel())):
+        if rows > SHORT_ROWS or not (direct or shelf.capacity >= min(experts.count, routes.choices.numel())):
             if not foreseen:
                 self._borrow(rows, dense=dense)
             end = self._layers.index(experts) % 2
             stage(shelf, routes.counts, self._share, self._area, end, foreseen=foreseen, recorded=not dense)
         else:
             admit(shelf, routes.counts, self._share)
-        if rows > ADMIT_ROWS:
+        if rows > SHORT_ROWS:
             self._staged.set()
         if direct:
             fetch(shelf)
         else:
             on_host(partial(self._bring, experts))
-        if rows > ADMIT_ROWS and not dense:
+        if rows > SHORT_ROWS and not dense:
             keep(shelf, routes.counts, self._lent(shelf))
         return Placed(shelf.addresses, partly=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
-        if self._homes.direct:
-            helps = not FEW_ROWS < rows <= ADMIT_ROWS
-        else:  # a wrong guess must not take the room of an expert that is needed
-            helps = rows > ADMIT_ROWS and rows * experts.top_k >= experts.count
+        # A wrong guess must not take the room of an expert that the host has to send.
+        helps = self._homes.direct or (rows > SHORT_ROWS and rows * experts.top_k >= experts.count)
         return self._next.get(experts) if helps and self._share == SHARE_ONE else None
 
     def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
@@ -134,7 +132,7 @@ class CachedExperts:
         with torch.cuda.stream(self._stream):
             if self._stream and source:
                 self._stream.wait_stream(source)
-            if len(guess.choices) > ADMIT_ROWS:  # the host reads the list while those misses cross
+            if len(guess.choices) > SHORT_ROWS:  # the host reads the list while those misses cross
                 self._staged.precede()
                 foresee(shelf, guess.counts, self._area, self._layers.index(experts) % 2)
             else:

@@ -1,8 +1,7 @@
-"""CUDA graphs, one for each shape of step that keeps coming."""
+"""CUDA graphs, one for each bucket of steps, all captured while the model loads."""
 
 import signal
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from strata.gpu.card import Card
 from strata.kernels.launch import collector_paused
-from strata.ops import FEW_ROWS
 
 Result = TypeVar("Result")
 Pause = Callable[[], object]
@@ -37,25 +36,18 @@ class _Piece(NamedTuple):
 class Graphs:
     """They share one pool of memory, so a result holds only until the next call."""
 
-    def __init__(self, most: int, beside: "Graphs | None" = None) -> None:
-        """Keep the `most` that were used last, in a new pool or in that of others."""
-        self._most = most
-        self._pool: Any = beside._pool if beside else torch.cuda.graph_pool_handle()
-        self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream()
-        self._seen: set[Hashable] = set()
-        self._captured: OrderedDict[Hashable, tuple[list[_Piece], Any]] = OrderedDict()
+    def __init__(self, card: Card) -> None:
+        self._pool: Any = torch.cuda.graph_pool_handle() if card.real else None
+        self._stream = torch.cuda.Stream(card.device) if card.real else None
+        self._captured: dict[Hashable, tuple[list[_Piece], Any]] = {}
 
-    def run(self, shape: Hashable, work: Callable[[Pause], Result], meanwhile: Pause) -> Result:
-        """Do `work`, whose kernels are loaded. From a shape's second time on, that is a replay.
+    def run(self, shape: Hashable, work: Callable[[Pause], Result], meanwhile: Pause = lambda: None) -> Result:
+        """Replay the graph of this shape, or do `work` if there is none.
 
         Wherever the work pauses, the host does `meanwhile`, while the card does all that came before.
         """
-        if shape not in self._seen:
-            self._seen.add(shape)
-            return work(meanwhile)
         if shape not in self._captured:
-            self.capture(shape, work)
-        self._captured.move_to_end(shape)
+            return work(meanwhile)
         (first, *rest), result = self._captured[shape]
         first.graph.replay()
         for errand, graph in rest:
@@ -64,9 +56,7 @@ class Graphs:
         return result  # type: ignore[no-any-return]
 
     def capture(self, shape: Hashable, work: Callable[[Pause], object]) -> None:
-        """Record `work` without running it."""
-        if len(self._captured) == self._most:
-            self._seen.discard(self._captured.popitem(last=False)[0])
+        """Record `work` without running it. Its kernels must be loaded."""
         pieces: list[_Piece] = []
 
         def begin_piece(errand: Pause | None = None) -> None:
@@ -88,15 +78,7 @@ class Graphs:
             finally:
                 _piece_after.reset(token)
             pieces[-1].graph.capture_end()
-        self._seen.add(shape)
         self._captured[shape] = pieces, result
-
-
-def run_short(
-    graphs: Graphs | None, key: Hashable, rows: int, work: Callable[[Pause], Result], meanwhile: Pause = lambda: None
-) -> Result:
-    """As a graph if there are any, and few rows."""
-    return graphs.run(key, work, meanwhile) if graphs and rows <= FEW_ROWS else work(meanwhile)
 
 
 @contextmanager

@@ -23,16 +23,16 @@ from strata.kernels.attention import attend
 from strata.kernels.convolution import previous
 from strata.kernels.delta import delta
 from strata.kernels.embed import embed
+from strata.kernels.gemm import decoding_pays, gemm
 from strata.kernels.indexer import select, store_blocks
 from strata.kernels.kv import store_kv
-from strata.kernels.launch import chaining, rehearsing
-from strata.kernels.matmul import matmul
-from strata.kernels.matvec import matvec
+from strata.kernels.launch import chaining, multiprocessors, rehearsing
+from strata.kernels.matmul import block_rows, matmul
+from strata.kernels.matvec import MATVEC_ROWS, matvec
 from strata.kernels.operands import EVERY_FORM, Forms
 from strata.kernels.panels import Panel
-from strata.kernels.routing import combine, route
+from strata.kernels.routing import combine, in_blocks, route
 from strata.ops import (
-    FEW_ROWS,
     PAIRED_ROWS,
     Attention,
     Convolution,
@@ -45,10 +45,12 @@ from strata.ops import (
     Vector,
 )
 
+OVERLAP_ROWS = 256  # up to here a step leaves the card partly idle, so its kernels run side by side
+
 
 def most_ungrouped_rows(experts: Experts) -> int:
     """Up to here each route is a product of its own. Beyond, each expert takes its routes together."""
-    return max(FEW_ROWS, 2 * experts.count // experts.top_k)
+    return max(MATVEC_ROWS, experts.count // (4 * experts.top_k))
 
 
 def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
@@ -63,8 +65,9 @@ def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
 
 
 class GpuOps:
-    def __init__(self, held: Holdings, card: Card, workers: Workers) -> None:
+    def __init__(self, held: Holdings, card: Card, workers: Workers, graph_rows: int = 0) -> None:
         self._held = held
+        self._overlap_rows = min(OVERLAP_ROWS, graph_rows)
         self._forms = _forms_by_groups(panel for panels in held.panels.values() for panel in panels)
         self._before_pauses = {ngrams.follows for ngrams in held.ngrams}
         self._side = torch.cuda.Stream(card.device) if card.real and not held.experts.asks_host else None
@@ -74,7 +77,7 @@ class GpuOps:
 
     def chaining(self, rows: int) -> AbstractContextManager[None]:
         """Overlap a short step's kernels. A long kernel that started early would crowd onto the first free cores."""
-        return chaining(self._can_chain and rows <= FEW_ROWS)
+        return chaining(self._can_chain and rows <= self._overlap_rows)
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = batch.tokens.new_empty((len(batch.tokens), table.inputs), dtype=torch.float32)
@@ -129,8 +132,8 @@ class GpuOps:
     def delta(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Operand[Tensor]:
         return self.operand(delta(projected, self._held.deltas[layer], batch.places))
 
-    def mix(self, x: Operand[Tensor], experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
-        few, extra, foreseen = len(x.codes) <= FEW_ROWS, None, None
+    def mix(self, x: Operand[Tensor], experts: Experts, shared: Callable[[], Tensor] | None, batch: Batch) -> Tensor:
+        few, extra, foreseen, positions = len(x.codes) <= self._overlap_rows, None, None, batch.places.positions
         pausing = few and experts in self._before_pauses  # a graph cannot end while a second stream is busy
         following = None if pausing else self._held.experts.following(experts, len(x.codes))
         side = self._side if few and (shared or following) else None
@@ -138,12 +141,16 @@ class GpuOps:
             side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             if following:
-                foreseen = route(self.matmul(x, following.router)[:, : following.count], following.top_k, listed=True)
+                guessed = self.matmul(x, following.router)[:, : following.count]
+                foreseen = route(guessed, positions, following.top_k, listed=True)
             if shared:
                 extra = shared()
         scores = self.matmul(x, experts.router)
         count, grouped = len(scores) * experts.top_k, len(scores) > most_ungrouped_rows(experts)
-        routes = route(scores[:, : experts.count], experts.top_k, listed=grouped or self._held.experts.counts_routes)
+        listed = grouped or self._held.experts.counts_routes
+        routes = route(scores[:, : experts.count], positions, experts.top_k, listed=listed)
+        if grouped:
+            routes = in_blocks(routes, block_rows(count, experts.count))
         addresses, partly = self._held.experts.place(experts, routes)
         if following and foreseen:
             self._held.experts.prefetch(following, foreseen, side)
@@ -152,7 +159,7 @@ class GpuOps:
             out = scores.new_empty((count, matrix.outputs))
             for index, panel in enumerate(self._held.panels[matrix]):
                 if grouped:
-                    matmul(x, addresses, panel, out, routes)
+                    matmul(x, addresses, panel, out, routes, beside=index > 0, settled=matrix is experts.down)
                 else:
                     matvec(x, addresses, panel, out, routes.choices, beside=index > 0, settled=matrix is experts.down)
             return out
@@ -198,10 +205,12 @@ class GpuOps:
         """Panels run side by side, and the largest starts first."""
         weights = self._held.weights[matrix]
         for index, panel in enumerate(sorted(panels, key=lambda panel: -panel.outputs)):
-            if len(out) <= FEW_ROWS:
+            if len(out) <= MATVEC_ROWS:
                 matvec(x, weights, panel, out, gated=gated, beside=index > 0)
+            elif decoding_pays(panel, len(out), multiprocessors(out.device)):
+                gemm(x, weights, panel, out, gated=gated)
             else:
-                matmul(x, weights, panel, out, gated=gated)
+                matmul(x, weights, panel, out, gated=gated, beside=index > 0)
         return out
 
     def _compute_on_host(
@@ -209,7 +218,7 @@ class GpuOps:
     ) -> None:
         """Fill in the routes whose experts have no address, from the model's file."""
         chosen = choices.cpu().numpy().ravel()
-        if len(left := np.flatnonzero(addresses.cpu().numpy()[chosen] == 0)):
+        if len(left := np.flatnonzero((chosen >= 0) & (addresses.cpu().numpy()[chosen] == 0))):
             operand = Operand(*(field.cpu().numpy() for field in x))
             with self._workers.engaged():
                 outputs = self._host_experts.run(operand, experts, left // experts.top_k, chosen[left])

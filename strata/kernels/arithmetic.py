@@ -47,6 +47,15 @@ def halvings(size: int) -> int:
 
 
 @triton.jit
+def column_of(table: tl.tuple, index: tl.constexpr) -> tl.tuple:
+    """One item of each tuple in a tuple."""
+    items: tl.tuple = ()
+    for i in tl.static_range(len(table)):
+        items += (table[i][index],)
+    return items
+
+
+@triton.jit
 def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
     total = x * coefficients[0] + coefficients[1]
     for i in tl.static_range(2, _length(coefficients)):

@@ -22,10 +22,11 @@ def pass_kept(results: Tensor, tokens: Tensor, places: Places, records: Tensor) 
 @triton.jit
 def _move(places: tl.tuple, records: tl.tensor, distance: tl.tensor) -> None:
     row = tl.program_id(0)
-    position = tl.load(places.positions + row) + distance
-    tl.store(places.positions + row, position)
-    store_start(places, row, position)
-    tl.store(records + row * RECORD_WORDS + POSITION, position + 1)
+    position = tl.load(places.positions + row)
+    if position >= 0:  # padding stays padding
+        tl.store(places.positions + row, position + distance)
+        store_start(places, row, position + distance)
+        tl.store(records + row * RECORD_WORDS + POSITION, position + distance + 1)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """The Triton decoder of every weight type, shared by all the kernels that read weights.
 
-Each element of a tensor here is one group of 32 weights of one row, so a thread decodes whole groups in its own
-registers, four weights to an instruction. `layout` is a formats.tiles.TileLayout.
+Each element of a tensor here is one group of 32 weights of one row, which a thread decodes in its own registers. A
+quad is four weights in the bytes of one word, and a quarter is two of a group's eight quads. dp4a has a thread decode
+all four quarters, and the tensor cores give one to each of four threads. `layout` is a formats.tiles.TileLayout.
 """
 
 import numpy as np
@@ -10,11 +11,11 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from strata.formats.codebooks import IQ1_LEVELS, IQ2_LEVELS, IQ4_LEVELS, codebook
-from strata.formats.schemes import SCHEMES
+from strata.formats.schemes import SCHEMES, Scheme
 from strata.formats.types import WeightType
-from strata.kernels.arithmetic import two_to
+from strata.kernels.arithmetic import column_of, two_to
 from strata.kernels.constants import TILE_ROWS
-from strata.kernels.ptx import gather, pick4
+from strata.kernels.ptx import gather, pick4, stream
 
 
 def _as_words(*runs: tuple[int, ...]) -> tl.constexpr:
@@ -56,40 +57,141 @@ def row_exponents(base: tl.tensor, row: tl.tensor, layout: tl.constexpr) -> tl.t
 
 @triton.jit
 def fetch(base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr) -> tl.tuple:
-    """The stored items of some groups: words, then scales, then bytes."""
-    raw: tl.tuple = ()
+    """What is stored of some groups: a tuple of their words, one of their scales and one of their bytes."""
+    words: tl.tuple = ()
+    scales: tl.tuple = ()
+    small: tl.tuple = ()
     for i in tl.static_range(len(layout.words)):
-        raw += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32),)
+        words += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32),)
     for i in tl.static_range(len(layout.scales)):
-        raw += (_load(base, row, group, layout, tl.constexpr(layout.scales[i]), tl.float16),)
+        scales += (_load(base, row, group, layout, tl.constexpr(layout.scales[i]), tl.float16),)
     for i in tl.static_range(len(layout.bytes)):
-        raw += (_load(base, row, group, layout, tl.constexpr(layout.bytes[i]), tl.uint8),)
-    return raw
+        small += (_load(base, row, group, layout, tl.constexpr(layout.bytes[i]), tl.uint8),)
+    return words, scales, small
+
+
+@triton.constexpr_function
+def quads_adjoin(scheme: Scheme) -> bool:
+    """Whether quarter q is quads 2q and 2q + 1. Where a word holds several fields, it is quads q and q + 4."""
+    return scheme.low not in (2, 4)
+
+
+@triton.constexpr_function
+def _quarter_planes(scheme: Scheme, quarter: int) -> tuple[int, ...]:
+    """The planes of words that a quarter is decoded from."""
+    if scheme.codes == "wide":
+        return 2 * quarter, 2 * quarter + 1, 2 * quarter + 8, 2 * quarter + 9
+    if scheme.low == 8:
+        return 2 * quarter, 2 * quarter + 1
+    if scheme.high:
+        return quarter % scheme.low, scheme.low + quarter % scheme.high
+    if scheme.low:
+        return (quarter % scheme.low,)
+    if scheme.codes == "quads":
+        return quarter // 2, 2
+    return (0,) if scheme.signs == "shift" else (0, 1)
+
+
+@triton.constexpr_function
+def _quarter_plane(scheme: Scheme, quarter: int, index: int) -> int:
+    return int(_quarter_planes(scheme, quarter)[index])
+
+
+@triton.constexpr_function
+def _quarter_words(scheme: Scheme) -> int:
+    return len(_quarter_planes(scheme, 0))
 
 
 @triton.jit
-def _pick(low: tl.tensor, high: tl.tensor, selector: tl.constexpr) -> tl.tensor:
-    return pick4(low, high, tl.full(low.shape, selector, tl.int32))
+def _neighbours(
+    tile: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    BEYOND: tl.constexpr,
+    plane: tl.constexpr,
+    kind: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """A small plane's items of group `group + BEYOND`, for ROWS rows of a tile from `row` on, in one load."""
+    BITS: tl.constexpr = kind.primitive_bitwidth
+    STRIDE: tl.constexpr = TILE_ROWS * BITS // 8
+    item: tl.constexpr = tl.uint16 if BITS == 16 else tl.uint8
+    run: tl.constexpr = tl.uint64 if BITS * ROWS == 64 else tl.uint32 if BITS * ROWS == 32 else tl.uint16
+    at = tile + row * (BITS // 8) + tl.cast(group, tl.uint32) // plane.value.span * STRIDE
+    packed = tl.load((at + (plane.value.start + BEYOND // plane.value.span * STRIDE)).to(tl.pointer_type(run)))
+    items: tl.tuple = ()
+    for i in tl.static_range(ROWS):
+        items += ((packed >> i * BITS).to(item).to(kind, bitcast=True),)
+    return items
 
 
 @triton.jit
-def _byte(raw: tl.tuple, index: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
-    return raw[len(layout.words) + len(layout.scales) + index].to(tl.int32)
+def thread_exponents(tile: tl.tensor, row: tl.tensor, layout: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """int8, for each of ROWS rows of a tile from `row` on."""
+    return _neighbours(tile, row, 0, 0, tl.constexpr(layout.exponents), tl.int8, ROWS)
 
 
 @triton.jit
-def _field(raw: tl.tuple, first: tl.constexpr, bits: tl.constexpr, quad: tl.constexpr) -> tl.tensor:
-    return raw[first + quad % bits] >> bits * (quad // bits) & ((1 << bits) - 1) * _ONES
+def fetch_quarters(
+    tile: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    quarter: tl.tensor,
+    layout: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tuple:
+    """As `fetch`, with only a quarter's words, for each of GROUPS groups and then each of ROWS rows of a tile.
 
-
-@triton.jit
-def _bit_codes(raw: tl.tuple, layout: tl.constexpr, centred: tl.constexpr) -> tl.tuple:
+    Both counts are powers of two, and the first group and the first row are multiples of them.
+    """
     scheme: tl.constexpr = layout.scheme
+    PLANE: tl.constexpr = layout.groups * TILE_ROWS  # the planes of words come first, and are all of this size
+    groups: tl.tuple = ()
+    for u in tl.static_range(GROUPS):
+        words: tl.tuple = ()
+        scales: tl.tuple = ()
+        small: tl.tuple = ()
+        for i in tl.static_range(_quarter_words(scheme)):
+            distance = tl.zeros_like(quarter)  # from the first quarter's plane
+            for other in tl.static_range(1, 4):
+                planes = _quarter_plane(scheme, other, i) - _quarter_plane(scheme, 0, i)
+                distance = tl.where(quarter == other, planes, distance)
+            at = tile.to(tl.pointer_type(tl.int32)) + (row + distance * PLANE) + tl.cast(group, tl.uint32) * TILE_ROWS
+            words += (stream(at + (_quarter_plane(scheme, 0, i) * PLANE + u * TILE_ROWS), ROWS),)
+        for i in tl.static_range(len(layout.scales)):
+            scales += (_neighbours(tile, row, group, u, tl.constexpr(layout.scales[i]), tl.float16, ROWS),)
+        for i in tl.static_range(len(layout.bytes)):
+            small += (_neighbours(tile, row, group, u, tl.constexpr(layout.bytes[i]), tl.uint8, ROWS),)
+        rows: tl.tuple = ()
+        for i in tl.static_range(ROWS):
+            rows += ((column_of(words, i), column_of(scales, i), column_of(small, i)),)
+        groups += (rows,)
+    return groups
+
+
+@triton.jit
+def _pick(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    return pick4(low, high, tl.zeros_like(low) + selector)
+
+
+@triton.jit
+def _byte(stored: tl.tuple, index: tl.constexpr) -> tl.tensor:
+    return stored[2][index].to(tl.int32)
+
+
+@triton.jit
+def _field(word: tl.tensor, bits: tl.constexpr, quad: tl.tensor) -> tl.tensor:
+    return word >> quad // bits * bits & ((1 << bits) - 1) * _ONES
+
+
+@triton.jit
+def _bit_codes(words: tl.tuple, quarter: tl.tensor, scheme: tl.constexpr, centred: tl.constexpr) -> tl.tuple:
     quads: tl.tuple = ()
-    for i in tl.static_range(8):
-        quad = _field(raw, 0, scheme.low, i)
+    for i in tl.static_range(2):
+        quad = _field(words[0], scheme.low, 4 * i if scheme.low == 4 else quarter + 4 * i)
         if scheme.high:
-            quad |= _field(raw, scheme.low, scheme.high, i) << scheme.low
+            quad |= _field(words[1], scheme.high, quarter + 4 * i) << scheme.low
         if scheme.zero and centred:  # subtracts from each byte without a borrow
             quad = quad + (128 - scheme.zero) * _ONES ^ _SIGNS
         quads += (quad,)
@@ -97,112 +199,119 @@ def _bit_codes(raw: tl.tuple, layout: tl.constexpr, centred: tl.constexpr) -> tl
 
 
 @triton.jit
-def _level_codes(raw: tl.tuple) -> tl.tuple:
+def _level_codes(word: tl.tensor) -> tl.tuple:
     """Look each nibble up in both halves of the table, choose by its top bit, and part low nibbles from high ones."""
-    firsts: tl.tuple = ()
-    seconds: tl.tuple = ()
-    for i in tl.static_range(4):
-        within, side = raw[i] & 0x77777777, raw[i] >> 1 & 0x44444444 | 0x32103210
-        a = pick4(pick4(_IQ4[0], _IQ4[1], within), pick4(_IQ4[2], _IQ4[3], within), side)
-        b = pick4(pick4(_IQ4[0], _IQ4[1], within >> 16), pick4(_IQ4[2], _IQ4[3], within >> 16), side >> 16)
-        firsts += (_pick(a, b, 0x6420),)
-        seconds += (_pick(a, b, 0x7531),)
-    return firsts + seconds
+    within, side = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
+    a = pick4(pick4(_IQ4[0], _IQ4[1], within), pick4(_IQ4[2], _IQ4[3], within), side)
+    b = pick4(pick4(_IQ4[0], _IQ4[1], within >> 16), pick4(_IQ4[2], _IQ4[3], within >> 16), side >> 16)
+    return _pick(a, b, 0x6420), _pick(a, b, 0x7531)
 
 
 @triton.jit
-def _signs(word: tl.tensor, layout: tl.constexpr) -> tl.tensor:
-    if layout.scheme.signs == "parity":
-        word &= 0x0FFFFFFF
-        parity = word ^ word << 16
-        parity ^= parity << 8
-        word |= (parity ^ parity << 4) & ~0x0FFFFFFF
-    return word
-
-
-@triton.jit
-def _octet_signs(signs: tl.tensor, octet: tl.constexpr) -> tl.tensor:
-    """Each of an octet's signs at bit 2 of its nibble, where it sends `pick4` to its second word."""
-    return (signs >> 1 if octet == 3 else signs << 2 - octet) & 0x44444444
-
-
-@triton.jit
-def _index(word: tl.tensor, byte: tl.constexpr) -> tl.tensor:
-    return _pick(word, 0, 0x4440 + byte)
-
-
-@triton.jit
-def _quad_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
-    signs = _signs(raw[2], layout)
-    quads: tl.tuple = ()
-    for i in tl.static_range(8):
-        if layout.scheme.index == "bytes":  # the product sets four ninth bits a byte apart
-            ninth = (_byte(raw, 0, layout) >> i // 4 * 4 & 15) * 0x00204081 & _ONES
-            index = _pick(raw[i // 4], ninth, 0xCC40 + i % 4 * 0x11)
-        else:
-            index = _index(raw[i // 4], i % 4)
-        entry = gather(book, index)
-        selector = (_octet_signs(signs, i // 2) | 0x32103210) >> i % 2 * 16
-        quads += (pick4(entry, 0x01010100 - entry, selector),)  # no byte is 0, so the difference negates each
-    return quads
-
-
-@triton.jit
-def _octet_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr) -> tl.tuple:
-    quads: tl.tuple = ()
-    for i in tl.static_range(4):
-        index = _index(raw[0], i)
-        if layout.scheme.signs == "shift":
-            top = _byte(raw, i // 2, layout) >> i % 2 * 4
-            levels = gather(book, index | (top & 7) << 8) | (top >> 3 & 1) * 0x44444444
-            quads += (pick4(_IQ1[0], _IQ1[1], levels), pick4(_IQ1[0], _IQ1[1], levels >> 16))
-        else:
-            if layout.scheme.index == "bytes":
-                index |= _byte(raw, 0, layout) << 8 - 2 * i & 0x300
-            elif layout.scheme.index == "signs":
-                index |= raw[1] >> 20 + i & 0x100
-            levels = gather(book, index) | _octet_signs(_signs(raw[1], layout), i)
-            quads += (pick4(_IQ2[0], _IQ2[1], levels), pick4(_IQ2[0], _IQ2[1], levels >> 16))
-    return quads
-
-
-@triton.jit
-def decode_codes(raw: tl.tuple, book: tl.tensor, layout: tl.constexpr, centred: tl.constexpr = True) -> tl.tuple:
-    """Eight words of four signed bytes. A wide group has sixteen: its high bytes, then its low ones.
-
-    Unless `centred`, the scheme's zero is still to be taken from each.
-    """
-    if layout.scheme.codes == "wide" or layout.scheme.low == 8:
-        quads = raw[: len(layout.words)]
-    elif layout.scheme.codes == "bits":
-        quads = _bit_codes(raw, layout, centred)
-    elif layout.scheme.codes == "levels":
-        quads = _level_codes(raw)
-    elif layout.scheme.codes == "quads":
-        quads = _quad_codes(raw, book, layout)
+def _octet_signs(word: tl.tensor, octet: tl.tensor, scheme: tl.constexpr, OTHERS: tl.constexpr) -> tl.tensor:
+    """Each of an octet's signs at bit 2 of its nibble, where it sends `pick4` to its second word, or OTHERS."""
+    signs = word >> octet << 2
+    if scheme.signs == "parity":  # the product adds the seven stored signs up in the top nibble
+        signs = signs & 0x04444444 | OTHERS
+        signs |= (signs - OTHERS) * 0x11111111 & 0x40000000
     else:
-        quads = _octet_codes(raw, book, layout)
+        signs = signs & 0x44444444 | OTHERS
+    return signs
+
+
+@triton.jit
+def _quad_codes(stored: tl.tuple, quarter: tl.tensor, book: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
+    indices, signs = stored[0]
+    selectors = _octet_signs(signs, quarter, scheme, 0x32103210)
+    quads: tl.tuple = ()
+    for i in tl.static_range(2):
+        if scheme.index == "bytes":  # the product sets four ninth bits a byte apart
+            ninth = (_byte(stored, 0) >> quarter // 2 * 4 & 15) * 0x00204081 & _ONES
+            index = _pick(indices, ninth, (quarter % 2 * 2 + i) * 0x11 + 0xCC40)
+        else:
+            index = _pick(indices, 0, quarter % 2 * 2 + i + 0x4440)
+        entry = gather(book, index)
+        quads += (pick4(entry, 0x01010100 - entry, selectors >> i * 16),)  # no byte is 0, so this negates each
     return quads
 
 
 @triton.jit
-def _steps(raw: tl.tuple, group: tl.tensor, layout: tl.constexpr, offsets: tl.constexpr) -> tl.tuple:
+def _octet_codes(stored: tl.tuple, octet: tl.tensor, book: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
+    words = stored[0]
+    index = _pick(words[0], 0, octet + 0x4440)
+    if scheme.signs == "shift":
+        top = (_byte(stored, 0) | _byte(stored, 1) << 8) >> octet * 4
+        levels = gather(book, index | (top & 7) << 8) | (top >> 3 & 1) * 0x44444444
+        quads = pick4(_IQ1[0], _IQ1[1], levels), pick4(_IQ1[0], _IQ1[1], levels >> 16)
+    else:
+        if scheme.index == "bytes":
+            index |= _byte(stored, 0) << -2 * octet + 8 & 0x300
+        elif scheme.index == "signs":
+            index |= words[1] >> octet + 20 & 0x100
+        levels = gather(book, index) | _octet_signs(words[1], octet, scheme, 0)
+        quads = pick4(_IQ2[0], _IQ2[1], levels), pick4(_IQ2[0], _IQ2[1], levels >> 16)
+    return quads
+
+
+@triton.jit
+def decode_quarter(
+    stored: tl.tuple, quarter: tl.tensor, book: tl.tensor, scheme: tl.constexpr, centred: tl.constexpr = True
+) -> tl.tuple:
+    """Two quads of signed bytes. A wide quarter has four: those of its high bytes, then those of its low ones.
+
+    The words of `stored` are those of the `_quarter_planes`. Unless `centred`, the scheme's zero is not yet subtracted.
+    """
+    if scheme.codes == "wide" or scheme.low == 8:
+        quads = stored[0]
+    elif scheme.codes == "bits":
+        quads = _bit_codes(stored[0], quarter, scheme, centred)
+    elif scheme.codes == "levels":
+        quads = _level_codes(stored[0][0])
+    elif scheme.codes == "quads":
+        quads = _quad_codes(stored, quarter, book, scheme)
+    else:
+        quads = _octet_codes(stored, quarter, book, scheme)
+    return quads
+
+
+@triton.jit
+def decode_codes(stored: tl.tuple, book: tl.tensor, layout: tl.constexpr, centred: tl.constexpr = True) -> tl.tuple:
+    """A whole group's eight quads, in order. A wide group has sixteen: its high bytes, then its low ones."""
+    scheme: tl.constexpr = layout.scheme
+    words = stored[0]
+    if scheme.codes == "wide":
+        quads = words
+    else:
+        quarters: tl.tuple = ()
+        for quarter in tl.static_range(4):
+            needed: tl.tuple = ()
+            for i in tl.static_range(_quarter_words(layout.scheme)):
+                needed += (words[_quarter_plane(layout.scheme, quarter, i)],)
+            quarters += (decode_quarter((needed, stored[1], stored[2]), quarter, book, scheme, centred),)
+        quads = ()
+        for i in tl.static_range(8):
+            quads += (quarters[i // 2][i % 2] if quads_adjoin(layout.scheme) else quarters[i % 4][i // 4],)
+    return quads
+
+
+@triton.jit
+def _steps(stored: tl.tuple, group: tl.tensor, layout: tl.constexpr, offsets: tl.constexpr) -> tl.tuple:
     """The steps of a group's halves, or the steps of their offsets."""
     scheme: tl.constexpr = layout.scheme
     plane: tl.constexpr = len(layout.bytes) - 1 - (scheme.offset_reach > 0 and not offsets)
     if scheme.steps == "bytes":
-        second = _byte(raw, plane, layout) << 24 >> 24
-        first = _byte(raw, plane - scheme.halves, layout) << 24 >> 24
+        second = _byte(stored, plane) << 24 >> 24
+        first = _byte(stored, plane - scheme.halves) << 24 >> 24
     elif scheme.steps == "signs":
-        first = raw[len(layout.words) - 1] >> 28 & 15
+        first = stored[0][len(stored[0]) - 1] >> 28 & 15
         second = first
     elif scheme.halves:
-        first, second = _byte(raw, plane, layout) & 15, _byte(raw, plane, layout) >> 4
+        first, second = _byte(stored, plane) & 15, _byte(stored, plane) >> 4
     elif scheme.steps == "nibbles":
-        first = _byte(raw, plane, layout) >> (group & 1) * 4 & 15
+        first = _byte(stored, plane) >> (group & 1) * 4 & 15
         second = first
     else:
-        first = tl.full(raw[0].shape, 1, tl.int32)
+        first = tl.full(stored[0][0].shape, 1, tl.int32)
         second = first
     if scheme.odd:
         first, second = 2 * first + 1, 2 * second + 1
@@ -211,14 +320,14 @@ def _steps(raw: tl.tuple, group: tl.tensor, layout: tl.constexpr, offsets: tl.co
 
 @triton.jit
 def decode_scale(
-    raw: tl.tuple, group: tl.tensor, exponent: tl.tensor, layout: tl.constexpr, offsets: tl.constexpr
+    stored: tl.tuple, group: tl.tensor, exponent: tl.tensor, layout: tl.constexpr, offsets: tl.constexpr
 ) -> tl.tuple:
     """The steps of both halves, and the scale in the row's unit. Without `halves` the scale includes the step.
 
     With `offsets`, the same for the group's offset. Every product here is exact.
     """
-    first, second = _steps(raw, group, layout, offsets)
-    scale = raw[len(layout.words) + offsets].to(tl.float32) * (two_to(-exponent) * layout.scheme.factor)
+    first, second = _steps(stored, group, layout, offsets)
+    scale = stored[1][1 if offsets else 0].to(tl.float32) * (two_to(-exponent) * layout.scheme.factor)
     if not layout.scheme.halves:
         scale *= first.to(tl.float32)
     return first, second, scale

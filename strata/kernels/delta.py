@@ -216,6 +216,9 @@ def _recur(
     """
     head, thread = tl.program_id(1), tl.program_id(0) * BLOCK * LANES + tl.arange(0, BLOCK * LANES)
     first, length, start, slot = load_span(places, tl.program_id(2))
+    if length == 0:  # padding
+        await_turn(CHAINED)
+        return
     drafts, replay = load_window(places, tl.program_id(2))
     kept = matrices + (slot * HEADS + head) * D * D + thread
     matrix: tl.tuple = ()

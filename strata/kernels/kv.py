@@ -264,7 +264,7 @@ def _store_kv(
     tl.store(query_codes + (2 * query + 1) * D + i, low, is_query)
     tl.store(query_scales + query, step * score_scale, is_query)
 
-    cached, slab = exists & ~is_query, page * (2 * KV_HEADS) + (head - HEADS)
+    cached, slab = exists & ~is_query & (position >= 0), page * (2 * KV_HEADS) + (head - HEADS)
     if SPLIT:
         shifts = locate(page, (resident, codes_shift, scales_shift))
         codes, scales = codes + shifts[0], scales + shifts[1]

@@ -7,9 +7,11 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 import triton
 
 from strata.formats.progress import Progress
@@ -108,3 +110,9 @@ def collector_paused() -> Iterator[None]:
 def warps_for(elements: int, per_thread: int, most: int = 16) -> int:
     """For a tile whose size is a power of two."""
     return min(max(elements // (32 * per_thread), 1), most)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """The interpreter runs one program at a time."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -6,17 +6,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import as_float, halvings, sigmoid
+from strata.kernels.arithmetic import as_float, sigmoid
 from strata.kernels.constants import FINE, TILE_ROWS
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.panels import Panel
 from strata.kernels.ptx import dot4, read, read4
-from strata.kernels.terms import add_up, load_unit, offset_term, scale_back, term
+from strata.kernels.terms import add_up, load_unit, offset_term, scale_back, side_by_side, term
 from strata.kernels.turns import await_turn, end_shared_turn, share_turn
 from strata.numerics import power_of_two
 from strata.ops import Operand
 
+MATVEC_ROWS = 8  # beyond these, the tensor cores are faster
 _BUSY_THREADS, _ENOUGH_THREADS = 1 << 17, 40_000  # about what a large GPU holds at once, and what fills its memory bus
 _FEW_OUTPUTS = 768
 
@@ -69,7 +70,8 @@ def matvec(
     """Write a panel's columns of out [rows, outputs] = x times the weights' transpose. See terms.py for the sum.
 
     Without choices, `weights` is the matrix's bytes. With int32 choices [routes], it is each expert's int64 address
-    (0 skips the route), `out` has a row for each route, and consecutive routes share x's rows equally.
+    (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share x's
+    rows equally.
 
     gated    shaped as `out`, which then gets these values times the products' sigmoids
     beside   the launch before this one is for another panel of the same product (see turns.py)
@@ -111,17 +113,6 @@ def _dot(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _side_by_side(parts: tl.tuple) -> tl.tensor:
-    """Along new last axes of two, in order, so that one reduction serves them all."""
-    for _ in tl.static_range(halvings(len(parts))):
-        pairs: tl.tuple = ()
-        for i in tl.static_range(len(parts) // 2):
-            pairs += (tl.join(parts[i], parts[i + len(parts) // 2]),)
-        parts = pairs
-    return parts[0]
-
-
-@triton.jit
 def _groups(start: tl.tensor, G: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
     """Lanes past the last group read it again, and must add nothing."""
     wanted = start + tl.arange(0, BG)[:, None]
@@ -158,7 +149,8 @@ def _matvec(
     if choices is not None:
         if settled == 0:
             await_turn(CHAINED)
-        address = tl.load(weights + tl.load(choices + first, cache_modifier=".cg"), cache_modifier=".cg")
+        expert = tl.load(choices + first, cache_modifier=".cg")
+        address = tl.load(weights + expert, expert >= 0, 0, cache_modifier=".cg")
         if address == 0:
             await_turn(CHAINED)
             return
@@ -223,7 +215,7 @@ def _matvec(
     whole: tl.tuple = ()
     for m in tl.static_range(BM):
         whole += (add_up(totals[SUMS * m : SUMS * m + SUMS]),)
-    total = tl.sum(tl.reshape(_side_by_side(whole), (BG, BN, BM)), 0)
+    total = tl.sum(tl.reshape(side_by_side(whole), (BG, BN, BM)), 0)
     product = scale_back(total, (G + BG - 1) // BG * BG, exponent, unit, scheme)
     tl.store(out + at, product if gated is None else sigmoid(product) * value, inside)
     end_shared_turn(CHAINED)

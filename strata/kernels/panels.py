@@ -33,13 +33,15 @@ class Panel:
 class Routes:
     """The experts of a step's rows. Route row * top_k + rank is that row's use of its rank-th expert.
 
-    choices  int32 [rows, top_k]
+    choices  int32 [rows, top_k]    -1 in a row of padding
     gates    f32   [rows, top_k]
     counts   int32 [experts]        how many routes each expert has, if they were listed
     lists    int32 [experts, rows]  and which, in no particular order
+    blocks   int32 [blocks, 3]      the lists cut into pieces: an expert, a place in `lists`, and a length (0: unused)
     """
 
     choices: Tensor
     gates: Tensor
     counts: Tensor | None
     lists: Tensor | None
+    blocks: Tensor | None = None

@@ -18,6 +18,9 @@ class Places(NamedTuple):
     owners     [rows]  the row's span
     spans      [spans, SPAN_WORDS]  first row, length, first position, the slot of the sequence's recurrent state,
                                     its drafts, and the earlier drafts to replay
+
+    A row of padding has position -1. A span of padding is empty and starts after the last row, and one such owns those
+    rows. No kernel routes them or keeps anything of them, and what is computed for them is arbitrary.
     """
 
     positions: Tensor

@@ -21,6 +21,53 @@ def dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mma(weights: tl.tuple, codes: tl.tuple, totals: tl.tuple) -> tl.tuple:
+    """`totals` plus each warp's product of 16 rows of weights and 8 rows of codes, all signed bytes.
+
+    Every tensor has one element for each thread of the program. Thread 4g + q of a warp holds:
+
+    codes    one or two quads of row g
+    weights  for each of those, the matching quads of rows g and g + 8
+    totals   int32: weight row g with code rows 2q and 2q + 1, then weight row g + 8 with them
+    """
+    if not _INLINE:
+        totals = _plain_mma(weights, codes, totals)
+    elif len(codes) == 1:
+        totals = tl.inline_asm_elementwise(
+            "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0,$1,$2,$3},{$4,$5},{$6},{$7,$8,$9,$10};",
+            "=r,=r,=r,=r,r,r,r,r,r,r,r",
+            weights + codes + totals,
+            (tl.int32,) * 4,
+            False,
+            1,
+        )
+    else:
+        totals = tl.inline_asm_elementwise(
+            "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {$0,$1,$2,$3},{$4,$5,$6,$7},{$8,$9},{$10,$11,$12,$13};",
+            "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r",
+            weights + codes + totals,
+            (tl.int32,) * 4,
+            False,
+            1,
+        )
+    return totals[0], totals[1], totals[2], totals[3]
+
+
+@triton.jit
+def _plain_mma(weights: tl.tuple, codes: tl.tuple, totals: tl.tuple) -> tl.tuple:
+    WARPS: tl.constexpr = codes[0].numel // 32
+    products = tl.zeros((WARPS, 8, 2, 8), tl.int32)  # by g, weight row g or g + 8, and code row
+    for i in tl.static_range(len(codes)):
+        rows = tl.permute(tl.reshape(tl.join(weights[2 * i], weights[2 * i + 1]), (WARPS, 8, 4, 2, 1)), 0, 1, 3, 4, 2)
+        left, right = tl.broadcast(rows, tl.reshape(codes[i], (WARPS, 1, 1, 8, 4)))
+        products += tl.sum(dot4(left, right, tl.zeros_like(left)), 4)
+    by_thread = tl.reshape(tl.permute(tl.reshape(products, (WARPS, 8, 2, 4, 2)), 0, 1, 3, 4, 2), (32 * WARPS, 2, 2))
+    upper, lower = tl.split(by_thread)
+    parts = tl.split(upper) + tl.split(lower)
+    return totals[0] + parts[0], totals[1] + parts[1], totals[2] + parts[2], totals[3] + parts[3]
+
+
+@triton.jit
 def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Byte i is the byte of (low, high) that nibble i of the selector names; with 8 added, that byte's sign."""
     zero = tl.zeros_like(selector)
@@ -39,7 +86,8 @@ def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
 def gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
     """words[index], of int32 that no running kernel writes. A tl.load would move the indices to another layout."""
     if _INLINE:
-        word = tl.inline_asm_elementwise("ld.global.nc.b32 $0,[$1];", "=r,l", [words + index], tl.int32, True, 1)
+        at = words + index.to(tl.uint32)  # unsigned, it takes one instruction
+        word = tl.inline_asm_elementwise("ld.global.nc.b32 $0,[$1];", "=r,l", [at], tl.int32, True, 1)
     else:
         word = tl.load(words + index)
     return word
@@ -65,6 +113,27 @@ def read4(pointers: tl.tensor) -> tl.tuple:
     else:
         a, b, c, d = tl.load(pointers), tl.load(pointers + 1), tl.load(pointers + 2), tl.load(pointers + 3)
     return a, b, c, d
+
+
+@triton.jit
+def stream(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
+    """Two or four int32 that no running kernel writes, from an address that is a multiple of their size.
+
+    They pass by L1, and L2 fetches the 256 bytes around them.
+    """
+    if not _INLINE:
+        words: tl.tuple = ()
+        for i in tl.static_range(WORDS):
+            words += (tl.load(pointers + i),)
+    elif WORDS == 2:
+        words = tl.inline_asm_elementwise(
+            "ld.global.cg.L2::256B.v2.b32 {$0,$1},[$2];", "=r,=r,l", [pointers], (tl.int32,) * 2, False, 1
+        )
+    else:
+        words = tl.inline_asm_elementwise(
+            "ld.global.cg.L2::256B.v4.b32 {$0,$1,$2,$3},[$4];", "=r,=r,=r,=r,l", [pointers], (tl.int32,) * 4, False, 1
+        )
+    return words
 
 
 @triton.jit

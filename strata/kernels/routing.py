@@ -1,5 +1,7 @@
 """Choosing each row's experts, and mixing their outputs."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +17,11 @@ _COLUMNS = 256
 _TAKEN = tl.constexpr(-(2**31))  # below every key
 
 
-def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
-    """The best experts by f32 scores [rows, experts], ties to the lower index, with the softmax of their scores."""
+def route(scores: Tensor, positions: Tensor, top_k: int, *, listed: bool) -> Routes:
+    """The best experts by f32 scores [rows, experts], ties to the lower index, with the softmax of their scores.
+
+    A row whose position is negative is padding, and gets no expert.
+    """
     rows, experts = scores.shape
     routes = Routes(
         choices=scores.new_empty((rows, top_k), dtype=torch.int32),
@@ -28,6 +33,7 @@ def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
         _route,
         (rows,),
         scores,
+        positions,
         routes.choices,
         routes.gates,
         routes.counts,
@@ -40,6 +46,17 @@ def route(scores: Tensor, top_k: int, *, listed: bool) -> Routes:
         warps=1,
     )
     return routes
+
+
+def in_blocks(routes: Routes, size: int) -> Routes:
+    """Listed routes, with each expert's cut into blocks of at most `size`."""
+    assert routes.lists is not None
+    (experts, rows), count = routes.lists.shape, routes.choices.numel()
+    partial = min(experts, count)  # each expert may end in a block of one route
+    blocks = routes.lists.new_empty((partial + (count - partial) // size, 3))
+    sizes = {"EXPERTS": experts, "BE": power_of_two(experts)}
+    launch(_cut_blocks, (1,), routes.counts, blocks, len(blocks), rows, size, **sizes)
+    return replace(routes, blocks=blocks)
 
 
 def combine(routed: Tensor, gates: Tensor, shared: Tensor | None, scores: Tensor) -> Tensor:
@@ -58,6 +75,7 @@ def combine(routed: Tensor, gates: Tensor, shared: Tensor | None, scores: Tensor
 @triton.jit
 def _route(
     scores: tl.tensor,
+    positions: tl.tensor,
     choices: tl.tensor,
     gates: tl.tensor,
     counts: tl.tensor,
@@ -71,6 +89,7 @@ def _route(
 ) -> None:
     await_turn(CHAINED)
     row, expert, rank = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
+    real = tl.load(positions + row) >= 0
     keys = tl.maximum(ordered(tl.load(scores + row * PITCH + expert, expert < EXPERTS, 0.0)), _TAKEN + 1)
     keys = tl.where(expert < EXPERTS, keys, _TAKEN)
     chosen, chosen_keys = tl.zeros((BK,), tl.int32), tl.full((BK,), _TAKEN, tl.int32)
@@ -82,11 +101,36 @@ def _route(
 
     used, routes = rank < TOP_K, row * TOP_K + rank
     weights = tl.where(used, exp(unordered(chosen_keys) - unordered(tl.max(chosen_keys, 0))), 0.0)
-    tl.store(choices + routes, chosen, used)
+    tl.store(choices + routes, tl.where(real, chosen, -1), used)
     tl.store(gates + routes, tl.div_rn(weights, unfixed(tl.sum(fixed(weights), 0))), used)
     if counts is not None:
-        place = tl.atomic_add(counts + chosen, 1, used, sem="relaxed")
-        tl.store(lists + chosen * tl.num_programs(0) + place, routes, used)
+        place = tl.atomic_add(counts + chosen, 1, used & real, sem="relaxed")
+        tl.store(lists + chosen * tl.num_programs(0) + place, routes, used & real)
+
+
+@triton.jit(do_not_specialize=["room", "rows", "size"])
+def _cut_blocks(
+    counts: tl.tensor,
+    blocks: tl.tensor,
+    room: tl.int32,
+    rows: tl.int32,
+    size: tl.int32,
+    EXPERTS: tl.constexpr,
+    BE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_turn(CHAINED)
+    expert = tl.arange(0, BE)
+    count = tl.load(counts + expert, expert < EXPERTS, 0)
+    pieces = tl.cdiv(count, size)
+    first = tl.cumsum(pieces, 0) - pieces
+    for piece in range(tl.max(pieces, 0)):
+        entry, exists = blocks + 3 * (first + piece), piece < pieces
+        tl.store(entry, expert, exists)
+        tl.store(entry + 1, expert * rows + piece * size, exists)
+        tl.store(entry + 2, tl.minimum(count - piece * size, size), exists)
+    for unused in range(tl.sum(pieces, 0), room, BE):
+        tl.store(blocks + 3 * (expert + unused) + 2, 0, expert + unused < room)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The sum that defines a matrix product, shared by the kernel for few rows and the one for many.
+"""The sum that defines a matrix product, shared by the kernels for few rows, for more, and for long steps.
 
 Quantized weights: each group's integer dot product s gives the term round(s * (dw * dx)), and a type with offsets
 gives another from the group's sum of activations. Terms are added as int32, with the rounder's bits still in them.
@@ -9,8 +9,9 @@ Either way the order of the sum, and so any tiling, is free.
 import triton
 import triton.language as tl
 
-from strata.kernels.arithmetic import as_bits, two_to
+from strata.kernels.arithmetic import as_bits, halvings, sigmoid, two_to
 from strata.kernels.constants import FINE, ROUNDER, ROUNDER_BITS
+from strata.kernels.decode import row_exponents
 
 
 @triton.jit
@@ -44,6 +45,17 @@ def add_up(totals: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def side_by_side(parts: tl.tuple) -> tl.tensor:
+    """Along new last axes of two, in order, so that one reduction serves them all."""
+    for _ in tl.static_range(halvings(len(parts))):
+        pairs: tl.tuple = ()
+        for i in tl.static_range(len(parts) // 2):
+            pairs += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        parts = pairs
+    return parts[0]
+
+
+@triton.jit
 def scale_back(
     total: tl.tensor, groups: tl.constexpr, exponent: tl.tensor, unit: tl.tensor, scheme: tl.constexpr
 ) -> tl.tensor:
@@ -52,3 +64,27 @@ def scale_back(
         terms: tl.constexpr = groups * (1 + (scheme.offset_reach > 0))
         total -= (terms * ROUNDER_BITS + 2**31) % 2**32 - 2**31
     return total.to(tl.float32) * two_to(exponent) * unit
+
+
+@triton.jit
+def store_product(
+    x: tl.tuple,
+    total: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    column: tl.tensor,
+    matrix: tl.tuple,
+    gated: tl.tensor,
+    result: tl.tuple,
+    layout: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    """Scale a tile of totals back and write its `real` rows. `row` is [rows, 1], and `column` [1, outputs]."""
+    scheme: tl.constexpr = layout.scheme
+    G: tl.constexpr = layout.groups
+    base, outputs = matrix
+    out, leftmost, pitch = result
+    exponent = row_exponents(base, tl.minimum(column, outputs - 1), layout)
+    product = scale_back(total, G, exponent, load_unit(x.units + row // SHARE * 2, scheme), scheme)
+    at, inside = row.to(tl.int64) * pitch + leftmost + column, (column < outputs) & real
+    tl.store(out + at, product if gated is None else sigmoid(product) * tl.load(gated + at, inside, 0.0), inside)

@@ -169,7 +169,7 @@ class Mixture:
 
     def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
         shared = partial(self.shared, ops, x, batch) if self.shared else None
-        return ops.mix(x, self.experts, shared)
+        return ops.mix(x, self.experts, shared, batch)
 
 
 Block = SelfAttention | Recurrence | FeedForward | Mixture

@@ -18,12 +18,16 @@ from strata.ops.parts import (
 )
 from strata.ops.protocols import Backend, Batch, DraftHead, Link, Network, Operand, Ops, Residual, Store, T
 from strata.ops.steps import (
+    CHAIN_ROWS,
+    DECODED_BYTES,
     DRAFTED_EDITS,
-    FEW_ROWS,
     LOGIT_ROWS,
     NGRAM_REACH,
+    PACKED_ROWS,
     PAIRED_ROWS,
     SCORED_ROWS,
+    SHORT_ROWS,
+    SPLIT_ROWS,
     Choice,
     Draw,
     Outcome,
@@ -32,12 +36,16 @@ from strata.ops.steps import (
 )
 
 __all__ = [
+    "CHAIN_ROWS",
+    "DECODED_BYTES",
     "DRAFTED_EDITS",
-    "FEW_ROWS",
     "LOGIT_ROWS",
     "NGRAM_REACH",
+    "PACKED_ROWS",
     "PAIRED_ROWS",
     "SCORED_ROWS",
+    "SHORT_ROWS",
+    "SPLIT_ROWS",
     "Attention",
     "Backend",
     "Batch",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from strata.formats.rows import TableIo
+from strata.ops.steps import CHAIN_ROWS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,8 +28,17 @@ class Capacity:
     pin_bytes: int | None = None  # a cap on pinned memory
     relay_bytes: int = 0  # of each of the two buffers for experts that are not pinned; they hold one at least
     host_pages: int = 0  # how many of the KV cache's pages, the last, a GPU keeps in pinned memory
+    graph_rows: int = 0  # up to here a GPU pads a step to one of its `buckets`, and replays a CUDA graph
 
     @property
-    def graphs(self) -> int:
-        """How many shapes of step a GPU keeps as graphs: those of answers with their drafts, and a few more."""
-        return min(3 + sum(1 + count * self.drafts for count in range(1, self.sequences + 1)), 28)
+    def buckets(self) -> list[int]:
+        """The rows that steps are padded to, rising: 1, 2, 4, 8, 12, 16, 24, 32, 48, ..., `graph_rows`."""
+        powers = [1 << power for power in range(self.graph_rows.bit_length() + 1)]
+        ladder = powers + [power * 3 // 2 for power in powers if power >= 8]
+        ladder += [power * 5 // 4 for power in powers if power >= 512]  # padding by half would cost a quarter more time
+        return sorted({min(rows, self.graph_rows) for rows in ladder} - {0})
+
+    @property
+    def chain_buckets(self) -> list[int]:
+        """The same for a draft head's chains, which have one row for each sequence."""
+        return sorted({min(rows, self.sequences, CHAIN_ROWS) for rows in self.buckets})

@@ -81,7 +81,7 @@ class Ops(Protocol[T, Batch_contra]):
     def delta(self, projected: T, layer: DeltaNet, batch: Batch_contra) -> Operand[T]:
         """Advance each sequence's state by its rows of [q | k | v | z | beta | alpha], and read it after each."""
 
-    def mix(self, x: Operand[T], experts: Experts, shared: Callable[[], T] | None) -> T:
+    def mix(self, x: Operand[T], experts: Experts, shared: Callable[[], T] | None, batch: Batch_contra) -> T:
         """The router's top_k experts, weighted by their softmax, plus `shared()` by one more score's sigmoid."""
 
     def inject(self, x: T | None, y: T, low: T | None, streams: int) -> T:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Literal, Protocol
 
 from strata import numerics
-from strata.ops import FEW_ROWS, Backend, Proposal, Span
+from strata.ops import SHORT_ROWS, Backend, Proposal, Span
 from strata.spec.lookup import Lookup
 from strata.spec.policy import Acceptance, Costs, best_length
 
@@ -139,7 +139,7 @@ class Speculator:
         costs = self._costs[count]
         if costs.wants_plain or not (looked_up or rules.head):
             return [], 0
-        (row, head), most = costs.relative(count), min(most, FEW_ROWS // count - 1)
+        (row, head), most = costs.relative(count), min(most, SHORT_ROWS // count - 1)
         by_lookup = best_length(self._rate(state, source), row, min(most, len(looked_up)))
         by_head = best_length(self._rate(state, "head"), row + head, most if rules.head else 0)
         return ([], by_head[1]) if by_head[0] > by_lookup[0] else (looked_up[: by_lookup[1]], 0)

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.workers import Workers
 from strata.formats.types import WeightType
-from strata.gpu.expert_cache import ADMIT_ROWS, CachedExperts
+from strata.gpu.expert_cache import CachedExperts
 from strata.gpu.homes import Homes, Relay, expert_size
 from strata.gpu.pinned import Pinner
 from strata.gpu.usage import save_usage
 from strata.gpu.weights import Packer
 from strata.kernels.panels import Routes
-from strata.ops import Experts, Matrix
+from strata.ops import SHORT_ROWS, Experts, Matrix
 from tests.conftest import COMPILED
 from tests.property.support import examples, pack, seeds, to_card
 from tests.synthetic import Model, capacity, random_tensor
@@ -117,7 +117,7 @@ def prefetch(card, cache, experts, guess):
         torch.cuda.synchronize()
     cache.prefetch(following := cache.following(experts, len(guess)), routes, None)
     with torch.cuda.stream(cache._stream):
-        if len(guess) > ADMIT_ROWS:
+        if len(guess) > SHORT_ROWS:
             cache._bring(following)
     if card.real:
         torch.cuda.synchronize()

@@ -17,7 +17,7 @@ from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
 from strata.kernels.indexer import pick
 from strata.numerics import whole_groups
-from strata.ops import FEW_ROWS, Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Operand, Span, Vector
+from strata.ops import SPLIT_ROWS, Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Operand, Span, Vector
 from tests.property.support import activations, assert_same, examples, seeds, to_card
 from tests.property.test_attention import layer as attention_layer
 from tests.synthetic import capacity, random_tensor
@@ -181,7 +181,7 @@ def test_streams(card, streams, width, steps, seed):
 @examples(2)
 @given(streams=st.integers(1, 5), groups=st.integers(1, 3), rank=st.integers(1, 40), rows=st.integers(1, 3), seed=seeds)
 @example(streams=9, groups=5, rank=5, rows=1, seed=0)
-@example(streams=1, groups=1, rank=33, rows=FEW_ROWS + 1, seed=1)
+@example(streams=1, groups=1, rank=33, rows=SPLIT_ROWS + 1, seed=1)
 def test_hyper_connection(card, streams, groups, rank, rows, seed):
     """Each operand has only the forms that the model's matrices of its width read."""
     width = 32 * groups

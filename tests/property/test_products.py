@@ -1,4 +1,6 @@
-"""Every weight type: the numpy decoder against `gguf`, and the three kernels that read weights against numpy."""
+"""Every weight type: the numpy decoder against `gguf`, and the four kernels that read weights against numpy."""
+
+import math
 
 import gguf
 import numpy as np
@@ -12,18 +14,23 @@ from strata.cpu.matmul import multiply
 from strata.cpu.operands import make_operand, take_rows
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
-from strata.formats.tiles import tiled_bytes
+from strata.formats.tiles import tile_layout, tiled_bytes
 from strata.formats.types import WeightType
 from strata.kernels.embed import embed
+from strata.kernels.gemm import GemmTiling, gemm
 from strata.kernels.matmul import MatmulTiling, matmul
 from strata.kernels.matvec import MatvecTiling, matvec
-from strata.kernels.routing import route
+from strata.kernels.panels import Panel
+from strata.kernels.routing import in_blocks, route
+from strata.numerics import power_of_two
 from strata.ops import Matrix
 from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_card
 from tests.synthetic import random_tensor
 
 matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 8, 64], [2, 4])))
-matmul_tilings = st.builds(MatmulTiling, *map(st.sampled_from, ([32, 16, 64], [64, 128], [4, 8], [1, 3])))
+matmul_tilings = st.builds(
+    MatmulTiling, *map(st.sampled_from, ([16, 8, 32], [32, 16], [2, 1], [2, 1, 4], [2, 1], [True, False]))
+)
 
 
 def product(x, tensor):
@@ -119,13 +126,39 @@ def test_matvec(card, kind, seed, rows, outputs, blocks, tiling):
 
 @pytest.mark.parametrize(**every_type)
 @examples(3)
-@given(seed=seeds, rows=st.integers(1, 40), outputs=st.integers(1, 70), blocks=st.integers(1, 3), tiling=matmul_tilings)
-@example(seed=0, rows=67, outputs=131, blocks=2, tiling=None)
-def test_matmul(card, kind, seed, rows, outputs, blocks, tiling):
-    check_dense(card, matmul, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
+@given(seed=seeds, rows=st.integers(1, 40), outputs=st.integers(1, 70), turns=st.integers(1, 2), tiling=matmul_tilings)
+@example(seed=0, rows=35, outputs=131, turns=2, tiling=MatmulTiling(32, 32, 4, 4))
+def test_matmul(card, kind, seed, rows, outputs, turns, tiling):
+    inputs = math.lcm(32 * tiling.group_warps * tiling.unroll * turns, kind.block_values) - 3 * (not kind.quantized)
+    check_dense(card, matmul, awkward_tensor(kind, (outputs, inputs), seed), rows, seed, tiling)
 
 
-@pytest.mark.parametrize(("kernel", "rows"), [(matvec, 1), (matvec, 3), (matmul, 6)])
+@pytest.mark.parametrize(**every_type)
+@examples(2)
+@given(seed=seeds, rows=st.integers(1, 70), outputs=st.integers(1, 70), blocks=st.integers(1, 2))
+@example(seed=0, rows=67, outputs=131, blocks=1)
+def test_gemm(card, kind, seed, rows, outputs, blocks):
+    check_dense(card, gemm, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
+
+
+@pytest.mark.parametrize("tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 32, 4, 4, 3)])
+def test_gemm_decodes_a_large_matrix_in_pieces(card, monkeypatch, tiling):
+    monkeypatch.setattr("strata.kernels.gemm.DECODED_BYTES", 2 * 256 * 200)
+    check_dense(card, gemm, awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling)
+
+
+@pytest.mark.parametrize("kind", [WeightType.Q4_0, WeightType.BF16], ids=lambda kind: kind.name)
+@given(groups=st.integers(1, 400), outputs=st.integers(1, 20000), rows=st.integers(1, 4096), cores=st.integers(1, 200))
+def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, outputs, rows, cores):
+    panel = Panel(layout=tile_layout(kind, 32 * groups), outputs=outputs, offset=0, column=0, book=None)
+    dense = MatmulTiling.dense(panel, rows, cores)
+    assert dense == MatmulTiling.dense(panel, power_of_two(rows), cores)
+    for tiling in (dense, MatmulTiling.routed(panel, rows, cores)):
+        assert groups % (tiling.group_warps * tiling.unroll) == 0
+        assert 4 <= tiling.output_warps * tiling.group_warps <= 16
+
+
+@pytest.mark.parametrize(("kernel", "rows"), [(matvec, 1), (matvec, 3), (matmul, 6), (gemm, 6)])
 def test_rows_past_512_groups(card, kernel, rows):
     check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, None)
 
@@ -135,20 +168,29 @@ def test_rows_past_512_groups(card, kernel, rows):
 @given(seed=seeds, kinds=st.tuples(*[st.sampled_from(WeightType)] * 2), rows=st.integers(1, 4), shared=st.booleans())
 @example(seed=2, kinds=(WeightType.IQ3_S, WeightType.Q4_K), rows=3, shared=True)
 def test_routed_products(card, grouped, seed, kinds, rows, shared):
-    """Two panels of each expert, one expert left to the CPU, and one so popular that its programs loop."""
+    """Two panels of each expert, one expert left to the CPU, and one so popular that it has several blocks."""
     experts, top_k, rows = 16, 2, rows * (11 if grouped else 1)
     parts = [awkward_tensor(kind, (experts, outputs, 256), seed) for kind, outputs in zip(kinds, (16, 7), strict=True)]
     weights, panels = pack(card, parts)
     scores = np.random.default_rng(seed).standard_normal((rows, experts), np.float32) + 9 * (np.arange(experts) == 5)
     scores[:, 4:] += 9 * (np.arange(4, experts) < 8)
-    routes = route(to_card(card, scores.astype(np.float32)), top_k, listed=grouped)
+    routes = route(
+        to_card(card, scores.astype(np.float32)), to_card(card, np.zeros(rows, np.int32)), top_k, listed=grouped
+    )
     addresses = (weights.data_ptr() + weights.shape[1] * np.arange(experts)) * (np.arange(experts) != 6)
     x = make_operand(activations(seed, (rows * (1 if shared else top_k), 256), huge=1e9))
 
     out = torch.full((rows * top_k, 23), 7.0, device=card.device)
     for panel in panels:
         if grouped:
-            matmul(to_card(card, x), to_card(card, addresses), panel, out, routes, MatmulTiling(16, 64, 4, 2))
+            matmul(
+                to_card(card, x),
+                to_card(card, addresses),
+                panel,
+                out,
+                in_blocks(routes, 16),
+                MatmulTiling(16, 16, 2, 4, 2),
+            )
         else:
             matvec(to_card(card, x), to_card(card, addresses), panel, out, routes.choices)
     want = np.full(out.shape, 7, np.float32)

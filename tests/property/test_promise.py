@@ -213,12 +213,13 @@ def test_recurrent_state_on_kernels():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", ["auto", 9])
-def test_no_request_compiles_a_kernel(monkeypatch, cache):
+def test_no_request_compiles_a_kernel_or_captures_a_graph(monkeypatch, cache):
     config = Config(device="cuda", expert_cache=cache, parallel=20, prefill=300, mtp=HEAD, spec_fixed=True)
     with Engine(HYBRID, config) as engine:
         engine.load()
         monkeypatch.setattr("triton.JITFunction._do_compile", lambda kernel, *_: pytest.fail(f"{kernel} compiles"))
-        for length in (*range(1, 70), 129, 301, 500):
+        monkeypatch.setattr("strata.gpu.graphs.Graphs.capture", lambda _, shape, work: pytest.fail(f"{shape} is new"))
+        for length in (*range(1, 70), 129, 257, 301, 500):
             engine.generate(make_request(length, 2, length % 3, logits=length % 2 == 0))
         for length in range(1, 21):
             engine.submit(make_request(length, length, 1, logits=False))
@@ -237,10 +238,9 @@ def test_ctrl_c_while_a_graph_is_captured(monkeypatch):
 
     request, usual = make_request(5, 3, 1, logits=True), signal.signal(signal.SIGINT, signal.default_int_handler)
     with Engine(HYBRID, Config(device="cuda", expert_cache=9, prompt_cache=0)) as engine:
-        engine.generate(request)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(ops, "route", route)
-            engine.generate(request)
+            engine.load()
         signal.signal(signal.SIGINT, usual)
         for _ in range(2):
             assert engine.generate(request).logits.tobytes() == alone(HYBRID, "int8", 5, 3, 1).logits.tobytes()

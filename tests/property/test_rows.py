@@ -62,7 +62,7 @@ def test_a_non_finite_value_spoils_its_row_and_no_other(card, bad):
 @example(seed=0, count=512, top_k=10)
 def test_route(card, seed, count, top_k):
     scores, top_k = activations(seed, (9, count)), min(top_k, count)
-    routes = routing.route(to_card(card, scores), top_k, listed=True)
+    routes = routing.route(to_card(card, scores), to_card(card, np.arange(9, dtype=np.int32)), top_k, listed=True)
     choices, gates = experts.route(scores, top_k)
     assert_same((routes.choices, routes.gates), (choices, gates))
     assert choices.tolist() == np.argsort(-scores, axis=1, kind="stable")[:, :top_k].tolist()
@@ -74,7 +74,27 @@ def test_route(card, seed, count, top_k):
 def test_routes_stay_in_bounds_on_nan(card):
     scores = np.full((2, 5), -1, np.int32).view(np.float32)
     with np.errstate(all="ignore"):
-        assert routing.route(to_card(card, scores), 3, listed=True).choices.tolist() == [[0, 1, 2]] * 2
+        routes = routing.route(to_card(card, scores), to_card(card, np.zeros(2, np.int32)), 3, listed=True)
+    assert routes.choices.tolist() == [[0, 1, 2]] * 2
+
+
+def test_padding_gets_no_expert(card):
+    scores, positions = np.arange(15, dtype=np.float32).reshape(3, 5), np.array([7, -1, -1], np.int32)
+    routes = routing.route(to_card(card, scores), to_card(card, positions), 2, listed=True)
+    assert routes.choices.tolist() == [[4, 3], [-1, -1], [-1, -1]]
+    assert routes.counts.tolist() == [0, 0, 0, 1, 1]
+
+
+@examples(8)
+@given(seed=seeds, count=st.integers(2, 40), rows=st.integers(1, 30), size=st.sampled_from([8, 16]))
+def test_blocks_hold_each_route_once(card, seed, count, rows, size):
+    scores = np.random.default_rng(seed).standard_normal((rows, count), np.float32) + np.arange(count, dtype=np.float32)
+    routes = routing.route(to_card(card, scores), to_card(card, np.zeros(rows, np.int32)), 2, listed=True)
+    lists, choices, found = routes.lists.ravel().tolist(), routes.choices.ravel().tolist(), []
+    for expert, first, length in routing.in_blocks(routes, size).blocks.tolist():
+        found += (own := lists[first : first + length] if length else [])
+        assert length <= size and [choices[route] for route in own] == [expert] * length
+    assert sorted(found) == list(range(2 * rows))
 
 
 @examples(5)
