@@ -197,7 +197,8 @@ class GpuBackend:
         closes = self._network.closes
 
         # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.
-        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)} | {*self._buckets}
+        counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)}
+        counts |= {*self._buckets, capacity.graph_rows + 1}
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
         with rehearsal(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):

@@ -338,6 +338,7 @@ def test_ctrl_c_between_choosing_slots_and_filling_them(card, path, monkeypatch)
     with Engine(path, Config(device="cuda", expert_cache=7)) as engine:
         engine.load()
         engine._backend._held.experts.clear()
+        engine._backend._graphs._captured.clear()  # a graph chooses and fills in one replay
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr("strata.gpu.expert_cache.fetch", interrupt)
             engine.generate(REQUEST)
