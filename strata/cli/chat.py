@@ -66,9 +66,9 @@ def _exchange(answerer: Answerer, opening: Sequence[Message], turns: list[Messag
 
 def _as_message(answerer: Answerer, prompt: list[int], updates: list[Update]) -> Message:
     """An answer with its reasoning apart, so that the model does not later take it for something that it said."""
-    tokenizer = answerer.engine.tokenizer
+    tokenizer, request = answerer.engine.tokenizer, answerer.request
     dialect = Dialect.of(answerer.engine.template.source, tokenizer)
-    stream = PieceStream(tokenizer, answerer.request.stop, () if answerer.request.ignore_eos else tokenizer.stop_ids)
+    stream = PieceStream(tokenizer, request.end_strings(tokenizer.stop_strings), request.end_ids(tokenizer.stop_ids))
     pieces = [piece for update in updates if update.choice for piece in stream.push(update.choice.token)]
     parser = ReplyParser(dialect, dialect.thinking_after(prompt, tokenizer), {})
     events = [event for piece in pieces + stream.flush() for event in parser.push(piece)] + parser.flush()

@@ -75,7 +75,7 @@ class Job:
         self._kept = [0] * terms.drafts  # by a draft's position in its window
         self._real_draws = 0  # of its last span
         self._end_ids = request.end_ids(tokenizer.stop_ids)
-        self._text = TextStream(tokenizer, request.stop)
+        self._text = TextStream(tokenizer, request.end_strings(tokenizer.stop_strings))
         self._started: float | None = None
         self._answered: float | None = None
 

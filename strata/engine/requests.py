@@ -84,6 +84,10 @@ class Request:
         """Every token that ends the answer, given those that end the model's turn."""
         return frozenset(self.stop_ids).union(() if self.ignore_eos else turn_ends)
 
+    def end_strings(self, turn_ends: Sequence[str]) -> Sequence[str]:
+        """Every string that ends the answer, given those that end the model's turn."""
+        return self.stop if self.ignore_eos else [*self.stop, *turn_ends]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:

@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from strata.errors import ModelError
@@ -12,7 +14,10 @@ from strata.formats.gguf import ModelFile
 from strata.formats.progress import Progress
 
 FORMAT_VERSION = 1
-"""Raise this whenever the converter's output changes, so that older conversions are not used."""
+"""Raise this whenever the converter's tensors change, so that older conversions are not used."""
+
+KEYS_VERSION = 2
+"""Raise this whenever the converter writes other keys for some checkpoint. Only their conversions are made again."""
 
 
 def cache_folder() -> Path:
@@ -23,7 +28,7 @@ def cache_folder() -> Path:
 def converted_folder(folder: Path, progress: Progress) -> Path:
     """The conversion of a local checkpoint. It is redone when a file's size or modification time changes."""
     folder = folder.resolve()
-    return _converted(folder.name, str(folder), state_of(folder), lambda out: folder, progress)
+    return _converted(folder.name, str(folder), state_of(folder), lambda out: folder, lambda: folder, progress)
 
 
 def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
@@ -31,12 +36,22 @@ def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress)
 
     `fetch` is told where the conversion will go, and returns the checkpoint's folder.
     """
-    return _converted(repo.partition("/")[2], repo, "", fetch, progress)
+
+    def downloaded() -> Path | None:
+        from strata.formats.hub import cached_checkpoint
+
+        return cached_checkpoint(repo)
+
+    return _converted(repo.partition("/")[2], repo, "", fetch, downloaded, progress)
 
 
 def state_of(checkpoint: Path) -> str:
     """The sizes and modification times of a checkpoint's files, or of its one file."""
-    files = checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]
+    files = (
+        [*checkpoint.iterdir(), *checkpoint.glob("additional_chat_templates/*")]
+        if checkpoint.is_dir()
+        else [checkpoint]
+    )
     inputs = sorted(path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
     return repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()])
 
@@ -66,13 +81,49 @@ def without_digests(path: str) -> str:
     return re.sub(r"(\.[0-9a-f]{10}){2}(?=\.gguf$)", "", path)
 
 
-def _converted(name: str, source: str, state: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
+def _converted(
+    name: str,
+    source: str,
+    state: str,
+    fetch: Callable[[Path], Path],
+    on_disk: Callable[[], Path | None],
+    progress: Progress,
+) -> Path:
+    """`on_disk` gives the checkpoint's folder if that needs no download."""
+
     def write(path: Path) -> None:
         from strata.formats.convert import convert  # its imports take longer than finding a cached model
 
         convert(fetch(path), path, progress)
+        _mark_current(path)
 
-    return kept(f"{name}-Q8_0", source, state, write)
+    path = kept(f"{name}-Q8_0", source, state, write)
+    if not _mark_of(path).exists():
+        try:
+            _renew(path, on_disk(), progress)
+        except ModelError as error:
+            warnings.warn(f"An earlier conversion is used, which may lack a setting. {error}", stacklevel=1)
+    return path
+
+
+def _renew(path: Path, checkpoint: Path | None, progress: Progress) -> None:
+    """Convert a checkpoint again if that would give other keys."""
+    from strata.formats.convert import convert, has_keys_of
+
+    if checkpoint and not has_keys_of(checkpoint, path):
+        convert(checkpoint, path, progress)
+    _mark_current(path)
+
+
+def _mark_of(path: Path) -> Path:
+    """An empty file, which says that a conversion has the keys of this version."""
+    return path.parent.with_name(f"keys-v{KEYS_VERSION}") / path.stem
+
+
+def _mark_current(path: Path) -> None:
+    with suppress(OSError):  # a cache that cannot be written is checked at each start
+        _mark_of(path).parent.mkdir(exist_ok=True)
+        _mark_of(path).touch()
 
 
 def _is_sound(path: Path) -> bool:

@@ -16,6 +16,7 @@ from strata.errors import ModelError
 from strata.formats.metadata import Metadata
 
 INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 REMEDY = "Remove that from a local copy of the checkpoint if you can do without it, or use a ready-made GGUF."
 
 _DTYPES = ("F32", "F16", "BF16")

@@ -47,6 +47,12 @@ def describe_conversion(source: Checkpoint) -> tuple[str, dict[str, Any], Typed]
     return plan.architecture, keys, [(target, _weight_type(target)) for target in plan.targets]
 
 
+def has_keys_of(checkpoint: Path, converted: Path) -> bool:
+    """Whether a converted file has the very keys that its checkpoint would be given now."""
+    outline = outline_of(converted, *describe_conversion(Checkpoint(checkpoint)))
+    return outline.metadata == ModelFile.open(converted).metadata
+
+
 def outline_of(name: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> ModelFile:
     """The outline of the file that `write_gguf` would write, with a `name` for messages."""
     with tempfile.TemporaryDirectory() as folder:
@@ -107,8 +113,8 @@ def _check_room(targets: Typed, folder: Path) -> None:
 def _write_header(path: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> None:
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in keys.items():
-            # llama.cpp insists on widths: sizes and ids are unsigned, and top_k and lists of integers are signed.
-            unsigned = type(value) is int and key != "general.sampling.top_k"
+            # llama.cpp insists on widths: sizes and ids are unsigned, and the sampler's integers and lists are signed.
+            unsigned = type(value) is int and not key.startswith("general.sampling.")
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )

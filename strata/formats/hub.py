@@ -9,7 +9,7 @@ from pathlib import Path
 from strata.errors import ModelError, StrataError
 from strata.formats import hub_cache
 from strata.formats.catalog import choose_model, list_models, on_offer
-from strata.formats.checkpoint import INDEX, Checkpoint, SourceTensor, gather
+from strata.formats.checkpoint import INDEX, TOOL_TEMPLATE, Checkpoint, SourceTensor, gather
 from strata.formats.convert import describe_conversion, outline_of
 from strata.formats.families import family_of
 from strata.formats.gguf import Check, ModelFile
@@ -27,7 +27,7 @@ _SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
+    TOOL_TEMPLATE,
     INDEX,
 )
 
@@ -59,7 +59,7 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
     try:
         revision = Revision.latest(repo)
     except ModelError:
-        if complete := next(filter(_holds_checkpoint, hub_cache.snapshots(repo)), None):
+        if complete := cached_checkpoint(repo):
             return complete
         raise
 
@@ -69,7 +69,7 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
             raise ModelError(f"{repo} holds GGUF models. Give {repo}:QUANT, where QUANT is one of {on_offer(models)}.")
         raise ModelError(f"{repo} holds neither a safetensors checkpoint nor a GGUF model. Choose another repository.")
     hub_cache.remove_outdated(revision)
-    settings = [name for name in listing if any(fnmatchcase(name, pattern) for pattern in _SETTINGS_FILES)]
+    settings = [name for name in listing if name in _SETTINGS_FILES]
     hub_cache.download(_files(revision, settings, progress), f"Downloading the settings of {repo}", progress)
     family_of(Checkpoint(folder).settings("config.json"))
 
@@ -89,6 +89,11 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
         check(outline)
     hub_cache.download(files, f"Downloading {repo}", progress)
     return folder
+
+
+def cached_checkpoint(repo: str) -> Path | None:
+    """The folder of the newest checkpoint that was downloaded whole."""
+    return next(filter(_holds_checkpoint, hub_cache.snapshots(repo)), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from typing import Any
 from gguf import TokenType
 
 from strata.errors import ModelError
-from strata.formats.checkpoint import REMEDY, Checkpoint, reading, section
-from strata.formats.generation import sampling_keys
+from strata.formats.checkpoint import REMEDY, TOOL_TEMPLATE, Checkpoint, reading, section
+from strata.formats.generation import generation_keys, generation_settings
 from strata.formats.metadata import Metadata, unsupported
 from strata.formats.splits import LLAMA3, QWEN2, QWEN35
 from strata.formats.stops import END_OF_TURN
@@ -50,20 +50,20 @@ def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
     config, generation = checkpoint.settings("config.json"), checkpoint.settings("generation_config.json")
 
     with reading(checkpoint.folder / "tokenizer.json"):
-        keys = _algorithm(tokenizer)
+        keys = _algorithm(tokenizer, settings)
         tokens, types = _tokens(tokenizer, settings, vocab_size)
         keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer["model"], tokens)
         keys |= _special_ids(tokens, settings, generation, config)
         keys |= _framing(tokenizer, settings, keys)
-        _check_options(tokenizer, settings, keys)
+        keys |= _marker_options(tokenizer, settings, keys)
     return (
         {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         | _chat_templates(checkpoint, settings)
-        | sampling_keys(generation, config)
+        | generation_keys(generation_settings(generation, config), _ids(generation or config, "eos", vocab_size))
     )
 
 
-def _algorithm(tokenizer: Metadata) -> Json:
+def _algorithm(tokenizer: Metadata, settings: Metadata) -> Json:
     if (version := tokenizer.string("version", "1.0")) != "1.0":
         raise ModelError(
             f"{tokenizer.source} is in format {version!r}, and Strata converts format 1.0. "
@@ -72,9 +72,16 @@ def _algorithm(tokenizer: Metadata) -> Json:
     stages = (*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer")), tokenizer["model"])
     steps = tuple(word for stage in stages for word in _describe(stage))
     if steps in _PRE_TOKENIZERS:
+        # transformers passes this setting on to the pre-tokenizer, but not to the steps of a sequence.
+        if settings.flag("add_prefix_space", False) and tokenizer["pre_tokenizer"]["type"] == "ByteLevel":
+            raise unsupported(settings, "add_prefix_space", "a leading space in byte-level BPE", REMEDY)
         return {"model": "gpt2", "pre": _PRE_TOKENIZERS[steps]} | ({"normalizer.nfc": True} if "NFC" in steps else {})
     if steps in _SPACE_PREFIXES:
-        return {"model": "llama", "pre": "default", "add_space_prefix": _SPACE_PREFIXES[steps]}
+        prefixed = settings.flag("add_prefix_space", _SPACE_PREFIXES[steps])
+        keys = {"model": "llama", "pre": "default", "add_space_prefix": prefixed}
+        if prefixed and any(stage.get("prepend_scheme") == "first" for stage in stages):
+            keys["metaspace.prepend_scheme"] = "first"
+        return keys
     raise ModelError(
         f"{tokenizer.source} tokenizes in a way that Strata cannot convert: {list(steps)}. It converts "
         f"SentencePiece-style BPE and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. "
@@ -98,24 +105,26 @@ def _framing(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
     return flags
 
 
-def _check_options(tokenizer: Metadata, settings: Metadata, keys: Json) -> None:
-    """Refuse the options that change a text's ids and have no GGUF key."""
-    for option in ("do_lower_case", "split_special_tokens"):
-        if settings.flag(option, False):
-            raise unsupported(settings, option, "converting that option", REMEDY)
-    prefixed = keys.get("add_space_prefix", False)
-    if settings.flag("add_prefix_space", prefixed) != prefixed:
-        raise unsupported(settings, "add_prefix_space", "a value that tokenizer.json contradicts", REMEDY)
+def _marker_options(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
+    """Which added tokens take the whitespace to their left or right with them."""
+    if settings.flag("split_special_tokens", False):
+        raise unsupported(settings, "split_special_tokens", "converting that option", REMEDY)
     # No prompt holds padding or the unknown token, unless it serves as BOS or EOS too.
     unused = {keys.get("padding_token_id"), keys.get("unknown_token_id")}
     unused -= {keys.get("bos_token_id"), keys.get("eos_token_id")}
+    options: Json = {}
     for index, token in _added_tokens(tokenizer, settings).items():
-        for option in ("lstrip", "rstrip", "single_word"):
-            if token.flag(option, False) and index not in unused:
-                raise ModelError(
-                    f"{token.source} sets {option} for the token {token['content'][:40]!r}, "
-                    f"which a GGUF file cannot record. {REMEDY}"
-                )
+        if index in unused:
+            continue
+        if token.flag("single_word", False):
+            raise ModelError(
+                f"{token.source} sets single_word for the token {token['content'][:40]!r}, "
+                f"and Strata matches a token wherever it stands. {REMEDY}"
+            )
+        for option in ("lstrip", "rstrip"):
+            if token.flag(option, False):
+                options.setdefault(f"{option}_token_ids", []).append(index)
+    return options
 
 
 def _added_tokens(tokenizer: Metadata, settings: Metadata) -> dict[int, Metadata]:
@@ -186,7 +195,7 @@ def _merge_order(model: Json, tokens: list[str]) -> Json:
 
 
 def _special_ids(tokens: list[str], settings: Metadata, generation: Metadata, config: Metadata) -> Json:
-    """The id of each role, from the tokenizer if it names one. Further stop ids go to the slots eot and eom."""
+    """The id of each role, from the tokenizer if it names one. Further stop ids go to eot, eom and then a list."""
     keys: Json = {}
     for role, name in _SPECIAL_ROLES.items():
         token = settings.get(f"{role}_token")
@@ -197,8 +206,7 @@ def _special_ids(tokens: list[str], settings: Metadata, generation: Metadata, co
         ids = list(dict.fromkeys(ids))
         keys |= {f"{slot}_token_id": index for slot, index in zip(slots, ids, strict=False)}
         if role == "eos" and any(tokens[index] not in END_OF_TURN for index in ids[len(slots) :]):
-            source = generation if _ids(generation, role, len(tokens)) else config
-            raise unsupported(source, "eos_token_id", "more than three stop tokens beside well-known ones", REMEDY)
+            keys["eos_token_ids"] = ids
     return keys
 
 
@@ -210,13 +218,13 @@ def _ids(settings: Metadata, role: str, vocab_size: int) -> list[int]:
 
 
 def _chat_templates(checkpoint: Checkpoint, settings: Metadata) -> Json:
-    if (tool_use := checkpoint.folder / "additional_chat_templates/tool_use.jinja").exists():
-        raise ModelError(f"{tool_use} is a template for tools, and Strata does not convert that folder. {REMEDY}")
     if isinstance(settings.get("chat_template"), list):
         entries = [section(entry, settings.source) for entry in settings["chat_template"]]
         templates = {re.sub(r"\W", "_", entry.string("name")): entry.string("template") for entry in entries}
     else:
         templates = {"default": settings.string("chat_template", "")}
+    if tool_use := checkpoint.text(TOOL_TEMPLATE):
+        templates["tool_use"] = tool_use
     default = templates.pop("default", "")
     keys: Json = {f"tokenizer.chat_template.{name}": template for name, template in templates.items()}
     if templates:

@@ -57,7 +57,8 @@ class Answer:
         self.choices: list[Choice] = []
         self.parts: list[Part] = []
         self.finish: Finish | None = None
-        self._stream = PieceStream(tokenizer, request.stop, request.end_ids(tokenizer.stop_ids))
+        stops = request.end_strings(tokenizer.stop_strings)
+        self._stream = PieceStream(tokenizer, stops, request.end_ids(tokenizer.stop_ids))
         self._parser = parser
         self._open: Part | None = None
         self._unspoken: list[Event] = []  # tokens without text wait here, since alone they open no part

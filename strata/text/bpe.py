@@ -138,9 +138,11 @@ class SentencePiece:
             raise unsupported(metadata, _PREPEND_SCHEME, "schemes other than always, first and never")
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        starts_input = first and self._prepend != "never"
-        # After a marker, templates such as Mistral's write the leading space themselves.
-        if starts_input or (self._prepend == "always" and not text.startswith(" ")):
+        if self._prepend == "first":
+            prefixed = first and not text.startswith(" ")
+        else:  # after a marker, templates such as Mistral's write the leading space themselves
+            prefixed = self._prepend == "always" and (first or not text.startswith(" "))
+        if prefixed:
             text = " " + text
         return self._encode(text.replace(" ", _SPACE))
 

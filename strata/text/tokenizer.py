@@ -31,8 +31,9 @@ class Tokenizer:
             )
         self.size = len(tokens)
         self.bos_id, self.eos_id = named_id(metadata, "bos", self.size), named_id(metadata, "eos", self.size)
-        suppressed = metadata.integers("tokenizer.ggml.suppress_tokens", [])
-        self.suppressed_ids = frozenset(token_id for token_id in suppressed if 0 <= token_id < self.size)
+        self.suppressed_ids = self._listed_ids(metadata, "suppress_tokens")
+        self._strips_left = self._listed_ids(metadata, "lstrip_token_ids")
+        self._strips_right = self._listed_ids(metadata, "rstrip_token_ids")
 
         ordinary: dict[str, int] = {}
         self.markers: dict[str, int] = {}
@@ -43,7 +44,10 @@ class Tokenizer:
                 ordinary.setdefault(token, token_id)
 
         ends = [named_id(metadata, role, self.size) for role in _ENDING_ROLES]
-        ends += map(self.markers.get, END_OF_TURN)
+        ends += self._listed_ids(metadata, "eos_token_ids")
+        stops = metadata.strings("tokenizer.stop_strings", [])
+        ends += map(self.markers.get, [*END_OF_TURN, *stops])
+        self.stop_strings = tuple(stop for stop in stops if stop not in self.markers)
         self.stop_ids = frozenset(token_id for token_id in ends if token_id is not None)
         self.control_ids = frozenset(
             token_id for token_id in self.markers.values() if types[token_id] != _USER_DEFINED or token_id in ends
@@ -87,7 +91,12 @@ class Tokenizer:
         for index, part in enumerate(parts):
             if index % 2:
                 ids.append(self.markers[part])
-            elif part:
+                continue
+            if index and ids[-1] in self._strips_right:
+                part = part.lstrip()
+            if index + 1 < len(parts) and self.markers[parts[index + 1]] in self._strips_left:
+                part = part.rstrip()
+            if part:
                 require_unicode(part)
                 ids += self._bpe.encode(part, first=index == 0)
         return ids
@@ -107,6 +116,10 @@ class Tokenizer:
             return b""
         token = self._tokens[token_id]
         return token.encode() if self.markers.get(token) == token_id else self._bpe.spelling(token)
+
+    def _listed_ids(self, metadata: Metadata, name: str) -> frozenset[int]:
+        listed = metadata.integers(f"tokenizer.ggml.{name}", [])
+        return frozenset(token_id for token_id in listed if 0 <= token_id < self.size)
 
 
 def named_id(metadata: Metadata, name: str, size: int) -> int | None:

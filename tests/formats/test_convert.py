@@ -7,17 +7,21 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
+from strata import Config, Engine, Request
 from strata.formats.convert import convert
 from strata.formats.gguf import ModelFile
 from strata.formats.types import WeightType
+from strata.text.tokenizer import Tokenizer
 from tests.formats.samples import FAMILIES, FIXTURES, edit_json, refused
 
 LLAMA = FIXTURES / "llama" / "checkpoint"
@@ -81,7 +85,7 @@ def test_keys_and_their_widths_equal_llama_cpps(family, out):
 
 
 def test_output_is_the_same_everywhere(out):
-    """If this changes on purpose, raise FORMAT_VERSION in strata/formats/cache.py too."""
+    """If this changes on purpose, raise a version in strata/formats/cache.py too."""
     digest = hashlib.sha256()
     for family in FAMILIES:
         convert(FIXTURES / family / "checkpoint", out)
@@ -189,7 +193,7 @@ def test_named_templates_and_tokens_that_only_the_settings_list(copy_of, out):
     assert metadata["tokenizer.ggml.token_type"][316:319] == [4, 3, 5]
 
 
-@pytest.mark.parametrize("style", ["normalizer", "always", "never"])
+@pytest.mark.parametrize("style", ["normalizer", "always", "first", "never"])
 def test_sentencepiece_style_bpe(style, copy_of, out):
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁ab", "▁a", "ab"]
     merges = [("a", "b"), ("▁", "a"), ("▁", "ab"), ("▁a", "b")]
@@ -201,12 +205,17 @@ def test_sentencepiece_style_bpe(style, copy_of, out):
     else:
         stage = {"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": style, "split": False}}
     checkpoint = copy_of("llama")
-    (checkpoint / "tokenizer.json").write_text(json.dumps({"model": model, **stage}))
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": 0, "content": "<unk>", "special": True, **flags}]
+    (checkpoint / "tokenizer.json").write_text(json.dumps({"model": model, "added_tokens": added, **stage}))
     metadata = converted(checkpoint, out).metadata
     assert metadata["tokenizer.ggml.model"] == "llama"
     assert metadata["tokenizer.ggml.add_space_prefix"] is (style != "never")
     assert metadata["tokenizer.ggml.token_type"][: len(pieces)] == [2] + [6] * 256 + [1] * 6
     assert metadata["tokenizer.ggml.scores"][260:263] == [-2, -1, 0]
+    theirs = tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    for text in ("ab<unk>ab a", " ab") if style == "first" else ("ab<unk>ab a",):
+        assert Tokenizer(metadata).encode(text) == theirs.encode(text).ids
 
 
 @pytest.mark.parametrize(
@@ -252,18 +261,14 @@ def test_what_cannot_be_represented_is_refused(family, changes, cause, copy_of, 
     ("name", "key", "off", "on"),
     [
         ("config.json", "sliding_window", 512, 511),
-        ("generation_config.json", "suppress_tokens", [], [5]),
         ("generation_config.json", "bad_words_ids", None, [[5, 6]]),
-        ("generation_config.json", "stop_strings", [], ["User:"]),
         ("generation_config.json", "no_repeat_ngram_size", 0, 3),
         ("generation_config.json", "typical_p", 1.0, 0.9),
         ("generation_config.json", "num_beams", 1, 4),
         ("generation_config.json", "forced_bos_token_id", None, 0),
         ("generation_config.json", "mirostat", 0, 2),
-        ("generation_config.json", "min_p", None, -1),
-        ("generation_config.json", "eos_token_id", [313, 311], [313, 1, 2, 3]),
-        ("tokenizer_config.json", "add_prefix_space", False, True),
-        ("tokenizer_config.json", "do_lower_case", False, True),
+        ("generation_config.json", "min_length", 1, 20),
+        ("generation_config.json", "repetition_penalty", None, -1),
         ("tokenizer_config.json", "split_special_tokens", False, True),
     ],
 )
@@ -276,22 +281,98 @@ def test_a_setting_without_a_gguf_key_is_refused_unless_it_is_off(name, key, off
         convert(checkpoint, out)
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("generation_config.json", "suppress_tokens", []),
+        ("generation_config.json", "stop_strings", []),
+        ("generation_config.json", "bad_words_ids", [[313]]),  # transformers never bans EOS
+        ("generation_config.json", "forced_eos_token_id", 313),
+        ("tokenizer_config.json", "do_lower_case", True),
+        ("tokenizer_config.json", "add_prefix_space", True),
+    ],
+)
+def test_a_setting_that_does_nothing_in_transformers_changes_nothing(name, key, value, copy_of, out):
+    edit_json((checkpoint := copy_of("llama")) / name, **{key: value})
+    assert_converts_as("llama", checkpoint, out)
+
+
+def test_a_leading_space_in_byte_level_bpe_is_refused(copy_of, out):
+    checkpoint = copy_of("llama")
+    edit_json(checkpoint / "tokenizer_config.json", add_prefix_space=True)
+    edit_json(checkpoint / "tokenizer.json", pre_tokenizer={"type": "ByteLevel", "add_prefix_space": False})
+    path = checkpoint / "tokenizer.json"
+    path.write_text(path.read_text().replace('"ignore_merges": true', '"ignore_merges": false'))
+    with refused("add_prefix_space"):
+        convert(checkpoint, out)
+
+
+def engine_with(checkpoint, out, **generation):
+    edit_json(checkpoint / "generation_config.json", **generation)
+    convert(checkpoint, out)
+    return Engine(out, Config(device="cpu", threads=1))
+
+
+@pytest.mark.parametrize(
+    ("generation", "sampling"),
+    [
+        ({"top_k": -1, "min_p": -1}, {"top_k": 0, "min_p": 0, "temperature": 0.7}),
+        ({"do_sample": False, "typical_p": 0.9}, {"temperature": 0}),
+        ({"penalty_repeat": 1.5, "penalty_last_n": -1}, {"repeat_penalty": 1.5, "penalty_last_n": -1}),
+        ({"sequence": "top_p;temperature"}, {"top_k": 0, "top_p": 0.9}),
+    ],
+)
+def test_generation_settings_become_the_default_sampler(generation, sampling, copy_of, out):
+    engine = engine_with(copy_of("llama"), out, **generation)
+    assert {name: getattr(engine.sampling, name) for name in sampling} == pytest.approx(sampling)
+
+
+def test_banned_tokens_and_stops_shape_the_answer(copy_of, out):
+    checkpoint, request = copy_of("llama"), Request(prompt="Hi", max_new=4)
+
+    def answer(request=request, **generation):
+        completion = engine_with(checkpoint, out, **generation).generate(request)
+        return [choice.token for choice in completion.choices], completion.text
+
+    (first, *_), _ = answer(do_sample=False)
+    (second, *_), _ = answer(suppress_tokens=[first])
+    assert first != second and answer(bad_words_ids=[[second]])[0][0] not in (first, second)
+
+    only_a = replace(request, allowed=Engine(out).tokenizer.encode("a"))
+    assert answer(only_a, stop_strings="aa", suppress_tokens=[], bad_words_ids=[]) == (only_a.allowed * 2, "")
+    assert answer(replace(only_a, ignore_eos=True))[1] == "aaaa"
+    tokenizer = engine_with(checkpoint, out, eos_token_id=[313, 1, 2, 3], stop_strings=["<|im_start|>"]).tokenizer
+    assert tokenizer.stop_ids >= {313, 1, 2, 3, tokenizer.markers["<|im_start|>"]}
+
+
 def test_generation_settings_in_an_old_config_are_not_lost(copy_of, out):
     checkpoint = copy_of("llama")
     (checkpoint / "generation_config.json").unlink()
     edit_json(checkpoint / "config.json", temperature=1.0, top_k=50, num_beams=1, do_sample=False)
-    assert "general.sampling.temp" not in converted(checkpoint, out).metadata
-    edit_json(checkpoint / "config.json", temperature=0.6)
-    with refused("config.json", "temperature"):
-        convert(checkpoint, out)
+    assert not [key for key in converted(checkpoint, out).metadata if key.startswith("general.sampling")]
+    edit_json(checkpoint / "config.json", temperature=0.5)
+    assert converted(checkpoint, out).metadata["general.sampling.temp"] == 0.5
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "additional_chat_templates/tool_use.jinja"])
-def test_a_file_that_would_be_left_out_is_named(name, copy_of, out):
-    path = (checkpoint := copy_of("llama")) / name
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("{}")
-    with refused(name):
+@pytest.mark.parametrize("side", ["lstrip", "rstrip"])
+def test_markers_that_strip_whitespace_tokenize_as_in_the_checkpoint(side, copy_of, out):
+    path = (checkpoint := copy_of("llama")) / "tokenizer.json"
+    path.write_text(path.read_text().replace(f'"{side}": false', f'"{side}": true'))
+    text = " a \n<|im_start|> \n b <|im_end|>\n<|im_end|> "
+    theirs = tokenizers.Tokenizer.from_file(str(path)).encode(text, add_special_tokens=False).ids
+    assert Tokenizer(converted(checkpoint, out).metadata).encode(text) == theirs
+
+
+def test_the_template_for_tools_may_have_a_file_of_its_own(copy_of, out):
+    path = (checkpoint := copy_of("llama")) / "additional_chat_templates/tool_use.jinja"
+    path.parent.mkdir()
+    path.write_text("T")
+    assert converted(checkpoint, out).metadata["tokenizer.chat_template.tool_use"] == "T"
+
+
+def test_an_adapter_is_not_left_out_in_silence(copy_of, out):
+    ((checkpoint := copy_of("llama")) / "adapter_config.json").write_text("{}")
+    with refused("adapter_config.json"):
         convert(checkpoint, out)
 
 
@@ -338,7 +419,7 @@ def test_unusable_weights_are_refused(weight, cause, copy_of, out):
         ("tokenizer.json", lambda data: data.replace(b'"vocab"', b'"words"'), "corrupt"),
         ("tokenizer.json", lambda data: data.replace(b'"!"', rb'"\ud800"'), "corrupt"),
         ("tokenizer.json", lambda data: data.replace(b'"1.0"', b'"2.0"'), "format '2.0'"),
-        ("tokenizer.json", lambda data: data.replace(b'"rstrip": false', b'"rstrip": true'), "sets rstrip"),
+        ("tokenizer.json", lambda data: data.replace(b'_word": false', b'_word": true'), "sets single_word"),
         ("tokenizer.json", lambda data: data.replace(b'"dropout": null', b'"dropout": 0.1'), "dropout"),
         ("tokenizer.json", lambda data: data.replace(b"TemplateProcessing", b"BertProcessing"), "post_processor"),
         ("tokenizer.json", lambda data: data.replace(b'"ids": [', b'"ids": [5, '), "other than the bos_token"),

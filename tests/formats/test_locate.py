@@ -120,6 +120,38 @@ def test_a_damaged_or_older_conversion_is_redone(checkpoint, monkeypatch):
     assert conversions(checkpoint) == 1
 
 
+def convert_with_fewer_keys(model, monkeypatch):
+    """As an earlier version, which knew no generation settings."""
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "KEYS_VERSION", 1)
+        patch.setattr("strata.formats.vocabulary.generation_keys", lambda *_: {})
+        return locate(model)
+
+
+def test_an_earlier_conversion_is_redone_only_if_it_lacks_a_key(checkpoint, monkeypatch):
+    path = convert_with_fewer_keys(checkpoint, monkeypatch)
+    assert conversions(checkpoint, checkpoint) == 1 and "general.sampling.temp" in ModelFile.open(path).metadata
+    monkeypatch.setattr(cache, "KEYS_VERSION", cache.KEYS_VERSION + 1)
+    assert conversions(checkpoint) == 0
+
+
+def test_an_earlier_conversion_serves_if_it_cannot_be_redone(checkpoint, monkeypatch):
+    edit_json(checkpoint / "generation_config.json", num_beams=4)
+    path = convert_with_fewer_keys(checkpoint, monkeypatch)
+    with pytest.warns(UserWarning, match="earlier conversion.*num_beams"):
+        assert locate(checkpoint) == path
+
+
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_an_earlier_conversion_of_a_repository_needs_no_network(downloaded, checkpoint_hub, monkeypatch):
+    path = convert_with_fewer_keys("owner/repo", monkeypatch)
+    checkpoint_hub.calls.clear()
+    if not downloaded:
+        shutil.rmtree(checkpoint_hub.folder)
+    assert (locate("owner/repo"), checkpoint_hub.calls) == (path, [])
+    assert ("general.sampling.temp" in ModelFile.open(path).metadata) == downloaded
+
+
 def test_the_cache_follows_the_environment(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(checkpoint / "config.json"))
     with refused("STRATA_CACHE"):
