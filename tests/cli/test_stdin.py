@@ -52,8 +52,7 @@ def test_what_cannot_be_used_is_refused(strata):
 
 @pytest.fixture
 def run_on(capsys, monkeypatch):
-    """Run with a real file or pipe as standard input, and with no patience."""
-    monkeypatch.setattr(stdin, "PATIENCE_SECONDS", 0)
+    """Run with a real file or pipe as standard input."""
 
     def call(stream, *arguments):
         monkeypatch.setattr(sys, "stdin", stream)
@@ -74,15 +73,6 @@ def test_a_standard_input_that_cannot_be_read_is_empty(run_on):
         assert prompt_of(run_on(like_nohups, "Hi")) == as_chat("Hi")
 
 
-def test_a_pipe_that_was_only_left_open_is_given_up_aloud(run_on):
-    reader, writer = os.pipe()
-    with os.fdopen(reader) as stream, os.fdopen(writer, "w"):
-        result = run_on(stream, "Hi")
-    assert prompt_of(result) == as_chat("Hi")
-    assert "is not read" in result.err
-
-
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
 @pytest.mark.parametrize(
     ("given", "script", "content"),
     [
