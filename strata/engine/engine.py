@@ -241,7 +241,7 @@ class Engine:
     def _spans(self, backend: Backend, step: list[tuple[Job, int]]) -> dict[Job, Span]:
         answering = [job for job, _ in step if job.answering]
         drafts: dict[Job, list[Proposal]] = {}
-        onward = self._roster.can_go_onward([job for job, _ in step])
+        onward = self._roster.prepare_onward([job for job, _ in step])
         if answering and self.plan.capacity.drafts:
             if answering[0].begun:
                 self._speculator.consider([(job, job.window) for job in answering])

@@ -108,10 +108,10 @@ class Job:
 
     @property
     def can_go_onward(self) -> bool:
-        """Whether the token that it chooses next could be read at once."""
+        """Whether the token that it chooses next could be read at once, given a page for it."""
         if not self.answering or self.request.logits or len(self.request.allowed):
             return False
-        return len(self._answer) + 1 < self._room and len(self.tokens) < len(self.pages) * SEGMENT
+        return len(self._answer) + 1 < self._room
 
     @property
     def pages_needed(self) -> int:

@@ -134,11 +134,22 @@ class Roster:
             job.pages = np.append(job.pages, [self.cache.take() for _ in range(missing)]).astype(np.int32)
         return True
 
-    def can_go_onward(self, jobs: Sequence[Job]) -> bool:
-        """Whether the step after one of these jobs would be the same jobs again, each reading the token it chose."""
+    def prepare_onward(self, jobs: Sequence[Job]) -> bool:
+        """Whether the step after one of these jobs can be the same jobs again, each reading the token it chose.
+
+        If so, they are given the pages for that token now. Only spare pages are used, so no job is preempted.
+        """
         if len(jobs) < len(self.running) or self._slot_in_reach():
             return False
-        return all(job.can_go_onward and not self._due(job, job.cached + 1) for job in jobs)
+        if not all(job.can_go_onward and not self._due(job, job.cached + 1) for job in jobs):
+            return False
+        full = [job for job in jobs if _pages_for(job.length + 1) > len(job.pages)]
+        if len(full) > self.cache.pages.spare:
+            return False
+        for job in full:
+            with self.guarded():
+                self.cover(job, job.length + 1)
+        return True
 
     def stepped(self, job: Job) -> None:
         """After a running job's step: take a checkpoint where one was planned, or where the last is far behind."""

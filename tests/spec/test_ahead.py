@@ -63,6 +63,15 @@ def test_answers_of_several_lengths_across_a_page(start, model):
     assert begun(steps) >= 6
 
 
+@pytest.mark.parametrize("kept", [0, 200], ids=["free pages", "pages of the prefix cache"])
+def test_answers_go_onward_into_new_pages(start, kept):
+    engine, steps = start(max_context=256)
+    if kept:
+        assert_plain(engine, [ask(code(kept, 9), 1)])
+    assert_plain(engine, [ask([token] * length, 10, ignore_eos=True) for token, length in ((7, 58), (8, 61))])
+    assert begun(steps[-8:]) == 8
+
+
 def test_the_next_turn_goes_on_from_the_end_of_this_one(start):
     engine, steps = start()
     (answer,) = assert_plain(engine, [ask(chat(), 40)])
