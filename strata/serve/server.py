@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import threading
 from collections.abc import Callable
@@ -41,10 +42,13 @@ class Server:
         http.start()
         try:
             self._bridge.load()
+            gc.collect()
+            gc.freeze()  # a full collection would otherwise stop every stream to walk torch's and Triton's objects
             self.serving = True
             self._log(f"Serving {self._model.name} on {self._model.device} at {self.url}")
             self._bridge.run()
         finally:
+            gc.unfreeze()
             self._cut_short()
             self.drain()
             http.join(_FAREWELL_SECONDS)
