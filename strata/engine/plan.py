@@ -295,18 +295,20 @@ def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = SHORT
         return min(most, DECODED_BYTES) if count > PACKED_ROWS else 0
 
     def layers(count: int) -> int:
-        """Weights are decoded only during a dense product, when fewer activations are held."""
+        """The most for up to so many rows. Weights are decoded only in a dense product, which holds less else."""
+        short = min(count, SPLIT_ROWS) * (row + partials + scores)
+        if count <= SPLIT_ROWS:
+            return short
         activations = max(count * row, count * product_row + decoded(dense, count))
-        return activations + min(count, SCORED_ROWS) * scores + SPLIT_ROWS * partials
+        return max(short, activations + min(count, SCORED_ROWS) * scores + host_kv)
 
     def scratch(count: int) -> int:
         drawing = logits(count) + sampler + count * row // 8 + decoded([network.head], min(draws, count))
-        return max(layers(count) + host_kv, drawing, plan.state)
+        return max(layers(count), drawing, plan.state)
 
     # Graphs have a pool of their own, in which each also keeps its result.
     chained = capacity.chain_buckets[-1] if network.drafter else 0
     pool = layers(capacity.graph_rows) + 32 * chained * vocabulary + 4 * sum(capacity.buckets) * network.residual_width
-    pool += host_kv if capacity.graph_rows > SPLIT_ROWS else 0
     long = scratch(rows)
     idle = tuple(long - scratch(1 << power) for power in range(rows.bit_length()))
     capacity = replace(capacity, scratch_bytes=long, idle_scratch=idle)

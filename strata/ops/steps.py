@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata import numerics
 
 SHORT_ROWS = 32  # up to here a step admits its misses to the expert cache, needs no host, and is always a CUDA graph
-SPLIT_ROWS = 16  # up to here attention shares each row's keys out among programs
+SPLIT_ROWS = 32  # up to here attention shares each row's keys out among programs, and reads host pages in place
 CHAIN_ROWS = 16  # the most sequences for which a draft head's chain is a CUDA graph
 PACKED_ROWS = 512  # up to here a GPU multiplies by dense weights as they lie. For more rows it may decode them first
 DECODED_BYTES = 64 << 20  # of those, at a time

@@ -7,7 +7,7 @@ from statistics import linear_regression, median_low
 
 _MEMORY = 0.9  # of a request's acceptance, from one round to the next
 _PRIOR_DRAFTS = 2.0  # what other requests' acceptance counts for
-_SAMPLES, _LEAST_SAMPLES = 9, 5  # a shape's first two steps are slow on a GPU, so a median needs five
+_SAMPLES, _LEAST_SAMPLES = 9, 3  # a median of three already ignores one slow step
 _PLAIN_EVERY = 128
 _STALE_AFTER = 256  # steps. A shape that was dear once is not run again, so nothing else would correct its time
 _FIRST_GUESS = 0.2, 0.05
