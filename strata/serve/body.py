@@ -131,7 +131,8 @@ class Body(Fields):
 
 def _check_values(body: bytes) -> None:
     """A body of millions of tiny messages would take minutes and gigabytes to read, and slow every stream meanwhile."""
-    if len(body) > MAX_BODY_VALUES:
+    at_most = body.count(b'"') // 2 + body.count(b"[") + body.count(b"{")
+    if at_most > MAX_BODY_VALUES:  # the exact count is slow, and no other thread runs meanwhile
         bare, strings = _STRING.subn(b"", body, MAX_BODY_VALUES + 1)
         if strings + bare.count(b"[") + bare.count(b"{") > MAX_BODY_VALUES:
             raise Fault(413, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Send fewer.")

@@ -123,6 +123,7 @@ class ServedModel:
             raise Overflow(characters // 4, None, self.context, field, about=True)
 
     def _inputs(self, conversation: Conversation, field: str) -> tuple[Json, Turn]:
+        self.check_size(sum(len(turn.text) for turn in conversation.turns), field)  # before any copy is made
         inputs, begun = template_inputs(conversation, self.dialect, field)
         self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(begun.reasoning) + len(begun.text), field)
         return inputs, begun
