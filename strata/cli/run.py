@@ -3,14 +3,17 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from strata.cli.flags import EngineFlags, FlagError, SamplerFlags, refuse_together
 from strata.cli.inputs import only, read_prompt, read_prompt_ids
 from strata.cli.progress import showing_progress
-from strata.formats.locate import DEFAULT_MODEL
+from strata.formats.locate import DEFAULT_MODEL, locate
+
+if TYPE_CHECKING:
+    from strata.formats.gguf import ModelFile
 
 
 def run(
@@ -57,6 +60,7 @@ def run(
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
     from strata.cli.chat import chat
+    from strata.engine.preflight import preflight
     from strata.verify.receipt import require_writable
     from strata.verify.recorder import Recorder
 
@@ -75,7 +79,16 @@ def run(
     if receipt:
         require_writable(receipt)
 
-    with showing_progress() as progress, Engine(flags.model, config, progress=progress) as engine:
+    def check(outline: "ModelFile") -> None:
+        """Before a download, the chat template is tried too, if it will be needed."""
+        template = preflight(outline, config, progress).template
+        if not (raw or tokens_file):
+            template.encode([*opening, {"role": "user", "content": given or "Hello"}])
+
+    with (
+        showing_progress() as progress,
+        Engine(locate(flags.model, progress, check), config, progress=progress) as engine,
+    ):
         request = replace(request, sampling=replace(engine.sampling, **settings))
         recorder = Recorder(engine, flags.model, receipt, progress) if receipt else None
         answerer = Answerer(engine, request, as_json=as_json, list_tokens=logprobs is not None, recorder=recorder)

@@ -16,11 +16,15 @@ import typer
 from strata.cli import terminal
 from strata.cli.flags import EngineFlags, Parallel, SamplerFlags
 from strata.cli.progress import showing_progress
-from strata.errors import ConfigError
+from strata.errors import ConfigError, StrataError
+from strata.formats.locate import locate
+from strata.formats.progress import Progress
 from strata.serve.settings import Settings
 from strata.text.files import read_text
 
 if TYPE_CHECKING:
+    from strata.engine.config import Config
+    from strata.formats.gguf import ModelFile
     from strata.serve.server import Server
 
 _DEFAULTS = Settings()
@@ -80,7 +84,7 @@ def serve(
     with (
         bind(settings) as listener,
         showing_progress() as progress,
-        Engine(flags.model, config, progress=progress) as engine,
+        Engine(_fetch(flags.model, config, progress), config, progress=progress) as engine,
     ):
         if not (settings.api_keys or is_loopback(host)):
             terminal.note("warning: Anyone who can reach this machine can use the server. Consider --api-key.")
@@ -90,6 +94,20 @@ def serve(
         server = Server(engine, settings, listener, _log)
         with _tending(server):
             server.run()
+
+
+def _fetch(model: str, config: "Config", progress: Progress) -> Path:
+    """A model without a sound chat template still serves completions, so that gets a warning before its download."""
+    from strata.engine.preflight import preflight
+
+    def check(outline: "ModelFile") -> None:
+        template = preflight(outline, config, progress).template
+        try:
+            template.encode([{"role": "user", "content": "Hello"}])
+        except StrataError as error:
+            terminal.note(f"warning: Chats will fail, and only raw prompts be served. {error}")
+
+    return locate(model, progress, check)
 
 
 def _api_keys(lists: list[str], file: Path | None) -> list[str]:

@@ -1,10 +1,12 @@
 """Whatever would refuse a model after its download refuses it before, in the same words."""
 
 import json
+import re
 import shutil
 import struct
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -184,6 +186,23 @@ def test_each_command_checks_before_it_downloads(command, hub, capsys):
     Path("ids.txt").write_text("1 2 3")
     assert main([*command.split(), "-m", "owner/repo:Q8_0", "--device", "cpu", "--ram", "1MiB"]) == 1
     assert "of RAM cannot hold" in capsys.readouterr().err and hub.sent_bytes() == HEADER_BYTES
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [(swap(b"chat_template", b"chat_templatx"), "has no chat template"), (swap(b"{%", b"{{"), "The chat template in")],
+)
+def test_the_chat_template_is_tried_before_the_download(edit, cause, hub, capsys, monkeypatch):
+    hub.files = {GGUF: edit(gguf()[:HEADER_BYTES]) + gguf()[HEADER_BYTES:]}
+    monkeypatch.setattr("sys.stdin", None)
+    model = ["-m", "owner/repo:Q8_0", "--device", "cpu"]
+    assert main(["run", "Hi", *model]) == 1
+    assert cause in capsys.readouterr().err and hub.sent_bytes() == HEADER_BYTES
+
+    with mock.patch("strata.formats.hub_cache.download", side_effect=KeyboardInterrupt):
+        assert main(["serve", "--port", "0", *model]) == 130
+    assert re.search(f"warning: Chats will fail.*{cause}", capsys.readouterr().err)
+    assert main(["run", "Hi", "--raw", "--max-new", "1", *model]) == 0
 
 
 def test_info_shows_a_model_that_it_refuses_without_fetching_it(hub, capsys):
