@@ -150,4 +150,5 @@ class _Job:
 
 if __name__ == "__main__":
     strata.Engine = ScriptedEngine
+    sys.modules["strata.cli.serve"].locate = lambda style, *_: style
     sys.exit(main(["serve", "--model", "xml", *sys.argv[1:]]))
