@@ -60,7 +60,9 @@ def _tabulate(flags: EngineFlags, lengths: list[int], max_new: int | None) -> bo
             terminal.write(_line(row))
     run, failed = sum(row.run for row in rows), sum(bool(row.differing) for row in rows)
     verdict = f"FAILED: bits differ in {failed} of {run} rows" if failed else f"No bit differs in {run} rows"
-    terminal.write(f"\n{verdict}{f'; {len(rows) - run} not run' * (run < len(rows))}.\n")
+    if run < len(rows):
+        verdict += f"; {len(rows) - run} not run"
+    terminal.write(f"\n{verdict}.\n")
     return not failed
 
 
@@ -68,7 +70,7 @@ def _line(row: "Row") -> str:
     if not row.run:
         return _columns(row.name, "-", "-", f"not run: {row.note}")
     compared = row.logits.compared + row.logprobs.compared
-    notes = [f"{row.differing:,} of {compared:,} values DIFFER" * bool(row.differing), row.note]
+    notes = [f"{row.differing:,} of {compared:,} values DIFFER" if row.differing else "", row.note]
     return _columns(row.name, _largest(row.logits), _largest(row.logprobs), "; ".join(filter(None, notes)))
 
 
@@ -98,7 +100,9 @@ def _replay(path: Path, flags: EngineFlags, given: set[str]) -> bool:
             mismatch = replay(engine, receipt, progress)
 
     if mismatch:
-        place = f" in exchange {mismatch.exchange + 1} of {len(receipt.exchanges)}" * (len(receipt.exchanges) > 1)
+        place = (
+            f" in exchange {mismatch.exchange + 1} of {len(receipt.exchanges)}" if len(receipt.exchanges) > 1 else ""
+        )
         verdict = f"FAILED{place}: {_describe(engine, mismatch.first)}."
     else:
         rows, chosen = sum(own.rows for own in receipt.exchanges), sum(len(own.answer) for own in receipt.exchanges)

@@ -14,13 +14,15 @@ class Pages:
         self.spare = count  # pages that no job holds
 
     def hold(self, page: int) -> int:
-        self.spare -= not self.holders[page]
+        if not self.holders[page]:
+            self.spare -= 1
         self.holders[page] += 1
         return page
 
     def release(self, page: int) -> None:
         self.holders[page] -= 1
-        self.spare += not self.holders[page]
+        if not self.holders[page]:
+            self.spare += 1
         self._settle(page)
 
     def forget(self, page: int) -> None:

@@ -154,7 +154,8 @@ class Bridge:
                 updates = self._engine.step()
                 for update in updates:
                     self._pass_on(update)
-                failures *= not any(update.choice for update in updates)
+                if any(update.choice for update in updates):
+                    failures = 0
             except FatalError as error:
                 self.refuse_all(Fault.of(error))
                 raise
@@ -205,7 +206,8 @@ class Bridge:
             update = replace(update, logits=None)
         if answer.request.logits and (update.choice or update.finish) and not (update.finish and update.finish.error):
             answer.scores.pending = False
-        self.totals.predicted += update.choice is not None
+        if update.choice:
+            self.totals.predicted += 1
         if finish := update.finish:
             del self._owners[update.request_id]
             self.totals.add(finish)
