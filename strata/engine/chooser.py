@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.engine.requests import Request, refuse
-from strata.engine.sampling import BAN, Sampling
+from strata.engine.sampling import Sampling
 from strata.errors import RequestError
 from strata.ops import DRAFTED_EDITS, Draw, Proposal
 
@@ -28,10 +28,11 @@ class Chooser:
         possible = np.zeros(-(-vocabulary // 32) * 32, bool)
         possible[[*self._named] or slice(vocabulary)] = True
         self._allowed = _packed(possible) if self._named else None
-        possible[[token for token, bias in sampling.logit_bias.items() if bias == BAN]] = False
+        possible[sampling.banned] = False
         self._possible = _packed(possible)
         if not possible.any():
-            raise RequestError(f"The logit bias bans every {'allowed ' * bool(self._named)}token. Leave at least one.")
+            kind = "allowed token" if self._named else "token"
+            raise RequestError(f"The logit bias bans every {kind}. Leave at least one.")
 
     def takes_drafts(self, answer: Sequence[int]) -> bool:
         """A step has room for only so many biases and penalties in each row of a window."""

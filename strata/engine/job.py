@@ -42,7 +42,7 @@ class Job:
     While its next step is `begun`, the state has one more token than that.
 
     The scheduler seats a job there, and plans the `stops` at which it takes checkpoints. Jobs that are submitted
-    together form a group, and each is given the one before it as its `sibling`.
+    together form a group, and each is given the one before it as its `sibling`. What they share is checked once.
     """
 
     def __init__(self, request_id: int, request: Request, terms: Terms, sibling: "Job | None" = None) -> None:
@@ -55,9 +55,14 @@ class Job:
         else:
             prompt = _checked_ids("The prompt", request.prompt, terms.vocabulary)
         _check_length(len(prompt), request.max_new, context)
-        _checked_ids("The logit bias", sampling.logit_bias, terms.vocabulary)
-        _checked_ids("The list of allowed tokens", request.allowed, terms.vocabulary)
-        _checked_ids("The list of stop tokens", request.stop_ids, terms.vocabulary)
+        self._id_lists: dict[str, Iterable[int]] = {
+            "The logit bias": sampling.logit_bias,
+            "The list of allowed tokens": request.allowed,
+            "The list of stop tokens": request.stop_ids,
+        }
+        for what, ids in self._id_lists.items():
+            if not (sibling and sibling._id_lists[what] is ids):
+                _checked_ids(what, ids, terms.vocabulary)
 
         self.id = request_id
         self.group: int = sibling.group if sibling else request_id

@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
@@ -22,7 +22,7 @@ BAN = -100.0
 
 
 class _Biases(dict[int, float]):
-    """A checked copy of a logit bias. It may name the whole vocabulary, so its arrays are built only once."""
+    """A checked copy of a logit bias. It may name the whole vocabulary, so what follows from it is kept."""
 
     @classmethod
     def checked(cls, given: Mapping[int, float]) -> "_Biases":
@@ -45,6 +45,19 @@ class _Biases(dict[int, float]):
     @cached_property
     def amounts(self) -> NDArray[np.float32]:
         return np.array([-math.inf if bias == BAN else bias for bias in self.values()], np.float32)
+
+    @cached_property
+    def banned(self) -> NDArray[np.int32]:
+        return self.tokens[np.isinf(self.amounts)]
+
+    def banning(self, tokens: frozenset[int]) -> "_Biases":
+        if tokens not in self._with_bans:
+            self._with_bans[tokens] = _Biases(self | dict.fromkeys(tokens, BAN))
+        return self._with_bans[tokens]
+
+    @cached_property
+    def _with_bans(self) -> dict[frozenset[int], "_Biases"]:
+        return {}
 
     @cached_property
     def places(self) -> dict[int, int]:
@@ -97,9 +110,14 @@ class Sampling:
         except RequestError as error:
             raise ModelError(f"{metadata.source} has a bad general.sampling key: {error}") from None
 
-    def banning(self, tokens: Collection[int]) -> "Sampling":
+    def banning(self, tokens: frozenset[int]) -> "Sampling":
         """The same chain, but one that never draws any of `tokens`."""
-        return replace(self, logit_bias={**self.logit_bias, **dict.fromkeys(tokens, BAN)}) if tokens else self
+        return replace(self, logit_bias=_Biases.checked(self.logit_bias).banning(tokens)) if tokens else self
+
+    @property
+    def banned(self) -> NDArray[np.int32]:
+        """The tokens that the logit bias bans."""
+        return _Biases.checked(self.logit_bias).banned
 
     @property
     def reach(self) -> int:

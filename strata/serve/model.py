@@ -160,7 +160,7 @@ class ServedModel:
             for token in self.tokenizer.encode(text, special=False):
                 earlier = biases.get(token, 0.0)
                 biases[token] = BAN if BAN in (earlier, bias) else min(max(earlier + bias, BAN), 100.0)
-        return {"logit_bias": biases} if biases else {}
+        return {"logit_bias": Sampling(logit_bias=biases).logit_bias} if biases else {}  # one copy for all prompts
 
     def _max_new(self, order: Order) -> int | None:
         return self._settings.max_new if order.max_new is None else order.max_new

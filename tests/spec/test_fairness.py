@@ -1,11 +1,13 @@
 """No request holds up the others, and sharing the engine costs no work. Waits are counted in steps and rows."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from strata import Completion, Config, Engine
 from strata.engine import prefixes
+from strata.engine.sampling import _Biases
 from tests.spec.support import GREEDY, SEEDED, STATELESS, TRAINED, ask, audit, noise, plain, reused, said
 from tests.test_engine import MODEL
 
@@ -137,6 +139,22 @@ def test_so_is_an_opening_that_separate_requests_share_unless_their_salts_differ
     run.finish()
     assert [reused(run.answer(i)) for i in ids] == [0, 40, 0]
     assert [said(run.answer(i)) for i in ids] == [said(plain(request, model)) for request in requests]
+
+
+def test_a_logit_bias_is_read_once_for_all_its_answers(small, monkeypatch):
+    reads = []
+    for name in ("__iter__", "items", "values", "__or__"):
+        usual = getattr(dict, name)
+        monkeypatch.setattr(_Biases, name, lambda *given, usual=usual: reads.append(1) or usual(*given), raising=False)
+
+    def cost(answers):
+        engine, biased = Run(small).engine, replace(SEEDED, logit_bias={5: -100, 6: 1})
+        engine.tokenizer.suppressed_ids = frozenset({7})
+        reads.clear()
+        engine.submit_group([ask([1, 2], 1, replace(biased, seed=seed)) for seed in range(answers)])
+        return len(reads)
+
+    assert cost(20) == cost(1) > 0
 
 
 def test_a_follower_goes_on_when_its_leader_is_cancelled(small):
