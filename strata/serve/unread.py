@@ -16,21 +16,20 @@ MAX_LOGGED_KEYS = 256
 _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
     "The sampler has top_k, top_p, min_p, temperature and the three penalties": {
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "min_keep", "length_penalty", "best_of"), (1,)),
-        **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1,)),
+        **dict.fromkeys(("top_n_sigma", "adaptive_target"), ()),
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), ()),
         **dict.fromkeys(("use_beam_search", "logits_processors", "vllm_xargs"), ()),
     },
     "An answer ends at max_tokens, a stop string, a stop token or the end of its turn": {
-        **dict.fromkeys(("n_indent", "include_stop_str_in_output"), ()),
+        **dict.fromkeys(("n_indent", "t_max_predict_ms", "include_stop_str_in_output"), ()),
         **dict.fromkeys(("repetition_detection", "max_repetition_pattern_size"), ()),
-        "t_max_predict_ms": (-1,),
     },
     "This model reads and writes only text": {
         **dict.fromkeys(("image_data", "images", "image", "videos", "audio", "prompt_embeds"), ()),
         "modalities": (["text"],),
     },
     "The server runs one model as its file has it": dict.fromkeys(("lora", "chat_template"), ()),
-    "A prompt is never truncated": {"truncate_prompt_tokens": (-1,)},
+    "A prompt is never truncated": {"truncate_prompt_tokens": (-1,), "context_management": ()},
     "The server stores no conversation, so send the whole history": dict.fromkeys(
         ("previous_response_id", "conversation", "background", "thread", "compaction"), ()
     ),
@@ -79,7 +78,7 @@ _WITHOUT_EFFECT = {
         include return_tokens return_tokens_as_token_ids post_sampling_probs
         """,
     "ways to shorten a history, which the model is always shown whole": """
-        truncation context_management n_keep n_discard context defer_loading
+        truncation n_keep n_discard context defer_loading
         """,
     "settings of something that is refused, or that the route lacks": """
         mirostat_tau mirostat_eta dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_threshold
@@ -108,7 +107,17 @@ def refuse_unsupported(given: Json, read: Collection[str]) -> None:
 def _asks_for_something(key: str, value: object) -> bool:
     if key == "lora" and isinstance(value, list):
         return not all(isinstance(adapter, dict) and adapter.get("scale") == 0 for adapter in value)
+    if key in ("top_n_sigma", "adaptive_target", "t_max_predict_ms") and isinstance(value, int | float):
+        return value > 0  # SillyTavern's "off" is -0.01
+    if key == "context_management":
+        # The chat template decides on earlier reasoning anyway, and Claude Code sends that edit with every request.
+        edits = (value.get("edits") or []) if isinstance(value, dict) else value
+        return not isinstance(edits, list) or not all(map(_clears_thinking, edits))
     return bool(value) or key in _ASKING_WHEN_EMPTY
+
+
+def _clears_thinking(edit: object) -> bool:
+    return isinstance(edit, dict) and str(edit.get("type")).startswith("clear_thinking")
 
 
 class UnknownKeys:

@@ -72,6 +72,9 @@ def test_the_manual_names_every_field_that_is_refused():
         (CHAT, "structured_outputs", {"structural_tag": "{}"}),
         (MESSAGES, "mcp_servers", [{"name": "a"}]),
         (MESSAGES, "output_config", {"task_budget": {"total": 9}}),
+        (MESSAGES, "context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}),
+        (RESPONSES, "context_management", [{"type": "compaction"}]),
+        (LLAMA, "adaptive_target", 0.5),
         (RESPONSES, "prompt", {"id": "p"}),
     ],
 )
@@ -95,6 +98,19 @@ def test_fields_that_ask_for_nothing_pass_and_unknown_ones_are_logged_once():
     assert lines[:2] == ["Ignoring the request key 'temprature'.", "Ignoring the request key 'efort\\n'."]
     assert len(lines) == 4 and "".join(lines).count("'") == 2 * unread.MAX_LOGGED_KEYS
     assert client.engine.requests[0].sampling == type(client.engine.sampling)(seed=0)
+
+
+def test_what_clients_send_by_default_passes(scripted):
+    silly_tavern = {
+        **{"adaptive_target": -0.01, "adaptive_decay": 0.9, "top_n_sigma": 0, "min_keep": 0, "min_tokens": 0},
+        **{"typical_p": 1, "mirostat": 0, "dry_multiplier": 0, "xtc_probability": 0, "xtc_threshold": 0.1},
+        **{"skip_special_tokens": True, "grammar": "", "logit_bias": [], "repeat_last_n": 0, "top_k": 0},
+        "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    }
+    claude_code = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+    llama_ui = {"reasoning_format": "auto", "reasoning_control": True, "return_progress": True, "max_tokens": -1}
+    for route, fields in ((LLAMA, silly_tavern), (MESSAGES, claude_code), (CHAT, llama_ui)):
+        assert scripted.call(route, asking(route, "Hi") | fields).status == 200
 
 
 def test_both_lists_of_stop_strings_count(scripted):
