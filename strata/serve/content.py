@@ -11,7 +11,7 @@ from strata.serve.body import Fields, Items, also, text_as
 from strata.serve.wire import Json
 
 _TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
-_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url|_data|_embeds)?")
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document|attachment)(s|_url|_data|_embeds)?|inline_data")
 
 
 def left_out(kind: str) -> str:
@@ -62,25 +62,39 @@ def result_blocks(result: object) -> object:
 
 
 def _is_part(entry: object) -> bool:
-    return isinstance(entry, dict) and (isinstance(entry.get("type", entry.get("text")), str) or _is_media(entry))
+    """A `text` beside other keys and no `type` is data, such as a search hit with its address."""
+    if not isinstance(entry, dict):
+        return False
+    return isinstance(entry.get("type"), str) or _is_media(entry) or entry.keys() - {"cache_control"} == {"text"}
 
 
 def _is_media(part: Json) -> bool:
-    return "image_url" in part or bool(_MEDIA.fullmatch(str(part.get("type"))))
+    return "image_url" in part or "inline_data" in part or bool(_MEDIA.fullmatch(str(part.get("type"))))
 
 
 class Utterance(Fields):
-    """A message. If its words were under another key than `content`, it would reach the model empty."""
+    """A message. Media beside its `content` become parts of that, and words or calls under a wrong key are refused."""
 
     @model_validator(mode="before")
     @classmethod
-    def _has_content(cls, given: object) -> object:
-        if not isinstance(given, dict) or given.get("content") or given.get("type", "message") != "message":
+    def _with_all_in_content(cls, given: object) -> object:
+        if not isinstance(given, dict) or given.get("type", "message") != "message":
             return given
-        strays = [key for key in given if given[key] and key not in cls.known_keys() | {"id", "status", "type"}]
-        if strays and given.get("role") != "assistant":
-            raise ValueError(f"put its words in content, not in {strays[0][:64]!r}")
-        return given
+        known, content = cls.known_keys() | {"id", "status", "type"}, given.get("content") or []
+        strays = [key for key in given if given[key] and key not in known]
+        media = [key for key in strays if _MEDIA.fullmatch(key)]
+        for key in strays:
+            if key in ("tool_calls", "function_call"):
+                raise ValueError(f"write its calls as this API does, not in {key!r}")
+            # The assistant's turn may well be empty, and come back with a client's own notes.
+            may_be_words = key in ("parts", "text") or given.get("role") != "assistant"
+            if may_be_words and not content and not _MEDIA.fullmatch(key):
+                raise ValueError(f"put its words in content, not in {key[:64]!r}")
+        parts = as_blocks(content) if isinstance(content, str) else content
+        if not media or not isinstance(parts, list):
+            return given
+        others = {key: value for key, value in given.items() if not _MEDIA.fullmatch(key)}
+        return others | {"content": parts + [{"type": key} for key in media]}
 
 
 def words_of(blocks: Iterable[Block]) -> str:

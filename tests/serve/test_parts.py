@@ -44,6 +44,7 @@ def test_text_parts_are_kept_apart(scripted, route):
         (CHAT, {"image_url": {"url": "data:,"}}, "image_url"),
         (CHAT, {"type": "audio_url", "audio_url": {"url": "data:,"}}, "audio_url"),
         (CHAT, {"type": "document", "source": {}}, "document"),
+        (CHAT, {"text": "", "inline_data": {}}, "inline_data"),
         (CHAT, {"type": "hologram"}, "hologram"),
         (CHAT, {"type": "text", "value": "Words."}, "value"),
         (MESSAGES, {"type": "image", "source": {"type": "base64", "data": "AA=="}}, "image"),
@@ -63,16 +64,27 @@ def test_an_attachment_is_refused_while_it_is_new_and_noted_afterwards(scripted,
         assert f"Look.\n[{kind} {NOTE}" in prompt and "AA==" not in prompt
 
 
-def test_attachments_beside_the_content(scripted):
-    question = {"role": "user", "content": "Look.", "images": ["AA=="]}
-    assert scripted.call(CHAT, {"messages": [question]}).refused(400, "'images'")
-    assert f"Look.\n[images {NOTE}" in prompt_of(scripted, CHAT, {"messages": [question, *ANSWERED]})
+@pytest.mark.parametrize("route", TOOLS)
+@pytest.mark.parametrize("key", ["images", "image_url", "attachments"])
+def test_attachments_beside_the_content(scripted, route, key):
+    question = {"role": "user", "content": "Look.", key: ["AA=="]}
+    assert scripted.call(route, history(route, [question])).refused(400, f"'{key}'")
+    assert f"Look.\n[{key} {NOTE}" in prompt_of(scripted, route, history(route, [question, *ANSWERED]))
+
+
+def test_an_image_beside_a_raw_prompt(scripted):
     assert scripted.call("/completion", {"prompt": "[img-1]", "image_data": [{"id": 1}]}).refused(400, "image_data")
 
 
 @pytest.mark.parametrize("route", TOOLS)
 def test_words_under_another_key_than_content_are_refused(scripted, route):
-    assert scripted.call(route, history(route, [{"role": "user", "parts": ["Hi"]}])).refused(400, "[0]", "'parts'")
+    for role in ("user", "assistant"):
+        assert scripted.call(route, history(route, [{"role": role, "parts": ["Hi"]}])).refused(400, "[0]", "'parts'")
+
+
+@pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
+def test_calls_in_another_apis_form_are_refused(scripted, route):
+    assert scripted.call(route, history(route, [*user("Go."), CALLED])).refused(400, "[1]", "'tool_calls'")
 
 
 @pytest.mark.parametrize("route", TOOLS)
@@ -89,7 +101,16 @@ def test_broken_unicode_in_a_history_locks_nobody_out(scripted, route):
 
 
 @pytest.mark.parametrize("route", TOOLS)
-@pytest.mark.parametrize("data", [{"content": "é", "success": True}, {"type": "ok", "file": "a"}, [1, {"a": None}], 42])
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"content": "é", "success": True},
+        {"type": "ok", "file": "a"},
+        [1, {"a": None}],
+        [{"text": "A hit.", "url": "kb/7"}],
+        42,
+    ],
+)
 def test_a_result_that_is_data_reaches_the_model_as_json(scripted, route, data):
     prompt = prompt_of(scripted, route, history(route, tool_loop(route, data)))
     assert f"tool\n{json.dumps(data, ensure_ascii=False)}<|im_end|>" in prompt
@@ -149,6 +170,7 @@ def test_broken_unicode_in_arguments_and_a_byte_order_mark(scripted):
         (MESSAGES, {"tools": [TOOLS[MESSAGES][0] | {"input_examples": [{"zip": "90210"}]}]}, ["90210"]),
         (MESSAGES, {"tools": [{"name": "ping"}]}, ['"name": "ping"']),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "x"}]}, ["cannot be used here: web search."]),
+        (RESPONSES, {"input": [{"type": "agent_message", "content": [{"text": "Done."}]}]}, ["user\nDone."]),
         (RESPONSES, {"tools": [{"type": "file_search"}]}, ["cannot be used here: file search."]),
         (
             RESPONSES,

@@ -11,7 +11,7 @@ from strata.serve.answer import Answer, Part, PartKind, Step
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply, token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, also, decoded, text_as
-from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, left_out, result_blocks, words_of
+from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, result_blocks, words_of
 from strata.serve.faults import invalid
 from strata.serve.fields import Alternatives, Conversing
 from strata.serve.order import Call, Conversation, Order, Tool, Turn
@@ -19,7 +19,6 @@ from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
 
 _KEYS: dict[PartKind, str] = {"content": "content", "reasoning": "reasoning_content"}
-_MEDIA_KEYS = ("images", "videos", "audio", "files")
 
 T = TypeVar("T")
 
@@ -78,10 +77,6 @@ class Message(Utterance):
     tool_calls: Items[Wrapper[Named]] = []
     function_call: Named | None = None
     tool_call_id: str = ""
-    images: Any = None
-    videos: Any = None
-    audio: Any = None
-    files: Any = None
 
     @model_validator(mode="before")
     @classmethod
@@ -91,12 +86,11 @@ class Message(Utterance):
         return given
 
     def turn(self) -> Turn:
-        media = [key for key in _MEDIA_KEYS if getattr(self, key)]
         return Turn(
             role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
             name=self.name,
-            text="\n".join(filter(None, [words_of(self.content), self.refusal, *map(left_out, media)])),
-            attachments=attachments_of(self.content) + media,
+            text="\n".join(filter(None, [words_of(self.content), self.refusal])),
+            attachments=attachments_of(self.content),
             reasoning=self.reasoning_content or words_of(part for block in self.content for part in block.thinking),
             calls=list(self._calls()),
             call_id=self.tool_call_id,

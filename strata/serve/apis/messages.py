@@ -1,7 +1,6 @@
 """Anthropic's /v1/messages."""
 
 import base64
-import contextlib
 import hashlib
 import json
 import re
@@ -258,10 +257,7 @@ def _block(part: Part, text: str) -> Json:
         return {"type": "text", "text": text}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": text and _signature(text)}
-    arguments = {}
-    with contextlib.suppress(ValueError):  # of a call that was cut short, what the SDKs make of its stream
-        arguments = from_json(text, allow_partial=True)
-    return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": arguments}
+    return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": from_json(text or "{}")}
 
 
 def _delta(part: Part, kind: str, key: str, text: str) -> bytes:

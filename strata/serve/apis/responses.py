@@ -92,7 +92,7 @@ class Item(Utterance):
 
     def turn(self) -> Turn:
         """For an item that is not the model's."""
-        if self.type == "message":
+        if self.type == "message" or self.content:  # such as one agent's message to another
             role: Literal["user", "system"] = "user" if self.role == "user" else "system"
             return Turn(role=role, text=words_of(self.content), attachments=attachments_of(self.content))
         if self.type.removesuffix("_output") in _CALL_ITEMS:

@@ -1,6 +1,5 @@
 """Tools as OpenAI's chat completions and responses declare them."""
 
-import contextlib
 import json
 from typing import Literal
 
@@ -54,7 +53,5 @@ class Definition(Fields):
 
 def free_text(arguments: str) -> str:
     """A custom tool's input, from the arguments of its call."""
-    with contextlib.suppress(ValueError):
-        if isinstance(text := from_json(arguments, allow_partial="trailing-strings").get("input"), str):
-            return text
-    return arguments
+    text = from_json(arguments or "{}").get("input")
+    return text if isinstance(text, str) else arguments
