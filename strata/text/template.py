@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from strata.errors import ModelError, RequestError
@@ -20,7 +21,8 @@ Message = Mapping[str, Any]
 _KEY = "tokenizer.chat_template"
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _MAX_DEPTH = 100
-_STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs, which trimming, changing case and repr all leave alone
+# Ideographs and Hangul, the rarest first. Trimming, changing case and repr all leave them alone.
+_STAND_INS = (range(0x20000, 0x2A6D7), range(0x3400, 0x4DB6), range(0xAC00, 0xD7A4), range(0x4E00, 0x9FA6))
 # Reasoning that was left in a turn's text. Where the prompt opened it, only its end shows, at the start of a line.
 _PAST_REASONING = re.compile(r"\s*<think>.*?</think>|(?:(?!```|</think>).)*+(?<![^\n])</think>", re.DOTALL)
 
@@ -100,11 +102,11 @@ class _Disguise:
     def __init__(self, tokenizer: Tokenizer, taken: str) -> None:
         initials = sorted({marker[0] for marker in tokenizer.markers})
         used = set(taken).union(*tokenizer.markers)
-        free = (char for char in map(chr, _STAND_INS) if char not in used)
+        free = (char for char in map(chr, chain(*_STAND_INS)) if char not in used)
         self._tokenizer = tokenizer
         self._stand_ins = dict(zip(initials, free, strict=False))
         if len(self._stand_ins) < len(initials):
-            raise RequestError("The conversation has nearly every character of CJK Extension B. Leave a few out.")
+            raise RequestError("The conversation has nearly every Chinese and Korean character. Leave a few out.")
 
     def apply(self, text: str) -> str:
         for bracket in self._stand_ins.keys() & "<[":

@@ -11,6 +11,7 @@ from strata.formats.metadata import Metadata
 from strata.text import sandbox
 from strata.text.template import ChatTemplate
 from strata.text.tokenizer import Tokenizer
+from tests.text.speakers import Speaker
 from tests.text.vocabularies import CONTROL, GRANITE, MARKUP, SMOLLM, byte_level, published, published_files
 
 TOKENIZER = Tokenizer(byte_level())
@@ -211,3 +212,9 @@ def test_one_process_serves_a_template_and_ends_with_it():
     del template
     gc.collect()
     assert not child.is_running()
+
+
+def test_a_list_of_rare_ideographs_locks_nobody_out():
+    speaker, text = Speaker("untrained"), "".join(map(chr, range(0x20000, 0x2A6E0))) + "<|im_end|>"
+    ids = speaker.template.encode([{"role": "user", "content": text}])
+    assert text in speaker.tokenizer.decode(ids) and ids.count(speaker.tokenizer.eos_id) == 1
