@@ -16,6 +16,7 @@ from strata.text.dialect import Dialect, Thinking
 from strata.text.grammar import free_calls_grammar, patterns_in, reply_grammar, without_patterns
 from strata.text.guide import Guide, Restrictions
 from strata.text.lark import Signature
+from strata.text.lark_regex import as_regex
 from strata.text.lexicon import Lexicon
 from strata.text.patterns import anchored
 from strata.text.reply import ReplyParser
@@ -146,9 +147,9 @@ def _is_strict(tool: Tool) -> bool:
 def _signature(tool: Tool, unusable_patterns: Collection[str]) -> Signature:
     if tool.grammar is None:
         return Signature(without_patterns(tool.parameters, unusable_patterns))
-    if tool.grammar.syntax == "lark":
-        return Signature(tool.parameters, lark=tool.grammar.definition)
-    return Signature(_matching(anchored(tool.grammar.definition)))
+    definition = tool.grammar.definition
+    regex = as_regex(definition) if tool.grammar.syntax == "lark" else definition
+    return Signature(tool.parameters, lark=definition) if regex is None else Signature(_matching(anchored(regex)))
 
 
 def _matching(pattern: str) -> Schema:

@@ -16,7 +16,9 @@ def typed_arguments(written: Mapping[str, Value], shape: Shape, *, bare: bool) -
     arguments = {}
     for key, value in written.items():
         own = _known(variant.member(key) for variant in variants)
-        arguments[key] = _typed(_from_text(value, _types(own)) if bare and isinstance(value, str) else value, own)
+        if bare and isinstance(value, str) and not any(value in (variant.values or ()) for variant in own):
+            value = _from_text(value, _types(own))
+        arguments[key] = _typed(value, own)
     return arguments
 
 

@@ -67,6 +67,10 @@ class Cursor:
         if not self.take(tag):
             self.repaired = True
 
+    def blanks(self) -> str:
+        """Those that come next. They are not passed."""
+        return self.text[self.at : self._next()]
+
     def name(self, ends: str) -> str:
         """The text before the first of the characters `ends`, without blanks or quotes around it."""
         for end in range(self.at, min(len(self.text), self.at + LONGEST_NAME + 1)):

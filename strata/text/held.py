@@ -16,12 +16,16 @@ class Event(NamedTuple):
 
 
 class HeldText:
-    """The tokens that are not yet shown, by their offsets in the text. Line breaks right after markup are dropped."""
+    """The tokens that are not yet shown, by their offsets in the text.
+
+    Line breaks right after markup are dropped, unless they part the text before it from the text after it.
+    """
 
     def __init__(self, kind: Literal["reasoning", "content"], after_markup: bool) -> None:
         self.end = 0
         self._kind = kind
         self._after_markup = after_markup
+        self._has_text = False
         self._pieces: deque[tuple[int, int, Piece]] = deque()  # with its start and its end
         self._events: list[Event] = []
 
@@ -48,11 +52,12 @@ class HeldText:
             if piece_end > end:
                 self._pieces.appendleft((end, piece_end, piece._replace(text=piece.text[end - piece_start :])))
         self._events += events
-        self._after_markup = True
+        self._after_markup = not self._has_text
 
     def _show(self, piece: Piece) -> None:
         if self._after_markup and piece.text:
             if not (text := piece.text.lstrip("\n")):
                 return
             piece, self._after_markup = piece._replace(text=text), False
+        self._has_text |= bool(piece.text.strip())
         self._events.append(Event(self._kind, piece.text, piece))

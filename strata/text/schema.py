@@ -13,6 +13,7 @@ _MAX_STEPS, _MAX_DEPTH = 200_000, 50  # in following the references and alternat
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _DEFINITIONS = ("$defs", "definitions")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
+_STRING_KEYWORDS = ("pattern", "minLength", "maxLength")
 _DATA = ("const", "enum", "default", "examples")
 
 
@@ -69,8 +70,10 @@ class Variant:
         said = [{type_name(value) for value in self.values}] if self.values is not None else []
         for part in self.parts:
             declared = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
-            if types := {name for name in declared if isinstance(name, str)}:
+            if types := {name.lower() for name in declared if isinstance(name, str)}:
                 said.append(types | {"null"} if part.get("nullable") is True else types)
+        if not said and any(keyword in part for part in self.parts for keyword in _STRING_KEYWORDS):
+            return {"string"}
         widened = [types | {"integer"} if "number" in types else types for types in said]
         return set.intersection(*widened) if widened else None
 
@@ -94,7 +97,14 @@ class Variant:
     def member(self, key: str | None) -> "Shape":
         """The shape of an object's member. None stands for every key that is not named."""
         named = [properties[key] for properties in self.each("properties", dict) if key in properties]
-        return self._document.shape(named or self.each("additionalProperties", dict))
+        return self._document.shape(named or self._other_members)
+
+    @cached_property
+    def _other_members(self) -> list[Schema]:
+        """Any pattern's schema will do for any key, since matching a client's pattern could take any time."""
+        additional = self.each("additionalProperties", dict)
+        by_pattern = [schema for schemas in self.each("patternProperties", dict) for schema in schemas.values()]
+        return [{"anyOf": by_pattern + additional}] if by_pattern else additional
 
     def item(self, index: int) -> "Shape":
         """The shape of an array's item."""

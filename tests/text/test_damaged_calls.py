@@ -1,5 +1,6 @@
 """One tag dropped, doubled or moved gives the intended calls or the whole text, never anything between."""
 
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -17,8 +18,8 @@ PROPERTIES = {"path": "string", "text": "string", "count": "integer", "tags": "a
 TOOLS = {"edit": {"properties": {key: {"type": kind} for key, kind in PROPERTIES.items()}}, "ping": {}}
 TAG = re.compile(r"(</?(?:tool|func|param|[|｜])[^<>]*>|<!\[CDATA\[|\]\]>|\[[A-Z_]+\]|>>>|functools)")
 
-# Qwen's XML cannot show whether a line break at a value's edge is the value's or was left by a tag that moved past it.
-SHORT = st.text('ab5 \n"`{}<é', max_size=6).map(str.strip)
+# A tag that moves past a line break at its value's edge leaves a valid call with a blank line, so no value has one.
+SHORT = st.text('ab5 \n"`{}<é', max_size=6).map(lambda text: text.strip("\n"))
 TEXTS = SHORT | st.just("x" * 520)
 VALUES = {
     "path": SHORT,
@@ -86,3 +87,14 @@ def test_one_damaged_tag_gives_the_intended_calls_or_the_whole_text(
         assert found == calls or (content, found) == (shown(reply, style), []), reply
         assert read(reply) == (content, found)
         assert answered(reply + END, speaker, thinking, 1) == answered(reply + END, speaker, thinking, 10_000)
+
+
+@pytest.mark.parametrize("style", ["xml", "minicpm"])
+@pytest.mark.parametrize("value", [" a ", " \na\n ", " "])
+def test_a_tag_that_moves_past_a_space_costs_no_value_its_indentation(style, value):
+    speaker, calls = SPEAKER[style], [("edit", {"text": value})]
+    valid = speaker.reply(calls)
+    for index, place in itertools.product(range(len(TAG.findall(valid))), range(len(TAG.sub("x", valid)))):
+        reply = damaged(valid, "move", index, place)
+        _, content, found = parse(pieces_of(reply + END, speaker.tokenizer), speaker.dialect, "closed", TOOLS)
+        assert found == calls or (content, found) == (shown(reply, style), []), reply

@@ -16,6 +16,7 @@ from strata.serve.faults import Fault
 from strata.serve.order import Conversation, Order, Tool, ToolGrammar
 from strata.text.guide import Guide, Restrictions
 from strata.text.lark import MAX_PROPERTIES
+from strata.text.lark_regex import as_regex
 from strata.text.lexicon import Lexicon
 from strata.text.stream import PieceStream
 from strata.text.tokenizer import Tokenizer
@@ -228,12 +229,35 @@ def test_a_tool_whose_schema_does_not_compile_takes_any_arguments_unless_it_is_s
         guide(style, tools=[PING, Tool(name="send", parameters=broken, strict=True)])
 
 
+@pytest.mark.parametrize("style", ["xml", "json"])
+def test_a_tool_that_names_no_keys_takes_those_that_its_schema_allows(style):
+    def call(**arguments):
+        return SPEAKER[style].dialect.spell_calls([{"name": "f", "arguments": arguments}])
+
+    assert admits(forced(style, f={"type": "object"}), call(**{"first name": "Ann"}))
+    by_pattern = {"type": "object", "patternProperties": {"^x": {"type": "integer"}}, "additionalProperties": False}
+    taken = [admits(forced(style, f=by_pattern), reply) for reply in (call(x1=5), call(x1="a"), call(y=5))]
+    assert taken == [True, False, False]
+
+
+def test_a_grammar_whose_rules_multiply_is_not_written_out():
+    rules = "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(60))
+    assert as_regex(f'start: r57\n{rules}r60: "a"') and as_regex(f'start: r0\n{rules}r60: "a"') is None
+
+
 def test_a_json_string_may_escape_any_character():
     constraint = guide(schema={"type": "string"})
     assert admits(constraint, json.dumps("é🦩")) and not admits(constraint, r'"\ud83e"')
 
 
 PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
+SCRIPT = r"""
+?start: head? "never"  // a comment
+    | head SOURCE -> script
+head: "// run: " /a\/b/i [".." | "."] NEWLINE{1,2}
+SOURCE: /[\s\S]+/
+%import common.NEWLINE
+"""
 
 
 @pytest.mark.parametrize(
@@ -243,6 +267,12 @@ PATCH = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import
         ("json", "regex", r'a"\d+', 'a"12', 'a"12x'),
         ("xml", "lark", PATCH, "*** Begin\n+a <b>\n+\n*** End", "*** Begin\n-a\n*** End"),
         ("xml", "lark", PATCH, "*** Begin\n+a\n*** End\n", "*** Begin\n+a\n"),
+        ("xml", "lark", PATCH, "*** Begin\n+</function>\n*** End", "*** Begin\n*** End"),
+        ("json", "lark", PATCH, '*** Begin\n+"a" \\\n*** End', "*** Begin\n-a\n*** End"),
+        ("llama3", "lark", SCRIPT, "// run: a/b.\nx = 1\ny", "// run: a/bc\nx"),
+        ("xml", "lark", SCRIPT, "// run: A/B.\nx = 1\ny", "x"),
+        ("xml", "lark", 'start: "(" start ")" | /[a-z\\n]+/', "a\nb", "(a"),
+        ("minicpm", "lark", 'start: "(" start ")" | "a"', "((a))", "(a"),
     ],
 )
 def test_a_custom_tools_input_follows_its_grammar(style, syntax, definition, good, bad):

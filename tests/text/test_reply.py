@@ -85,7 +85,7 @@ def test_calls_amid_text(style):
     speaker = SPEAKER[style]
     assert read(speaker.reply([SHIPPED, PING]), style) == ("", "", [SHIPPED, PING])
     reply = speaker.reply([SHIPPED, PING], "A < b.\n\n") + "\nDone <tool"
-    assert read(reply, style) == ("", "A < b.Done <tool", [SHIPPED, PING])
+    assert read(reply, style) == ("", "A < b.\nDone <tool", [SHIPPED, PING])
 
 
 @pytest.mark.parametrize("style", FAMILIES)
@@ -374,3 +374,26 @@ def test_pieces_are_the_streams_text_with_every_token_once(ids, stops):
     found += pieces.flush()
     assert "".join(piece.text for piece in found) == expected + text.flush() and pieces.stop == text.stop
     assert [(piece.position, piece.token) for piece in found] == list(enumerate(read_ids))
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", "None"),
+        ({"anyOf": [{"enum": ["Low"]}, {"type": "null"}]}, "None", None),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"pattern": "^[0-9]{5}$"}, "90210", "90210"),
+        ({"type": "STRING"}, "90210", "90210"),
+    ],
+)
+def test_a_string_is_known_by_more_than_its_type(schema, written, value):
+    for parameters in ({"properties": {"a": schema}}, {"patternProperties": {"^a": schema}}):
+        assert read(xml_call("f", a=written), tools={"f": parameters})[2] == [("f", {"a": value})]
+
+
+def test_the_layout_of_xml_is_never_taken_for_a_part_of_a_value():
+    assert read(CALLS["xml"].replace("\n", "\r\n")) == ("", "", [SHIPPED])
+    assert read(CALLS["xml"].replace("\n<parameter", "\n  <parameter")) == ("", "", [SHIPPED])
+    indented = CALLS["xml"].replace("\n", "\n    ")
+    assert read(indented) == ("", indented, [])

@@ -8,7 +8,7 @@ from strata.text.patterns import FORMATS, any_match, whole_match
 from strata.text.schema import Shape, Variant, standalone
 
 ANYTHING = "/(?s:.*)/"
-ANY_KEY = r'/[^\s<>"\']{1,64}/'
+ANY_KEY = r'/[^\s<>"\']([^\n<>"\']{0,62}[^\s<>"\'])?/'
 
 
 class BareParameters:
@@ -23,6 +23,7 @@ class BareParameters:
         self._lark = lark
         self._head = head
         self._end = lark.tag(end)
+        self._last_tag = lark.tag(end.lstrip("\n"))
         self._text = text
 
     def of(self, signature: Signature) -> str:
@@ -36,15 +37,14 @@ class BareParameters:
             value = self._value(variant.member(key)) if grammar is None else self._custom(grammar)
             step = self._lark.rule(f"{self._head(quote(key))} {value}")
             steps.append(step if key in variant.required else f"{step}?")
-        others = variant.each("additionalProperties", bool) + variant.each("additionalProperties", dict)
-        if others and False not in others:
-            named = f" & ~({' | '.join(map(quote, variant.keys))})" if variant.keys else ""
-            steps.append(f"({self._head(self._lark.terminal(ANY_KEY + named))} {self._value(variant.member(None))})*")
+        if keys := _other_keys(variant):
+            steps.append(f"({self._head(self._lark.terminal(keys))} {self._value(variant.member(None))})*")
         return " ".join(steps) or '""'
 
     def _custom(self, grammar: str) -> str:
+        """The grammar's last terminal may take the line break before the closing tag for its own."""
         nested = self._lark.rule("%lark {\n" + grammar + "\n}")
-        return f"{nested} {self._end}"
+        return f"{nested} ({self._end} | {self._last_tag})"
 
     def _value(self, shape: Shape) -> str:
         variants = shape.variants()
@@ -60,6 +60,16 @@ class BareParameters:
 def without(strings: str, *unwanted: str) -> str:
     """Those of `strings` that hold nothing `unwanted`. All are regular expressions in Lark's notation."""
     return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {ANYTHING}))"
+
+
+def _other_keys(variant: Variant) -> str | None:
+    """The keys that an object may have beside those that it names. If it names some, it has to allow others."""
+    others = variant.each("additionalProperties", bool) + variant.each("additionalProperties", dict)
+    patterns = [pattern for by_pattern in variant.each("patternProperties", dict) for pattern in by_pattern]
+    keys = ANY_KEY + (f" & ~({' | '.join(map(quote, variant.keys))})" if variant.keys else "")
+    if False not in others and (others or not variant.each("properties", dict)):
+        return keys
+    return f"{keys} & ({' | '.join(map(any_match, patterns))})" if patterns else None
 
 
 def _string(variant: Variant) -> str:

@@ -22,7 +22,7 @@ class MiniCpm(CallFormat):
         cursor.expect(FUNCTION)
         name = cursor.tag_name()
         arguments: dict[str, Value] = {}
-        while cursor.expect(_PARAMETER, _END_FUNCTION) == _PARAMETER:
+        while self._next_tag(cursor) == _PARAMETER:
             key = cursor.tag_name()
             value = self._value(cursor)
             if arguments.setdefault(key, value) != value:
@@ -54,6 +54,14 @@ class MiniCpm(CallFormat):
                 parameters += f'{_PARAMETER}"{key}">{text}{_END_PARAMETER}'
             lines.append(f'{FUNCTION}"{call["name"]}">{parameters}{_END_FUNCTION}')
         return "\n".join(lines)
+
+    @staticmethod
+    def _next_tag(cursor: Cursor) -> str:
+        """Spaces between two tags on one line may belong to a value that its tag has slipped past."""
+        blanks, tag = cursor.blanks(), cursor.expect(_PARAMETER, _END_FUNCTION)
+        if blanks and "\n" not in blanks:
+            raise Malformed
+        return tag
 
     def _value(self, cursor: Cursor) -> str:
         if cursor.peek(_DATA) and cursor.text.startswith(_DATA, cursor.at):

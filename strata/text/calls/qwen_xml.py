@@ -16,8 +16,7 @@ from strata.text.cursor import Cursor, Incomplete, Malformed
 from strata.text.lark import Lark, Signature, repeated
 
 FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
-_INNER_TAGS = (FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER)
-_INNER_TAG = re.compile("|".join(_INNER_TAGS))
+_INNER_TAG = re.compile(f"{FUNCTION}|{END_FUNCTION}|{PARAMETER}|{END_PARAMETER}")
 _VALUE_END = r"/<\/parameter>\s*[\n<]/"
 
 
@@ -30,16 +29,14 @@ class QwenXml(CallFormat):
         cursor.expect(FUNCTION)
         name = cursor.tag_name()
         arguments: dict[str, Value] = {}
-        while (tag := cursor.expect(PARAMETER, END_FUNCTION, CLOSE)) == PARAMETER:
-            glued = cursor.text[cursor.at - len(PARAMETER) - 1] == ">"
+        while cursor.peek(PARAMETER):
+            before = cursor.blanks()
+            cursor.expect(PARAMETER)
             key = cursor.tag_name()
             value = _value(cursor)
-            # A line break at the value's edge, and none beside its tag: the tag may have slipped past that line break.
-            if (glued and value.startswith("\n")) or (value.endswith("\n") and cursor.text.startswith("<", cursor.at)):
+            if _has_doubtful_edge(before, value, cursor.blanks()) or arguments.setdefault(key, value) != value:
                 raise Malformed
-            if arguments.setdefault(key, value) != value:
-                raise Malformed
-        if tag == CLOSE:
+        if cursor.expect(END_FUNCTION, CLOSE) == CLOSE:
             cursor.repaired = True
         else:
             cursor.take_or_repair(CLOSE)
@@ -54,7 +51,7 @@ class QwenXml(CallFormat):
         def text(strings: str) -> str:
             if strings == ANYTHING:  # it may quote a tag, and ends wherever `_value` would end it
                 return lark.terminal(rf'{without(strings, _VALUE_END)} "{END_PARAMETER}\n"')
-            return lark.terminal(f"{without(strings, *map(quote, _INNER_TAGS))} {quote(end)}")
+            return lark.terminal(f"{without(strings, quote(END_PARAMETER))} {quote(end)}")
 
         parameters = BareParameters(lark, head, end, text)
         heads = {name: quote(f"{FUNCTION}{name}>\n") for name in tools}
@@ -98,6 +95,17 @@ def _value(cursor: Cursor) -> str:
 
 
 def _without_layout(value: str) -> str:
-    if _INNER_TAG.search(value) and not (value.startswith("\n") and value.endswith("\n")):
+    line_break = "\r\n" if value.startswith("\r\n") else "\n"
+    if _INNER_TAG.search(value) and not (value.startswith(line_break) and value.endswith(line_break)):
         raise Malformed
-    return value.removeprefix("\n").removesuffix("\n")
+    if value.rstrip(" \t").endswith("\n") and not value.endswith("\n"):
+        raise Malformed  # the closing tag is indented, so the value is too, by an unknown amount
+    return value.removeprefix(line_break).removesuffix(line_break)
+
+
+def _has_doubtful_edge(before: str, value: str, after: str) -> bool:
+    """Whether a tag may have slipped past a part of its value. `before` and `after` are the blanks outside the tags."""
+    if (not before and value.startswith("\n")) or (not after and value.endswith("\n")):
+        return True
+    # A tag that slips past spaces leaves them outside, beyond its own line break and its neighbour's.
+    return bool((before.startswith("\n\n") and before.strip("\n")) or (after.endswith("\n\n") and after.strip("\n")))
