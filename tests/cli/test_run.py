@@ -13,7 +13,7 @@ SEEDED = (*RUN, "--seed", 0, "--json")
 
 
 def test_the_answer_goes_to_stdout_and_one_line_of_speeds_to_stderr(strata):
-    result = strata(*RUN, "Hello", *always("a"))
+    result = strata(*RUN, "Hello", "--spec", "0", *always("a"))
     assert (result.code, result.out) == (0, "aaaaaa\n")
     assert re.fullmatch(r"prompt \d+ tokens, [\d.]+/s \| answer 6 tokens, [\d.]+/s \| cpu\n", result.err)
 
