@@ -1,5 +1,6 @@
 """The reasoning or the content of a reply, sorted into text and tool calls as it comes."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
@@ -46,6 +47,8 @@ class Sorter:
 
         self._held = HeldText(kind, after_markup)
         self._marker_offsets: set[int] = set()
+        self._thought_markers: deque[tuple[int, bool]] = deque()  # undecided ones: the offset, and whether it opens
+        self._line_ended = True
         self._undecided: list[str] = []  # the text from the offset `_decided` on
         self._decided = 0
         self._wait = 0  # characters, until the undecided text is read again
@@ -54,6 +57,7 @@ class Sorter:
 
         # What is known of the decided text:
         self._markdown = Markdown()
+        self._in_thought = False  # the model has opened a block of reasoning within its content
         self._text_end = 0  # the offset of its last blanks
         self._recent = ""  # its last characters but blanks, since the last call
         self._unclosed = False  # the last call ends with its JSON, and no tag
@@ -67,6 +71,10 @@ class Sorter:
         text = self._dialect.hidden.get(piece.token, "") + piece.text
         if self._dialect.markers.get(text) == piece.token:
             self._marker_offsets.add(self._held.end)
+        opens_thought = piece.token == self._dialect.open_thought and self._line_ended and self._kind == "content"
+        if opens_thought or piece.token == self._dialect.close_thought:
+            self._thought_markers.append((self._held.end, opens_thought))
+        self._line_ended = text.endswith("\n") if text else self._line_ended
         self._held.add(piece, len(text))
         self._undecided.append(text)
         self._wait -= len(text) or 1
@@ -140,13 +148,13 @@ class Sorter:
         # A stray tag is what a damaged call leaves behind, unless the text is only speaking of it.
         in_sentence = self._markdown.last in " (\"'" and following != "" and following in " .,:;)\"'"
         mentioned = in_sentence or (following == " " and tag in self._format.openings)
-        harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code
+        harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code or self._in_thought
         if self._spans or (self._kind == "content" and not harmless):
             self._give_up()
         return self._take_text(tag)
 
     def _may_open(self, tag: str) -> bool:
-        if self._decided < self._failed_at or self._markdown.in_code:
+        if self._decided < self._failed_at or self._markdown.in_code or self._in_thought:
             return False
         if self._tags.ends(self._recent):  # it goes on from markup that was no call
             return False
@@ -191,6 +199,10 @@ class Sorter:
                 self._give_up()
             self._text_end = self._decided + len(words)
             self._recent = (self._recent + "".join(words.split()))[-_RECENT:]
+        while self._thought_markers and self._thought_markers[0][0] < self._decided + len(text):
+            offset, opens = self._thought_markers.popleft()
+            if offset >= self._decided:  # and so not within a call's arguments
+                self._in_thought = opens
         self._decided += len(text)
         if self._reads_calls:
             self._markdown = self._markdown.after(text)

@@ -171,6 +171,7 @@ def test_broken_unicode_in_arguments_and_a_byte_order_mark(scripted):
         (MESSAGES, {"tools": [{"name": "ping"}]}, ['"name": "ping"']),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "x"}]}, ["cannot be used here: web search."]),
         (RESPONSES, {"input": [{"type": "agent_message", "content": [{"text": "Done."}]}]}, ["user\nDone."]),
+        (RESPONSES, {"input": [{"role": "user", "name": "Ann", "content": "Hi"}]}, ["Ann: Hi"]),
         (RESPONSES, {"tools": [{"type": "file_search"}]}, ["cannot be used here: file search."]),
         (
             RESPONSES,

@@ -57,6 +57,19 @@ def test_a_call_that_was_only_weighed_is_not_made(style):
         assert read(thought + END, style, "open") == (thought, "", [])
 
 
+@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize(("thinking", "lead"), [("closed", ""), ("possible", "\n"), ("closed", "Wait.\n")])
+def test_a_call_in_reasoning_that_the_model_opens_late_is_not_made(style, thinking, lead):
+    weighed = f"{lead}<think>\nPerhaps\n{CALLS[style]}\nor not.\n</think>"
+    assert read(weighed + END, style, thinking) == ("", weighed, [])
+    assert read(f"{weighed}\n{SPEAKER[style].reply([PING])}", style, thinking) == ("", weighed, [PING])
+
+
+def test_an_opening_marker_in_a_sentence_or_a_value_hides_no_call():
+    first = xml_call("ship", zip="<think>")
+    assert read(f"A <think> tag.\n{first}\n{CALLS['xml']}")[2] == [("ship", {"zip": "<think>"}), SHIPPED]
+
+
 @pytest.mark.parametrize(
     "thought",
     [

@@ -94,7 +94,9 @@ class Item(Utterance):
         """For an item that is not the model's."""
         if self.type == "message" or self.content:  # such as one agent's message to another
             role: Literal["user", "system"] = "user" if self.role == "user" else "system"
-            return Turn(role=role, text=words_of(self.content), attachments=attachments_of(self.content))
+            return Turn(
+                role=role, name=self.name, text=words_of(self.content), attachments=attachments_of(self.content)
+            )
         if self.type.removesuffix("_output") in _CALL_ITEMS:
             return Turn(role="tool", text=words_of(self.output), call_id=self.call_id)
         if self.type == "item_reference":
