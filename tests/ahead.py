@@ -61,14 +61,19 @@ def compute_on_numpy(engine, twin, patch):
                 replay=replay,
             )
             for first, count, start, slot, drafts, replay in described.tolist()
+            if count
         ]
 
     def each(convert, x):
         return Operand(*map(convert, x))
 
+    def padded(x, batch):
+        """Rows of padding repeat the real ones."""
+        return each(lambda field: torch.tensor(np.resize(field, (len(batch.tokens), *field.shape[1:]))), x)
+
     def draft(_, batch, hidden):
         x, hidden = network.drafter.draft(ops, spans(batch), hidden)
-        return each(torch.tensor, x), hidden
+        return padded(x, batch), hidden
 
     def product(name):
         return lambda x, _, *more: torch.tensor(getattr(ops, name)(each(np.asarray, x), network.head, *more))
@@ -77,7 +82,7 @@ def compute_on_numpy(engine, twin, patch):
         batch.pause()
         pairs = list(zip(spans(batch), looked_up.pop(), strict=True))
         assert all(on_card.tokens == on_host.tokens for on_card, on_host in pairs)
-        return each(torch.tensor, network.forward(ops, [replace(own, before=other.before) for own, other in pairs]))
+        return padded(network.forward(ops, [replace(own, before=other.before) for own, other in pairs]), batch)
 
     (table,), looked_up = backend._held.ngrams.values(), []
     patch.setattr(table, "send", looked_up.append)

@@ -37,6 +37,7 @@ from tests.property.test_hybrid import delta_net
 from tests.synthetic import capacity, random_tensor
 
 MUCH_SHARED = 16 * 1024
+KINDS_OF_TERM = {"BF16", "Q8_0", "IQ3_S", "Q6_K", "Q4_K", "Q2_K"}
 
 # A float product or sum without a rounding mode may be fused by the assembler.
 INEXACT = re.compile(
@@ -92,7 +93,7 @@ def exercise(chained=False):
                 ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part, x, 4)
                 ops.merge(ops.inject_norm(x, part, x, gains, 1e-6, 4)[1], x, up, 4)
                 ops.add_convolved(ops.match(x, x, part), x, x, convolution, 4, batch)
-                for matrix in matrices if rows != 40 else ():
+                for matrix in matrices if rows == 1 else ():
                     ops.embed(matrix, batch)
                     ops.matmul(normed, matrix)
                 ops.previous(x, delay, batch)
@@ -101,10 +102,12 @@ def exercise(chained=False):
                 pass_kept(drawn.results, batch.tokens, batch.places, drawing.records)
                 step_on(batch.places, drawing.records)
                 propose(drawn, drawing.records, batch.tokens)
-        for rows, matrix in ((8, large), (1, long), (4, long), (16, long), (600, long), (4096, long)):
+        # Every type has the smallest tile of the tensor cores. The others are tried on one type for each kind of term.
+        products = [(8, large), (40, large), *((rows, long) for rows in (1, 4, 16, 40, 600, 4096))]
+        products += [(16, matrix) for matrix in matrices]
+        products += [(600, matrix) for matrix in matrices if matrix.parts[0].type.name in KINDS_OF_TERM]
+        for rows, matrix in products:
             ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
-        for matrix in matrices:
-            ops.matmul(ops.operand(torch.zeros(600, matrix.inputs)), matrix)
 
 
 def pretend_driver(architecture):

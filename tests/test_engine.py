@@ -13,6 +13,7 @@ from strata.engine.plan import make_plan
 from strata.formats.gguf import ModelFile
 from strata.formats.types import WeightType
 from strata.models import read_network
+from strata.ops import SHORT_ROWS
 from tests.synthetic import Model, float_tensor
 from tests.test_families import FIXTURES
 
@@ -237,8 +238,24 @@ def plan(path, free_vram, free_ram=GIB, **config):
     return make_plan(read_network(ModelFile.open(path)), Config(**{"prefill": 512, **config}), free_ram, free_vram)
 
 
-def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
+def snug(path, **config):
+    """The plan with the least VRAM that gives up nothing but long graphs."""
+    own = plan(path, GIB, **config)
+    while own.capacity.graph_rows > SHORT_ROWS:
+        own = plan(path, own.total - 1, **config)
+    return own
+
+
+def test_long_graphs_take_only_what_no_expert_needs(path):
     roomy = plan(path, GIB)
+    tighter = plan(path, roomy.total - 1)
+    assert [(own.capacity.graph_rows, own.expert_slots) for own in (roomy, tighter)] == [(512, 8), (256, 8)]
+    assert tighter.capacity.buckets == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
+    assert plan(path, GIB, expert_cache=7).capacity.graph_rows == SHORT_ROWS
+
+
+def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
+    roomy = snug(path)
     assert (roomy.expert_slots, roomy.pinned) == (8, 0)
     assert plan(path, GIB, expert_cache=3).expert_slots == 3
     assert plan(path, GIB, expert_cache="9KiB").capacity.expert_bytes == 9216
@@ -268,7 +285,7 @@ def test_what_cannot_fit_is_refused_with_the_numbers(path, arguments, message):
 
 
 def test_vram_caps_the_whole_process(path):
-    network, roomy = read_network(ModelFile.open(path)), plan(path, GIB)
+    network, roomy = read_network(ModelFile.open(path)), snug(path)
     cap = roomy.total + 5000 - 1
     capped = make_plan(network, Config(prefill=512, vram=f"{cap}B"), GIB, GIB, 5000)
     assert (capped.total, capped.expert_slots, capped.capacity.vram) == (cap, 7, cap - capped.driver)
@@ -276,7 +293,7 @@ def test_vram_caps_the_whole_process(path):
 
 
 def test_steps_get_shorter_before_experts_are_crowded_out(path):
-    roomy = plan(path, GIB, prefill=None)
+    roomy = snug(path, prefill=None)
     tight = plan(path, roomy.total - 1, prefill=None)
     assert (roomy.capacity.step_rows, tight.capacity.step_rows, tight.expert_slots) == (4096, 2048, 8)
 
@@ -302,4 +319,4 @@ def test_the_n_gram_table_in_ram_is_counted_and_changes_no_bit():
 
 def test_a_cache_larger_than_the_room_is_refused(path):
     with pytest.raises(ConfigError, match=r"--expert-cache 8 needs .* but only"):
-        plan(path, plan(path, GIB).total - 1, expert_cache=8)
+        plan(path, snug(path).total - 1, expert_cache=8)

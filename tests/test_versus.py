@@ -63,18 +63,21 @@ def test_llama_cpp_runs_no_more_than_its_rows_need_and_warm_ups_are_left_out(pee
     assert found == [
         {
             "decode 1x1": [1, 2, 3],
-            "prompt 1x4096": [1005, 1006, 1007],
-            "decode 1x32768": [8, 9, 10],
-            "prompt 1x32768": [1008, 1009, 1010],
+            **{
+                f"prompt 1x{length}": [1005 + 4 * i, 1006 + 4 * i, 1007 + 4 * i]
+                for i, length in enumerate((28, 101, 256, 512, 1024, 4096))
+            },
+            "decode 1x32768": [28, 29, 30],
+            "prompt 1x32768": [1028, 1029, 1030],
         },
         {"decode 1x1": [5, 7, 9], "prompt 1x512": [1011, 1012, 1013], "prompt 1x4096": [1015, 1016, 1017]},
-        {"decode 8x1": [1, 2, 3]},
+        {f"decode {streams}x1": [6 + i, 12 + i, 18 + i] for i, streams in enumerate((4, 8, 16, 17, 32, 64))},
     ]
 
 
 def test_a_failed_load_costs_only_its_own_results_and_can_be_resumed(peer, tmp_path, monkeypatch, capsys):
     (twin := tmp_path / "twin.py").write_text(f"print({str(FIXTURES / 'qwen4exp/model.gguf')!r})")
-    flags = "--device cpu --shrink 4096 --max-new 2 --rows small-decode round policy decode-128k prompt-128k"
+    flags = "--device cpu --shrink 4096 --max-new 2 --rows small-decode round policy drafts-4 decode-128k prompt-128k"
     words = [str(twin), *peer, "--json", str(file := tmp_path / "saved.json"), *flags.split()]
     words += ["--strata-flags", "--max-context 256 --prefill 16 --threads 1"]
     monkeypatch.setenv("NO_CACHE", "1")
@@ -86,6 +89,7 @@ def test_a_failed_load_costs_only_its_own_results_and_can_be_resumed(peer, tmp_p
     assert (
         "| Decode, experts resident, no drafts | 2.0 |" in out and "; 16 in " in out and "with the head loaded" in out
     )
+    assert "| Drafts forced right 80% of the time, against none: 4 at once |" in out
 
     monkeypatch.delenv("NO_CACHE")
     with pytest.raises(SystemExit):

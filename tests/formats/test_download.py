@@ -26,6 +26,8 @@ NAME, MODEL, PART = "m-Q8_0.gguf", "owner/repo:Q8_0", 100_000
 DATA = gguf_bytes([], [entry("weights", (250_000,))], random.Random(0).randbytes(1_000_000))
 HALF = 550_000
 PROGRAM = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
 from strata.formats import locate, partial
 partial._PART_BYTES = {PART}
 locate.locate("{MODEL}", lambda label, done, total: print(label.split()[0], done, flush=True))

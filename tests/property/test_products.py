@@ -158,9 +158,12 @@ def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, 
         assert 4 <= tiling.output_warps * tiling.group_warps <= 16
 
 
-@pytest.mark.parametrize(("kernel", "rows"), [(matvec, 1), (matvec, 3), (matmul, 6), (gemm, 6)])
-def test_rows_past_512_groups(card, kernel, rows):
-    check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, None)
+@pytest.mark.parametrize(
+    ("kernel", "rows", "tiling"),
+    [(matvec, 1, None), (matvec, 3, None), (matmul, 6, MatmulTiling(8, 16, 1, 1)), (gemm, 6, None)],
+)
+def test_rows_past_512_groups(card, kernel, rows, tiling):
+    check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, tiling)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
