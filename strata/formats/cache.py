@@ -28,7 +28,8 @@ def cache_folder() -> Path:
 def converted_folder(folder: Path, progress: Progress) -> Path:
     """The conversion of a local checkpoint. It is redone when a file's size or modification time changes."""
     folder = folder.resolve()
-    return _converted(folder.name, str(folder), state_of(folder), lambda out: folder, lambda: folder, progress)
+    path = _converted(folder.name, str(folder), state_of(folder), lambda out: folder, progress)
+    return _with_current_keys(path, state_of(folder / "additional_chat_templates"), lambda: folder, progress)
 
 
 def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
@@ -42,16 +43,13 @@ def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress)
 
         return cached_checkpoint(repo)
 
-    return _converted(repo.partition("/")[2], repo, "", fetch, downloaded, progress)
+    path = _converted(repo.partition("/")[2], repo, "", fetch, progress)
+    return _with_current_keys(path, "", downloaded, progress)
 
 
 def state_of(checkpoint: Path) -> str:
     """The sizes and modification times of a checkpoint's files, or of its one file."""
-    files = (
-        [*checkpoint.iterdir(), *checkpoint.glob("additional_chat_templates/*")]
-        if checkpoint.is_dir()
-        else [checkpoint]
-    )
+    files = checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]
     inputs = sorted(path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
     return repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()])
 
@@ -81,49 +79,41 @@ def without_digests(path: str) -> str:
     return re.sub(r"(\.[0-9a-f]{10}){2}(?=\.gguf$)", "", path)
 
 
-def _converted(
-    name: str,
-    source: str,
-    state: str,
-    fetch: Callable[[Path], Path],
-    on_disk: Callable[[], Path | None],
-    progress: Progress,
-) -> Path:
-    """`on_disk` gives the checkpoint's folder if that needs no download."""
-
+def _converted(name: str, source: str, state: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
     def write(path: Path) -> None:
         from strata.formats.convert import convert  # its imports take longer than finding a cached model
 
         convert(fetch(path), path, progress)
-        _mark_current(path)
 
-    path = kept(f"{name}-Q8_0", source, state, write)
-    if not _mark_of(path).exists():
-        try:
-            _renew(path, on_disk(), progress)
-        except ModelError as error:
-            warnings.warn(f"An earlier conversion is used, which may lack a setting. {error}", stacklevel=1)
-    return path
+    return kept(f"{name}-Q8_0", source, state, write)
 
 
-def _renew(path: Path, checkpoint: Path | None, progress: Progress) -> None:
-    """Convert a checkpoint again if that would give other keys."""
+def _with_current_keys(path: Path, state: str, on_disk: Callable[[], Path | None], progress: Progress) -> Path:
+    """A conversion, or a second one beside it if its checkpoint now gives other keys. Receipts name the first by hash.
+
+    state    of the checkpoint's files that give only keys
+    on_disk  gives the checkpoint's folder, if that needs no download
+    """
+    prefix = path.stem.rpartition(".")[0]
+    renewed = path.with_name(f"{prefix}.{_digest(repr((path.stem, KEYS_VERSION, state)))}.gguf")
+    checked = path.parent.with_name("checked") / renewed.stem  # an empty file, which says that `path` has the keys
+    if _is_sound(renewed):
+        return renewed
+    if checked.exists():
+        return path
     from strata.formats.convert import convert, has_keys_of
 
-    if checkpoint and not has_keys_of(checkpoint, path):
-        convert(checkpoint, path, progress)
-    _mark_current(path)
-
-
-def _mark_of(path: Path) -> Path:
-    """An empty file, which says that a conversion has the keys of this version."""
-    return path.parent.with_name(f"keys-v{KEYS_VERSION}") / path.stem
-
-
-def _mark_current(path: Path) -> None:
+    try:
+        if (checkpoint := on_disk()) and not has_keys_of(checkpoint, path):
+            convert(checkpoint, renewed, progress)
+            return renewed
+    except ModelError as error:
+        warnings.warn(f"An earlier conversion is used, which may lack a setting. {error}", stacklevel=1)
+        return path
     with suppress(OSError):  # a cache that cannot be written is checked at each start
-        _mark_of(path).parent.mkdir(exist_ok=True)
-        _mark_of(path).touch()
+        checked.parent.mkdir(exist_ok=True)
+        checked.touch()
+    return path
 
 
 def _is_sound(path: Path) -> bool:

@@ -130,9 +130,22 @@ def convert_with_fewer_keys(model, monkeypatch):
 
 def test_an_earlier_conversion_is_redone_only_if_it_lacks_a_key(checkpoint, monkeypatch):
     path = convert_with_fewer_keys(checkpoint, monkeypatch)
-    assert conversions(checkpoint, checkpoint) == 1 and "general.sampling.temp" in ModelFile.open(path).metadata
+    earlier = path.read_bytes()
+    assert conversions(checkpoint, checkpoint) == 1
+    assert "general.sampling.temp" in ModelFile.open(locate(checkpoint)).metadata
+    assert path.read_bytes() == earlier  # receipts that were made with it still replay
+
+    path.unlink()
+    assert conversions(checkpoint) == 1 and set(path.parent.iterdir()) == {path}
     monkeypatch.setattr(cache, "KEYS_VERSION", cache.KEYS_VERSION + 1)
     assert conversions(checkpoint) == 0
+
+
+def test_a_template_for_tools_that_is_added_later_is_carried_over(checkpoint):
+    locate(checkpoint)
+    (folder := checkpoint / "additional_chat_templates").mkdir()
+    (folder / "tool_use.jinja").write_text("{{ tools }}")
+    assert ModelFile.open(locate(checkpoint)).metadata.string("tokenizer.chat_template.tool_use") == "{{ tools }}"
 
 
 def test_an_earlier_conversion_serves_if_it_cannot_be_redone(checkpoint, monkeypatch):
@@ -148,8 +161,9 @@ def test_an_earlier_conversion_of_a_repository_needs_no_network(downloaded, chec
     checkpoint_hub.calls.clear()
     if not downloaded:
         shutil.rmtree(checkpoint_hub.folder)
-    assert (locate("owner/repo"), checkpoint_hub.calls) == (path, [])
-    assert ("general.sampling.temp" in ModelFile.open(path).metadata) == downloaded
+    found = locate("owner/repo")
+    assert (found != path, path.exists(), checkpoint_hub.calls) == (downloaded, True, [])
+    assert ("general.sampling.temp" in ModelFile.open(found).metadata) == downloaded
 
 
 def test_the_cache_follows_the_environment(checkpoint, tmp_path, monkeypatch):
