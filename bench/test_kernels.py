@@ -1,6 +1,7 @@
 """Matrix products on the GPU. Each round replays a CUDA graph of many launches."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -30,19 +31,21 @@ pytestmark = pytest.mark.regression
 every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
 
 
-def product(rows):
+def product(card, rows):
     """These, and `pack`, are all that the benchmarks know of the kernels: an operand's maker, and its product."""
     from strata.kernels.gemm import gemm
     from strata.kernels.matmul import matmul
     from strata.kernels.matvec import MATVEC_ROWS, matvec
     from strata.kernels.operands import make_operand
 
-    return make_operand, matvec if rows <= MATVEC_ROWS else matmul if rows <= PACKED_ROWS else gemm
+    if rows > PACKED_ROWS:
+        return make_operand, partial(gemm, room=torch.empty(64 << 20, dtype=torch.uint8, device=card.device))
+    return make_operand, matvec if rows <= MATVEC_ROWS else matmul
 
 
 def replay(benchmark, card, kind, rows, outputs):
     """Launches take turns at several copies of the matrix, so none finds its weights in L2. Returns one's bytes."""
-    (make_operand, kernel), rounds = product(rows), 50 if rows < 256 else 8
+    (make_operand, kernel), rounds = product(card, rows), 50 if rows < 256 else 8
     piece = random_tensor(kind, (2560, INPUTS), 0)
     tiles, (panel,) = pack(card, [piece])
     copies = [tiles.repeat(outputs // 2560) for _ in range(COPIES)]

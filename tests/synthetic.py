@@ -63,7 +63,16 @@ def random_tensor(kind, shape, seed, peak=1.0, name="weight"):
 def capacity(**changes):
     roomy = {"matrix_bytes": 1 << 40, "expert_bytes": 1 << 40, "pcie_frac": 1.0, "threads": 2}
     return Capacity(
-        **{"kv_bytes": 1, "pages": 16, "sequences": 4, "step_rows": 512, "graph_rows": 32, **roomy, **changes}
+        **{
+            "kv_bytes": 1,
+            "pages": 16,
+            "sequences": 4,
+            "step_rows": 512,
+            "graph_rows": 32,
+            "decoded_bytes": 32 << 20,
+            **roomy,
+            **changes,
+        }
     )
 
 

@@ -10,10 +10,10 @@ from strata.engine.sizes import format_size
 from strata.errors import ConfigError
 from strata.formats.tiles import tiled_bytes
 from strata.ops import (
-    DECODED_BYTES,
     DRAFTED_EDITS,
     LOGIT_ROWS,
     PACKED_ROWS,
+    PAIRED_ROWS,
     SCORED_ROWS,
     SHORT_ROWS,
     SPLIT_ROWS,
@@ -30,12 +30,13 @@ from strata.ops import (
 _MIB = 1 << 20
 _PROCESS_BYTES = 256 * _MIB  # the interpreter, its libraries and the tokenizer
 _THREAD_BYTES = 32 * _MIB  # one task's temporaries
-_KERNEL_BYTES = 176 * _MIB  # compiled kernels, and what the driver keeps for streams and launches
+_KERNEL_BYTES = 224 * _MIB  # compiled kernels, and what the driver keeps for streams and launches
 _GRAPH_BYTES = 24 << 10  # in one graph, for each matrix and the small kernels around it
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _SLACK_BYTES = 112 * _MIB  # the allocator's rounding, small weights and a step's tokens
 GPU_PROCESS_BYTES = 2048 * _MIB  # the RAM that compiling and loading add to the process
 _RELAY_BYTES = 64 * _MIB
+_DECODED_BYTES = 64 * _MIB  # a larger matrix is decoded in pieces
 _RECORD_WORDS = 32  # at least what the GPU's sampler takes for one row's settings
 PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
 GPU_ROWS, LEAST_GPU_ROWS, CPU_ROWS = 4096, 256, 512
@@ -285,25 +286,19 @@ def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = SHORT
         partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
         host_kv = max(host_kv, capacity.host_pages * _kv_bytes(layer, capacity.kv_bytes))
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
-    capacity = replace(capacity, graph_rows=min(graph_rows, rows))
+    decoded = max(_decoded_bytes(matrix, rows) for matrix in [*dense, network.head]) if rows > PACKED_ROWS else 0
+    capacity = replace(capacity, graph_rows=min(graph_rows, rows), decoded_bytes=decoded)
     driver = plan.driver - _graph_bytes(network, plan.capacity) + _graph_bytes(network, capacity)
-    product_row = row - 4 * widest + max(4 * (matrix.inputs + matrix.outputs) for matrix in dense)
-
-    def decoded(matrices: list[Matrix], count: int) -> int:
-        """A long product's weights take up to 2.5 bytes each, in whole blocks of 128 rows."""
-        most = max(5 * matrix.inputs * (matrix.outputs + 128) // 2 for matrix in matrices)
-        return min(most, DECODED_BYTES) if count > PACKED_ROWS else 0
 
     def layers(count: int) -> int:
-        """The most for up to so many rows. Weights are decoded only in a dense product, which holds less else."""
+        """The most that a step of up to so many rows holds while its layers run."""
         short = min(count, SPLIT_ROWS) * (row + partials + scores)
-        if count <= SPLIT_ROWS:
-            return short
-        activations = max(count * row, count * product_row + decoded(dense, count))
-        return max(short, activations + min(count, SCORED_ROWS) * scores + host_kv)
+        # torch cuts temporaries from one block, in which a sixteenth more keeps a hole for the largest of them.
+        long = count * row * 17 // 16 + SCORED_ROWS * scores + host_kv
+        return short if count <= SPLIT_ROWS else max(short, long)
 
     def scratch(count: int) -> int:
-        drawing = logits(count) + sampler + count * row // 8 + decoded([network.head], min(draws, count))
+        drawing = logits(count) + sampler + count * row // 8
         return max(layers(count), drawing, plan.state)
 
     # Graphs have a pool of their own, in which each also keeps its result.
@@ -312,8 +307,19 @@ def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = SHORT
     long = scratch(rows)
     idle = tuple(long - scratch(1 << power) for power in range(rows.bit_length()))
     capacity = replace(capacity, scratch_bytes=long, idle_scratch=idle)
-    workspace = long + pool + received + plan.inputs + _SLACK_BYTES
+    workspace = long + pool + decoded + received + plan.inputs + _SLACK_BYTES
     return replace(plan, capacity=capacity, driver=driver, workspace=workspace)
+
+
+def _decoded_bytes(matrix: Matrix, rows: int) -> int:
+    """A long product's buffer: up to 80 bytes for a group of weights, in blocks of 128 rows, and 8 for one of inputs.
+
+    A draft head multiplies a row for each of a token's streams, of which there are at most 16.
+    """
+    groups = numerics.whole_groups(matrix.inputs)
+    inputs = 8 * groups * max(rows, 16 * min(rows, PAIRED_ROWS)) + 256
+    whole, least = (inputs + 80 * groups * outputs for outputs in (matrix.outputs + 128, 128))
+    return max(min(whole, _DECODED_BYTES), least)
 
 
 def _graph_bytes(network: Network, capacity: Capacity) -> int:

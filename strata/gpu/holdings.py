@@ -59,6 +59,7 @@ class Holdings:
             CachedExperts(layers, self.homes, card, capacity) if self.homes else ResidentExperts(layers, card, packer)
         )
         torch.cuda.empty_cache()  # or what follows would settle in the loader's blocks, and keep them
+        self.decoded = torch.empty(capacity.decoded_bytes, dtype=torch.uint8, device=card.device)
         self.vectors = {vector: torch.tensor(vector.values, device=card.device) for vector in inventory.vectors}
         self.deltas = {own: DeltaState.allocate(own, capacity, card.device) for own in inventory.delta_nets}
         self.indexes = {

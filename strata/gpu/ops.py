@@ -143,6 +143,7 @@ class GpuOps:
             if following:
                 guessed = self.matmul(x, following.router)[:, : following.count]
                 foreseen = route(guessed, positions, following.top_k, listed=True)
+                del guessed  # held any longer, it would fragment the scratch block
             if shared:
                 extra = shared()
         scores = self.matmul(x, experts.router)
@@ -207,8 +208,8 @@ class GpuOps:
         for index, panel in enumerate(sorted(panels, key=lambda panel: -panel.outputs)):
             if len(out) <= MATVEC_ROWS:
                 matvec(x, weights, panel, out, gated=gated, beside=index > 0)
-            elif decoding_pays(panel, len(out), multiprocessors(out.device)):
-                gemm(x, weights, panel, out, gated=gated)
+            elif len(self._held.decoded) and decoding_pays(panel, len(out), multiprocessors(out.device)):
+                gemm(x, weights, panel, out, room=self._held.decoded, gated=gated)
             else:
                 matmul(x, weights, panel, out, gated=gated, beside=index > 0)
         return out

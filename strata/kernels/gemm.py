@@ -19,7 +19,7 @@ from strata.kernels.launch import launch, multiprocessors
 from strata.kernels.panels import Panel
 from strata.kernels.terms import add_up, offset_term, side_by_side, store_product, term
 from strata.numerics import power_of_two
-from strata.ops import DECODED_BYTES, PACKED_ROWS, Operand
+from strata.ops import PACKED_ROWS, Operand
 
 _REGISTERS = 168  # for a thread, so that a multiprocessor holds three programs of four warps
 _DECODED_ROWS = 128  # weight rows of one group, for each program. No tiling has more outputs
@@ -65,19 +65,28 @@ def gemm(
     out: Tensor,
     tiling: GemmTiling | None = None,
     *,
+    room: Tensor,
     gated: Tensor | None = None,
 ) -> None:
-    """As matvec, without routes. The weights are decoded in pieces of at most DECODED_BYTES."""
+    """As matvec, without routes. The weights are decoded into uint8 `room`, as many rows at a time as it holds.
+
+    Nothing is allocated: buffers of other sizes among a step's temporaries would fragment their block.
+    """
     layout, scheme = panel.layout, panel.layout.scheme
     tiling = tiling or GemmTiling.choose(panel, len(out), multiprocessors(out.device))
+    x_scales = x_sums = None
+    if scheme.codes != "wide":  # the loop over groups reads those of many rows at once, so they are made neighbours
+        x_scales, room = _transposed(x.scales, room)
+    if scheme.offset_reach:
+        x_sums, room = _transposed(x.sums.view(torch.int32)[..., 0], room)
+
     planes, factors = 2 if scheme.codes == "wide" or scheme.halves else 1, _scale_planes(scheme)
-    most = DECODED_BYTES // (layout.groups * (planes * GROUP.value + 4 * factors) * _DECODED_ROWS) * _DECODED_ROWS
+    most = len(room) // (layout.groups * (planes * GROUP.value + 4 * factors) * _DECODED_ROWS) * _DECODED_ROWS
     padded = min(triton.cdiv(panel.outputs, _DECODED_ROWS) * _DECODED_ROWS, most)
-    codes = weights.new_empty((layout.groups, planes, padded, GROUP.value), dtype=torch.int8)
-    scales = weights.new_empty((layout.groups, factors, padded), dtype=torch.int32)
-    # The loop over groups reads the scales and sums of many rows at once, so those are made neighbours.
-    x_sums = x.sums.view(torch.int32)[..., 0].T.contiguous() if scheme.offset_reach else None
-    inputs = x, x.scales.T.contiguous(), x_sums, weights, codes, scales
+    size = layout.groups * planes * padded * GROUP.value
+    codes = room[:size].view(torch.int8)
+    scales = room[size : size + layout.groups * factors * padded * 4].view(torch.int32)
+    inputs = x, x_scales, x_sums, weights, codes, scales
 
     for first in range(0, panel.outputs, most):
         outputs, offset = min(panel.outputs - first, most), panel.offset + layout.matrix_bytes(first)
@@ -100,6 +109,12 @@ def gemm(
             stages=tiling.stages,
             maxnreg=_REGISTERS,
         )
+
+
+def _transposed(values: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy at the start of `room`, and the rest of that from an aligned address."""
+    copy = room[: values.nbytes].view(values.dtype).view(values.T.shape).copy_(values.T)
+    return copy, room[triton.cdiv(values.nbytes, 128) * 128 :]
 
 
 @triton.constexpr_function

@@ -19,7 +19,6 @@ from strata.ops.parts import (
 from strata.ops.protocols import Backend, Batch, DraftHead, Link, Network, Operand, Ops, Residual, Store, T
 from strata.ops.steps import (
     CHAIN_ROWS,
-    DECODED_BYTES,
     DRAFTED_EDITS,
     LOGIT_ROWS,
     NGRAM_REACH,
@@ -37,7 +36,6 @@ from strata.ops.steps import (
 
 __all__ = [
     "CHAIN_ROWS",
-    "DECODED_BYTES",
     "DRAFTED_EDITS",
     "LOGIT_ROWS",
     "NGRAM_REACH",

@@ -13,7 +13,6 @@ SHORT_ROWS = 32  # up to here a step admits its misses to the expert cache, need
 SPLIT_ROWS = 32  # up to here attention shares each row's keys out among programs, and reads host pages in place
 CHAIN_ROWS = 16  # the most sequences for which a draft head's chain is a CUDA graph
 PACKED_ROWS = 512  # up to here a GPU multiplies by dense weights as they lie. For more rows it may decode them first
-DECODED_BYTES = 64 << 20  # of those, at a time
 LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
 SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
 DRAFTED_EDITS = 8192  # a draw with this many biases and penalties takes no drafts

@@ -32,13 +32,15 @@ def test_refusals_of_the_system_are_told_from_other_errors():
 
 @pytest.mark.parametrize("call", [0, 1], ids=["first layer", "later layer"])
 def test_in_a_step(engines, place, monkeypatch, call):
-    """A long prompt joins an answer, so that the step is no graph. A third request waits, and is not concerned."""
+    """A long prompt joins an answer. A third request waits, and is not concerned."""
     engine = engines(parallel=2)
     requests = [ask(chat(), 8, SEEDED), ask(noise(40, 0), 4), ask(noise(9, 1), 4)]
     ids = [begin(engine, requests[0]), *map(engine.submit, requests[1:])]
     with monkeypatch.context() as patch:
         ops, error = (CpuOps, MemoryError()) if place == "numpy" else (GpuOps, NO_VRAM)
         fail(patch, ops, "delta", error, [call])
+        if place != "numpy":
+            patch.setattr(engine._backend._graphs, "_captured", {})  # a graph takes no memory as it runs
         ended = [update for update in engine.step() if update.finish]
     assert [update.request_id for update in ended] == ids[:2] and engine.waiting == 1
     assert all(failure(update, OutOfMemoryError, "out of memory") for update in ended)

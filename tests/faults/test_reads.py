@@ -73,10 +73,11 @@ def test_loading_the_n_gram_table_into_ram_fails(monkeypatch, device):
 
 @every_device
 def test_a_read_of_the_weights_fails(monkeypatch, device):
+    own = request()  # making the first one reads the model too
     with opened(TRAINED, device) as engine:
         fail(monkeypatch, os, "preadv", BAD_DISK, [5])
-        assert failure(*together(engine, [request()]), ModelError, TRAINED, BAD_DISK.strerror)
-        assert_plain(engine, [request()])
+        assert failure(*together(engine, [own]), ModelError, TRAINED, BAD_DISK.strerror)
+        assert_plain(engine, [own])
 
 
 def test_a_read_of_an_expert_that_numpy_does_not_keep_fails(monkeypatch):

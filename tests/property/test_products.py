@@ -1,6 +1,7 @@
 """Every weight type: the numpy decoder against `gguf`, and the four kernels that read weights against numpy."""
 
 import math
+from functools import partial
 
 import gguf
 import numpy as np
@@ -106,6 +107,10 @@ def test_embed(card, kind, seed, blocks):
     assert_same(out, dequantize(tensor.rows(tokens)))
 
 
+def in_room(x, weights, *arguments, size=1 << 23, **options):
+    gemm(x, weights, *arguments, **options, room=weights.new_empty(size))
+
+
 def check_dense(card, kernel, tensor, rows, seed, tiling):
     x = make_operand(activations(seed, (rows, tensor.shape[1])))
     weights, (panel,) = pack(card, [tensor])
@@ -138,13 +143,14 @@ def test_matmul(card, kind, seed, rows, outputs, turns, tiling):
 @given(seed=seeds, rows=st.integers(1, 70), outputs=st.integers(1, 70), blocks=st.integers(1, 2))
 @example(seed=0, rows=67, outputs=131, blocks=1)
 def test_gemm(card, kind, seed, rows, outputs, blocks):
-    check_dense(card, gemm, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
+    check_dense(card, in_room, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
 
 
 @pytest.mark.parametrize("tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 32, 4, 4, 3)])
-def test_gemm_decodes_a_large_matrix_in_pieces(card, monkeypatch, tiling):
-    monkeypatch.setattr("strata.kernels.gemm.DECODED_BYTES", 2 * 256 * 200)
-    check_dense(card, gemm, awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling)
+def test_gemm_decodes_a_large_matrix_in_pieces(card, tiling):
+    check_dense(
+        card, partial(in_room, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling
+    )
 
 
 @pytest.mark.parametrize("kind", [WeightType.Q4_0, WeightType.BF16], ids=lambda kind: kind.name)
@@ -160,7 +166,7 @@ def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, 
 
 @pytest.mark.parametrize(
     ("kernel", "rows", "tiling"),
-    [(matvec, 1, None), (matvec, 3, None), (matmul, 6, MatmulTiling(8, 16, 1, 1)), (gemm, 6, None)],
+    [(matvec, 1, None), (matvec, 3, None), (matmul, 6, MatmulTiling(8, 16, 1, 1)), (in_room, 6, None)],
 )
 def test_rows_past_512_groups(card, kernel, rows, tiling):
     check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, tiling)
