@@ -1,6 +1,6 @@
 """Draw speed against VRAM from a saved comparison. It needs matplotlib.
 
-python -m bench.versus.plot versus.json docs/speed.svg
+python -m bench.versus.plot versus.json speed.svg
 """
 
 import argparse
