@@ -17,7 +17,7 @@ def tables(saved):
         )
         title = row.title.format(vram=settings["vram"], **row.probe._asdict())
         if row.required and (ours or theirs):
-            ratio = f"{100 * ours[SPEED] // theirs[SPEED] / 100:.2f}x" if ours and theirs else "-"
+            ratio = _ratio(ours, theirs) if ours and theirs else "-"
             hits = f"{ours['hit_rate']:.1%}" if ours and ours["hit_rate"] not in (None, 1) else "-"
             ratios.append((title, _speed(theirs), _speed(ours), ratio, f"{row.required}x", hits))
         elif ours:
@@ -67,7 +67,7 @@ def _own_cells(name, own, decode, prompt, hashes):
     if name.startswith("drafts-"):
         source = f"{_speed(own)} against {_speed(own['plain'])} tokens/s"
         least = FORCED_GAINS[ROWS[name].probe.streams]
-        return f"{100 * own[SPEED] // own['plain'][SPEED] / 100:.2f}x", f"at least {least}x", source
+        return _ratio(own, own["plain"]), f"at least {least}x", source
     if name == "round":  # a plain step of an engine with a head may be dearer than it need be
         source = f"{own['step_ms']:.2f} ms; a plain step takes {own['plain_ms']:.2f} ms with the head loaded"
         if not decode:
@@ -80,6 +80,10 @@ def _own_cells(name, own, decode, prompt, hashes):
     times = [f"{int(depth):,} in {time:.2f} s" for depth, time in own["seconds"].items() if int(depth).bit_count() == 1]
     source = "; ".join([f"{_speed(own)} tokens/s", *times])
     return f"{prompt[SPEED] / own[SPEED]:.2f}" if prompt else "-", "about 1", source
+
+
+def _ratio(figures, others):
+    return f"{100 * figures[SPEED] // others[SPEED] / 100:.2f}x"
 
 
 def _speed(figures):
