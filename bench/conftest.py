@@ -61,16 +61,16 @@ def pytest_runtest_call(item):
 
 
 @pytest.fixture(scope="session")
-def card():
+def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    from strata.gpu.card import Card
+    from strata.gpu.device import GpuDevice
 
-    return Card.open()
+    return GpuDevice.open()
 
 
 @pytest.fixture(scope="session")
-def granite(card, tmp_path_factory):
+def granite(gpu, tmp_path_factory):
     return GRANITE.write(tmp_path_factory.mktemp("granite") / "model.gguf")
 
 

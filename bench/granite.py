@@ -1,6 +1,6 @@
 """A model of the shape of granite-3.1-1b-a400m at IQ3_S, with random weights."""
 
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.synthetic import Model
 
 GRANITE = Model(

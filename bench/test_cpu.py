@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from strata.formats.locate import DEFAULT_MODEL
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.synthetic import Model
 
 PROMPT, ANSWER = 256, 64

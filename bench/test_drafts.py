@@ -11,7 +11,7 @@ DRAFTS = {"plain": {"spec": 0}, "one": {"spec": 2, "spec_fixed": True, "suffix_d
 
 
 @pytest.mark.parametrize("drafts", DRAFTS)
-def test_trained_model(benchmark, report, card, drafts):
+def test_trained_model(benchmark, report, gpu, drafts):
     sampling, timings = Sampling(temperature=0.8, top_k=20, seed=0), []
     requests = [Request(prompt=own, max_new=ANSWER, sampling=sampling, ignore_eos=True) for own in PROMPTS]
     with Engine(TRAINED, Config(device="cuda", parallel=1, max_context=320, **DRAFTS[drafts])) as engine:

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from strata.formats.types import WeightType
 from strata.ops import PACKED_ROWS
+from strata.quant.types import WeightType
 from tests.property.support import pack
 from tests.synthetic import random_tensor
 
@@ -31,27 +31,27 @@ pytestmark = pytest.mark.regression
 every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
 
 
-def product(card, rows):
+def product(gpu, rows):
     """These, and `pack`, are all that the benchmarks know of the kernels: an operand's maker, and its product."""
-    from strata.kernels.gemm import gemm
-    from strata.kernels.matmul import matmul
-    from strata.kernels.matvec import MATVEC_ROWS, matvec
-    from strata.kernels.operands import make_operand
+    from strata.kernels.activations import quantize_activations
+    from strata.kernels.matmul.gemm import gemm
+    from strata.kernels.matmul.matvec import MATVEC_ROWS, matvec
+    from strata.kernels.matmul.mma import matmul
 
     if rows > PACKED_ROWS:
-        return make_operand, partial(gemm, room=torch.empty(64 << 20, dtype=torch.uint8, device=card.device))
-    return make_operand, matvec if rows <= MATVEC_ROWS else matmul
+        return quantize_activations, partial(gemm, room=torch.empty(64 << 20, dtype=torch.uint8, device=gpu.device))
+    return quantize_activations, matvec if rows <= MATVEC_ROWS else matmul
 
 
-def replay(benchmark, card, kind, rows, outputs):
+def replay(benchmark, gpu, kind, rows, outputs):
     """Launches take turns at several copies of the matrix, so none finds its weights in L2. Returns one's bytes."""
-    (make_operand, kernel), rounds = product(card, rows), 50 if rows < 256 else 8
+    (quantize_activations, kernel), rounds = product(gpu, rows), 50 if rows < 256 else 8
     piece = random_tensor(kind, (2560, INPUTS), 0)
-    tiles, (panel,) = pack(card, [piece])
+    tiles, (panel,) = pack(gpu, [piece])
     copies = [tiles.repeat(outputs // 2560) for _ in range(COPIES)]
     panel = dataclasses.replace(panel, outputs=outputs)
-    x = make_operand(torch.randn(rows, INPUTS, device=card.device))
-    out = torch.full((rows, outputs), torch.nan, device=card.device)
+    x = quantize_activations(torch.randn(rows, INPUTS, device=gpu.device))
+    out = torch.full((rows, outputs), torch.nan, device=gpu.device)
     kernel(x, copies[0], panel, out)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for i in range(LAUNCHES):
@@ -62,21 +62,21 @@ def replay(benchmark, card, kind, rows, outputs):
 
 
 @every_type
-def test_one_row(benchmark, report, card, kind):
+def test_one_row(benchmark, report, gpu, kind):
     """The shape of the flagship's output head: 139 MB or more."""
-    size = replay(benchmark, card, kind, 1, 248320)
+    size = replay(benchmark, gpu, kind, 1, 248320)
     figures = report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
-    if figures and kind.name in FLAGSHIP and ("H100" in card.name or "H200" in card.name):
+    if figures and kind.name in FLAGSHIP and ("H100" in gpu.name or "H200" in gpu.name):
         assert figures["gb_per_second"] >= (2000 if kind is WeightType.IQ3_S else 1800)
 
 
 @pytest.mark.parametrize("rows", [4, 8])
-def test_few_rows(benchmark, report, card, rows):
-    size = replay(benchmark, card, WeightType.IQ3_S, rows, 248320)
+def test_few_rows(benchmark, report, gpu, rows):
+    size = replay(benchmark, gpu, WeightType.IQ3_S, rows, 248320)
     report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
 
 
 @pytest.mark.parametrize("kind", ["IQ3_S", "IQ2_S", "Q4_K", "Q6_K", "Q8_0", "BF16"])
-def test_many_rows(benchmark, report, card, kind):
-    replay(benchmark, card, WeightType[kind], 4096, 12800)
+def test_many_rows(benchmark, report, gpu, kind):
+    replay(benchmark, gpu, WeightType[kind], 4096, 12800)
     report(tera_ops_per_second=lambda seconds: LAUNCHES * 2 * 4096 * 12800 * INPUTS / seconds / 1e12)

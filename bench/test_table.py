@@ -13,9 +13,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from strata.formats.mapping import MappedFile, read_into, release
 from strata.formats.rows import RowReader
-from strata.formats.types import StoredTensor, WeightType
+from strata.mapping import MappedFile, read_into, release
+from strata.quant.types import StoredTensor, WeightType
 
 ROW_BYTES = 90
 CHUNK_SECONDS = 1.6  # 4,096 tokens at 2,500 a second

@@ -40,7 +40,7 @@ def settings(model, case):
 
 def tiers(engine):
     """In GB."""
-    plan, homes = engine.plan, engine._backend._held.homes
+    plan, homes = engine.plan, engine._backend._state.homes
     sizes = {"experts_vram": plan.capacity.expert_bytes, "kv_vram": plan.kv_cache, "kv_pinned": plan.host_kv}
     sizes |= {f"experts_{tier}": size for tier, size in (homes.tiers() if homes else {}).items()}
     return {name: round(size / 1e9, 2) for name, size in sizes.items()}

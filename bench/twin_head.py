@@ -21,7 +21,7 @@ from strata.formats.convert import check_output
 from strata.formats.gguf import ModelFile
 from strata.formats.head_convert import head_type
 from strata.formats.head_layout import ARCHITECTURES, head_forms, trunk_layers
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.synthetic import float_tensor, random_tensor, uniform
 
 DISTINCT_ROWS = 16_381  # a prime, so that the experts differ although their rows repeat

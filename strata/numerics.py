@@ -18,7 +18,8 @@ FIXED_ONE = 2.0**40  # 1.0 in the int64 sums of norms and softmaxes
 TINY = 2.0**-60  # floor under a maximum that is divided by
 NORM_TINY = 2.0**-40  # the same in a norm, where its square divides epsilon
 
-SEGMENT = 64  # keys under one softmax maximum; also the tokens in a page of the KV cache
+SEGMENT = 64  # keys under one softmax maximum
+PAGE_TOKENS = SEGMENT  # in a page of the KV cache, so that attention reads a segment from one page
 SPAN = 4  # segments folded together before spans are
 NO_SCORE = -(2.0**127)  # the maximum of a segment without keys
 

@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from strata.cpu.operands import take_rows
+from strata.cpu.activations import take_rows
 from strata.numerics import SEGMENT
-from strata.ops import NGRAM_REACH, Draw, Operand, Span
+from strata.ops import NGRAM_REACH, Quantized, SamplingParams, Span
 
 
 def run_ahead(engine):
@@ -50,14 +50,14 @@ def compute_on_numpy(engine, twin, patch):
     backend, ops, network = engine._loaded(), twin._loaded()._ops, twin._network
 
     def spans(batch):
-        tokens, (_, tables, pages, _, described) = batch.tokens.tolist(), (own.numpy() for own in batch.places)
+        tokens, (_, tables, pages, _, described) = batch.tokens.tolist(), (own.numpy() for own in batch.meta)
         return [
             Span(
                 tokens[first : first + count],
                 start,
                 pages[tables[first] :][: -(-(start + count) // SEGMENT)].copy(),
                 slot=slot,
-                judged=[Draw()] * drafts,
+                judged=[SamplingParams()] * drafts,
                 replay=replay,
             )
             for first, count, start, slot, drafts, replay in described.tolist()
@@ -65,7 +65,7 @@ def compute_on_numpy(engine, twin, patch):
         ]
 
     def each(convert, x):
-        return Operand(*map(convert, x))
+        return Quantized(*map(convert, x))
 
     def padded(x, batch):
         """Rows of padding repeat the real ones."""
@@ -81,10 +81,10 @@ def compute_on_numpy(engine, twin, patch):
     def forward(_, batch, residual):
         batch.pause()
         pairs = list(zip(spans(batch), looked_up.pop(), strict=True))
-        assert all(on_card.tokens == on_host.tokens for on_card, on_host in pairs)
+        assert all(on_device.tokens == on_host.tokens for on_device, on_host in pairs)
         return padded(network.forward(ops, [replace(own, before=other.before) for own, other in pairs]), batch)
 
-    (table,), looked_up = backend._held.ngrams.values(), []
+    (table,), looked_up = backend._state.ngrams.values(), []
     patch.setattr(table, "send", looked_up.append)
     patch.setattr(backend._network, "forward", forward)
     patch.setattr(backend._network.drafter, "draft", draft)

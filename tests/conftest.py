@@ -33,9 +33,9 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def card():
+def gpu():
     """The GPU, or the interpreter in its place. Every test that launches a kernel asks for this."""
-    from strata.gpu.card import Card
+    from strata.gpu.device import GpuDevice
     from tests.interpreter import tune_interpreter
     from tests.tiles import repack_on_numpy
 
@@ -43,4 +43,4 @@ def card():
         if not COMPILED:
             tune_interpreter(patch)
             patch.setattr("strata.kernels.repack.Repacker.__call__", repack_on_numpy)  # see property/test_repack.py
-        yield Card.open()
+        yield GpuDevice.open()

@@ -7,7 +7,7 @@ import struct
 
 import gguf
 
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.formats.samples import ARRAY, I32, U16, entry, gguf_bytes, key, text
 
 WIDTH, STREAMS, VOCABULARY, TABLE_ROWS = 2560, 4, 248_320, 320_001_536

@@ -23,16 +23,16 @@ from triton.backends.compiler import GPUTarget
 from strata import Sampling
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
-from strata.formats.types import WeightType
 from strata.gpu.batch import Draws, Inputs
-from strata.gpu.card import Card
-from strata.gpu.holdings import Holdings
+from strata.gpu.device import GpuDevice
 from strata.gpu.ops import GpuOps
-from strata.kernels.chain import pass_kept, step_on
-from strata.kernels.launch import chaining
-from strata.kernels.sampling import sample
-from strata.kernels.speculation import judge, propose
+from strata.gpu.state import DeviceState
+from strata.kernels.launch import dependent_launch
+from strata.kernels.sampling.advance import pass_kept, step_on
+from strata.kernels.sampling.sampler import sample
+from strata.kernels.sampling.speculation import judge, propose
 from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
+from strata.quant.types import WeightType
 from tests.property.test_hybrid import delta_net
 from tests.synthetic import capacity, random_tensor
 
@@ -45,13 +45,20 @@ INEXACT = re.compile(
 )
 
 
-def exercise(chained=False):
+def exercise(pdl=False):
     """Every operation on few rows and on many, with every weight type, KV format and place for experts."""
     matrices = [Matrix((random_tensor(kind, (64, 512), 0),)) for kind in WeightType]
     shapes = [(16, 8, 64, True, None), (24, 2, 256, False, np.ones((2, 256), np.float32))]
     attention = [
         Attention(
-            heads=h, kv_heads=kv, width=w, scale=1, rates=np.ones(32, np.int64), interleaved=i, gains=g, epsilon=1e-6
+            heads=h,
+            kv_heads=kv,
+            width=w,
+            scale=1,
+            rates=np.ones(32, np.int64),
+            interleaved=i,
+            norm_weight=g,
+            epsilon=1e-6,
         )
         for h, kv, w, i, g in shapes
     ]
@@ -61,53 +68,53 @@ def exercise(chained=False):
     router, large = matrices[0], Matrix((random_tensor(WeightType.IQ3_S, (1024, 512), 0),))
     long = Matrix((random_tensor(WeightType.BF16, (16, 10240), 0),))
     inventory = Inventory(
-        [gains := Vector(np.ones(512, np.float32))],
+        [norm_weight := Vector(np.ones(512, np.float32))],
         matrices,
         [*matrices, large, long, up := Matrix((random_tensor(WeightType.BF16, (512, 96), 0),))],
         [Experts(*stacks, 2, router) for _ in range(2)],
         attention,
     )
-    indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, gains=np.ones((2, 128), np.float32))
+    indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=np.ones((2, 128), np.float32))
     attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
     inventory.delta_nets.append(recurrent := delta_net(16, 3, 128, 4, True))
     inventory.convolutions.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
     inventory.delays.append(delay := Delay(512))
-    card, draw = Card("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
+    gpu, draw = GpuDevice("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
     for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20, host_pages=2)):
         ops, inputs = (
-            GpuOps(Holdings(inventory, limits, card, Workers(1), silent), card, Workers(1)),
-            Inputs(card, limits),
+            GpuOps(DeviceState(inventory, limits, gpu, Workers(1), silent), gpu, Workers(1)),
+            Inputs(gpu, limits),
         )
-        drawing = Draws(card, limits, 1).drawing(1)
+        drawing = Draws(gpu, limits, 1).drawing(1)
         for rows in (1, 40, 200):
-            with chaining(chained and rows == 1):
+            with dependent_launch(pdl and rows == 1):
                 batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
-                x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, gains, 1e-6)
-                ops.add_norm(x, x, 1.0, gains, 1e-6)
-                ops.mix(ops.operand(x), inventory.experts[0], x.clone if rows == 1 else None, batch)
+                x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, norm_weight, 1e-6)
+                ops.add_norm(x, x, 1.0, norm_weight, 1e-6)
+                ops.moe(ops.quantize(x), inventory.experts[0], x.clone if rows == 1 else None, batch)
                 for layer in attention:
                     qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                     ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
-                ops.delta(torch.zeros(rows, 16480), recurrent, batch)
-                streams = ops.inject(None, part := torch.zeros(rows, 128), None, 4)
-                ops.inject(ops.stream_norm(streams, gains, 1e-6, 4), part, x, 4)
-                ops.merge(ops.inject_norm(x, part, x, gains, 1e-6, 4)[1], x, up, 4)
-                ops.add_convolved(ops.match(x, x, part), x, x, convolution, 4, batch)
+                ops.gate_heads(x, x.view(rows, 4, 128))
+                ops.delta_net(torch.zeros(rows, 16480), recurrent, batch)
+                ops.inject(ops.rms_norm(x, norm_weight, 1e-6, 4), part := torch.zeros(rows, 128), x[:, -4:])
+                ops.merge_streams(ops.inject_norm(x, (part, x[:, -4:]), norm_weight, 1e-6, 4)[1], x[:, :96], up, 4)
+                ops.silu(ops.convolve_silu(ops.similarity_gate(x, x, part), convolution, batch))
                 for matrix in matrices if rows == 1 else ():
                     ops.embed(matrix, batch)
                     ops.matmul(normed, matrix)
                 ops.previous(x, delay, batch)
                 drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
                 judge(drawn, logits, drawing.records, drawing.lists)
-                pass_kept(drawn.results, batch.tokens, batch.places, drawing.records)
-                step_on(batch.places, drawing.records)
+                pass_kept(drawn.results, batch.tokens, batch.meta, drawing.records)
+                step_on(batch.meta, drawing.records)
                 propose(drawn, drawing.records, batch.tokens)
         # Every type has the smallest tile of the tensor cores. The others are tried on one type for each kind of term.
         products = [(8, large), (40, large), *((rows, long) for rows in (1, 4, 16, 40, 600, 4096))]
         products += [(16, matrix) for matrix in matrices]
         products += [(600, matrix) for matrix in matrices if matrix.parts[0].type.name in KINDS_OF_TERM]
         for rows, matrix in products:
-            ops.matmul(ops.operand(torch.zeros(rows, matrix.inputs)), matrix)
+            ops.matmul(ops.quantize(torch.zeros(rows, matrix.inputs)), matrix)
 
 
 def pretend_driver(architecture):
@@ -153,5 +160,5 @@ def describe(kernel):
 
 if __name__ == "__main__":
     first, *others = map(int, sys.argv[1:])
-    kernels = compile_all(first, functools.partial(exercise, chained=first >= 90), others)
+    kernels = compile_all(first, functools.partial(exercise, pdl=first >= 90), others)
     print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -7,9 +7,9 @@ import zlib
 import gguf
 import numpy as np
 
-from strata.formats.schemes import SCHEMES
-from strata.formats.types import StoredTensor, WeightType
 from strata.ops import Capacity
+from strata.quant.schemes import SCHEMES
+from strata.quant.types import StoredTensor, WeightType
 
 SCALE_FIELDS = {
     "Q4_1": (0, 2),
@@ -155,5 +155,5 @@ def _matrix(name, kind, shape):
 
 
 def _norm(name, width):
-    gains = uniform(np.random.PCG64(zlib.crc32(name.encode())), width, 0.5, 1.5)
-    return float_tensor(WeightType.F32, gains, f"{name}.weight")
+    norm_weight = uniform(np.random.PCG64(zlib.crc32(name.encode())), width, 0.5, 1.5)
+    return float_tensor(WeightType.F32, norm_weight, f"{name}.weight")

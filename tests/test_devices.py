@@ -13,15 +13,15 @@ import torch
 from strata import Config, Engine, Sampling
 from strata.cli import main, pasted
 from strata.cpu.backend import CpuBackend
-from strata.engine.machine import Site
-from strata.engine.plan import make_plan
-from strata.engine.split import plan_stages
 from strata.errors import ConfigError, OutOfMemoryError, out_of_ram
 from strata.formats.gguf import ModelFile
-from strata.formats.types import WeightType
-from strata.gpu.card import Card
-from strata.gpu.usage import load_usage, save_usage
+from strata.gpu.device import GpuDevice
+from strata.gpu.experts.usage import load_usage, save_usage
+from strata.memory.machine import Site
+from strata.memory.partition import plan_stages
+from strata.memory.plan import make_plan
 from strata.models import FAMILIES, read_network
+from strata.quant.types import WeightType
 from tests.spec.support import LOOP, TRAINED, ask, counts, noise, reused, said, together
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
@@ -174,8 +174,8 @@ def test_stages_share_the_expert_cache_the_ram_and_the_pins(planner):
     assert [part.capacity.pin_bytes for part in parts] == [whole // 12, whole // 6]
     plan, parts, _ = planner(GIB, GIB, split="1,1", expert_cache="auto,50", ram=f"{whole // 2}B")
     assert ([part.expert_slots for part in parts], plan.pinned, plan.on_file) == ([192, 50], whole // 2, 0)
-    plan, (card, cpu), _ = planner(GIB, None, expert_cache=120, ram="400MiB", kv_resident=64)
-    assert card.host_kv and card.pinned + card.host_kv + cpu.total + plan.prompt_cache <= 400 * MIB
+    plan, (gpu, cpu), _ = planner(GIB, None, expert_cache=120, ram="400MiB", kv_resident=64)
+    assert gpu.host_kv and gpu.pinned + gpu.host_kv + cpu.total + plan.prompt_cache <= 400 * MIB
 
 
 def test_all_stages_take_the_steps_of_the_most_cramped(planner):
@@ -218,7 +218,7 @@ def test_bad_lists_are_refused(settings, message):
 
 
 def test_a_card_that_is_not_there_is_refused(monkeypatch):
-    monkeypatch.setattr("strata.gpu.card.INTERPRETED", False)
+    monkeypatch.setattr("strata.gpu.device.INTERPRETED", False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -248,10 +248,10 @@ def test_info_shows_each_stage_and_verify_passes(capsys):
     assert "No bit differs" in capsys.readouterr().out
 
 
-def test_kernels_send_and_receive(card, tmp_path):
+def test_kernels_send_and_receive(gpu, tmp_path):
     path = replace(SMALL, layers=3).write(tmp_path / "small.gguf")
     with Engine(path, Config(devices="cpu,cuda:0,cpu", threads=1)) as engine:
-        assert engine.device == f"cpu (layer 0) + {card.name} (layer 1) + cpu (layer 2)"
+        assert engine.device == f"cpu (layer 0) + {gpu.name} (layer 1) + cpu (layer 2)"
         assert answer(engine) == on_numpy(path)
 
 
@@ -267,7 +267,7 @@ def refuse_torchs_pins(monkeypatch):
 
 def test_a_steps_buffers_need_not_be_pinned(monkeypatch):
     refuse_torchs_pins(monkeypatch)
-    assert Card("any", torch.device("cuda", 0)).host_words(3).tolist() == [0, 0, 0]
+    assert GpuDevice("any", torch.device("cuda", 0)).host_words(3).tolist() == [0, 0, 0]
 
 
 @pytest.mark.gpu
@@ -286,8 +286,8 @@ def test_a_steps_buffers_need_not_be_pinned(monkeypatch):
 def test_on_a_card(devices, split, settings):
     with engine_for("qwen4exp", devices=devices, split=split, **settings) as engine:
         assert converse(engine, 12) == on_one_device("qwen4exp", 12, spec=engine.config.spec)
-        cards = [link for link, stage in zip(engine._backend.links, engine.stages, strict=True) if stage.site.card]
-        assert all(link._graphs._captured for link in cards)
+        gpus = [link for link, stage in zip(engine._backend.links, engine.stages, strict=True) if stage.site.gpu]
+        assert all(link._graphs._captured for link in gpus)
         if "vram" in settings:
             assert engine.expert_uses()[1] > 0 and 0 < engine.expert_map().sum() <= 16
 
@@ -296,7 +296,7 @@ def test_on_a_card(devices, split, settings):
 @pytest.mark.parametrize("settings", [{}, {"spec": 0}, {"expert_cache": 16}], ids=["drafts", "plain", "cached"])
 def test_a_system_that_pins_nothing_at_all(monkeypatch, settings):
     refuse_torchs_pins(monkeypatch)
-    monkeypatch.setattr("strata.gpu.pinned.HostBuffer.pin", lambda self, card: 0)
+    monkeypatch.setattr("strata.gpu.pinned.HostBuffer.pin", lambda self, gpu: 0)
     with engine_for("qwen4exp", device="cuda", **settings) as engine:
         with pytest.warns(UserWarning, match="not run as graphs"):
             engine.load()

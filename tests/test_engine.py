@@ -9,11 +9,11 @@ import pytest
 
 from strata import Completion, Config, ConfigError, Engine, NumericsError, Request, RequestError, Sampling
 from strata.cpu.ops import CpuOps
-from strata.engine.plan import make_plan
 from strata.formats.gguf import ModelFile
-from strata.formats.types import WeightType
+from strata.memory.plan import make_plan
 from strata.models import read_network
 from strata.ops import SHORT_ROWS
+from strata.quant.types import WeightType
 from tests.synthetic import Model, float_tensor
 from tests.test_families import FIXTURES
 
@@ -163,7 +163,7 @@ def test_a_step_leaves_an_open_streams_updates_alone(engine):
 def test_ctrl_c_while_a_step_is_taken_in_cancels_its_requests(engine, monkeypatch):
     ids = [engine.submit(REQUEST) for _ in range(2)]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("strata.engine.job.Job._accept", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("strata.engine.sequence.Job._accept", mock.Mock(side_effect=KeyboardInterrupt))
         engine.step()
     assert [(update.request_id, update.finish.reason) for update in engine.step()] == [(i, "cancelled") for i in ids]
     assert not engine.busy
@@ -219,7 +219,7 @@ def test_a_failed_step_fails_its_requests_and_no_later_one(engine, monkeypatch):
 
     want = engine.generate(REQUEST)
     with monkeypatch.context() as patch, pytest.raises(ConfigError, match="out of memory"):
-        patch.setattr(CpuOps, "mix", fail)
+        patch.setattr(CpuOps, "moe", fail)
         engine.generate(REQUEST)
     assert engine.generate(REQUEST).choices == want.choices
 

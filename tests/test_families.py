@@ -15,9 +15,9 @@ from strata.cpu.decode import dequantize
 from strata.cpu.sampling import log_softmax
 from strata.formats.gguf import ModelFile
 from strata.formats.metadata import Metadata
-from strata.formats.types import StoredTensor, WeightType
 from strata.models import FAMILIES, read_network
 from strata.ops import DeltaNet, Ngrams
+from strata.quant.types import StoredTensor, WeightType
 from tests.synthetic import Model, float_tensor, random_tensor
 
 FIXTURES = Path(__file__).parent / "fixtures"

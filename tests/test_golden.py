@@ -9,7 +9,7 @@ import hashlib
 import pytest
 
 from strata import Config, Engine, Request, Sampling, numerics
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
 

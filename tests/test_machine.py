@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from strata import Config
-from strata.engine import machine
-from strata.engine.machine import Site, find_sites
-from strata.engine.plan import input_bytes, make_plan
-from strata.engine.split import plan_stages
 from strata.errors import ConfigError
 from strata.formats.gguf import ModelFile
 from strata.gpu import driver
 from strata.gpu.batch import Draws, Inputs
-from strata.gpu.card import Card
+from strata.gpu.device import GpuDevice
+from strata.memory import machine
+from strata.memory.machine import Site, find_sites
+from strata.memory.partition import plan_stages
+from strata.memory.plan import input_bytes, make_plan
 from strata.models import read_network
 from tests import flagship
 
@@ -76,15 +76,15 @@ def test_a_context_of_0_is_the_model_s_own(network):
 @pytest.mark.parametrize(("parallel", "spec", "vocabulary"), [(8, 4, 248_320), (3, 8, 9000), (1, 0, 300)])
 def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec, vocabulary):
     capacity = replace(plan(network, parallel=parallel, spec=spec).capacity, step_rows=1)
-    card = Card("host", torch.device("cpu"))
-    taken = sum(own._buffer.device.nbytes for own in (Inputs(card, capacity), Draws(card, capacity, vocabulary)))
+    gpu = GpuDevice("host", torch.device("cpu"))
+    taken = sum(own._buffer.device.nbytes for own in (Inputs(gpu, capacity), Draws(gpu, capacity, vocabulary)))
     assert 0 <= input_bytes(capacity, vocabulary) - taken + 256 < 4096
 
 
 def test_the_sampler_s_buffers_are_in_the_plan(network):
     wide = plan(network, parallel=64, vram=80 * GIB)
     assert wide.inputs // MIB == 183
-    with mock.patch("strata.engine.plan.input_bytes", return_value=0):
+    with mock.patch("strata.memory.plan.input_bytes", return_value=0):
         assert wide.workspace - plan(network, parallel=64, vram=80 * GIB).workspace == wide.inputs
 
 
@@ -115,7 +115,7 @@ def test_flags_set_the_reserves(network):
 )
 def test_a_desktop_is_a_display_or_wsl(release, display, desktop, monkeypatch):
     monkeypatch.setattr("platform.release", lambda: release)
-    monkeypatch.setattr(Card, "open", lambda index: mock.Mock(drives_display=lambda: display))
+    monkeypatch.setattr(GpuDevice, "open", lambda index: mock.Mock(drives_display=lambda: display))
     assert [site.desktop for site in find_sites(Config(device="cuda"))] == [desktop]
 
 
@@ -151,20 +151,20 @@ def answering(value):
 )
 def test_a_card_that_torch_cannot_use_is_explained(status, cuda, cause, monkeypatch):
     install(monkeypatch, cuInit=lambda flags: status, cuDriverGetVersion=answering(12040))
-    monkeypatch.setattr("strata.gpu.card.INTERPRETED", False)
+    monkeypatch.setattr("strata.gpu.device.INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(ConfigError, match=cause):
-        machine.find_card("cuda")
+        machine.find_gpu("cuda")
     with pytest.warns(UserWarning, match=f"Running on the CPU.*{cause}"):
-        assert machine.find_card("auto") is None
+        assert machine.find_gpu("auto") is None
 
 
 @pytest.mark.parametrize("functions", [{}, {"cuInit": lambda flags: 100}])
 def test_a_machine_without_a_card_is_not_warned(functions, monkeypatch):
     install(monkeypatch, **functions)
     with warnings.catch_warnings(action="error"):
-        assert machine.find_card("auto") is None
+        assert machine.find_gpu("auto") is None
     assert "no NVIDIA GPU" in driver.why_no_gpu("2.11", "13.0")
 
 

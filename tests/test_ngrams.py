@@ -11,10 +11,10 @@ from strata.cpu.decode import dequantize
 from strata.cpu.ngrams import NgramReader, table_rows
 from strata.cpu.workers import Workers
 from strata.formats.gguf import ModelFile
-from strata.formats.mapping import origin
-from strata.formats.types import WeightType
+from strata.mapping import origin
 from strata.models import read_network
 from strata.ops import Ngrams, Span
+from strata.quant.types import WeightType
 from tests.flagship import SETTINGS, TABLE, TABLE_ROWS, shapes, typed, vocabulary, write_pack
 from tests.synthetic import random_tensor
 

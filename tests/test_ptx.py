@@ -27,8 +27,8 @@ def compile_in_child(*arguments):
 @pytest.mark.parametrize("architectures", ["80 86 89", "90", "120"])
 def test_every_kernel(architectures):
     kernels = compile_in_child("-m", "tests.ptx_audit", *architectures.split())
-    source = "".join(path.read_text() for path in (ROOT / "strata/kernels").glob("*.py"))
-    launched = set(re.findall(r"(?:launch|_produce|_by_stream)\(\s*(_\w+)", source))
+    source = "".join(path.read_text() for path in (ROOT / "strata/kernels").rglob("*.py"))
+    launched = set(re.findall(r"(?:launch|_produce|_by_part)\(\s*(_\w+)", source))
     assert {kernel["name"] for kernel in kernels} == launched
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
     for architecture in map(int, architectures.split()):
@@ -52,18 +52,18 @@ def test_the_audit_sees_inexact_instructions(tmp_path):
     assert {name.split(".")[0] for name in compile_in_child(script)["inexact"]} >= {"fma", "ex2", "div"}
 
 
-def test_a_rehearsal_compiles_and_loads_each_kernel_once_and_runs_none():
+def test_a_warm_up_compiles_and_loads_each_kernel_once_and_runs_none():
     script = (
         "import json, torch\n"
-        "from strata.kernels.launch import rehearsal\n"
-        "from strata.kernels.operands import EVERY_FORM, squeeze\n"
+        "from strata.kernels.launch import warm_up\n"
+        "from strata.kernels.activations import EVERY_FORM, scaled_silu\n"
         "from tests.ptx_audit import pretend_driver\n"
         "driver, reports = pretend_driver(90), []\n"
         "counts = lambda: [driver.utils.load_binary.call_count, driver.launcher_cls.return_value.call_count]\n"
-        "with rehearsal(2, lambda *report: reports.append(report[1:])):\n"
-        "    [squeeze(torch.zeros(rows, 8), rank, 4, EVERY_FORM) for rows in (1, 2) for rank in (4, 8)]\n"
-        "rehearsed = counts()\n"
-        "squeeze(torch.zeros(3, 8), 4, 4, EVERY_FORM)\n"
-        "print(json.dumps([rehearsed, counts(), reports]))\n"
+        "with warm_up(2, lambda *report: reports.append(report[1:])):\n"
+        "    [scaled_silu(torch.zeros(rows, rank), 0.5, EVERY_FORM) for rows in (1, 2) for rank in (4, 8)]\n"
+        "warm = counts()\n"
+        "scaled_silu(torch.zeros(3, 4), 0.5, EVERY_FORM)\n"
+        "print(json.dumps([warm, counts(), reports]))\n"
     )
     assert compile_in_child("-c", script) == [[2, 0], [2, 1], [[0, 1], [0, 2], [1, 2], [1, 1]]]

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 from strata import Config, Engine, Request, Sampling
-from strata.engine.pages import Pages
+from strata.cache.pages import Pages
 from strata.errors import ConfigError, ModelError
-from strata.formats.types import WeightType
 from strata.gpu.pinned import HostBuffer
 from strata.ops import Indexer
+from strata.quant.types import WeightType
 from tests.property import test_hybrid, test_promise
 from tests.property.test_attention import layer
 from tests.synthetic import Model, capacity
@@ -59,20 +59,20 @@ def refuse_pinning(monkeypatch, allowed):
     """As a system does that pins so many buffers for experts, beside the relay and the loader's."""
     pin = HostBuffer.pin
     turns = iter([True] * (allowed and allowed + 2))
-    monkeypatch.setattr(HostBuffer, "pin", lambda self, card: pin(self, card) if next(turns, False) else 0)
+    monkeypatch.setattr(HostBuffer, "pin", lambda self, gpu: pin(self, gpu) if next(turns, False) else 0)
 
 
 @pytest.mark.parametrize("layers", [0, 1])
-def test_a_system_that_refuses_to_pin(card, small, monkeypatch, layers):
+def test_a_system_that_refuses_to_pin(gpu, small, monkeypatch, layers):
     refuse_pinning(monkeypatch, layers)
     with Engine(small, Config(device="cuda", expert_cache=2, threads=1)) as engine:
         with pytest.warns(UserWarning, match="could be pinned"):
             engine.load()
-        assert engine._backend._held.homes.tiers()["pinned"] == layers * experts_bytes(small) // 2
+        assert engine._backend._state.homes.tiers()["pinned"] == layers * experts_bytes(small) // 2
         assert answer(engine) == on_numpy(small)
 
 
-def test_a_read_error_fails_one_request(card, small, monkeypatch):
+def test_a_read_error_fails_one_request(gpu, small, monkeypatch):
     """On a GPU the one row is a graph, which the error cuts short between two pieces."""
 
     def fail(*arguments):
@@ -80,21 +80,21 @@ def test_a_read_error_fails_one_request(card, small, monkeypatch):
 
     with Engine(small, Config(device="cuda", expert_cache=4, ram="1B")) as engine:
         engine.load()
-        engine._backend._held.experts.clear()
+        engine._backend._state.experts.clear()
         with monkeypatch.context() as patch, pytest.raises(ModelError, match=f"{re.escape(str(small))} cannot be read"):
             patch.setattr(os, "preadv", fail)
             answer(engine, 1)
         assert answer(engine, 1) == on_numpy(small, 1)
 
 
-def test_half_the_experts_in_ram_and_a_page_on_the_host(card, small):
+def test_half_the_experts_in_ram_and_a_page_on_the_host(gpu, small):
     config = Config(device="cuda", expert_cache=4, max_context=128, kv_resident=1, prompt_cache=0)
     ram = plan(small, GIB, max_context=128, kv_resident=1).host_kv + experts_bytes(small) // 2
     with Engine(small, replace(config, ram=f"{ram}B")) as engine:
         engine._roster.cache.pages.free.reverse()
         assert answer(engine) == on_numpy(small)
-        assert engine._backend._held.homes.tiers()["file"] == experts_bytes(small) // 2
-        assert all(cache.host.memory.any() for cache in engine._backend._held.kv.values())
+        assert engine._backend._state.homes.tiers()["file"] == experts_bytes(small) // 2
+        assert all(cache.host.memory.any() for cache in engine._backend._state.kv.values())
 
 
 @pytest.mark.parametrize(
@@ -105,14 +105,14 @@ def test_half_the_experts_in_ram_and_a_page_on_the_host(card, small):
     ],
     ids=["small", "flagship"],
 )
-def test_sparse_attention_with_half_its_pages_on_the_host(card, monkeypatch, shape, blocks, steps):
+def test_sparse_attention_with_half_its_pages_on_the_host(gpu, monkeypatch, shape, blocks, steps):
     def halved(pages, **others):
         return capacity(pages=pages, host_pages=pages // 2, **others)
 
     monkeypatch.setattr(test_hybrid, "capacity", halved)
     width = min(shape[2], 128)
-    indexer = Indexer(heads=4, width=width, ratio=4, blocks=blocks, gains=test_hybrid.random(0, 2, width))
-    test_hybrid.check_indexer(card, layer(*shape, 8, False, True), indexer, steps, 0)
+    indexer = Indexer(heads=4, width=width, ratio=4, blocks=blocks, norm_weight=test_hybrid.random(0, 2, width))
+    test_hybrid.check_indexer(gpu, layer(*shape, 8, False, True), indexer, steps, 0)
 
 
 @pytest.mark.gpu
@@ -177,7 +177,7 @@ def test_what_no_tier_can_hold_is_refused(small, flags, message):
         plan(small, GIB, **flags)
 
 
-def test_host_pages_that_cannot_be_pinned_are_refused(card, small, monkeypatch):
+def test_host_pages_that_cannot_be_pinned_are_refused(gpu, small, monkeypatch):
     refuse_pinning(monkeypatch, 0)
     with pytest.raises(ConfigError, match="beyond --kv-resident could not be pinned"):
         Engine(small, Config(device="cuda", kv_resident=64)).load()

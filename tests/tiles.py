@@ -3,9 +3,9 @@
 import numpy as np
 
 from strata.errors import ModelError
-from strata.formats.planes import read_planes
-from strata.formats.tiles import TILE_ROWS
-from strata.formats.types import StoredTensor
+from strata.quant.planes import read_planes
+from strata.quant.tiles import TILE_ROWS
+from strata.quant.types import StoredTensor
 
 
 def repack_on_numpy(repacker, stored, out, damaged):

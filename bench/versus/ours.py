@@ -19,7 +19,7 @@ from bench.versus.rows import DRAFTS, RESIDENT, Probe
 from strata import Config, Engine, Sampling
 from strata.cli.flags import EngineFlags, with_flag_groups
 from strata.cli.speed import ROUNDS, Case, Run, Speed, measure
-from strata.engine.config import DEFAULT_CONTEXT
+from strata.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError, StrataError
 from strata.spec.speculator import Speculator
 

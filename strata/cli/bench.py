@@ -11,7 +11,7 @@ import typer
 from strata.cli import terminal
 from strata.cli.flags import EngineFlags, FlagError
 from strata.cli.progress import showing_progress
-from strata.engine.config import DEFAULT_CONTEXT
+from strata.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError
 
 if TYPE_CHECKING:

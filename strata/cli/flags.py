@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from strata.engine.config import DEFAULT_CONTEXT, Config
+from strata.config import DEFAULT_CONTEXT, Config
 from strata.errors import ConfigError
 from strata.formats.locate import DEFAULT_MODEL
 

@@ -13,15 +13,15 @@ from rich.text import Text
 from strata.cli import terminal
 from strata.cli.flags import EngineFlags, Parallel, refuse_together
 from strata.cli.progress import showing_progress
-from strata.engine.sizes import format_size
 from strata.errors import StrataError
 from strata.formats.locate import DEFAULT_MODEL, locate
-from strata.numerics import SEGMENT
+from strata.numerics import PAGE_TOKENS
+from strata.sizes import format_size
 
 if TYPE_CHECKING:
-    from strata.engine.split import Stage
     from strata.formats.gguf import ModelFile
-    from strata.formats.types import StoredTensor
+    from strata.memory.partition import Stage
+    from strata.quant.types import StoredTensor
 
 Row = Sequence[str]
 
@@ -122,7 +122,7 @@ def _plan(stage: "Stage", kv: str) -> Iterator[Row]:
     if plan.reserve:
         yield "reserve", format_size(plan.reserve), "of VRAM stays free for the desktop; see --vram-reserve-mib"
     if plan.host_kv:
-        yield "KV cache in RAM", format_size(plan.host_kv), f"{capacity.host_pages * SEGMENT} of its tokens, pinned"
+        yield "KV cache in RAM", format_size(plan.host_kv), f"{capacity.host_pages * PAGE_TOKENS} of its tokens, pinned"
     if plan.pinned:
         which = "the most used experts" if plan.on_file else "every expert"
         cap = "" if capacity.pin_bytes is None else f"; {format_size(capacity.pin_bytes)} at most is pinned in all"

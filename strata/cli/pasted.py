@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from strata.cli.flags import FlagError
-from strata.engine.config import MAX_WINDOW
+from strata.config import MAX_WINDOW
 
 Translate = Callable[[str], list[str]]  # from a value to our own arguments; to none if it is not needed here
 

@@ -8,8 +8,8 @@ import rich.progress
 from rich.console import Console
 
 from strata.cli import terminal
-from strata.engine.sizes import format_size
 from strata.formats.progress import Progress
+from strata.sizes import format_size
 
 _LONG_JOBS = ("Downloading", "Converting", "Hashing", "Waiting")
 _COUNTED_JOBS = ("Preparing", "Checking the files")

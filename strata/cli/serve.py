@@ -23,7 +23,7 @@ from strata.serve.settings import Settings
 from strata.text.files import read_text
 
 if TYPE_CHECKING:
-    from strata.engine.config import Config
+    from strata.config import Config
     from strata.formats.gguf import ModelFile
     from strata.serve.server import Server
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from strata import Engine, Request, Sampling
-from strata.numerics import SEGMENT
+from strata.numerics import PAGE_TOKENS
 
 ROUNDS = 3
 WARM_UP = 4096  # the longest prompt of a warm-up
@@ -28,7 +28,7 @@ class Case:
     def context(self) -> int:
         """What it needs to run with no request waiting. Streams share no page."""
         own = self.prompt + self.answer + 1  # reading the prompt yields a token too
-        return own + (self.streams - 1) * -(-own // SEGMENT) * SEGMENT
+        return own + (self.streams - 1) * -(-own // PAGE_TOKENS) * PAGE_TOKENS
 
 
 @dataclass(slots=True)

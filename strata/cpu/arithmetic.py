@@ -123,12 +123,22 @@ def quantize(x: Array, limit: int) -> tuple[Array, Array]:
     return np.rint(exact), step
 
 
-def normalize(x: Array, gain: Array, epsilon: float) -> Array:
+def normalize(x: Array, weight: Array, epsilon: float) -> Array:
     """RMS norm along the last axis."""
     shrink = f32(1) / binade(peak(x, numerics.NORM_TINY))
     y = x * shrink
     mean = unfixed(fixed(y * y).sum(axis=-1, keepdims=True)) / f32(x.shape[-1])
-    return np.asarray(y * (f32(1) / np.sqrt(mean + f32(epsilon) * shrink * shrink)) * gain)
+    return np.asarray(y * (f32(1) / np.sqrt(mean + f32(epsilon) * shrink * shrink)) * weight)
+
+
+def similarity_gate(keys: Array, queries: Array, value: Array) -> Array:
+    """The value once for each stream, times the sigmoid of the signed root of its key . query / sqrt(width)."""
+    rows, width = value.shape
+    products = (keys * queries).reshape(rows, -1, width)
+    unit = binade(peak(products))
+    score = unfixed(fixed(products * (f32(1) / unit)).sum(axis=-1, keepdims=True)) * unit / np.sqrt(f32(width))
+    root = np.sqrt(np.maximum(np.abs(score), f32(1e-6))) * np.sign(score)
+    return np.asarray(sigmoid(root) * value[:, None]).reshape(keys.shape)
 
 
 def ordered(x: Array) -> Array:

@@ -106,9 +106,9 @@ def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array,
     stored = qkv.reshape(rows, -1, attention.width)
     x[..., : attention.width] = np.delete(stored, np.s_[1 : 2 * heads : 2], axis=1) if attention.gated else stored
     turned = x[:, : heads + kv_heads]
-    if attention.gains is not None:
+    if attention.norm_weight is not None:
         own = turned[..., : attention.width]
-        own[...] = normalize(own, attention.gains.repeat((heads, kv_heads), axis=0), attention.epsilon)
+        own[...] = normalize(own, attention.norm_weight.repeat((heads, kv_heads), axis=0), attention.epsilon)
 
     turned[...] = _hadamard(rotate(turned, positions, attention))
     return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:].reshape(rows, 2, kv_heads, -1)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.cpu.activations import take_rows
 from strata.cpu.arithmetic import Array, require_ieee
-from strata.cpu.operands import take_rows
 from strata.cpu.ops import CpuOps
 from strata.cpu.speculation import chains, judge, propose
 from strata.cpu.workers import Workers

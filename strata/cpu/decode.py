@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from strata import numerics
 from strata.errors import ModelError
-from strata.formats.codebooks import IQ4_LEVELS, codebook
-from strata.formats.planes import Planes, read_planes
-from strata.formats.schemes import SCHEMES, WIDE, Scheme
-from strata.formats.types import StoredTensor
+from strata.quant.codebooks import IQ4_LEVELS, codebook
+from strata.quant.planes import Planes, read_planes
+from strata.quant.schemes import SCHEMES, WIDE, Scheme
+from strata.quant.types import StoredTensor
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]

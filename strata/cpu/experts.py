@@ -1,15 +1,15 @@
-"""Routing, the experts themselves and the mixing of their outputs."""
+"""Choosing each row's experts, and running them."""
 
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from strata.cpu.arithmetic import Array, best, exp, f32, fixed, sigmoid, unfixed
+from strata.cpu.activations import quantize_activations, take_rows
+from strata.cpu.arithmetic import Array, best, exp, f32, fixed, silu, unfixed
 from strata.cpu.matmul import multiply
-from strata.cpu.operands import swiglu, take_rows
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
-from strata.ops import Experts, Matrix, Operand
+from strata.ops import Experts, Matrix, Quantized
 
 _BUSY_ROUTES = 16
 
@@ -20,17 +20,6 @@ def route(scores: Array, top_k: int) -> tuple[Array, Array]:
     chosen = np.take_along_axis(scores, choices, axis=1)
     weights = exp(chosen - chosen[:, :1])
     return choices.astype(np.int32), weights / unfixed(fixed(weights).sum(axis=1, keepdims=True))
-
-
-def combine(routed: Array, gates: Array, shared: Array | None, scores: Array) -> Array:
-    """From +0, add gates[:, r] * routed[:, r] for ranks r = 0, 1, ..., rounding each product first.
-
-    Then add the shared expert's output times the sigmoid of the last score.
-    """
-    total = np.zeros((len(routed), routed.shape[-1]), f32)
-    for rank in range(gates.shape[1]):
-        total += gates[:, rank, None] * routed[:, rank]
-    return total if shared is None else total + sigmoid(scores[:, -1:]) * shared
 
 
 class ExpertRunner:
@@ -44,7 +33,7 @@ class ExpertRunner:
     def holds(self, experts: Experts, expert: int) -> bool:
         return slabs(experts.down, expert)[0] in self._decoded
 
-    def run(self, x: Operand[Array], experts: Experts, rows: Array, choices: Array) -> Array:
+    def run(self, x: Quantized[Array], experts: Experts, rows: Array, choices: Array) -> Array:
         """f32 [routes, width]: route i is expert choices[i] applied to row rows[i]."""
         groups = [(expert, np.flatnonzero(choices == expert)) for expert in np.unique(choices).tolist()]
         groups.sort(key=lambda group: -len(group[1]))  # the busiest first, so that the threads finish together
@@ -54,15 +43,15 @@ class ExpertRunner:
 
         def work(bundle: list[tuple[int, Array]]) -> None:
             routes = np.concatenate([own for _, own in bundle])
-            hidden = swiglu(self._apply(experts.gate_up, take_rows(x, rows[routes]), bundle))
-            out[routes] = self._apply(experts.down, hidden, bundle)
+            gate, up = np.hsplit(self._apply(experts.gate_up, take_rows(x, rows[routes]), bundle), 2)
+            out[routes] = self._apply(experts.down, quantize_activations(silu(gate) * up), bundle)
 
         # Busy experts are a task each. Idle ones go together, and share out only their products.
         busy = len(rows) >= _BUSY_ROUTES * len(groups) and len(groups) >= self._workers.threads
         self._workers.map(work, [[group] for group in groups] if busy else [groups])
         return out
 
-    def _apply(self, matrix: Matrix, x: Operand[Array], bundle: list[tuple[int, Array]]) -> Array:
+    def _apply(self, matrix: Matrix, x: Quantized[Array], bundle: list[tuple[int, Array]]) -> Array:
         """x has each expert's rows in turn."""
         spans = pairwise(accumulate((len(own) for _, own in bundle), initial=0))
         blocks = [

@@ -28,8 +28,8 @@ def store_blocks(projected: Array, attention: Attention, cache: IndexPages, span
     positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
     queries = projected[:, : -indexer.width].reshape(len(positions), indexer.heads, -1)
     keys = convolve(projected[:, -indexer.width :], indexer.pooling, cache.tails, spans)[:, None]
-    queries = rotate(normalize(queries, indexer.gains[0], attention.epsilon), positions, attention)
-    keys = rotate(normalize(keys, indexer.gains[1], attention.epsilon), positions // ratio * ratio, attention)
+    queries = rotate(normalize(queries, indexer.norm_weight[0], attention.epsilon), positions, attention)
+    keys = rotate(normalize(keys, indexer.norm_weight[1], attention.epsilon), positions // ratio * ratio, attention)
     key_codes, key_scales = quantize(keys[:, 0], numerics.WIDE)
     for span, rows in by_span(np.arange(len(positions)), spans):
         ends = rows[positions[rows] % ratio == ratio - 1]

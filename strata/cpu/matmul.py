@@ -15,8 +15,8 @@ from strata.cpu.arithmetic import Array, f32
 from strata.cpu.decode import Groups
 from strata.cpu.weights import DecodedSlabs, Slab
 from strata.cpu.workers import Workers
-from strata.formats.schemes import SCHEMES, WIDE, Scheme
-from strata.ops import Operand
+from strata.ops import Quantized
+from strata.quant.schemes import SCHEMES, WIDE, Scheme
 
 _BLOCK_TERMS = 1 << 16  # in one call, for each thread: the more threads, the longer a call must be to be worth the lock
 _FEW_TERMS = 1 << 15  # a slab with no more leaves its rounding to the calling thread
@@ -39,7 +39,7 @@ class Factors(NamedTuple):
     units: Array
 
     @classmethod
-    def of(cls, x: Operand[Array], scheme: Scheme) -> "Factors":
+    def of(cls, x: Quantized[Array], scheme: Scheme) -> "Factors":
         scales, sums = x.scales.T[:, :, None], x.sums.swapaxes(0, 1).astype(f32)
         if scheme is WIDE:
             return cls(x.wide[:, 0] * 256.0 + x.wide[:, 1], scales, sums, x.units[:, 1:])
@@ -53,7 +53,7 @@ class Factors(NamedTuple):
 
 
 def multiply(
-    x: Operand[Array], blocks: Sequence[tuple[slice, Slab]], outputs: int, decoded: DecodedSlabs, workers: Workers
+    x: Quantized[Array], blocks: Sequence[tuple[slice, Slab]], outputs: int, decoded: DecodedSlabs, workers: Workers
 ) -> Array:
     """f32 [rows, outputs], where each block is some rows of x times one slab.
 

@@ -9,8 +9,8 @@ from strata.cpu.decode import dequantize_rows
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.formats.rows import RowReader, TableIo
-from strata.formats.types import StoredTensor
 from strata.ops import NGRAM_REACH, Ngrams, Span
+from strata.quant.types import StoredTensor
 
 _TASK_ROWS = 1024
 

@@ -1,18 +1,17 @@
-"""The operations of strata.ops on numpy."""
+"""The primitives of strata.ops on numpy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from strata import numerics
-from strata.cpu import operands
-from strata.cpu import streams as hyper
-from strata.cpu.arithmetic import Array, f32, normalize, silu
+from strata.cpu import activations
+from strata.cpu.arithmetic import Array, f32, normalize, sigmoid, silu, similarity_gate
 from strata.cpu.attention import KvPages, attend, store_kv
 from strata.cpu.convolution import convolve, new_tails, previous
 from strata.cpu.decode import dequantize_rows
-from strata.cpu.delta import DeltaState, delta
-from strata.cpu.experts import ExpertRunner, combine, route
+from strata.cpu.deltanet import DeltaState, delta
+from strata.cpu.experts import ExpertRunner, route
 from strata.cpu.indexer import IndexPages, select, store_blocks
 from strata.cpu.matmul import multiply
 from strata.cpu.ngrams import NgramReader
@@ -30,13 +29,14 @@ from strata.ops import (
     Inventory,
     Matrix,
     Ngrams,
-    Operand,
+    Ops,
+    Quantized,
     Span,
     Vector,
 )
 
 
-class CpuOps:
+class CpuOps(Ops[Array, Sequence[Span]]):
     """A batch is the step's spans."""
 
     def __init__(self, inventory: Inventory, capacity: Capacity, workers: Workers, progress: Progress) -> None:
@@ -73,44 +73,62 @@ class CpuOps:
         advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
         workers.map(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
 
+    silu = staticmethod(silu)
+    sigmoid = staticmethod(sigmoid)
+    quantize = staticmethod(activations.quantize_activations)
+    similarity_gate = staticmethod(similarity_gate)
+
+    def add(self, x: Array, y: Array | float) -> Array:
+        return x + np.asarray(y, f32)
+
+    def multiply(self, x: Array, y: Array | float) -> Array:
+        return x * np.asarray(y, f32)
+
+    def concatenate(self, parts: Sequence[Array]) -> Array:
+        return np.concatenate(parts, axis=-1)
+
+    def vector(self, vector: Vector) -> Array:
+        return vector.values
+
     def embed(self, table: Matrix, batch: Sequence[Span]) -> Array:
         return dequantize_rows(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
 
-    def add_norm(
-        self, x: Array | None, y: Array, scale: float, gains: Vector, epsilon: float
-    ) -> tuple[Array, Operand[Array]]:
-        total = y * f32(scale) if x is None else x + y * f32(scale)
-        return total, operands.make_operand(normalize(total, gains.values, epsilon))
+    def embed_ngrams(self, ngrams: Ngrams, batch: Sequence[Span]) -> Array:
+        return self.ngrams[ngrams].look_up(batch, self._workers)
 
-    def operand(self, x: Array) -> Operand[Array]:
-        return operands.make_operand(x)
+    def rms_norm(self, x: Array, weight: Vector, epsilon: float, parts: int = 1) -> Array:
+        return normalize(x.reshape(len(x), parts, -1), weight.values.reshape(parts, -1), epsilon).reshape(x.shape)
 
-    def swiglu(self, gate_up: Array) -> Operand[Array]:
-        return operands.swiglu(gate_up)
-
-    def matmul(self, x: Operand[Array], matrix: Matrix) -> Array:
+    def matmul(self, x: Quantized[Array], matrix: Matrix) -> Array:
         blocks = [(slice(None), slab) for slab in slabs(matrix)]
         return multiply(x, blocks, matrix.outputs, self._dense, self._workers)
 
-    def attend(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> Operand[Array]:
-        seen = None if index is None else select(index, attention, self._indexes[attention], batch)
-        out = attend(qkv, attention, self._kv[attention], batch, self._workers, seen)
-        return operands.gate_heads(out, qkv, attention.width) if attention.gated else operands.make_operand(out)
+    def run_experts(
+        self, x: Quantized[Array], scores: Array, experts: Experts, batch: Sequence[Span]
+    ) -> tuple[Array, Array]:
+        choices, weights = route(scores, experts.top_k)
+        outputs = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
+        return weights, outputs.reshape(*choices.shape, -1)
 
-    def remember(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> None:
+    def attend(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> Array:
+        seen = None if index is None else select(index, attention, self._indexes[attention], batch)
+        return attend(qkv, attention, self._kv[attention], batch, self._workers, seen)
+
+    def store_kv(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> None:
         if index is not None:
             store_blocks(index, attention, self._indexes[attention], batch)
         store_kv(qkv, attention, self._kv[attention], batch)
 
+    def delta_net(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Array:
+        return delta(projected, layer, self._deltas[layer], batch, self._workers)
+
+    def convolve_silu(self, x: Array, convolution: Convolution, batch: Sequence[Span]) -> Array:
+        return silu(convolve(x, convolution, self._tails[convolution], batch))
+
     def previous(self, x: Array | None, delay: Delay, batch: Sequence[Span]) -> Array:
         return previous(x, self._delays[delay], batch)
 
-    def multiply_pairs(self, first: Array, streams: Array, matrix: Matrix) -> Array:
-        apart = streams.reshape(-1, first.shape[1])
-        pairs = np.hstack([first.repeat(len(apart) // len(first), axis=0), apart])
-        return self.matmul(self.operand(pairs), matrix).reshape(len(first), -1)
-
-    def score(self, x: Operand[Array], head: Matrix, ranges: Sequence[range]) -> Array:
+    def score(self, x: Quantized[Array], head: Matrix, ranges: Sequence[range]) -> Array:
         """Logits, but UNSCORED outside the ranges."""
         wanted = [
             own
@@ -122,39 +140,3 @@ class CpuOps:
         for ids in ranges:
             out[:, ids.start : ids.stop] = logits[:, ids.start : ids.stop]
         return out
-
-    def delta(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Operand[Array]:
-        return operands.make_operand(delta(projected, layer, self._deltas[layer], batch, self._workers))
-
-    def mix(
-        self, x: Operand[Array], experts: Experts, shared: Callable[[], Array] | None, batch: Sequence[Span]
-    ) -> Array:
-        scores = self.matmul(x, experts.router)
-        choices, gates = route(scores[:, : experts.count], experts.top_k)
-        routed = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
-        return combine(routed.reshape(*choices.shape, -1), gates, shared() if shared else None, scores)
-
-    def stream_norm(self, x: Array, gains: Vector, epsilon: float, streams: int) -> Array:
-        return hyper.stream_norm(x, gains.values, epsilon, streams)
-
-    def inject_norm(
-        self, x: Array, y: Array | None, low: Array | None, gains: Vector, epsilon: float, streams: int
-    ) -> tuple[Array, Array, Operand[Array]]:
-        total = x if y is None else hyper.inject(x, y, low, streams)
-        normed = self.stream_norm(total, gains, epsilon, streams)
-        return total, normed, self.operand(normed)
-
-    def merge(self, x: Array, low: Array, up: Matrix, streams: int) -> Operand[Array]:
-        logits = self.matmul(self.operand(hyper.squeeze(low, up.inputs, streams)), up)
-        return self.operand(hyper.merge(x, logits, streams))
-
-    def look_up(self, ngrams: Ngrams, batch: Sequence[Span]) -> Array:
-        return self.ngrams[ngrams].look_up(batch, self._workers)
-
-    def add_convolved(
-        self, x: Array, y: Array, source: Array, convolution: Convolution, streams: int, batch: Sequence[Span]
-    ) -> Array:
-        return np.asarray(x + y + silu(convolve(source, convolution, self._tails[convolution], batch)))
-
-    inject = staticmethod(hyper.inject)
-    match = staticmethod(hyper.match)

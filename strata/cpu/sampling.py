@@ -4,7 +4,7 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu.arithmetic import Array, best, exp, f32, fixed, log, log_ratio, unfixed
-from strata.ops import Choice, Draw
+from strata.ops import Choice, SamplingParams
 
 
 def philox(counter: tuple[Array | int, ...], seed: int) -> tuple[Array, ...]:
@@ -37,7 +37,7 @@ def usable(logits: Array) -> bool:
     return bool((np.abs(logits) <= numerics.LOGIT_LIMIT).all())
 
 
-def survivors(logits: Array, draw: Draw) -> tuple[Array, Array]:
+def survivors(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
     """The tokens that the chain keeps, best first, and their log-weights after temperature."""
     scores = logits.copy()
     edited = scores[draw.edited] + draw.biases
@@ -56,7 +56,7 @@ def survivors(logits: Array, draw: Draw) -> tuple[Array, Array]:
     return tokens[kept], shifted[kept] * f32(draw.sharpness)
 
 
-def sample(logits: Array, draw: Draw, position: int) -> Choice | None:
+def sample(logits: Array, draw: SamplingParams, position: int) -> Choice | None:
     """Choose the token at `position` from one row of logits."""
     if not usable(logits):
         return None
@@ -68,7 +68,7 @@ def winner(tokens: Array, noisy: Array) -> int:
     return int(tokens[noisy == noisy.max()].min())
 
 
-def describe(logits: Array, draw: Draw, token: int) -> Choice:
+def describe(logits: Array, draw: SamplingParams, token: int) -> Choice:
     logprobs = log_softmax(logits)
     alternatives, named = (
         tuple((int(other), float(logprobs[other])) for other in others)

@@ -8,10 +8,10 @@ import numpy as np
 from strata import numerics
 from strata.cpu.arithmetic import Array, exp, f32, fixed, log
 from strata.cpu.sampling import describe, gumbel, philox, sample, survivors, winner
-from strata.ops import Choice, Draw, Proposal
+from strata.ops import Choice, Proposal, SamplingParams
 
 
-def chances(logits: Array, draw: Draw) -> tuple[Array, Array]:
+def chances(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
     """The tokens that the chain keeps, in rising order, and their f32 probabilities."""
     tokens, scores = survivors(logits, draw)
     order, weights = np.argsort(tokens), fixed(exp(scores))
@@ -23,7 +23,7 @@ def uniform(seed: int, position: int, purpose: int) -> np.float32:
     return f32(philox((position, 0, purpose, 0), seed)[0] >> 8) * f32(2**-24)
 
 
-def propose(logits: Array, draw: Draw, position: int) -> Proposal | None:
+def propose(logits: Array, draw: SamplingParams, position: int) -> Proposal | None:
     """Draw a draft. Its confidence is its distribution's maximum, and so says nothing of the token that was drawn.
 
     A greedy draw's distribution is one token, so its confidence is that token's probability before the chain.
@@ -35,7 +35,7 @@ def propose(logits: Array, draw: Draw, position: int) -> Proposal | None:
     return Proposal(choice.token, float(confidence), tokens, q)
 
 
-def judge(logits: Array, draw: Draw, position: int) -> Choice | None:
+def judge(logits: Array, draw: SamplingParams, position: int) -> Choice | None:
     """The token at a position that may have a draft, which is kept if it is this token.
 
     Without an offer, that is the target's own draw. With one, whose distribution is q, it is the draft with

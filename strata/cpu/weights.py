@@ -10,9 +10,9 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu.decode import Groups, decode
-from strata.formats.mapping import release
-from strata.formats.types import StoredTensor, WeightType
+from strata.mapping import release
 from strata.ops import Matrix
+from strata.quant.types import StoredTensor, WeightType
 
 _SLAB_WEIGHTS = 1 << 19
 

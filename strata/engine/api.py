@@ -1,6 +1,6 @@
 """The names that `strata` exports."""
 
-from strata.engine.config import Config
+from strata.config import Config
 from strata.engine.engine import Engine
 from strata.engine.requests import Completion, Constraint, Finish, Request, Timings, Update
 from strata.engine.sampling import Sampling

@@ -14,20 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.config import Config
 from strata.cpu.backend import CpuBackend
-from strata.engine.chain import Chain
-from strata.engine.config import Config
-from strata.engine.job import Job, Terms
+from strata.engine.pipeline import Pipeline
 from strata.engine.preflight import preflight
 from strata.engine.requests import Completion, Request, Update, refuse
 from strata.engine.roster import Roster
 from strata.engine.scheduler import Scheduler
-from strata.engine.split import Stage, describe
+from strata.engine.sequence import Job, Terms
 from strata.errors import ConfigError, NumericsError, OutOfMemoryError, RequestError, StrataError
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
-from strata.ops import Backend, Link, Outcome, Proposal, Span
+from strata.memory.partition import Stage, describe
+from strata.ops import Backend, Outcome, Proposal, Span, StageBackend
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
 
@@ -193,16 +193,16 @@ class Engine:
     def _loaded(self) -> Backend:
         if self._backend is None:
             loaders = [partial(self._load, stage) for stage in self.stages]
-            self._backend = Chain(loaders) if len(loaders) > 1 else loaders[0]()
+            self._backend = Pipeline(loaders) if len(loaders) > 1 else loaders[0]()
         return self._backend
 
-    def _load(self, stage: Stage) -> Link:
+    def _load(self, stage: Stage) -> StageBackend:
         capacity = replace(stage.plan.capacity, draft_ranges=self._draft_ranges)
-        if not stage.site.card:
+        if not stage.site.gpu:
             return CpuBackend(stage.network, capacity, self._progress)
         from strata.gpu.backend import GpuBackend
 
-        return GpuBackend(stage.network, capacity, stage.site.card, self._progress)
+        return GpuBackend(stage.network, capacity, stage.site.gpu, self._progress)
 
     def _advance(self) -> None:
         try:

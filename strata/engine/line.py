@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from strata.engine.job import Job
+from strata.engine.sequence import Job
 
 
 class Line:

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from strata.engine.config import Config
-from strata.engine.machine import find_sites, free_ram
-from strata.engine.plan import Plan
+from strata.config import Config
 from strata.engine.sampling import Sampling
-from strata.engine.split import Stage, plan_stages
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.progress import Progress
+from strata.memory.machine import find_sites, free_ram
+from strata.memory.partition import Stage, plan_stages
+from strata.memory.plan import Plan
 from strata.models import read_network
 from strata.ops import Network
 from strata.text.template import ChatTemplate

@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from strata.engine.job import Job
+from strata.cache.prefix import Match, PrefixCache, common_length
 from strata.engine.line import Line
-from strata.engine.plan import Plan
-from strata.engine.prefixes import Match, PrefixCache, common_length
-from strata.numerics import SEGMENT
+from strata.engine.sequence import Job
+from strata.memory.plan import Plan
+from strata.numerics import PAGE_TOKENS
 from strata.ops import Backend
 
 _FEW_TOKENS = 16  # reading so many again is cheaper than a checkpoint of recurrent state, or than waiting for one
@@ -220,8 +220,8 @@ class Roster:
             shared = min(common_length(job.tokens, other.tokens), job.reusable)
             if shared - match.length <= max(_FEW_TOKENS, job.length - shared):
                 continue
-            reach = shared if self._plan.state else shared + SEGMENT  # only recurrent state cannot be cut back
-            fork = max((stop for stop in other.stops if shared - SEGMENT < stop <= reach), default=shared)
+            reach = shared if self._plan.state else shared + PAGE_TOKENS  # only recurrent state cannot be cut back
+            fork = max((stop for stop in other.stops if shared - PAGE_TOKENS < stop <= reach), default=shared)
             if fork > other.cached:
                 if fork not in other.stops:
                     other.stops.append(fork)
@@ -229,7 +229,7 @@ class Roster:
         return None, 0
 
     def _due(self, job: Job, cached: int) -> bool:
-        return cached in job.stops or cached >= job.checkpointed + max(self._plan.capacity.step_rows, SEGMENT)
+        return cached in job.stops or cached >= job.checkpointed + max(self._plan.capacity.step_rows, PAGE_TOKENS)
 
     def _caches(self, job: Job) -> bool:
         budget = self._plan.prompt_cache
@@ -242,7 +242,7 @@ class Roster:
 
 
 def _pages_for(tokens: int) -> int:
-    return -(-tokens // SEGMENT)
+    return -(-tokens // PAGE_TOKENS)
 
 
 def _promised(jobs: Sequence[Job], unread: int) -> int:

@@ -16,7 +16,7 @@ from strata.cpu.arithmetic import log
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.formats.sampler_keys import recommended_settings
-from strata.ops import Draw
+from strata.ops import SamplingParams
 
 BAN = -100.0
 
@@ -126,7 +126,7 @@ class Sampling:
             return 0
         return 2**31 if self.penalty_last_n < 0 else self.penalty_last_n
 
-    def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> Draw:
+    def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> SamplingParams:
         """How to choose the token after `answer`."""
         counts = Counter(answer[-self.reach :]) if self.reach else {}
         biases = _Biases.checked(self.logit_bias)
@@ -136,7 +136,7 @@ class Sampling:
         uses[len(biases) :] = [counts[token] for token in unbiased]
         for token in counts.keys() & biases.keys():
             uses[biases.places[token]] = counts[token]
-        return Draw(
+        return SamplingParams(
             seed=seed,
             top_k=min(self.top_k or vocabulary, vocabulary) if self.temperature else 1,
             share=math.floor(self.top_p * 2**numerics.SHARE_BITS),

@@ -3,15 +3,15 @@
 import sys
 from dataclasses import dataclass, field
 
-from strata.engine.job import Job
 from strata.engine.roster import Roster
-from strata.numerics import SEGMENT
+from strata.engine.sequence import Job
+from strata.numerics import PAGE_TOKENS
 from strata.ops import LOGIT_ROWS
 
 _SHARED_ROWS = 1024  # the most of one prompt, in a step that answers wait for
 _LONG_ROWS = 256  # a step that reads so many tokens of prompts is long
 _QUICK_STEPS = 8  # after a long step, so many are kept for answers and tiny prompts
-_TINY_ROWS = SEGMENT  # the most that a tiny prompt has left to read
+_TINY_ROWS = PAGE_TOKENS  # the most that a tiny prompt has left to read
 
 
 @dataclass(slots=True)

@@ -19,9 +19,9 @@ from strata.formats.families import Target, plan_conversion
 from strata.formats.gguf import ModelFile
 from strata.formats.header import read_header
 from strata.formats.progress import Progress, silent
-from strata.formats.quantize import encode
-from strata.formats.types import WeightType
 from strata.formats.vocabulary import text_keys
+from strata.quant.quantize import encode
+from strata.quant.types import WeightType
 
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from strata.errors import ModelError
 from strata.formats.header import Header, TensorEntry, parse_header
-from strata.formats.mapping import MappedFile
 from strata.formats.metadata import Metadata
 from strata.formats.shards import shard_names
-from strata.formats.types import StoredTensor
+from strata.mapping import MappedFile
+from strata.quant.types import StoredTensor
 
 _FILLER = 0x3F  # a positive, finite number in every float type
 _MAX_FILLED_BYTES = 1 << 22

@@ -23,7 +23,7 @@ from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress, tally
 from strata.formats.remote import RemoteTensor, SpooledTensor, list_remote_tensors
 from strata.formats.transfer import Revision
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 
 _EXPERTS = "mtp.layers.0.mlp.experts"
 _SENSITIVE = ("ffn_gate_inp", "hc_", "nextn.hc_", "indexer.")

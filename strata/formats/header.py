@@ -10,7 +10,7 @@ from typing import Any
 
 from strata.errors import ModelError
 from strata.formats.metadata import Metadata
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 
 # Far above any real model, and low enough that a corrupt count in a 50 GB file costs little time or memory.
 _MAX_KEYS = 1 << 16

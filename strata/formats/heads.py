@@ -21,9 +21,9 @@ from strata.formats.head_layout import (
 from strata.formats.head_sources import locate_head
 from strata.formats.locate import accept
 from strata.formats.metadata import Metadata
-from strata.formats.planes import read_floats
 from strata.formats.progress import Progress, silent
-from strata.formats.types import StoredTensor, WeightType
+from strata.quant.planes import read_floats
+from strata.quant.types import StoredTensor, WeightType
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 

@@ -31,11 +31,11 @@ _SETTINGS_FILES = (
     INDEX,
 )
 
-Chooser = Callable[[Iterable[str], str, str], list[str]]
+SamplerState = Callable[[Iterable[str], str, str], list[str]]
 """Picks the shards that a quantization means among the files of a repository, as `choose_model` does."""
 
 
-def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: Chooser = choose_model) -> Path:
+def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: SamplerState = choose_model) -> Path:
     """The first shard of one quantization. If all its shards were fetched before, the network is not used."""
     for snapshot in hub_cache.snapshots(repo):
         with suppress(ModelError):

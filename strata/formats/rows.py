@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import ConfigError
-from strata.formats.mapping import MappedFile, advise, origin, read_into
 from strata.formats.progress import Progress, silent, tally
-from strata.formats.types import StoredTensor
+from strata.mapping import MappedFile, advise, origin, read_into
+from strata.quant.types import StoredTensor
 
 TableIo = Literal["mmap", "direct", "ram"]
 Rows = NDArray[np.int64]

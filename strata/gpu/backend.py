@@ -23,26 +23,27 @@ from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Draws, Inputs, Shape
-from strata.gpu.card import Card, made_current, vram_errors
+from strata.gpu.device import GpuDevice, made_current, vram_errors
 from strata.gpu.drafts import Drafter
+from strata.gpu.events import Results
 from strata.gpu.graphs import Graphs, Pause, Result
-from strata.gpu.holdings import Holdings
-from strata.gpu.marks import Results
-from strata.gpu.ops import GpuOps, most_ungrouped_rows
-from strata.kernels.launch import rehearsal
-from strata.kernels.records import KEPT, unpack_choice
-from strata.kernels.sampling import sample
-from strata.kernels.speculation import judge
+from strata.gpu.moe import most_ungrouped_rows
+from strata.gpu.ops import GpuOps
+from strata.gpu.state import DeviceState
+from strata.kernels.launch import warm_up
+from strata.kernels.sampling.records import KEPT, unpack_choice
+from strata.kernels.sampling.sampler import sample
+from strata.kernels.sampling.speculation import judge
 from strata.ops import (
     LOGIT_ROWS,
     NGRAM_REACH,
     Capacity,
-    Draw,
     Network,
-    Operand,
     Outcome,
     Proposal,
+    Quantized,
     Residual,
+    SamplingParams,
     Span,
 )
 
@@ -51,39 +52,39 @@ class _Begun(NamedTuple):
     """A step whose model has been set going: the first row of each slot, and where the rows' results will be."""
 
     rows: dict[int, int]
-    hidden: Operand[Tensor]
+    hidden: Quantized[Tensor]
 
 
 class GpuBackend:
-    def __init__(self, network: Network, capacity: Capacity, card: Card, progress: Progress = silent) -> None:
+    def __init__(self, network: Network, capacity: Capacity, gpu: GpuDevice, progress: Progress = silent) -> None:
         require_ieee()
         self._network = network
-        self._card = card
+        self._gpu = gpu
         self._workers = Workers(capacity.threads)
         self._begun: _Begun | None = None
         self._scratch_bytes = capacity.scratch_bytes
         self._buckets = capacity.buckets
         self._capped = capacity.vram is not None
         if self._capped:
-            card.limit(capacity.vram)
+            gpu.limit(capacity.vram)
         try:
-            with vram_errors(), made_current(card.device):
-                self._held = Holdings(network.inventory, capacity, card, self._workers, progress)
-                self._ops = GpuOps(self._held, card, self._workers, capacity.graph_rows)
-                self._inputs, self._draws = Inputs(card, capacity), Draws(card, capacity, network.head.outputs)
-                self._results = Results(card, capacity.sequences * (1 + capacity.drafts))
+            with vram_errors(), made_current(gpu.device):
+                self._state = DeviceState(network.inventory, capacity, gpu, self._workers, progress)
+                self._ops = GpuOps(self._state, gpu, self._workers, capacity.graph_rows)
+                self._inputs, self._draws = Inputs(gpu, capacity), Draws(gpu, capacity, network.head.outputs)
+                self._results = Results(gpu, capacity.sequences * (1 + capacity.drafts))
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
-                self._received = torch.empty(shape, dtype=torch.float32, device=card.device)
-                self._graphs = Graphs(card)
-                self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), self._graphs, card, capacity)
-                if card.real:
+                self._received = torch.empty(shape, dtype=torch.float32, device=gpu.device)
+                self._graphs = Graphs(gpu)
+                self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), self._graphs, gpu, capacity)
+                if gpu.is_cuda:
                     self._compile(capacity, progress)
                     self._capture(capacity)
-                self._held.experts.open()
+                self._state.experts.open()
         except BaseException:
             self._release()
             raise
-        self.pages, self.states = self._held.pages, self._held.states
+        self.pages, self.states = self._state.pages, self._state.states
 
     def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]:
         with self._stepping():
@@ -92,7 +93,7 @@ class GpuBackend:
                 hidden, ends = begun.hidden, [begun.rows[span.slot] + len(span.tokens) for span in spans]
             else:
                 if begun:  # it was given up, and may still need its n-gram rows
-                    self._card.wait()
+                    self._gpu.wait()
                 hidden, begun = self._forward(self._model, self._send(spans, residual), lambda: spans), None
                 ends = list(accumulate(len(span.tokens) for span in spans))
             self._results.send(results := self._draw(hidden, spans, ends))
@@ -121,61 +122,61 @@ class GpuBackend:
 
         Emptying torch's cache frees it, on every card at once.
         """
-        if self._card.real:
-            torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._card.device)
+        if self._gpu.is_cuda:
+            torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._gpu.device)
 
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         with self._stepping():
             self._begun, drafts = None, self._drafter.start(spans, length)
             if self._goes_on(spans, len(spans) * (1 + length)):
-                blank, judged = [0] * length, [Draw()] * length
+                blank, judged = [0] * length, [SamplingParams()] * length
                 windows = [replace(span, tokens=[*span.tokens, *blank], judged=judged) for span in spans]
                 self._begin(windows, drafts, self._drafter.tokens)
             return self._drafter.proposals()
 
     @vram_errors()
     def expert_uses(self) -> tuple[int, int]:
-        return self._held.experts.uses()
+        return self._state.experts.uses()
 
     @vram_errors()
     def expert_map(self) -> NDArray[np.bool_]:
-        return self._held.experts.held()
+        return self._state.experts.held()
 
     @vram_errors()
     def close(self) -> None:
-        self._held.close()
+        self._state.close()
         self._release()
 
     @vram_errors()
     def _release(self) -> None:
         self._workers.close()
-        if self._card.real:
-            torch.cuda.synchronize(self._card.device)
+        if self._gpu.is_cuda:
+            torch.cuda.synchronize(self._gpu.device)
         if self._capped:
-            self._card.limit(None)
+            self._gpu.limit(None)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        with vram_errors(), made_current(self._card.device):
+        with vram_errors(), made_current(self._gpu.device):
             try:
                 yield
             except BaseException:  # Ctrl-C too
                 self._begun = None
                 self._drafter.learn(())
-                self._held.experts.clear()
-                self._card.wait()  # the next step writes to the same buffers
+                self._state.experts.clear()
+                self._gpu.wait()  # the next step writes to the same buffers
                 raise
 
     def _capture(self, capacity: Capacity) -> None:
         """A graph can neither leave experts to the CPU nor copy memory that is not pinned."""
-        pinned = self._results.host.is_pinned() and all(rows.pinned for rows in self._held.ngrams.values())
+        pinned = self._results.host.is_pinned() and all(rows.pinned for rows in self._state.ngrams.values())
         if not pinned:
             warnings.warn(
                 "A step's buffers could not be pinned in RAM, so steps are not run as graphs. The answers are the "
                 "same, but slower.",
                 stacklevel=2,
             )
-        if not pinned or (capacity.pcie_frac < 1 and self._held.homes):
+        if not pinned or (capacity.pcie_frac < 1 and self._state.homes):
             return
         for rows in reversed(self._buckets):  # the largest first, since the others fit in its memory
             shape = self._inputs.bucket_shape(rows)
@@ -187,9 +188,10 @@ class GpuBackend:
         """Compile every kernel that a request can reach."""
 
         def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
-            pages, judged = np.zeros(capacity.pages, np.int32), [Draw()] * drafts
+            pages, judged = np.zeros(capacity.pages, np.int32), [SamplingParams()] * drafts
             return [
-                Span([0] * rows, 0, pages, Draw(), slot=i, judged=judged[: rows - 1]) for i, rows in enumerate(lengths)
+                Span([0] * rows, 0, pages, SamplingParams(), slot=i, judged=judged[: rows - 1])
+                for i, rows in enumerate(lengths)
             ]
 
         torch.cuda.empty_cache()
@@ -200,7 +202,7 @@ class GpuBackend:
         counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)}
         counts |= {*self._buckets, capacity.graph_rows + 1}
         counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
-        with rehearsal(capacity.threads, progress):
+        with warm_up(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
                 shape = self._inputs.send(step := spans([rows], capacity.drafts), self._buckets)
                 if not closes:
@@ -212,7 +214,7 @@ class GpuBackend:
                 del hidden  # it would split the scratch block
             drafts = closes and self._network.drafter
             for rows in sorted({min(count, capacity.sequences) for count in counts}) if drafts else ():
-                self._drafter.rehearse(spans([1] * rows), min(capacity.drafts + 1, 2))
+                self._drafter.warm_up(spans([1] * rows), min(capacity.drafts + 1, 2))
 
     def _send(self, spans: Sequence[Span], residual: Residual | None) -> Shape:
         if residual is not None:
@@ -227,30 +229,30 @@ class GpuBackend:
         @cache
         def read_rows() -> None:
             known = spans()
-            for table in self._held.ngrams.values():
+            for table in self._state.ngrams.values():
                 table.send(known)
 
         return self._graphs.run(shape, partial(model, shape), read_rows)
 
-    def _model(self, shape: Shape, pause: Pause) -> Operand[Tensor]:
-        with self._ops.chaining(shape.rows), self._held.experts.step(shape.rows):
+    def _model(self, shape: Shape, pause: Pause) -> Quantized[Tensor]:
+        with self._ops.dependent_launch(shape.rows), self._state.experts.step(shape.rows):
             return self._network.forward(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
 
     def _carried(self, shape: Shape, pause: Pause) -> Tensor:
-        with self._ops.chaining(shape.rows), self._held.experts.step(shape.rows):
+        with self._ops.dependent_launch(shape.rows), self._state.experts.step(shape.rows):
             return self._network.carry(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
 
     def _residual(self, shape: Shape) -> Tensor | None:
         return None if self._network.opens else self._received[: shape.rows]
 
-    def _draw(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: list[int]) -> Tensor | None:
+    def _draw(self, hidden: Quantized[Tensor], spans: Sequence[Span], ends: list[int]) -> Tensor | None:
         """The sampler's results, if any row draws."""
         if not any(span.draw for span in spans):
             return None
         drawing = self._draws.drawing(count := self._draws.send(spans, ends))
         every_row = count == ends[-1] and ends == list(accumulate(len(span.tokens) for span in spans))
         logits = self._multiply(_first(hidden, count) if every_row else _take(hidden, drawing.rows))
-        with self._ops.chaining(1):
+        with self._ops.dependent_launch(1):
             drawn = sample(logits, drawing.records, drawing.lists)
             if any(span.judged for span in spans):
                 judge(drawn, logits, drawing.records, drawing.lists)
@@ -258,7 +260,7 @@ class GpuBackend:
 
     def _goes_on(self, spans: Sequence[Span], rows: int) -> bool:
         """A step that stops for the host would only hold up this one's answer. A later stage must wait its turn."""
-        able = self._network.opens and not self._held.experts.asks_host
+        able = self._network.opens and not self._state.experts.asks_host
         return able and rows <= max(self._buckets, default=0) and all(span.onward for span in spans)
 
     def _begin(self, spans: Sequence[Span], tokens: Tensor, read_tokens: Callable[[], list[list[int]]]) -> None:
@@ -279,7 +281,7 @@ class GpuBackend:
     def _drawn_tokens(self, count: int) -> list[list[int]]:
         return self._results.read(count)[:, :1].tolist()  # type: ignore[no-any-return]
 
-    def _outcomes(self, hidden: Operand[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
+    def _outcomes(self, hidden: Quantized[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
         drawn, results = 0, self._results.read()
         for span, end in zip(spans, ends, strict=True):
             draws, choices = [draw for draw, _ in span.draws], []
@@ -292,11 +294,11 @@ class GpuBackend:
             logits = self._logits(hidden, end - len(span.tokens), end).cpu().numpy() if span.wants_logits else None
             yield Outcome(choices, logits, begun=self._begun is not None)
 
-    def _logits(self, hidden: Operand[Tensor], first: int, stop: int) -> Tensor:
-        return self._multiply(_take(hidden, torch.arange(first, stop, device=self._card.device)))
+    def _logits(self, hidden: Quantized[Tensor], first: int, stop: int) -> Tensor:
+        return self._multiply(_take(hidden, torch.arange(first, stop, device=self._gpu.device)))
 
-    def _multiply(self, hidden: Operand[Tensor]) -> Tensor:
-        with self._ops.chaining(len(hidden.units)):
+    def _multiply(self, hidden: Quantized[Tensor]) -> Tensor:
+        with self._ops.dependent_launch(len(hidden.units)):
             return self._ops.matmul(hidden, self._network.head)
 
 
@@ -305,9 +307,9 @@ def _next(span: Span) -> Span:
     return Span([0], span.stop, span.pages, slot=span.slot, before=[*span.before, *span.tokens][-NGRAM_REACH:])
 
 
-def _first(x: Operand[Tensor], rows: int) -> Operand[Tensor]:
-    return x if rows == len(x.units) else Operand(*(field[:rows] for field in x))
+def _first(x: Quantized[Tensor], rows: int) -> Quantized[Tensor]:
+    return x if rows == len(x.units) else Quantized(*(field[:rows] for field in x))
 
 
-def _take(x: Operand[Tensor], rows: Tensor) -> Operand[Tensor]:
-    return Operand(*(field.index_select(0, rows) for field in x))
+def _take(x: Quantized[Tensor], rows: Tensor) -> Quantized[Tensor]:
+    return Quantized(*(field.index_select(0, rows) for field in x))

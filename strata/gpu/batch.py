@@ -10,22 +10,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from strata.gpu.card import Card
-from strata.gpu.marks import Mark
-from strata.kernels.attention import BLOCK_ROWS
-from strata.kernels.places import SPAN_WORDS, Places
-from strata.kernels.records import RECORD_WORDS, pack_draw, pack_lists
+from strata.gpu.device import GpuDevice
+from strata.gpu.events import Event
+from strata.kernels.attention.paged import BLOCK_ROWS
+from strata.kernels.batch import SPAN_WORDS, BatchMetadata
+from strata.kernels.sampling.records import RECORD_WORDS, pack_draw, pack_lists
 from strata.numerics import MAX_OFFERS
-from strata.ops import DRAFTED_EDITS, SPLIT_ROWS, Capacity, Draw, Span
+from strata.ops import DRAFTED_EDITS, SPLIT_ROWS, Capacity, SamplingParams, Span
 
 
 class _Buffer:
     """The host has two sides, so that it can fill one while the other waits for a step that is under way."""
 
-    def __init__(self, card: Card, words: int) -> None:
-        hosts = card.host_words(words), card.host_words(words)
-        self._sides = deque((host, host.numpy(), Mark(card)) for host in hosts)
-        self.device = torch.empty_like(hosts[0], device=card.device)
+    def __init__(self, gpu: GpuDevice, words: int) -> None:
+        hosts = gpu.host_words(words), gpu.host_words(words)
+        self._sides = deque((host, host.numpy(), Event(gpu)) for host in hosts)
+        self.device = torch.empty_like(hosts[0], device=gpu.device)
 
     def open(self) -> NDArray[np.int32]:
         self._sides.rotate()
@@ -66,17 +66,17 @@ class Batch(NamedTuple):
     """Views of the buffer; `places.pages` is the whole of it. `pause` lets the host supply the n-gram rows."""
 
     tokens: Tensor
-    places: Places
+    meta: BatchMetadata
     blocks: Tensor | None
     pause: Callable[[], object]
 
 
 class Inputs:
-    def __init__(self, card: Card, capacity: Capacity) -> None:
+    def __init__(self, gpu: GpuDevice, capacity: Capacity) -> None:
         rows, sequences = capacity.step_rows, capacity.sequences
         self._sequences = sequences
         widest = Shape(max(rows, sequences), sequences, sequences + rows // BLOCK_ROWS)
-        self._buffer = _Buffer(card, _sections(widest)[-1].stop + sequences * capacity.pages)
+        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + sequences * capacity.pages)
 
     def bucket_shape(self, rows: int) -> Shape:
         """A shape with room for any step of at most so many rows."""
@@ -84,7 +84,7 @@ class Inputs:
         return Shape(rows, spans, min(rows, spans + rows // BLOCK_ROWS) if rows > SPLIT_ROWS else 0)
 
     def send(self, spans: Sequence[Span], buckets: Sequence[int] = ()) -> Shape:
-        """The step is padded to the first of the `buckets` that holds it, if any. `Places` describes the padding."""
+        """The step is padded to the first of the `buckets` that holds it, if any (see `BatchMetadata`)."""
         rows = sum(len(span.tokens) for span in spans)
         blocks = sum(-(-len(span.tokens) // BLOCK_ROWS) for span in spans) if rows > SPLIT_ROWS else 0
         bucket = next((bucket for bucket in buckets if bucket >= rows), None)
@@ -117,8 +117,8 @@ class Inputs:
     def batch(self, shape: Shape, pause: Callable[[], object] = lambda: None) -> Batch:
         whole = self._buffer.device
         tokens, positions, tables, owners, spans, blocks = (whole[section] for section in _sections(shape))
-        places = Places(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1])
-        return Batch(tokens, places, blocks.view(-1, 2) if shape.blocks else None, pause)
+        meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1])
+        return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause)
 
 
 class Drawing(NamedTuple):
@@ -130,16 +130,16 @@ class Drawing(NamedTuple):
 
 
 class Draws:
-    def __init__(self, card: Card, capacity: Capacity, vocabulary: int) -> None:
+    def __init__(self, gpu: GpuDevice, capacity: Capacity, vocabulary: int) -> None:
         window, mask = 1 + capacity.drafts, -(-vocabulary // 32)
         drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
         each = _aligned(window) + window * RECORD_WORDS.value + max(drafted, 3 * vocabulary + mask)
-        self._buffer, self._vocabulary = _Buffer(card, capacity.sequences * each), vocabulary
+        self._buffer, self._vocabulary = _Buffer(gpu, capacity.sequences * each), vocabulary
 
     def send(self, spans: Sequence[Span], ends: Sequence[int], least: int = 0) -> int:
         """Returns how many draws there are, padded to at least `least`. `ends` is where each span's rows end."""
         draws = [(*draw, end - span.stop) for span, end in zip(spans, ends, strict=True) for draw in span.draws]
-        draws += [(Draw(), 1, 0)] * (least - len(draws))
+        draws += [(SamplingParams(), 1, 0)] * (least - len(draws))
         words, first = self._buffer.open(), _aligned(len(draws))
         end = first + len(draws) * RECORD_WORDS.value
         records = words[first:end].reshape(-1, RECORD_WORDS.value)

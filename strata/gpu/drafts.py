@@ -10,15 +10,15 @@ from torch import Tensor
 
 from strata.cpu.speculation import chains
 from strata.gpu.batch import Draws, Inputs, Shape
-from strata.gpu.card import Card
+from strata.gpu.device import GpuDevice
+from strata.gpu.events import Results
 from strata.gpu.graphs import Graphs, Pause
-from strata.gpu.marks import Results
 from strata.gpu.ops import GpuOps
-from strata.kernels.chain import pass_kept, step_on
-from strata.kernels.records import pack_draw, pack_lists, unpack_proposal
-from strata.kernels.sampling import sample
-from strata.kernels.speculation import propose
-from strata.numerics import SEGMENT
+from strata.kernels.sampling.advance import pass_kept, step_on
+from strata.kernels.sampling.records import pack_draw, pack_lists, unpack_proposal
+from strata.kernels.sampling.sampler import sample
+from strata.kernels.sampling.speculation import propose
+from strata.numerics import PAGE_TOKENS
 from strata.ops import Capacity, Network, Outcome, Proposal, Span
 
 
@@ -34,14 +34,14 @@ class Drafter:
         ops: GpuOps,
         buffers: tuple[Inputs, Draws],
         graphs: Graphs,
-        card: Card,
+        gpu: GpuDevice,
         capacity: Capacity,
     ) -> None:
         self._graphs, self._buckets, self._drafts = graphs, capacity.chain_buckets, capacity.drafts
         self._network, self._ops = network, ops
         self._inputs, self._draws = buffers
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
-        self._results = Results(card, capacity.sequences * capacity.drafts)
+        self._results = Results(gpu, capacity.sequences * capacity.drafts)
         self._spans: Sequence[Span] = ()
         self._length = 0
         self._drawn = torch.empty(0)
@@ -70,14 +70,14 @@ class Drafter:
         """
         if len(verified) != len(self._spans) or not all(
             len(span.judged) == self._length
-            and span.stop + self._length <= len(span.pages) * SEGMENT
+            and span.stop + self._length <= len(span.pages) * PAGE_TOKENS
             and not (span.draw and span.draw.penalised)
             for span in verified
         ):
             return False
         shape = self._send([replace(span, start=span.stop) for span in self._spans])
         batch = self._inputs.batch(shape)
-        pass_kept(results, batch.tokens, batch.places, self._draws.drawing(shape.rows).records[: len(verified)])
+        pass_kept(results, batch.tokens, batch.meta, self._draws.drawing(shape.rows).records[: len(verified)])
         self._launch(shape, self._length)
         return True
 
@@ -90,9 +90,9 @@ class Drafter:
         ]
         self._guessed = guessed if len(guessed) == len(self._spans) else []
 
-    def rehearse(self, spans: Sequence[Span], length: int) -> None:
+    def warm_up(self, spans: Sequence[Span], length: int) -> None:
         batch = self._inputs.batch(shape := self._send(spans))
-        pass_kept(self._chain(shape, length, lambda: None), batch.tokens, batch.places, self._draws.drawing(1).records)
+        pass_kept(self._chain(shape, length, lambda: None), batch.tokens, batch.meta, self._draws.drawing(1).records)
 
     def capture(self) -> None:
         """A graph for each bucket and length. The largest come first, since the others fit in their memory."""
@@ -120,12 +120,12 @@ class Drafter:
         batch, drawing = self._inputs.batch(shape, pause), self._draws.drawing(shape.rows)
         head, hidden, results = self._network.drafter, None, []
         assert head
-        with self._ops.chaining(shape.rows):
+        with self._ops.dependent_launch(shape.rows):
             for _ in range(length):
                 x, hidden = head.draft(self._ops, batch, hidden)
                 drawn = sample(self._ops.score(x, self._network.head, self._ranges), drawing.records, drawing.lists)
                 propose(drawn, drawing.records, batch.tokens)
-                step_on(batch.places, drawing.records)
+                step_on(batch.meta, drawing.records)
                 results.append(drawn.results)
                 del drawn  # its lists are large
         return torch.cat(results)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from strata.gpu.card import Card
+from strata.gpu.device import GpuDevice
 from strata.kernels.launch import collector_paused
 
 Result = TypeVar("Result")
@@ -36,9 +36,9 @@ class _Piece(NamedTuple):
 class Graphs:
     """They share one pool of memory, so a result holds only until the next call."""
 
-    def __init__(self, card: Card) -> None:
-        self._pool: Any = torch.cuda.graph_pool_handle() if card.real else None
-        self._stream = torch.cuda.Stream(card.device) if card.real else None
+    def __init__(self, gpu: GpuDevice) -> None:
+        self._pool: Any = torch.cuda.graph_pool_handle() if gpu.is_cuda else None
+        self._stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda else None
         self._captured: dict[Hashable, tuple[list[_Piece], Any]] = {}
 
     def run(self, shape: Hashable, work: Callable[[Pause], Result], meanwhile: Pause = lambda: None) -> Result:

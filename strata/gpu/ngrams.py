@@ -7,20 +7,20 @@ from torch import Tensor
 
 from strata.cpu.ngrams import NgramReader
 from strata.formats.progress import Progress
-from strata.gpu.card import Card
+from strata.gpu.device import GpuDevice
 from strata.gpu.weights import Packer
 from strata.kernels.embed import embed
 from strata.ops import Capacity, Ngrams, Span
 
 
 class NgramRows:
-    def __init__(self, ngrams: Ngrams, capacity: Capacity, card: Card, packer: Packer, progress: Progress) -> None:
+    def __init__(self, ngrams: Ngrams, capacity: Capacity, gpu: GpuDevice, packer: Packer, progress: Progress) -> None:
         self._ngrams = ngrams
         self.reader = NgramReader(ngrams, capacity.table_io, progress)
         shape = (capacity.step_rows * len(ngrams.sizes), ngrams.table.data.shape[1])
-        self._host = card.host_zeros(shape, torch.uint8)
+        self._host = gpu.host_zeros(shape, torch.uint8)
         self._rows = self._host.numpy()
-        self._order = torch.arange(shape[0], dtype=torch.int32, device=card.device)
+        self._order = torch.arange(shape[0], dtype=torch.int32, device=gpu.device)
         self._damaged = self._order.new_zeros(1)
         self._repack, (self._panel,) = packer.repacker(ngrams.table), packer.panels([ngrams.table])
 

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from strata.cpu.workers import Workers
-from strata.gpu.card import Card
+from strata.gpu.device import GpuDevice
 
 _PORTABLE_AND_MAPPED = 3
 _TOUCH_BYTES = 8 << 20
@@ -37,9 +37,9 @@ class HostBuffer:
         self.tensor = torch.from_numpy(self.array)
         self.address = 0  # at which the card reads it, once it is pinned
 
-    def pin(self, card: Card) -> int:
+    def pin(self, gpu: GpuDevice) -> int:
         """The address at which the card reads this memory, or 0 if the system refuses to pin it."""
-        if not card.real:
+        if not gpu.is_cuda:
             return int(self.array.ctypes.data)
         driver, start, mapped = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(self.array.ctypes.data), ctypes.c_uint64()
         if driver.cuMemHostRegister_v2(start, ctypes.c_size_t(self.array.size), _PORTABLE_AND_MAPPED):
@@ -51,8 +51,8 @@ class HostBuffer:
 class Pinner:
     """Hands out host memory, which is pinned unless the system refuses or that would pass a cap."""
 
-    def __init__(self, card: Card, workers: Workers, cap: int | None = None) -> None:
-        self.card = card
+    def __init__(self, gpu: GpuDevice, workers: Workers, cap: int | None = None) -> None:
+        self.gpu = gpu
         self._workers = workers
         self._cap = cap
         self._pinned: weakref.WeakSet[HostBuffer] = weakref.WeakSet()
@@ -61,7 +61,7 @@ class Pinner:
         buffer = HostBuffer(size)
         touch(buffer.array, self._workers)
         if size and (self._cap is None or size + sum(own.array.size for own in self._pinned) <= self._cap):
-            buffer.address = buffer.pin(self.card)
+            buffer.address = buffer.pin(self.gpu)
         if buffer.address:
             self._pinned.add(buffer)
         return buffer

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.cpu.workers import Workers
-from strata.gpu.card import Card, vram_errors
+from strata.gpu.device import GpuDevice, vram_errors
 from strata.gpu.pinned import touch
 
 
@@ -19,8 +19,8 @@ class GpuStore:
     and are then copied by the card too, so that this happens in turn with the kernels that use them.
     """
 
-    def __init__(self, tables: Sequence[Sequence[Tensor]], card: Card, workers: Workers) -> None:
-        self._device = card.device
+    def __init__(self, tables: Sequence[Sequence[Tensor]], gpu: GpuDevice, workers: Workers) -> None:
+        self._device = gpu.device
         self._workers = workers
         self._tables = [[run.view(torch.uint8) for run in table] for table in tables]
         self._sizes = [table[0].shape[1] for table in self._tables]

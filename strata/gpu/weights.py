@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from strata.cpu.workers import Workers
-from strata.formats.mapping import read_into
-from strata.formats.planes import damage
-from strata.formats.tiles import TILE_ROWS, tile_layout, tiled_bytes
-from strata.formats.types import StoredTensor, WeightType
-from strata.gpu.card import made_current
+from strata.gpu.device import made_current
 from strata.gpu.pinned import HostBuffer, Pinner
 from strata.kernels.decode import packed_codebook
-from strata.kernels.panels import Panel
+from strata.kernels.matmul.panels import Panel
 from strata.kernels.repack import Repacker
+from strata.mapping import read_into
+from strata.quant.planes import damage
+from strata.quant.tiles import TILE_ROWS, tile_layout, tiled_bytes
+from strata.quant.types import StoredTensor, WeightType
 
 _TASK_BYTES = 16 << 20
 

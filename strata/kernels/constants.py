@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from strata import numerics
-from strata.formats import tiles
+from strata.quant import tiles
 
 GROUP = tl.constexpr(numerics.GROUP)
 NARROW = tl.constexpr(numerics.NARROW)

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from strata.kernels.arithmetic import silu
+from strata.kernels.batch import BatchMetadata, load_span
 from strata.kernels.launch import launch
-from strata.kernels.places import Places, load_span
-from strata.kernels.turns import await_turn
+from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Capacity, Convolution
 
 _COLUMNS = 1024
@@ -38,20 +39,29 @@ class Taps:
         return cls(convolution, torch.tensor(convolution.taps, device=device), tails)
 
 
-def keep_tails(x: Tensor, tails: Tensor, places: Places) -> None:
+def keep_tails(x: Tensor, tails: Tensor, meta: BatchMetadata) -> None:
     """Put each span's last rows of x [rows, channels] in its ring, once they have been convolved."""
     _, ring, channels = tails.shape
-    grid = (len(places.spans), ring, triton.cdiv(channels, _COLUMNS))
-    launch(_keep_tails, grid, x, tails, places, PITCH=x.stride(0), CHANNELS=channels, RING=ring, BN=_COLUMNS)
+    grid = (len(meta.spans), ring, triton.cdiv(channels, _COLUMNS))
+    launch(_keep_tails, grid, x, tails, meta, PITCH=x.stride(0), CHANNELS=channels, RING=ring, BN=_COLUMNS)
 
 
-def previous(x: Tensor | None, tails: Tensor, places: Places) -> Tensor:
+def convolve_silu(x: Tensor, taps: Taps, meta: BatchMetadata) -> Tensor:
+    (_, ring, channels), out = taps.tails.shape, torch.empty_like(x)
+    shape = {"CHANNELS": channels, "REACH": taps.convolution.reach, "STRIDE": taps.convolution.stride, "RING": ring}
+    grid = len(x), triton.cdiv(channels, _COLUMNS)
+    launch(_convolve_silu, grid, x, taps.weights, taps.tails, meta, out, **shape, BN=_COLUMNS)
+    keep_tails(x, taps.tails, meta)
+    return out
+
+
+def previous(x: Tensor | None, tails: Tensor, meta: BatchMetadata) -> Tensor:
     """Each row's predecessor in its sequence. Without x, every span is one row, and nothing is kept."""
-    (_, ring, channels), rows = tails.shape, len(places.positions)
+    (_, ring, channels), rows = tails.shape, len(meta.positions)
     out, grid = tails.new_empty((rows, channels)), (rows, triton.cdiv(channels, _COLUMNS))
-    launch(_previous, grid, tails if x is None else x, tails, places, out, CHANNELS=channels, RING=ring, BN=_COLUMNS)
+    launch(_previous, grid, tails if x is None else x, tails, meta, out, CHANNELS=channels, RING=ring, BN=_COLUMNS)
     if x is not None:
-        keep_tails(x, tails, places)
+        keep_tails(x, tails, meta)
     return out
 
 
@@ -84,16 +94,16 @@ def _earlier(
 def _previous(
     x: tl.tensor,
     tails: tl.tensor,
-    places: tl.tuple,
+    meta: tl.tuple,
     out: tl.tensor,
     CHANNELS: tl.constexpr,
     RING: tl.constexpr,
     BN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_turn(CHAINED)
+    wait_for_inputs(PDL)
     row, channel = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)
-    span = load_span(places, tl.load(places.owners + row))
+    span = load_span(meta, tl.load(meta.owners + row))
     values = _earlier(
         x, _kept(tails, span, row - 1, channel, CHANNELS, RING), span, row - 1, channel, CHANNELS, CHANNELS
     )
@@ -104,7 +114,7 @@ def _previous(
 def recall(
     taps: tl.tensor,
     tails: tl.tensor,
-    places: tl.tuple,
+    meta: tl.tuple,
     row: tl.tensor,
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
@@ -113,7 +123,7 @@ def recall(
     RING: tl.constexpr,
 ) -> tl.tuple:
     """All that `convolve` needs for some channels of one row, beside this step's own rows."""
-    span = load_span(places, tl.load(places.owners + row))
+    span = load_span(meta, tl.load(meta.owners + row))
     terms: tl.tuple = ()
     for tap in tl.static_range(REACH // STRIDE + 1):
         source, weights = (
@@ -138,6 +148,27 @@ def convolve(
 
 
 @triton.jit
+def _convolve_silu(
+    x: tl.tensor,
+    taps: tl.tensor,
+    tails: tl.tensor,
+    meta: tl.tuple,
+    out: tl.tensor,
+    CHANNELS: tl.constexpr,
+    REACH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    RING: tl.constexpr,
+    BN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(PDL)
+    row, channel = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)
+    recalled = recall(taps, tails, meta, row, channel, CHANNELS, REACH, STRIDE, RING)
+    total = convolve(x, recalled, channel, CHANNELS, CHANNELS)
+    tl.store(out + row.to(tl.int64) * CHANNELS + channel, silu(total), channel < CHANNELS)
+
+
+@triton.jit
 def keep_row(
     x: tl.tensor,
     tails: tl.tensor,
@@ -159,13 +190,13 @@ def keep_row(
 def _keep_tails(
     x: tl.tensor,
     tails: tl.tensor,
-    places: tl.tuple,
+    meta: tl.tuple,
     PITCH: tl.constexpr,
     CHANNELS: tl.constexpr,
     RING: tl.constexpr,
     BN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_turn(CHAINED)
-    span, channel = load_span(places, tl.program_id(0)), tl.program_id(2) * BN + tl.arange(0, BN)
+    wait_for_inputs(PDL)
+    span, channel = load_span(meta, tl.program_id(0)), tl.program_id(2) * BN + tl.arange(0, BN)
     keep_row(x, tails, span, span[0] + span[1] - 1 - tl.program_id(1), channel, PITCH, CHANNELS, RING)

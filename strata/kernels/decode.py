@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from strata.formats.codebooks import IQ1_LEVELS, IQ2_LEVELS, IQ4_LEVELS, codebook
-from strata.formats.schemes import SCHEMES, Scheme
-from strata.formats.types import WeightType
 from strata.kernels.arithmetic import column_of, two_to
 from strata.kernels.constants import TILE_ROWS
 from strata.kernels.ptx import gather, pick4, stream
+from strata.quant.codebooks import IQ1_LEVELS, IQ2_LEVELS, IQ4_LEVELS, codebook
+from strata.quant.schemes import SCHEMES, Scheme
+from strata.quant.types import WeightType
 
 
 def _as_words(*runs: tuple[int, ...]) -> tl.constexpr:

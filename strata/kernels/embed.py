@@ -8,8 +8,8 @@ from strata.kernels.arithmetic import two_to
 from strata.kernels.constants import GROUP
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, split_stepped, unpack
 from strata.kernels.launch import launch
-from strata.kernels.panels import Panel
-from strata.kernels.turns import await_turn
+from strata.kernels.matmul.panels import Panel
+from strata.kernels.pdl import wait_for_inputs
 
 _GROUPS = 32
 
@@ -29,9 +29,9 @@ def _embed(
     layout: tl.constexpr,
     WIDTH: tl.constexpr,
     BG: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_turn(CHAINED)
+    wait_for_inputs(PDL)
     token = tl.load(tokens + tl.program_id(0))
     wanted = tl.program_id(1) * BG + tl.arange(0, BG)[:, None]
     group, within = tl.minimum(wanted, layout.groups - 1), tl.arange(0, GROUP)[None, :]

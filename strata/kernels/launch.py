@@ -18,8 +18,8 @@ from strata.formats.progress import Progress
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_rehearsed: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
-_chained = ContextVar("chained", default=False)
+_compiled: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
+_dependent = ContextVar("chained", default=False)
 
 
 def launch(
@@ -29,28 +29,28 @@ def launch(
     constants.update(num_warps=warps, num_stages=stages, enable_fp_fusion=False, enable_reflect_ftz=False)
     if not INTERPRETED and kernel.hash is None:
         _hash_in_order()
-    if "CHAINED" in kernel.arg_names:
-        constants["CHAINED"] = constants["launch_pdl"] = _chained.get()
-    if (rehearsed := _rehearsed.get()) is None:
+    if "PDL" in kernel.arg_names:
+        constants["PDL"] = constants["launch_pdl"] = _dependent.get()
+    if (compiled := _compiled.get()) is None:
         kernel.run(*args, **constants, grid=grid, warmup=False)
-    elif (call := (id(kernel), _outline(args), *constants.values())) not in rehearsed:
-        rehearsed[call] = kernel.run(*args, **constants, grid=grid, warmup=True)
+    elif (call := (id(kernel), _outline(args), *constants.values())) not in compiled:
+        compiled[call] = kernel.run(*args, **constants, grid=grid, warmup=True)
 
 
 @contextmanager
-def chaining(wanted: bool) -> Iterator[None]:
-    """In the block, a kernel that takes CHAINED starts while the one before it runs. See turns.py; it needs sm_90."""
-    token = _chained.set(wanted)
+def dependent_launch(wanted: bool) -> Iterator[None]:
+    """In the block, a kernel that takes PDL starts while the one before it runs. See pdl.py; it needs sm_90."""
+    token = _dependent.set(wanted)
     try:
         yield
     finally:
-        _chained.reset(token)
+        _dependent.reset(token)
 
 
 def _hash_in_order() -> None:
     """A kernel's key in Triton's disk cache depends on which of its helpers were hashed before it. Fix that order."""
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        for value in vars(importlib.import_module(f"{__package__}.{module.name}")).values():
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, triton.JITFunction):
                 value.cache_key  # noqa: B018
 
@@ -64,17 +64,17 @@ def _outline(value: Any) -> Hashable:
     return (value.dtype, value.data_ptr() % 16) if hasattr(value, "data_ptr") else type(value).__name__
 
 
-def rehearsing() -> bool:
+def warming_up() -> bool:
     """Whether launches are only compiled just now, so that what they would write must not be read."""
-    return _rehearsed.get() is not None
+    return _compiled.get() is not None
 
 
 @contextmanager
-def rehearsal(threads: int, progress: Progress) -> Iterator[None]:
+def warm_up(threads: int, progress: Progress) -> Iterator[None]:
     """Launches in the block do not run. Their kernels are compiled side by side, or read from Triton's disk cache."""
     wanted: dict[Hashable, Any] = {}
     progress("Preparing kernels", 0, 1)
-    token, pool = _rehearsed.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
+    token, pool = _compiled.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
     try:
         with collector_paused(), triton.AsyncCompileMode(pool) as mode:  # a collection can break another thread's parse
             try:
@@ -91,7 +91,7 @@ def rehearsal(threads: int, progress: Progress) -> Iterator[None]:
         for kernel in kernels:
             kernel.run  # noqa: B018  (reading it loads the kernel onto the card)
     finally:
-        _rehearsed.reset(token)
+        _compiled.reset(token)
         pool.shutdown(cancel_futures=True)
     progress("Preparing kernels", 1, 1)
 

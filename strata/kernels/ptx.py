@@ -95,7 +95,7 @@ def gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read(pointers: tl.tensor) -> tl.tensor:
-    """Like `gather`, for what the kernel before this one wrote. The pointers must depend on `await_turn`."""
+    """Like `gather`, for what the kernel before this one wrote. The pointers must depend on `wait_for_inputs`."""
     if _INLINE:
         word = tl.inline_asm_elementwise("ld.global.b32 $0,[$1];", "=r,l", [pointers], tl.int32, True, 1)
     else:

@@ -1,4 +1,4 @@
-"""From a file's rows to tiles, on the GPU, at about the cost of the copy. formats/planes.py is the numpy form."""
+"""From a file's rows to tiles, on the GPU, at about the cost of the copy. quant/planes.py is the numpy form."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.formats import planes, wiring
-from strata.formats.tiles import TileLayout, tile_layout
-from strata.formats.types import WeightType
 from strata.kernels.arithmetic import as_bits, as_float, rounded, split_bytes, two_to
 from strata.kernels.constants import GROUP, TILE_ROWS, WIDE
 from strata.kernels.launch import launch
+from strata.quant import planes, wiring
+from strata.quant.tiles import TileLayout, tile_layout
+from strata.quant.types import WeightType
 
 _NO_EXPONENT, _DAMAGED, _MAGNITUDES = map(tl.constexpr, (wiring.NO_EXPONENT, wiring.DAMAGED, wiring.MAGNITUDES))
 _LEAST_EXPONENT = tl.constexpr(planes.LEAST_EXPONENT)
@@ -35,8 +35,8 @@ class Repacker:
             return cls(kind, inputs, tile_layout(kind, inputs))
         found = wiring.find_wiring(kind, inputs)
         tables = (found.sources, found.flips, found.places, found.exponents)
-        on_card = tuple(torch.tensor(table, device=device) for table in tables)
-        return cls(kind, inputs, tile_layout(kind, inputs), on_card, found.blank)
+        on_device = tuple(torch.tensor(table, device=device) for table in tables)
+        return cls(kind, inputs, tile_layout(kind, inputs), on_device, found.blank)
 
     def __call__(self, stored: Tensor, out: Tensor, damaged: Tensor) -> None:
         """Write uint8 [matrices, rows, row bytes] as tiles to out [matrices, bytes]. Rows past the last are zeros.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.models.reader import Reader
 from strata.models.rotary import read_rates
-from strata.ops import Attention, Batch, Convolution, DeltaNet, Indexer, Matrix, Operand, Ops, T
+from strata.ops import Attention, Batch, Convolution, DeltaNet, Indexer, Matrix, Ops, Quantized, T
 
 _MAX_HEAD_WIDTH = 256
 _MAX_EXPERTS = 1024
@@ -77,21 +77,27 @@ class SelfAttention:
             scale=reader.positive("attention.scale", 1 / math.sqrt(head)),
             rates=common.rates,
             interleaved=style.interleaved,
-            gains=np.stack(norms) if norms else None,
+            norm_weight=np.stack(norms) if norms else None,
             epsilon=common.epsilon,
             gated=style.gated_attention,
             indexer=indexer,
         )
         reader.inventory.attention.append(self.attention)
 
-    def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
+    def __call__(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> T:
         index = ops.matmul(x, self.index) if self.index else None
-        return ops.matmul(ops.attend(ops.matmul(x, self.qkv), index, self.attention, batch), self.output)
+        heads = ops.attend(qkv := ops.matmul(x, self.qkv), index, self.attention, batch)
+        if not self.attention.gated:
+            return ops.matmul(ops.quantize(heads), self.output)
+        logits = qkv.reshape(len(qkv), -1, 2, self.attention.width)[:, : self.attention.heads, 1]
+        gated = ops.gate_heads(heads, logits)
+        del heads, qkv, logits
+        return ops.matmul(gated, self.output)
 
-    def remember(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> None:
+    def store_kv(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> None:
         """Cache the rows' keys and values, for later rows to attend to."""
         index = ops.matmul(x, self.index) if self.index else None
-        ops.remember(ops.matmul(x, self.qkv), index, self.attention, batch)
+        ops.store_kv(ops.matmul(x, self.qkv), index, self.attention, batch)
 
 
 def _read_indexer(common: Common, prefix: str) -> tuple[Indexer, Matrix]:
@@ -104,12 +110,12 @@ def _read_indexer(common: Common, prefix: str) -> tuple[Indexer, Matrix]:
         ratio = _RATIO
     if width.bit_count() > 1 or ratio not in (2, 4, 8, 16):
         reader.refuse(f"indexes blocks of {ratio} tokens with heads of {width}, where powers of two are needed")
-    gains = np.stack([reader.floats(f"{prefix}indexer.{name}_norm", width) for name in "qk"])
+    norm_weight = np.stack([reader.floats(f"{prefix}indexer.{name}_norm", width) for name in "qk"])
     blocks = reader.count("attention.indexer.top_k", least=ratio) // ratio
     projection = reader.matrix(
         common.width, {f"{prefix}indexer.q_proj": heads * width, f"{prefix}indexer.k_proj": width}
     )
-    return Indexer(heads=heads, width=width, ratio=ratio, blocks=blocks, gains=gains), projection
+    return Indexer(heads=heads, width=width, ratio=ratio, blocks=blocks, norm_weight=norm_weight), projection
 
 
 class Recurrence:
@@ -134,14 +140,14 @@ class Recurrence:
             convolution=Convolution(taps.T.copy()),
             decay_rates=reader.floats(f"{prefix}ssm_a", heads, suffix=""),
             time_biases=reader.floats(f"{prefix}ssm_dt", heads, suffix=".bias"),
-            gains=reader.floats(f"{prefix}ssm_norm", width),
+            norm_weight=reader.floats(f"{prefix}ssm_norm", width),
             epsilon=common.epsilon,
             sigmoid_gate=common.style.sigmoid_delta_gate,
         )
         reader.inventory.delta_nets.append(self.layer)
 
-    def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
-        return ops.matmul(ops.delta(ops.matmul(x, self.projection), self.layer, batch), self.output)
+    def __call__(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> T:
+        return ops.matmul(ops.quantize(ops.delta_net(ops.matmul(x, self.projection), self.layer, batch)), self.output)
 
 
 class FeedForward:
@@ -150,7 +156,7 @@ class FeedForward:
         self.gate_up = reader.matrix(common.width, {f"{prefix}ffn_{name}{suffix}": hidden for name in ("gate", "up")})
         self.down = reader.matrix(hidden, {f"{prefix}ffn_down{suffix}": common.width})
 
-    def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
+    def __call__(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> T:
         return ops.matmul(ops.swiglu(ops.matmul(x, self.gate_up)), self.down)
 
 
@@ -167,9 +173,9 @@ class Mixture:
             scores[gate], self.shared = 1, FeedForward(common, prefix, "_shexp", "expert_shared_feed_forward_length")
         self.experts = reader.experts(prefix, count, top_k, hidden, reader.matrix(common.width, scores))
 
-    def __call__(self, ops: Ops[T, Batch], x: Operand[T], batch: Batch) -> T:
+    def __call__(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> T:
         shared = partial(self.shared, ops, x, batch) if self.shared else None
-        return ops.mix(x, self.experts, shared, batch)
+        return ops.moe(x, self.experts, shared, batch)
 
 
 Block = SelfAttention | Recurrence | FeedForward | Mixture

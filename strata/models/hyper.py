@@ -10,7 +10,7 @@ from strata.models.mtp import HeadInput, head_prefix
 from strata.models.reader import Reader
 from strata.models.stack import Stack
 from strata.numerics import GROUP
-from strata.ops import NGRAM_REACH, Batch, Convolution, Matrix, Ngrams, Operand, Ops, T
+from strata.ops import NGRAM_REACH, Batch, Convolution, Matrix, Ngrams, Ops, Quantized, T
 
 
 @dataclass(slots=True)
@@ -24,8 +24,12 @@ class Streams(Generic[T]):
     y: T | None = None
     low: T | None = None
 
+    def update(self, count: int) -> tuple[T, T]:
+        assert self.y is not None and self.low is not None
+        return self.y, self.low[:, -count:]
+
     def whole(self, ops: Ops[T, Batch], count: int) -> T:
-        return self.x if self.y is None else ops.inject(self.x, self.y, self.low, count)
+        return self.x if self.y is None else ops.inject(self.x, *self.update(count))
 
 
 class Connection:
@@ -34,18 +38,20 @@ class Connection:
     def __init__(self, common: Common, streams: int, prefix: str, *, writes: bool) -> None:
         reader, width = common.reader, streams * common.width
         self.streams, self.epsilon, rank = streams, common.epsilon, reader.count("hyper_connection.low_rank")
-        self.gains = reader.vector(f"{prefix}norm", width)
+        self.norm_weight = reader.vector(f"{prefix}norm", width)
         outputs = {"down": rank, "inject": streams} if writes else {"down": rank}
         self.down = reader.matrix(width, reader.merged(prefix, "down_inject", outputs))
         self.up = reader.matrix(rank, {f"{prefix}up": width})
 
-    def __call__(self, ops: Ops[T, Batch], own: Streams[T]) -> Operand[T]:
+    def __call__(self, ops: Ops[T, Batch], own: Streams[T]) -> Quantized[T]:
         """The input. The streams then await its block's output."""
-        own.x, normed, operand = ops.inject_norm(own.x, own.y, own.low, self.gains, self.epsilon, self.streams)
+        update = None if own.y is None else own.update(self.streams)
+        own.x, normed, quantized = ops.inject_norm(own.x, update, self.norm_weight, self.epsilon, self.streams)
+        del update
         own.y = None
-        own.low = ops.matmul(operand, self.down)
-        del operand
-        return ops.merge(normed, own.low, self.up, self.streams)
+        own.low = ops.matmul(quantized, self.down)
+        del quantized
+        return ops.merge_streams(normed, own.low[:, : self.up.inputs], self.up, self.streams)
 
 
 class NgramBlock:
@@ -65,7 +71,7 @@ class NgramBlock:
         self.ngrams = Ngrams(table, reader.words("ple.layer_multipliers", size), sizes, offsets, separator, follows)
         self.key = reader.matrix(self.ngrams.width, {f"{prefix}ple_key": width})
         self.value = reader.matrix(self.ngrams.width, {f"{prefix}ple_value": common.width})
-        self.gains = [reader.vector(f"{prefix}ple_norm_{name}", width) for name in ("key", "query", "conv")]
+        self.norm_weight = [reader.vector(f"{prefix}ple_norm_{name}", width) for name in ("key", "query", "conv")]
         taps = reader.floats(f"{prefix}ple_conv1d", width, reader.count("ple.conv_kernel", least=2, most=16))
         self.convolution = Convolution(np.ascontiguousarray(taps.T), stride=size)
         reader.inventory.ngrams.append(self.ngrams)
@@ -73,13 +79,15 @@ class NgramBlock:
 
     def __call__(self, ops: Ops[T, Batch], x: T, batch: Batch) -> T:
         def norm(index: int, y: T) -> T:
-            return ops.stream_norm(y, self.gains[index], self.epsilon, self.streams)
+            return ops.rms_norm(y, self.norm_weight[index], self.epsilon, self.streams)
 
         queries = norm(1, x)  # first, since a look-up ends a graph, and a stage must not begin with an empty one
-        embedded = ops.operand(ops.look_up(self.ngrams, batch))
-        gated = ops.match(norm(0, ops.matmul(embedded, self.key)), queries, ops.matmul(embedded, self.value))
+        embedded = ops.quantize(ops.embed_ngrams(self.ngrams, batch))
+        gated = ops.similarity_gate(norm(0, ops.matmul(embedded, self.key)), queries, ops.matmul(embedded, self.value))
         del queries  # it is as large as the streams
-        return ops.add_convolved(x, gated, norm(2, gated), self.convolution, self.streams, batch)
+        convolved = ops.convolve_silu(norm(2, gated), self.convolution, batch)
+        gated = ops.add(x, gated)
+        return ops.add(gated, convolved)
 
 
 class HyperHead:
@@ -92,9 +100,9 @@ class HyperHead:
 
     def follow(self, ops: Ops[T, Batch], batch: Batch, trunk: T) -> None:
         merged = self.connections[0](ops, Streams(self.layer.following(ops, batch, trunk)))
-        self.layer.attention.remember(ops, merged, batch)
+        self.layer.attention.store_kv(ops, merged, batch)
 
-    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Operand[T], T]:
+    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Quantized[T], T]:
         x = Streams(self.layer.drafting(ops, batch, hidden))
         for connection, block in zip(self.connections, (self.layer.attention, self.layer.feed), strict=True):
             x.y = block(ops, connection(ops, x), batch)
@@ -123,7 +131,7 @@ class HyperTransformer(Stack):
         drafts = head_prefix(reader, len(self.layers))
         self.drafter = HyperHead(common, streams, drafts, self.embedding) if drafts else None
 
-    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Operand[T]:
+    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Quantized[T]:
         merged = self.last(ops, x := self._through(ops, batch, residual))
         if self.drafter:
             self.drafter.follow(ops, batch, x.x)
@@ -134,7 +142,7 @@ class HyperTransformer(Stack):
 
     def _through(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> Streams[T]:
         x = Streams(
-            ops.inject(None, ops.embed(self.embedding, batch), None, self.streams) if residual is None else residual
+            ops.concatenate([ops.embed(self.embedding, batch)] * self.streams) if residual is None else residual
         )
         for ngrams, blocks in self.blocks[self.layers.start : self.layers.stop]:
             if ngrams:

@@ -19,8 +19,8 @@ class HeadInput:
     def __init__(self, common: Common, prefix: str, embedding: Matrix, streams: int) -> None:
         reader, width = common.reader, common.width
         self.embedding, self.epsilon = embedding, common.epsilon
-        self.token_gains = reader.vector(f"{prefix}nextn.enorm", width)
-        self.hidden_gains = reader.vector(f"{prefix}nextn.hnorm", streams * width)
+        self.token_norm = reader.vector(f"{prefix}nextn.enorm", width)
+        self.hidden_norm = reader.vector(f"{prefix}nextn.hnorm", streams * width)
         self.projection = reader.matrix(2 * width, {f"{prefix}nextn.eh_proj": width})
         reader.inventory.delays.append(delay := Delay(streams * width))
         self.delay = delay
@@ -40,8 +40,8 @@ class HeadInput:
 
     def _norm(self, ops: Ops[T, Batch], hidden: T) -> T:
         """One mean square over all streams, as vLLM and SGLang take it. llama.cpp takes one for each."""
-        return ops.stream_norm(hidden, self.hidden_gains, self.epsilon, 1)
+        return ops.rms_norm(hidden, self.hidden_norm, self.epsilon)
 
     def _join(self, ops: Ops[T, Batch], batch: Batch, normed: T) -> T:
-        tokens = ops.stream_norm(ops.embed(self.embedding, batch), self.token_gains, self.epsilon, 1)
+        tokens = ops.rms_norm(ops.embed(self.embedding, batch), self.token_norm, self.epsilon)
         return ops.multiply_pairs(tokens, normed, self.projection)

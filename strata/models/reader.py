@@ -9,9 +9,9 @@ from strata import numerics
 from strata.errors import ModelError
 from strata.formats.gguf import ModelFile
 from strata.formats.metadata import REQUIRED, Required, unsupported
-from strata.formats.planes import read_floats
-from strata.formats.types import StoredTensor
 from strata.ops import Experts, Inventory, Matrix, Vector
+from strata.quant.planes import read_floats
+from strata.quant.types import StoredTensor
 
 
 class Reader:

@@ -4,7 +4,7 @@ from strata.models.blocks import Block, Common, Style, layer_prefixes, read_laye
 from strata.models.mtp import HeadInput, head_prefix
 from strata.models.reader import Reader
 from strata.models.stack import Stack
-from strata.ops import Batch, Matrix, Operand, Ops, T, Vector
+from strata.ops import Batch, Matrix, Ops, Quantized, T, Vector
 
 
 class Head:
@@ -17,13 +17,13 @@ class Head:
 
     def follow(self, ops: Ops[T, Batch], batch: Batch, trunk: T) -> None:
         _, normed = ops.add_norm(None, self.layer.following(ops, batch, trunk), 1.0, self.norms[0], self.epsilon)
-        self.layer.attention.remember(ops, normed, batch)
+        self.layer.attention.store_kv(ops, normed, batch)
 
-    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Operand[T], T]:
+    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Quantized[T], T]:
         x, normed = ops.add_norm(None, self.layer.drafting(ops, batch, hidden), 1.0, self.norms[0], self.epsilon)
         for block, norm in zip((self.layer.attention, self.layer.feed), self.norms[1:], strict=True):
             x, normed = ops.add_norm(x, block(ops, normed, batch), 1.0, norm, self.epsilon)
-        return normed, ops.stream_norm(x, self.norms[-1], self.epsilon, 1)
+        return normed, ops.rms_norm(x, self.norms[-1], self.epsilon)
 
 
 class Transformer(Stack):
@@ -47,16 +47,16 @@ class Transformer(Stack):
         drafts = head_prefix(reader, len(self.layers))
         self.drafter = Head(common, drafts, self.embedding) if drafts else None
 
-    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Operand[T]:
+    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Quantized[T]:
         x, normed = self._through(ops, batch, residual)
         if self.drafter:
-            self.drafter.follow(ops, batch, ops.stream_norm(x, self.norms[-1], self.epsilon, 1))
+            self.drafter.follow(ops, batch, ops.rms_norm(x, self.norms[-1], self.epsilon))
         return normed
 
     def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
         return self._through(ops, batch, residual)[0]
 
-    def _through(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> tuple[T, Operand[T]]:
+    def _through(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> tuple[T, Quantized[T]]:
         first, stop = 2 * self.layers.start, 2 * self.layers.stop
         rows, scale = (ops.embed(self.embedding, batch), self.embedding_scale) if residual is None else (residual, 1.0)
         x, normed = ops.add_norm(None, rows, scale, self.norms[first], self.epsilon)

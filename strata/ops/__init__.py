@@ -3,7 +3,10 @@
 A model describes its parts and chains operations. A back end loads the parts and does all the arithmetic.
 """
 
+from strata.ops.backend import Backend, Residual, StageBackend, Store
 from strata.ops.capacity import Capacity
+from strata.ops.fused import Ops
+from strata.ops.network import DraftHead, Network
 from strata.ops.parts import (
     Attention,
     Convolution,
@@ -16,7 +19,7 @@ from strata.ops.parts import (
     Ngrams,
     Vector,
 )
-from strata.ops.protocols import Backend, Batch, DraftHead, Link, Network, Operand, Ops, Residual, Store, T
+from strata.ops.primitives import Batch, Quantized, T
 from strata.ops.steps import (
     CHAIN_ROWS,
     DRAFTED_EDITS,
@@ -28,9 +31,9 @@ from strata.ops.steps import (
     SHORT_ROWS,
     SPLIT_ROWS,
     Choice,
-    Draw,
     Outcome,
     Proposal,
+    SamplingParams,
     Span,
 )
 
@@ -53,20 +56,20 @@ __all__ = [
     "Delay",
     "DeltaNet",
     "DraftHead",
-    "Draw",
     "Experts",
     "Indexer",
     "Inventory",
-    "Link",
     "Matrix",
     "Network",
     "Ngrams",
-    "Operand",
     "Ops",
     "Outcome",
     "Proposal",
+    "Quantized",
     "Residual",
+    "SamplingParams",
     "Span",
+    "StageBackend",
     "Store",
     "T",
     "Vector",

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
-from strata.formats.types import StoredTensor
+from strata.quant.types import StoredTensor
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Vector:
-    """The gains of a norm."""
+    """A small f32 weight: that of a norm, or a bias."""
 
     values: NDArray[np.float32]
 
@@ -90,15 +90,15 @@ class Delay:
 class Indexer:
     """Chooses, for all heads of a token, the `blocks` best blocks of `ratio` earlier tokens. It sees only those.
 
-    A block's key is the mean of its tokens' raw keys. Queries and keys get an RMS norm (`gains`, f32 [2, width]) and
-    the attention's RoPE. A score is the sum over the heads of max(0, query . key).
+    A block's key is the mean of its tokens' raw keys. Queries and keys get an RMSNorm (`norm_weight`, f32 [2, width])
+    and the attention's RoPE. A score is the sum over the heads of max(0, query . key).
     """
 
     heads: int
     width: int
     ratio: int
     blocks: int
-    gains: NDArray[np.float32]
+    norm_weight: NDArray[np.float32]
 
     @property
     def pooling(self) -> Convolution:
@@ -143,7 +143,7 @@ class Attention:
     scale: float
     rates: NDArray[np.int64]
     interleaved: bool
-    gains: NDArray[np.float32] | None
+    norm_weight: NDArray[np.float32] | None
     epsilon: float
     gated: bool = False
     indexer: Indexer | None = None
@@ -167,7 +167,7 @@ class DeltaNet:
     """A gated DeltaNet layer, which owns its share of every sequence's recurrent state.
 
     Value head j uses key head j mod key_heads. Its matrix decays by exp(decay_rates * softplus(alpha + time_biases)).
-    `gains` (f32 [width]) are those of each head's output norm, which sigmoid(z) or silu(z) then scales.
+    `norm_weight` (f32 [width]) are those of each head's output norm, which sigmoid(z) or silu(z) then scales.
     """
 
     key_heads: int
@@ -176,7 +176,7 @@ class DeltaNet:
     convolution: Convolution
     decay_rates: NDArray[np.float32]
     time_biases: NDArray[np.float32]
-    gains: NDArray[np.float32]
+    norm_weight: NDArray[np.float32]
     epsilon: float
     sigmoid_gate: bool
 
@@ -186,11 +186,11 @@ class DeltaNet:
 
     @property
     def unit_epsilon(self) -> float:
-        """With `unit_gains`, makes an RMS norm scale keys to length 1 and queries to 1 / sqrt(width)."""
+        """With `unit_weights`, makes an RMS norm scale keys to length 1 and queries to 1 / sqrt(width)."""
         return float(np.float32(1e-6 / self.width))
 
     @property
-    def unit_gains(self) -> tuple[float, float]:
+    def unit_weights(self) -> tuple[float, float]:
         return 1 / self.width, float(np.float32(1 / math.sqrt(self.width)))
 
     @property

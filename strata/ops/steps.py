@@ -35,7 +35,7 @@ class Proposal:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Draw:
+class SamplingParams:
     """How to choose the token that follows a row, in the form that the samplers read. The default is greedy.
 
     top_k   1 (greedy) to the size of the vocabulary (off)
@@ -102,18 +102,18 @@ class Span:
     tokens: Sequence[int]
     start: int
     pages: NDArray[np.int32]
-    draw: Draw | None = None
+    draw: SamplingParams | None = None
     wants_logits: bool = False
     slot: int = 0
     before: Sequence[int] = ()
     after: Sequence[int] = ()
-    judged: Sequence[Draw] = ()
+    judged: Sequence[SamplingParams] = ()
     replay: int = 0
     onward: bool = False
     begun: bool = False
 
     @property
-    def draws(self) -> list[tuple[Draw, int]]:
+    def draws(self) -> list[tuple[SamplingParams, int]]:
         """Those of its last rows, each with the position that it chooses a token for."""
         draws = [*self.judged, self.draw] if self.draw else []
         return [(draw, position) for position, draw in enumerate(draws, self.stop - len(self.judged))]

@@ -13,9 +13,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from strata.serve.apis import chat, completions, llama, messages, responses
 from strata.serve.apis.about import About
 from strata.serve.bridge import Bridge
-from strata.serve.exchange import Exchange
-from strata.serve.faults import Fault
+from strata.serve.errors import Fault
 from strata.serve.guard import Guard
+from strata.serve.handler import Handler
 from strata.serve.listener import Listener
 from strata.serve.model import ServedModel
 from strata.serve.settings import Settings
@@ -39,12 +39,12 @@ def make_app(
     log: Callable[[str], None],
 ) -> ASGIApp:
     about = About(model, bridge)
-    posts: dict[str, Endpoint | Exchange] = {
-        "/v1/completions": Exchange(completions.Completions, model, bridge, workers),
-        "/v1/chat/completions /chat/completions": Exchange(chat.Chat, model, bridge, workers),
-        "/v1/messages": Exchange(messages.Messages, model, bridge, workers),
-        "/v1/responses /responses": Exchange(responses.Responses, model, bridge, workers),
-        "/completion /completions": Exchange(llama.Completion, model, bridge, workers),
+    posts: dict[str, Endpoint | Handler] = {
+        "/v1/completions": Handler(completions.Completions, model, bridge, workers),
+        "/v1/chat/completions /chat/completions": Handler(chat.Chat, model, bridge, workers),
+        "/v1/messages": Handler(messages.Messages, model, bridge, workers),
+        "/v1/responses /responses": Handler(responses.Responses, model, bridge, workers),
+        "/completion /completions": Handler(llama.Completion, model, bridge, workers),
         "/v1/messages/count_tokens": _lookup(messages.count_tokens, model, workers),
         "/tokenize": _lookup(llama.tokenize, model, workers),
         "/detokenize": _lookup(llama.detokenize, model, workers),

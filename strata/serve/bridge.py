@@ -17,8 +17,8 @@ from strata.engine.engine import Engine
 from strata.engine.requests import Update
 from strata.errors import FatalError, StrataError
 from strata.serve.answer import Answer
-from strata.serve.faults import Fault
-from strata.serve.meters import Gauges, Totals, summary
+from strata.serve.errors import Fault
+from strata.serve.metrics import Gauges, Totals, summary
 from strata.serve.scores import Scorer
 from strata.serve.settings import Settings
 

@@ -7,8 +7,8 @@ from functools import partial
 from llguidance import LLMatcher
 
 from strata.errors import RequestError
-from strata.serve.faults import Fault, invalid
-from strata.serve.order import Conversation, Order, Tool
+from strata.serve.errors import Fault, invalid
+from strata.serve.request import Conversation, GenerationRequest, Tool
 from strata.text.arguments import Schema
 from strata.text.bad_words import BadWords
 from strata.text.child import Abandoned
@@ -27,7 +27,9 @@ MAX_BAD_WORDS, LONGEST_BAD_WORD = 10_000, 256
 class ReplyRules:
     """The rules of one order. Each grammar is compiled once, however many prompts and answers share it."""
 
-    def __init__(self, order: Order, dialect: Dialect, lexicon: Lexicon, abandoned: threading.Event | None) -> None:
+    def __init__(
+        self, order: GenerationRequest, dialect: Dialect, lexicon: Lexicon, abandoned: threading.Event | None
+    ) -> None:
         if len(order.bad_words) > MAX_BAD_WORDS or any(len(word) > LONGEST_BAD_WORD for word in order.bad_words):
             raise invalid(
                 "bad_words", f"is too large; give {MAX_BAD_WORDS} words of {LONGEST_BAD_WORD} characters at most."

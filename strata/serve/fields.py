@@ -12,9 +12,9 @@ from pydantic import BeforeValidator, Field, StrictStr
 from strata import numerics
 from strata.engine.sampling import BAN, Sampling
 from strata.serve.body import Body, Fields, Items, Number, Whole, also, text_as
-from strata.serve.faults import invalid
+from strata.serve.errors import invalid
 from strata.serve.formats import Choices, Format, Schema, StructuredOutputs, Wanted, the_format
-from strata.serve.order import Conversation, Order, RawPrompt
+from strata.serve.request import Conversation, GenerationRequest, RawPrompt
 from strata.serve.settings import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 from strata.serve.unread import refuse_unsupported
 from strata.serve.wire import Json
@@ -133,7 +133,7 @@ class Generation(Body):
         yield Wanted("guided_regex", "regex", self.guided_regex or None)
         yield Wanted("guided_choice", "choices", self.guided_choice)
 
-    def _order(self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, **own: Any) -> Order:
+    def _order(self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, **own: Any) -> GenerationRequest:
         """An order from the shared fields, where an API's `own` values that are not None replace theirs."""
         stops = [stop for stop in dict.fromkeys(self.stop + self.stop_sequences) if stop]
         if self.min_tokens > 0 and (not self.ignore_eos or stops or self.stop_token_ids):
@@ -155,7 +155,7 @@ class Generation(Body):
             **the_format(self._formats()),
         }
         settings: Json = shared | {name: value for name, value in own.items() if value is not None}
-        return Order(prompts=prompts, prompt_field=prompt_field, **settings)
+        return GenerationRequest(prompts=prompts, prompt_field=prompt_field, **settings)
 
     def _sampling(self) -> Json:
         given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}

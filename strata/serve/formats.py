@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from strata.serve.body import Fields, Items, also, decoded, text_as
-from strata.serve.faults import Fault, invalid
+from strata.serve.errors import Fault, invalid
 from strata.serve.wire import Json
 
 Schema = Annotated[Json, text_as(decoded)]
@@ -20,12 +20,12 @@ class Wanted(NamedTuple):
     """`value` is None if the request's `field` was left out."""
 
     field: str
-    kind: Literal["schema", "gbnf", "regex", "choices"]  # the field of `Order` that takes the value
+    kind: Literal["schema", "gbnf", "regex", "choices"]  # the field of `GenerationRequest` that takes the value
     value: object
 
 
 def the_format(given: Iterable[Wanted]) -> Json:
-    """The one format that the fields ask for, as an argument of `Order`. A schema may refine `json_object`."""
+    """The one format that the fields ask for, for a `GenerationRequest`. A schema may refine `json_object`."""
     wanted = [each for each in given if each.value is not None]
     if any(each.kind == "schema" and each.value != _ANY_OBJECT for each in wanted):
         wanted = [each for each in wanted if each.value != _ANY_OBJECT]

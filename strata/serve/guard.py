@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strata.errors import StrataError
-from strata.serve.faults import Fault
+from strata.serve.errors import Fault
 from strata.serve.listener import Listener
 from strata.serve.settings import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, Settings
 

@@ -14,9 +14,9 @@ from strata.engine.sampling import BAN, Sampling, require_range
 from strata.formats.cache import without_digests
 from strata.serve.answer import Answer
 from strata.serve.constraints import ReplyRules
-from strata.serve.faults import Fault, Overflow, invalid
-from strata.serve.order import Conversation, Order, RawPrompt, Turn
+from strata.serve.errors import Fault, Overflow, invalid
 from strata.serve.prompts import continuation, template_inputs
+from strata.serve.request import Conversation, GenerationRequest, RawPrompt, Turn
 from strata.serve.settings import MAX_ANSWERS, Settings
 from strata.serve.unread import UnknownKeys
 from strata.serve.wire import Json
@@ -57,7 +57,7 @@ class ServedModel:
         self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 
-    def prepare(self, order: Order, abandoned: threading.Event) -> list[Answer]:
+    def prepare(self, order: GenerationRequest, abandoned: threading.Event) -> list[Answer]:
         """The answers to come, `n` for each prompt in turn. A prompt's i-th has the seed plus i.
 
         `abandoned` is set when the client leaves, which ends the work.
@@ -128,7 +128,7 @@ class ServedModel:
         self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(begun.reasoning) + len(begun.text), field)
         return inputs, begun
 
-    def _prompts(self, order: Order, abandoned: threading.Event) -> list[Prompt]:
+    def _prompts(self, order: GenerationRequest, abandoned: threading.Event) -> list[Prompt]:
         field, prompts = order.prompt_field, []
         formatted = order.choices or any(kind is not None for kind in (order.schema, order.gbnf, order.regex))
         for given in order.prompts:
@@ -141,7 +141,7 @@ class ServedModel:
             prompts.append(prompt)
         return prompts
 
-    def _encode_raw(self, prompt: RawPrompt, order: Order) -> Prompt:
+    def _encode_raw(self, prompt: RawPrompt, order: GenerationRequest) -> Prompt:
         self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), order.prompt_field)
         ids: list[int] = []
         for index, item in enumerate(prompt):
@@ -149,7 +149,7 @@ class ServedModel:
         self.check_ids(order.prompt_field, ids)
         return Prompt(ids)
 
-    def _biases(self, order: Order) -> Json:
+    def _biases(self, order: GenerationRequest) -> Json:
         """The biases by id, if the client gave any. As in llama-server, those that meet in one token add up."""
         biases = dict(order.sampling.get("logit_bias", {}))
         self.check_ids("logit_bias", biases)
@@ -162,10 +162,10 @@ class ServedModel:
                 biases[token] = BAN if BAN in (earlier, bias) else min(max(earlier + bias, BAN), 100.0)
         return {"logit_bias": Sampling(logit_bias=biases).logit_bias} if biases else {}  # one copy for all prompts
 
-    def _max_new(self, order: Order) -> int | None:
+    def _max_new(self, order: GenerationRequest) -> int | None:
         return self._settings.max_new if order.max_new is None else order.max_new
 
-    def _cap(self, order: Order, prompts: list[Prompt]) -> int | None:
+    def _cap(self, order: GenerationRequest, prompts: list[Prompt]) -> int | None:
         """The most tokens for an answer. A reply that could grow too large is refused, or capped if it names no cap."""
         max_new, lengths = self._max_new(order), [len(prompt.ids) for prompt in prompts]
         echoed = order.n * sum(lengths) * (1 + order.logprobs if order.score_prompt else 1) if order.echo else 0
@@ -193,7 +193,7 @@ class ServedModel:
 
     def _sampling(self, asked: Json, *, without_thinking: bool) -> Sampling:
         given = {**self._settings.sampling, **asked}
-        card: Json = dict(self._without_thinking) if without_thinking else {}
+        recommended: Json = dict(self._without_thinking) if without_thinking else {}
         if given.get("temperature") == 0 or given.get("top_k") == 1:
-            card.pop("presence_penalty", None)
-        return replace(self.sampling, **card | given)
+            recommended.pop("presence_penalty", None)
+        return replace(self.sampling, **recommended | given)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from strata.engine.engine import Engine
 from strata.serve.app import make_app
 from strata.serve.bridge import Bridge
-from strata.serve.faults import Fault
+from strata.serve.errors import Fault
 from strata.serve.listener import Listener
 from strata.serve.model import ServedModel
 from strata.serve.settings import DRAIN_SECONDS, Settings

@@ -7,7 +7,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Collection, Iterable
 
-from strata.serve.faults import invalid
+from strata.serve.errors import invalid
 from strata.serve.wire import Json
 
 MAX_LOGGED_KEYS = 256

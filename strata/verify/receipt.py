@@ -84,7 +84,7 @@ class Settings(_Part):
         return self
 
 
-class Exchange(_Part):
+class Handler(_Part):
     """A prompt and its answer. The first `shared` tokens and their logits are the last exchange's, and are left out."""
 
     shared: _Count
@@ -111,7 +111,7 @@ class Exchange(_Part):
 class Unfolded(NamedTuple):
     """An exchange with its whole prompt, and a mark for every row."""
 
-    exchange: Exchange
+    exchange: Handler
     prompt: list[int]
     marks: list[str]
 
@@ -123,7 +123,7 @@ class Receipt(_Label):
     kv: Literal["int8", "int16"]
     spec_accept: Literal["match", "reject"]
     model: Model
-    exchanges: Annotated[list[Exchange], Field(min_length=1)]
+    exchanges: Annotated[list[Handler], Field(min_length=1)]
 
     @classmethod
     def read(cls, path: Path) -> "Receipt":

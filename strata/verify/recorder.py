@@ -12,7 +12,7 @@ from strata import Choice, Engine, Request, Sampling, Update, numerics
 from strata.formats.atomic import unwinding_on_signals
 from strata.formats.progress import Progress
 from strata.verify.identity import model_bytes, model_hash
-from strata.verify.receipt import FORMAT, VERSION, Exchange, Model, Receipt, Settings, digest, mark, row_hashes
+from strata.verify.receipt import FORMAT, VERSION, Handler, Model, Receipt, Settings, digest, mark, row_hashes
 
 _Seen = list[tuple[list[str], Choice | None]]  # for each update, so that Ctrl-C cannot part a token from its logits
 
@@ -28,7 +28,7 @@ class Recorder:
             bytes=model_bytes(engine.file.paths),
             hash=model_hash(engine.file.paths, progress),
         )
-        self._exchanges: list[Exchange] = []
+        self._exchanges: list[Handler] = []
         self._last: list[tuple[int, str]] = []  # each token that the last exchange read, with its row's hash
 
     @contextmanager
@@ -59,7 +59,7 @@ class Recorder:
         read = list(zip(prompt + answer, hashes, strict=False))
         alike = takewhile(lambda pair: pair[0] == pair[1], zip(read[: len(prompt)], self._last, strict=False))
         shared = len(list(alike))
-        exchange = Exchange(
+        exchange = Handler(
             shared=shared,
             prompt=prompt[shared:],
             answer=answer,

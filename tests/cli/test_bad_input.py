@@ -138,7 +138,7 @@ def test_a_models_file_is_not_taken_for_a_prompt_to_the_default_model(strata, mo
 
 
 def test_flags_for_a_gpu_that_was_not_found_get_a_warning(strata, monkeypatch):
-    monkeypatch.setattr("strata.engine.machine.find_card", lambda _: None)
+    monkeypatch.setattr("strata.memory.machine.find_gpu", lambda _: None)
     flags = "--vram", "11GiB", "--pin", "0", "--kv-resident", "64", "--pcie-frac", "0.5"
     warning = "warning: No GPU is in use, so these do nothing: --vram, --pin, --kv-resident, --pcie-frac.\n"
     result = strata("info", MODEL, *flags)

@@ -39,7 +39,7 @@ def test_a_text_scores_as_its_ids(strata):
 
 
 def test_the_context_grows_to_the_input_unless_it_is_given(strata, monkeypatch):
-    monkeypatch.setattr("strata.engine.config.DEFAULT_CONTEXT", 64)
+    monkeypatch.setattr("strata.config.DEFAULT_CONTEXT", 64)
     assert strata(*SCORE, "--json").record["tokens"] == 300
     assert strata(*SCORE, "--max-context", 299).refused("300 tokens", "299")
 

@@ -7,7 +7,7 @@ import torch
 
 from strata.cli import main
 from strata.cpu.ops import CpuOps
-from strata.gpu.card import vram_errors
+from strata.gpu.device import vram_errors
 from strata.text.stream import TextStream
 
 CAUSE = "an illegal memory access was encountered"

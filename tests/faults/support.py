@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from strata.formats.mapping import origin
+from strata.mapping import origin
 from tests.spec.support import STATELESS, TRAINED
 
 every_model = pytest.mark.parametrize("model", [TRAINED, STATELESS], ids=["hybrid", "stateless"])

@@ -10,7 +10,7 @@ import torch
 
 from strata import Config, ConfigError, Engine, Finish, Timings, Update
 from strata.errors import FatalError, OutOfMemoryError
-from strata.gpu.card import vram_errors
+from strata.gpu.device import vram_errors
 from tests.faults.lost_card import CAUSE
 from tests.faults.support import every_device, old_copy
 from tests.serve.scripted import FOR_EVER, ScriptedEngine

@@ -38,7 +38,7 @@ def test_in_a_step(engines, place, monkeypatch, call):
     ids = [begin(engine, requests[0]), *map(engine.submit, requests[1:])]
     with monkeypatch.context() as patch:
         ops, error = (CpuOps, MemoryError()) if place == "numpy" else (GpuOps, NO_VRAM)
-        fail(patch, ops, "delta", error, [call])
+        fail(patch, ops, "delta_net", error, [call])
         if place != "numpy":
             patch.setattr(engine._backend._graphs, "_captured", {})  # a graph takes no memory as it runs
         ended = [update for update in engine.step() if update.finish]

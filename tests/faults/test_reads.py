@@ -28,7 +28,7 @@ def opened(path, device, **settings):
 def table_of(engine):
     backend = engine._backend
     readers = (
-        [own.reader for own in backend._held.ngrams.values()] if engine.plan.on_gpu else backend._ops.ngrams.values()
+        [own.reader for own in backend._state.ngrams.values()] if engine.plan.on_gpu else backend._ops.ngrams.values()
     )
     return next(iter(readers))._table
 

@@ -39,7 +39,7 @@ def usage():
     """A start reads the record, and its end writes one."""
     import numpy as np
 
-    from strata.gpu.usage import load_usage, save_usage
+    from strata.gpu.experts.usage import load_usage, save_usage
     from strata.models import read_network
 
     layers = read_network(ModelFile.open(FIXTURES / "qwen3moe/model.gguf")).inventory.experts

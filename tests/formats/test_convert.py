@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from strata import Config, Engine, Request
 from strata.formats.convert import convert
 from strata.formats.gguf import ModelFile
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from strata.text.tokenizer import Tokenizer
 from tests.formats.samples import FAMILIES, FIXTURES, edit_json, refused
 

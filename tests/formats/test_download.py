@@ -28,7 +28,8 @@ HALF = 550_000
 PROGRAM = f"""
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
-from strata.formats import locate, partial
+from strata.formats import locate
+from strata.formats import partial
 partial._PART_BYTES = {PART}
 locate.locate("{MODEL}", lambda label, done, total: print(label.split()[0], done, flush=True))
 """

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from strata.formats.gguf import ModelFile
-from strata.formats.mapping import release
 from strata.formats.metadata import Metadata
-from strata.formats.types import WeightType
+from strata.mapping import release
+from strata.quant.types import WeightType
 from tests.formats.samples import (
     ARRAY,
     FAMILIES,

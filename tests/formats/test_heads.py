@@ -17,8 +17,8 @@ from strata.formats import cache
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.metadata import Metadata
-from strata.formats.quantize import encode
-from strata.formats.types import StoredTensor, WeightType
+from strata.quant.quantize import encode
+from strata.quant.types import StoredTensor, WeightType
 from tests.formats.samples import FIXTURES, refused
 
 HEADED = ["qwen35", "qwen35moe", "qwen4exp"]
@@ -363,5 +363,5 @@ def test_a_random_head_is_like_a_converted_one(family):
     assert got.keys() == want.keys()
     for part, tensor in got.items():
         assert (tensor.type, tensor.shape) == (want[part].type, want[part].shape)
-        gain = np.square(values(tensor)).mean() * (tensor.shape[-1] if tensor.shape[1:] else 1)
-        assert 0.6 < gain < 1.5, part
+        weight = np.square(values(tensor)).mean() * (tensor.shape[-1] if tensor.shape[1:] else 1)
+        assert 0.6 < weight < 1.5, part

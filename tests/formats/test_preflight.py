@@ -73,7 +73,7 @@ def assert_refused_early(hub, model, cause, **settings):
 )
 def test_a_gguf_model_is_refused_from_its_header(edit, settings, cause, hub, monkeypatch):
     if "devices" in settings:
-        monkeypatch.setattr("strata.gpu.card.INTERPRETED", False)
+        monkeypatch.setattr("strata.gpu.device.INTERPRETED", False)
     hub.files = {GGUF: edit(gguf())}
     assert_refused_early(hub, "owner/repo:Q8_0", cause, **settings)
 

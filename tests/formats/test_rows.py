@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from strata.formats import rows as module
-from strata.formats.mapping import MappedFile
 from strata.formats.rows import RowReader, TableIo
-from strata.formats.types import StoredTensor, WeightType
+from strata.mapping import MappedFile
+from strata.quant.types import StoredTensor, WeightType
 from tests.formats.samples import refused
 from tests.synthetic import random_tensor
 

@@ -12,7 +12,7 @@ from functools import cache
 from strata import Config, Engine, Request, StrataError
 from strata.errors import OutOfMemoryError
 from strata.formats.gguf import ModelFile
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.formats.samples import ARRAY, FIXTURES, STRING, entry, gguf_bytes, key
 from tests.formats.samples import text as stored_text
 from tests.fuzz import mutations

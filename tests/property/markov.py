@@ -16,15 +16,15 @@ from strata import Request, Sampling, numerics
 from strata.cpu import speculation as oracle
 from strata.cpu.arithmetic import log
 from strata.cpu.sampling import gumbel, survivors
-from strata.engine.job import Job, Terms
-from strata.kernels.records import unpack_proposal
-from strata.kernels.sampling import sample
-from strata.kernels.speculation import judge, propose
-from strata.ops import Choice, Draw, Outcome
+from strata.engine.sequence import Job, Terms
+from strata.kernels.sampling.records import unpack_proposal
+from strata.kernels.sampling.sampler import sample
+from strata.kernels.sampling.speculation import judge, propose
+from strata.ops import Choice, Outcome, SamplingParams
 from strata.spec.speculator import Rules, Speculator
 from strata.text.tokenizer import Tokenizer
 from tests.property.draws import pack_draws
-from tests.property.support import to_card
+from tests.property.support import to_gpu
 from tests.text.vocabularies import byte_level
 
 PROMPT = (1, 1, 0, 1, 0)
@@ -52,7 +52,7 @@ class Row(NamedTuple):
     """A draw that each of `seeds` makes."""
 
     logits: np.ndarray
-    draw: Draw
+    draw: SamplingParams
     position: int
     seeds: np.ndarray
 
@@ -226,8 +226,8 @@ class Vectorised:
 class Kernels:
     """Every seed's every draw goes through the kernels, as a record of its own."""
 
-    def __init__(self, card):
-        self.card = card
+    def __init__(self, gpu):
+        self.gpu = gpu
 
     def propose(self, rows):
         splits = [by_token(*pair) for pair in zip(rows, self._tokens(rows, drafting=True), strict=True)]
@@ -247,14 +247,14 @@ class Kernels:
 
     def _results(self, rows, *, drafting):
         logits, draws, positions, groups = zip(*rows, strict=True)
-        table = to_card(self.card, np.stack(logits))
-        templates, lists = pack_draws(self.card, draws, positions, table.shape[1])
+        table = to_gpu(self.gpu, np.stack(logits))
+        templates, lists = pack_draws(self.gpu, draws, positions, table.shape[1])
         owners = np.repeat(np.arange(len(rows)), [len(seeds) for seeds in groups])
         seeds = np.concatenate(groups).astype(np.int32)
         for first in range(0, len(seeds), GRID_ROWS):
-            owner = to_card(self.card, owners[first : first + GRID_ROWS])
+            owner = to_gpu(self.gpu, owners[first : first + GRID_ROWS])
             logits, records = table[owner], templates[owner]
-            records[:, 0] = to_card(self.card, seeds[first : first + GRID_ROWS])  # the low word of the seed
+            records[:, 0] = to_gpu(self.gpu, seeds[first : first + GRID_ROWS])  # the low word of the seed
             drawn = sample(logits, records, lists)
             if drafting:
                 propose(drawn, records, records.new_empty(len(records)))

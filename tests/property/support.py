@@ -6,10 +6,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from strata.cpu.workers import Workers
-from strata.formats.tiles import tiled_bytes
-from strata.formats.types import WeightType
 from strata.gpu.weights import Packer
-from strata.ops import Operand
+from strata.ops import Quantized
+from strata.quant.tiles import tiled_bytes
+from strata.quant.types import WeightType
 from tests.synthetic import float_tensor, random_tensor, set_scales
 
 seeds = st.integers(0, 2**32 - 1)
@@ -60,16 +60,16 @@ def awkward_tensor(kind, shape, seed):
     return tensor
 
 
-def to_card(card, value):
-    if isinstance(value, Operand):
-        return Operand(*(to_card(card, field) for field in value))
-    return torch.tensor(value, device=card.device)
+def to_gpu(gpu, value):
+    if isinstance(value, Quantized):
+        return Quantized(*(to_gpu(gpu, field) for field in value))
+    return torch.tensor(value, device=gpu.device)
 
 
-def pack(card, parts):
+def pack(gpu, parts):
     """A matrix's, or a stack of experts', bytes on the card, and their panels."""
-    packer = Packer(card.device, Workers(1), lambda size: None)
-    memory = torch.empty((*parts[0].shape[:-2], tiled_bytes(parts)), dtype=torch.uint8, device=card.device)
+    packer = Packer(gpu.device, Workers(1), lambda size: None)
+    memory = torch.empty((*parts[0].shape[:-2], tiled_bytes(parts)), dtype=torch.uint8, device=gpu.device)
     packer.add(parts, memory)
     packer.flush()
     return memory, packer.panels(parts)

@@ -76,8 +76,8 @@ def vectorised():
 
 
 @pytest.fixture(scope="module")
-def sampler(card, vectorised):
-    return Kernels(card) if card.real else vectorised
+def sampler(gpu, vectorised):
+    return Kernels(gpu) if gpu.is_cuda else vectorised
 
 
 def next_chances(case, answer):
@@ -163,12 +163,12 @@ def test_the_vectorised_form_equals_numpy(vectorised, case):
 
 
 @pytest.mark.parametrize(**both_modes)
-def test_the_vectorised_form_equals_the_kernels(card, vectorised, reject):
+def test_the_vectorised_form_equals_the_kernels(gpu, vectorised, reject):
     case = replace(PENALISED, reject=reject)
-    if card.real:
-        assert_same_answers(case, vectorised, Kernels(card), SAMPLES)
+    if gpu.is_cuda:
+        assert_same_answers(case, vectorised, Kernels(gpu), SAMPLES)
     else:
-        assert_same_answers(replace(case, length=2), vectorised, Kernels(card), 4)
+        assert_same_answers(replace(case, length=2), vectorised, Kernels(gpu), 4)
 
 
 def assert_same_answers(case, first, second, count):

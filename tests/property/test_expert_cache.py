@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.workers import Workers
-from strata.formats.types import WeightType
-from strata.gpu.expert_cache import CachedExperts
-from strata.gpu.homes import Homes, Relay, expert_size
+from strata.gpu.experts.cache import CachedExperts
+from strata.gpu.experts.host import BounceBuffer, HostExperts, expert_size
+from strata.gpu.experts.usage import save_usage
 from strata.gpu.pinned import Pinner
-from strata.gpu.usage import save_usage
 from strata.gpu.weights import Packer
-from strata.kernels.panels import Routes
+from strata.kernels.matmul.panels import Routes
 from strata.ops import SHORT_ROWS, Experts, Matrix
+from strata.quant.types import WeightType
 from tests.conftest import COMPILED
-from tests.property.support import examples, pack, seeds, to_card
+from tests.property.support import examples, pack, seeds, to_gpu
 from tests.synthetic import Model, capacity, random_tensor
 from tests.test_engine import GIB, plan
 
@@ -38,25 +38,25 @@ LAYERS = [layer(WeightType.Q4_0, 0), layer(WeightType.Q8_0, 1), layer(WeightType
 WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
 
 
-def make_cache(card, layers, budget, pcie_frac=1.0, idle=0, **limits):
+def make_cache(gpu, layers, budget, pcie_frac=1.0, idle=0, **limits):
     limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, idle_scratch=(idle,) * 7, **limits), Workers(2)
-    pinner, packer = Pinner(card, workers, limits.pin_bytes), Packer(card.device, workers, lambda size: None)
-    card.free_bytes()  # pinning needs CUDA to have started
-    homes = Homes(layers, limits, pinner, Relay(layers, limits.relay_bytes, pinner), packer)
+    pinner, packer = Pinner(gpu, workers, limits.pin_bytes), Packer(gpu.device, workers, lambda size: None)
+    gpu.free_bytes()  # pinning needs CUDA to have started
+    homes = HostExperts(layers, limits, pinner, BounceBuffer(layers, limits.relay_bytes, pinner), packer)
     with warnings.catch_warnings(action="ignore"):
-        cache = CachedExperts(layers, homes, card, limits)
+        cache = CachedExperts(layers, homes, gpu, limits)
     cache.open()
     return cache
 
 
-def routes_to(card, choices, count=COUNT):
+def routes_to(gpu, choices, count=COUNT):
     counts = np.bincount(np.ravel(choices), minlength=count).astype(np.int32)
-    return Routes(choices=torch.tensor(choices), gates=None, counts=to_card(card, counts), lists=None)
+    return Routes(choices=torch.tensor(choices), gates=None, counts=to_gpu(gpu, counts), lists=None)
 
 
-def read(card, address, size):
+def read(gpu, address, size):
     out = ctypes.create_string_buffer(size)
-    if card.real:
+    if gpu.is_cuda:
         assert ctypes.CDLL("libcuda.so.1").cuMemcpy(out, ctypes.c_uint64(address), ctypes.c_size_t(size)) == 0
     else:
         ctypes.memmove(out, address, size)
@@ -73,53 +73,53 @@ def read(card, address, size):
 )
 @example(seed=0, budget=WHOLE * 3 // 4, idle=0, pcie_frac=1.0, steps=[9, 48, 1, 33, 2, 48, 9])
 @example(seed=0, budget=WHOLE // 3, idle=WHOLE // 4, pcie_frac=1.0, steps=[33, 1, 48, 2])
-def test_addresses_hold_their_experts(card, seed, budget, idle, pcie_frac, steps):
+def test_addresses_hold_their_experts(gpu, seed, budget, idle, pcie_frac, steps):
     """Steps of 33 rows are staged, and steps of 48 are dense."""
-    cache = make_cache(card, LAYERS, budget, pcie_frac, idle)
-    left = check_addresses(card, cache, seed, steps)
+    cache = make_cache(gpu, LAYERS, budget, pcie_frac, idle)
+    left = check_addresses(gpu, cache, seed, steps)
     assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
 
 
-def test_the_largest_expert_fits_across_the_seam(card):
-    cache = make_cache(card, LAYERS, WHOLE - 1, idle=2 * expert_size(LAYERS[1]) - 16)
+def test_the_largest_expert_fits_across_the_seam(gpu):
+    cache = make_cache(gpu, LAYERS, WHOLE - 1, idle=2 * expert_size(LAYERS[1]) - 16)
     cache.clear()
-    assert check_addresses(card, cache, 0, [33]) == 0
+    assert check_addresses(gpu, cache, 0, [33]) == 0
 
 
-def check_addresses(card, cache, seed, steps):
+def check_addresses(gpu, cache, seed, steps):
     """Returns how many experts were left to the CPU, in the steps that count towards the hit rate."""
     rng, left = np.random.default_rng(seed), 0
-    packed = [pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
+    packed = [pack(gpu, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
     for rows in steps:
         with cache.step(rows):
             for experts, want in zip(LAYERS, packed, strict=True):
                 choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
-                addresses, partly = cache.place(experts, routes_to(card, choices))
+                addresses, partly = cache.place(experts, routes_to(gpu, choices))
                 addresses = addresses.tolist()
                 if cache.following(experts, rows):  # a guess must not evict what is in use
-                    prefetch(card, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
+                    prefetch(gpu, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
                 for expert in np.unique(choices):
                     if addresses[expert] or not partly:
                         assert addresses[expert] == cache._homes[experts].sources[expert] != 0 or any(
                             0 <= addresses[expert] - block.data_ptr() <= len(block) - want.shape[1]
                             for block in (cache._memory, cache._loan)
                         )
-                        assert read(card, addresses[expert], want.shape[1]) == want[expert].tobytes()
+                        assert read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes()
                     else:
                         left += rows < 48
     return left
 
 
-def prefetch(card, cache, experts, guess):
+def prefetch(gpu, cache, experts, guess):
     """Make the copies now, which a long step would overlap with the products of `experts`."""
-    routes = routes_to(card, guess)
-    if card.real:
+    routes = routes_to(gpu, guess)
+    if gpu.is_cuda:
         torch.cuda.synchronize()
     cache.prefetch(following := cache.following(experts, len(guess)), routes, None)
     with torch.cuda.stream(cache._stream):
         if len(guess) > SHORT_ROWS:
             cache._bring(following)
-    if card.real:
+    if gpu.is_cuda:
         torch.cuda.synchronize()
 
 
@@ -142,86 +142,86 @@ SIZES = [COUNT * expert_size(experts) for experts in LAYERS]
 @examples(10 if COMPILED else 1)
 @given(seed=seeds, budget=st.integers(0, WHOLE - 1), idle=st.integers(0, WHOLE))
 @example(seed=1, budget=WHOLE * 3 // 4, idle=WHOLE // 4)
-def test_every_tier_leaves_nothing_to_the_cpu(card, tmp_path_factory, pin, ram, tiers, seed, budget, idle):
+def test_every_tier_leaves_nothing_to_the_cpu(gpu, tmp_path_factory, pin, ram, tiers, seed, budget, idle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STRATA_CACHE", str(tmp_path_factory.mktemp("usage")))
         save_usage(LAYERS, usage := np.random.default_rng(seed).random((len(LAYERS), COUNT)))
-        cache = make_cache(card, LAYERS, budget, idle=idle, pin_bytes=pin, ram_bytes=ram, relay_bytes=RELAY)
+        cache = make_cache(gpu, LAYERS, budget, idle=idle, pin_bytes=pin, ram_bytes=ram, relay_bytes=RELAY)
     assert tuple(cache._homes.tiers().values()) == tiers
     for experts, uses in zip(LAYERS, usage, strict=True):
         kept = cache._homes[experts].rows >= 0
         assert uses[kept].min(initial=1) > uses[~kept].max(initial=0)
-    assert check_addresses(card, cache, seed, [1, 33, 2, 48, 1, 9]) == 0
+    assert check_addresses(gpu, cache, seed, [1, 33, 2, 48, 1, 9]) == 0
 
 
-def misses_of(card, cache, choices):
+def misses_of(gpu, cache, choices):
     before = cache.uses()[1]
-    cache.place(LAYERS[0], routes_to(card, choices))
+    cache.place(LAYERS[0], routes_to(gpu, choices))
     return cache.uses()[1] - before
 
 
-def test_favourites_outlive_a_run_of_strangers(card):
+def test_favourites_outlive_a_run_of_strangers(gpu):
     """LRU would lose expert 0 to the four that come after its last use."""
-    cache = make_cache(card, LAYERS[:1], 3 * expert_size(LAYERS[0]))
+    cache = make_cache(gpu, LAYERS[:1], 3 * expert_size(LAYERS[0]))
     cache.clear()
-    misses = [misses_of(card, cache, [[expert]]) for expert in (*[0] * 8, 1, 2, 3, 4, 0, 4, 1)]
+    misses = [misses_of(gpu, cache, [[expert]]) for expert in (*[0] * 8, 1, 2, 3, 4, 0, 4, 1)]
     assert misses == [1, *[0] * 7, 1, 1, 1, 1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(("idle", "held"), [(0, [0, 1]), (4, [0, 1]), (6, [0, 1, 2]), (7, [0, 1, 2, 3])])
-def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(card, idle, held):
+def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(gpu, idle, held):
     """It lends half of itself at most. Of the scratch, one expert's room is for the seam."""
     size = expert_size(LAYERS[0])
-    cache = make_cache(card, LAYERS[:1], 4 * size, idle=idle * size)
-    assert misses_of(card, cache, [[0, 1], [2, 3]]) == 0  # it starts full
+    cache = make_cache(gpu, LAYERS[:1], 4 * size, idle=idle * size)
+    assert misses_of(gpu, cache, [[0, 1], [2, 3]]) == 0  # it starts full
     with cache.step(34):
-        assert misses_of(card, cache, [[4, 5], [0, 1]] * 17) == 2
+        assert misses_of(gpu, cache, [[4, 5], [0, 1]] * 17) == 2
     assert np.flatnonzero(cache.held()).tolist() == held
-    assert misses_of(card, cache, [[0, 1], [2, 3]]) == 4 - len(held)
+    assert misses_of(gpu, cache, [[0, 1], [2, 3]]) == 4 - len(held)
 
 
-def test_a_long_step_refills_what_a_dense_one_borrowed_with_its_busiest_misses(card):
+def test_a_long_step_refills_what_a_dense_one_borrowed_with_its_busiest_misses(gpu):
     size = expert_size(LAYERS[0])
-    cache = make_cache(card, LAYERS[:1], 3 * size, idle=COUNT * size)  # so the area still takes the first slot
-    cache.place(LAYERS[0], routes_to(card, [[0, 1]] * 48))
+    cache = make_cache(gpu, LAYERS[:1], 3 * size, idle=COUNT * size)  # so the area still takes the first slot
+    cache.place(LAYERS[0], routes_to(gpu, [[0, 1]] * 48))
     assert not cache.held().any()
     with cache.step(33):
-        assert misses_of(card, cache, [[2, 4]] * 16 + [[3, 5]] * 16 + [[0, 1]]) == 6
+        assert misses_of(gpu, cache, [[2, 4]] * 16 + [[3, 5]] * 16 + [[0, 1]]) == 6
     assert np.flatnonzero(cache.held()).tolist() == [2, 3]
-    before, want = cache.uses(), pack(card, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
-    addresses = cache.place(LAYERS[0], routes_to(card, [[2, 3]])).addresses.tolist()
+    before, want = cache.uses(), pack(gpu, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
+    addresses = cache.place(LAYERS[0], routes_to(gpu, [[2, 3]])).addresses.tolist()
     assert cache.uses() == (before[0] + 2, before[1])
-    assert all(read(card, addresses[expert], size) == want[expert].tobytes() for expert in (2, 3))
+    assert all(read(gpu, addresses[expert], size) == want[expert].tobytes() for expert in (2, 3))
 
 
 @pytest.mark.parametrize("drift", [0.5, 1.0])
-def test_the_policy_misses_no_more_than_lru(card, drift):
+def test_the_policy_misses_no_more_than_lru(gpu, drift):
     """Each expert has a lasting appeal, and one that follows the topic, which drifts or is new at each step."""
     count, slots, rng = 64, 12, np.random.default_rng(0)
     experts = Experts(*(Matrix((random_tensor(WeightType.Q4_0, (count, 16, 32), 0),)),) * 2, 4, None)
-    cache, recent, lru_misses = make_cache(card, [experts], slots * expert_size(experts)), [*range(slots)], 0
+    cache, recent, lru_misses = make_cache(gpu, [experts], slots * expert_size(experts)), [*range(slots)], 0
     appeal, topic = rng.standard_normal((2, count))
     for _ in range(2000 if COMPILED else 100):
         topic = np.sqrt(1 - drift**2) * topic + drift * rng.standard_normal(count)
         choices = np.argsort(appeal + topic + 0.6 * rng.standard_normal(count))[-4:].tolist()
-        cache.place(experts, routes_to(card, [choices], count))
+        cache.place(experts, routes_to(gpu, [choices], count))
         lru_misses += len({*choices} - {*recent})
         recent = [*choices, *(expert for expert in recent if expert not in choices)][:slots]
     assert 0 < cache.uses()[1] <= lru_misses
 
 
-def test_a_guess_fetches_early_and_counts_as_a_miss(card):
+def test_a_guess_fetches_early_and_counts_as_a_miss(gpu):
     layers = [LAYERS[0], LAYERS[2]]
-    cache = make_cache(card, layers, 4 * expert_size(LAYERS[0]))
-    cache.place(layers[0], routes_to(card, [[0, 1]]))
-    cache.prefetch(cache.following(layers[0]), routes_to(card, [[4, 5]]), None)
-    cache.place(layers[1], routes_to(card, [[4, 5]]))
+    cache = make_cache(gpu, layers, 4 * expert_size(LAYERS[0]))
+    cache.place(layers[0], routes_to(gpu, [[0, 1]]))
+    cache.prefetch(cache.following(layers[0]), routes_to(gpu, [[4, 5]]), None)
+    cache.place(layers[1], routes_to(gpu, [[4, 5]]))
     assert (cache.uses(), np.flatnonzero(cache.held()).tolist()) == ((2, 2), [0, 1, COUNT + 4, COUNT + 5])
 
 
-def test_a_long_step_stages_early_what_its_guess_is_sure_of(card):
+def test_a_long_step_stages_early_what_its_guess_is_sure_of(gpu):
     layers = [LAYERS[0], LAYERS[2], layer(WeightType.Q4_0, 3)]
-    cache, size = make_cache(card, layers, 3 * COUNT * expert_size(LAYERS[0]) - 1), expert_size(LAYERS[0])
+    cache, size = make_cache(gpu, layers, 3 * COUNT * expert_size(LAYERS[0]) - 1), expert_size(LAYERS[0])
     cache.clear()
 
     def moved(experts):
@@ -232,27 +232,27 @@ def test_a_long_step_stages_early_what_its_guess_is_sure_of(card):
         (layers[0], [[0, 1]] * 33, [[2, 3]] * 32 + [[2, 4]], [0, 1], [2, 3]),
         (layers[1], [[2, 4]] * 32 + [[2, 5]], [[0, 1], [2, 3], [4, 5]] * 11, [4, 5], [0, 1]),  # four of six are in use
     ):
-        addresses = cache.place(experts, routes_to(card, choices)).addresses.tolist()
-        prefetch(card, cache, experts, guess)
+        addresses = cache.place(experts, routes_to(gpu, choices)).addresses.tolist()
+        prefetch(gpu, cache, experts, guess)
         assert (moved(experts), moved(cache.following(experts, 33))) == (late, early)
-        want = pack(card, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy()
-        assert all(read(card, addresses[expert], size) == want[expert].tobytes() for expert in np.unique(choices))
+        want = pack(gpu, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy()
+        assert all(read(gpu, addresses[expert], size) == want[expert].tobytes() for expert in np.unique(choices))
     assert cache.uses() == (0, 6)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("slow", ["routes", "products"])
-def test_copies_keep_their_turn_behind_a_slow_card(card, slow):
+def test_copies_keep_their_turn_behind_a_slow_card(gpu, slow):
     """A step as the model makes it: nothing waits for the card until the end, and a kernel reads each layer."""
     layers, size, rng = (
         [layer(WeightType.Q4_0, seed) for seed in range(6)],
         expert_size(LAYERS[0]),
         np.random.default_rng(0),
     )
-    cache, seen = make_cache(card, layers, 0, idle=COUNT * 2 * size), []
+    cache, seen = make_cache(gpu, layers, 0, idle=COUNT * 2 * size), []
     choices = [np.tile(rng.permutation(COUNT)[:TOP_K], (33, 1)) for _ in layers]
-    routes, guesses = ([routes_to(card, own) for own in choices] for _ in range(2))
-    counts, places = [own.counts.clone() for own in routes], torch.arange(size, device=card.device)
+    routes, guesses = ([routes_to(gpu, own) for own in choices] for _ in range(2))
+    counts, places = [own.counts.clone() for own in routes], torch.arange(size, device=gpu.device)
     for guess in guesses:
         guess.counts.zero_()
     with cache.step(33):
@@ -266,7 +266,7 @@ def test_copies_keep_their_turn_behind_a_slow_card(card, slow):
             torch.cuda._sleep(10**7 * (slow == "products"))
             seen.append(cache._loan[addresses[int(choices[index][0, 0])] - cache._loan.data_ptr() + places])
     for experts, own, got in zip(layers, choices, seen, strict=True):
-        assert torch.equal(got, pack(card, experts.gate_up.parts + experts.down.parts)[0][own[0, 0]])
+        assert torch.equal(got, pack(gpu, experts.gate_up.parts + experts.down.parts)[0][own[0, 0]])
     assert [int(cache._shelves[experts].moves[0]) for experts in layers] == [
         TOP_K,
         0,
@@ -277,17 +277,17 @@ def test_copies_keep_their_turn_behind_a_slow_card(card, slow):
     ]  # the rest came early
 
 
-def test_a_restart_begins_with_the_last_favourites(card, tmp_path, monkeypatch):
+def test_a_restart_begins_with_the_last_favourites(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
-    start = functools.partial(make_cache, card, LAYERS[:1], 2 * expert_size(LAYERS[0]))
+    start = functools.partial(make_cache, gpu, LAYERS[:1], 2 * expert_size(LAYERS[0]))
     cache = start()
     for choices in ([[3, 5]], [[3, 5]], [[1, 2]]):
-        misses_of(card, cache, choices)
+        misses_of(gpu, cache, choices)
     cache.close()
-    cache, want = start(), pack(card, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
+    cache, want = start(), pack(gpu, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
     assert np.flatnonzero(cache.held()).tolist() == [3, 5]
-    addresses = cache.place(LAYERS[0], routes_to(card, [[3, 5]])).addresses.tolist()
-    assert cache.uses() == (2, 0) and read(card, addresses[5], want.shape[1]) == want[5].tobytes()
+    addresses = cache.place(LAYERS[0], routes_to(gpu, [[3, 5]])).addresses.tolist()
+    assert cache.uses() == (2, 0) and read(gpu, addresses[5], want.shape[1]) == want[5].tobytes()
 
     (record,) = tmp_path.glob("*/*/*")
     for damaged in (b"", b"\xff" * 7, b"\xff" * 24):
@@ -307,7 +307,7 @@ def assert_answers_as_numpy(engine, path, request=REQUEST):
     assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)
 
 
-def test_torchs_default_type_does_not_reach_the_logits(card, path):
+def test_torchs_default_type_does_not_reach_the_logits(gpu, path):
     torch.set_default_dtype(torch.bfloat16)
     try:
         with Engine(path, Config(device="cuda", expert_cache=5)) as engine:
@@ -316,7 +316,7 @@ def test_torchs_default_type_does_not_reach_the_logits(card, path):
         torch.set_default_dtype(torch.float32)
 
 
-def test_a_prompt_that_leaves_scratch_idle_keeps_the_cache(card, path):
+def test_a_prompt_that_leaves_scratch_idle_keeps_the_cache(gpu, path):
     request = replace(REQUEST, prompt=list(range(33)), max_new=0)
     with Engine(path, Config(device="cuda", expert_cache=7, prefill=512)) as engine:
         engine.load()
@@ -331,15 +331,15 @@ def test_idle_scratch_is_what_a_plan_for_shorter_steps_would_save(path):
     assert [whole.scratch_bytes - idle for idle in whole.idle_scratch[6:]] == needs and needs[0] < needs[-1]
 
 
-def test_ctrl_c_between_choosing_slots_and_filling_them(card, path, monkeypatch):
+def test_ctrl_c_between_choosing_slots_and_filling_them(gpu, path, monkeypatch):
     def interrupt(shelf):
         raise KeyboardInterrupt
 
     with Engine(path, Config(device="cuda", expert_cache=7)) as engine:
         engine.load()
-        engine._backend._held.experts.clear()
+        engine._backend._state.experts.clear()
         engine._backend._graphs._captured.clear()  # a graph chooses and fills in one replay
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("strata.gpu.expert_cache.fetch", interrupt)
+            patch.setattr("strata.gpu.experts.cache.fetch", interrupt)
             engine.generate(REQUEST)
         assert_answers_as_numpy(engine, path)

@@ -11,14 +11,26 @@ from hypothesis import strategies as st
 from strata.cpu.ops import CpuOps
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
-from strata.formats.types import WeightType
 from strata.gpu.batch import Inputs
-from strata.gpu.holdings import Holdings
 from strata.gpu.ops import GpuOps
-from strata.kernels.indexer import pick
+from strata.gpu.state import DeviceState
+from strata.kernels.attention.indexer import pick
 from strata.numerics import whole_groups
-from strata.ops import SPLIT_ROWS, Convolution, Delay, DeltaNet, Draw, Indexer, Inventory, Matrix, Operand, Span, Vector
-from tests.property.support import activations, assert_same, examples, seeds, to_card
+from strata.ops import (
+    SPLIT_ROWS,
+    Convolution,
+    Delay,
+    DeltaNet,
+    Indexer,
+    Inventory,
+    Matrix,
+    Quantized,
+    SamplingParams,
+    Span,
+    Vector,
+)
+from strata.quant.types import WeightType
+from tests.property.support import activations, assert_same, examples, seeds, to_gpu
 from tests.property.test_attention import layer as attention_layer
 from tests.synthetic import capacity, random_tensor
 
@@ -38,61 +50,70 @@ def delta_net(key_heads, repeats, width, taps, sigmoid_gate):
         convolution=Convolution(random(0, taps, (2 * key_heads + heads) * width)),
         decay_rates=-np.exp(3 * random(1, heads)),
         time_biases=4 * random(2, heads),
-        gains=random(3, width),
+        norm_weight=random(3, width),
         epsilon=2.0**-20,
         sigmoid_gate=sigmoid_gate,
     )
 
 
-def both(card, inventory, pages=16):
+def both(gpu, inventory, pages=16):
     limits = capacity(pages=pages, drafts=DRAFTS)
     return (
-        GpuOps(Holdings(inventory, limits, card, Workers(1), silent), card, Workers(1)),
+        GpuOps(DeviceState(inventory, limits, gpu, Workers(1), silent), gpu, Workers(1)),
         CpuOps(inventory, limits, Workers(2), silent),
-        Inputs(card, limits),
+        Inputs(gpu, limits),
     )
 
 
-def check_steps(card, inventory, steps, width, seed, apply):
+def check_steps(gpu, inventory, steps, width, seed, apply):
     """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left.
 
     A short span is a token and drafts, and the next one starts after those that were kept: all, or some.
     """
     pages, rng, replays = sum(map(sum, steps)) // 64 + 1, np.random.default_rng(seed), [0, 0]
-    gpu, cpu, inputs = both(card, inventory, 2 * pages)
+    gpu_ops, cpu_ops, inputs = both(gpu, inventory, 2 * pages)
     tables, starts = np.random.default_rng(seed).permutation(2 * pages).astype(np.int32).reshape(2, -1), [0, 0]
     for index, lengths in enumerate([*steps, (2, 0)]):
         starts, replays, spans = (starts, replays, []) if index < len(steps) else ([0, 0], [0, 0], [])
         for i in np.flatnonzero(lengths).tolist():
-            judged = [Draw()] * (lengths[i] - 1 if lengths[i] <= 1 + DRAFTS else 0)
+            judged = [SamplingParams()] * (lengths[i] - 1 if lengths[i] <= 1 + DRAFTS else 0)
             spans.append(
-                Span([0] * lengths[i], starts[i], tables[i], Draw(), slot=1 - i, judged=judged, replay=replays[i])
+                Span(
+                    [0] * lengths[i],
+                    starts[i],
+                    tables[i],
+                    SamplingParams(),
+                    slot=1 - i,
+                    judged=judged,
+                    replay=replays[i],
+                )
             )
             replays[i] = int(rng.integers(len(judged) + 1)) if index % 2 else len(judged)
             starts[i] += lengths[i] - len(judged) + replays[i]
         x = activations(seed + index, (sum(lengths), width), huge=30)
         with np.errstate(all="ignore"):
-            want = apply(cpu, x, spans, np.ascontiguousarray)
-            got = apply(gpu, to_card(card, x), inputs.batch(inputs.send(spans)), lambda part: part.contiguous())
+            want = apply(cpu_ops, x, spans, np.ascontiguousarray)
+            got = apply(gpu_ops, to_gpu(gpu, x), inputs.batch(inputs.send(spans)), lambda part: part.contiguous())
         assert all(np.isfinite(field).all() for field in want)
         assert_same(got, want)
 
 
-def check_delta(card, layer, steps, seed):
+def check_delta(gpu, layer, steps, seed):
     width = layer.convolution.channels + layer.value_heads * (layer.width + 2)
     check_steps(
-        card, Inventory(delta_nets=[layer]), steps, width, seed, lambda ops, x, batch, _: ops.delta(x, layer, batch)
+        gpu, Inventory(delta_nets=[layer]), steps, width, seed, lambda ops, x, batch, _: ops.delta_net(x, layer, batch)
     )
 
 
-def check_indexer(card, attention, indexer, steps, seed):
+def check_indexer(gpu, attention, indexer, steps, seed):
     attention = dataclasses.replace(attention, gated=True, indexer=indexer)
     own = 2 * (attention.heads + attention.kv_heads) * attention.width
 
     def apply(ops, x, batch, whole):
-        return ops.attend(whole(x[:, :own]), whole(x[:, own:]), attention, batch)
+        heads = ops.attend(qkv := whole(x[:, :own]), whole(x[:, own:]), attention, batch)
+        return ops.gate_heads(heads, qkv.reshape(len(x), -1, 2, attention.width)[:, : attention.heads, 1])
 
-    check_steps(card, Inventory(attention=[attention]), steps, own + (indexer.heads + 1) * indexer.width, seed, apply)
+    check_steps(gpu, Inventory(attention=[attention]), steps, own + (indexer.heads + 1) * indexer.width, seed, apply)
 
 
 short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=2, max_size=3)
@@ -107,70 +128,67 @@ short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size
     seed=seeds,
 )
 @example(layer=delta_net(2, 3, 16, 4, True), steps=[(1, 4), (1, 4), (6, 2)], seed=0)
-def test_delta_net(card, layer, steps, seed):
-    check_delta(card, layer, steps, seed)
+def test_delta_net(gpu, layer, steps, seed):
+    check_delta(gpu, layer, steps, seed)
 
 
 @pytest.mark.gpu
-def test_delta_net_of_the_flagships_size(card):
-    check_delta(card, delta_net(16, 3, 128, 4, True), [(90, 1), (1, 1), (3, 40)], 0)
+def test_delta_net_of_the_flagships_size(gpu):
+    check_delta(gpu, delta_net(16, 3, 128, 4, True), [(90, 1), (1, 1), (3, 40)], 0)
 
 
 @examples(2)
 @given(heads=st.integers(1, 4), ratio=st.sampled_from([2, 4]), blocks=st.integers(1, 2), steps=short_steps, seed=seeds)
 @example(heads=4, ratio=4, blocks=2, steps=[(15, 2), (1, 1), (3, 0)], seed=0)
-def test_sparse_attention(card, heads, ratio, blocks, steps, seed):
-    indexer = Indexer(heads=heads, width=32, ratio=ratio, blocks=blocks, gains=random(0, 2, 32))
-    check_indexer(card, attention_layer(1, 2, 32, 8, False, True), indexer, steps, seed)
+def test_sparse_attention(gpu, heads, ratio, blocks, steps, seed):
+    indexer = Indexer(heads=heads, width=32, ratio=ratio, blocks=blocks, norm_weight=random(0, 2, 32))
+    check_indexer(gpu, attention_layer(1, 2, 32, 8, False, True), indexer, steps, seed)
 
 
 @pytest.mark.parametrize("position", [767, 770])
-def test_sparse_attention_far_past_its_budget(card, position):
+def test_sparse_attention_far_past_its_budget(gpu, position):
     """One row on a blank history. Its 64 blocks fill one span, and the unfinished block starts another."""
-    indexer = Indexer(heads=1, width=32, ratio=4, blocks=64, gains=random(0, 2, 32))
+    indexer = Indexer(heads=1, width=32, ratio=4, blocks=64, norm_weight=random(0, 2, 32))
     attention = dataclasses.replace(attention_layer(1, 1, 32, 8), indexer=indexer)
-    gpu, cpu, inputs = both(card, Inventory(attention=[attention]))
-    kv, index = gpu._held.kv[attention], gpu._held.indexes[attention]
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(attention=[attention]))
+    kv, index = gpu_ops._state.kv[attention], gpu_ops._state.indexes[attention]
     for tensor in (kv.codes, kv.scales, index.codes, index.scales, index.pooling.tails):
         tensor.zero_()
     spans, qkv, projected = [Span([0], position, np.arange(16, dtype=np.int32))], random(1, 1, 96), random(2, 1, 64)
-    got = gpu.attend(to_card(card, qkv), to_card(card, projected), attention, inputs.batch(inputs.send(spans)))
+    got = gpu_ops.attend(to_gpu(gpu, qkv), to_gpu(gpu, projected), attention, inputs.batch(inputs.send(spans)))
     with np.errstate(all="ignore"):
-        assert_same(got, cpu.attend(qkv, projected, attention, spans))
+        assert_same(got, cpu_ops.attend(qkv, projected, attention, spans))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("blocks", "chunks"), [(70, 2), (512, 5)])
-def test_sparse_attention_of_the_flagships_size(card, blocks, chunks):
-    indexer = Indexer(heads=4, width=128, ratio=4, blocks=blocks, gains=random(0, 2, 128))
-    check_indexer(
-        card, attention_layer(2, 12, 256, 32, False, True), indexer, [(459, 3)] * chunks + [(1, 1), (7, 2)], 0
-    )
+def test_sparse_attention_of_the_flagships_size(gpu, blocks, chunks):
+    indexer = Indexer(heads=4, width=128, ratio=4, blocks=blocks, norm_weight=random(0, 2, 128))
+    check_indexer(gpu, attention_layer(2, 12, 256, 32, False, True), indexer, [(459, 3)] * chunks + [(1, 1), (7, 2)], 0)
 
 
 @examples(3)
 @given(streams=st.integers(1, 4), width=st.integers(1, 70), steps=short_steps, seed=seeds)
 @example(streams=4, width=2560, steps=[(1, 2), (11, 1), (1, 1)], seed=0)
-def test_streams(card, streams, width, steps, seed):
+def test_streams(gpu, streams, width, steps, seed):
     whole_width = streams * width
-    gains, convolution = Vector(random(0, whole_width)), Convolution(random(1, 4, whole_width), stride=3)
+    norm_weight, convolution = Vector(random(0, whole_width)), Convolution(random(1, 4, whole_width), stride=3)
     delay = Delay(whole_width)
 
     def apply(ops, inputs, batch, whole):
         x, other = whole(inputs[:, :whole_width]), whole(inputs[:, whole_width : 2 * whole_width])
-        y, low = whole(inputs[:, -width:]), whole(inputs[:, -streams - 5 :])
+        y = whole(inputs[:, -width:])
         return (
-            ops.inject(None, y, None, streams),
-            ops.inject(x, y, low, streams),
-            ops.stream_norm(x, gains, 2.0**-20, streams),
-            ops.match(x, other, y),
-            ops.add_convolved(x, other, other, convolution, streams, batch),
+            ops.inject(x, y, inputs[:, -streams:]),
+            ops.rms_norm(x, norm_weight, 2.0**-20, streams),
+            ops.similarity_gate(x, other, y),
+            ops.convolve_silu(other, convolution, batch),
             ops.previous(x, delay, batch),
         )
 
     check_steps(
-        card,
-        Inventory([gains], convolutions=[convolution], delays=[delay]),
+        gpu,
+        Inventory([norm_weight], convolutions=[convolution], delays=[delay]),
         steps,
         2 * whole_width + width + 5,
         seed,
@@ -182,28 +200,29 @@ def test_streams(card, streams, width, steps, seed):
 @given(streams=st.integers(1, 5), groups=st.integers(1, 3), rank=st.integers(1, 40), rows=st.integers(1, 3), seed=seeds)
 @example(streams=9, groups=5, rank=5, rows=1, seed=0)
 @example(streams=1, groups=1, rank=33, rows=SPLIT_ROWS + 1, seed=1)
-def test_hyper_connection(card, streams, groups, rank, rows, seed):
-    """Each operand has only the forms that the model's matrices of its width read."""
+def test_hyper_connection(gpu, streams, groups, rank, rows, seed):
+    """Each result has only the forms that the model's matrices of its width read."""
     width = 32 * groups
-    gains, up = (
+    norm_weight, up = (
         Vector(random(0, streams * width)),
         Matrix((random_tensor(WeightType.BF16, (streams * width, rank), 0),)),
     )
-    gpu, cpu, _ = both(card, Inventory([gains], matrices=[up]))
+    gpu_ops, cpu_ops, _ = both(gpu, Inventory([norm_weight], matrices=[up]))
     x, y, low = (activations(seed, (rows, size), huge=30) for size in (streams * width, width, rank + streams))
 
     def apply(ops, x, y, low):
         results = (
-            ops.inject_norm(x, y, low, gains, 2.0**-20, streams),
-            ops.inject_norm(x, None, None, gains, 1.0, streams),
+            ops.inject_norm(x, (y, low[:, rank:]), norm_weight, 2.0**-20, streams),
+            ops.inject_norm(x, None, norm_weight, 1.0, streams),
         )
-        return [*(own[:2] for own in results), *(own[2] for own in results), ops.merge(x, low, up, streams)]
+        merged = ops.merge_streams(x, low[:, :rank], up, streams)
+        return [*(own[:2] for own in results), *(own[2] for own in results), merged]
 
     with np.errstate(all="ignore"):
         for got, want in zip(
-            apply(gpu, *(to_card(card, own) for own in (x, y, low))), apply(cpu, x, y, low), strict=True
+            apply(gpu_ops, *(to_gpu(gpu, own) for own in (x, y, low))), apply(cpu_ops, x, y, low), strict=True
         ):
-            if isinstance(want, Operand) and want.scales.shape[1] == whole_groups(rank):
+            if isinstance(want, Quantized) and want.scales.shape[1] == whole_groups(rank):
                 assert not got.codes.numel()
                 got, want = got[-2:], want[-2:]
             assert_same(got, want)
@@ -213,23 +232,23 @@ def test_hyper_connection(card, streams, groups, rank, rows, seed):
 @given(blocks=st.integers(1, 70), count=st.integers(1, 9000), levels=st.sampled_from([1, 3, 1000, 2**32]), seed=seeds)
 @example(blocks=512, count=8300, levels=2**32, seed=0)
 @example(blocks=5, count=70, levels=3, seed=0)
-def test_picking_blocks(card, blocks, count, levels, seed):
+def test_picking_blocks(gpu, blocks, count, levels, seed):
     """With few levels, the cut falls among equal scores."""
     keys = (np.random.default_rng(seed).integers(levels, size=(1, -(-count // 16) * 16)) - 2**31).astype(np.int32)
     best = np.sort(np.argsort(-keys[0, :count].astype(np.int64), kind="stable")[:blocks])
-    chosen = torch.full((1, blocks + 1), -1, dtype=torch.int32, device=card.device)
-    pick(to_card(card, keys), to_card(card, np.array([4 * count], np.int32)), chosen, 4)
+    chosen = torch.full((1, blocks + 1), -1, dtype=torch.int32, device=gpu.device)
+    pick(to_gpu(gpu, keys), to_gpu(gpu, np.array([4 * count], np.int32)), chosen, 4)
     assert chosen[0].tolist() == [*best, count, *[-1] * (blocks - len(best))]
 
 
-def test_a_draft_heads_products(card, monkeypatch):
+def test_a_draft_heads_products(gpu, monkeypatch):
     """Pairs go in runs of two rows here, and the reduced vocabulary ends inside a tile."""
     monkeypatch.setattr("strata.gpu.ops.PAIRED_ROWS", 2)
     matrix, ranges = Matrix((random_tensor(WeightType.Q4_0, (56, 64), 0),)), (range(16), range(32, 56))
-    gpu, cpu, _ = both(card, Inventory(matrices=[matrix]))
+    gpu_ops, cpu_ops, _ = both(gpu, Inventory(matrices=[matrix]))
     first, streams = random(0, 3, 32), random(1, 3, 64)
-    got = gpu.multiply_pairs(to_card(card, first), to_card(card, streams), matrix)
-    assert_same(got, cpu.multiply_pairs(first, streams, matrix))
-    want, whole = cpu.score(x := cpu.operand(streams), matrix, ranges), cpu.matmul(x, matrix)
-    assert_same(gpu.score(to_card(card, x), matrix, ranges), want)
+    got = gpu_ops.multiply_pairs(to_gpu(gpu, first), to_gpu(gpu, streams), matrix)
+    assert_same(got, cpu_ops.multiply_pairs(first, streams, matrix))
+    want, whole = cpu_ops.score(x := cpu_ops.quantize(streams), matrix, ranges), cpu_ops.matmul(x, matrix)
+    assert_same(gpu_ops.score(to_gpu(gpu, x), matrix, ranges), want)
     assert (want == whole).all(axis=0).tolist() == [True] * 16 + [False] * 16 + [True] * 24

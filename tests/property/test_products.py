@@ -10,22 +10,22 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from strata.cpu.activations import quantize_activations, take_rows
 from strata.cpu.decode import decode, dequantize
 from strata.cpu.matmul import multiply
-from strata.cpu.operands import make_operand, take_rows
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
-from strata.formats.tiles import tile_layout, tiled_bytes
-from strata.formats.types import WeightType
 from strata.kernels.embed import embed
-from strata.kernels.gemm import GemmTiling, gemm
-from strata.kernels.matmul import MatmulTiling, matmul
-from strata.kernels.matvec import MatvecTiling, matvec
-from strata.kernels.panels import Panel
-from strata.kernels.routing import in_blocks, route
+from strata.kernels.matmul.gemm import GemmTiling, gemm
+from strata.kernels.matmul.matvec import MatvecTiling, matvec
+from strata.kernels.matmul.mma import MatmulTiling, matmul
+from strata.kernels.matmul.panels import Panel
+from strata.kernels.moe.routing import in_blocks, route
 from strata.numerics import power_of_two
 from strata.ops import Matrix
-from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_card
+from strata.quant.tiles import tile_layout, tiled_bytes
+from strata.quant.types import WeightType
+from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_gpu
 from tests.synthetic import random_tensor
 
 matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 8, 64], [2, 4])))
@@ -66,7 +66,7 @@ def test_decoder_equals_gguf(kind, seed, blocks):
 @pytest.mark.parametrize("inputs", [256, 17408, 65536])
 def test_product_is_right_and_cannot_overflow(kind, inputs):
     """Against float64 on the same quantized activations, with saturated rows and past 512 groups."""
-    tensor, x = awkward_tensor(kind, (48, inputs), 0), make_operand(activations(0, (8, inputs), huge=1e9))
+    tensor, x = awkward_tensor(kind, (48, inputs), 0), quantize_activations(activations(0, (8, inputs), huge=1e9))
     if kind.quantized:
         values = (
             (x.codes + x.rests / 32 * (kind is WeightType.Q8_0))
@@ -85,7 +85,7 @@ def test_product_is_right_and_cannot_overflow(kind, inputs):
 def test_product_keeps_its_precision(kind):
     tensor, x = random_tensor(kind, (64, 2560), 1), np.random.default_rng(1).standard_normal((4, 2560), np.float32)
     want = x.astype(float) @ reference_values(tensor).T
-    error = np.linalg.norm(product(make_operand(x), tensor) - want) / np.linalg.norm(want)
+    error = np.linalg.norm(product(quantize_activations(x), tensor) - want) / np.linalg.norm(want)
     assert error < (3e-4 if kind is WeightType.Q8_0 else 0.007 if kind.quantized else 1e-4)
 
 
@@ -99,11 +99,11 @@ def test_tiles_stay_packed(kind):
 @examples(2)
 @given(seed=seeds, blocks=st.integers(1, 5))
 @example(seed=3, blocks=5)
-def test_embed(card, kind, seed, blocks):
+def test_embed(gpu, kind, seed, blocks):
     tensor, tokens = awkward_tensor(kind, (21, inputs_of(kind, blocks)), seed), np.array([20, 1, 2, 15, 16], np.int32)
-    weights, (panel,) = pack(card, [tensor])
-    out = torch.full((5, tensor.shape[1]), torch.nan, device=card.device)
-    embed(weights, panel, to_card(card, tokens), out)
+    weights, (panel,) = pack(gpu, [tensor])
+    out = torch.full((5, tensor.shape[1]), torch.nan, device=gpu.device)
+    embed(weights, panel, to_gpu(gpu, tokens), out)
     assert_same(out, dequantize(tensor.rows(tokens)))
 
 
@@ -111,11 +111,11 @@ def in_room(x, weights, *arguments, size=1 << 23, **options):
     gemm(x, weights, *arguments, **options, room=weights.new_empty(size))
 
 
-def check_dense(card, kernel, tensor, rows, seed, tiling):
-    x = make_operand(activations(seed, (rows, tensor.shape[1])))
-    weights, (panel,) = pack(card, [tensor])
-    out = torch.full((rows, tensor.shape[0]), torch.nan, device=card.device)
-    kernel(to_card(card, x), weights, panel, out, tiling=tiling)
+def check_dense(gpu, kernel, tensor, rows, seed, tiling):
+    x = quantize_activations(activations(seed, (rows, tensor.shape[1])))
+    weights, (panel,) = pack(gpu, [tensor])
+    out = torch.full((rows, tensor.shape[0]), torch.nan, device=gpu.device)
+    kernel(to_gpu(gpu, x), weights, panel, out, tiling=tiling)
     with np.errstate(over="ignore"):
         assert_same(out, product(x, tensor))
 
@@ -125,32 +125,30 @@ def check_dense(card, kernel, tensor, rows, seed, tiling):
 @given(seed=seeds, rows=st.integers(1, 7), outputs=st.integers(1, 50), blocks=st.integers(1, 5), tiling=matvec_tilings)
 @example(seed=0, rows=8, outputs=37, blocks=3, tiling=MatvecTiling(8, 16, 32, 4))
 @example(seed=1, rows=1, outputs=16, blocks=10, tiling=None)
-def test_matvec(card, kind, seed, rows, outputs, blocks, tiling):
-    check_dense(card, matvec, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
+def test_matvec(gpu, kind, seed, rows, outputs, blocks, tiling):
+    check_dense(gpu, matvec, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
 
 
 @pytest.mark.parametrize(**every_type)
 @examples(3)
 @given(seed=seeds, rows=st.integers(1, 40), outputs=st.integers(1, 70), turns=st.integers(1, 2), tiling=matmul_tilings)
 @example(seed=0, rows=35, outputs=131, turns=2, tiling=MatmulTiling(32, 32, 4, 4))
-def test_matmul(card, kind, seed, rows, outputs, turns, tiling):
+def test_matmul(gpu, kind, seed, rows, outputs, turns, tiling):
     inputs = math.lcm(32 * tiling.group_warps * tiling.unroll * turns, kind.block_values) - 3 * (not kind.quantized)
-    check_dense(card, matmul, awkward_tensor(kind, (outputs, inputs), seed), rows, seed, tiling)
+    check_dense(gpu, matmul, awkward_tensor(kind, (outputs, inputs), seed), rows, seed, tiling)
 
 
 @pytest.mark.parametrize(**every_type)
 @examples(2)
 @given(seed=seeds, rows=st.integers(1, 70), outputs=st.integers(1, 70), blocks=st.integers(1, 2))
 @example(seed=0, rows=67, outputs=131, blocks=1)
-def test_gemm(card, kind, seed, rows, outputs, blocks):
-    check_dense(card, in_room, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
+def test_gemm(gpu, kind, seed, rows, outputs, blocks):
+    check_dense(gpu, in_room, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
 
 
 @pytest.mark.parametrize("tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 32, 4, 4, 3)])
-def test_gemm_decodes_a_large_matrix_in_pieces(card, tiling):
-    check_dense(
-        card, partial(in_room, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling
-    )
+def test_gemm_decodes_a_large_matrix_in_pieces(gpu, tiling):
+    check_dense(gpu, partial(in_room, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling)
 
 
 @pytest.mark.parametrize("kind", [WeightType.Q4_0, WeightType.BF16], ids=lambda kind: kind.name)
@@ -168,40 +166,38 @@ def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, 
     ("kernel", "rows", "tiling"),
     [(matvec, 1, None), (matvec, 3, None), (matmul, 6, MatmulTiling(8, 16, 1, 1)), (in_room, 6, None)],
 )
-def test_rows_past_512_groups(card, kernel, rows, tiling):
-    check_dense(card, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, tiling)
+def test_rows_past_512_groups(gpu, kernel, rows, tiling):
+    check_dense(gpu, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, tiling)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
 @examples(5)
 @given(seed=seeds, kinds=st.tuples(*[st.sampled_from(WeightType)] * 2), rows=st.integers(1, 4), shared=st.booleans())
 @example(seed=2, kinds=(WeightType.IQ3_S, WeightType.Q4_K), rows=3, shared=True)
-def test_routed_products(card, grouped, seed, kinds, rows, shared):
+def test_routed_products(gpu, grouped, seed, kinds, rows, shared):
     """Two panels of each expert, one expert left to the CPU, and one so popular that it has several blocks."""
     experts, top_k, rows = 16, 2, rows * (11 if grouped else 1)
     parts = [awkward_tensor(kind, (experts, outputs, 256), seed) for kind, outputs in zip(kinds, (16, 7), strict=True)]
-    weights, panels = pack(card, parts)
+    weights, panels = pack(gpu, parts)
     scores = np.random.default_rng(seed).standard_normal((rows, experts), np.float32) + 9 * (np.arange(experts) == 5)
     scores[:, 4:] += 9 * (np.arange(4, experts) < 8)
-    routes = route(
-        to_card(card, scores.astype(np.float32)), to_card(card, np.zeros(rows, np.int32)), top_k, listed=grouped
-    )
+    routes = route(to_gpu(gpu, scores.astype(np.float32)), to_gpu(gpu, np.zeros(rows, np.int32)), top_k, listed=grouped)
     addresses = (weights.data_ptr() + weights.shape[1] * np.arange(experts)) * (np.arange(experts) != 6)
-    x = make_operand(activations(seed, (rows * (1 if shared else top_k), 256), huge=1e9))
+    x = quantize_activations(activations(seed, (rows * (1 if shared else top_k), 256), huge=1e9))
 
-    out = torch.full((rows * top_k, 23), 7.0, device=card.device)
+    out = torch.full((rows * top_k, 23), 7.0, device=gpu.device)
     for panel in panels:
         if grouped:
             matmul(
-                to_card(card, x),
-                to_card(card, addresses),
+                to_gpu(gpu, x),
+                to_gpu(gpu, addresses),
                 panel,
                 out,
                 in_blocks(routes, 16),
                 MatmulTiling(16, 16, 2, 4, 2),
             )
         else:
-            matvec(to_card(card, x), to_card(card, addresses), panel, out, routes.choices)
+            matvec(to_gpu(gpu, x), to_gpu(gpu, addresses), panel, out, routes.choices)
     want = np.full(out.shape, 7, np.float32)
     for i, expert in enumerate(routes.choices.ravel().tolist()):
         if expert != 6:

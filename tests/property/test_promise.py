@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 
 from strata import Completion, Config, Engine, Request, Sampling
-from strata.formats.types import WeightType
+from strata.quant.types import WeightType
 from tests.ahead import run_ahead
 from tests.conftest import COMPILED
 from tests.property.support import examples
@@ -195,12 +195,12 @@ def test_recurrent_state_on_numpy():
     assert seen["reused"] and 0 < seen["kept"] < seen["drafted"]
 
 
-def test_on_kernels(model, card):
+def test_on_kernels(model, gpu):
     """The interpreter takes seconds for a step, so it gets less traffic."""
     run(model, "cuda", *((LENGTHS, 60, 30, [4, 0]) if COMPILED else ([3, 1, 18], 1, 5, [2])))
 
 
-def test_across_a_page_on_kernels(model, card):
+def test_across_a_page_on_kernels(model, gpu):
     with Engine(model, Config(device="cuda", prefill=40, expert_cache=7)) as engine:
         got, want = engine.generate(make_request(64, 2, 2, logits=True)), alone(model, "int8", 64, 2, 2)
     assert (got.logits.tobytes(), got.choices) == (want.logits.tobytes(), want.choices)

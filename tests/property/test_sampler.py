@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from strata import Sampling
 from strata.cpu import sampling as oracle
 from strata.gpu.batch import Draws
-from strata.kernels.records import unpack_choice
-from strata.kernels.sampling import sample
+from strata.kernels.sampling.records import unpack_choice
+from strata.kernels.sampling.sampler import sample
 from strata.ops import Span
-from tests.property.support import activations, examples, seeds, to_card
+from tests.property.support import activations, examples, seeds, to_gpu
 from tests.synthetic import capacity
 
 samplings = st.builds(
@@ -28,13 +28,13 @@ samplings = st.builds(
 )
 
 
-def on_card(card, logits, draws, positions):
-    buffer = Draws(card, capacity(sequences=len(draws), pages=1), logits.shape[1])
+def on_device(gpu, logits, draws, positions):
+    buffer = Draws(gpu, capacity(sequences=len(draws), pages=1), logits.shape[1])
     spans = [
         Span([0], position - 1, np.zeros(1, np.int32), draw) for draw, position in zip(draws, positions, strict=True)
     ]
     drawing = buffer.drawing(buffer.send(spans, range(1, len(spans) + 1)))
-    results = sample(to_card(card, logits), drawing.records, drawing.lists).results.cpu().numpy()
+    results = sample(to_gpu(gpu, logits), drawing.records, drawing.lists).results.cpu().numpy()
     return [unpack_choice(result, draw) for result, draw in zip(results, draws, strict=True)]
 
 
@@ -42,18 +42,18 @@ def on_card(card, logits, draws, positions):
 @examples(8)
 @given(seed=seeds, key=st.integers(0, 2**64 - 1), chains=st.lists(samplings, min_size=4, max_size=4))
 @example(seed=0, key=2**63, chains=[Sampling(top_k=k, top_p=0.9, temperature=9.0) for k in (0, 3, 17, 300)])
-def test_kernels_equal_numpy(card, vocabulary, seed, key, chains):
-    check(card, activations(seed, (4, vocabulary), huge=4), seed, key, chains)
+def test_kernels_equal_numpy(gpu, vocabulary, seed, key, chains):
+    check(gpu, activations(seed, (4, vocabulary), huge=4), seed, key, chains)
 
 
 @pytest.mark.gpu
 @examples(100)
 @given(seed=seeds, key=st.integers(0, 2**64 - 1), chains=st.lists(samplings, min_size=4, max_size=4))
-def test_kernels_equal_numpy_on_a_large_vocabulary(card, seed, key, chains):
-    check(card, activations(seed, (4, 248320), huge=4), seed, key, chains)
+def test_kernels_equal_numpy_on_a_large_vocabulary(gpu, seed, key, chains):
+    check(gpu, activations(seed, (4, 248320), huge=4), seed, key, chains)
 
 
-def check(card, logits, seed, key, chains):
+def check(gpu, logits, seed, key, chains):
     rng, vocabulary = np.random.default_rng(seed), logits.shape[1]
     draws = [
         chain.draw(key, rng.integers(0, vocabulary, 200).tolist(), vocabulary, int(rng.integers(6))) for chain in chains
@@ -62,13 +62,13 @@ def check(card, logits, seed, key, chains):
     with np.errstate(all="ignore"):
         want = [oracle.sample(*row) for row in zip(logits, draws, positions, strict=True)]
         assert None not in want
-        assert repr(on_card(card, logits, draws, positions)) == repr(want)
+        assert repr(on_device(gpu, logits, draws, positions)) == repr(want)
 
 
-def test_unusable_logits_fail_their_row_alone(card):
+def test_unusable_logits_fail_their_row_alone(gpu):
     logits = np.zeros((5, 200), np.float32)
     logits[1:, 150] = np.nan, np.inf, -np.inf, 1e30
     draws = [Sampling().draw(0, [], 200, 2)] * 5
     with np.errstate(all="ignore"):
-        for choices in (on_card(card, logits, draws, [1] * 5), [oracle.sample(row, draws[0], 1) for row in logits]):
+        for choices in (on_device(gpu, logits, draws, [1] * 5), [oracle.sample(row, draws[0], 1) for row in logits]):
             assert [choice is None for choice in choices] == [False, True, True, True, True]

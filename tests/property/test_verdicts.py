@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from strata import Sampling, numerics
 from strata.cpu import speculation as oracle
-from strata.kernels.records import KEPT, unpack_choice, unpack_proposal
-from strata.kernels.sampling import sample
-from strata.kernels.speculation import judge, propose
+from strata.kernels.sampling.records import KEPT, unpack_choice, unpack_proposal
+from strata.kernels.sampling.sampler import sample
+from strata.kernels.sampling.speculation import judge, propose
 from strata.ops import Proposal
 from tests.property.draws import pack_draws
-from tests.property.support import activations, examples, seeds, to_card
+from tests.property.support import activations, examples, seeds, to_gpu
 from tests.property.test_sampler import samplings
 
 KINDS = ("match", "sure", "drawn", "drawn by the target itself", "none")
@@ -33,26 +33,26 @@ def _quiet():
 @pytest.mark.parametrize("vocabulary", [5, 333])
 @examples(3)
 @given(**cases)
-def test_kernels_equal_numpy(card, vocabulary, seed, key, chains):
-    check(card, vocabulary, seed, key, chains)
+def test_kernels_equal_numpy(gpu, vocabulary, seed, key, chains):
+    check(gpu, vocabulary, seed, key, chains)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("vocabulary", [5, 333])
 @examples(150)
 @given(**cases)
-def test_kernels_equal_numpy_on_many_examples(card, vocabulary, seed, key, chains):
-    check(card, vocabulary, seed, key, chains)
+def test_kernels_equal_numpy_on_many_examples(gpu, vocabulary, seed, key, chains):
+    check(gpu, vocabulary, seed, key, chains)
 
 
 @pytest.mark.gpu
 @examples(20)
 @given(**cases)
-def test_kernels_equal_numpy_on_a_large_vocabulary(card, seed, key, chains):
-    check(card, 248320, seed, key, chains)
+def test_kernels_equal_numpy_on_a_large_vocabulary(gpu, seed, key, chains):
+    check(gpu, 248320, seed, key, chains)
 
 
-def check(card, vocabulary, seed, key, chains):
+def check(gpu, vocabulary, seed, key, chains):
     """A row of each kind, whose head is near its target and scores only some of the vocabulary."""
     rng = np.random.default_rng(seed)
     logits = rng.permutation(activations(seed, (8, vocabulary), huge=4))[: len(KINDS)]
@@ -68,8 +68,8 @@ def check(card, vocabulary, seed, key, chains):
         )
         for chain in chains
     ]
-    drafts = same_proposals(card, heads, [*map(for_head, draws, KINDS)], positions)
-    assert None not in same_verdicts(card, logits, [*map(with_draft, draws, drafts, KINDS)], positions)
+    drafts = same_proposals(gpu, heads, [*map(for_head, draws, KINDS)], positions)
+    assert None not in same_verdicts(gpu, logits, [*map(with_draft, draws, drafts, KINDS)], positions)
 
 
 def random_mask(rng, vocabulary):
@@ -95,10 +95,10 @@ def with_draft(draw, draft, kind):
     return draw if kind == "none" else replace(draw, draft=draft.token, offer=offer)
 
 
-def same_proposals(card, logits, draws, positions):
-    records, lists = pack_draws(card, draws, positions, logits.shape[1])
-    drawn = sample(to_card(card, logits), records, lists)
-    tokens = torch.full((len(draws),), -1, dtype=torch.int32, device=card.device)
+def same_proposals(gpu, logits, draws, positions):
+    records, lists = pack_draws(gpu, draws, positions, logits.shape[1])
+    drawn = sample(to_gpu(gpu, logits), records, lists)
+    tokens = torch.full((len(draws),), -1, dtype=torch.int32, device=gpu.device)
     propose(drawn, records, tokens)
     want = [oracle.propose(*row) for row in zip(logits, draws, positions, strict=True)]
     assert [spelt(unpack_proposal(result)) for result in drawn.results.cpu().numpy()] == [*map(spelt, want)]
@@ -110,11 +110,11 @@ def spelt(draft):
     return draft and (draft.token, draft.confidence.hex(), draft.tokens.tobytes(), draft.chances.tobytes())
 
 
-def same_verdicts(card, logits, draws, positions):
-    records, lists = pack_draws(card, draws, positions, logits.shape[1])
-    on_card = to_card(card, logits)
-    drawn = sample(on_card, records, lists)
-    judge(drawn, on_card, records, lists)
+def same_verdicts(gpu, logits, draws, positions):
+    records, lists = pack_draws(gpu, draws, positions, logits.shape[1])
+    on_device = to_gpu(gpu, logits)
+    drawn = sample(on_device, records, lists)
+    judge(drawn, on_device, records, lists)
     results, want = [*drawn.results.cpu().numpy()], []
     for result, row, draw, position in zip(results, logits, draws, positions, strict=True):
         got, choice = unpack_choice(result, draw, row[list(draw.named)]), oracle.judge(row, draw, position)
@@ -133,7 +133,7 @@ def offer_of(token, *chances):
     return Proposal(token, max(chances), np.arange(len(chances), dtype=np.int32), np.array(chances, np.float32))
 
 
-def test_each_way_out_of_the_rule(card):
+def test_each_way_out_of_the_rule(gpu):
     plain, greedy = (Sampling(temperature=temperature).draw(1, [], 5, 2) for temperature in (1.0, 0.0))
     masked = replace(plain, mask=packed(np.arange(32) != 0))
     rows = [
@@ -145,20 +145,20 @@ def test_each_way_out_of_the_rule(card):
         (greedy, offer_of(1, 0.9, 0.1), {0}),
     ]
     draws = [replace(draw, draft=offer.token, offer=offer) for draw, offer, _ in rows]
-    choices = same_verdicts(card, np.tile(logits_of(0.5, 0.3, 0.2), (len(rows), 1)), draws, [7] * len(rows))
+    choices = same_verdicts(gpu, np.tile(logits_of(0.5, 0.3, 0.2), (len(rows), 1)), draws, [7] * len(rows))
     assert [choice.token in right for choice, (_, _, right) in zip(choices, rows, strict=True)] == [True] * len(rows)
 
 
-def test_a_residual_is_drawn_from_the_whole_of_a_long_list(card):
+def test_a_residual_is_drawn_from_the_whole_of_a_long_list(gpu):
     offer = offer_of(0, *[1 / numerics.MAX_OFFERS] * numerics.MAX_OFFERS)
     draws = [replace(Sampling().draw(seed, [], 333, 0), draft=0, offer=offer) for seed in range(4)]
     logits = np.tile(np.linspace(0, 9, 333, dtype=np.float32), (4, 1))
-    assert max(choice.token for choice in same_verdicts(card, logits, draws, [1] * 4)) >= 256
+    assert max(choice.token for choice in same_verdicts(gpu, logits, draws, [1] * 4)) >= 256
 
 
-def test_unusable_logits_fail_their_row_alone(card):
+def test_unusable_logits_fail_their_row_alone(gpu):
     draw = Sampling().draw(0, [], 5, 0)
     rows = [*product([np.nan, np.inf, 0.0], [draw, replace(draw, draft=0, offer=Proposal.sure(0))])]
     logits, draws = np.array([[0, 0, 0, value, 0] for value, _ in rows], np.float32), [own for _, own in rows]
     for same in (same_proposals, same_verdicts):
-        assert [own is None for own in same(card, logits, draws, [1] * 6)] == [True] * 4 + [False] * 2
+        assert [own is None for own in same(gpu, logits, draws, [1] * 6)] == [True] * 4 + [False] * 2

@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from strata import Config, ModelError
-from strata.serve import exchange, server
+from strata.serve import handler as exchange
+from strata.serve import server
 from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import (
     CHAT,

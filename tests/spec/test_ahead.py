@@ -106,7 +106,7 @@ WHOLE_WINDOWS = {"max_context": CONTEXT, "spec": 3, "spec_fixed": True, "suffix_
 
 
 @pytest.fixture
-def on_card(card, monkeypatch):
+def on_device(gpu, monkeypatch):
     with Engine(TRAINED, Config(device="cuda", **WHOLE_WINDOWS)) as engine:
         if not COMPILED:
             compute_on_numpy(engine, Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS)), monkeypatch)
@@ -114,9 +114,9 @@ def on_card(card, monkeypatch):
         yield engine
 
 
-def test_the_card_goes_from_drafts_to_their_verification_and_on(on_card, monkeypatch):
+def test_the_card_goes_from_drafts_to_their_verification_and_on(on_device, monkeypatch):
     """Some chains are launched before they are asked for, and then not again."""
-    engine, oracle = on_card, Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS))
+    engine, oracle = on_device, Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS))
     drafter = engine._backend._drafter
     requests = [ask(code(20), 14, SEEDED, ignore_eos=True), ask(LOOP, 14)]
     launch, start, unasked = mock.Mock(wraps=drafter._launch), drafter.start, []
@@ -135,15 +135,15 @@ def test_the_card_goes_from_drafts_to_their_verification_and_on(on_card, monkeyp
     assert any(unasked) and not all(unasked)
 
 
-def test_no_chain_is_guessed_for_a_draw_with_penalties(on_card):
-    drafter = on_card._backend._drafter
+def test_no_chain_is_guessed_for_a_draw_with_penalties(on_device):
+    drafter = on_device._backend._drafter
     drafter._launch, drafter.start = mock.Mock(wraps=drafter._launch), mock.Mock(wraps=drafter.start)
-    assert_plain(on_card, [ask(code(20), 10, replace(SEEDED, presence_penalty=1.5), ignore_eos=True)])
+    assert_plain(on_device, [ask(code(20), 10, replace(SEEDED, presence_penalty=1.5), ignore_eos=True)])
     assert drafter._launch.call_count == drafter.start.call_count > 1
 
 
-def test_a_nan_in_one_verification_leaves_the_other_requests_chain_alone(on_card):
-    backend = on_card._backend
+def test_a_nan_in_one_verification_leaves_the_other_requests_chain_alone(on_device):
+    backend = on_device._backend
     multiply, spoiled = backend._multiply, []
 
     def spoiling(hidden):
@@ -154,5 +154,5 @@ def test_a_nan_in_one_verification_leaves_the_other_requests_chain_alone(on_card
 
     backend._multiply = spoiling
     requests = [ask(code(20), 10, SEEDED, ignore_eos=True), ask(LOOP, 10)]
-    failed, other = together(on_card, requests)
+    failed, other = together(on_device, requests)
     assert failed.finish.reason == "error" and other.choices == plain(requests[1]).choices

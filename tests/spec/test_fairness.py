@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from strata import Completion, Config, Engine
-from strata.engine import prefixes
+from strata.cache import prefix as prefixes
 from strata.engine.sampling import _Biases
 from tests.spec.support import GREEDY, SEEDED, STATELESS, TRAINED, ask, audit, noise, plain, reused, said
 from tests.test_engine import MODEL

@@ -7,7 +7,7 @@ import pytest
 
 from strata import Config, Engine, numerics
 from strata.cpu.ops import CpuOps
-from strata.ops import Draw, Span
+from strata.ops import SamplingParams, Span
 from tests.spec.support import (
     CONTEXT,
     GREEDY,
@@ -37,7 +37,7 @@ def draft_logits(patch, model, tokens, lengths, chain=3, **config):
         for last in lengths - 1:
             if last:
                 backend.run([Span(tokens[read:last], read, pages, before=tokens[:read][-7:])])
-            backend.draft([Span([tokens[last]], read := int(last), pages, Draw())], chain)
+            backend.draft([Span([tokens[last]], read := int(last), pages, SamplingParams())], chain)
     return np.reshape(rows, (len(lengths), chain, -1))
 
 
@@ -60,7 +60,7 @@ def test_the_trained_head_matches_torch(monkeypatch):
 
 def test_the_trained_head_matches_llama_cpp_but_for_its_norm(monkeypatch):
     def each_stream(self, ops, hidden):
-        return ops.stream_norm(hidden, self.hidden_gains, self.epsilon, hidden.shape[1] // self.embedding.inputs)
+        return ops.rms_norm(hidden, self.hidden_norm, self.epsilon, hidden.shape[1] // self.embedding.inputs)
 
     monkeypatch.setattr("strata.models.mtp.HeadInput._norm", each_stream)
     got = trained_logits(monkeypatch, 1)[:, 0]

@@ -154,7 +154,7 @@ def test_steps_too_short_for_every_window(engines):
 
 
 def test_too_many_edits_for_a_window_mean_no_drafts(engines, monkeypatch):
-    monkeypatch.setattr("strata.engine.chooser.DRAFTED_EDITS", 4)
+    monkeypatch.setattr("strata.engine.sampler.DRAFTED_EDITS", 4)
     engine = engines()
     rounds = watch_drafts(engine, monkeypatch)
     assert_plain(engine, [ask(LOOP, 12, replace(GREEDY, frequency_penalty=0.01, penalty_last_n=-1))])

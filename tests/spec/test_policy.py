@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.ops import SHORT_ROWS, Draw, Proposal, Span
+from strata.ops import SHORT_ROWS, Proposal, SamplingParams, Span
 from strata.spec.lookup import LONGEST_MATCH, Lookup
 from strata.spec.speculator import Drafting, Rules, Speculator
 
@@ -57,7 +57,7 @@ class Writer:
         self.tokens, self.drafting = [0], Drafting()
 
     def draft_span(self):
-        return Span(self.tokens[-1:], len(self.tokens) - 1, np.zeros(1, np.int32), Draw())
+        return Span(self.tokens[-1:], len(self.tokens) - 1, np.zeros(1, np.int32), SamplingParams())
 
 
 class Simulation:

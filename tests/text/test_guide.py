@@ -12,8 +12,8 @@ import pytest
 import strata.text.guide
 from strata.errors import RequestError
 from strata.serve.constraints import ReplyRules
-from strata.serve.faults import Fault
-from strata.serve.order import Conversation, Order, Tool, ToolGrammar
+from strata.serve.errors import Fault
+from strata.serve.request import Conversation, GenerationRequest, Tool, ToolGrammar
 from strata.text.guide import Guide, Restrictions
 from strata.text.lark import MAX_PROPERTIES
 from strata.text.lark_regex import as_regex
@@ -47,7 +47,7 @@ def answers(style="xml", thinking="closed", tools=(), abandoned=None, **fields):
     """A maker of an answer's constraint and parser. `fields` are those of a conversation and an order."""
     own = {key: fields.pop(key) for key in list(fields) if key in Conversation.__slots__}
     conversation = Conversation(turns=(), tools=tools, **own)
-    order = Order(prompts=[conversation], prompt_field="messages", **fields)
+    order = GenerationRequest(prompts=[conversation], prompt_field="messages", **fields)
     rules = ReplyRules(order, SPEAKER[style].dialect, LEXICON[style], abandoned)
     return lambda: rules.for_answer(conversation, thinking)
 
@@ -303,7 +303,9 @@ def test_an_answer_keeps_to_its_form(fields, good, bad):
 def test_one_compilation_serves_all_prompts_and_answers(monkeypatch):
     compiled, compile_one = [], LEXICON["xml"].compile
     monkeypatch.setattr(LEXICON["xml"], "compile", lambda *given: compiled.append(1) or compile_one(*given))
-    order = Order(prompts=[["a"]] * 512, prompt_field="prompt", schema={"enum": [f"w{i}" for i in range(20_000)]})
+    order = GenerationRequest(
+        prompts=[["a"]] * 512, prompt_field="prompt", schema={"enum": [f"w{i}" for i in range(20_000)]}
+    )
     rules = ReplyRules(order, SPEAKER["xml"].dialect, LEXICON["xml"], None)
     guides = [rules.for_answer(None, "never")[0] for _ in order.prompts]
     guides[0].accept(ord('"'))
@@ -312,7 +314,7 @@ def test_one_compilation_serves_all_prompts_and_answers(monkeypatch):
 
 def test_a_slow_grammar_holds_up_no_other_and_ends_when_its_client_leaves():
     lexicon, abandoned, faults = Lexicon(TOKENIZER, TOKENIZER.size), threading.Event(), []
-    order = Order(prompts=[["a"]], prompt_field="prompt", gbnf="root ::= " + "|".join(['"a"'] * 3_000_000))
+    order = GenerationRequest(prompts=[["a"]], prompt_field="prompt", gbnf="root ::= " + "|".join(['"a"'] * 3_000_000))
     before = set(psutil.Process().children())
 
     def prepare():

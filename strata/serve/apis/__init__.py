@@ -1,1 +1,1 @@
-"""One module for each API. Each turns a body into an `Order`, and answers into its own replies and events."""
+"""One module for each API. Each translates a body into a `GenerationRequest`, and answers into its own replies."""

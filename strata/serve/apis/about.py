@@ -7,9 +7,9 @@ from importlib import metadata
 from starlette.requests import Request
 from starlette.responses import Response
 
-from strata.serve import meters
+from strata.serve import metrics
 from strata.serve.bridge import Bridge
-from strata.serve.faults import Fault
+from strata.serve.errors import Fault
 from strata.serve.model import ServedModel
 from strata.serve.wire import Json, json_response
 
@@ -32,12 +32,12 @@ class About:
     async def models(self, request: Request) -> Response:
         name = self._model.name
         return json_response(
-            {"object": "list", "data": [self._card()], "has_more": False, "first_id": name, "last_id": name}
+            {"object": "list", "data": [self._model_card()], "has_more": False, "first_id": name, "last_id": name}
         )
 
     async def model(self, request: Request) -> Response:
         """Any name means the one model, as it does in a request."""
-        return json_response(self._card())
+        return json_response(self._model_card())
 
     async def props(self, request: Request) -> Response:
         model = self._model
@@ -67,13 +67,13 @@ class About:
 
     async def status(self, request: Request) -> Response:
         gauges = await self._bridge.gauges()
-        return json_response({"loaded": self._bridge.loaded} | meters.status(self._bridge.totals, gauges))
+        return json_response({"loaded": self._bridge.loaded} | metrics.status(self._bridge.totals, gauges))
 
     async def metrics(self, request: Request) -> Response:
         gauges = await self._bridge.gauges()
-        return Response(meters.prometheus(self._bridge.totals, gauges), media_type="text/plain; version=0.0.4")
+        return Response(metrics.prometheus(self._bridge.totals, gauges), media_type="text/plain; version=0.0.4")
 
-    def _card(self) -> Json:
+    def _model_card(self) -> Json:
         """With the keys that OpenAI's, Anthropic's, vLLM's and llama-server's clients read."""
         model = self._model
         return {

@@ -12,9 +12,9 @@ from strata.serve.apis.openai import ChoicesBody, ChoicesReply, token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, also, decoded, text_as
 from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, result_blocks, words_of
-from strata.serve.faults import invalid
+from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, Conversing
-from strata.serve.order import Call, Conversation, Order, Tool, Turn
+from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
 from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
 
@@ -133,7 +133,7 @@ class ChatBody(ChoicesBody, Conversing):
             **self._tool_use(),
         )
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         return self._order([self.conversation()], "messages", **self._scoring(self.top_logprobs))
 
     def _tool_use(self) -> Json:
@@ -161,7 +161,7 @@ class Chat(ChoicesReply[ChatBody]):
     id_prefix = "chatcmpl-"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         self._custom = {tool.custom.name for tool in self.body.tools if tool.custom and not tool.function}
         return self.body.order()
 

@@ -8,7 +8,7 @@ from strata.ops import Choice
 from strata.serve.answer import Answer, Step
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply
 from strata.serve.fields import Alternatives, raw_prompts
-from strata.serve.order import Order
+from strata.serve.request import GenerationRequest
 from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece, PieceStream
 
@@ -18,7 +18,7 @@ class CompletionsBody(ChoicesBody):
     logprobs: Alternatives | None = None
     echo: bool = False
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         own = {"echo": self.echo or self.return_token_ids, "score_prompt": self.echo and self.logprobs is not None}
         return self._order(
             raw_prompts(self.prompt),
@@ -33,7 +33,7 @@ class Completions(ChoicesReply[CompletionsBody]):
     id_prefix = "cmpl-"
     objects = ("text_completion", "text_completion")
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         self._offsets: Counter[int] = Counter()  # characters written, by answer
         return self.body.order()
 

@@ -11,11 +11,11 @@ from strata.serve.answer import Answer, Step
 from strata.serve.apis.chat import ChatBody
 from strata.serve.apis.openai import token_entry
 from strata.serve.body import Body, Items, Whole, also
-from strata.serve.exchange import Reply
-from strata.serve.faults import invalid
+from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, Biases, Generation, bias_pairs, raw_prompts
+from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
-from strata.serve.order import Order
+from strata.serve.request import GenerationRequest
 from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
 
@@ -31,7 +31,7 @@ class CompletionBody(Generation):
     post_sampling_probs: bool = False
     return_tokens: bool = False
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         if self.post_sampling_probs and self.n_probs:
             raise invalid("post_sampling_probs", "is not supported. Leave it out to get the model's own logprobs.")
         max_new = 0 if self.max_new == 0 else None
@@ -41,7 +41,7 @@ class CompletionBody(Generation):
 class Completion(Reply[CompletionBody]):
     body_type = CompletionBody
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         self._prompt_texts: dict[int, str] = {}  # by the prompt's place in the request
         return self.body.order()
 

@@ -24,12 +24,12 @@ from strata.serve.content import (
     tools_left_out,
     words_of,
 )
-from strata.serve.exchange import Reply
-from strata.serve.faults import Fault, invalid
+from strata.serve.errors import Fault, invalid
 from strata.serve.fields import Conversing, Effort, Thinking
 from strata.serve.formats import Format, Wanted
+from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
-from strata.serve.order import Call, Conversation, Order, Tool, Turn
+from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
 from strata.serve.wire import Json, typed_frame
 
 _STOP_REASONS = {"turn": "end_turn", "word": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
@@ -194,7 +194,7 @@ class MessagesBody(Conversing):
             effort=None if self.thinking.type == "disabled" else config.effort,
         )
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         return self._order([self.conversation()], "messages")
 
     def _formats(self) -> Iterator[Wanted]:
@@ -211,7 +211,7 @@ class Messages(Reply[MessagesBody]):
     body_type = MessagesBody
     id_prefix = "msg_"
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         return self.body.order()
 
     def whole(self) -> Json:

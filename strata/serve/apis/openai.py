@@ -7,9 +7,9 @@ from typing import ClassVar, TypeVar
 from strata.ops import Choice
 from strata.serve.answer import Answer
 from strata.serve.body import Fields
-from strata.serve.exchange import Reply
-from strata.serve.faults import invalid
+from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, Generation
+from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
 from strata.serve.wire import Json, data_frame
 

@@ -22,11 +22,11 @@ from strata.serve.content import (
     tools_left_out,
     words_of,
 )
-from strata.serve.exchange import Reply
-from strata.serve.faults import Fault, invalid
+from strata.serve.errors import Fault, invalid
 from strata.serve.fields import Alternatives, Conversing, Verbosity
 from strata.serve.formats import Format, Wanted
-from strata.serve.order import Call, Conversation, Order, Tool, Turn
+from strata.serve.handler import Reply
+from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
 from strata.serve.wire import Json, typed_frame
 from strata.text.stream import Piece
 
@@ -172,7 +172,7 @@ class ResponsesBody(Conversing):
             **self.tool_choice.rules(),
         )
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         return self._order([self.conversation()], "input", logprobs=self.top_logprobs)
 
     def _formats(self) -> Iterator[Wanted]:
@@ -203,7 +203,7 @@ class Responses(Reply[ResponsesBody]):
     body_type = ResponsesBody
     id_prefix = "resp_"
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         declared = ((namespace.name if namespace else "", tool) for namespace, tool in self.body.declared())
         self._declared = {_qualified(namespace, tool.name): (namespace, tool) for namespace, tool in declared}
         self._wants_logprobs = self.body.top_logprobs or "message.output_text.logprobs" in self.body.include

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic_core import from_json
 
 from strata.serve.body import Fields
-from strata.serve.order import Tool, ToolGrammar
+from strata.serve.request import Tool, ToolGrammar
 from strata.serve.wire import Json
 
 NO_PARAMETERS = {"type": "object", "properties": {}}

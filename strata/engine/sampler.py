@@ -1,0 +1,86 @@
+"""How one request's tokens are chosen: its sampler chain and what restricts it, as the draws of a step."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.engine.requests import Request, refuse
+from strata.engine.sampling import Sampling
+from strata.errors import RequestError
+from strata.ops import DRAFTED_EDITS, Proposal, SamplingParams
+
+Mask = NDArray[np.int32]
+
+
+class SamplerState:
+    def __init__(self, request: Request, sampling: Sampling, vocabulary: int, *, reject: bool) -> None:
+        self.seed = secrets.randbits(32) if sampling.seed is None else int(sampling.seed)
+        self._request = request
+        self._sampling = sampling
+        self._vocabulary = vocabulary
+        self._reject = reject
+        self._named = tuple(map(int, request.allowed))
+        possible = np.zeros(-(-vocabulary // 32) * 32, bool)
+        possible[[*self._named] or slice(vocabulary)] = True
+        self._allowed = _packed(possible) if self._named else None
+        possible[sampling.banned] = False
+        self._possible = _packed(possible)
+        if not possible.any():
+            kind = "allowed token" if self._named else "token"
+            raise RequestError(f"The logit bias bans every {kind}. Leave at least one.")
+
+    def takes_drafts(self, answer: Sequence[int]) -> bool:
+        """A step has room for only so many biases and penalties in each row of a window."""
+        return len(self._sampling.logit_bias) + min(self._sampling.reach, len(answer)) < DRAFTED_EDITS
+
+    def for_head(self, answer: Sequence[int]) -> SamplingParams:
+        """One draw for a whole chain of drafts. Any would be right; the nearer the target's, the more are kept."""
+        return replace(self._sampling.draw(self.seed, answer, self._vocabulary, 0), mask=self._allowed)
+
+    def draws(self, answer: Sequence[int], drafts: Sequence[Proposal]) -> tuple[list[SamplingParams], int]:
+        """One to judge each draft, and one for the token after them: each as plain decoding would have made it.
+
+        Drafts are left out after one that the constraint forbids, or that leaves no token to follow it. That one is
+        still judged, or `reject` would be biased, so a last draw stands in. Returns the draws, and how many are real.
+        """
+        tokens, constraint = [draft.token for draft in drafts], self._request.constraint
+        masks = [self._allowed] * (len(drafts) + 1)
+        if constraint:
+            if not isinstance(given := constraint.masks(tokens), list | tuple | np.ndarray):
+                refuse("The constraint's result", given, "a list of masks")
+            masks = [*takewhile(self._leaves_a_token, map(self._joined, given[: len(masks)]))]
+        if not (real := len(masks)):
+            raise RequestError(
+                "The constraint, the allowed tokens and the logit bias together leave no token to choose."
+            )
+
+        masks = [*masks, self._allowed][: len(drafts) + 1]
+        recent, draws = list(answer[max(len(answer) - self._sampling.reach, 0) :]), []
+        for row, mask in enumerate(masks):
+            draw = self._sampling.draw(self.seed, recent + tokens[:row], self._vocabulary, self._request.logprobs)
+            if row + 1 < len(masks):
+                draw = replace(draw, draft=tokens[row], offer=drafts[row] if self._reject else None)
+            draws.append(draw if mask is None else replace(draw, mask=mask, named=self._named))
+        return draws, real
+
+    def _joined(self, mask: Mask | None) -> Mask | None:
+        if not isinstance(mask, np.ndarray | None):
+            refuse("The constraint's mask", mask, "an int32 array or None")
+        if mask is not None and (mask.dtype != np.int32 or mask.shape != self._possible.shape):
+            raise RequestError(
+                f"The constraint gave a mask of {mask.size} {mask.dtype}, not {self._possible.size} int32."
+            )
+        given = [own for own in (mask, self._allowed) if own is not None]
+        return reduce(np.bitwise_and, given) if given else None
+
+    def _leaves_a_token(self, mask: Mask | None) -> bool:
+        return mask is None or bool((mask & self._possible).any())
+
+
+def _packed(flags: NDArray[np.bool_]) -> Mask:
+    return np.packbits(flags, bitorder="little").view(np.int32)

@@ -1,0 +1,131 @@
+"""A GPU that the kernels run on."""
+
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from strata.errors import NO_ROOM, ConfigError, FatalError, OutOfMemoryError, out_of_ram, ram_errors
+from strata.gpu import driver
+from strata.gpu.toolchain import can_build_launchers
+from strata.kernels.launch import INTERPRETED
+
+_CONTEXT_BYTES, _STACK_BYTES = 320 << 20, 1 << 10
+_CUDA_ERROR = re.compile(r"(?:CUDA(?: driver)? error|Triton Error \[CUDA\]): (.*)")
+
+
+@dataclass(frozen=True, slots=True)
+class GpuDevice:
+    """A CUDA device. Under TRITON_INTERPRET=1 it is host memory, without streams or graphs."""
+
+    name: str
+    device: torch.device
+
+    @classmethod
+    def open(cls, index: int = 0) -> "GpuDevice":
+        if INTERPRETED:
+            return cls("Triton's interpreter", torch.device("cpu"))
+        if not torch.cuda.is_available() or torch.version.cuda is None:
+            raise ConfigError(f"{driver.why_no_gpu(torch.__version__, torch.version.cuda)}, or pass --device cpu.")
+        if index >= (count := torch.cuda.device_count()):
+            raise ConfigError(
+                f"--devices names cuda:{index}, but torch finds only {', '.join(f'cuda:{i}' for i in range(count))}. "
+                "Choose from those, or check CUDA_VISIBLE_DEVICES."
+            )
+        name = torch.cuda.get_device_name(index)
+        if torch.cuda.get_device_capability(index) < (8, 0):
+            raise ConfigError(f"The {name} is too old for Triton. Use an RTX 30 series or newer, or pass --device cpu.")
+        if not can_build_launchers():
+            raise ConfigError(
+                "Triton needs a C compiler and Python's headers to reach the GPU. Install them (gcc and python3-dev on "
+                "Debian), or pass --device cpu."
+            )
+        return cls(name, torch.device("cuda", index))
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def drives_display(self) -> bool:
+        return self.is_cuda and driver.drives_display(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
+
+    def free_bytes(self) -> int:
+        if not self.is_cuda:
+            return int(psutil.virtual_memory().available)
+        with vram_errors():  # the first call makes the context, for which a full card has no room
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0]
+
+    def overhead_bytes(self) -> int:
+        """What this process holds before it allocates anything.
+
+        Drivers do not tell one process's share everywhere. So this is all that is in use, unless that is more than a
+        context takes: its fixed part, and a stack for every thread that the card can run.
+        """
+        if not self.is_cuda:
+            return 0
+        gpu, (free, total) = torch.cuda.get_device_properties(self.device), torch.cuda.mem_get_info(self.device)
+        stacks = gpu.multi_processor_count * gpu.max_threads_per_multi_processor * _STACK_BYTES
+        return int(min(total - free, _CONTEXT_BYTES + stacks))
+
+    def limit(self, size: int | None) -> None:
+        """Keep torch to `size` more bytes. It then gives up blocks that it has cached, rather than take new ones."""
+        if self.is_cuda:
+            total = torch.cuda.mem_get_info(self.device)[1]
+            share = 1.0 if size is None else (torch.cuda.memory_reserved(self.device) + size) / total
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.device)
+
+    def host_words(self, count: int) -> torch.Tensor:
+        return self.host_zeros((count,), torch.int32)
+
+    def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that copies to and from the card without blocking, unless the system refuses to pin it."""
+        if self.is_cuda:
+            with suppress(RuntimeError):  # systems word that in many ways, and any other fault will show again
+                return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+
+    def wait(self) -> None:
+        if self.is_cuda:
+            torch.cuda.current_stream(self.device).synchronize()  # without the device, torch looks for one
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton's launches and torch's new streams go to the current device, of which each thread has its own."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+@contextmanager
+def vram_errors() -> Iterator[None]:
+    """Turn the errors of torch and Triton into ours. Most have no class of their own, so their words must tell.
+
+    A CUDA error other than a lack of memory is fatal: it spoils the context, and only a new process gets another.
+    """
+    try:
+        with ram_errors():
+            yield
+    except RuntimeError as error:
+        cuda = _CUDA_ERROR.match(str(error))
+        if isinstance(error, torch.OutOfMemoryError) or (cuda and "out of memory" in cuda[1]):
+            raise OutOfMemoryError(
+                "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, "
+                "--expert-cache, --max-context or --prefill."
+            ) from error
+        if cuda:
+            raise FatalError(
+                f"The GPU failed ({cuda[1].strip()}), and this process cannot use it again. "
+                "Start again; if it recurs, check the driver and the card, or pass --device cpu."
+            ) from error
+        if "DefaultCPUAllocator" in str(error):
+            raise out_of_ram() from error
+        raise
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise ConfigError(
+            f"Triton cannot write its compiled kernels: {error.strerror}. "
+            "Make room, or set TRITON_CACHE_DIR and TMPDIR to folders that you can write."
+        ) from error

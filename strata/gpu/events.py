@@ -1,0 +1,47 @@
+"""Waiting for part of the work that the card has been given, and for its results."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from strata.gpu.device import GpuDevice
+from strata.kernels.sampling.records import RESULT_WORDS
+
+
+class Event:
+    def __init__(self, gpu: GpuDevice) -> None:
+        self._device = gpu.device
+        self._event = torch.cuda.Event() if gpu.is_cuda else None
+
+    def set(self) -> None:
+        """After all the work so far."""
+        if self._event:
+            self._event.record(torch.cuda.current_stream(self._device))
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def precede(self) -> None:
+        """The current stream waits, and the host does not."""
+        if self._event:
+            self._event.wait(torch.cuda.current_stream(self._device))
+
+
+class Results:
+    """The host's copy of the sampler's results."""
+
+    def __init__(self, gpu: GpuDevice, most: int) -> None:
+        self.host = gpu.host_words(max(most, 1) * RESULT_WORDS.value).view(-1, RESULT_WORDS.value)
+        self._words, self._arrived = self.host.numpy(), Event(gpu)
+
+    def send(self, results: Tensor | None) -> None:
+        """After all the work so far, which `read` waits for even if there are no results."""
+        if results is not None:
+            self.host[: len(results)].copy_(results, non_blocking=True)
+        self._arrived.set()
+
+    def read(self, count: int | None = None) -> NDArray[np.int32]:
+        self._arrived.wait()
+        return self._words[:count]

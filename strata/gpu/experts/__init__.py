@@ -1,0 +1,1 @@
+"""Where a GPU finds each expert: all in VRAM, or on the host behind a cache."""

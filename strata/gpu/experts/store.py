@@ -1,0 +1,98 @@
+"""What a step asks of the experts' store, and the store that has them all in VRAM."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from strata.gpu.device import GpuDevice
+from strata.gpu.experts.host import expert_size
+from strata.gpu.weights import Packer
+from strata.kernels.matmul.panels import Routes
+from strata.ops import Experts
+
+
+class Placed(NamedTuple):
+    """int64 [experts]: where to read each expert. If `partly`, some may be 0, and are the CPU's to compute."""
+
+    addresses: Tensor
+    partly: bool
+
+
+class ExpertStore(Protocol):
+    @property
+    def counts_routes(self) -> bool:
+        """Whether `place` needs the routes' counts."""
+
+    @property
+    def asks_host(self) -> bool:
+        """Whether `place` may stop a short step for the host. No second stream must then be busy."""
+
+    def step(self, rows: int) -> AbstractContextManager[None]:
+        """Around all the layers of a step, and all its temporaries."""
+
+    def place(self, experts: Experts, routes: Routes) -> Placed:
+        """Make a layer's experts readable by the kernels that follow. Layers come in order."""
+
+    def following(self, experts: Experts, rows: int = 1) -> Experts | None:
+        """The next layer, if a guess at its routes would help a step of so many rows."""
+
+    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
+        """After `place`: start on the next layer's experts, by a guess that the stream `source` is making."""
+
+    def uses(self) -> tuple[int, int]:
+        """Hits and misses so far."""
+
+    def clear(self) -> None:
+        """Forget what is cached. A step that was cut short may have promised slots that it never filled."""
+
+    def held(self) -> NDArray[np.bool_]:
+        """[layers, experts]: which are in VRAM."""
+
+    def open(self) -> None:
+        """Before the first request: take in the experts that earlier runs used most."""
+
+    def close(self) -> None:
+        """Leave word of those that this run used most."""
+
+
+class ResidentExperts:
+    counts_routes = asks_host = False
+
+    def __init__(self, layers: Sequence[Experts], gpu: GpuDevice, packer: Packer) -> None:
+        sizes = [layer.count * expert_size(layer) for layer in layers]
+        self._memory = torch.empty(sum(sizes), dtype=torch.uint8, device=gpu.device)
+        self._addresses: dict[Experts, Tensor] = {}
+        for layer, memory in zip(layers, self._memory.split(sizes) if layers else (), strict=True):
+            packer.add(layer.gate_up.parts + layer.down.parts, memory.view(layer.count, -1))
+            self._addresses[layer] = memory.data_ptr() + expert_size(layer) * torch.arange(
+                layer.count, device=gpu.device
+            )
+        packer.flush()
+
+    def step(self, rows: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def place(self, experts: Experts, routes: Routes) -> Placed:
+        return Placed(self._addresses[experts], partly=False)
+
+    def following(self, experts: Experts, rows: int = 1) -> None:
+        return None
+
+    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
+        """Nothing is missing."""
+
+    def uses(self) -> tuple[int, int]:
+        return 0, 0
+
+    def clear(self) -> None:
+        """They never move."""
+
+    def held(self) -> NDArray[np.bool_]:
+        return np.array([[True] * layer.count for layer in self._addresses], bool, ndmin=2)
+
+    open = close = clear

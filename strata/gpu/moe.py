@@ -1,0 +1,104 @@
+"""A mixture-of-experts layer on the GPU: route, place, prefetch, compute and combine."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strata.cpu.experts import ExpertRunner
+from strata.cpu.weights import DecodedSlabs
+from strata.cpu.workers import Workers
+from strata.gpu.batch import Batch
+from strata.gpu.device import GpuDevice
+from strata.gpu.experts.store import Placed
+from strata.gpu.state import DeviceState
+from strata.kernels.launch import warming_up
+from strata.kernels.matmul.matvec import MATVEC_ROWS, matvec
+from strata.kernels.matmul.mma import block_rows, matmul
+from strata.kernels.matmul.panels import Routes
+from strata.kernels.moe.routing import combine, in_blocks, route
+from strata.ops import Experts, Matrix, Quantized
+
+if TYPE_CHECKING:
+    from strata.gpu.ops import GpuOps
+
+
+def most_ungrouped_rows(experts: Experts) -> int:
+    """Up to here each route is a product of its own. Beyond, each expert takes its routes together."""
+    return max(MATVEC_ROWS, experts.count // (4 * experts.top_k))
+
+
+class GpuMoe:
+    def __init__(self, state: DeviceState, gpu: GpuDevice, workers: Workers, overlap_rows: int) -> None:
+        self._panels, self._store = state.panels, state.experts
+        self._overlap_rows = overlap_rows
+        self._before_graph_breaks = {ngrams.follows for ngrams in state.ngrams}
+        self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda and not self._store.asks_host else None
+        self._workers = workers
+        self._cpu_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
+
+    def __call__(
+        self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, shared: Callable[[], Tensor] | None, batch: Batch
+    ) -> Tensor:
+        """A short step leaves the card half idle, so the shared expert and the next layer's router run beside it."""
+        short = len(x.codes) <= self._overlap_rows
+        following = self._store.following(experts, len(x.codes))
+        if short and experts in self._before_graph_breaks:  # a graph cannot end while a prefetch is running
+            following = None
+        side = self._side_stream if short and (shared or following) else None
+        if side:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            predicted = following and self._predict(ops, x, following, batch)
+            shared_output = shared() if shared else None
+
+        scores = ops.matmul(x, experts.router)
+        routes = self.route(scores[:, : experts.count], experts, batch)
+        placed = self._store.place(experts, routes)
+        if following and predicted:
+            self._store.prefetch(following, predicted, side)
+        outputs = self.compute(ops, x, experts, routes, placed)
+        if side:
+            torch.cuda.current_stream().wait_stream(side)
+        return combine(outputs, routes.gates, shared_output, scores)
+
+    def route(self, scores: Tensor, experts: Experts, batch: Batch) -> Routes:
+        grouped = len(scores) > most_ungrouped_rows(experts)
+        routes = route(scores, batch.meta.positions, experts.top_k, listed=grouped or self._store.counts_routes)
+        return in_blocks(routes, block_rows(routes.choices.numel(), experts.count)) if grouped else routes
+
+    def compute(self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, routes: Routes, placed: Placed) -> Tensor:
+        """f32 [routes, width]."""
+
+        def multiply(x: Quantized[Tensor], matrix: Matrix) -> Tensor:
+            out = routes.gates.new_empty((routes.gates.numel(), matrix.outputs))
+            for index, panel in enumerate(self._panels[matrix]):
+                beside, settled = index > 0, matrix is experts.down
+                if routes.blocks is None:
+                    matvec(x, placed.addresses, panel, out, routes.choices, beside=beside, settled=settled)
+                else:
+                    matmul(x, placed.addresses, panel, out, routes, beside=beside, settled=settled)
+            return out
+
+        outputs = multiply(ops.swiglu(multiply(x, experts.gate_up)), experts.down)
+        if placed.partly and not warming_up():
+            self._compute_on_cpu(x, experts, routes.choices, placed.addresses, outputs)
+        return outputs
+
+    def _predict(self, ops: "GpuOps", x: Quantized[Tensor], following: Experts, batch: Batch) -> Routes:
+        """The next layer's routes, as its router would choose them for this layer's input."""
+        scores = ops.matmul(x, following.router)[:, : following.count]
+        return route(scores, batch.meta.positions, following.top_k, listed=True)
+
+    def _compute_on_cpu(
+        self, x: Quantized[Tensor], experts: Experts, choices: Tensor, addresses: Tensor, outputs: Tensor
+    ) -> None:
+        """Fill in the routes whose experts have no address, from the model's file."""
+        chosen = choices.cpu().numpy().ravel()
+        if len(left := np.flatnonzero((chosen >= 0) & (addresses.cpu().numpy()[chosen] == 0))):
+            on_host = Quantized(*(field.cpu().numpy() for field in x))
+            with self._workers.engaged():
+                computed = self._cpu_experts.run(on_host, experts, left // experts.top_k, chosen[left])
+            outputs[torch.from_numpy(left)] = torch.from_numpy(computed).to(outputs.device)

@@ -1,0 +1,317 @@
+"""The kernels that end in quantized activations. A program holds one row, in groups of 32.
+
+The norms' sums are int64, and streams are added in order, so nothing depends on the tile or on other rows.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata import numerics
+from strata.kernels.arithmetic import (
+    binade,
+    largest,
+    norm_factors,
+    norm_factors_of_parts,
+    over,
+    peak,
+    quantize,
+    rounded,
+    sigmoid,
+    silu,
+    split_bytes,
+)
+from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
+from strata.kernels.launch import launch, warps_for
+from strata.kernels.pdl import wait_for_inputs
+from strata.ops import Quantized
+
+_STREAM_TILE = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Forms:
+    """The fields of `Quantized` that some matrix reads: codes with their scales and sums, rests, and wide codes.
+
+    The others are left without columns.
+    """
+
+    narrow: bool = True
+    fine: bool = True
+    wide: bool = True
+
+
+EVERY_FORM = Forms()
+
+
+def quantize_activations(x: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
+    """From f32 [rows, width]."""
+    return _produce(_quantize, x, x.shape[1], forms)
+
+
+def swiglu(gate_up: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
+    """silu(gate) * up, from f32 [rows, 2 * width]."""
+    return _produce(_swiglu, gate_up, gate_up.shape[1] // 2, forms)
+
+
+def gate_heads(x: Tensor, logits: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
+    """x times the sigmoid of logits [rows, heads, head width]."""
+    return _produce(_gate_heads, x, x.shape[1], forms, logits, *logits.stride()[:2], logits.shape[2])
+
+
+def add_norm(
+    x: Tensor | None, y: Tensor, scale: float, norm_weight: Tensor, epsilon: float, forms: Forms = EVERY_FORM
+) -> tuple[Tensor, Quantized[Tensor]]:
+    """x + y * scale, and its RMS norm."""
+    total = torch.empty_like(y)
+    return total, _produce(_add_norm, y, y.shape[1], forms, x, total, norm_weight, scale, epsilon)
+
+
+def inject_norm(
+    x: Tensor, update: tuple[Tensor, Tensor] | None, weight: Tensor, epsilon: float, streams: int, forms: Forms
+) -> tuple[Tensor, Tensor, Quantized[Tensor]]:
+    """As `Ops.inject_norm`."""
+    y, logits = update or (None, None)
+    total, normed, out = torch.empty_like(x) if update else x, torch.empty_like(x), _blank(x, x.shape[1], forms)
+    width, tall = x.shape[1] // streams, numerics.power_of_two(streams)
+    wide, pitch = min(_STREAM_TILE // tall, numerics.power_of_two(width)), 0 if logits is None else logits.stride(0)
+    shape = {"PITCH": pitch, "WIDTH": width, "STREAMS": streams, "BS": tall, "BN": wide}
+    arguments = out, x, y, logits, total, normed, weight, epsilon
+    launch(_inject_norm, (len(x),), *arguments, **shape, FORMS=forms, warps=warps_for(tall * wide, 4))
+    return total, normed, out
+
+
+def scaled_silu(x: Tensor, scale: float, forms: Forms) -> Quantized[Tensor]:
+    """silu(x * scale). x may be a slice of wider rows."""
+    return _produce(_scaled_silu, x, x.shape[1], forms, x.stride(0), scale)
+
+
+def mean_of_streams(x: Tensor, streams: int, forms: Forms) -> Quantized[Tensor]:
+    """Order: from +0, add streams 0, 1, ..."""
+    return _produce(_mean_of_streams, x, x.shape[1] // streams, forms, streams)
+
+
+def _blank(source: Tensor, width: int, forms: Forms) -> Quantized[Tensor]:
+    rows, groups = len(source), numerics.whole_groups(width)
+    return Quantized(
+        codes=source.new_empty((rows, groups * numerics.GROUP * forms.narrow), dtype=torch.int8),
+        rests=source.new_empty((rows, groups * numerics.GROUP * forms.fine), dtype=torch.int8),
+        scales=source.new_empty((rows, groups * forms.narrow)),
+        sums=source.new_empty((rows, groups * forms.narrow, 2), dtype=torch.int16),
+        wide=source.new_empty((rows, 2, groups * numerics.GROUP * forms.wide), dtype=torch.int8),
+        units=source.new_empty((rows, 2)),
+    )
+
+
+def _produce(kernel: Any, source: Tensor, width: int, forms: Forms, *args: object) -> Quantized[Tensor]:
+    out, tile = _blank(source, width, forms), numerics.power_of_two(numerics.whole_groups(width))
+    warps = warps_for(tile * numerics.GROUP, 4)
+    launch(kernel, (len(source),), out, source, *args, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
+    return out
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
+    column = tl.arange(0, BG)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    return tl.program_id(0).to(tl.int64), column, column < WIDTH
+
+
+@triton.jit
+def _store_groups(
+    out: tl.tuple,
+    x: tl.tensor,
+    top: tl.tensor,
+    group: tl.tensor,
+    real: tl.tensor,
+    G: tl.constexpr,
+    FORMS: tl.constexpr,
+) -> None:
+    """x is [groups, 32], `top` the peak of its whole row, and `group` and `real` [groups, 1]."""
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)[None, :]
+    column = group * GROUP + within
+    if FORMS.narrow:
+        tops = peak(x, 1)
+        codes, steps = quantize(x, tops, NARROW)
+        # Two int16 in a word. The bias stops a negative first sum from borrowing from the second.
+        sums = tl.sum(tl.where(within < GROUP // 2, codes, codes << 16), 1, keep_dims=True) + 0x8000 ^ 0x8000
+        tl.store(out.codes + row * G * GROUP + column, codes.to(tl.int8), real)
+        tl.store(out.scales + row * G + group, steps * over(1.0, binade(top)), real)
+        tl.store(out.sums.to(tl.pointer_type(tl.int32)) + row * G + group, sums, real)
+        if FORMS.fine:
+            rests = rounded((x * over(NARROW, tops) - codes.to(tl.float32)) * FINE)
+            tl.store(out.rests + row * G * GROUP + column, rests.to(tl.int8), real)
+    if FORMS.wide:
+        high, low = split_bytes(quantize(x, top, WIDE)[0])
+        tl.store(out.wide + 2 * row * G * GROUP + column, high, real)
+        tl.store(out.wide + (2 * row + 1) * G * GROUP + column, low, real)
+
+
+@triton.jit
+def _store_units(out: tl.tuple, top: tl.tensor) -> None:
+    tl.store(out.units + 2 * tl.program_id(0), binade(top))
+    tl.store(out.units + 2 * tl.program_id(0) + 1, top * (1 / WIDE))
+
+
+@triton.jit
+def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr) -> None:
+    G: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    group, top = tl.arange(0, x.shape[0])[:, None], peak(peak(x, 1), None)
+    _store_groups(out, x, top, group, group < G, G, FORMS)
+    _store_units(out, top)
+
+
+@triton.jit
+def _quantize(
+    out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    wait_for_inputs(PDL)
+    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0), WIDTH, FORMS)
+
+
+@triton.jit
+def _swiglu(
+    out: tl.tuple, gate_up: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    gates = gate_up + 2 * row * WIDTH + column
+    wait_for_inputs(PDL)
+    _store(out, silu(tl.load(gates, inside, 0.0)) * tl.load(gates + WIDTH, inside, 0.0), WIDTH, FORMS)
+
+
+@triton.jit
+def _gate_heads(
+    out: tl.tuple,
+    x: tl.tensor,
+    logits: tl.tensor,
+    PITCH: tl.constexpr,
+    HEAD_PITCH: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    wait_for_inputs(PDL)
+    logit = tl.load(logits + row * PITCH + column // HEAD * HEAD_PITCH + column % HEAD, inside, 0.0)
+    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * sigmoid(logit), WIDTH, FORMS)
+
+
+@triton.jit
+def _add_norm(
+    out: tl.tuple,
+    y: tl.tensor,
+    x: tl.tensor,
+    totals: tl.tensor,
+    norm_weight: tl.tensor,
+    scale: tl.float32,
+    epsilon: tl.float32,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    weight = tl.load(norm_weight + column, inside, 0.0)
+    wait_for_inputs(PDL)
+    total = tl.load(y + row * WIDTH + column, inside, 0.0) * scale
+    if x is not None:
+        total += tl.load(x + row * WIDTH + column, inside, 0.0)
+    tl.store(totals + row * WIDTH + column, total, inside)
+    shrink, inverse = norm_factors(total, None, epsilon, WIDTH)
+    _store(out, total * shrink * inverse * weight, WIDTH, FORMS)
+
+
+@triton.jit
+def _inject_norm(
+    out: tl.tuple,
+    x: tl.tensor,
+    y: tl.tensor,
+    logits: tl.tensor,
+    totals: tl.tensor,
+    normed: tl.tensor,
+    norm_weight: tl.tensor,
+    epsilon: tl.float32,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STREAMS: tl.constexpr,
+    FORMS: tl.constexpr,
+    BS: tl.constexpr,
+    BN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The row is held as parts of [streams, BN], so that little of it is padding. A stream is whole groups."""
+    PARTS: tl.constexpr = (WIDTH + BN - 1) // BN
+    row, stream, column = tl.program_id(0).to(tl.int64), tl.arange(0, BS)[:, None], tl.arange(0, BN)[None, :]
+    at, start = stream * WIDTH + column, row * STREAMS * WIDTH
+    inside: tl.tuple = ()
+    weights: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        inside += ((stream < STREAMS) & (column + i * BN < WIDTH),)
+        weights += (tl.load(norm_weight + at + i * BN, inside[i], 0.0),)
+    wait_for_inputs(PDL)
+
+    parts: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        parts += (tl.load(x + start + at + i * BN, inside[i], 0.0),)
+    if y is not None:
+        updates: tl.tuple = ()
+        for i in tl.static_range(PARTS):
+            updates += (tl.load(y + row * WIDTH + stream * 0 + column + i * BN, inside[i], 0.0),)
+        share = sigmoid(tl.load(logits + row * PITCH + tl.minimum(stream, STREAMS - 1)) * (1 / STREAMS)) * 2.0
+        sums: tl.tuple = ()
+        for i in tl.static_range(PARTS):
+            sums += (parts[i] + share * updates[i],)
+            tl.store(totals + start + at + i * BN, sums[i], inside[i])
+        parts = sums
+
+    shrink, inverse = norm_factors_of_parts(parts, 1, epsilon, WIDTH)
+    norms: tl.tuple = ()
+    for i in tl.static_range(PARTS):
+        norms += (parts[i] * shrink * inverse * weights[i],)
+        tl.store(normed + start + at + i * BN, norms[i], inside[i])
+    top, index = peak(largest(norms), None), tl.arange(0, BS * BN // GROUP)[:, None]
+    for i in tl.static_range(PARTS):
+        owner, group = index // (BN // GROUP), index % (BN // GROUP) + i * BN // GROUP
+        real, grouped = (owner < STREAMS) & (group < WIDTH // GROUP), tl.reshape(norms[i], (BS * BN // GROUP, GROUP))
+        _store_groups(out, grouped, top, owner * (WIDTH // GROUP) + group, real, STREAMS * WIDTH // GROUP, FORMS)
+    _store_units(out, top)
+
+
+@triton.jit
+def _scaled_silu(
+    out: tl.tuple,
+    x: tl.tensor,
+    PITCH: tl.constexpr,
+    SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    wait_for_inputs(PDL)
+    _store(out, silu(tl.load(x + row * PITCH + column, inside, 0.0) * SCALE), WIDTH, FORMS)
+
+
+@triton.jit
+def _mean_of_streams(
+    out: tl.tuple,
+    x: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, column, inside = _place(WIDTH, BG)
+    wait_for_inputs(PDL)
+    total = tl.zeros(column.shape, tl.float32)
+    for stream in tl.static_range(STREAMS):
+        total += tl.load(x + (row * STREAMS + stream) * WIDTH + column, inside, 0.0)
+    _store(out, total * (1 / STREAMS), WIDTH, FORMS)

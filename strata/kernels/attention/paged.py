@@ -1,0 +1,257 @@
+"""Paged attention on int8 tensor cores.
+
+Order: a query's keys are cut into segments of SEGMENT by position, and within one all sums are integers. Segments are
+merged from left to right into spans of SPAN, and spans from left to right into the whole. Merging with a segment that
+has no visible key changes nothing, so the tile's other rows, and who computes which span, cannot show.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata import numerics
+from strata.kernels.arithmetic import exp2, peak, quantize, rounded, split_bytes, two_to
+from strata.kernels.attention.kv import SPLIT_ARGUMENTS, KvPages, brought_near, locate, store_kv
+from strata.kernels.batch import BatchMetadata
+from strata.kernels.constants import INFINITY, NO_SCORE, SEGMENT, SPAN, TERM_ONE, WIDE
+from strata.kernels.launch import launch
+from strata.kernels.pdl import wait_for_inputs
+
+BLOCK_ROWS = 64
+_SPLITS = 32  # programs that share the spans of one row and KV head
+_FOLD_AHEAD = 4  # spans whose loads are in flight together
+
+
+def attend(
+    qkv: Tensor, cache: KvPages, meta: BatchMetadata, blocks: Tensor | None, chosen: Tensor | None = None
+) -> Tensor:
+    """Cache each row's key and value, and return its attention as f32 [rows, heads * width].
+
+    blocks  int32 [blocks, 2]: the first row and the length of each run of at most BLOCK_ROWS rows of one sequence.
+            A program then walks all the keys for a tile of queries. With None, for few rows, the spans are computed
+            side by side and a second kernel merges them.
+    chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
+
+    Few rows read the cache's host pages where they lie. Many would each cross PCIe for them, and so read a copy.
+    """
+    attention, indexer, rows = cache.attention, cache.attention.indexer, len(qkv)
+    group, padded = attention.heads // attention.kv_heads, attention.padded_width
+    spans = triton.cdiv(attention.most_keys(cache.pages * numerics.SEGMENT), numerics.SPAN * numerics.SEGMENT)
+    queries = store_kv(qkv, cache, meta)
+    cache = cache if blocks is None else brought_near(cache, meta)
+    out = qkv.new_empty((rows, attention.heads * attention.width))
+    partials = qkv.new_empty((rows, attention.heads, spans, padded + 2)) if blocks is None else None
+    if blocks is None or chosen is not None:
+        tile, blocks = 16, None
+        grid = (rows * triton.cdiv(group, tile), attention.kv_heads, 1 if partials is None else min(spans, _SPLITS))
+    else:
+        tile = min(64, 4096 // padded)
+        grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
+    shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
+    shape |= {"KEEP": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
+    launch(
+        _attend,
+        grid,
+        *queries,
+        cache.codes,
+        cache.scales,
+        meta,
+        blocks,
+        chosen,
+        partials,
+        out,
+        spans,
+        **cache.arguments(),
+        **shape,
+        KV_HEADS=attention.kv_heads,
+        BYTES=cache.codes.shape[2],
+        BM=tile,
+        TILES=grid[0] // (rows if blocks is None else len(blocks)),
+        warps=4,  # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows
+    )
+    if partials is not None:
+        launch(
+            _fold, (rows, attention.heads), partials, meta.positions, out, spans, **shape, AHEAD=_FOLD_AHEAD, warps=1
+        )
+    return out
+
+
+@triton.jit
+def _own_rank(position: tl.tensor, KEEP: tl.constexpr, RATIO: tl.constexpr) -> tl.tensor:
+    """The rank of the last key that a position sees: the position, less the blocks that an indexer leaves out."""
+    if KEEP > 0:
+        position -= tl.maximum((position + 1) // RATIO - KEEP, 0) * RATIO
+    return position
+
+
+@triton.jit
+def _nothing(rows: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+    """A partial softmax is (top, weight, value): the keys' weights and weighted values, both divided by 2**top."""
+    return tl.full((rows, 1), NO_SCORE, tl.float32), tl.zeros((rows, 1), tl.float32), tl.zeros((rows, D), tl.float32)
+
+
+@triton.jit
+def _merge(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    top = tl.maximum(left[0], right[0])
+    a = two_to(tl.maximum(left[0] - top, -127.0).to(tl.int32))
+    b = two_to(tl.maximum(right[0] - top, -127.0).to(tl.int32))
+    return top, left[1] * a + right[1] * b, left[2] * a + right[2] * b
+
+
+@triton.jit
+def _finish(whole: tl.tuple) -> tl.tensor:
+    return tl.div_rn(whole[2], whole[1]) + 0.0
+
+
+@triton.jit
+def _load_page(first: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+    page: tl.tuple = ()
+    for byte in tl.static_range(BYTES):
+        page += (tl.load(first + byte * first.numel),)
+    return page
+
+
+@triton.jit
+def _wide_dot(high: tl.tensor, low: tl.tensor, page: tl.tuple) -> tl.tensor:
+    """The exact product of int16 rows, given as two bytes, and a page of the cache, rounded once to f32."""
+    total = tl.dot(low, page[0], tl.dot(high, page[0], out_dtype=tl.int32) << 8, out_dtype=tl.int32)
+    if len(page) == 2:
+        rest = tl.dot(low, page[1], tl.dot(high, page[1], out_dtype=tl.int32) << 8, out_dtype=tl.int32)
+        total = (total.to(tl.int64) << 8) + rest.to(tl.int64)
+    return total.to(tl.float32)
+
+
+@triton.jit
+def _segment(
+    query: tl.tuple,
+    visible: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    slab: tl.tensor,
+    token: tl.tensor,
+    shifts: tl.tuple,
+    KV_HEADS: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> tl.tuple:
+    D: tl.constexpr = query[0].shape[1]
+    i, entry, scale = tl.arange(0, D), (slab * (BYTES * SEGMENT) + token) * D, slab * SEGMENT + token
+    if shifts is not None:
+        entry, scale = entry + shifts[0], scale + shifts[1]
+    keys = _load_page(codes + entry[None, :] + i[:, None], BYTES)
+    values = _load_page(codes + (entry[:, None] + KV_HEADS * BYTES * SEGMENT * D) + i[None, :], BYTES)
+    scale = scales + scale[None, :]
+    key_scales, value_scales = tl.load(scale), tl.load(scale + KV_HEADS * SEGMENT)
+
+    scores = tl.where(visible, _wide_dot(query[0], query[1], keys) * key_scales * query[2], -INFINITY)
+    top = tl.maximum(tl.ceil(tl.max(scores, 1, keep_dims=True)), NO_SCORE)
+    weights = exp2(scores - top)
+    weight = tl.sum(rounded(weights * TERM_ONE), 1, keep_dims=True).to(tl.float32) * (1 / TERM_ONE)
+    shares = tl.where(visible, weights * value_scales, 0.0)
+    whole, unit = quantize(shares, peak(shares, 1), WIDE)
+    high, low = split_bytes(whole)
+    return top, weight, _wide_dot(high, low, values) * unit
+
+
+@triton.jit(do_not_specialize=["spans", *SPLIT_ARGUMENTS])
+def _attend(
+    query_codes: tl.tensor,
+    query_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    meta: tl.tuple,
+    blocks: tl.tensor,
+    chosen: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    spans: tl.tensor,
+    resident: tl.int32,
+    codes_shift: tl.int64,
+    scales_shift: tl.int64,
+    SPLIT: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    D: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BYTES: tl.constexpr,
+    KEEP: tl.constexpr,
+    RATIO: tl.constexpr,
+    BM: tl.constexpr,
+    TILES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A tile is BM of a block's (row, head) pairs that share one KV head. The longest tiles start first."""
+    SHARERS: tl.constexpr = HEADS // KV_HEADS
+    wait_for_inputs(PDL)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    block, start = program // TILES, program % TILES * BM
+    if blocks is not None:
+        first, length = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
+    else:
+        first, length = block, 1
+    origin = _own_rank(tl.load(meta.positions + first), KEEP, RATIO)
+    table = meta.pages + tl.load(meta.tables + first)
+    last = origin + (tl.minimum(start + BM, length * SHARERS) - 1) // SHARERS
+    if (start >= length * SHARERS) | (tl.program_id(2) * SPAN * SEGMENT > last):
+        return
+
+    wanted, i = start + tl.arange(0, BM)[:, None], tl.arange(0, D)[None, :]
+    exists, pair = wanted < length * SHARERS, tl.minimum(wanted, length * SHARERS - 1)
+    head = (first + pair // SHARERS).to(tl.int64) * HEADS + tl.program_id(1) * SHARERS + pair % SHARERS
+    at = query_codes + 2 * head * D + i
+    query = tl.load(at), tl.load(at + D), tl.load(query_scales + head)
+    segments = last // SEGMENT + 1
+
+    whole = _nothing(BM, D)
+    for span in range(tl.program_id(2), tl.cdiv(segments, SPAN), tl.num_programs(2)):
+        part = _nothing(BM, D)
+        for segment in range(span * SPAN, tl.minimum(span * SPAN + SPAN, segments)):
+            token = tl.arange(0, SEGMENT)
+            visible = segment * SEGMENT + token[None, :] <= origin + pair // SHARERS
+            if chosen is not None:
+                rank = tl.minimum(token + segment * SEGMENT, last)
+                position = tl.load(chosen + first * (KEEP + 1) + rank // RATIO) * RATIO + rank % RATIO
+                page, token = tl.load(table + position // SEGMENT), position % SEGMENT
+            else:
+                page = tl.load(table + segment)
+            slab = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
+            shifts = locate(page, (resident, codes_shift, scales_shift)) if SPLIT else None
+            part = _merge(part, _segment(query, visible, codes, scales, slab, token, shifts, KV_HEADS, BYTES))
+        if partials is not None:
+            entry = partials + (head * spans + span) * (D + 2)
+            tl.store(entry + D, part[0], exists)
+            tl.store(entry + D + 1, part[1], exists)
+            tl.store(entry + i, part[2], exists)
+        else:
+            whole = _merge(whole, part)
+    if partials is None:
+        tl.store(out + head * WIDTH + i, _finish(whole), exists & (i < WIDTH))
+
+
+@triton.jit(do_not_specialize=["spans"])
+def _fold(
+    partials: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    spans: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    D: tl.constexpr,
+    KEEP: tl.constexpr,
+    RATIO: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(PDL)
+    head, i = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1), tl.arange(0, D)[None, :]
+    used = _own_rank(tl.load(positions + tl.program_id(0)), KEEP, RATIO) // (SPAN * SEGMENT) + 1
+    whole = _nothing(1, D)
+    for first in range(0, used, AHEAD):
+        for ahead in tl.static_range(AHEAD):
+            entry, exists = partials + (head * spans + first + ahead) * (D + 2), first + ahead < used
+            part = (
+                tl.load(entry + D, exists, NO_SCORE),
+                tl.load(entry + D + 1, exists, 0.0),
+                tl.load(entry + i, exists, 0.0),
+            )
+            whole = _merge(whole, part)
+    tl.store(out + head * WIDTH + i, _finish(whole), i < WIDTH)

@@ -1,0 +1,47 @@
+"""How kernels find a row's sequence."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SPAN_WORDS = 6
+_SPAN_WORDS = tl.constexpr(SPAN_WORDS)
+
+
+class BatchMetadata(NamedTuple):
+    """Where a step's rows stand, all int32.
+
+    positions  [rows]
+    tables     [rows]  where in `pages` the row's sequence has its page table
+    owners     [rows]  the row's span
+    spans      [spans, SPAN_WORDS]  first row, length, first position, the slot of the sequence's recurrent state,
+                                    its drafts, and the earlier drafts to replay
+
+    A row of padding has position -1. A span of padding is empty and starts after the last row, and one such owns those
+    rows. No kernel routes them or keeps anything of them, and what is computed for them is arbitrary.
+    """
+
+    positions: Tensor
+    tables: Tensor
+    pages: Tensor
+    owners: Tensor
+    spans: Tensor
+
+
+@triton.jit
+def load_span(meta: tl.tuple, span: tl.tensor) -> tl.tuple:
+    at = meta.spans + span * _SPAN_WORDS
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3).to(tl.int64)
+
+
+@triton.jit
+def store_start(meta: tl.tuple, span: tl.tensor, position: tl.tensor) -> None:
+    tl.store(meta.spans + span * _SPAN_WORDS + 2, position)
+
+
+@triton.jit
+def load_window(meta: tl.tuple, span: tl.tensor) -> tl.tuple:
+    at = meta.spans + span * _SPAN_WORDS
+    return tl.load(at + 4), tl.load(at + 5)

@@ -1,0 +1,280 @@
+"""Gated DeltaNet, in three steps: the convolution and gates, the recurrence, and the output's norm.
+
+The recurrence goes token by token in every step. Its sums along the key axis add neighbours, then neighbouring sums,
+and so on. Two values have only one sum, so neither the tile nor where a step ends can change a bit.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata.kernels.arithmetic import as_float, exp, halvings, norm_factors, sigmoid, silu, softplus
+from strata.kernels.batch import BatchMetadata, load_span, load_window
+from strata.kernels.convolution import Taps, convolve, keep_row, recall
+from strata.kernels.launch import launch, warps_for
+from strata.kernels.pdl import wait_for_inputs
+from strata.kernels.ptx import read, read4, warm_line
+from strata.ops import Capacity, DeltaNet
+
+_TILE = 512  # values for each program, of a row's heads
+_LANES = 8  # threads that share a row of a matrix
+_THREADS = 128  # in a program, which reads each query and key from L2 once
+_WARM_AHEAD = tl.constexpr(16)  # tokens
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaState:
+    """A layer's small weights, and its state for each sequence.
+
+    matrices  f32 [sequences, heads, keys of a thread, value, lanes]  as of the last token that was no draft
+    log       f32 [sequences, ring, layer.inputs]  the drafts' inputs to the recurrence, by position
+    """
+
+    layer: DeltaNet
+    taps: Taps
+    decay_rates: Tensor
+    time_biases: Tensor
+    norm_weight: Tensor
+    matrices: Tensor
+    log: Tensor
+
+    @classmethod
+    def allocate(cls, layer: DeltaNet, capacity: Capacity, device: torch.device) -> "DeltaState":
+        small = (layer.decay_rates, layer.time_biases, layer.norm_weight)
+        rates, biases, norm_weight = (torch.tensor(values, device=device) for values in small)
+        matrices = norm_weight.new_empty((capacity.sequences, layer.value_heads, layer.width, layer.width))
+        log = norm_weight.new_empty((capacity.sequences, layer.logged(capacity.drafts), layer.inputs))
+        return cls(layer, Taps.allocate(layer.convolution, capacity, device), rates, biases, norm_weight, matrices, log)
+
+
+def delta(projected: Tensor, state: DeltaState, meta: BatchMetadata) -> Tensor:
+    """f32 [rows, value_heads * width], from rows of [q | k | v | z | beta | alpha]."""
+    layer, rows = state.layer, len(projected)
+    block, channels = min(_TILE // layer.width, layer.width), layer.convolution.channels
+    mixed, out = projected.new_empty((rows, layer.inputs)), projected.new_empty((rows, layer.value_heads * layer.width))
+    shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width}
+    inputs = {"INPUTS": layer.inputs, "LOG": state.log.shape[1], "LANES": (lanes := min(_LANES, layer.width // 4))}
+    by_row = {**shape, "BLOCK": block, "PITCH": projected.shape[1], "RING": state.taps.tails.shape[1]}
+    by_row["warps"] = warps_for(block * layer.width, 4)
+    common = projected, state.taps.tails, meta
+
+    small = (state.taps.weights, state.decay_rates, state.time_biases, layer.unit_epsilon, *layer.unit_weights)
+    grid = (rows, triton.cdiv(channels, block * layer.width))
+    launch(_prepare, grid, *common, mixed, state.log, *small, **inputs, REACH=layer.convolution.reach, **by_row)
+    values = min(_THREADS // lanes, layer.width)
+    sweep = (layer.width // values, layer.value_heads, len(meta.spans))
+    launch(
+        _recur,
+        sweep,
+        mixed,
+        state.log,
+        state.matrices,
+        meta,
+        out,
+        **shape,
+        **inputs,
+        BLOCK=values,
+        warps=warps_for(values * lanes, 1),
+    )
+    grid = (rows, triton.cdiv(layer.value_heads, block))
+    launch(_gate, grid, *common, out, state.norm_weight, layer.epsilon, SIGMOID=layer.sigmoid_gate, **by_row)
+    return out
+
+
+@triton.jit
+def _stored(key: tl.tensor, D: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """Where a key's value lies. A thread then reads its D / LANES neighbouring keys in fours, beside other threads'."""
+    return (key // 4 % (D // LANES // 4) * LANES + key // (D // LANES)) * 4 + key % 4
+
+
+@triton.jit
+def _prepare(
+    projected: tl.tensor,
+    tails: tl.tensor,
+    meta: tl.tuple,
+    mixed: tl.tensor,
+    log: tl.tensor,
+    taps: tl.tensor,
+    decay_rates: tl.tensor,
+    time_biases: tl.tensor,
+    epsilon: tl.float32,
+    query_weight: tl.float32,
+    key_weight: tl.float32,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PITCH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LOG: tl.constexpr,
+    LANES: tl.constexpr,
+    REACH: tl.constexpr,
+    RING: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
+    row, head, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, D)[None, :]
+    channel, exists = head * D + i, head < HEADS
+    recalled = recall(taps, tails, meta, row, channel, CHANNELS, REACH, 1, RING)
+    rate, bias = tl.load(decay_rates + head, exists, 0.0), tl.load(time_biases + head, exists, 0.0)
+    first, length, start, slot = recalled[0]
+    drafted = row >= first + length - load_window(meta, tl.load(meta.owners + row))[0]
+    wait_for_inputs(PDL)
+
+    gates = projected + row.to(tl.int64) * PITCH + CHANNELS + HEADS * D + head
+    beta, alpha = tl.load(gates, exists, 0.0), tl.load(gates + HEADS, exists, 0.0)
+    x = silu(convolve(projected, recalled, channel, PITCH, CHANNELS))
+    shrink, inverse = norm_factors(x, 1, epsilon, D)
+    x = tl.where(head < 2 * KEY_HEADS, x * shrink * inverse * tl.where(head < KEY_HEADS, query_weight, key_weight), x)
+    decay, strength = exp(rate * softplus(alpha + bias)), sigmoid(beta)
+    for logged in tl.static_range(2):
+        at = log + (slot * LOG + (start + row - first) % LOG) * INPUTS if logged else mixed + row.to(tl.int64) * INPUTS
+        if drafted | (logged == 0):
+            tl.store(at + head * D + _stored(i, D, LANES), x, channel < CHANNELS)
+            tl.store(at + CHANNELS + head, decay, exists)
+            tl.store(at + CHANNELS + HEADS + head, strength, exists)
+
+
+@triton.jit
+def _dot(matrix: tl.tuple, vector: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
+    """Each thread adds its own keys, and then the threads of a row add theirs. All of them get the sum."""
+    sums: tl.tuple = ()
+    for key in tl.static_range(len(matrix)):
+        sums += (matrix[key] * vector[key],)
+    for _ in tl.static_range(halvings(len(matrix))):
+        pairs: tl.tuple = ()
+        for pair in tl.static_range(len(sums) // 2):
+            pairs += (sums[2 * pair] + sums[2 * pair + 1],)
+        sums = pairs
+    cube = tl.reshape(sums[0], [sums[0].numel // LANES] + [2] * halvings(LANES))
+    total = cube
+    for stage in tl.static_range(halvings(LANES)):
+        total = tl.sum(total, halvings(LANES) - stage, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(total, cube.shape), sums[0].shape)
+
+
+@triton.jit
+def _token(
+    inputs: tl.tensor,
+    thread: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tuple:
+    """What each thread needs of a token: its part of the query and the key, its row's value, decay and strength."""
+    head, words = tl.program_id(1), inputs.to(tl.pointer_type(tl.int32))
+    queries = words + head % KEY_HEADS * D + thread % LANES * 4
+    q: tl.tuple = ()
+    k: tl.tuple = ()
+    for first in tl.static_range(0, D, 4 * LANES):
+        fours = read4(queries + first), read4(queries + KEY_HEADS * D + first)
+        for i in tl.static_range(4):
+            q += (as_float(fours[0][i]),)
+            k += (as_float(fours[1][i]),)
+    v = as_float(read(words + (head + 2 * KEY_HEADS) * D + _stored(thread // LANES, D, LANES)))
+    gates = inputs + (2 * KEY_HEADS + HEADS) * D + head
+    return q, k, v, tl.load(gates), tl.load(gates + HEADS)
+
+
+@triton.jit
+def _advance(matrix: tl.tuple, token: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
+    """Some value rows of a head's matrix after one more token, and their outputs."""
+    q, k, v, decay, strength = token
+    decayed: tl.tuple = ()
+    for key in tl.static_range(len(matrix)):
+        decayed += (matrix[key] * decay,)
+    change = (v - _dot(decayed, k, LANES)) * strength
+    updated: tl.tuple = ()
+    for key in tl.static_range(len(matrix)):
+        updated += (decayed[key] + change * k[key],)
+    return updated, _dot(updated, q, LANES)
+
+
+@triton.jit
+def _recur(
+    mixed: tl.tensor,
+    log: tl.tensor,
+    matrices: tl.tensor,
+    meta: tl.tuple,
+    out: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INPUTS: tl.constexpr,
+    LOG: tl.constexpr,
+    LANES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Commit the last step's kept drafts and this span's sure tokens, then run on through its drafts.
+
+    Each element of a tensor is a thread, and LANES of them share a value row. A token is loaded during the one before.
+    """
+    head, thread = tl.program_id(1), tl.program_id(0) * BLOCK * LANES + tl.arange(0, BLOCK * LANES)
+    first, length, start, slot = load_span(meta, tl.program_id(2))
+    if length == 0:  # padding
+        wait_for_inputs(PDL)
+        return
+    drafts, replay = load_window(meta, tl.program_id(2))
+    kept = matrices + (slot * HEADS + head) * D * D + thread
+    matrix: tl.tuple = ()
+    for key in tl.static_range(D // LANES):
+        matrix += (tl.load(kept + key * D * LANES, start > 0, 0.0),)
+    for position in range(start - replay, start):
+        logged = _token(log + (slot * LOG + position % LOG) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+        matrix = _advance(matrix, logged, LANES)[0]
+
+    mixed += first.to(tl.int64) * INPUTS + wait_for_inputs(PDL)
+    out += (first.to(tl.int64) * HEADS + head) * D + thread // LANES
+    share = (head * tl.num_programs(0) + tl.program_id(0)) * 32 % INPUTS  # between them, the programs cover a row
+    following = _token(mixed, thread, KEY_HEADS, HEADS, D, LANES)
+    for drafted in range(2):
+        for offset in range((length - drafts) * drafted, length - drafts * (1 - drafted)):
+            warm_line(mixed + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
+            token = following
+            following = _token(mixed + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+            matrix, output = _advance(matrix, token, LANES)
+            tl.store(out + offset * (HEADS * D), output, thread % LANES == 0)
+        if drafted == 0:
+            for key in tl.static_range(D // LANES):
+                tl.store(kept + key * D * LANES, matrix[key])
+
+
+@triton.jit
+def _gate(
+    projected: tl.tensor,
+    tails: tl.tensor,
+    meta: tl.tuple,
+    out: tl.tensor,
+    norm_weight: tl.tensor,
+    epsilon: tl.float32,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PITCH: tl.constexpr,
+    RING: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """It also writes the convolution's ring, now that every row has read it."""
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
+    COVERED: tl.constexpr = (HEADS + BLOCK - 1) // BLOCK * BLOCK * D
+    row, i = tl.program_id(0), tl.arange(0, D)[None, :]
+    channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]) * D + i
+    at, exists = out + row.to(tl.int64) * HEADS * D + channel, channel < HEADS * D
+    weight, span = tl.load(norm_weight + i + channel * 0), load_span(meta, tl.load(meta.owners + row))
+    z = tl.load(projected + row.to(tl.int64) * PITCH + CHANNELS + channel, exists, 0.0, cache_modifier=".cg")
+    gate = sigmoid(z) if SIGMOID else silu(z)
+    wait_for_inputs(PDL)
+
+    x = tl.load(at, exists, 0.0)
+    for part in tl.static_range((CHANNELS + COVERED - 1) // COVERED):
+        keep_row(projected, tails, span, row, channel + part * COVERED, PITCH, CHANNELS, RING)
+    shrink, inverse = norm_factors(x, 1, epsilon, D)
+    tl.debug_barrier()
+    tl.store(at, x * shrink * inverse * weight * gate + 0.0, exists)

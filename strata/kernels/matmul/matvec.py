@@ -1,0 +1,221 @@
+"""Matrix products for few rows, on dp4a: bound by reading the weights once."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata.kernels.arithmetic import as_float, sigmoid
+from strata.kernels.constants import FINE, TILE_ROWS
+from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
+from strata.kernels.launch import launch, warps_for
+from strata.kernels.matmul.panels import Panel
+from strata.kernels.matmul.terms import add_up, load_unit, offset_term, scale_back, side_by_side, term
+from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
+from strata.kernels.ptx import dot4, read, read4
+from strata.numerics import power_of_two
+from strata.ops import Quantized
+
+MATVEC_ROWS = 8  # beyond these, the tensor cores are faster
+_BUSY_THREADS, _ENOUGH_THREADS = 1 << 17, 40_000  # about what a large GPU holds at once, and what fills its memory bus
+_FEW_OUTPUTS = 768
+
+
+@dataclass(frozen=True, slots=True)
+class MatvecTiling:
+    """A program takes `rows` activation rows and `outputs` weight rows, `groups` groups at a time."""
+
+    rows: int
+    outputs: int
+    groups: int
+    warps: int
+
+    @classmethod
+    def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
+        """A small product spreads its groups over threads to cut latency. A large one loops, to cut the reduction."""
+        count, whole, rows = panel.layout.groups, power_of_two(panel.layout.groups), power_of_two(rows)
+        if copies * panel.outputs <= _FEW_OUTPUTS:  # too few programs for a card: each gets less, and L2 the repeats
+            if whole <= 128:
+                return cls(1, 8, max(whole, 16), warps_for(8 * max(whole, 16), 4))
+            return (
+                cls(1, 4, min(whole, 512), warps_for(4 * whole, 4)) if rows == 1 else cls(1 + (rows > 4), 16, 128, 16)
+            )
+        if rows > 1 and whole <= 16:  # the reduction would cost more than such short rows do
+            return cls(2, 16, 4, 2) if rows <= 4 else cls(4, 16, 2, 1)
+
+        def threads(groups: int) -> int:
+            return copies * -(-rows // 4) * panel.outputs * groups // 4
+
+        groups, most = min(max(whole, 8), 64), _BUSY_THREADS // min(rows, 3)
+        while groups > (16 if whole > 32 else 8) and (
+            threads(groups) > most or (-count % groups > count // 4 and threads(groups // 2) >= _ENOUGH_THREADS)
+        ):
+            groups //= 2
+        return cls(min(rows, 4), 16, groups, warps_for(16 * groups, 4))
+
+
+def matvec(
+    x: Quantized[Tensor],
+    weights: Tensor,
+    panel: Panel,
+    out: Tensor,
+    choices: Tensor | None = None,
+    tiling: MatvecTiling | None = None,
+    *,
+    gated: Tensor | None = None,
+    beside: bool = False,
+    settled: bool = False,
+) -> None:
+    """Write a panel's columns of out [rows, outputs] = x times the weights' transpose. See terms.py for the sum.
+
+    Without choices, `weights` is the matrix's bytes. With int32 choices [routes], it is each expert's int64 address
+    (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share x's
+    rows equally.
+
+    gated    shaped as `out`, which then gets these values times the products' sigmoids
+    beside   the launch before this one is for another panel of the same product (see turns.py)
+    settled  the launch before this one wrote neither the choices nor the experts
+    """
+    rows = len(out)
+    tiling = tiling or (MatvecTiling.choose(panel, rows, 1) if choices is None else MatvecTiling.choose(panel, 1, rows))
+    assert choices is None or tiling.rows == 1
+    launch(
+        _matvec,
+        (triton.cdiv(rows, tiling.rows), triton.cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
+        x,
+        weights,
+        panel.book,
+        choices,
+        gated,
+        out,
+        rows,
+        int(beside),
+        int(beside or settled),
+        **panel.arguments(x, out),
+        BM=tiling.rows,
+        BN=tiling.outputs,
+        BG=tiling.groups,
+        warps=tiling.warps,
+    )
+
+
+@triton.jit
+def _quads(words: tl.tensor) -> tl.tuple:
+    return read4(words) + read4(words + 4)
+
+
+@triton.jit
+def _dot(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
+    for i in tl.static_range(len(w)):
+        total = dot4(w[i], x[i], total)
+    return total
+
+
+@triton.jit
+def _groups(start: tl.tensor, G: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
+    """Lanes past the last group read it again, and must add nothing."""
+    wanted = start + tl.arange(0, BG)[:, None]
+    return wanted if G % BG == 0 else tl.minimum(wanted, G - 1), wanted < G
+
+
+@triton.jit(do_not_specialize=["rows", "beside", "settled", "outputs", "leftmost", "pitch"])
+def _matvec(
+    x: tl.tuple,
+    weights: tl.tensor,
+    book: tl.tensor,
+    choices: tl.tensor,
+    gated: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    beside: tl.tensor,
+    settled: tl.tensor,
+    outputs: tl.tensor,
+    offset: tl.tensor,
+    leftmost: tl.tensor,
+    pitch: tl.tensor,
+    layout: tl.constexpr,
+    SHARE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The first weights are on their way before the activations are ready."""
+    G: tl.constexpr = layout.groups
+    scheme: tl.constexpr = layout.scheme
+    SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
+    first = tl.program_id(0) * BM
+    if choices is not None:
+        if settled == 0:
+            wait_for_inputs(PDL)
+        expert = tl.load(choices + first, cache_modifier=".cg")
+        address = tl.load(weights + expert, expert >= 0, 0, cache_modifier=".cg")
+        if address == 0:
+            wait_for_inputs(PDL)
+            return
+        base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
+    else:
+        base = weights + offset
+
+    column = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    row = (
+        column
+        if BN <= TILE_ROWS
+        else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
+    )
+    exponent = row_exponents(base, row, layout)
+    raw = fetch(base, row, _groups(0, G, BG)[0], layout)
+    turn = wait_unless_beside(beside != 0, PDL)
+
+    zero = tl.zeros((BG, BN), tl.int32)
+    totals = (zero,) * (BM * SUMS)
+    for start in range(0, G, BG):
+        group, real = _groups(start, G, BG)
+        w = decode_codes(raw, book, layout, False)
+        updated: tl.tuple = ()
+        for m in tl.static_range(BM):
+            source = tl.minimum(first + m, rows - 1) // SHARE + turn
+            if scheme.codes == "wide":
+                words = x.wide.to(tl.pointer_type(tl.int32)) + (2 * source * G + group) * 8
+                high, low = _quads(words), _quads(words + G * 8)
+                sums = _dot(w[:8], high, zero), _dot(w, low + high, zero), _dot(w[8:], low, zero)
+                for i in tl.static_range(3):
+                    updated += (totals[3 * m + i] + (sums[i] if G % BG == 0 else tl.where(real, sums[i], 0)),)
+            else:
+                at = source * G + group
+                codes = _quads(x.codes.to(tl.pointer_type(tl.int32)) + at * 8)
+                dx = as_float(read(x.scales.to(tl.pointer_type(tl.int32)) + at))
+                dx = dx if G % BG == 0 else tl.where(real, dx, 0.0)
+                scale = decode_scale(raw, group, exponent, layout, False)
+                halves = read(x.sums.to(tl.pointer_type(tl.int32)) + at)
+                # The codes' zero comes off once for all of a thread's weight rows, through the activations' sums.
+                left, right = (halves << 16 >> 16) * -scheme.zero, (halves >> 16) * -scheme.zero
+                if scheme.halves:
+                    exact = (
+                        _dot(w[:4], codes[:4], zero + left) * scale[0] + _dot(w[4:], codes[4:], zero + right) * scale[1]
+                    )
+                else:
+                    exact = _dot(w, codes, zero + (left + right))
+                if scheme.fine:
+                    exact = _dot(w, _quads(x.rests.to(tl.pointer_type(tl.int32)) + at * 8), exact * FINE)
+                total = totals[m] + term(exact, scale[2], dx, scheme.fine)
+                if scheme.offset_reach:
+                    total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
+                updated += (total,)
+        totals = updated
+        if start + BG < G:
+            raw = fetch(base, row, _groups(start + BG, G, BG)[0], layout)
+
+    target = first + tl.arange(0, BM)[None, :]
+    column, exponent = tl.reshape(column, (BN, 1)), tl.reshape(exponent, (BN, 1))
+    at, inside = target.to(tl.int64) * pitch + leftmost + column, (column < outputs) & (target < rows)
+    unit = load_unit(x.units + tl.minimum(target, rows - 1) // SHARE * 2, scheme)
+    value = None if gated is None else tl.load(gated + at, inside, 0.0)
+    whole: tl.tuple = ()
+    for m in tl.static_range(BM):
+        whole += (add_up(totals[SUMS * m : SUMS * m + SUMS]),)
+    total = tl.sum(tl.reshape(side_by_side(whole), (BG, BN, BM)), 0)
+    product = scale_back(total, (G + BG - 1) // BG * BG, exponent, unit, scheme)
+    tl.store(out + at, product if gated is None else sigmoid(product) * value, inside)
+    wait_before_exit(PDL)

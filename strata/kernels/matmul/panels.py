@@ -1,0 +1,47 @@
+"""How kernels are told about weights and routes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from strata.ops import Quantized
+from strata.quant.tiles import TileLayout
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Panel:
+    """A run of tiles of one type: `outputs` rows, `offset` bytes into a matrix or an expert.
+
+    column  of the product, where its outputs start
+    book    int32, the type's packed codebook
+    """
+
+    layout: TileLayout
+    outputs: int
+    offset: int
+    column: int
+    book: Tensor
+
+    def arguments(self, x: Quantized[Tensor], out: Tensor) -> dict[str, Any]:
+        """What both product kernels are told. SHARE is how many rows of `out` read each row of x."""
+        where = {"outputs": self.outputs, "offset": self.offset, "leftmost": self.column, "pitch": out.shape[1]}
+        return {"layout": self.layout, "SHARE": len(out) // len(x.codes), **where}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routes:
+    """The experts of a step's rows. Route row * top_k + rank is that row's use of its rank-th expert.
+
+    choices  int32 [rows, top_k]    -1 in a row of padding
+    gates    f32   [rows, top_k]
+    counts   int32 [experts]        how many routes each expert has, if they were listed
+    lists    int32 [experts, rows]  and which, in no particular order
+    blocks   int32 [blocks, 3]      the lists cut into pieces: an expert, a place in `lists`, and a length (0: unused)
+    """
+
+    choices: Tensor
+    gates: Tensor
+    counts: Tensor | None
+    lists: Tensor | None
+    blocks: Tensor | None = None

@@ -1,0 +1,1 @@
+"""Sampling tokens, and proposing and verifying drafts."""

@@ -1,0 +1,72 @@
+"""How draws reach the sampler's kernels, and how their results come back."""
+
+import math
+import struct
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.kernels.arithmetic import as_float
+from strata.ops import Choice, Proposal, SamplingParams
+
+_RECORD = struct.Struct("<Q10i6f8x")
+RECORD_WORDS = tl.constexpr(_RECORD.size // 4)
+POSITION, PURPOSE, TOP_K, SHARE, ALTERNATIVES, LISTS_AT, EDITS, OFFERS, MASKED, DRAFT = map(tl.constexpr, range(2, 12))
+FLOOR, LIST_FLOOR, SHARPNESS, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
+
+# A result starts with a token (-1 on failure) and its log-probability. It ends in pairs of a token and a number.
+KEPT, TOP, LOG_TOTAL, CONFIDENCE, OFFERED, PAIRS = map(tl.constexpr, (2, 3, 4, 5, 6, 8))
+RESULT_WORDS = tl.constexpr(PAIRS.value + 2 * numerics.MAX_ALTERNATIVES)
+
+
+@triton.jit
+def number(record: tl.tensor, field: tl.constexpr) -> tl.tensor:
+    return as_float(tl.load(record + field))
+
+
+@triton.jit
+def seed_of(record: tl.tensor) -> tl.tensor:
+    return tl.load(record.to(tl.pointer_type(tl.int64)))
+
+
+def pack_lists(draw: SamplingParams) -> NDArray[np.int32]:
+    """What a record points to: its edits' ids, biases and counts, the offer's ids and chances, and the mask."""
+    lists = [draw.edited, draw.biases.view(np.int32), draw.counts]
+    if draw.offer:
+        lists += [draw.offer.tokens, draw.offer.chances.view(np.int32)]
+    return np.concatenate(lists if draw.mask is None else [*lists, draw.mask])
+
+
+def pack_draw(draw: SamplingParams, position: int, lists_at: int, vocabulary: int) -> bytes:
+    """A draw's record. Without top-k, tokens too light to add up to what top-p drops need not be listed."""
+    dropped = 1 - draw.share / 2**numerics.SHARE_BITS
+    light = math.log(dropped / vocabulary / 2) if dropped else -math.inf
+    list_floor = max(light, draw.floor) if draw.top_k == vocabulary else -math.inf
+    counts = (position, draw.purpose, draw.top_k, draw.share, draw.alternatives)
+    lists = (lists_at, len(draw.edited), len(draw.offer.tokens) if draw.offer else 0, draw.mask is not None)
+    numbers = (draw.floor, list_floor, draw.sharpness, draw.repeat_penalty, draw.frequency_penalty)
+    return _RECORD.pack(draw.seed, *counts, *lists, draw.draft, *numbers, draw.presence_penalty)
+
+
+def unpack_choice(
+    result: NDArray[np.int32], draw: SamplingParams, named: NDArray[np.float32] | None = None
+) -> Choice | None:
+    """`named` is the logits of the ids that the draw names."""
+    if result[0] < 0:
+        return None
+    floats, pairs = result.view(np.float32), slice(PAIRS.value, PAIRS.value + 2 * draw.alternatives)
+    alternatives = tuple(zip(result[pairs][::2].tolist(), floats[pairs][1::2].tolist(), strict=True))
+    logprobs = [] if named is None else (named - floats[TOP.value] - floats[LOG_TOTAL.value] + np.float32(0)).tolist()
+    return Choice(int(result[0]), float(floats[1]), alternatives, tuple(zip(draw.named, logprobs, strict=True)))
+
+
+def unpack_proposal(result: NDArray[np.int32]) -> Proposal | None:
+    if result[0] < 0:
+        return None
+    pairs = result[PAIRS.value : PAIRS.value + 2 * result[OFFERED.value]].reshape(-1, 2)
+    tokens, chances = pairs[np.argsort(pairs[:, 0])].T.copy()
+    confidence = float(result.view(np.float32)[CONFIDENCE.value])
+    return Proposal(int(result[0]), confidence, tokens, chances.view(np.float32))

@@ -1,0 +1,74 @@
+"""Fused operations, each defined here as a composition of primitives.
+
+numpy runs these definitions. A GPU overrides them with kernels, which must give the same bytes. So a new operation
+works on every device as soon as it is written here, and a kernel for it only adds speed.
+"""
+
+from collections.abc import Callable
+
+from strata.ops.parts import Experts, Matrix, Vector
+from strata.ops.primitives import Batch, Primitives, Quantized, T
+
+
+class Ops(Primitives[T, Batch]):
+    """All that a layer may call."""
+
+    def add_norm(self, x: T | None, y: T, scale: float, weight: Vector, epsilon: float) -> tuple[T, Quantized[T]]:
+        """The residual x + scale * y, and its RMSNorm."""
+        total = self.multiply(y, scale)
+        if x is not None:
+            total = self.add(x, total)
+        return total, self.quantize(self.rms_norm(total, weight, epsilon))
+
+    def swiglu(self, gate_up: T) -> Quantized[T]:
+        width = gate_up.shape[1] // 2
+        return self.quantize(self.multiply(self.silu(gate_up[:, :width]), gate_up[:, width:]))
+
+    def gate_heads(self, x: T, logits: T) -> Quantized[T]:
+        """Attention's output times the sigmoid of `logits` [rows, heads, head width], which may be a slice."""
+        return self.quantize(self.multiply(x, self.sigmoid(logits).reshape(x.shape)))
+
+    def moe(self, x: Quantized[T], experts: Experts, shared: Callable[[], T] | None, batch: Batch) -> T:
+        """The weighted sum of the routed experts, plus the `shared` one times the sigmoid of one more score."""
+        scores = self.matmul(x, experts.router)
+        weights, outputs = self.run_experts(x, scores[:, : experts.count], experts, batch)
+        total = self._sum_in_order(self.multiply(weights[:, :, None], outputs))
+        if shared:
+            total = self.add(total, self.multiply(self.sigmoid(scores[:, -1:]), shared()))
+        return total
+
+    def inject(self, x: T, y: T, logits: T) -> T:
+        """A hyper-connection's write: add y to each residual stream of x, by `logits` [rows, streams]."""
+        rows, streams = logits.shape
+        weights = self.multiply(self.sigmoid(self.multiply(logits, 1 / streams)), 2.0)
+        total = self.add(x.reshape(rows, streams, -1), self.multiply(weights[:, :, None], y[:, None]))
+        return total.reshape(x.shape)  # type: ignore[no-any-return]
+
+    def inject_norm(
+        self, x: T, update: tuple[T, T] | None, weight: Vector, epsilon: float, streams: int
+    ) -> tuple[T, T, Quantized[T]]:
+        """The streams after any `update` (y, logits), then each one's RMSNorm, as values and quantized."""
+        if update:
+            x = self.inject(x, *update)
+        normed = self.rms_norm(x, weight, epsilon, streams)
+        return x, normed, self.quantize(normed)
+
+    def merge_streams(self, x: T, low_rank: T, up: Matrix, streams: int) -> Quantized[T]:
+        """A hyper-connection's read: the mean of x's streams, each gated by `up` of the `low_rank` rows (a slice)."""
+        gates = self.sigmoid(self.matmul(self.quantize(self.silu(self.multiply(low_rank, 1 / streams))), up))
+        total = self._sum_in_order(self.multiply(gates, x).reshape(len(x), streams, -1))
+        return self.quantize(self.multiply(total, 1 / streams))
+
+    def multiply_pairs(self, first: T, streams: T, matrix: Matrix) -> T:
+        """[first | stream] times the matrix's transpose, for each stream of first's width."""
+        rows, width = first.shape
+        repeated = self.concatenate([first] * (streams.shape[1] // width))
+        pairs = self.concatenate([repeated.reshape(-1, width), streams.reshape(-1, width)])
+        return self.matmul(self.quantize(pairs), matrix).reshape(rows, -1)  # type: ignore[no-any-return]
+
+    def _sum_in_order(self, x: T) -> T:
+        """Over the middle axis of [rows, count, width]. Order: from +0, add 0, 1, ..."""
+        total = self.add(x[:, 0], 0.0)
+        for index in range(1, x.shape[1]):
+            total = self.add(total, x[:, index])
+        return total

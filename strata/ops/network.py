@@ -1,0 +1,49 @@
+"""A model as a back end sees it."""
+
+from typing import Protocol
+
+from strata.ops.fused import Ops
+from strata.ops.parts import Inventory, Matrix
+from strata.ops.primitives import Batch, Quantized, T
+
+
+class DraftHead(Protocol):
+    """A multi-token prediction head. Its row at position p takes the token at p, and a hidden row from p - 1."""
+
+    def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Quantized[T], T]:
+        """The rows that the model's `head` turns into logits, and the hidden rows for the next position.
+
+        Without `hidden`, it takes those that the model's last step left.
+        """
+
+
+class Network(Protocol):
+    """A model, or a stage of one, as a back end drives it.
+
+    A stage that does not open the model starts from `residual`, which the stage before it carried. Only the one that
+    closes the model holds `head` and `drafter`.
+    """
+
+    inventory: Inventory
+    head: Matrix
+    trained_context: int
+    layers: range
+    residual_width: int
+
+    @property
+    def drafter(self) -> DraftHead | None: ...
+
+    @property
+    def opens(self) -> bool: ...
+
+    @property
+    def closes(self) -> bool: ...
+
+    def stage(self, layers: range) -> "Network":
+        """Some consecutive layers of the model, with an inventory of their own."""
+
+    def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Quantized[T]:
+        """For each token of the batch, the row that `head` turns into logits. The drafter's cache is kept up too."""
+
+    def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
+        """In place of `forward`, for a stage that does not close the model: the residual rows after its layers."""

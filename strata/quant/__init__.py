@@ -1,0 +1,1 @@
+"""Quantized weight types: their blocks in files, and their tiles in VRAM."""

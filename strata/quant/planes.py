@@ -1,0 +1,92 @@
+"""Rows of a stored matrix as planes, each row with the power of two that its products are counted in."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import numerics
+from strata.errors import ModelError
+from strata.mapping import in_memory
+from strata.quant.blocks import split_blocks
+from strata.quant.schemes import SCHEMES, Scheme
+from strata.quant.types import StoredTensor, WeightType
+
+LEAST_EXPONENT = -100  # keeps a row's unit and its inverse normal numbers
+_MARGIN = 1.01  # room for the roundings in a term's scale
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Planes:
+    """Every plane is [rows, groups / span], with a span of 1, 2 or 8 groups.
+
+    exponents  int8 [rows]. A row's products are added as integer multiples of 2**exponent.
+               In a wide row this is also what one step of a code is worth.
+    """
+
+    type: WeightType
+    words: list[NDArray[np.uint32]]
+    bytes: list[NDArray[np.uint8]]
+    scales: list[NDArray[np.float16]]
+    exponents: NDArray[np.int8]
+
+
+def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
+    """The values of an F32, F16 or BF16 tensor."""
+    if tensor.type is WeightType.BF16:
+        values = (in_memory(tensor.data).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    elif tensor.type.quantized:
+        raise ModelError(
+            f"Tensor {tensor.name} is {tensor.type.name}, but must be F32, F16 or BF16. Convert the model again."
+        )
+    else:
+        stored = np.float32 if tensor.type is WeightType.F32 else np.float16
+        values = in_memory(tensor.data).view(stored).astype(np.float32)
+    _require_finite(tensor, values)
+    return values
+
+
+def read_planes(matrix: StoredTensor) -> Planes:
+    """Take a [rows, inputs] matrix apart."""
+    if not matrix.type.quantized:
+        return _widen(matrix)
+    rows = matrix.shape[0]
+    fields = split_blocks(matrix.type, in_memory(matrix.data).reshape(-1, matrix.type.block_bytes))
+    words, small, scales = ([plane.reshape(rows, -1) for plane in planes] for planes in fields)
+    # Magnitudes order like their bit patterns, with infinities and NaNs on top; numpy's f16 maximum is far slower.
+    peaks = np.array([(plane.view(np.uint16) & 0x7FFF).max(axis=1) for plane in scales]).view(np.float16)
+    _require_finite(matrix, peaks)
+    exponents = term_exponents(SCHEMES[matrix.type], peaks.astype(np.float64), matrix.shape[1] // numerics.GROUP)
+    return Planes(matrix.type, words, small, scales, exponents)
+
+
+def term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> NDArray[np.int8]:
+    """The finest units in which each term of a row stays within TERM_BITS, and their sum within an int32."""
+    reach = np.array([scheme.reach * scheme.factor, scheme.offset_reach])[: len(peaks), None]
+    bound = (peaks * reach).max(axis=0) * (numerics.GROUP * 2 * _MARGIN)  # normalised activations are below 2
+    bits = min(numerics.TERM_BITS, 31 - (groups * len(peaks) - 1).bit_length())
+    return np.asarray(np.frexp(bound)[1] - bits, np.int8)
+
+
+def _widen(matrix: StoredTensor) -> Planes:
+    """Re-code floats as int16 multiples of a power of two for each row, in planes of high and of low signed bytes."""
+    values = read_floats(matrix)
+    rows, inputs = values.shape
+    peaks = np.abs(values).max(axis=1).astype(np.float64)
+    exponents = np.maximum(np.frexp(peaks / numerics.WIDE)[1], LEAST_EXPONENT)
+    codes = np.zeros((rows, numerics.whole_groups(inputs) * numerics.GROUP), np.int16)
+    codes[:, :inputs] = np.rint(values * np.ldexp(np.float32(1), -exponents)[:, None])
+    halves = ((codes + 128 >> 8).astype(np.int8), codes.astype(np.int8))
+    words = [half.view(np.uint32)[:, quad::8] for half in halves for quad in range(8)]
+    return Planes(matrix.type, words, [], [], exponents.astype(np.int8))
+
+
+def _require_finite(tensor: StoredTensor, values: NDArray[np.floating]) -> None:
+    if not np.isfinite(values).all():
+        raise damage(tensor)
+
+
+def damage(tensor: StoredTensor) -> ModelError:
+    return ModelError(
+        f"Tensor {tensor.name} holds a NaN or an infinity, so the file is damaged. Fetch or convert it again."
+    )

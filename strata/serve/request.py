@@ -1,0 +1,130 @@
+"""The one request model. Every API is translated into it, and nothing below it knows which was called."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from strata.text.arguments import Schema
+
+RawPrompt = Sequence[str | int]  # text, whose markers are markers, and token ids
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolGrammar:
+    """What a custom tool's free text must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tool:
+    """A function. A custom tool, which takes free text, is a function with one string parameter, `input`.
+
+    strict   its arguments must fit `parameters`, also in a call that the model is free not to make
+    grammar  of a custom tool's `input`, which must match it in every call
+    """
+
+    name: str
+    description: str = ""
+    parameters: Schema = field(default_factory=dict)
+    strict: bool = False
+    grammar: ToolGrammar | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    """A call in an earlier turn. `arguments` is as the client sent it: a mapping, or JSON that may be cut short."""
+
+    id: str
+    name: str
+    arguments: object
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    """`attachments` has the kinds of the parts that are not text. `text` has a note in place of each."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str = ""
+    name: str = ""  # of the speaker, or of the tool
+    attachments: Sequence[str] = ()
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    call_id: str = ""  # of the call that a tool's turn answers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    """A prompt that goes through the chat template, and whose reply is parsed.
+
+    notes          lines for the end of the system message, from fields that only words can carry to the model
+    must_call      True: some tool; a name: that tool
+    allowed_tools  the names that may be called, though the prompt shows all `tools`. None: all of them
+    ending         "answer" opens the assistant's turn, "continue" goes on with the last turn, and "none" does neither
+    effort         "off", "low", "medium" or "high". None leaves it to the template
+    variables      for the template; they override `effort`
+    """
+
+    turns: Sequence[Turn]
+    notes: Sequence[str] = ()
+    tools: Sequence[Tool] = ()
+    must_call: bool | str = False
+    allowed_tools: Sequence[str] | None = None
+    many_calls: bool = True
+    ending: Literal["answer", "continue", "none"] = "answer"
+    effort: str | None = None
+    thinking_budget: int | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def new_question(self) -> Turn | None:
+        """The user's turn that is to be answered now, which its sender can still edit.
+
+        There is none within a tool loop, where agents put a result's attachments in a user's turn after it.
+        """
+        turns = [turn for turn in self.turns if turn.role != "system"]
+        if turns and turns[-1].role == "assistant" and not turns[-1].calls:
+            turns.pop()
+        roles = [turn.role for turn in turns[-2:]]
+        return turns[-1] if roles[-1:] == ["user"] and "tool" not in roles else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationRequest:
+    """`n` answers to each of `prompts`. Fields that `Request` has too mean the same.
+
+    prompt_field  what the API calls the prompt, for errors
+    sampling      the fields of `Sampling` that the client gave
+    text_biases   logit biases for every token of a text
+    add_bos       whether raw text gets the special tokens that the model's file asks for
+    echo          the reply repeats the prompt's tokens for each answer
+    score_prompt  report the log-probabilities of the prompt's own tokens
+    schema, gbnf  what the answer must be: JSON of this schema, or a sentence of this grammar
+    regex         or text that matches this as a whole
+    choices       or one of these strings. At most one of these four is given
+    bad_words     strings that the answer must not contain
+    unread_keys   the request's keys that no field has read
+    """
+
+    prompts: Sequence[RawPrompt | Conversation]
+    prompt_field: str
+    n: int = 1
+    max_new: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    text_biases: Sequence[tuple[str, float]] = ()
+    stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int = 0
+    allowed: Sequence[int] = ()
+    cache_prompt: bool = True
+    cache_salt: str = ""
+    add_bos: bool = True
+    echo: bool = False
+    score_prompt: bool = False
+    schema: Schema | None = None
+    gbnf: str | None = None
+    regex: str | None = None
+    choices: Sequence[str] = ()
+    bad_words: Sequence[str] = ()
+    unread_keys: Collection[str] = ()

@@ -1,0 +1,110 @@
+"""Each fusion gives the same bytes three ways: as its kernels, composed from the GPU's primitives, and on numpy."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from strata.gpu.ops import GpuOps
+from strata.ops import Experts, Inventory, Matrix, Ops, Span, Vector
+from strata.quant.types import WeightType
+from tests.property.support import activations, assert_same, examples, seeds, to_gpu
+from tests.property.test_hybrid import both
+from tests.synthetic import random_tensor
+
+widths = st.integers(1, 700)
+
+
+def matrix(*shape):
+    return Matrix((random_tensor(WeightType.Q8_0, shape, 0),))
+
+
+def check(gpu, name, call, *arrays, inventory=None):
+    """`call(fusion, ops, batch, *arrays)` applies the fusion."""
+    gpu_ops, cpu_ops, inputs = both(gpu, inventory or Inventory())
+    gpu_ops._forms = {}  # make every form of the quantized results, as numpy does
+    spans = [Span([0] * len(arrays[0]), 0, np.zeros(1, np.int32))]
+    batch = inputs.batch(inputs.send(spans))
+    with np.errstate(all="ignore"):
+        want = call(getattr(cpu_ops, name), cpu_ops, spans, *arrays)
+        for definition in (GpuOps, Ops):
+            fusion = partial(getattr(definition, name), gpu_ops)
+            assert_same(call(fusion, gpu_ops, batch, *(to_gpu(gpu, array) for array in arrays)), want)
+
+
+def test_every_override_is_tested():
+    overridden = {name for name in vars(Ops) if name in vars(GpuOps) and not name.startswith("_")}
+    assert overridden and {f"test_{name}" for name in overridden} <= set(globals())
+
+
+@examples(6)
+@given(seed=seeds, width=widths)
+@example(seed=0, width=640)
+def test_swiglu(gpu, seed, width):
+    check(gpu, "swiglu", lambda fusion, _, __, x: fusion(x), activations(seed, (9, 2 * width), huge=1e15))
+
+
+@examples(6)
+@given(seed=seeds, width=widths, first=st.booleans(), epsilon=st.sampled_from([1e-6, 1e-5, 1.0]))
+@example(seed=0, width=1024, first=False, epsilon=1e-6)
+def test_add_norm(gpu, seed, width, first, epsilon):
+    weight, scale, epsilon = Vector(activations(1, (1, width))[0]), float(np.float32(0.22)), float(np.float32(epsilon))
+    x, y = activations(seed, (9, width), huge=1e37), activations(seed + 8, (9, width))
+
+    def call(fusion, _, __, x, y):
+        return fusion(None if first else x, y, scale, weight, epsilon)
+
+    check(gpu, "add_norm", call, x, y, inventory=Inventory(vectors=[weight]))
+
+
+@examples(3)
+@given(seed=seeds, heads=st.integers(1, 5), width=st.integers(1, 70))
+def test_gate_heads(gpu, seed, heads, width):
+    def call(fusion, _, __, x, qkv):
+        return fusion(x, qkv.reshape(9, -1, 2, width)[:, :heads, 1])
+
+    x, qkv = activations(seed, (9, heads * width)), activations(seed, (9, (2 * heads + 2) * width), huge=30)
+    check(gpu, "gate_heads", call, x, qkv)
+
+
+@pytest.mark.parametrize(("with_shared", "top_k", "width"), [(False, 1, 32), (True, 3, 288)])
+def test_moe(gpu, with_shared, top_k, width):
+    experts = Experts(matrix(4, 64, width), matrix(4, width, 32), top_k, matrix(4 + with_shared, width))
+
+    def call(fusion, ops, batch, x, shared):
+        return fusion(ops.quantize(x), experts, (lambda: shared) if with_shared else None, batch)
+
+    x, shared = activations(0, (2, width), huge=30), activations(1, (2, width))
+    check(gpu, "moe", call, x, shared, inventory=Inventory(matrices=[experts.router], experts=[experts]))
+
+
+def test_inject_norm(gpu):
+    weight = Vector(activations(0, (1, 192))[0])
+
+    def call(fusion, _, __, x, y, low):
+        return fusion(x, (y, low[:, -3:]), weight, 2.0**-20, 3)
+
+    arrays = (activations(1, (8, width), huge=30) for width in (192, 64, 7))
+    check(gpu, "inject_norm", call, *arrays, inventory=Inventory(vectors=[weight]))
+
+
+def test_merge_streams(gpu):
+    up = matrix(192, 32)
+
+    def call(fusion, _, __, x, low):
+        return fusion(x, low[:, :32], up, 3)
+
+    arrays = (activations(1, (3, width), huge=30) for width in (192, 35))
+    check(gpu, "merge_streams", call, *arrays, inventory=Inventory(matrices=[up]))
+
+
+def test_multiply_pairs(gpu):
+    pairs = matrix(32, 64)
+
+    def call(fusion, _, __, first, streams):
+        return fusion(first, streams, pairs)
+
+    arrays = (activations(0, (2, width)) for width in (32, 96))
+    check(gpu, "multiply_pairs", call, *arrays, inventory=Inventory(matrices=[pairs]))
