@@ -62,6 +62,7 @@ class Config:
     split: str | None = None
     kv: KvFormat = "int8"
     max_context: int | None = None
+    kv_pool: int | None = None
     kv_resident: int | None = None
     prefill: int | None = None
     parallel: int = 4
@@ -88,7 +89,8 @@ class Config:
             _require_type(f"--{field.name.replace('_', '-')}", getattr(self, field.name), field.type)
         for flag, count, least, most in (
             ("--max-context", self.max_context, 0, 2**24),
-            ("--kv-resident", self.kv_resident, 0, 2**24),
+            ("--kv-pool", self.kv_pool, 0, 2**30),
+            ("--kv-resident", self.kv_resident, 0, 2**30),
             ("--prefill", self.prefill, 1, 2**14),
             ("--parallel", self.parallel, 1, 256),
             ("--vram-reserve-mib", self.vram_reserve_mib, 0, 2**20),

@@ -45,6 +45,9 @@ class EngineFlags:
             "N", f"Tokens of context; 0 is the model's own. Unset: up to {DEFAULT_CONTEXT}; for score, the input's."
         ),
     ] = None
+    kv_pool: Annotated[
+        int | None, _engine("N", "Tokens in the KV cache, which running requests share. Unset: one context.")
+    ] = None
     kv_resident: Annotated[
         int | None, _engine("N", "Tokens of the KV cache in VRAM; the rest are in pinned RAM. Unset or 0: all.")
     ] = None
