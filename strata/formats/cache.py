@@ -39,7 +39,7 @@ def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress)
     """
 
     def downloaded() -> Path | None:
-        from strata.formats.hub import cached_checkpoint
+        from strata.formats.hub.fetch import cached_checkpoint
 
         return cached_checkpoint(repo)
 

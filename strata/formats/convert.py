@@ -59,7 +59,7 @@ def outline_of(name: Path, architecture: str, keys: Mapping[str, Any], targets: 
         _write_header(path := Path(folder, "header"), architecture, keys, targets)
         header = path.read_bytes()
     size = len(header) + _ALIGNMENT + sum(_size_bytes(*typed) + _ALIGNMENT for typed in targets)  # at most
-    return ModelFile.outline({name: read_header(lambda count: header, size, str(name))})
+    return ModelFile.from_headers({name: read_header(lambda count: header, size, str(name))})
 
 
 def write_gguf(

@@ -40,7 +40,7 @@ class ModelFile:
         return cls._join(shards)
 
     @classmethod
-    def outline(cls, headers: Mapping[Path, Header]) -> "ModelFile":
+    def from_headers(cls, headers: Mapping[Path, Header]) -> "ModelFile":
         """A model whose weights are not here, from its shards' headers in order. It can be checked and planned.
 
         Its tensors have their true types and shapes. Their data is a filler, which takes the memory of one row.

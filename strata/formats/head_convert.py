@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import ModelError
-from strata.formats import hub_cache
 from strata.formats.checkpoint import INDEX, Checkpoint, gather, list_tensors, reading
 from strata.formats.convert import Typed, outline_of, write_gguf
 from strata.formats.families import Target
 from strata.formats.gguf import Check
 from strata.formats.head_layout import Shape, architecture_of, checkpoint_parts, fit
+from strata.formats.hub import cache as hub_cache
+from strata.formats.hub.client import Revision
+from strata.formats.hub.tensors import RemoteTensor, SpooledTensor, list_remote_tensors
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress, tally
-from strata.formats.remote import RemoteTensor, SpooledTensor, list_remote_tensors
-from strata.formats.transfer import Revision
 from strata.quant.types import WeightType
 
 _EXPERTS = "mtp.layers.0.mlp.experts"
@@ -62,7 +62,9 @@ def convert_remote(revision: Revision, model: Metadata, out: Path, progress: Pro
     architecture, targets = _describe(tensors, model, repo)
     check(outline := outline_of(Path(repo), architecture, {}, targets))
     size = outline.weight_bytes + sum(tensor.missing_bytes() for tensor in tensors.values())
-    hub_cache.require_room(hub_cache.Need("the MTP head", size, out.parent, "set STRATA_CACHE to another disk"))
+    hub_cache.require_disk_space(
+        hub_cache.DiskSpace("the MTP head", size, out.parent, "set STRATA_CACHE to another disk")
+    )
 
     total = sum(len(tensor.remote.span) for tensor in tensors.values())
     advance = tally(progress, f"Downloading the MTP head of {repo}", total)

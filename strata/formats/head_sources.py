@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from strata.errors import ModelError
 from strata.formats import cache
-from strata.formats.catalog import on_offer, quant_of
 from strata.formats.gguf import Check
+from strata.formats.hub.catalog import on_offer, quant_of
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress
 from strata.formats.shards import shard_names
@@ -59,9 +59,10 @@ def _local(path: Path, model: Metadata, progress: Progress) -> Path:
 
 def _remote(repo: str, choice: str | None, model: Metadata, progress: Progress, check: Check) -> Path:
     def convert(out: Path) -> None:
-        from strata.formats import head_convert, transfer
+        from strata.formats import head_convert
+        from strata.formats.hub import client
 
-        revision = transfer.Revision.latest(repo)
+        revision = client.Revision.latest(repo)
         heads = _list_heads(revision.listing)
         if heads and not any(file.endswith(".safetensors") for file in revision.listing):
             raise ModelError(f"{repo} holds GGUF heads. Give {repo}:QUANT, where QUANT is one of {on_offer(heads)}.")
@@ -69,9 +70,9 @@ def _remote(repo: str, choice: str | None, model: Metadata, progress: Progress, 
 
     if choice is None:
         return cache.kept(f"mtp-{repo.partition('/')[2]}", f"mtp:{repo}", "", convert)
-    from strata.formats import hub
+    from strata.formats.hub import fetch
 
-    return hub.fetch_gguf(repo, choice, progress, check, _choose_head)
+    return fetch.fetch_gguf(repo, choice, progress, check, _choose_head)
 
 
 def _list_heads(files: Iterable[str]) -> list[str]:

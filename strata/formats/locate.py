@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from strata.errors import ModelError
-from strata.formats.catalog import list_models
+from strata.formats.hub.catalog import list_models
 from strata.formats.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -67,14 +67,14 @@ class _Remote:
     quant: str | None
 
     def fetch_gguf(self, quant: str, progress: Progress, check: "Check") -> Path:
-        from strata.formats import hub
+        from strata.formats.hub import fetch
 
-        return hub.fetch_gguf(self.repo, quant, progress, check)
+        return fetch.fetch_gguf(self.repo, quant, progress, check)
 
     def fetch_checkpoint(self, progress: Progress, check: "Check", out: Path) -> Path:
-        from strata.formats import hub
+        from strata.formats.hub import fetch
 
-        return hub.fetch_checkpoint(self.repo, progress, check, out)
+        return fetch.fetch_checkpoint(self.repo, progress, check, out)
 
 
 def _parse(model: str | Path) -> Path | _Remote:

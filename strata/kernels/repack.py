@@ -10,18 +10,20 @@ from torch import Tensor
 from strata.kernels.arithmetic import as_bits, as_float, rounded, split_bytes, two_to
 from strata.kernels.constants import GROUP, TILE_ROWS, WIDE
 from strata.kernels.launch import launch
-from strata.quant import planes, wiring
+from strata.quant import planes, repack_tables
 from strata.quant.tiles import TileLayout, tile_layout
 from strata.quant.types import WeightType
 
-_NO_EXPONENT, _DAMAGED, _MAGNITUDES = map(tl.constexpr, (wiring.NO_EXPONENT, wiring.DAMAGED, wiring.MAGNITUDES))
+_NO_EXPONENT, _DAMAGED, _MAGNITUDES = map(
+    tl.constexpr, (repack_tables.NO_EXPONENT, repack_tables.DAMAGED, repack_tables.MAGNITUDES)
+)
 _LEAST_EXPONENT = tl.constexpr(planes.LEAST_EXPONENT)
 _BLOCK = 128
 
 
 @dataclass(frozen=True, slots=True)
 class Repacker:
-    """For rows of one type and length. `tables` are those of formats.wiring.Wiring; float types need none."""
+    """For rows of one type and length. `tables` are those of `RepackTables`; float types need none."""
 
     kind: WeightType
     inputs: int
@@ -33,7 +35,7 @@ class Repacker:
     def make(cls, kind: WeightType, inputs: int, device: torch.device) -> "Repacker":
         if not kind.quantized:
             return cls(kind, inputs, tile_layout(kind, inputs))
-        found = wiring.find_wiring(kind, inputs)
+        found = repack_tables.find_repack_tables(kind, inputs)
         tables = (found.sources, found.flips, found.places, found.exponents)
         on_device = tuple(torch.tensor(table, device=device) for table in tables)
         return cls(kind, inputs, tile_layout(kind, inputs), on_device, found.blank)

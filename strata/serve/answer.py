@@ -10,7 +10,7 @@ from strata.engine.requests import Finish, Request, Timings, Update
 from strata.ops import Choice
 from strata.serve.scores import Scores
 from strata.serve.wire import new_id
-from strata.text.held import Event
+from strata.text.parsing.pending import Event
 from strata.text.reply import ReplyParser
 from strata.text.stream import Piece, PieceStream
 from strata.text.tokenizer import Tokenizer

@@ -9,17 +9,17 @@ from llguidance import LLMatcher
 from strata.errors import RequestError
 from strata.serve.errors import Fault, invalid
 from strata.serve.request import Conversation, GenerationRequest, Tool
-from strata.text.arguments import Schema
-from strata.text.bad_words import BadWords
-from strata.text.child import Abandoned
 from strata.text.dialect import Dialect, Thinking
 from strata.text.grammar import free_calls_grammar, patterns_in, reply_grammar, without_patterns
 from strata.text.guide import Guide, Restrictions
-from strata.text.lark import Signature
-from strata.text.lark_regex import as_regex
-from strata.text.lexicon import Lexicon
-from strata.text.patterns import anchored
+from strata.text.json_values import Schema
 from strata.text.reply import ReplyParser
+from strata.text.structured.backend import GrammarBackend
+from strata.text.structured.bad_words import BadWords
+from strata.text.structured.lark import Signature
+from strata.text.structured.lark_regex import as_regex
+from strata.text.structured.patterns import anchored
+from strata.text.worker import Cancelled
 
 MAX_BAD_WORDS, LONGEST_BAD_WORD = 10_000, 256
 
@@ -28,7 +28,7 @@ class ReplyRules:
     """The rules of one order. Each grammar is compiled once, however many prompts and answers share it."""
 
     def __init__(
-        self, order: GenerationRequest, dialect: Dialect, lexicon: Lexicon, abandoned: threading.Event | None
+        self, order: GenerationRequest, dialect: Dialect, lexicon: GrammarBackend, abandoned: threading.Event | None
     ) -> None:
         if len(order.bad_words) > MAX_BAD_WORDS or any(len(word) > LONGEST_BAD_WORD for word in order.bad_words):
             raise invalid(
@@ -49,7 +49,7 @@ class ReplyRules:
         if key not in self._restrictions:
             try:
                 self._restrictions[key] = self._restrict(conversation, thinking)
-            except Abandoned:
+            except Cancelled:
                 raise Fault(499, "The client closed the connection.") from None
         restrictions = self._restrictions[key]
         guide = None if restrictions == Restrictions() else Guide(self._lexicon, self._dialect, thinking, restrictions)

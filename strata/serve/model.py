@@ -21,7 +21,7 @@ from strata.serve.settings import MAX_ANSWERS, Settings
 from strata.serve.unread import UnknownKeys
 from strata.serve.wire import Json
 from strata.text.dialect import Dialect, Thinking
-from strata.text.lexicon import Lexicon
+from strata.text.structured.backend import GrammarBackend
 
 MAX_REPLY_ENTRIES = 2**20  # alternatives and echoed tokens. Each takes up to 800 bytes until the reply is sent
 MAX_BIASED_CHARACTERS = 2**20
@@ -53,7 +53,7 @@ class ServedModel:
         self.sampling = replace(engine.sampling, **settings.sampling)
         self._settings = settings
         self._unknown_keys = UnknownKeys(log)
-        self._lexicon = Lexicon(engine.tokenizer, engine.vocabulary)
+        self._lexicon = GrammarBackend(engine.tokenizer, engine.vocabulary)
         self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from strata.text.arguments import Schema
+from strata.text.json_values import Schema
 
 RawPrompt = Sequence[str | int]  # text, whose markers are markers, and token ids
 

@@ -14,7 +14,7 @@ from strata.formats.splits import DIGIT, GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEK
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class PreTokenizer:
     """What a file leaves unsaid when it only names its pre-tokenizer."""
 
     splits: tuple[str, ...]  # applied in turn; no merge crosses a split
@@ -23,20 +23,20 @@ class Recipe:
     wants_bos: bool = False  # for files without add_bos_token
 
 
-RECIPES: Mapping[str, Recipe] = {
+RECIPES: Mapping[str, PreTokenizer] = {
     name: recipe
     for names, recipe in {
         # Granite's files say "refact". llama.cpp splits digits first under that name, but Granite's tokenizer does not.
-        "gpt-2 refact": Recipe((GPT2,)),
-        "smollm starcoder": Recipe((DIGIT, GPT2)),
-        "command-r": Recipe((DIGIT, GPT2), nfc=True),
-        "mpt olmo": Recipe((GPT2,), nfc=True),
-        "llama-bpe llama3 llama-v3": Recipe((LLAMA3,), whole_words=True, wants_bos=True),
-        "dbrx smaug-bpe": Recipe((LLAMA3,)),
-        "qwen2 deepseek-r1-qwen": Recipe((QWEN2,), nfc=True),
-        "qwen35": Recipe((QWEN35,), nfc=True),
-        "tekken": Recipe((TEKKEN,), whole_words=True, wants_bos=True),
-        "gpt-4o": Recipe((GPT4O,)),
+        "gpt-2 refact": PreTokenizer((GPT2,)),
+        "smollm starcoder": PreTokenizer((DIGIT, GPT2)),
+        "command-r": PreTokenizer((DIGIT, GPT2), nfc=True),
+        "mpt olmo": PreTokenizer((GPT2,), nfc=True),
+        "llama-bpe llama3 llama-v3": PreTokenizer((LLAMA3,), whole_words=True, wants_bos=True),
+        "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
+        "qwen2 deepseek-r1-qwen": PreTokenizer((QWEN2,), nfc=True),
+        "qwen35": PreTokenizer((QWEN35,), nfc=True),
+        "tekken": PreTokenizer((TEKKEN,), whole_words=True, wants_bos=True),
+        "gpt-4o": PreTokenizer((GPT4O,)),
     }.items()
     for name in names.split()
 }

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from strata.text.arguments import quote
 from strata.text.calls import deepseek, functionary, hermes, json_list, llama3, minicpm, mistral, qwen_xml
 from strata.text.calls.base import CallFormat
+from strata.text.json_values import quote
 from strata.text.tokenizer import Tokenizer
 
 Thinking = Literal["open", "possible", "closed", "never"]

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from strata.errors import RequestError
-from strata.text.arguments import Schema, quote
 from strata.text.dialect import Dialect
-from strata.text.lark import Lark, Signature
-from strata.text.patterns import whole_match
+from strata.text.json_values import Schema, quote
 from strata.text.schema import TooComplex, rewritten
+from strata.text.structured.lark import Lark, Signature
+from strata.text.structured.patterns import whole_match
 
 
 def reply_grammar(

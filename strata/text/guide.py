@@ -9,12 +9,12 @@ import numpy as np
 from llguidance import LLMatcher
 
 from strata.errors import RequestError
-from strata.text.bad_words import BadWords
-from strata.text.cursor import LONGEST_NAME
+from strata.text.calls.cursor import LONGEST_NAME
 from strata.text.dialect import Dialect, Thinking
-from strata.text.lexicon import Lexicon, Mask, first_line
-from strata.text.markdown import Markdown
-from strata.text.reasoning import Stage
+from strata.text.parsing.markdown import Markdown
+from strata.text.parsing.reasoning import ReasoningState
+from strata.text.structured.backend import GrammarBackend, Mask, first_line
+from strata.text.structured.bad_words import BadWords
 
 _WRAP_UP = "\n\nI am out of time to think, so I will answer now.\n"
 _WINDOW = LONGEST_NAME + 64  # characters of free text, enough for any trigger
@@ -63,7 +63,7 @@ class Restrictions:
 class _State(NamedTuple):
     """`grammar` is "waiting" for a free call, "on", "off", or "ended" with the turn."""
 
-    stage: Stage
+    stage: ReasoningState
     grammar: Literal["waiting", "on", "off", "ended"]
     thought: int = 0  # tokens of reasoning
     forced: tuple[int, ...] = ()  # the next tokens
@@ -76,14 +76,16 @@ class _State(NamedTuple):
 class Guide:
     """One reply's constraint."""
 
-    def __init__(self, lexicon: Lexicon, dialect: Dialect, thinking: Thinking, restrictions: Restrictions) -> None:
-        self._lexicon = lexicon
+    def __init__(
+        self, backend: GrammarBackend, dialect: Dialect, thinking: Thinking, restrictions: Restrictions
+    ) -> None:
+        self._backend = backend
         self._dialect = dialect
         self._rules = restrictions
         self._trigger = dialect.calls.trigger
         self._own_matcher: LLMatcher | None = None
-        self._ends = lexicon.mask(lexicon.tokenizer.stop_ids)
-        state = _State(Stage.first(thinking), "off", window=dialect.calls.prompt_ending)
+        self._ends = backend.mask(backend.tokenizer.stop_ids)
+        state = _State(ReasoningState.first(thinking), "off", window=dialect.calls.prompt_ending)
         if restrictions.matcher:
             state = state._replace(grammar="on" if restrictions.free_calls is None else "waiting")
         self._state = self._within_budget(state)
@@ -114,7 +116,7 @@ class Guide:
 
     def _mask(self, state: _State) -> Mask | None:
         if state.forced:
-            return self._lexicon.mask(state.forced[:1])
+            return self._backend.mask(state.forced[:1])
         mask = self._grammar_mask(state)
         if not self._rules.bad_words:
             return mask
@@ -125,26 +127,26 @@ class Guide:
         if state.grammar == "ended":
             return self._ends
         if state.stage.phase == "reasoning" and state.grammar != "off":
-            return self._lexicon.everything & ~self._ends  # or the turn could end before the grammar starts
+            return self._backend.everything & ~self._ends  # or the turn could end before the grammar starts
         if state.grammar != "on":
             return None
         mask = np.frombuffer(self._rules.mask_time.compute(self._matcher()), np.int32)[: len(self._ends)].copy()
         self._check()
         if state.stage.phase == "start" and self._dialect.open_thought is not None:
-            mask |= self._lexicon.mask([self._dialect.open_thought])
+            mask |= self._backend.mask([self._dialect.open_thought])
         if state.stage.phase == "doubt":
-            mask |= self._lexicon.quotation_tokens
+            mask |= self._backend.quotation_tokens
         return mask
 
     def _advance(self, state: _State, token: int) -> tuple[_State, int]:
         """The state after `token`, and how many tokens the matcher consumed."""
-        before, text = state.stage.phase, self._lexicon.text(token)
+        before, text = state.stage.phase, self._backend.text(token)
         state = state._replace(stage=state.stage.after(token, text, self._dialect), forced=state.forced[1:])
         if self._rules.bad_words and self._rules.bad_words.reach:
             state = state._replace(recent=(*state.recent, token)[-self._rules.bad_words.reach :])
 
-        if token in self._lexicon.tokenizer.stop_ids and state.grammar in ("on", "ended"):
-            return state._replace(grammar="ended", stage=Stage("answer")), 0
+        if token in self._backend.tokenizer.stop_ids and state.grammar in ("on", "ended"):
+            return state._replace(grammar="ended", stage=ReasoningState("answer")), 0
         if state.stage.phase != "answer" or before == "reasoning":
             thought = state.thought if before == "start" else state.thought + 1
             return self._within_budget(state._replace(thought=thought)), 0
@@ -163,7 +165,7 @@ class Guide:
         if state.stage.phase != "reasoning" or state.forced:
             return state
         last_words = state.stage.markdown.closing_fences() + (_WRAP_UP if budget else "\n")
-        return state._replace(forced=(*self._lexicon.tokenizer.encode(last_words), close))
+        return state._replace(forced=(*self._backend.tokenizer.encode(last_words), close))
 
     def _watch(self, state: _State, token: int, text: str) -> tuple[_State, int]:
         """Start the grammar if `text` completes the opening of a call, outside Markdown code."""
@@ -187,8 +189,8 @@ class Guide:
     def _start_call(self, state: _State, written: str) -> tuple[_State, int]:
         """Hold the rest of the reply to the grammar, unless what is `written` has already departed from it."""
         markers, tokens = self._dialect.markers, []
-        for part in self._lexicon.tokenizer.split(written):
-            tokens += [markers[part]] if part in markers else self._lexicon.spell(part)
+        for part in self._backend.tokenizer.split(written):
+            tokens += [markers[part]] if part in markers else self._backend.spell(part)
         if self._matcher().validate_tokens(tokens) < len(tokens):
             return state._replace(grammar="off"), 0
         self._matcher().consume_tokens(tokens)

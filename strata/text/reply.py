@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-from strata.text.arguments import Schema
 from strata.text.dialect import Dialect, Thinking
-from strata.text.held import Event
-from strata.text.reasoning import Stage
-from strata.text.schema import Shape
-from strata.text.sorter import Sorter
+from strata.text.json_values import Schema
+from strata.text.parsing.pending import Event
+from strata.text.parsing.reasoning import ReasoningState
+from strata.text.parsing.tool_parser import ToolCallParser
+from strata.text.schema import ValueSchema
 from strata.text.stream import Piece
 
 
@@ -26,10 +26,10 @@ class ReplyParser:
         accept_calls: Callable[[int], bool] = lambda count: True,
     ) -> None:
         self._dialect = dialect
-        self._tools = {name: Shape.of(schema) for name, schema in tools.items()}
+        self._tools = {name: ValueSchema.of(schema) for name, schema in tools.items()}
         self._accept_calls = accept_calls
-        self._stage = Stage.first(thinking)
-        self._sorter = Sorter(
+        self._stage = ReasoningState.first(thinking)
+        self._tool_parser = ToolCallParser(
             "reasoning" if thinking == "open" else "content", dialect, self._tools, after_markup=False
         )
         self._doubtful: list[Piece] = []  # a closing marker that may be a quotation, and what follows it
@@ -41,7 +41,7 @@ class ReplyParser:
             return []
         before, self._stage = self._stage.phase, self._stage.after(piece.token, piece.text, self._dialect)
         if before == "start" and self._stage.phase == "reasoning":
-            self._sorter = Sorter("reasoning", self._dialect, self._tools, after_markup=True)
+            self._tool_parser = ToolCallParser("reasoning", self._dialect, self._tools, after_markup=True)
             return []
         self._doubtful.append(piece)
         if self._stage.phase == "doubt":
@@ -51,11 +51,11 @@ class ReplyParser:
     def flush(self) -> list[Event]:
         """End the reply, and return what was held back."""
         events = self._sort(closes_reasoning=self._stage.phase == "doubt")
-        return events + self._sorter.finish(turn_over=self._turn_over, accept=self._accept_calls)
+        return events + self._tool_parser.finish(turn_over=self._turn_over, accept=self._accept_calls)
 
     def _sort(self, *, closes_reasoning: bool) -> list[Event]:
         pieces, self._doubtful, events = self._doubtful, [], []
         if closes_reasoning:
-            events, pieces = self._sorter.finish_at_marker(), pieces[1:]
-            self._sorter = Sorter("content", self._dialect, self._tools, after_markup=True)
-        return events + [event for piece in pieces for event in self._sorter.push(piece)]
+            events, pieces = self._tool_parser.finish_at_marker(), pieces[1:]
+            self._tool_parser = ToolCallParser("content", self._dialect, self._tools, after_markup=True)
+        return events + [event for piece in pieces for event in self._tool_parser.push(piece)]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from strata.text.arguments import Schema, Value, dump, quote
+from strata.text.json_values import Schema, Value, dump, quote
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MAX_STEPS, _MAX_DEPTH = 200_000, 50  # in following the references and alternatives of one schema
@@ -26,13 +26,13 @@ class _Document:
 
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self._shapes: dict[tuple[int, ...], Shape] = {}
+        self._shapes: dict[tuple[int, ...], ValueSchema] = {}
         self._steps_left = _MAX_STEPS
 
-    def shape(self, schemas: Sequence[object]) -> "Shape":
+    def shape(self, schemas: Sequence[object]) -> "ValueSchema":
         key = tuple(map(id, schemas))
         if key not in self._shapes:
-            self._shapes[key] = Shape(schemas, self)
+            self._shapes[key] = ValueSchema(schemas, self)
         return self._shapes[key]
 
     def ways(self, schema: object, path: tuple[int, ...] = ()) -> list[list[Schema]]:
@@ -57,7 +57,7 @@ class _Document:
             raise TooComplex
 
 
-class Variant:
+class Alternative:
     """One way to satisfy a schema: all of `parts` at once, none of which refers on or offers a choice."""
 
     def __init__(self, parts: Sequence[Schema], document: _Document) -> None:
@@ -94,7 +94,7 @@ class Variant:
         """The keys that it names, as an ordered set."""
         return dict.fromkeys(key for keys in self.each("properties", dict) for key in keys) | self.required
 
-    def member(self, key: str | None) -> "Shape":
+    def member(self, key: str | None) -> "ValueSchema":
         """The shape of an object's member. None stands for every key that is not named."""
         named = [properties[key] for properties in self.each("properties", dict) if key in properties]
         return self._document.shape(named or self._other_members)
@@ -106,7 +106,7 @@ class Variant:
         by_pattern = [schema for schemas in self.each("patternProperties", dict) for schema in schemas.values()]
         return [{"anyOf": by_pattern + additional}] if by_pattern else additional
 
-    def item(self, index: int) -> "Shape":
+    def item(self, index: int) -> "ValueSchema":
         """The shape of an array's item."""
         tuples = self.each("prefixItems", list) + self.each("items", list)
         return self._document.shape(
@@ -124,7 +124,7 @@ class Variant:
         return all(self.member(key).may_be(value) for key, value in members.items() if key in self.keys)
 
 
-class Shape:
+class ValueSchema:
     """A value that satisfies all of `schemas`, whose references point into `root`."""
 
     def __init__(self, schemas: Sequence[object], document: _Document) -> None:
@@ -133,17 +133,17 @@ class Shape:
         self._document = document
 
     @staticmethod
-    def of(schema: Schema) -> "Shape":
+    def of(schema: Schema) -> "ValueSchema":
         return _Document(schema).shape([schema])
 
-    def variants(self) -> list[Variant]:
+    def variants(self) -> list[Alternative]:
         """Raises TooComplex."""
         if self._variants is None:
             raise TooComplex
         return self._variants
 
     @cached_property
-    def known(self) -> list[Variant]:
+    def known(self) -> list[Alternative]:
         """The variants, or none if they are too many to list."""
         return self._variants or []
 
@@ -159,10 +159,10 @@ class Shape:
         return {value.strip() if isinstance(value, str) else quote(value) for value in values}
 
     @cached_property
-    def _variants(self) -> list[Variant] | None:
+    def _variants(self) -> list[Alternative] | None:
         with contextlib.suppress(TooComplex):
             ways = self._document.ways({"allOf": list(self.schemas)})
-            return [Variant(parts, self._document) for parts in ways]
+            return [Alternative(parts, self._document) for parts in ways]
         return None
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.text.dialect import Dialect
-from strata.text.fitting import fit
-from strata.text.sandbox import Sandbox
+from strata.text.templating.coverage import fit
+from strata.text.templating.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer, named_id
 
 Message = Mapping[str, Any]

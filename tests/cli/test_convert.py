@@ -31,7 +31,7 @@ def test_what_cannot_be_converted_or_written(strata):
 
 
 def test_the_output_is_checked_before_any_download(strata, monkeypatch):
-    monkeypatch.setattr("strata.formats.hub.fetch_checkpoint", lambda *_: pytest.fail("The download began."))
+    monkeypatch.setattr("strata.formats.hub.fetch.fetch_checkpoint", lambda *_: pytest.fail("The download began."))
     Path("notes.txt").touch()
     assert strata("convert", "owner/repo", "notes.txt").refused("notes.txt cannot be replaced")
     assert strata("convert", "owner/repo", "notes.txt/new/out.gguf").refused("out.gguf cannot be written")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from strata.formats import transfer
+from strata.formats.hub import client
 from tests.formats.mock_hub import MockHub
 
 
@@ -30,7 +30,7 @@ def hub(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
-        monkeypatch.setattr(transfer, "_PATIENCE_SECONDS", 0.05)
-        monkeypatch.setattr(transfer, "_FIRST_PAUSE_SECONDS", 0.001)
+        monkeypatch.setattr(client, "_PATIENCE_SECONDS", 0.05)
+        monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
         monkeypatch.chdir(tmp_path)
         yield hub

@@ -18,7 +18,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from strata.formats import partial, transfer
+from strata.formats.hub import client, partial
 from strata.formats.locate import locate, locate_checkpoint
 from tests.formats.samples import FIXTURES, entry, gguf_bytes, refused, shard_bytes
 
@@ -29,7 +29,7 @@ PROGRAM = f"""
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
 from strata.formats import locate
-from strata.formats import partial
+from strata.formats.hub import partial
 partial._PART_BYTES = {PART}
 locate.locate("{MODEL}", lambda label, done, total: print(label.split()[0], done, flush=True))
 """
@@ -61,7 +61,7 @@ def lose_the_link(hub):
 
     hub.tamper = lambda name, span, data: data[: max(HALF - span.start, 0)]
     with pytest.MonkeyPatch.context() as patch, refused(NAME, "try again", "is kept"):
-        patch.setattr(transfer, "_CONNECTIONS", 1)
+        patch.setattr(client, "_CONNECTIONS", 1)
         locate(MODEL)
     assert stored(hub) == hub.sent_bytes() == HALF
 
@@ -137,13 +137,13 @@ def test_connections_that_keep_breaking_are_opened_again(hub):
 
 @pytest.mark.parametrize("headers", [{"Retry-After": 70}, {"RateLimit": '"resolvers";r=0;t=70'}])
 def test_a_throttled_download_waits_as_long_as_it_is_asked_to(headers, hub, monkeypatch):
-    pauses, made = [], transfer._Retries.__init__
+    pauses, made = [], client._Retries.__init__
 
     def noting(self):
         made(self)
         self.cancelled.wait = pauses.append
 
-    monkeypatch.setattr(transfer._Retries, "__init__", noting)
+    monkeypatch.setattr(client._Retries, "__init__", noting)
     hub.refusals = {"listing": iter([(429, headers)]), NAME: iter([None, (429, headers), None, (503, headers)])}
     with pytest.warns(UserWarning, match="waits 70 seconds"):
         assert_finishes(hub, len(DATA))
@@ -200,7 +200,7 @@ def test_a_full_disk_loses_nothing(hub, monkeypatch):
         return write(descriptor, data[: HALF - offset], offset)
 
     with monkeypatch.context() as patch, refused("No space left", "HF_HUB_CACHE"):
-        patch.setattr(transfer, "_CONNECTIONS", 1)
+        patch.setattr(client, "_CONNECTIONS", 1)
         patch.setattr(os, "pwrite", write)
         locate(MODEL)
     assert stored(hub) == HALF and locate(MODEL).read_bytes() == DATA
@@ -305,4 +305,4 @@ def test_a_file_above_50_gb_downloads(hub, monkeypatch):
         locate(MODEL, interrupt)
     last = range(55 * 10**9 - 9, 55 * 10**9)
     assert stored(hub) >= 2 << 20
-    assert [*transfer.Revision.latest("owner/repo").file(NAME).read([last])] == [(last.start, b"\1" * 9)]
+    assert [*client.Revision.latest("owner/repo").file(NAME).read([last])] == [(last.start, b"\1" * 9)]

@@ -199,7 +199,7 @@ def test_the_chat_template_is_tried_before_the_download(edit, cause, hub, capsys
     assert main(["run", "Hi", *model]) == 1
     assert cause in capsys.readouterr().err and hub.sent_bytes() == HEADER_BYTES
 
-    with mock.patch("strata.formats.hub_cache.download", side_effect=KeyboardInterrupt):
+    with mock.patch("strata.formats.hub.cache.download", side_effect=KeyboardInterrupt):
         assert main(["serve", "--port", "0", *model]) == 130
     assert re.search(f"warning: Chats will fail.*{cause}", capsys.readouterr().err)
     assert main(["run", "Hi", "--raw", "--max-new", "1", *model]) == 0

@@ -3,7 +3,7 @@
 import json
 from contextlib import contextmanager
 
-from strata.text.arguments import parse
+from strata.text.json_values import parse
 from strata.text.reply import ReplyParser
 from strata.text.stream import PieceStream
 from tests.fuzz import mutations

@@ -1,8 +1,8 @@
 """A small vocabulary with Qwen's markers, and a chat template for each way of calling tools."""
 
 from strata.text.dialect import Dialect
-from strata.text.renderer import compile_template
 from strata.text.template import ChatTemplate
+from strata.text.templating.render_worker import compile_template
 from strata.text.tokenizer import Tokenizer
 from tests.text.vocabularies import metadata, spell
 

@@ -15,18 +15,18 @@ from strata.serve.constraints import ReplyRules
 from strata.serve.errors import Fault
 from strata.serve.request import Conversation, GenerationRequest, Tool, ToolGrammar
 from strata.text.guide import Guide, Restrictions
-from strata.text.lark import MAX_PROPERTIES
-from strata.text.lark_regex import as_regex
-from strata.text.lexicon import Lexicon
 from strata.text.stream import PieceStream
+from strata.text.structured.backend import GrammarBackend
+from strata.text.structured.lark import MAX_PROPERTIES
+from strata.text.structured.lark_regex import as_regex
 from strata.text.tokenizer import Tokenizer
 from tests.text.reading import CALLS, ROOTS, SHIPPED, SPEAKER, read
 from tests.text.speakers import FAMILIES, SHIP, xml_call
 from tests.text.vocabularies import metadata
 
-LEXICON = {style: Lexicon(speaker.tokenizer, speaker.tokenizer.size + 40) for style, speaker in SPEAKER.items()}
-for _lexicon in LEXICON.values():
-    _lexicon._checker = LEXICON["xml"]._checker  # one child process will do for all
+BACKEND = {style: GrammarBackend(speaker.tokenizer, speaker.tokenizer.size + 40) for style, speaker in SPEAKER.items()}
+for _backend in BACKEND.values():
+    _backend._checker = BACKEND["xml"]._checker  # one child process will do for all
 TOKENIZER = SPEAKER["xml"].tokenizer
 PING = Tool(name="ping")
 PARCEL = {
@@ -43,12 +43,12 @@ PARCEL = {
 }
 
 
-def answers(style="xml", thinking="closed", tools=(), abandoned=None, **fields):
+def answers(style="xml", thinking="closed", tools=(), cancelled=None, **fields):
     """A maker of an answer's constraint and parser. `fields` are those of a conversation and an order."""
     own = {key: fields.pop(key) for key in list(fields) if key in Conversation.__slots__}
     conversation = Conversation(turns=(), tools=tools, **own)
     order = GenerationRequest(prompts=[conversation], prompt_field="messages", **fields)
-    rules = ReplyRules(order, SPEAKER[style].dialect, LEXICON[style], abandoned)
+    rules = ReplyRules(order, SPEAKER[style].dialect, BACKEND[style], cancelled)
     return lambda: rules.for_answer(conversation, thinking)
 
 
@@ -301,32 +301,32 @@ def test_an_answer_keeps_to_its_form(fields, good, bad):
 
 
 def test_one_compilation_serves_all_prompts_and_answers(monkeypatch):
-    compiled, compile_one = [], LEXICON["xml"].compile
-    monkeypatch.setattr(LEXICON["xml"], "compile", lambda *given: compiled.append(1) or compile_one(*given))
+    compiled, compile_one = [], BACKEND["xml"].compile
+    monkeypatch.setattr(BACKEND["xml"], "compile", lambda *given: compiled.append(1) or compile_one(*given))
     order = GenerationRequest(
         prompts=[["a"]] * 512, prompt_field="prompt", schema={"enum": [f"w{i}" for i in range(20_000)]}
     )
-    rules = ReplyRules(order, SPEAKER["xml"].dialect, LEXICON["xml"], None)
+    rules = ReplyRules(order, SPEAKER["xml"].dialect, BACKEND["xml"], None)
     guides = [rules.for_answer(None, "never")[0] for _ in order.prompts]
     guides[0].accept(ord('"'))
     assert len(compiled) == 1 and admits(guides[0], 'w7"') and admits(guides[1], '"w19999"')
 
 
 def test_a_slow_grammar_holds_up_no_other_and_ends_when_its_client_leaves():
-    lexicon, abandoned, faults = Lexicon(TOKENIZER, TOKENIZER.size), threading.Event(), []
+    backend, cancelled, faults = GrammarBackend(TOKENIZER, TOKENIZER.size), threading.Event(), []
     order = GenerationRequest(prompts=[["a"]], prompt_field="prompt", gbnf="root ::= " + "|".join(['"a"'] * 3_000_000))
     before = set(psutil.Process().children())
 
     def prepare():
         with pytest.raises(Fault) as caught:
-            ReplyRules(order, SPEAKER["xml"].dialect, lexicon, abandoned).for_answer(None, "never")
+            ReplyRules(order, SPEAKER["xml"].dialect, backend, cancelled).for_answer(None, "never")
         faults.append(caught.value.status)
 
     (slow := threading.Thread(target=prepare)).start()
     while not (working := set(psutil.Process().children()) - before):
         slow.join(0.01)
-    assert lexicon.compile('start: "a"').compute_ff_bytes() == b"a" and slow.is_alive()
-    abandoned.set()
+    assert backend.compile('start: "a"').compute_ff_bytes() == b"a" and slow.is_alive()
+    cancelled.set()
     slow.join()
     assert faults == [499] and not any(process.is_running() for process in working)
 
@@ -378,7 +378,7 @@ def test_the_grammar_starts_after_the_reasoning_which_cannot_end_the_turn():
     assert not admits(guide(thinking="open", schema={"type": "integer"}), "Any text.")
     assert admits(guide("json", "possible", schema={"type": "integer"}), "<think>Hm</think>12")
     assert admits(guide("json", "possible", schema={"type": "integer"}), "12")
-    assert max(allowed(guide(thinking="open", schema=SHIP).masks([])[0])) == LEXICON["xml"].vocabulary - 1
+    assert max(allowed(guide(thinking="open", schema=SHIP).masks([])[0])) == BACKEND["xml"].vocabulary - 1
 
 
 @pytest.mark.parametrize("budget", [0, 5])
@@ -443,9 +443,9 @@ def test_gbnf_with_a_vocabulary_that_puts_a_space_before_text():
     tokens = ["<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "y", "e", "s", "ye", "\u2581y"]
     types = [2, 3, *[6] * 256, *[1] * 6]
     tokenizer = Tokenizer(metadata(model="llama", tokens=tokens, token_type=types, scores=[0.0] * 264, eos_token_id=1))
-    lexicon = Lexicon(tokenizer, tokenizer.size)
-    matcher = lexicon.compile(lexicon.from_gbnf('root ::= "yes " [0-9]'))
-    ids = wander(Guide(lexicon, SPEAKER["untrained"].dialect, "never", Restrictions(matcher=matcher)), tokenizer, 0)
+    backend = GrammarBackend(tokenizer, tokenizer.size)
+    matcher = backend.compile(backend.from_gbnf('root ::= "yes " [0-9]'))
+    ids = wander(Guide(backend, SPEAKER["untrained"].dialect, "never", Restrictions(matcher=matcher)), tokenizer, 0)
     assert re.fullmatch(r"yes \d", tokenizer.decode(ids)) and ids[0] == tokens.index("ye")
     with pytest.raises(RequestError, match="not valid GBNF"):
-        lexicon.from_gbnf("root ::= (")
+        backend.from_gbnf("root ::= (")

@@ -11,9 +11,9 @@ import pytest
 from strata.text.dialect import Dialect
 from strata.text.grammar import reply_grammar
 from strata.text.guide import Guide, Restrictions
-from strata.text.lark import Signature
-from strata.text.lexicon import Lexicon
-from strata.text.renderer import Refusal, compile_template
+from strata.text.structured.backend import GrammarBackend
+from strata.text.structured.lark import Signature
+from strata.text.templating.render_worker import Refusal, compile_template
 from tests.text.reading import END, parse, pieces_of
 from tests.text.speakers import Speaker
 
@@ -91,7 +91,7 @@ def test_a_templates_own_calls_are_read_back_and_allowed(path, style):
             continue
         assert parse(pieces_of(reply(calls) + END, tokenizer), dialect, tools={"ship": SCHEMA}) == ("", "", calls)
 
-    lexicon = Lexicon(tokenizer, tokenizer.size)
-    matcher = lexicon.compile(reply_grammar(dialect, tools={"ship": Signature(SCHEMA)}))
+    backend = GrammarBackend(tokenizer, tokenizer.size)
+    matcher = backend.compile(reply_grammar(dialect, tools={"ship": Signature(SCHEMA)}))
     ids = tokenizer.encode(reply([PLAIN]) + END)
-    assert len(Guide(lexicon, dialect, "never", Restrictions(matcher=matcher)).masks(ids)) == len(ids) + 1
+    assert len(Guide(backend, dialect, "never", Restrictions(matcher=matcher)).masks(ids)) == len(ids) + 1

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.text import sorter
-from strata.text.cursor import Cursor
+from strata.text.calls.cursor import Cursor
+from strata.text.parsing import tool_parser
 from strata.text.reply import ReplyParser
 from strata.text.stream import Piece, PieceStream, TextStream
 from tests.text.reading import CALLS, END, JSON_CALL, ROOTS, SHIPPED, SPEAKER, TOOLS, read, shown
@@ -211,7 +211,7 @@ def test_text_is_held_back_only_while_it_may_be_a_call():
 )
 def test_the_work_is_linear(monkeypatch, style, thinking, reply, calls):
     """It counts the characters that are gathered for reading, and those that are passed in search of calls."""
-    work, read_more = [], sorter.Sorter._read
+    work, read_more = [], tool_parser.ToolCallParser._read
 
     class Counting(Cursor):
         def __init__(self, text, at, **options):
@@ -223,8 +223,8 @@ def test_the_work_is_linear(monkeypatch, style, thinking, reply, calls):
         read_more(self, **options)
 
     cursors = []
-    monkeypatch.setattr(sorter, "Cursor", Counting)
-    monkeypatch.setattr(sorter.Sorter, "_read", counted)
+    monkeypatch.setattr(tool_parser, "Cursor", Counting)
+    monkeypatch.setattr(tool_parser.ToolCallParser, "_read", counted)
     text = reply(10_000)
     found = read(text + END, style, thinking, widths=[1])[2]
     assert len(found) == (text.count("ping") if calls is None else calls)

@@ -8,8 +8,8 @@ import pytest
 
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
-from strata.text import sandbox
 from strata.text.template import ChatTemplate
+from strata.text.templating import sandbox
 from strata.text.tokenizer import Tokenizer
 from tests.text.speakers import Speaker
 from tests.text.vocabularies import CONTROL, GRANITE, MARKUP, SMOLLM, byte_level, published, published_files

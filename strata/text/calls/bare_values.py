@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from strata.text.arguments import quote
-from strata.text.lark import Lark, Signature, all_of, object_variants
-from strata.text.patterns import FORMATS, any_match, whole_match
-from strata.text.schema import Shape, Variant, standalone
+from strata.text.json_values import quote
+from strata.text.schema import Alternative, ValueSchema, standalone
+from strata.text.structured.lark import Lark, Signature, all_of, object_variants
+from strata.text.structured.patterns import FORMATS, any_match, whole_match
 
 ANYTHING = "/(?s:.*)/"
 ANY_KEY = r'/[^\s<>"\']([^\n<>"\']{0,62}[^\s<>"\'])?/'
@@ -31,7 +31,7 @@ class BareParameters:
             return f"({self._head(self._lark.terminal(ANY_KEY))} {self._text(ANYTHING)})*"
         return f"({' | '.join(self._object(variant, signature.lark) for variant in object_variants(signature.schema))})"
 
-    def _object(self, variant: Variant, grammar: str | None) -> str:
+    def _object(self, variant: Alternative, grammar: str | None) -> str:
         steps = []
         for key in variant.keys:
             value = self._value(variant.member(key)) if grammar is None else self._custom(grammar)
@@ -46,7 +46,7 @@ class BareParameters:
         nested = self._lark.rule("%lark {\n" + grammar + "\n}")
         return f"{nested} ({self._end} | {self._last_tag})"
 
-    def _value(self, shape: Shape) -> str:
+    def _value(self, shape: ValueSchema) -> str:
         variants = shape.variants()
         strings = [_string(variant) for variant in variants if variant.types is None or "string" in variant.types]
         others = sorted({name for variant in variants for name in variant.types or ()} - {"string"})
@@ -62,7 +62,7 @@ def without(strings: str, *unwanted: str) -> str:
     return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {ANYTHING}))"
 
 
-def _other_keys(variant: Variant) -> str | None:
+def _other_keys(variant: Alternative) -> str | None:
     """The keys that an object may have beside those that it names. If it names some, it has to allow others."""
     others = variant.each("additionalProperties", bool) + variant.each("additionalProperties", dict)
     patterns = [pattern for by_pattern in variant.each("patternProperties", dict) for pattern in by_pattern]
@@ -72,7 +72,7 @@ def _other_keys(variant: Variant) -> str | None:
     return f"{keys} & ({' | '.join(map(any_match, patterns))})" if patterns else None
 
 
-def _string(variant: Variant) -> str:
+def _string(variant: Alternative) -> str:
     if variant.values is not None:
         return " | ".join(quote(value) if value else "/x{0}/" for value in variant.values if isinstance(value, str))
     least, most = max(variant.each("minLength", int), default=0), min(variant.each("maxLength", int), default="")

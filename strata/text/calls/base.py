@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from strata.text.arguments import Value
-from strata.text.cursor import Cursor
-from strata.text.lark import Lark, Signature
+from strata.text.calls.cursor import Cursor
+from strata.text.json_values import Value
+from strata.text.structured.lark import Lark, Signature
 
 
 class WrittenCall(NamedTuple):

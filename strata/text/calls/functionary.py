@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strata.text.arguments import quote
 from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.cursor import Cursor, Malformed
 from strata.text.calls.json_call import read_object, whole_object
 from strata.text.calls.llama3 import PYTHON_TAG
-from strata.text.cursor import Cursor, Malformed
-from strata.text.lark import Lark, Signature, repeated
+from strata.text.json_values import quote
+from strata.text.structured.lark import Lark, Signature, repeated
 
 _OPEN, _CLOSE, _TO = "<function=", "</function>", ">>>"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from strata.text.arguments import Value, quote
 from strata.text.calls.base import WrittenCall
-from strata.text.cursor import Cursor, Malformed
-from strata.text.lark import Lark, Signature
+from strata.text.calls.cursor import Cursor, Malformed
+from strata.text.json_values import Value, quote
+from strata.text.structured.lark import Lark, Signature
 
 _LABELS = {"name", "id", "type"}
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strata.text.arguments import quote
 from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.cursor import Cursor
 from strata.text.calls.json_call import call_object, read_calls
-from strata.text.cursor import Cursor
-from strata.text.lark import Lark, Signature, repeated
+from strata.text.json_values import quote
+from strata.text.structured.lark import Lark, Signature, repeated
 
 
 class JsonList(CallFormat):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strata.text.arguments import quote
 from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.cursor import Cursor, Malformed
 from strata.text.calls.json_call import as_call, read_calls, read_object
-from strata.text.cursor import Cursor, Malformed
-from strata.text.lark import Lark, Signature
+from strata.text.json_values import quote
+from strata.text.structured.lark import Lark, Signature
 
 PYTHON_TAG = "<|python_tag|>"
 _INDENTS = ("", " ", "\n", "\n ", "\n  ", "\n    ", "\n\t")

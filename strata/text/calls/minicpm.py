@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strata.text.arguments import Value, quote
 from strata.text.calls.bare_values import BareParameters, without
 from strata.text.calls.base import CallFormat, WrittenCall
-from strata.text.cursor import Cursor, Malformed
-from strata.text.lark import Lark, Signature, repeated
+from strata.text.calls.cursor import Cursor, Malformed
+from strata.text.json_values import Value, quote
+from strata.text.structured.lark import Lark, Signature, repeated
 
 FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function name=", "</function>", "<param name=", "</param>"
 _DATA, _END_DATA = "<![CDATA[", "]]>"

@@ -8,11 +8,11 @@ id     [TOOL_CALLS]N[CALL_ID]I[ARGS]{...}                       Mistral Small 3.
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from strata.text.arguments import quote
 from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.cursor import Cursor
 from strata.text.calls.json_call import call_object, read_calls, read_object
-from strata.text.cursor import Cursor
-from strata.text.lark import Lark, Signature, repeated
+from strata.text.json_values import quote
+from strata.text.structured.lark import Lark, Signature, repeated
 
 OPEN, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = "[a-zA-Z0-9]{9}"

@@ -8,12 +8,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strata.text.arguments import Value, quote
 from strata.text.calls.bare_values import ANYTHING, BareParameters, without
 from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.cursor import Cursor, Incomplete, Malformed
 from strata.text.calls.hermes import CLOSE, OPEN
-from strata.text.cursor import Cursor, Incomplete, Malformed
-from strata.text.lark import Lark, Signature, repeated
+from strata.text.json_values import Value, quote
+from strata.text.structured.lark import Lark, Signature, repeated
 
 FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
 _INNER_TAG = re.compile(f"{FUNCTION}|{END_FUNCTION}|{PARAMETER}|{END_PARAMETER}")

@@ -15,29 +15,29 @@ _IDLE_PROCESSES = 2
 _POLL_MILLISECONDS = 20
 
 
-class Abandoned(Exception):
+class Cancelled(Exception):
     """Whoever wanted the work has left."""
 
 
-class Child:
+class WorkerPool:
     """A program of this folder, whose arguments are its limits. It answers each line with JSON of [outcome, text].
 
     No thread waits for another's work: if no process is idle, a new one starts, with that call's limits.
     """
 
     def __init__(self, program: str) -> None:
-        self._program = str(Path(__file__).with_name(program))
+        self._program = str(Path(__file__).parent / program)
         self._idle: deque[_Process] = deque(maxlen=_IDLE_PROCESSES)
 
     def ask(
-        self, line: str, seconds: float, mebibytes: int, abandoned: threading.Event | None = None
+        self, line: str, seconds: float, mebibytes: int, cancelled: threading.Event | None = None
     ) -> tuple[str, str]:
         """The reply. If the process ends first, the outcome is "late" or "died", and the text says how.
 
-        Once `abandoned` is set, this kills the process and raises Abandoned.
+        Once `cancelled` is set, this kills the process and raises Abandoned.
         """
         process = self._take_idle() or _Process([sys.executable, "-P", self._program, str(seconds), str(mebibytes)])
-        if (reply := process.exchange(line, abandoned)).endswith(b"\n"):
+        if (reply := process.exchange(line, cancelled)).endswith(b"\n"):
             self._idle.append(process)  # only now, so that an interrupted call leaves no stale reply behind
             outcome, text = json.loads(reply)
             return outcome, text
@@ -67,18 +67,18 @@ class _Process:
         )
         weakref.finalize(self, _end, self.popen)
 
-    def exchange(self, line: str, abandoned: threading.Event | None) -> bytes:
+    def exchange(self, line: str, cancelled: threading.Event | None) -> bytes:
         assert self.popen.stdin and self.popen.stdout
         with contextlib.suppress(BrokenPipeError):
             self.popen.stdin.write(line.encode() + b"\n")
             self.popen.stdin.flush()
         output = select.poll()
         output.register(self.popen.stdout, select.POLLIN)
-        while abandoned and not output.poll(_POLL_MILLISECONDS):
-            if abandoned.is_set():
+        while cancelled and not output.poll(_POLL_MILLISECONDS):
+            if cancelled.is_set():
                 self.popen.kill()
                 self.popen.wait()
-                raise Abandoned
+                raise Cancelled
         return bytes(self.popen.stdout.readline())
 
 

@@ -19,7 +19,7 @@ MAGNITUDES = 1 << 15  # of an f16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Wiring:
+class RepackTables:
     """For each byte of a row's planes:
 
     sources    int32 [8, bytes]  for each bit, the bit of the stored row that it repeats; -1 for none
@@ -37,7 +37,7 @@ class Wiring:
     blank: int
 
 
-def find_wiring(kind: WeightType, inputs: int) -> Wiring:
+def find_repack_tables(kind: WeightType, inputs: int) -> RepackTables:
     layout, bits = tile_layout(kind, inputs), 8 * kind.row_bytes(inputs)
     # Across the probes each stored bit spells its number, counted from 1. The last probe is all zeros.
     digits = np.arange(bits.bit_length() + 1)[:, None]
@@ -58,7 +58,7 @@ def find_wiring(kind: WeightType, inputs: int) -> Wiring:
     exponents = np.array([term_exponents(layout.scheme, peaks, layout.groups) for peaks in alone])
     blank = int(exponents[0, 0])
     exponents[:, 0], exponents[:, ~finite] = NO_EXPONENT, DAMAGED
-    return Wiring(
+    return RepackTables(
         np.ascontiguousarray(numbers.reshape(-1, 8).T - 1, np.int32),
         seen[-1].astype(np.int32),
         np.hstack(places).astype(np.int32),

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from strata.formats.transfer import NoRangesError, RemoteFile
+from strata.formats.hub.client import NoRangesError, RemoteFile
 
 if TYPE_CHECKING:
     import hashlib

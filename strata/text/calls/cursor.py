@@ -2,7 +2,7 @@
 
 import re
 
-from strata.text.arguments import Number, Value, parse
+from strata.text.json_values import Number, Value, parse
 
 LONGEST_NAME = 256
 _MAX_DEPTH = 100

@@ -18,14 +18,14 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
 from strata.errors import ModelError
-from strata.formats import partial
+from strata.formats.hub import partial
+from strata.formats.hub.client import DownloadError, RemoteFile, Revision
 from strata.formats.progress import Progress, tally
-from strata.formats.transfer import DownloadError, RemoteFile, Revision
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # exFAT, and some network shares
 
 
-class Need(NamedTuple):
+class DiskSpace(NamedTuple):
     """Room that something will take in a folder, and how the user chooses another folder."""
 
     what: str
@@ -137,7 +137,7 @@ class CachedFile:
 
 
 def download(files: Sequence[CachedFile], label: str, progress: Progress) -> None:
-    require_room(need_of(files))
+    require_disk_space(space_needed(files))
     advance = tally(progress, label, sum(file.remote.size for file in files))
     for file in files:
         file.download(advance)
@@ -154,14 +154,14 @@ def remove_outdated(revision: Revision) -> None:
                 partial.discard(data.with_name(checksum))
 
 
-def need_of(files: Sequence[CachedFile]) -> Need:
+def space_needed(files: Sequence[CachedFile]) -> DiskSpace:
     size = sum(file.missing_bytes() for file in files)
-    return Need("the download", size, Path(constants.HF_HUB_CACHE), "set HF_HUB_CACHE to a folder on another disk")
+    return DiskSpace("the download", size, Path(constants.HF_HUB_CACHE), "set HF_HUB_CACHE to a folder on another disk")
 
 
-def require_room(*needs: Need) -> None:
+def require_disk_space(*needs: DiskSpace) -> None:
     """Refuse what the disks cannot hold. Needs on one disk add up."""
-    disks: dict[int, list[Need]] = {}
+    disks: dict[int, list[DiskSpace]] = {}
     for need in needs:
         disks.setdefault(_existing(need.folder).stat().st_dev, []).append(need)
     for sharing in disks.values():

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
-from strata.text.arguments import Number, Value, dump, parse
-from strata.text.cursor import Cursor
-from strata.text.schema import Shape, Variant, type_name
+from strata.text.calls.cursor import Cursor
+from strata.text.json_values import Number, Value, dump, parse
+from strata.text.schema import Alternative, ValueSchema, type_name
 
 _MAX_VARIANTS = 256  # of one value, or alternatives within alternatives would multiply at each level
 
 
-def typed_arguments(written: Mapping[str, Value], shape: Shape, *, bare: bool) -> Value:
+def typed_arguments(written: Mapping[str, Value], shape: ValueSchema, *, bare: bool) -> Value:
     """A call's arguments with the types that the tool declares. If `bare`, each was written as text without quotes."""
     variants = _fitting(shape.known, written)
     arguments = {}
@@ -22,7 +22,7 @@ def typed_arguments(written: Mapping[str, Value], shape: Shape, *, bare: bool) -
     return arguments
 
 
-def _typed(value: Value, variants: Sequence[Variant]) -> Value:
+def _typed(value: Value, variants: Sequence[Alternative]) -> Value:
     """`value`, converted if its type is not declared and it reads as one that is: 5 for "5", or the reverse."""
     types = _types(variants)
     if isinstance(value, str) and types and "string" not in types:
@@ -40,14 +40,14 @@ def _typed(value: Value, variants: Sequence[Variant]) -> Value:
     return value
 
 
-def _fitting(variants: Sequence[Variant], members: Mapping[str, Value]) -> Sequence[Variant]:
+def _fitting(variants: Sequence[Alternative], members: Mapping[str, Value]) -> Sequence[Alternative]:
     """The alternatives that an object is meant as, going by its keys and its listed values."""
     if len(variants) > 1:
         variants = [variant for variant in variants if variant.fits(members)] or variants
     return variants[:_MAX_VARIANTS]
 
 
-def _known(shapes: Iterable[Shape]) -> list[Variant]:
+def _known(shapes: Iterable[ValueSchema]) -> list[Alternative]:
     return list(islice((variant for shape in dict.fromkeys(shapes) for variant in shape.known), _MAX_VARIANTS))
 
 
@@ -76,7 +76,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _types(variants: Sequence[Variant]) -> set[str]:
+def _types(variants: Sequence[Alternative]) -> set[str]:
     return {name for variant in variants for name in variant.types or ()}
 
 

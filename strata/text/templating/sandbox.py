@@ -8,8 +8,8 @@ import json
 from collections.abc import Mapping
 
 from strata.errors import ModelError, RequestError, one_line
-from strata.text.child import Child
 from strata.text.tokenizer import require_unicode
+from strata.text.worker import WorkerPool
 
 SECONDS = 5.0
 MEBIBYTES = 512
@@ -20,7 +20,7 @@ class Sandbox:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._renderer = Child("renderer.py")
+        self._renderer = WorkerPool("templating/render_worker.py")
 
     def render(self, template: str, variables: Mapping[str, object]) -> str:
         """The template's output for `variables`, which must be JSON data."""

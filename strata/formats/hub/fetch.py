@@ -7,17 +7,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from strata.errors import ModelError, StrataError
-from strata.formats import hub_cache
-from strata.formats.catalog import choose_model, list_models, on_offer
 from strata.formats.checkpoint import INDEX, TOOL_TEMPLATE, Checkpoint, SourceTensor, gather
 from strata.formats.convert import describe_conversion, outline_of
 from strata.formats.families import family_of
 from strata.formats.gguf import Check, ModelFile
 from strata.formats.header import Header, read_header
-from strata.formats.hub_cache import CachedFile, Need
+from strata.formats.hub import cache as hub_cache
+from strata.formats.hub.cache import CachedFile, DiskSpace
+from strata.formats.hub.catalog import choose_model, list_models, on_offer
+from strata.formats.hub.client import DownloadError, Revision
+from strata.formats.hub.tensors import list_remote_tensors
 from strata.formats.progress import Progress
-from strata.formats.remote import list_remote_tensors
-from strata.formats.transfer import DownloadError, Revision
 
 _SETTINGS_FILES = (
     "config.json",
@@ -31,11 +31,11 @@ _SETTINGS_FILES = (
     INDEX,
 )
 
-SamplerState = Callable[[Iterable[str], str, str], list[str]]
+ShardChooser = Callable[[Iterable[str], str, str], list[str]]
 """Picks the shards that a quantization means among the files of a repository, as `choose_model` does."""
 
 
-def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: SamplerState = choose_model) -> Path:
+def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: ShardChooser = choose_model) -> Path:
     """The first shard of one quantization. If all its shards were fetched before, the network is not used."""
     for snapshot in hub_cache.snapshots(repo):
         with suppress(ModelError):
@@ -47,8 +47,8 @@ def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: 
     files = _files(revision, choose(revision.listing, quant, repo), progress)
     with _checking(files):
         headers = {file.remote.path: _gguf_header(file) for file in _counted(repo, files, progress)}
-        outline = ModelFile.outline(headers)
-        hub_cache.require_room(hub_cache.need_of(files))
+        outline = ModelFile.from_headers(headers)
+        hub_cache.require_disk_space(hub_cache.space_needed(files))
         check(outline)
     hub_cache.download(files, f"Downloading {repo}:{quant}", progress)
     return files[0].path
@@ -84,8 +84,10 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
             for tensor in list_remote_tensors(file.remote, file.header)
         )
         outline = outline_of(Path(repo), *describe_conversion(_ListedCheckpoint(folder, tensors)))
-        conversion = Need("its conversion", outline.weight_bytes, out.parent, "convert to another disk (STRATA_CACHE)")
-        hub_cache.require_room(hub_cache.need_of(files), conversion)
+        conversion = DiskSpace(
+            "its conversion", outline.weight_bytes, out.parent, "convert to another disk (STRATA_CACHE)"
+        )
+        hub_cache.require_disk_space(hub_cache.space_needed(files), conversion)
         check(outline)
     hub_cache.download(files, f"Downloading {repo}", progress)
     return folder

@@ -4,15 +4,15 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from strata.text.arguments import dump, quote
 from strata.text.calls.base import WrittenCall
+from strata.text.calls.cursor import Cursor, Incomplete, Malformed
 from strata.text.calls.tags import TagFinder
-from strata.text.coercion import typed_arguments
-from strata.text.cursor import Cursor, Incomplete, Malformed
 from strata.text.dialect import Dialect
-from strata.text.held import Event, HeldText
-from strata.text.markdown import Markdown
-from strata.text.schema import Shape
+from strata.text.json_values import dump, quote
+from strata.text.parsing.coercion import typed_arguments
+from strata.text.parsing.markdown import Markdown
+from strata.text.parsing.pending import Event, PendingText
+from strata.text.schema import ValueSchema
 from strata.text.stream import Piece
 
 _RECENT = 64  # characters of text that are kept to see what a call follows
@@ -28,7 +28,7 @@ class _Span(NamedTuple):
     calls: list[WrittenCall]
 
 
-class Sorter:
+class ToolCallParser:
     """Gives all of the text's calls, or none: one damaged call leaves the others as text too.
 
     So whatever follows the start of a call is held until `finish`. In reasoning, calls count only if the first starts a
@@ -36,7 +36,12 @@ class Sorter:
     """
 
     def __init__(
-        self, kind: Literal["reasoning", "content"], dialect: Dialect, tools: Mapping[str, Shape], *, after_markup: bool
+        self,
+        kind: Literal["reasoning", "content"],
+        dialect: Dialect,
+        tools: Mapping[str, ValueSchema],
+        *,
+        after_markup: bool,
     ) -> None:
         self._kind = kind
         self._dialect = dialect
@@ -45,7 +50,7 @@ class Sorter:
         self._reads_calls = bool(tools or calls.prompt_ending)
         self._tags = TagFinder(calls)
 
-        self._held = HeldText(kind, after_markup)
+        self._held = PendingText(kind, after_markup)
         self._marker_offsets: set[int] = set()
         self._thought_markers: deque[tuple[int, bool]] = deque()  # undecided ones: the offset, and whether it opens
         self._line_ended = True

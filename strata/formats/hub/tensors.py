@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.formats.checkpoint import check_tensor, reading, widen
-from strata.formats.partial import PartialFile, stored_bytes
-from strata.formats.transfer import RemoteFile
+from strata.formats.hub.client import RemoteFile
+from strata.formats.hub.partial import PartialFile, stored_bytes
 
 _DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _LENGTH_BYTES = 8

@@ -1,4 +1,4 @@
-"""The program that compiles each grammar before `strata.text.lexicon` does, in a process of its own.
+"""The program that compiles each grammar before `strata.text.structured.backend` does, in a process of its own.
 
 llguidance recurses as deep as a grammar leads it, and a stack that overflows takes the whole process. So what does not
 end this one, on an eighth of the usual stack, can be compiled there. This one can also be killed at any time.

@@ -15,7 +15,7 @@ class Event(NamedTuple):
     name: str = ""
 
 
-class HeldText:
+class PendingText:
     """The tokens that are not yet shown, by their offsets in the text.
 
     Line breaks right after markup are dropped, unless they part the text before it from the text after it.

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from strata.errors import RequestError
-from strata.text.arguments import Schema, quote
-from strata.text.schema import Shape, Variant, rewritten, standalone
+from strata.text.json_values import Schema, quote
+from strata.text.schema import Alternative, ValueSchema, rewritten, standalone
 
 MAX_GRAMMAR_CHARACTERS = 16 << 20
 MAX_PROPERTIES = 1000  # of one object. The work of a mask grows with the square of the optional ones
@@ -80,20 +80,20 @@ def repeated(item: str, separator: str, many: bool) -> str:
     return f"{item} ({separator} {item})*" if many else item
 
 
-def object_variants(schema: Schema) -> list[Variant]:
+def object_variants(schema: Schema) -> list[Alternative]:
     """The ways in which a tool's arguments, which are always an object, can satisfy its schema."""
-    variants = Shape.of(schema).variants()
+    variants = ValueSchema.of(schema).variants()
     variants = [variant for variant in variants if variant.types is None or "object" in variant.types] or variants
     for variant in variants:
         _check_properties({"properties": variant.keys})
     return variants
 
 
-def all_of(shape: Shape) -> Any:
+def all_of(shape: ValueSchema) -> Any:
     return shape.schemas[0] if len(shape.schemas) == 1 else {"allOf": [{}, *shape.schemas]}
 
 
-def _as_object(variant: Variant) -> dict[str, Any]:
+def _as_object(variant: Alternative) -> dict[str, Any]:
     """One plain schema. If it names its keys, it allows no others unless it says so."""
     merged = {key: value for part in variant.parts for key, value in part.items()} | {"type": "object"}
     if "properties" not in merged:

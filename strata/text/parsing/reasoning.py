@@ -3,12 +3,12 @@
 from typing import Literal, NamedTuple
 
 from strata.text.dialect import Dialect, Thinking
-from strata.text.markdown import Markdown
+from strata.text.parsing.markdown import Markdown
 
 QUOTATION_GOES_ON = "`~ \\"  # an answer starts with none of these
 
 
-class Stage(NamedTuple):
+class ReasoningState(NamedTuple):
     """How far a reply has come. Immutable, so that drafts can be tried on it.
 
     start      nothing is written, and the first token may open the reasoning
@@ -22,22 +22,24 @@ class Stage(NamedTuple):
     nested: bool = False  # the present fence has quoted the opening marker, so it quotes the closing one too
 
     @classmethod
-    def first(cls, thinking: Thinking) -> "Stage":
+    def first(cls, thinking: Thinking) -> "ReasoningState":
         return cls("reasoning" if thinking == "open" else "start" if thinking == "possible" else "answer")
 
-    def after(self, token: int, text: str, dialect: Dialect) -> "Stage":
+    def after(self, token: int, text: str, dialect: Dialect) -> "ReasoningState":
         if self.phase in ("start", "answer"):
-            return Stage("reasoning" if self.phase == "start" and token == dialect.open_thought else "answer")
+            return ReasoningState("reasoning" if self.phase == "start" and token == dialect.open_thought else "answer")
         markdown = self.markdown.after(text)
         if self.phase == "doubt":
             following = text if self.markdown.last == "\n" else text.removeprefix("\n")
             if not following:
-                return Stage("doubt", markdown)
-            return Stage("reasoning", markdown) if following[0] in QUOTATION_GOES_ON else Stage("answer")
+                return ReasoningState("doubt", markdown)
+            return (
+                ReasoningState("reasoning", markdown) if following[0] in QUOTATION_GOES_ON else ReasoningState("answer")
+            )
         if token == dialect.open_thought:
-            return Stage("reasoning", markdown, nested=bool(markdown.fences))
+            return ReasoningState("reasoning", markdown, nested=bool(markdown.fences))
         if token != dialect.close_thought:
-            return Stage("reasoning", markdown, nested=self.nested and bool(markdown.fences))
+            return ReasoningState("reasoning", markdown, nested=self.nested and bool(markdown.fences))
         if not self.markdown.in_code:
-            return Stage("answer")
-        return Stage("reasoning" if self.nested else "doubt", self.markdown.after("<"))
+            return ReasoningState("answer")
+        return ReasoningState("reasoning" if self.nested else "doubt", self.markdown.after("<"))

@@ -1,4 +1,4 @@
-"""The program that renders chat templates for `strata.text.sandbox`, in a process of its own.
+"""The program that renders chat templates for `strata.text.templating.sandbox`, in a process of its own.
 
 It is run by path and imports nothing of Strata, so it starts quickly and stays small. Its arguments are its limits, in
 seconds and MiB. It answers each line of JSON, [template, variables], with one of [outcome, text]:

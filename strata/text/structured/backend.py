@@ -11,9 +11,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from strata.errors import RequestError, one_line
-from strata.text.child import Abandoned, Child
-from strata.text.reasoning import QUOTATION_GOES_ON
+from strata.text.parsing.reasoning import QUOTATION_GOES_ON
 from strata.text.tokenizer import Tokenizer
+from strata.text.worker import Cancelled, WorkerPool
 
 Mask = NDArray[np.int32]  # bit i % 32 of word i // 32 allows the id i
 
@@ -28,41 +28,41 @@ _LIMITS = {
 }
 
 
-class Lexicon:
-    """Safe to share between threads. Methods that take `abandoned` raise Abandoned soon after it is set."""
+class GrammarBackend:
+    """Safe to share between threads. Methods that take `cancelled` raise Abandoned soon after it is set."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary  # the rows of the head, which may be more than the tokens
-        self._checker = Child("grammar_check.py")
+        self._checker = WorkerPool("structured/compile_worker.py")
         self._building = threading.Lock()
         self._built: LLTokenizer | None = None
         self._heavy = threading.Lock()
 
-    def compile(self, grammar: str, abandoned: threading.Event | None = None) -> LLMatcher:
+    def compile(self, grammar: str, cancelled: threading.Event | None = None) -> LLMatcher:
         """A matcher at the start of a Lark grammar. Raises RequestError if the grammar is unusable."""
         if not self.tokenizer.stop_ids:
             raise RequestError("This model has no token that ends a turn, so no grammar can end. Use another model.")
         started = time.monotonic()
-        if problem := self.problems([grammar], abandoned)[0]:
+        if problem := self.problems([grammar], cancelled)[0]:
             raise RequestError(f"The schema or grammar cannot be used: {problem}")
         if time.monotonic() - started < _HEAVY_SECONDS:
             return self._matcher(grammar)
-        while not (abandoned and abandoned.is_set()):
+        while not (cancelled and cancelled.is_set()):
             if self._heavy.acquire(timeout=0.02):
                 try:
                     return self._matcher(grammar)
                 finally:
                     self._heavy.release()
-        raise Abandoned
+        raise Cancelled
 
-    def problems(self, grammars: Sequence[str], abandoned: threading.Event | None = None) -> list[str]:
+    def problems(self, grammars: Sequence[str], cancelled: threading.Event | None = None) -> list[str]:
         """What is wrong with each Lark grammar, or "" if nothing is."""
-        return [first_line(problem) for problem in json.loads(self._ask("check", grammars, abandoned))]
+        return [first_line(problem) for problem in json.loads(self._ask("check", grammars, cancelled))]
 
-    def from_gbnf(self, source: str, abandoned: threading.Event | None = None) -> str:
+    def from_gbnf(self, source: str, cancelled: threading.Event | None = None) -> str:
         """A grammar in llama.cpp's notation as Lark. One in Lark already stays as it is."""
-        return self._ask("convert", source, abandoned)
+        return self._ask("convert", source, cancelled)
 
     def spell(self, text: str) -> list[int]:
         """Ordinary tokens for exactly `text`."""
@@ -105,11 +105,11 @@ class Lexicon:
                 self._built = LLTokenizer(spelling, eos_token=sorted(self.tokenizer.stop_ids))
             return self._built
 
-    def _ask(self, task: str, given: object, abandoned: threading.Event | None) -> str:
-        if abandoned and abandoned.is_set():
-            raise Abandoned
+    def _ask(self, task: str, given: object, cancelled: threading.Event | None) -> str:
+        if cancelled and cancelled.is_set():
+            raise Cancelled
         request = json.dumps([task, given, _LIMITS])
-        outcome, text = self._checker.ask(request, _COMPILE_SECONDS, _COMPILE_MEBIBYTES, abandoned)
+        outcome, text = self._checker.ask(request, _COMPILE_SECONDS, _COMPILE_MEBIBYTES, cancelled)
         if outcome == "invalid":
             raise RequestError(f"The grammar is not valid GBNF: {one_line(' '.join(text.split()))}")
         if outcome != "done":

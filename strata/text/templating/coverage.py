@@ -12,7 +12,7 @@ from typing import Any
 
 from strata.errors import RequestError
 from strata.text.dialect import Dialect
-from strata.text.rewrites import Json, Rewrite, function_of, rewritten
+from strata.text.templating.rewrites import Json, Rewrite, function_of, rewritten
 
 _TAG = re.compile(r"zq(\d+)qz", re.IGNORECASE)
 # Some templates show a result only after a call of their own, and others a call only before a result of their own.

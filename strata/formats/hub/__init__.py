@@ -1,0 +1,1 @@
+"""Downloads from the Hugging Face Hub: choosing files, checking their headers first, and resuming."""

@@ -1,0 +1,1 @@
+"""What `ReplyParser` is built from: the reasoning parser and the tool call parser."""

@@ -1,0 +1,1 @@
+"""Structured output with llguidance: writing and compiling the grammars that `Guide` enforces."""

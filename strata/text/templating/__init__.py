@@ -1,0 +1,1 @@
+"""What `ChatTemplate` is built from: sandboxed rendering, and rewrites for templates that drop messages."""
