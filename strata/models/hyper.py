@@ -137,6 +137,13 @@ class HyperTransformer(Stack):
             self.drafter.follow(ops, batch, x.x)
         return merged
 
+    def hidden_rows(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> T:
+        x, last = self.carry(ops, batch, residual), self.last
+        if self.drafter:
+            self.drafter.follow(ops, batch, x)
+        normed = ops.rms_norm(x, last.norm_weight, last.epsilon, self.streams)
+        return ops.mix_streams(normed, ops.matmul(ops.quantize(normed), last.down), last.up, self.streams)
+
     def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
         return self._through(ops, batch, residual).whole(ops, self.streams)
 

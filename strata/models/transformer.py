@@ -53,6 +53,12 @@ class Transformer(Stack):
             self.drafter.follow(ops, batch, ops.rms_norm(x, self.norms[-1], self.epsilon))
         return normed
 
+    def hidden_rows(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> T:
+        hidden = ops.rms_norm(self._through(ops, batch, residual)[0], self.norms[-1], self.epsilon)
+        if self.drafter:
+            self.drafter.follow(ops, batch, hidden)
+        return hidden
+
     def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
         return self._through(ops, batch, residual)[0]
 

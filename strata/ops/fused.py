@@ -53,11 +53,14 @@ class Ops(Primitives[T, Batch]):
         normed = self.rms_norm(x, weight, epsilon, streams)
         return x, normed, self.quantize(normed)
 
-    def merge_streams(self, x: T, low_rank: T, up: Matrix, streams: int) -> Quantized[T]:
+    def mix_streams(self, x: T, low_rank: T, up: Matrix, streams: int) -> T:
         """A hyper-connection's read: the mean of x's streams, each gated by `up` of the `low_rank` rows (a slice)."""
         gates = self.sigmoid(self.matmul(self.quantize(self.silu(self.multiply(low_rank, 1 / streams))), up))
         total = self._sum_in_order(self.multiply(gates, x).reshape(len(x), streams, -1))
-        return self.quantize(self.multiply(total, 1 / streams))
+        return self.multiply(total, 1 / streams)
+
+    def merge_streams(self, x: T, low_rank: T, up: Matrix, streams: int) -> Quantized[T]:
+        return self.quantize(self.mix_streams(x, low_rank, up, streams))
 
     def multiply_pairs(self, first: T, streams: T, matrix: Matrix) -> T:
         """[first | stream] times the matrix's transpose, for each stream of first's width."""

@@ -20,30 +20,37 @@ class DraftHead(Protocol):
 class Network(Protocol):
     """A model, or a stage of one, as a back end drives it.
 
-    A stage that does not open the model starts from `residual`, which the stage before it carried. Only the one that
-    closes the model holds `head` and `drafter`.
+    Every stage but the first starts from `residual`, the result of the stage before it. Only the last stage holds the
+    weights of `head`, which turns rows into logits, and of `drafter`.
     """
 
-    inventory: Inventory
     head: Matrix
     trained_context: int
     layers: range
     residual_width: int
 
     @property
+    def inventory(self) -> Inventory: ...
+
+    @property
     def drafter(self) -> DraftHead | None: ...
 
     @property
-    def opens(self) -> bool: ...
+    def opens(self) -> bool:
+        """Whether this is the first stage."""
 
     @property
-    def closes(self) -> bool: ...
+    def closes(self) -> bool:
+        """Whether this is the last stage."""
 
     def stage(self, layers: range) -> "Network":
         """Some consecutive layers of the model, with an inventory of their own."""
 
     def forward(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> Quantized[T]:
-        """For each token of the batch, the row that `head` turns into logits. The drafter's cache is kept up too."""
+        """For each token of the batch, the row that `head` turns into logits. It also fills the drafter's KV cache."""
+
+    def hidden_rows(self, ops: Ops[T, Batch], batch: Batch, residual: T | None = None) -> T:
+        """In place of `forward`: the same rows, after the final norm, before they are quantized."""
 
     def carry(self, ops: Ops[T, Batch], batch: Batch, residual: T | None) -> T:
-        """In place of `forward`, for a stage that does not close the model: the residual rows after its layers."""
+        """In place of `forward`, for every stage but the last: the residual rows after its layers."""
