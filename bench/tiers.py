@@ -40,9 +40,9 @@ def settings(model, case):
 
 def tiers(engine):
     """In GB."""
-    plan, homes = engine.plan, engine._backend._state.homes
+    plan, host_experts = engine.plan, engine._backend._state.host_experts
     sizes = {"experts_vram": plan.capacity.expert_bytes, "kv_vram": plan.kv_cache, "kv_pinned": plan.host_kv}
-    sizes |= {f"experts_{tier}": size for tier, size in (homes.tiers() if homes else {}).items()}
+    sizes |= {f"experts_{tier}": size for tier, size in (host_experts.tiers() if host_experts else {}).items()}
     return {name: round(size / 1e9, 2) for name, size in sizes.items()}
 
 
@@ -67,11 +67,13 @@ def measure(model, case, long_prompt):
 
 def complaint(results):
     """None if all is well."""
-    resident = next((own for own in reversed(results) if own["case"] == "resident"), None)
+    resident = next((result for result in reversed(results) if result["case"] == "resident"), None)
     if not resident:
         return "Nothing was compared: run the case `resident` too, now or with the same --log."
     keys = ("digests", "long_digest")
-    differing = [own["case"] for own in results if any(key in own and own[key] != resident[key] for key in keys)]
+    differing = [
+        result["case"] for result in results if any(key in result and result[key] != resident[key] for key in keys)
+    ]
     return f"The bytes differ from `resident` in: {', '.join(differing)}." if differing else None
 
 

@@ -56,7 +56,7 @@ def experts_bytes(path):
 
 
 def refuse_pinning(monkeypatch, allowed):
-    """As a system does that pins so many buffers for experts, beside the relay and the loader's."""
+    """As a system does that pins so many buffers for experts, beside the bounce buffer and the loader's."""
     pin = HostBuffer.pin
     turns = iter([True] * (allowed and allowed + 2))
     monkeypatch.setattr(HostBuffer, "pin", lambda self, gpu: pin(self, gpu) if next(turns, False) else 0)
@@ -68,7 +68,7 @@ def test_a_system_that_refuses_to_pin(gpu, small, monkeypatch, layers):
     with Engine(small, Config(device="cuda", expert_cache=2, threads=1)) as engine:
         with pytest.warns(UserWarning, match="could be pinned"):
             engine.load()
-        assert engine._backend._state.homes.tiers()["pinned"] == layers * experts_bytes(small) // 2
+        assert engine._backend._state.host_experts.tiers()["pinned"] == layers * experts_bytes(small) // 2
         assert answer(engine) == on_numpy(small)
 
 
@@ -93,7 +93,7 @@ def test_half_the_experts_in_ram_and_a_page_on_the_host(gpu, small):
     with Engine(small, replace(config, ram=f"{ram}B")) as engine:
         engine._roster.cache.pages.free.reverse()
         assert answer(engine) == on_numpy(small)
-        assert engine._backend._state.homes.tiers()["file"] == experts_bytes(small) // 2
+        assert engine._backend._state.host_experts.tiers()["file"] == experts_bytes(small) // 2
         assert all(cache.host.memory.any() for cache in engine._backend._state.kv.values())
 
 

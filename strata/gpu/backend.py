@@ -176,7 +176,7 @@ class GpuBackend:
                 "same, but slower.",
                 stacklevel=2,
             )
-        if not pinned or (capacity.pcie_frac < 1 and self._state.homes):
+        if not pinned or (capacity.pcie_frac < 1 and self._state.host_experts):
             return
         for rows in reversed(self._buckets):  # the largest first, since the others fit in its memory
             shape = self._inputs.bucket_shape(rows)
@@ -260,7 +260,7 @@ class GpuBackend:
 
     def _goes_on(self, spans: Sequence[Span], rows: int) -> bool:
         """A step that stops for the host would only hold up this one's answer. A later stage must wait its turn."""
-        able = self._network.opens and not self._state.experts.asks_host
+        able = self._network.opens and not self._state.experts.needs_host
         return able and rows <= max(self._buckets, default=0) and all(span.onward for span in spans)
 
     def _begin(self, spans: Sequence[Span], tokens: Tensor, read_tokens: Callable[[], list[list[int]]]) -> None:

@@ -55,7 +55,7 @@ class GpuDevice:
     def free_bytes(self) -> int:
         if not self.is_cuda:
             return int(psutil.virtual_memory().available)
-        with vram_errors():  # the first call makes the context, for which a full card has no room
+        with vram_errors():  # the first call makes the context, for which a full GPU has no room
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self.device)[0]
 
@@ -63,11 +63,12 @@ class GpuDevice:
         """What this process holds before it allocates anything.
 
         Drivers do not tell one process's share everywhere. So this is all that is in use, unless that is more than a
-        context takes: its fixed part, and a stack for every thread that the card can run.
+        context takes: its fixed part, and a stack for every thread that the GPU can run.
         """
         if not self.is_cuda:
             return 0
-        gpu, (free, total) = torch.cuda.get_device_properties(self.device), torch.cuda.mem_get_info(self.device)
+        gpu = torch.cuda.get_device_properties(self.device)
+        free, total = torch.cuda.mem_get_info(self.device)
         stacks = gpu.multi_processor_count * gpu.max_threads_per_multi_processor * _STACK_BYTES
         return int(min(total - free, _CONTEXT_BYTES + stacks))
 
@@ -82,7 +83,7 @@ class GpuDevice:
         return self.host_zeros((count,), torch.int32)
 
     def host_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Host memory that copies to and from the card without blocking, unless the system refuses to pin it."""
+        """Host memory that copies to and from the GPU without blocking, unless the system refuses to pin it."""
         if self.is_cuda:
             with suppress(RuntimeError):  # systems word that in many ways, and any other fault will show again
                 return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
@@ -100,7 +101,7 @@ def made_current(device: torch.device) -> AbstractContextManager[object]:
 
 @contextmanager
 def vram_errors() -> Iterator[None]:
-    """Turn the errors of torch and Triton into ours. Most have no class of their own, so their words must tell.
+    """Turn the errors of torch and Triton into ours. Most have no class of their own, so we go by their messages.
 
     A CUDA error other than a lack of memory is fatal: it spoils the context, and only a new process gets another.
     """

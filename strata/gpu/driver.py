@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says about itself and its cards. It is asked directly, so torch need not be imported."""
+"""What NVIDIA's driver says about itself and its GPUs. It is asked directly, so torch need not be imported."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ _FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 
 
 def has_gpu() -> bool:
-    """Whether there is a card, even one that its driver cannot start: that is worth a warning."""
+    """Whether there is a GPU, even one that its driver cannot start: that is worth a warning."""
     return _start() not in (None, _NO_DEVICE)
 
 
@@ -38,10 +38,10 @@ def why_no_gpu(torch_version: str, torch_cuda: str | None) -> str:
 
 
 def drives_display(uuid: str) -> bool:
-    """Whether a display keeps its memory on this card, which nvidia-smi shows as `Disp.A`."""
+    """Whether a display keeps its memory on this GPU, which nvidia-smi shows as `Disp.A`."""
     try:
         nvml = ctypes.CDLL(_NVML)
-    except OSError:  # a container that was given the card for compute alone
+    except OSError:  # a container that was given the GPU for compute alone
         return False
     if nvml.nvmlInit_v2():
         return False

@@ -12,7 +12,7 @@ from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
 from strata.gpu.batch import Batch
 from strata.gpu.device import GpuDevice
-from strata.gpu.experts.store import Placed
+from strata.gpu.experts.store import Placement
 from strata.gpu.state import DeviceState
 from strata.kernels.launch import warming_up
 from strata.kernels.matmul.matvec import MATVEC_ROWS, matvec
@@ -35,7 +35,7 @@ class GpuMoe:
         self._panels, self._store = state.panels, state.experts
         self._overlap_rows = overlap_rows
         self._before_graph_breaks = {ngrams.follows for ngrams in state.ngrams}
-        self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda and not self._store.asks_host else None
+        self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda and not self._store.needs_host else None
         self._workers = workers
         self._cpu_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
 
@@ -69,7 +69,9 @@ class GpuMoe:
         routes = route(scores, batch.meta.positions, experts.top_k, listed=grouped or self._store.counts_routes)
         return in_blocks(routes, block_rows(routes.choices.numel(), experts.count)) if grouped else routes
 
-    def compute(self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, routes: Routes, placed: Placed) -> Tensor:
+    def compute(
+        self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, routes: Routes, placed: Placement
+    ) -> Tensor:
         """f32 [routes, width]."""
 
         def multiply(x: Quantized[Tensor], matrix: Matrix) -> Tensor:
@@ -83,7 +85,7 @@ class GpuMoe:
             return out
 
         outputs = multiply(ops.swiglu(multiply(x, experts.gate_up)), experts.down)
-        if placed.partly and not warming_up():
+        if placed.some_on_cpu and not warming_up():
             self._compute_on_cpu(x, experts, routes.choices, placed.addresses, outputs)
         return outputs
 

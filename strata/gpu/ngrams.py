@@ -8,13 +8,15 @@ from torch import Tensor
 from strata.cpu.ngrams import NgramReader
 from strata.formats.progress import Progress
 from strata.gpu.device import GpuDevice
-from strata.gpu.weights import Packer
+from strata.gpu.weights import WeightLoader
 from strata.kernels.embed import embed
 from strata.ops import Capacity, Ngrams, Span
 
 
 class NgramRows:
-    def __init__(self, ngrams: Ngrams, capacity: Capacity, gpu: GpuDevice, packer: Packer, progress: Progress) -> None:
+    def __init__(
+        self, ngrams: Ngrams, capacity: Capacity, gpu: GpuDevice, loader: WeightLoader, progress: Progress
+    ) -> None:
         self._ngrams = ngrams
         self.reader = NgramReader(ngrams, capacity.table_io, progress)
         shape = (capacity.step_rows * len(ngrams.sizes), ngrams.table.data.shape[1])
@@ -22,7 +24,7 @@ class NgramRows:
         self._rows = self._host.numpy()
         self._order = torch.arange(shape[0], dtype=torch.int32, device=gpu.device)
         self._damaged = self._order.new_zeros(1)
-        self._repack, (self._panel,) = packer.repacker(ngrams.table), packer.panels([ngrams.table])
+        self._repack, (self._panel,) = loader.repacker(ngrams.table), loader.panels([ngrams.table])
 
     @property
     def pinned(self) -> bool:

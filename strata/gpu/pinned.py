@@ -21,7 +21,7 @@ _TOUCH_BYTES = 8 << 20
 
 
 def touch(array: NDArray[np.uint8], workers: Workers) -> None:
-    """Have the system hand over every page of new memory, which takes one thread far longer than filling it does."""
+    """Fault in every page of new memory, in parallel: on one thread that takes far longer than filling it."""
     pieces = [array[first : first + _TOUCH_BYTES : mmap.PAGESIZE] for first in range(0, array.size, _TOUCH_BYTES)]
     workers.map(lambda piece: piece.fill(0), pieces)
 
@@ -35,10 +35,10 @@ class HostBuffer:
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.array = np.frombuffer(pages, np.uint8)[:size]
         self.tensor = torch.from_numpy(self.array)
-        self.address = 0  # at which the card reads it, once it is pinned
+        self.address = 0  # at which the GPU reads it, once it is pinned
 
     def pin(self, gpu: GpuDevice) -> int:
-        """The address at which the card reads this memory, or 0 if the system refuses to pin it."""
+        """The address at which the GPU reads this memory, or 0 if the system refuses to pin it."""
         if not gpu.is_cuda:
             return int(self.array.ctypes.data)
         driver, start, mapped = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(self.array.ctypes.data), ctypes.c_uint64()
@@ -48,7 +48,7 @@ class HostBuffer:
         return 0 if driver.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), start, 0) else mapped.value
 
 
-class Pinner:
+class PinnedAllocator:
     """Hands out host memory, which is pinned unless the system refuses or that would pass a cap."""
 
     def __init__(self, gpu: GpuDevice, workers: Workers, cap: int | None = None) -> None:
@@ -60,7 +60,7 @@ class Pinner:
     def buffer(self, size: int) -> HostBuffer:
         buffer = HostBuffer(size)
         touch(buffer.array, self._workers)
-        if size and (self._cap is None or size + sum(own.array.size for own in self._pinned) <= self._cap):
+        if size and (self._cap is None or size + sum(held.array.size for held in self._pinned) <= self._cap):
             buffer.address = buffer.pin(self.gpu)
         if buffer.address:
             self._pinned.add(buffer)

@@ -12,9 +12,9 @@ from strata.gpu.experts.cache import CachedExperts
 from strata.gpu.experts.host import BounceBuffer, HostExperts, expert_size, kept_in_ram
 from strata.gpu.experts.store import ExpertStore, ResidentExperts
 from strata.gpu.ngrams import NgramRows
-from strata.gpu.pinned import HostBuffer, Pinner
+from strata.gpu.pinned import HostBuffer, PinnedAllocator
 from strata.gpu.store import GpuStore
-from strata.gpu.weights import Packer
+from strata.gpu.weights import WeightLoader
 from strata.kernels.attention.indexer import IndexPages
 from strata.kernels.attention.kv import HostPages, KvPages
 from strata.kernels.convolution import Taps, new_tails
@@ -36,27 +36,29 @@ class DeviceState:
         memory = torch.empty(sum(strides), dtype=torch.uint8, device=gpu.device).split(strides)
 
         # Pinned in the order of need. The loader's buffers come before the experts, and leave room for a step's inputs.
-        self.pinner, layers = Pinner(gpu, workers, capacity.pin_bytes), inventory.experts
+        self.allocator, layers = PinnedAllocator(gpu, workers, capacity.pin_bytes), inventory.experts
         cached = capacity.expert_bytes < sum(layer.count * expert_size(layer) for layer in layers)
-        relay = BounceBuffer(layers, capacity.relay_bytes, self.pinner) if cached else None
+        bounce = BounceBuffer(layers, capacity.bounce_bytes, self.allocator) if cached else None
         self._host_kv: list[HostBuffer] = []
         self.kv = {layer: self._allocate_kv(layer, capacity, gpu) for layer in inventory.attention}
         kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
         loaded = sum(dense.values()) + sum(n * expert_size(layer) for n, layer in zip(kept, layers, strict=True))
-        packer = Packer(gpu.device, workers, tally(progress, "Loading", loaded), self.pinner)
+        loader = WeightLoader(gpu.device, workers, tally(progress, "Loading", loaded), self.allocator)
 
         self.weights = {matrix: room[:size] for (matrix, size), room in zip(dense.items(), memory, strict=True)}
-        self.panels = {matrix: packer.panels(matrix.parts) for matrix in dense}
+        self.panels = {matrix: loader.panels(matrix.parts) for matrix in dense}
         for matrix, weights in self.weights.items():
-            packer.add(matrix.parts, weights)
+            loader.add(matrix.parts, weights)
         for layer in inventory.experts:
-            self.panels[layer.gate_up] = packer.panels(layer.gate_up.parts)
-            self.panels[layer.down] = packer.panels(layer.down.parts, tiled_bytes(layer.gate_up.parts))
-        packer.flush()
+            self.panels[layer.gate_up] = loader.panels(layer.gate_up.parts)
+            self.panels[layer.down] = loader.panels(layer.down.parts, tiled_bytes(layer.gate_up.parts))
+        loader.flush()
 
-        self.homes = relay and HostExperts(layers, capacity, self.pinner, relay, packer)
+        self.host_experts = bounce and HostExperts(layers, capacity, self.allocator, bounce, loader)
         self.experts: ExpertStore = (
-            CachedExperts(layers, self.homes, gpu, capacity) if self.homes else ResidentExperts(layers, gpu, packer)
+            CachedExperts(layers, self.host_experts, gpu, capacity)
+            if self.host_experts
+            else ResidentExperts(layers, gpu, loader)
         )
         torch.cuda.empty_cache()  # or what follows would settle in the loader's blocks, and keep them
         self.decoded = torch.empty(capacity.decoded_bytes, dtype=torch.uint8, device=gpu.device)
@@ -76,7 +78,7 @@ class DeviceState:
         rings = [own.tails for own in (*self.taps.values(), *(index.pooling for index in self.indexes.values()))]
         states = [[tensor.view(capacity.sequences, -1)] for tensor in (*recurrent, *rings, *self.delays.values())]
         self.states = GpuStore(states, gpu, workers)
-        self.ngrams = {own: NgramRows(own, capacity, gpu, packer, progress) for own in inventory.ngrams}
+        self.ngrams = {own: NgramRows(own, capacity, gpu, loader, progress) for own in inventory.ngrams}
 
     def close(self) -> None:
         self.experts.close()
@@ -87,7 +89,7 @@ class DeviceState:
         cache = KvPages.allocate(layer, capacity.pages - capacity.host_pages, capacity.kv_bytes, gpu.device)
         if not capacity.host_pages:
             return cache
-        self._host_kv.append(buffer := self.pinner.buffer(capacity.host_pages * sum(cache.page_bytes)))
+        self._host_kv.append(buffer := self.allocator.buffer(capacity.host_pages * sum(cache.page_bytes)))
         if not buffer.address:
             raise ConfigError(
                 "The part of the KV cache beyond --kv-resident could not be pinned in RAM. Raise --kv-resident or "

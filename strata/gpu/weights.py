@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strata.cpu.workers import Workers
 from strata.gpu.device import made_current
-from strata.gpu.pinned import HostBuffer, Pinner
+from strata.gpu.pinned import HostBuffer, PinnedAllocator
 from strata.kernels.decode import packed_codebook
 from strata.kernels.matmul.panels import Panel
 from strata.kernels.repack import Repacker
@@ -40,18 +40,22 @@ class _Task(NamedTuple):
         return [aligned(part.data.size) for part in self.parts]
 
 
-class Packer:
-    """Threads read the file into small buffers. The card makes the tiles, also those that go back to RAM."""
+class WeightLoader:
+    """Threads read the file into small buffers. The GPU makes the tiles, also those that go back to RAM."""
 
     def __init__(
-        self, device: torch.device, workers: Workers, advance: Callable[[int], None], pinner: Pinner | None = None
+        self,
+        device: torch.device,
+        workers: Workers,
+        advance: Callable[[int], None],
+        pinned: PinnedAllocator | None = None,
     ) -> None:
         self._device = device
-        self._allocate = pinner.buffer if pinner else HostBuffer
+        self._allocate = pinned.buffer if pinned else HostBuffer
         self._memory = HostBuffer(0)
         self.workers = workers
         self._advance = advance
-        self._books: dict[WeightType, Tensor] = {}
+        self._codebooks: dict[WeightType, Tensor] = {}
         self._repackers: dict[tuple[WeightType, int], Repacker] = {}
         self._tasks: list[_Task] = []
         self._launching = threading.Lock()
@@ -66,7 +70,7 @@ class Packer:
                 panels[-1] = replace(panels[-1], outputs=panels[-1].outputs + rows)
             else:
                 panels.append(
-                    Panel(layout=layout, outputs=rows, offset=offset, column=column, book=self._book(part.type))
+                    Panel(layout=layout, outputs=rows, offset=offset, column=column, book=self._codebook(part.type))
                 )
             offset, column = offset + layout.matrix_bytes(rows), column + rows
         return panels
@@ -118,8 +122,8 @@ class Packer:
 
     def _write(self, task: _Task, buffer: Tensor, damaged: Tensor) -> None:
         buffer, target = buffer[: sum(task.sizes)], task.target
-        for part, room in zip(task.parts, buffer.split(task.sizes), strict=True):
-            read_into(part.data, room.numpy()[: part.data.size])
+        for part, piece in zip(task.parts, buffer.split(task.sizes), strict=True):
+            read_into(part.data, piece.numpy()[: part.data.size])
         with self._launching, made_current(self._device):
             stored = buffer.to(self._device, non_blocking=True).split(task.sizes)
             tiles = target if target.device == self._device else torch.empty_like(target, device=self._device)
@@ -134,7 +138,7 @@ class Packer:
             done.synchronize()
         self._advance(target.numel())
 
-    def _book(self, kind: WeightType) -> Tensor:
-        if kind not in self._books:
-            self._books[kind] = torch.tensor(packed_codebook(kind), device=self._device)
-        return self._books[kind]
+    def _codebook(self, kind: WeightType) -> Tensor:
+        if kind not in self._codebooks:
+            self._codebooks[kind] = torch.tensor(packed_codebook(kind), device=self._device)
+        return self._codebooks[kind]

@@ -35,7 +35,7 @@ _GRAPH_BYTES = 24 << 10  # in one graph, for each matrix and the small kernels a
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _SLACK_BYTES = 112 * _MIB  # the allocator's rounding, small weights and a step's tokens
 GPU_PROCESS_BYTES = 2048 * _MIB  # the RAM that compiling and loading add to the process
-_RELAY_BYTES = 64 * _MIB
+_BOUNCE_BYTES = 64 * _MIB
 _DECODED_BYTES = 64 * _MIB  # a larger matrix is decoded in pieces
 _RECORD_WORDS = 32  # at least what the GPU's sampler takes for one row's settings
 PROMPT_CACHE_BYTES, _CHECKPOINT_TOKENS = 3 << 30, 4096
@@ -234,8 +234,8 @@ def _with_homes(plan: Plan, inventory: Inventory, config: Config, ram: int, *, c
     """Where the experts behind a GPU's cache lie. If `ram` cannot hold them, the prefix cache gets its share first."""
     sizes = [(layer, tiled_bytes(layer.gate_up.parts + layer.down.parts)) for layer in inventory.experts]
     pin = 1 << 62 if plan.capacity.pin_bytes is None else plan.capacity.pin_bytes - plan.host_kv
-    relay = min(_RELAY_BYTES, max(layer.count * size for layer, size in sizes), pin // 4)
-    plan = replace(plan, capacity=replace(plan.capacity, relay_bytes=relay))
+    bounce = min(_BOUNCE_BYTES, max(layer.count * size for layer, size in sizes), pin // 4)
+    plan = replace(plan, capacity=replace(plan.capacity, bounce_bytes=bounce))
     if plan.all_experts <= min(ram, pin):
         return plan
 
@@ -245,7 +245,7 @@ def _with_homes(plan: Plan, inventory: Inventory, config: Config, ram: int, *, c
         ram = max(ram - GPU_PROCESS_BYTES * (config.ram is None), 0)
         prefixes = asked_prompt_cache(config, inventory, plan.capacity)
         ram -= min(ram // 4, PROMPT_CACHE_BYTES) if prefixes is None else min(prefixes, ram)
-        repacking = 2 * max(relay, *(size for _, size in sizes))
+        repacking = 2 * max(bounce, *(size for _, size in sizes))
         plan = replace(plan, capacity=replace(plan.capacity, ram_bytes=ram), workspace=plan.workspace + repacking)
         plan = _share_out(plan, config, capped=capped)
     needed = max(min(layer.count, plan.capacity.step_rows * layer.top_k) * size for layer, size in sizes)

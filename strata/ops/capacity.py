@@ -26,7 +26,7 @@ class Capacity:
     vram: int | None = None  # a cap on all that torch takes
     ram_bytes: int | None = None  # for the experts behind a GPU's cache, if not for all. The rest stay in the file
     pin_bytes: int | None = None  # a cap on pinned memory
-    relay_bytes: int = 0  # of each of the two buffers for experts that are not pinned; they hold one at least
+    bounce_bytes: int = 0  # of each of the two buffers for experts that are not pinned; they hold one at least
     host_pages: int = 0  # how many of the KV cache's pages, the last, a GPU keeps in pinned memory
     decoded_bytes: int = 0  # for the dense weights that a long product decodes first; with 0, none does
     graph_rows: int = 0  # up to here a GPU pads a step to one of its `buckets`, and replays a CUDA graph

@@ -14,7 +14,7 @@ from strata.cpu import weights as cpu_weights
 from strata.cpu.ops import CpuOps
 from strata.errors import OutOfMemoryError, out_of_ram, ram_errors
 from strata.gpu.ops import GpuOps
-from strata.gpu.weights import Packer
+from strata.gpu.weights import WeightLoader
 from tests.faults.support import begin, every_device, every_model, fail, failure
 from tests.spec.support import CONTEXT, SEEDED, TRAINED, ask, assert_plain, audit, chat, noise, reused, together
 
@@ -62,7 +62,7 @@ def test_in_a_load(monkeypatch, device):
     threads, request = set(threading.enumerate()), ask(chat(), 8, SEEDED)
     with Engine(TRAINED, Config(device=device, max_context=CONTEXT, threads=2)) as engine:
         with monkeypatch.context() as patch:
-            where = (cpu_weights, "decode", MemoryError()) if device == "cpu" else (Packer, "flush", NO_VRAM)
+            where = (cpu_weights, "decode", MemoryError()) if device == "cpu" else (WeightLoader, "flush", NO_VRAM)
             fail(patch, *where)
             with pytest.raises(OutOfMemoryError, match="out of memory"):
                 engine.load()

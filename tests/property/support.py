@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from strata.cpu.workers import Workers
-from strata.gpu.weights import Packer
+from strata.gpu.weights import WeightLoader
 from strata.ops import Quantized
 from strata.quant.tiles import tiled_bytes
 from strata.quant.types import WeightType
@@ -68,11 +68,11 @@ def to_gpu(gpu, value):
 
 def pack(gpu, parts):
     """A matrix's, or a stack of experts', bytes on the card, and their panels."""
-    packer = Packer(gpu.device, Workers(1), lambda size: None)
+    loader = WeightLoader(gpu.device, Workers(1), lambda size: None)
     memory = torch.empty((*parts[0].shape[:-2], tiled_bytes(parts)), dtype=torch.uint8, device=gpu.device)
-    packer.add(parts, memory)
-    packer.flush()
-    return memory, packer.panels(parts)
+    loader.add(parts, memory)
+    loader.flush()
+    return memory, loader.panels(parts)
 
 
 def assert_same(got, want):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strata.cpu import attention as oracle
 from strata.cpu.workers import Workers
 from strata.gpu.batch import Inputs
-from strata.gpu.pinned import Pinner
+from strata.gpu.pinned import PinnedAllocator
 from strata.gpu.store import GpuStore
 from strata.kernels.attention.kv import HostPages, KvPages
 from strata.kernels.attention.paged import attend
@@ -68,7 +68,7 @@ def test_kernels_equal_numpy(gpu, kv_bytes, longest, seed, attention, starts):
 def split(gpu, whole, resident):
     """The same cache with all but its first pages on the host, moved through the page store; and its pinned memory."""
     cache = KvPages.allocate(whole.attention, resident, whole.codes.shape[2], gpu.device)
-    buffer = Pinner(gpu, Workers(1)).buffer((whole.pages - resident) * sum(cache.page_bytes))
+    buffer = PinnedAllocator(gpu, Workers(1)).buffer((whole.pages - resident) * sum(cache.page_bytes))
     cache = replace(cache, host=HostPages(whole.pages - resident, buffer.tensor, buffer.address))
     source, target = (GpuStore(own.runs(), gpu, Workers(1)) for own in (whole, cache))
     for page in range(whole.pages):

@@ -16,8 +16,8 @@ from strata.cpu.workers import Workers
 from strata.gpu.experts.cache import CachedExperts
 from strata.gpu.experts.host import BounceBuffer, HostExperts, expert_size
 from strata.gpu.experts.usage import save_usage
-from strata.gpu.pinned import Pinner
-from strata.gpu.weights import Packer
+from strata.gpu.pinned import PinnedAllocator
+from strata.gpu.weights import WeightLoader
 from strata.kernels.matmul.panels import Routes
 from strata.ops import SHORT_ROWS, Experts, Matrix
 from strata.quant.types import WeightType
@@ -40,9 +40,12 @@ WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
 
 def make_cache(gpu, layers, budget, pcie_frac=1.0, idle=0, **limits):
     limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, idle_scratch=(idle,) * 7, **limits), Workers(2)
-    pinner, packer = Pinner(gpu, workers, limits.pin_bytes), Packer(gpu.device, workers, lambda size: None)
+    allocator, loader = (
+        PinnedAllocator(gpu, workers, limits.pin_bytes),
+        WeightLoader(gpu.device, workers, lambda size: None),
+    )
     gpu.free_bytes()  # pinning needs CUDA to have started
-    homes = HostExperts(layers, limits, pinner, BounceBuffer(layers, limits.relay_bytes, pinner), packer)
+    homes = HostExperts(layers, limits, allocator, BounceBuffer(layers, limits.bounce_bytes, allocator), loader)
     with warnings.catch_warnings(action="ignore"):
         cache = CachedExperts(layers, homes, gpu, limits)
     cache.open()
@@ -80,7 +83,7 @@ def test_addresses_hold_their_experts(gpu, seed, budget, idle, pcie_frac, steps)
     assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
 
 
-def test_the_largest_expert_fits_across_the_seam(gpu):
+def test_the_largest_expert_fits_across_the_split(gpu):
     cache = make_cache(gpu, LAYERS, WHOLE - 1, idle=2 * expert_size(LAYERS[1]) - 16)
     cache.clear()
     assert check_addresses(gpu, cache, 0, [33]) == 0
@@ -94,15 +97,15 @@ def check_addresses(gpu, cache, seed, steps):
         with cache.step(rows):
             for experts, want in zip(LAYERS, packed, strict=True):
                 choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
-                addresses, partly = cache.place(experts, routes_to(gpu, choices))
+                addresses, some_on_cpu = cache.place(experts, routes_to(gpu, choices))
                 addresses = addresses.tolist()
                 if cache.following(experts, rows):  # a guess must not evict what is in use
                     prefetch(gpu, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
                 for expert in np.unique(choices):
-                    if addresses[expert] or not partly:
-                        assert addresses[expert] == cache._homes[experts].sources[expert] != 0 or any(
+                    if addresses[expert] or not some_on_cpu:
+                        assert addresses[expert] == cache._host[experts].sources[expert] != 0 or any(
                             0 <= addresses[expert] - block.data_ptr() <= len(block) - want.shape[1]
-                            for block in (cache._memory, cache._loan)
+                            for block in (cache._memory, cache._scratch)
                         )
                         assert read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes()
                     else:
@@ -118,12 +121,12 @@ def prefetch(gpu, cache, experts, guess):
     cache.prefetch(following := cache.following(experts, len(guess)), routes, None)
     with torch.cuda.stream(cache._stream):
         if len(guess) > SHORT_ROWS:
-            cache._bring(following)
+            cache._send_misses(following)
     if gpu.is_cuda:
         torch.cuda.synchronize()
 
 
-RELAY = 2 * expert_size(LAYERS[1])
+BOUNCE = 2 * expert_size(LAYERS[1])
 SIZES = [COUNT * expert_size(experts) for experts in LAYERS]
 
 
@@ -131,13 +134,13 @@ SIZES = [COUNT * expert_size(experts) for experts in LAYERS]
     ("pin", "ram", "tiers"),
     [
         (0, None, (0, WHOLE, 0)),
-        (2 * RELAY, None, (0, WHOLE, 0)),
-        (2 * RELAY + SIZES[0], None, (SIZES[0], WHOLE - SIZES[0], 0)),
+        (2 * BOUNCE, None, (0, WHOLE, 0)),
+        (2 * BOUNCE + SIZES[0], None, (SIZES[0], WHOLE - SIZES[0], 0)),
         (None, WHOLE // 2, (WHOLE // 2, 0, WHOLE // 2)),
-        (2 * RELAY, WHOLE // 2, (0, WHOLE // 2, WHOLE // 2)),
+        (2 * BOUNCE, WHOLE // 2, (0, WHOLE // 2, WHOLE // 2)),
         (0, 1, (0, 0, WHOLE)),
     ],
-    ids=["no pinning", "only the relay", "one layer", "half the RAM", "half the RAM, unpinned", "no RAM"],
+    ids=["no pinning", "only the bounce buffer", "one layer", "half the RAM", "half the RAM, unpinned", "no RAM"],
 )
 @examples(10 if COMPILED else 1)
 @given(seed=seeds, budget=st.integers(0, WHOLE - 1), idle=st.integers(0, WHOLE))
@@ -146,10 +149,10 @@ def test_every_tier_leaves_nothing_to_the_cpu(gpu, tmp_path_factory, pin, ram, t
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STRATA_CACHE", str(tmp_path_factory.mktemp("usage")))
         save_usage(LAYERS, usage := np.random.default_rng(seed).random((len(LAYERS), COUNT)))
-        cache = make_cache(gpu, LAYERS, budget, idle=idle, pin_bytes=pin, ram_bytes=ram, relay_bytes=RELAY)
-    assert tuple(cache._homes.tiers().values()) == tiers
+        cache = make_cache(gpu, LAYERS, budget, idle=idle, pin_bytes=pin, ram_bytes=ram, bounce_bytes=BOUNCE)
+    assert tuple(cache._host.tiers().values()) == tiers
     for experts, uses in zip(LAYERS, usage, strict=True):
-        kept = cache._homes[experts].rows >= 0
+        kept = cache._host[experts].rows >= 0
         assert uses[kept].min(initial=1) > uses[~kept].max(initial=0)
     assert check_addresses(gpu, cache, seed, [1, 33, 2, 48, 1, 9]) == 0
 
@@ -170,7 +173,7 @@ def test_favourites_outlive_a_run_of_strangers(gpu):
 
 @pytest.mark.parametrize(("idle", "held"), [(0, [0, 1]), (4, [0, 1]), (6, [0, 1, 2]), (7, [0, 1, 2, 3])])
 def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(gpu, idle, held):
-    """It lends half of itself at most. Of the scratch, one expert's room is for the seam."""
+    """It lends half of itself at most. Of the scratch, one expert's room is for the split."""
     size = expert_size(LAYERS[0])
     cache = make_cache(gpu, LAYERS[:1], 4 * size, idle=idle * size)
     assert misses_of(gpu, cache, [[0, 1], [2, 3]]) == 0  # it starts full
@@ -182,7 +185,7 @@ def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(gpu, idle,
 
 def test_a_long_step_refills_what_a_dense_one_borrowed_with_its_busiest_misses(gpu):
     size = expert_size(LAYERS[0])
-    cache = make_cache(gpu, LAYERS[:1], 3 * size, idle=COUNT * size)  # so the area still takes the first slot
+    cache = make_cache(gpu, LAYERS[:1], 3 * size, idle=COUNT * size)  # so the staging buffer still takes the first slot
     cache.place(LAYERS[0], routes_to(gpu, [[0, 1]] * 48))
     assert not cache.held().any()
     with cache.step(33):
@@ -225,7 +228,7 @@ def test_a_long_step_stages_early_what_its_guess_is_sure_of(gpu):
     cache.clear()
 
     def moved(experts):
-        count, *moves = cache._shelves[experts].moves.tolist()
+        count, *moves = cache._caches[experts].moves.tolist()
         return moves[:count]
 
     for experts, choices, guess, late, early in (
@@ -242,8 +245,8 @@ def test_a_long_step_stages_early_what_its_guess_is_sure_of(gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("slow", ["routes", "products"])
-def test_copies_keep_their_turn_behind_a_slow_card(gpu, slow):
-    """A step as the model makes it: nothing waits for the card until the end, and a kernel reads each layer."""
+def test_copies_keep_their_turn_behind_a_slow_gpu(gpu, slow):
+    """A step as the model makes it: nothing waits for the GPU until the end, and a kernel reads each layer."""
     layers, size, rng = (
         [layer(WeightType.Q4_0, seed) for seed in range(6)],
         expert_size(LAYERS[0]),
@@ -251,8 +254,8 @@ def test_copies_keep_their_turn_behind_a_slow_card(gpu, slow):
     )
     cache, seen = make_cache(gpu, layers, 0, idle=COUNT * 2 * size), []
     choices = [np.tile(rng.permutation(COUNT)[:TOP_K], (33, 1)) for _ in layers]
-    routes, guesses = ([routes_to(gpu, own) for own in choices] for _ in range(2))
-    counts, places = [own.counts.clone() for own in routes], torch.arange(size, device=gpu.device)
+    routes, guesses = ([routes_to(gpu, chosen) for chosen in choices] for _ in range(2))
+    counts, places = [route.counts.clone() for route in routes], torch.arange(size, device=gpu.device)
     for guess in guesses:
         guess.counts.zero_()
     with cache.step(33):
@@ -264,10 +267,10 @@ def test_copies_keep_their_turn_behind_a_slow_card(gpu, slow):
             if following:
                 cache.prefetch(following, guesses[index + 1], None)
             torch.cuda._sleep(10**7 * (slow == "products"))
-            seen.append(cache._loan[addresses[int(choices[index][0, 0])] - cache._loan.data_ptr() + places])
-    for experts, own, got in zip(layers, choices, seen, strict=True):
-        assert torch.equal(got, pack(gpu, experts.gate_up.parts + experts.down.parts)[0][own[0, 0]])
-    assert [int(cache._shelves[experts].moves[0]) for experts in layers] == [
+            seen.append(cache._scratch[addresses[int(choices[index][0, 0])] - cache._scratch.data_ptr() + places])
+    for experts, chosen, got in zip(layers, choices, seen, strict=True):
+        assert torch.equal(got, pack(gpu, experts.gate_up.parts + experts.down.parts)[0][chosen[0, 0]])
+    assert [int(cache._caches[experts].moves[0]) for experts in layers] == [
         TOP_K,
         0,
         0,
@@ -332,7 +335,7 @@ def test_idle_scratch_is_what_a_plan_for_shorter_steps_would_save(path):
 
 
 def test_ctrl_c_between_choosing_slots_and_filling_them(gpu, path, monkeypatch):
-    def interrupt(shelf):
+    def interrupt(cache):
         raise KeyboardInterrupt
 
     with Engine(path, Config(device="cuda", expert_cache=7)) as engine:

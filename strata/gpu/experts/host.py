@@ -12,8 +12,8 @@ from torch import Tensor
 
 from strata.gpu.events import Event
 from strata.gpu.experts.usage import load_usage
-from strata.gpu.pinned import Pinner
-from strata.gpu.weights import Packer, aligned
+from strata.gpu.pinned import PinnedAllocator
+from strata.gpu.weights import WeightLoader, aligned
 from strata.mapping import read_into
 from strata.ops import Capacity, Experts
 from strata.quant.planes import damage
@@ -26,7 +26,7 @@ class HostLayer(NamedTuple):
 
     tiles    uint8 [kept, bytes]
     rows     int64 [experts]  each one's row there, or -1 if it is only in the file
-    address  where the card reads `tiles`, or 0 if they are not pinned
+    address  where the GPU reads `tiles`, or 0 if they are not pinned
     """
 
     tiles: Tensor
@@ -35,12 +35,12 @@ class HostLayer(NamedTuple):
 
     @property
     def sources(self) -> NDArray[np.int64]:
-        """Where the card reads each expert, or 0 if it cannot."""
+        """Where the GPU reads each expert, or 0 if it cannot."""
         return np.where((self.rows >= 0) & (self.address != 0), self.address + self.rows * self.tiles.shape[1], 0)
 
     @property
-    def direct(self) -> bool:
-        """Whether the card can fetch every expert without the host."""
+    def all_pinned(self) -> bool:
+        """Whether the GPU can fetch every expert without the host."""
         return self.address != 0 and len(self.tiles) == len(self.rows)
 
 
@@ -57,108 +57,113 @@ def kept_in_ram(layers: Sequence[Experts], ram: int | None) -> list[int]:
 class BounceBuffer:
     """Two buffers, pinned if at all possible. Threads fill one while the copy engine drains the other."""
 
-    def __init__(self, layers: Sequence[Experts], size: int, pinner: Pinner) -> None:
-        self.size = max(size, *map(_relayed_bytes, layers))
-        self._memory = pinner.buffer(2 * aligned(self.size))
+    def __init__(self, layers: Sequence[Experts], size: int, pinned: PinnedAllocator) -> None:
+        self.size = max(size, *map(_bounced_bytes, layers))
+        self._memory = pinned.buffer(2 * aligned(self.size))
         self.pinned = self._memory.address != 0
-        self._turns = itertools.cycle([(buffer, Event(pinner.gpu)) for buffer in self._memory.tensor.view(2, -1)])
+        self._buffers = itertools.cycle([(buffer, Event(pinned.gpu)) for buffer in self._memory.tensor.view(2, -1)])
 
     @contextmanager
-    def turn(self) -> Iterator[Tensor]:
+    def next_buffer(self) -> Iterator[Tensor]:
         """The buffer that has waited longer. The block fills it, and starts its copies on the current stream."""
-        buffer, drained = next(self._turns)
+        buffer, drained = next(self._buffers)
         drained.wait()
         try:
             yield buffer
         finally:
             drained.set()
 
-    def pass_on(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Sources and their targets. torch's threads fill the buffer: they spin, and ours take too long to wake."""
-        with self.turn() as buffer:
+    def copy(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Pairs of source and target. torch's threads fill the buffer, since ours take too long to wake."""
+        with self.next_buffer() as buffer:
             for index, (source, target) in enumerate(copies):
-                room = buffer.narrow(0, index * len(source), len(source))
-                target.copy_(room.copy_(source), non_blocking=True)
+                piece = buffer.narrow(0, index * len(source), len(source))
+                target.copy_(piece.copy_(source), non_blocking=True)
 
 
 class HostExperts:
     """The experts that earlier runs used most are in RAM, which is pinned layer by layer as far as it can be."""
 
     def __init__(
-        self, layers: Sequence[Experts], capacity: Capacity, pinner: Pinner, relay: BounceBuffer, packer: Packer
+        self,
+        layers: Sequence[Experts],
+        capacity: Capacity,
+        pinned: PinnedAllocator,
+        bounce: BounceBuffer,
+        loader: WeightLoader,
     ) -> None:
-        self._workers = packer.workers
-        self._homes: dict[Experts, HostLayer] = {}
-        self._buffers = []
+        self._workers = loader.workers
+        self._layers: dict[Experts, HostLayer] = {}
+        self._buffers = []  # they stay pinned while they live
         for layer, kept, usage in zip(layers, kept_in_ram(layers, capacity.ram_bytes), load_usage(layers), strict=True):
-            self._buffers.append(buffer := pinner.buffer(kept * expert_size(layer)))
+            self._buffers.append(buffer := pinned.buffer(kept * expert_size(layer)))
             experts, rows = np.sort(np.argsort(-usage, kind="stable")[:kept]), np.full(layer.count, -1)
             rows[experts] = range(kept)
-            home = self._homes[layer] = HostLayer(buffer.tensor.view(kept, expert_size(layer)), rows, buffer.address)
+            stored = self._layers[layer] = HostLayer(buffer.tensor.view(kept, expert_size(layer)), rows, buffer.address)
             for run in np.split(experts, np.flatnonzero(np.diff(experts) > 1) + 1) if kept else ():
                 parts = [part.rows(slice(run[0], run[-1] + 1)) for part in _parts(layer)]
-                packer.add(parts, home.tiles.narrow(0, int(rows[run[0]]), len(run)))
-            packer.flush()
+                loader.add(parts, stored.tiles.narrow(0, int(rows[run[0]]), len(run)))
+            loader.flush()
 
-        self.direct = all(home.direct for home in self._homes.values())
-        self._relay = None if self.direct else relay
-        filed = [layer for layer, home in self._homes.items() if len(home.tiles) < layer.count]
-        self._repackers = {part: packer.repacker(part) for layer in filed for part in _parts(layer)}
-        self._stored, self._tiles = (
-            torch.empty(relay.size if filed else 0, dtype=torch.uint8, device=pinner.gpu.device) for _ in range(2)
+        self.all_pinned = all(stored.all_pinned for stored in self._layers.values())
+        self._bounce = None if self.all_pinned else bounce
+        on_file = [layer for layer, stored in self._layers.items() if len(stored.tiles) < layer.count]
+        self._repackers = {part: loader.repacker(part) for layer in on_file for part in _parts(layer)}
+        self._file_rows, self._tiles = (
+            torch.empty(bounce.size if on_file else 0, dtype=torch.uint8, device=pinned.gpu.device) for _ in range(2)
         )
 
     def __getitem__(self, layer: Experts) -> HostLayer:
-        return self._homes[layer]
+        return self._layers[layer]
 
     def tiers(self) -> dict[str, int]:
         """The experts' bytes that are pinned, in other RAM, and only in the file."""
         tiers = dict.fromkeys(("pinned", "pageable", "file"), 0)
-        for tiles, rows, address in self._homes.values():
+        for tiles, rows, address in self._layers.values():
             tiers["pinned" if address else "pageable"] += tiles.numel()
             tiers["file"] += (len(rows) - len(tiles)) * tiles.shape[1]
         return tiers
 
     def send(self, layer: Experts, targets: Iterable[tuple[int, Tensor]]) -> None:
-        """Start copying each of some experts to uint8 [bytes] on the card. ModelError tells of a fault of the file."""
-        home, relay, kept, filed = self._homes[layer], self._relay, [], []
+        """Start copying each of some experts to uint8 [bytes] on the GPU. Raises ModelError if the file is bad."""
+        stored, bounce, kept, on_file = self._layers[layer], self._bounce, [], []
         for expert, target in targets:
-            if (row := int(home.rows[expert])) < 0:
-                filed.append((expert, target))
-            elif home.address or not (relay and relay.pinned):
-                target.copy_(home.tiles[row], non_blocking=True)
+            if (row := int(stored.rows[expert])) < 0:
+                on_file.append((expert, target))
+            elif stored.address or not (bounce and bounce.pinned):
+                target.copy_(stored.tiles[row], non_blocking=True)
             else:
-                kept.append((home.tiles[row], target))
-        if not relay:
+                kept.append((stored.tiles[row], target))
+        if not bounce:
             return
-        count = relay.size // _relayed_bytes(layer)
+        count = bounce.size // _bounced_bytes(layer)
         for first in range(0, len(kept), count):
-            relay.pass_on(kept[first : first + count])
-        if filed:
-            filed.sort(key=lambda own: own[0])  # the order of the file
+            bounce.copy(kept[first : first + count])
+        if on_file:
+            on_file.sort(key=lambda pair: pair[0])  # the order of the file
             damaged = torch.zeros(len(_parts(layer)), dtype=torch.int32, device=self._tiles.device)
-            for first in range(0, len(filed), count):
-                self._send_filed(relay, layer, dict(filed[first : first + count]), damaged)
+            for first in range(0, len(on_file), count):
+                self._send_on_file(bounce, layer, dict(on_file[first : first + count]), damaged)
             for part in itertools.compress(_parts(layer), damaged.tolist()):
                 raise damage(part)
 
-    def _send_filed(self, relay: BounceBuffer, layer: Experts, targets: dict[int, Tensor], damaged: Tensor) -> None:
-        """The file's rows cross as they are, part after part, and the card makes the tiles."""
+    def _send_on_file(self, bounce: BounceBuffer, layer: Experts, targets: dict[int, Tensor], damaged: Tensor) -> None:
+        """The file's rows are copied as they are, part after part, and the GPU makes the tiles."""
         parts = _parts(layer)
         sizes = [len(targets) * part.data[0].size for part in parts]
         *starts, end = itertools.accumulate(map(aligned, sizes), initial=0)
-        with relay.turn() as buffer:
+        with bounce.next_buffer() as buffer:
             reads = [
-                (part.data[expert], room)
+                (part.data[expert], piece)
                 for part, start, size in zip(parts, starts, sizes, strict=True)
-                for expert, room in zip(targets, buffer.numpy()[start:][:size].reshape(len(targets), -1), strict=True)
+                for expert, piece in zip(targets, buffer.numpy()[start:][:size].reshape(len(targets), -1), strict=True)
             ]
             self._workers.map(lambda read: read_into(*read), reads)
-            self._stored[:end].copy_(buffer[:end], non_blocking=True)
+            self._file_rows[:end].copy_(buffer[:end], non_blocking=True)
         tiles = self._tiles[: len(targets) * expert_size(layer)].view(len(targets), -1)
         outs = tiles.split([tiled_bytes([part]) for part in parts], dim=1)
         for i, part in enumerate(parts):
-            rows = self._stored.narrow(0, starts[i], sizes[i]).view(len(targets), *part.data.shape[1:])
+            rows = self._file_rows.narrow(0, starts[i], sizes[i]).view(len(targets), *part.data.shape[1:])
             self._repackers[part](rows, outs[i], damaged[i:])
         for expert, target in zip(tiles, targets.values(), strict=True):
             target.copy_(expert)
@@ -168,6 +173,6 @@ def _parts(layer: Experts) -> tuple[StoredTensor, ...]:
     return layer.gate_up.parts + layer.down.parts
 
 
-def _relayed_bytes(layer: Experts) -> int:
+def _bounced_bytes(layer: Experts) -> int:
     """What one expert takes of a buffer, as tiles or as the file has it."""
     return max(expert_size(layer), sum(aligned(part.data[0].size) for part in _parts(layer)))

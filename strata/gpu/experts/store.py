@@ -11,16 +11,16 @@ from torch import Tensor
 
 from strata.gpu.device import GpuDevice
 from strata.gpu.experts.host import expert_size
-from strata.gpu.weights import Packer
+from strata.gpu.weights import WeightLoader
 from strata.kernels.matmul.panels import Routes
 from strata.ops import Experts
 
 
-class Placed(NamedTuple):
-    """int64 [experts]: where to read each expert. If `partly`, some may be 0, and are the CPU's to compute."""
+class Placement(NamedTuple):
+    """int64 [experts]: where to read each expert. With `some_on_cpu`, 0 leaves an expert to the CPU."""
 
     addresses: Tensor
-    partly: bool
+    some_on_cpu: bool
 
 
 class ExpertStore(Protocol):
@@ -29,61 +29,60 @@ class ExpertStore(Protocol):
         """Whether `place` needs the routes' counts."""
 
     @property
-    def asks_host(self) -> bool:
+    def needs_host(self) -> bool:
         """Whether `place` may stop a short step for the host. No second stream must then be busy."""
 
     def step(self, rows: int) -> AbstractContextManager[None]:
         """Around all the layers of a step, and all its temporaries."""
 
-    def place(self, experts: Experts, routes: Routes) -> Placed:
+    def place(self, experts: Experts, routes: Routes) -> Placement:
         """Make a layer's experts readable by the kernels that follow. Layers come in order."""
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
-        """The next layer, if a guess at its routes would help a step of so many rows."""
+        """The next layer, if predicting its routes would help a step of so many rows."""
 
-    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
-        """After `place`: start on the next layer's experts, by a guess that the stream `source` is making."""
+    def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
+        """After `place`: start copying the next layer's experts, by routes that the stream `source` predicts."""
 
     def uses(self) -> tuple[int, int]:
         """Hits and misses so far."""
 
     def clear(self) -> None:
-        """Forget what is cached. A step that was cut short may have promised slots that it never filled."""
+        """Forget what is cached. A step that was cut short may have assigned slots that it never filled."""
 
     def held(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in VRAM."""
 
     def open(self) -> None:
-        """Before the first request: take in the experts that earlier runs used most."""
+        """Before the first request: load the experts that earlier runs used most."""
 
     def close(self) -> None:
-        """Leave word of those that this run used most."""
+        """Save how much this run used each expert."""
 
 
 class ResidentExperts:
-    counts_routes = asks_host = False
+    counts_routes = needs_host = False
 
-    def __init__(self, layers: Sequence[Experts], gpu: GpuDevice, packer: Packer) -> None:
+    def __init__(self, layers: Sequence[Experts], gpu: GpuDevice, loader: WeightLoader) -> None:
         sizes = [layer.count * expert_size(layer) for layer in layers]
         self._memory = torch.empty(sum(sizes), dtype=torch.uint8, device=gpu.device)
         self._addresses: dict[Experts, Tensor] = {}
         for layer, memory in zip(layers, self._memory.split(sizes) if layers else (), strict=True):
-            packer.add(layer.gate_up.parts + layer.down.parts, memory.view(layer.count, -1))
-            self._addresses[layer] = memory.data_ptr() + expert_size(layer) * torch.arange(
-                layer.count, device=gpu.device
-            )
-        packer.flush()
+            loader.add(layer.gate_up.parts + layer.down.parts, memory.view(layer.count, -1))
+            offsets = expert_size(layer) * torch.arange(layer.count, device=gpu.device)
+            self._addresses[layer] = memory.data_ptr() + offsets
+        loader.flush()
 
     def step(self, rows: int) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def place(self, experts: Experts, routes: Routes) -> Placed:
-        return Placed(self._addresses[experts], partly=False)
+    def place(self, experts: Experts, routes: Routes) -> Placement:
+        return Placement(self._addresses[experts], some_on_cpu=False)
 
     def following(self, experts: Experts, rows: int = 1) -> None:
         return None
 
-    def prefetch(self, experts: Experts, guess: Routes, source: torch.cuda.Stream | None) -> None:
+    def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
         """Nothing is missing."""
 
     def uses(self) -> tuple[int, int]:

@@ -35,7 +35,7 @@ def save_usage(layers: Sequence[Experts], usage: NDArray[np.float32]) -> None:
 
 
 def _record(layers: Sequence[Experts]) -> NDArray[np.float32]:
-    """A model has one, however it is split, and with or without its draft head. It reaches these layers at least."""
+    """The whole model's record, which its stages and its draft head share, padded to cover these layers."""
     count = layers[0].count
     stored = np.zeros((0, count), np.float32)
     with suppress(OSError, ValueError):
