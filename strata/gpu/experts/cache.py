@@ -16,7 +16,7 @@ from torch import Tensor
 from strata.gpu.device import GpuDevice
 from strata.gpu.events import Event
 from strata.gpu.experts.host import HostExperts, expert_size
-from strata.gpu.experts.store import Placement
+from strata.gpu.experts.store import ExpertStore, Placement
 from strata.gpu.experts.usage import load_usage, save_usage
 from strata.gpu.graphs import on_host
 from strata.kernels.launch import warming_up
@@ -39,7 +39,7 @@ _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
 _DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
 
 
-class CachedExperts:
+class CachedExperts(ExpertStore):
     """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
 
     A short step admits its misses to the cache. A long one uses so many experts that it would flush the cache, so its

@@ -1,8 +1,9 @@
 """What a step asks of the experts' store, and the store that has them all in VRAM."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,33 +24,35 @@ class Placement(NamedTuple):
     some_on_cpu: bool
 
 
-class ExpertStore(Protocol):
-    @property
-    def counts_routes(self) -> bool:
-        """Whether `place` needs the routes' counts."""
+class ExpertStore:
+    """The defaults suit experts that never move."""
 
-    @property
-    def needs_host(self) -> bool:
-        """Whether `place` may stop a short step for the host. No second stream must then be busy."""
+    counts_routes: bool = False  # whether `place` needs the routes' counts
+    needs_host: bool = False  # whether `place` may stop a short step for the host; no second stream may then be busy
 
     def step(self, rows: int) -> AbstractContextManager[None]:
         """Around all the layers of a step, and all its temporaries."""
+        return nullcontext()
 
+    @abstractmethod
     def place(self, experts: Experts, routes: Routes) -> Placement:
         """Make a layer's experts readable by the kernels that follow. Layers come in order."""
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
         """The next layer, if predicting its routes would help a step of so many rows."""
+        return None
 
     def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
         """After `place`: start copying the next layer's experts, by routes that the stream `source` predicts."""
 
     def uses(self) -> tuple[int, int]:
         """Hits and misses so far."""
+        return 0, 0
 
     def clear(self) -> None:
         """Forget what is cached. A step that was cut short may have assigned slots that it never filled."""
 
+    @abstractmethod
     def held(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in VRAM."""
 
@@ -60,9 +63,7 @@ class ExpertStore(Protocol):
         """Save how much this run used each expert."""
 
 
-class ResidentExperts:
-    counts_routes = needs_host = False
-
+class ResidentExperts(ExpertStore):
     def __init__(self, layers: Sequence[Experts], gpu: GpuDevice, loader: WeightLoader) -> None:
         sizes = [layer.count * expert_size(layer) for layer in layers]
         self._memory = torch.empty(sum(sizes), dtype=torch.uint8, device=gpu.device)
@@ -73,25 +74,8 @@ class ResidentExperts:
             self._addresses[layer] = memory.data_ptr() + offsets
         loader.flush()
 
-    def step(self, rows: int) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def place(self, experts: Experts, routes: Routes) -> Placement:
         return Placement(self._addresses[experts], some_on_cpu=False)
 
-    def following(self, experts: Experts, rows: int = 1) -> None:
-        return None
-
-    def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
-        """Nothing is missing."""
-
-    def uses(self) -> tuple[int, int]:
-        return 0, 0
-
-    def clear(self) -> None:
-        """They never move."""
-
     def held(self) -> NDArray[np.bool_]:
         return np.array([[True] * layer.count for layer in self._addresses], bool, ndmin=2)
-
-    open = close = clear
