@@ -76,9 +76,9 @@ def exercise(pdl=False):
     )
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=np.ones((2, 128), np.float32))
     attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
-    inventory.delta_nets.append(recurrent := delta_net(16, 3, 128, 4, True))
-    inventory.convolutions.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
-    inventory.delays.append(delay := Delay(512))
+    inventory.stateful.append(recurrent := delta_net(16, 3, 128, 4, True))
+    inventory.stateful.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
+    inventory.stateful.append(delay := Delay(512))
     gpu, draw = GpuDevice("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
     for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20, host_pages=2)):
         ops, inputs = (

@@ -66,6 +66,7 @@ def capacity(**changes):
         **{
             "kv_bytes": 1,
             "pages": 16,
+            "context_pages": changes.get("pages", 16),
             "sequences": 4,
             "step_rows": 512,
             "graph_rows": 32,

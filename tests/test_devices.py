@@ -17,7 +17,7 @@ from strata.errors import ConfigError, OutOfMemoryError, out_of_ram
 from strata.formats.gguf import ModelFile
 from strata.gpu.device import GpuDevice
 from strata.gpu.experts.usage import load_usage, save_usage
-from strata.memory.machine import Site
+from strata.memory.machine import DeviceInfo
 from strata.memory.partition import plan_stages
 from strata.memory.plan import make_plan
 from strata.models import FAMILIES, read_network
@@ -84,7 +84,7 @@ def test_drafts_that_are_kept_and_the_experts_in_use():
 def test_each_part_is_on_one_stage_and_the_embedding_where_it_is_read(path):
     network = network_of(path)
     first, last = (network.stage(layers).inventory for layers in (network.layers[:1], network.layers[1:]))
-    for kind in ("matrices", "experts", "attention", "delta_nets", "convolutions", "ngrams", "delays"):
+    for kind in ("matrices", "experts", "stateful", "ngrams"):
         assert sorted(getattr(first, kind) + getattr(last, kind), key=id) == sorted(
             getattr(network.inventory, kind), key=id
         )
@@ -129,7 +129,7 @@ class Planner:
     def __call__(self, *spare, names=None, free_ram=8 * GIB, **settings):
         names = names or ["cpu" if size is None else f"cuda:{index}" for index, size in enumerate(spare)]
         sites = [
-            Site(name) if size is None else Site(name, mock.Mock(), self.base + size)
+            DeviceInfo(name) if size is None else DeviceInfo(name, mock.Mock(), self.base + size)
             for name, size in zip(names, spare, strict=True)
         ]
         config = Config(**{"devices": ",".join(names), "prefill": 64, "threads": 1} | settings)

@@ -18,7 +18,7 @@ from strata.gpu import driver
 from strata.gpu.batch import Draws, Inputs
 from strata.gpu.device import GpuDevice
 from strata.memory import machine
-from strata.memory.machine import Site, find_sites
+from strata.memory.machine import DeviceInfo, find_devices
 from strata.memory.partition import plan_stages
 from strata.memory.plan import input_bytes, make_plan
 from strata.models import read_network
@@ -44,7 +44,7 @@ def _native_linux(monkeypatch):
 
 
 def plan(network, *, desktop=False, vram=24 * GIB, ram=128 * GIB, names=("cuda:0",), **settings):
-    sites = [Site(name, mock.Mock(), vram, 0, desktop) for name in names]
+    sites = [DeviceInfo(name, mock.Mock(), vram, 0, desktop) for name in names]
     return plan_stages(network, Config(devices=",".join(names), **settings), sites, ram)[0]
 
 
@@ -116,7 +116,7 @@ def test_flags_set_the_reserves(network):
 def test_a_desktop_is_a_display_or_wsl(release, display, desktop, monkeypatch):
     monkeypatch.setattr("platform.release", lambda: release)
     monkeypatch.setattr(GpuDevice, "open", lambda index: mock.Mock(drives_display=lambda: display))
-    assert [site.desktop for site in find_sites(Config(device="cuda"))] == [desktop]
+    assert [site.desktop for site in find_devices(Config(device="cuda"))] == [desktop]
 
 
 def test_wsl_s_limit_is_named_where_it_costs(network, monkeypatch):

@@ -38,7 +38,7 @@ def convolve(x: Array, convolution: Convolution, tails: Array, spans: Sequence[S
     out = np.zeros(x.shape, f32)
     for (span, own), (_, total) in zip(by_span(x, spans), by_span(out, spans), strict=True):
         seen = np.concatenate([recall(tails, span, convolution.reach), own])
-        for tap, weights in enumerate(convolution.taps):
+        for tap, weights in enumerate(convolution.weight):
             total += seen[tap * convolution.stride :][: len(own)] * weights
         keep(tails, span, own)
     return out

@@ -7,7 +7,7 @@ from strata.engine.sampling import Sampling
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.progress import Progress
-from strata.memory.machine import find_sites, free_ram
+from strata.memory.machine import find_devices, free_ram
 from strata.memory.partition import Stage, plan_stages
 from strata.memory.plan import Plan
 from strata.models import read_network
@@ -32,7 +32,7 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
         network = read_network(headed, drafting=config.uses_head)
         tokenizer = Tokenizer(file.metadata)
         template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
-        plan, stages = plan_stages(network, config, find_sites(config), free_ram())
+        plan, stages = plan_stages(network, config, find_devices(config), free_ram())
         return Checked(network, tokenizer, template, sampling, plan, stages)
 
     if not config.uses_head:

@@ -188,7 +188,7 @@ class GpuBackend:
         """Compile every kernel that a request can reach."""
 
         def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
-            pages, judged = np.zeros(capacity.pages, np.int32), [SamplingParams()] * drafts
+            pages, judged = np.zeros(capacity.context_pages, np.int32), [SamplingParams()] * drafts
             return [
                 Span([0] * rows, 0, pages, SamplingParams(), slot=i, judged=judged[: rows - 1])
                 for i, rows in enumerate(lengths)

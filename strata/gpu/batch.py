@@ -76,7 +76,7 @@ class Inputs:
         rows, sequences = capacity.step_rows, capacity.sequences
         self._sequences = sequences
         widest = Shape(max(rows, sequences), sequences, sequences + rows // BLOCK_ROWS)
-        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + sequences * capacity.pages)
+        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + sequences * capacity.context_pages)
 
     def bucket_shape(self, rows: int) -> Shape:
         """A shape with room for any step of at most so many rows."""

@@ -36,7 +36,7 @@ class Taps:
     @classmethod
     def allocate(cls, convolution: Convolution, capacity: Capacity, device: torch.device) -> "Taps":
         tails = new_tails(convolution.ring(capacity.drafts), convolution.channels, capacity, device)
-        return cls(convolution, torch.tensor(convolution.taps, device=device), tails)
+        return cls(convolution, torch.tensor(convolution.weight, device=device), tails)
 
 
 def keep_tails(x: Tensor, tails: Tensor, meta: BatchMetadata) -> None:

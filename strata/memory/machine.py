@@ -28,7 +28,7 @@ WSL_REMEDY = (
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class DeviceInfo:
     """Where layers can run: numpy, or a card with `free_vram` bytes beside the `overhead` that the process holds."""
 
     name: str  # as --devices has it
@@ -48,7 +48,7 @@ class Site:
         return _DESKTOP_VRAM_MIB if self.desktop else 0
 
 
-def find_sites(config: Config) -> list[Site]:
+def find_devices(config: Config) -> list[DeviceInfo]:
     """One for each of `devices`, or else the one that `device` means."""
     if not (names := config.device_names()):
         gpu = find_gpu(config.device)
@@ -60,7 +60,7 @@ def find_sites(config: Config) -> list[Site]:
     return [sites[name] for name in names]
 
 
-def with_pin_reserve(config: Config, sites: Sequence[Site], free_ram: int) -> Config:
+def with_pin_reserve(config: Config, sites: Sequence[DeviceInfo], free_ram: int) -> Config:
     """Beside a desktop, and without `--pin`, part of the free RAM stays unpinned: 4 GiB, or half if that is less."""
     if config.pin is not None or not any(site.desktop for site in sites):
         return config
@@ -94,11 +94,11 @@ def find_gpu(device: Device) -> "GpuDevice | None":
         return None
 
 
-def _measure(name: str, gpu: "GpuDevice | None") -> Site:
+def _measure(name: str, gpu: "GpuDevice | None") -> DeviceInfo:
     if not gpu:
-        return Site(name)
+        return DeviceInfo(name)
     desktop = gpu.is_cuda and (under_wsl() or gpu.drives_display())  # WSL cannot see Windows' displays
-    return Site(name, gpu, gpu.free_bytes(), gpu.overhead_bytes(), desktop)
+    return DeviceInfo(name, gpu, gpu.free_bytes(), gpu.overhead_bytes(), desktop)
 
 
 def _open_gpu(index: int = 0) -> "GpuDevice":

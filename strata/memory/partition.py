@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from strata.config import Config
 from strata.errors import ConfigError
-from strata.memory.machine import WSL_REMEDY, Site, under_wsl, with_pin_reserve
+from strata.memory.machine import WSL_REMEDY, DeviceInfo, under_wsl, with_pin_reserve
 from strata.memory.plan import (
     CPU_ROWS,
     GPU_PROCESS_BYTES,
@@ -29,7 +29,7 @@ from strata.sizes import format_size
 class Stage:
     """Consecutive layers on one device."""
 
-    site: Site
+    site: DeviceInfo
     network: Network
     plan: Plan
 
@@ -65,7 +65,9 @@ class JointPlan(Plan):
         return sum(part.on_file for part in self.parts)
 
 
-def plan_stages(network: Network, config: Config, sites: Sequence[Site], free_ram: int) -> tuple[Plan, list[Stage]]:
+def plan_stages(
+    network: Network, config: Config, sites: Sequence[DeviceInfo], free_ram: int
+) -> tuple[Plan, list[Stage]]:
     """The plan of the whole, and a stage for each site. Raises ConfigError if nothing fits."""
     wsl_limits_ram = config.ram is None and under_wsl()
     try:
@@ -83,7 +85,7 @@ def plan_stages(network: Network, config: Config, sites: Sequence[Site], free_ra
     return plan, stages
 
 
-def _plan(network: Network, config: Config, sites: Sequence[Site], free_ram: int) -> tuple[Plan, list[Stage]]:
+def _plan(network: Network, config: Config, sites: Sequence[DeviceInfo], free_ram: int) -> tuple[Plan, list[Stage]]:
     if len(sites) == 1:
         own = replace(config, vram_reserve_mib=sites[0].reserve_mib(config))
         plan = make_plan(network, own, free_ram, sites[0].free_vram, sites[0].overhead)
@@ -112,11 +114,11 @@ def _plan(network: Network, config: Config, sites: Sequence[Site], free_ram: int
 class _Seat:
     """A site, and the settings of a stage there. A card that is named n times gives each stage 1 / n of itself."""
 
-    site: Site
+    site: DeviceInfo
     config: Config
 
     @classmethod
-    def among(cls, sites: Sequence[Site], site: Site, config: Config, rows: int) -> "_Seat":
+    def among(cls, sites: Sequence[DeviceInfo], site: DeviceInfo, config: Config, rows: int) -> "_Seat":
         count, cap = sum(other.name == site.name for other in sites), config.vram_bytes()
         vram = "auto" if cap is None else _size(cap // count)
         own = replace(config, devices=None, split=None, expert_cache="auto", prompt_cache=0, prefill=rows, vram=vram)

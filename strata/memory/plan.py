@@ -150,6 +150,7 @@ def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | Non
     capacity = Capacity(
         kv_bytes=1 if config.kv == "int8" else 2,
         pages=pages,
+        context_pages=pages,
         host_pages=pages - resident,
         pin_bytes=config.pin_bytes(),
         sequences=config.parallel,

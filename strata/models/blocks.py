@@ -82,7 +82,7 @@ class SelfAttention:
             gated=style.gated_attention,
             indexer=indexer,
         )
-        reader.inventory.attention.append(self.attention)
+        reader.inventory.stateful.append(self.attention)
 
     def __call__(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> T:
         index = ops.matmul(x, self.index) if self.index else None
@@ -144,7 +144,7 @@ class Recurrence:
             epsilon=common.epsilon,
             sigmoid_gate=common.style.sigmoid_delta_gate,
         )
-        reader.inventory.delta_nets.append(self.layer)
+        reader.inventory.stateful.append(self.layer)
 
     def __call__(self, ops: Ops[T, Batch], x: Quantized[T], batch: Batch) -> T:
         return ops.matmul(ops.quantize(ops.delta_net(ops.matmul(x, self.projection), self.layer, batch)), self.output)

@@ -75,7 +75,7 @@ class NgramBlock:
         taps = reader.floats(f"{prefix}ple_conv1d", width, reader.count("ple.conv_kernel", least=2, most=16))
         self.convolution = Convolution(np.ascontiguousarray(taps.T), stride=size)
         reader.inventory.ngrams.append(self.ngrams)
-        reader.inventory.convolutions.append(self.convolution)
+        reader.inventory.stateful.append(self.convolution)
 
     def __call__(self, ops: Ops[T, Batch], x: T, batch: Batch) -> T:
         def norm(index: int, y: T) -> T:

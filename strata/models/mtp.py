@@ -22,7 +22,7 @@ class HeadInput:
         self.token_norm = reader.vector(f"{prefix}nextn.enorm", width)
         self.hidden_norm = reader.vector(f"{prefix}nextn.hnorm", streams * width)
         self.projection = reader.matrix(2 * width, {f"{prefix}nextn.eh_proj": width})
-        reader.inventory.delays.append(delay := Delay(streams * width))
+        reader.inventory.stateful.append(delay := Delay(streams * width))
         self.delay = delay
         attention, self.feed = read_layer(common, prefix)
         if not isinstance(attention, SelfAttention):

@@ -11,7 +11,8 @@ class Capacity:
     """What a back end may hold and use. Only `kv_bytes` reaches the logits."""
 
     kv_bytes: int  # of one cached value: 1 or 2
-    pages: int
+    pages: int  # of the KV pool, which all sequences share
+    context_pages: int  # the most that one sequence holds
     sequences: int
     step_rows: int
     matrix_bytes: int  # for dense weights, in the back end's own form

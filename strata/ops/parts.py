@@ -55,18 +55,18 @@ class Experts:
 class Convolution:
     """Causal, each channel by itself. taps: f32 [taps, channels], `stride` tokens apart, the last on this token."""
 
-    taps: NDArray[np.float32]
+    weight: NDArray[np.float32]
     stride: int = 1
     windows: int = 1  # of drafts, which may be written beyond the last token that counts
 
     @property
     def channels(self) -> int:
-        return int(self.taps.shape[1])
+        return int(self.weight.shape[1])
 
     @property
     def reach(self) -> int:
         """How many earlier tokens it reads."""
-        return (len(self.taps) - 1) * self.stride
+        return (len(self.weight) - 1) * self.stride
 
     def ring(self, drafts: int) -> int:
         """How many tokens' inputs a sequence keeps."""
@@ -219,8 +219,21 @@ class Inventory:
     tables: list[Matrix] = field(default_factory=list)  # read by row; one that is also multiplied is in both lists
     matrices: list[Matrix] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)
-    attention: list[Attention] = field(default_factory=list)
-    delta_nets: list[DeltaNet] = field(default_factory=list)
-    convolutions: list[Convolution] = field(default_factory=list)  # those that no other part owns
+    stateful: list[Attention | DeltaNet | Convolution | Delay] = field(default_factory=list)  # in the layers' order
     ngrams: list[Ngrams] = field(default_factory=list)
-    delays: list[Delay] = field(default_factory=list)
+
+    @property
+    def attention(self) -> list[Attention]:
+        return [part for part in self.stateful if isinstance(part, Attention)]
+
+    @property
+    def delta_nets(self) -> list[DeltaNet]:
+        return [part for part in self.stateful if isinstance(part, DeltaNet)]
+
+    @property
+    def convolutions(self) -> list[Convolution]:
+        return [part for part in self.stateful if isinstance(part, Convolution)]
+
+    @property
+    def delays(self) -> list[Delay]:
+        return [part for part in self.stateful if isinstance(part, Delay)]

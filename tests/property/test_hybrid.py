@@ -101,7 +101,7 @@ def check_steps(gpu, inventory, steps, width, seed, apply):
 def check_delta(gpu, layer, steps, seed):
     width = layer.convolution.channels + layer.value_heads * (layer.width + 2)
     check_steps(
-        gpu, Inventory(delta_nets=[layer]), steps, width, seed, lambda ops, x, batch, _: ops.delta_net(x, layer, batch)
+        gpu, Inventory(stateful=[layer]), steps, width, seed, lambda ops, x, batch, _: ops.delta_net(x, layer, batch)
     )
 
 
@@ -113,7 +113,7 @@ def check_indexer(gpu, attention, indexer, steps, seed):
         heads = ops.attend(qkv := whole(x[:, :own]), whole(x[:, own:]), attention, batch)
         return ops.gate_heads(heads, qkv.reshape(len(x), -1, 2, attention.width)[:, : attention.heads, 1])
 
-    check_steps(gpu, Inventory(attention=[attention]), steps, own + (indexer.heads + 1) * indexer.width, seed, apply)
+    check_steps(gpu, Inventory(stateful=[attention]), steps, own + (indexer.heads + 1) * indexer.width, seed, apply)
 
 
 short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=2, max_size=3)
@@ -150,7 +150,7 @@ def test_sparse_attention_far_past_its_budget(gpu, position):
     """One row on a blank history. Its 64 blocks fill one span, and the unfinished block starts another."""
     indexer = Indexer(heads=1, width=32, ratio=4, blocks=64, norm_weight=random(0, 2, 32))
     attention = dataclasses.replace(attention_layer(1, 1, 32, 8), indexer=indexer)
-    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(attention=[attention]))
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]))
     kv, index = gpu_ops._state.kv[attention], gpu_ops._state.indexes[attention]
     for tensor in (kv.codes, kv.scales, index.codes, index.scales, index.pooling.tails):
         tensor.zero_()
@@ -188,7 +188,7 @@ def test_streams(gpu, streams, width, steps, seed):
 
     check_steps(
         gpu,
-        Inventory([norm_weight], convolutions=[convolution], delays=[delay]),
+        Inventory([norm_weight], stateful=[convolution, delay]),
         steps,
         2 * whole_width + width + 5,
         seed,
