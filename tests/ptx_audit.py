@@ -23,14 +23,14 @@ from triton.backends.compiler import GPUTarget
 from strata import Sampling
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
-from strata.gpu.batch import Draws, Inputs
+from strata.gpu.batch import Inputs, SamplerInputs
 from strata.gpu.device import GpuDevice
 from strata.gpu.ops import GpuOps
 from strata.gpu.state import DeviceState
 from strata.kernels.launch import dependent_launch
-from strata.kernels.sampling.advance import pass_kept, step_on
+from strata.kernels.sampling.advance import next_position, skip_accepted
 from strata.kernels.sampling.sampler import sample
-from strata.kernels.sampling.speculation import judge, propose
+from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
 from strata.quant.types import WeightType
 from tests.property.test_hybrid import delta_net
@@ -79,13 +79,13 @@ def exercise(pdl=False):
     inventory.stateful.append(recurrent := delta_net(16, 3, 128, 4, True))
     inventory.stateful.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
     inventory.stateful.append(delay := Delay(512))
-    gpu, draw = GpuDevice("none", torch.device("cpu")), Sampling().draw(0, [], 248320, 0)
+    gpu, draw = GpuDevice("none", torch.device("cpu")), Sampling().params(0, [], 248320, 0)
     for limits in (capacity(), capacity(kv_bytes=2, drafts=3, expert_bytes=1 << 20, host_pages=2)):
         ops, inputs = (
             GpuOps(DeviceState(inventory, limits, gpu, Workers(1), silent), gpu, Workers(1)),
             Inputs(gpu, limits),
         )
-        drawing = Draws(gpu, limits, 1).drawing(1)
+        drawing = SamplerInputs(gpu, limits, 1).batch(1)
         for rows in (1, 40, 200):
             with dependent_launch(pdl and rows == 1):
                 batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
@@ -105,9 +105,9 @@ def exercise(pdl=False):
                     ops.matmul(normed, matrix)
                 ops.previous(x, delay, batch)
                 drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
-                judge(drawn, logits, drawing.records, drawing.lists)
-                pass_kept(drawn.results, batch.tokens, batch.meta, drawing.records)
-                step_on(batch.meta, drawing.records)
+                verify(drawn, logits, drawing.records, drawing.lists)
+                skip_accepted(drawn.results, batch.tokens, batch.meta, drawing.records)
+                next_position(batch.meta, drawing.records)
                 propose(drawn, drawing.records, batch.tokens)
         # Every type has the smallest tile of the tensor cores. The others are tried on one type for each kind of term.
         products = [(8, large), (40, large), *((rows, long) for rows in (1, 4, 16, 40, 600, 4096))]

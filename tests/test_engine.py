@@ -12,7 +12,7 @@ from strata.cpu.ops import CpuOps
 from strata.formats.gguf import ModelFile
 from strata.memory.plan import make_plan
 from strata.models import read_network
-from strata.ops import SHORT_ROWS
+from strata.ops import MIN_GRAPH_ROWS
 from strata.quant.types import WeightType
 from tests.synthetic import Model, float_tensor
 from tests.test_families import FIXTURES
@@ -241,7 +241,7 @@ def plan(path, free_vram, free_ram=GIB, **config):
 def snug(path, **config):
     """The plan with the least VRAM that gives up nothing but long graphs."""
     own = plan(path, GIB, **config)
-    while own.capacity.graph_rows > SHORT_ROWS:
+    while own.capacity.graph_rows > MIN_GRAPH_ROWS:
         own = plan(path, own.total - 1, **config)
     return own
 
@@ -251,7 +251,7 @@ def test_long_graphs_take_only_what_no_expert_needs(path):
     tighter = plan(path, roomy.total - 1)
     assert [(own.capacity.graph_rows, own.expert_slots) for own in (roomy, tighter)] == [(512, 8), (256, 8)]
     assert tighter.capacity.buckets == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
-    assert plan(path, GIB, expert_cache=7).capacity.graph_rows == SHORT_ROWS
+    assert plan(path, GIB, expert_cache=7).capacity.graph_rows == MIN_GRAPH_ROWS
 
 
 def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):

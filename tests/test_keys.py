@@ -135,7 +135,7 @@ def test_a_draw_joins_the_biases_with_the_penalized_tokens():
     given = {4: 1.5, 9: -100.0}
     sampling = Sampling(logit_bias=given, presence_penalty=1.0)
     given.clear()
-    draw = sampling.draw(0, [7, 9, 7], 20, 0)
+    draw = sampling.params(0, [7, 9, 7], 20, 0)
     assert draw.edited.tolist() == [4, 9, 7] and draw.counts.tolist() == [0, 1, 2]
     assert draw.biases.tolist() == [1.5, -float("inf"), 0]
     assert dataclasses.replace(sampling, seed=1).logit_bias is sampling.logit_bias  # so its arrays are built once

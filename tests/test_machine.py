@@ -15,7 +15,7 @@ from strata import Config
 from strata.errors import ConfigError
 from strata.formats.gguf import ModelFile
 from strata.gpu import driver
-from strata.gpu.batch import Draws, Inputs
+from strata.gpu.batch import Inputs, SamplerInputs
 from strata.gpu.device import GpuDevice
 from strata.memory import machine
 from strata.memory.machine import DeviceInfo, find_devices
@@ -77,7 +77,7 @@ def test_a_context_of_0_is_the_model_s_own(network):
 def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec, vocabulary):
     capacity = replace(plan(network, parallel=parallel, spec=spec).capacity, step_rows=1)
     gpu = GpuDevice("host", torch.device("cpu"))
-    taken = sum(own._buffer.device.nbytes for own in (Inputs(gpu, capacity), Draws(gpu, capacity, vocabulary)))
+    taken = sum(own._buffer.device.nbytes for own in (Inputs(gpu, capacity), SamplerInputs(gpu, capacity, vocabulary)))
     assert 0 <= input_bytes(capacity, vocabulary) - taken + 256 < 4096
 
 

@@ -14,7 +14,7 @@ def logits_of(*probabilities):
 
 
 def distribution(sampling, logits, answer=()):
-    tokens, scores = survivors(logits, sampling.draw(0, answer, len(logits), 0))
+    tokens, scores = survivors(logits, sampling.params(0, answer, len(logits), 0))
     shares = np.zeros(len(logits))
     shares[tokens] = np.exp(scores.astype(float))
     return shares / shares.sum()
@@ -51,7 +51,7 @@ def test_penalties_follow_the_bias_and_count_the_last_tokens():
 
 
 def test_logprobs_are_those_before_the_chain():
-    draw = Sampling(logit_bias={0: -100}, temperature=0).draw(0, [], 3, alternatives=5)
+    draw = Sampling(logit_bias={0: -100}, temperature=0).params(0, [], 3, alternatives=5)
     choice = sample(logits_of(0.6, 0.1, 0.3), draw, 1)
     assert (choice.token, choice.logprob) == (2, pytest.approx(np.log(0.3)))
     assert choice.alternatives == tuple(

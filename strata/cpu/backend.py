@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from strata.cpu.activations import take_rows
 from strata.cpu.arithmetic import Array, require_ieee
 from strata.cpu.ops import CpuOps
-from strata.cpu.speculation import chains, judge, propose
+from strata.cpu.speculation import chains, propose, verify
 from strata.cpu.workers import Workers
 from strata.errors import ram_errors
 from strata.formats.progress import Progress, silent
@@ -86,6 +86,6 @@ class CpuBackend:
 
 def _choices(span: Span, logits: Array) -> Iterator[Choice | None]:
     for draw, position in span.draws:
-        yield (choice := judge(logits[position - span.stop - 1], draw, position))
+        yield (choice := verify(logits[position - span.stop - 1], draw, position))
         if not choice or choice.token != draw.draft:
             return

@@ -49,11 +49,11 @@ def survivors(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
 
     tokens = best(scores, draw.top_k)
     shifted = scores[tokens] - scores[tokens[0]]
-    kept = shifted >= f32(draw.floor)
-    if draw.share < 1 << numerics.SHARE_BITS:
+    kept = shifted >= f32(draw.log_min_p)
+    if draw.top_p < 1 << numerics.SHARE_BITS:
         running = np.cumsum(fixed(exp(shifted)))
-        kept[np.searchsorted(running, int(running[-1]) * draw.share >> numerics.SHARE_BITS) + 1 :] = False
-    return tokens[kept], shifted[kept] * f32(draw.sharpness)
+        kept[np.searchsorted(running, int(running[-1]) * draw.top_p >> numerics.SHARE_BITS) + 1 :] = False
+    return tokens[kept], shifted[kept] * f32(draw.inverse_temperature)
 
 
 def sample(logits: Array, draw: SamplingParams, position: int) -> Choice | None:

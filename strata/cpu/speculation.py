@@ -11,7 +11,7 @@ from strata.cpu.sampling import describe, gumbel, philox, sample, survivors, win
 from strata.ops import Choice, Proposal, SamplingParams
 
 
-def chances(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
+def probabilities(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
     """The tokens that the chain keeps, in rising order, and their f32 probabilities."""
     tokens, scores = survivors(logits, draw)
     order, weights = np.argsort(tokens), fixed(exp(scores))
@@ -30,22 +30,22 @@ def propose(logits: Array, draw: SamplingParams, position: int) -> Proposal | No
     """
     if not (choice := sample(logits, draw, position)):
         return None
-    tokens, q = chances(logits, draw)
+    tokens, q = probabilities(logits, draw)
     confidence = exp(np.array([choice.logprob], f32))[0] if draw.top_k == 1 else q.max()
     return Proposal(choice.token, float(confidence), tokens, q)
 
 
-def judge(logits: Array, draw: SamplingParams, position: int) -> Choice | None:
+def verify(logits: Array, draw: SamplingParams, position: int) -> Choice | None:
     """The token at a position that may have a draft, which is kept if it is this token.
 
     Without an offer, that is the target's own draw. With one, whose distribution is q, it is the draft with
     probability min(1, p / q), and otherwise a draw from max(0, p - q). If rounding leaves that empty, p stands in.
     """
-    if not ((own := sample(logits, draw, position)) and (offer := draw.offer)):
+    if not ((own := sample(logits, draw, position)) and (offer := draw.distribution)):
         return own
     p, q = np.zeros((2, len(logits)), f32)
-    tokens, p[tokens] = chances(logits, draw)
-    q[offer.tokens] = offer.chances
+    tokens, p[tokens] = probabilities(logits, draw)
+    q[offer.tokens] = offer.probabilities
     if uniform(draw.seed, position, numerics.PURPOSE_ACCEPT) * q[draw.draft] < p[draw.draft]:
         return describe(logits, draw, draw.draft)
     if not len(tokens := np.flatnonzero(p - q > f32(numerics.LEAST_SHARE))):

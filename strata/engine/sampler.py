@@ -40,10 +40,10 @@ class SamplerState:
 
     def for_head(self, answer: Sequence[int]) -> SamplingParams:
         """One draw for a whole chain of drafts. Any would be right; the nearer the target's, the more are kept."""
-        return replace(self._sampling.draw(self.seed, answer, self._vocabulary, 0), mask=self._allowed)
+        return replace(self._sampling.params(self.seed, answer, self._vocabulary, 0), mask=self._allowed)
 
     def draws(self, answer: Sequence[int], drafts: Sequence[Proposal]) -> tuple[list[SamplingParams], int]:
-        """One to judge each draft, and one for the token after them: each as plain decoding would have made it.
+        """One to verify each draft, and one for the token after them: each as plain decoding would have made it.
 
         Drafts are left out after one that the constraint forbids, or that leaves no token to follow it. That one is
         still judged, or `reject` would be biased, so a last draw stands in. Returns the draws, and how many are real.
@@ -62,9 +62,9 @@ class SamplerState:
         masks = [*masks, self._allowed][: len(drafts) + 1]
         recent, draws = list(answer[max(len(answer) - self._sampling.reach, 0) :]), []
         for row, mask in enumerate(masks):
-            draw = self._sampling.draw(self.seed, recent + tokens[:row], self._vocabulary, self._request.logprobs)
+            draw = self._sampling.params(self.seed, recent + tokens[:row], self._vocabulary, self._request.logprobs)
             if row + 1 < len(masks):
-                draw = replace(draw, draft=tokens[row], offer=drafts[row] if self._reject else None)
+                draw = replace(draw, draft=tokens[row], distribution=drafts[row] if self._reject else None)
             draws.append(draw if mask is None else replace(draw, mask=mask, named=self._named))
         return draws, real
 

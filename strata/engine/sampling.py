@@ -126,7 +126,7 @@ class Sampling:
             return 0
         return 2**31 if self.penalty_last_n < 0 else self.penalty_last_n
 
-    def draw(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> SamplingParams:
+    def params(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> SamplingParams:
         """How to choose the token after `answer`."""
         counts = Counter(answer[-self.reach :]) if self.reach else {}
         biases = _Biases.checked(self.logit_bias)
@@ -139,9 +139,9 @@ class Sampling:
         return SamplingParams(
             seed=seed,
             top_k=min(self.top_k or vocabulary, vocabulary) if self.temperature else 1,
-            share=math.floor(self.top_p * 2**numerics.SHARE_BITS),
-            floor=_log(self.min_p),
-            sharpness=1 / max(self.temperature, 1e-12),
+            top_p=math.floor(self.top_p * 2**numerics.SHARE_BITS),
+            log_min_p=_log(self.min_p),
+            inverse_temperature=1 / max(self.temperature, 1e-12),
             repeat_penalty=self.repeat_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,

@@ -178,8 +178,8 @@ class Job:
             self.tokens[stop : stop + count],
             judged,
             self.replay,
-            onward,
-            self.begun or self.drafting.foregone,
+            onward=onward,
+            begun=self.begun or self.drafting.foregone,
         )
 
     def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:

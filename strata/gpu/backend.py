@@ -22,7 +22,7 @@ from torch import Tensor
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
-from strata.gpu.batch import Draws, Inputs, Shape
+from strata.gpu.batch import Inputs, SamplerInputs, Shape
 from strata.gpu.device import GpuDevice, made_current, vram_errors
 from strata.gpu.drafts import Drafter
 from strata.gpu.events import Results
@@ -31,9 +31,9 @@ from strata.gpu.moe import most_ungrouped_rows
 from strata.gpu.ops import GpuOps
 from strata.gpu.state import DeviceState
 from strata.kernels.launch import warm_up
-from strata.kernels.sampling.records import KEPT, unpack_choice
+from strata.kernels.sampling.records import ACCEPTED, unpack_choice
 from strata.kernels.sampling.sampler import sample
-from strata.kernels.sampling.speculation import judge
+from strata.kernels.sampling.speculation import verify
 from strata.ops import (
     LOGIT_ROWS,
     NGRAM_REACH,
@@ -71,7 +71,7 @@ class GpuBackend:
             with vram_errors(), made_current(gpu.device):
                 self._state = DeviceState(network.inventory, capacity, gpu, self._workers, progress)
                 self._ops = GpuOps(self._state, gpu, self._workers, capacity.graph_rows)
-                self._inputs, self._draws = Inputs(gpu, capacity), Draws(gpu, capacity, network.head.outputs)
+                self._inputs, self._draws = Inputs(gpu, capacity), SamplerInputs(gpu, capacity, network.head.outputs)
                 self._results = Results(gpu, capacity.sequences * (1 + capacity.drafts))
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
                 self._received = torch.empty(shape, dtype=torch.float32, device=gpu.device)
@@ -249,13 +249,13 @@ class GpuBackend:
         """The sampler's results, if any row draws."""
         if not any(span.draw for span in spans):
             return None
-        drawing = self._draws.drawing(count := self._draws.send(spans, ends))
+        drawing = self._draws.batch(count := self._draws.send(spans, ends))
         every_row = count == ends[-1] and ends == list(accumulate(len(span.tokens) for span in spans))
         logits = self._multiply(_first(hidden, count) if every_row else _take(hidden, drawing.rows))
         with self._ops.dependent_launch(1):
             drawn = sample(logits, drawing.records, drawing.lists)
             if any(span.judged for span in spans):
-                judge(drawn, logits, drawing.records, drawing.lists)
+                verify(drawn, logits, drawing.records, drawing.lists)
         return drawn.results
 
     def _goes_on(self, spans: Sequence[Span], rows: int) -> bool:
@@ -288,7 +288,7 @@ class GpuBackend:
             for row, (draw, result) in enumerate(zip(draws, results[drawn:], strict=False), end - len(draws)):
                 named = self._logits(hidden, row, row + 1)[0, list(draw.named)].cpu().numpy() if draw.named else None
                 choices.append(unpack_choice(result, draw, named))
-                if draw.draft < 0 or not result[KEPT.value]:
+                if draw.draft < 0 or not result[ACCEPTED.value]:
                     break
             drawn += len(draws)
             logits = self._logits(hidden, end - len(span.tokens), end).cpu().numpy() if span.wants_logits else None

@@ -14,8 +14,8 @@ from strata.gpu.device import GpuDevice
 from strata.gpu.events import Event
 from strata.kernels.attention.paged import BLOCK_ROWS
 from strata.kernels.batch import SPAN_WORDS, BatchMetadata
-from strata.kernels.sampling.records import RECORD_WORDS, pack_draw, pack_lists
-from strata.numerics import MAX_OFFERS
+from strata.kernels.sampling.records import RECORD_WORDS, pack_lists, pack_record
+from strata.numerics import MAX_DRAFT_TOP_K
 from strata.ops import DRAFTED_EDITS, SPLIT_ROWS, Capacity, SamplingParams, Span
 
 
@@ -36,7 +36,7 @@ class _Buffer:
     def send(self, words: int) -> None:
         host, _, sent = self._sides[0]
         self.device[:words].copy_(host[:words], non_blocking=True)
-        sent.set()
+        sent.record()
 
 
 def _aligned(words: int) -> int:
@@ -54,9 +54,9 @@ class Shape(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _sections(shape: Shape) -> list[slice]:
-    """Tokens, positions, tables, owners, spans and blocks. The page tables follow. One more span owns the padding."""
+    """Tokens, positions, tables, owners, deltas, spans, blocks. Page tables follow. An extra span owns the padding."""
     sections, start = [], 0
-    for words in (*[shape.rows] * 4, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
+    for words in (*[shape.rows] * 5, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
         sections.append(slice(start, start + words))
         start += _aligned(words)
     return sections
@@ -91,7 +91,7 @@ class Inputs:
         shape = self.bucket_shape(bucket) if bucket else Shape(rows, len(spans), blocks)
         sections, words = _sections(shape), self._buffer.open()
         columns: list[list[int]] = [[] for _ in sections]
-        tokens, positions, tables, owners, described, runs = columns
+        tokens, positions, tables, owners, deltas, described, runs = columns
         end = sections[-1].stop
         for index, span in enumerate(spans):
             first, count, pages = len(tokens), len(span.tokens), len(span.pages)
@@ -99,13 +99,14 @@ class Inputs:
             positions += range(span.start, span.stop)
             tables += [end] * count
             owners += [index] * count
+            deltas += span.rope_deltas if len(span.rope_deltas) else [0] * count
             described += (first, count, span.start, span.slot, len(span.judged), span.replay)
             words[end : end + pages] = span.pages
             end += pages
             for start in range(0, count if shape.blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
         described += (shape.rows, 0, 0, 0, 0, 0) * (shape.spans + 1 - len(spans))
-        for section, column, padding in zip(sections, columns, (0, -1, 0, shape.spans, 0, 0), strict=True):
+        for section, column, padding in zip(sections, columns, (0, -1, 0, shape.spans, 0, 0, 0), strict=True):
             words[section] = padding
             words[section][: len(column)] = column
         self._buffer.send(end)
@@ -116,12 +117,12 @@ class Inputs:
 
     def batch(self, shape: Shape, pause: Callable[[], object] = lambda: None) -> Batch:
         whole = self._buffer.device
-        tokens, positions, tables, owners, spans, blocks = (whole[section] for section in _sections(shape))
-        meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1])
+        tokens, positions, tables, owners, deltas, spans, blocks = (whole[section] for section in _sections(shape))
+        meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1], deltas)
         return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause)
 
 
-class Drawing(NamedTuple):
+class SamplerBatch(NamedTuple):
     """Views of the buffer: the rows that draw, their records, and all the words that those point into."""
 
     rows: Tensor
@@ -129,10 +130,10 @@ class Drawing(NamedTuple):
     lists: Tensor
 
 
-class Draws:
+class SamplerInputs:
     def __init__(self, gpu: GpuDevice, capacity: Capacity, vocabulary: int) -> None:
         window, mask = 1 + capacity.drafts, -(-vocabulary // 32)
-        drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_OFFERS + mask)
+        drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_DRAFT_TOP_K + mask)
         each = _aligned(window) + window * RECORD_WORDS.value + max(drafted, 3 * vocabulary + mask)
         self._buffer, self._vocabulary = _Buffer(gpu, capacity.sequences * each), vocabulary
 
@@ -145,12 +146,12 @@ class Draws:
         records = words[first:end].reshape(-1, RECORD_WORDS.value)
         for index, (draw, position, shift) in enumerate(draws):
             words[index], lists = position - 1 + shift, pack_lists(draw)
-            records[index] = np.frombuffer(pack_draw(draw, position, end, self._vocabulary), np.int32)
+            records[index] = np.frombuffer(pack_record(draw, position, end, self._vocabulary), np.int32)
             words[end : end + len(lists)] = lists
             end += len(lists)
         self._buffer.send(end)
         return len(draws)
 
-    def drawing(self, count: int) -> Drawing:
+    def batch(self, count: int) -> SamplerBatch:
         whole, first = self._buffer.device, _aligned(count)
-        return Drawing(whole[:count], whole[first : first + count * RECORD_WORDS.value].view(count, -1), whole)
+        return SamplerBatch(whole[:count], whole[first : first + count * RECORD_WORDS.value].view(count, -1), whole)

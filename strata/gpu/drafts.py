@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from strata.cpu.speculation import chains
-from strata.gpu.batch import Draws, Inputs, Shape
+from strata.gpu.batch import Inputs, SamplerInputs, Shape
 from strata.gpu.device import GpuDevice
 from strata.gpu.events import Results
 from strata.gpu.graphs import Graphs, Pause
 from strata.gpu.ops import GpuOps
-from strata.kernels.sampling.advance import pass_kept, step_on
-from strata.kernels.sampling.records import pack_draw, pack_lists, unpack_proposal
+from strata.kernels.sampling.advance import next_position, skip_accepted
+from strata.kernels.sampling.records import pack_lists, pack_record, unpack_proposal
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose
 from strata.numerics import PAGE_TOKENS
@@ -32,7 +32,7 @@ class Drafter:
         self,
         network: Network,
         ops: GpuOps,
-        buffers: tuple[Inputs, Draws],
+        buffers: tuple[Inputs, SamplerInputs],
         graphs: Graphs,
         gpu: GpuDevice,
         capacity: Capacity,
@@ -77,7 +77,7 @@ class Drafter:
             return False
         shape = self._send([replace(span, start=span.stop) for span in self._spans])
         batch = self._inputs.batch(shape)
-        pass_kept(results, batch.tokens, batch.meta, self._draws.drawing(shape.rows).records[: len(verified)])
+        skip_accepted(results, batch.tokens, batch.meta, self._draws.batch(shape.rows).records[: len(verified)])
         self._launch(shape, self._length)
         return True
 
@@ -92,7 +92,7 @@ class Drafter:
 
     def warm_up(self, spans: Sequence[Span], length: int) -> None:
         batch = self._inputs.batch(shape := self._send(spans))
-        pass_kept(self._chain(shape, length, lambda: None), batch.tokens, batch.meta, self._draws.drawing(1).records)
+        skip_accepted(self._chain(shape, length, lambda: None), batch.tokens, batch.meta, self._draws.batch(1).records)
 
     def capture(self) -> None:
         """A graph for each bucket and length. The largest come first, since the others fit in their memory."""
@@ -104,7 +104,7 @@ class Drafter:
     def _key(self, span: Span) -> object:
         """The page table stands for the sequence."""
         assert span.draw
-        packed = pack_draw(span.draw, 0, 0, self._network.head.outputs) + pack_lists(span.draw).tobytes()
+        packed = pack_record(span.draw, 0, 0, self._network.head.outputs) + pack_lists(span.draw).tobytes()
         return id(span.pages), span.start, span.tokens[0], packed
 
     def _send(self, spans: Sequence[Span]) -> Shape:
@@ -117,7 +117,7 @@ class Drafter:
         self._results.send(self._drawn)
 
     def _chain(self, shape: Shape, length: int, pause: Pause) -> Tensor:
-        batch, drawing = self._inputs.batch(shape, pause), self._draws.drawing(shape.rows)
+        batch, drawing = self._inputs.batch(shape, pause), self._draws.batch(shape.rows)
         head, hidden, results = self._network.drafter, None, []
         assert head
         with self._ops.dependent_launch(shape.rows):
@@ -125,7 +125,7 @@ class Drafter:
                 x, hidden = head.draft(self._ops, batch, hidden)
                 drawn = sample(self._ops.score(x, self._network.head, self._ranges), drawing.records, drawing.lists)
                 propose(drawn, drawing.records, batch.tokens)
-                step_on(batch.meta, drawing.records)
+                next_position(batch.meta, drawing.records)
                 results.append(drawn.results)
                 del drawn  # its lists are large
         return torch.cat(results)

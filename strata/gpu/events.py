@@ -14,7 +14,7 @@ class Event:
         self._device = gpu.device
         self._event = torch.cuda.Event() if gpu.is_cuda else None
 
-    def set(self) -> None:
+    def record(self) -> None:
         """After all the work so far."""
         if self._event:
             self._event.record(torch.cuda.current_stream(self._device))
@@ -23,7 +23,7 @@ class Event:
         if self._event:
             self._event.synchronize()
 
-    def precede(self) -> None:
+    def wait_on_stream(self) -> None:
         """The current stream waits, and the host does not."""
         if self._event:
             self._event.wait(torch.cuda.current_stream(self._device))
@@ -40,7 +40,7 @@ class Results:
         """After all the work so far, which `read` waits for even if there are no results."""
         if results is not None:
             self.host[: len(results)].copy_(results, non_blocking=True)
-        self._arrived.set()
+        self._arrived.record()
 
     def read(self, count: int | None = None) -> NDArray[np.int32]:
         self._arrived.wait()

@@ -18,6 +18,7 @@ class BatchMetadata(NamedTuple):
     owners     [rows]  the row's span
     spans      [spans, SPAN_WORDS]  first row, length, first position, the slot of the sequence's recurrent state,
                                     its drafts, and the earlier drafts to replay
+    rope_deltas  [rows]  the position by which RoPE rotates the row, minus its position in the cache
 
     A row of padding has position -1. A span of padding is empty and starts after the last row, and one such owns those
     rows. No kernel routes them or keeps anything of them, and what is computed for them is arbitrary.
@@ -28,6 +29,7 @@ class BatchMetadata(NamedTuple):
     pages: Tensor
     owners: Tensor
     spans: Tensor
+    rope_deltas: Tensor
 
 
 @triton.jit

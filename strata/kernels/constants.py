@@ -32,7 +32,7 @@ COS = tl.constexpr(numerics.COS)
 PHILOX_ROUNDS = tl.constexpr(numerics.PHILOX_ROUNDS)
 PURPOSE_ACCEPT = tl.constexpr(numerics.PURPOSE_ACCEPT)
 PURPOSE_RESIDUAL = tl.constexpr(numerics.PURPOSE_RESIDUAL)
-MAX_OFFERS = tl.constexpr(numerics.MAX_OFFERS)
+MAX_DRAFT_TOP_K = tl.constexpr(numerics.MAX_DRAFT_TOP_K)
 LEAST_SHARE = tl.constexpr(numerics.LEAST_SHARE)
 
 TILE_ROWS = tl.constexpr(tiles.TILE_ROWS)

@@ -10,10 +10,10 @@ from strata.errors import ConfigError
 from strata.ops import (
     DRAFTED_EDITS,
     LOGIT_ROWS,
+    MIN_GRAPH_ROWS,
     PACKED_ROWS,
     PAIRED_ROWS,
     SCORED_ROWS,
-    SHORT_ROWS,
     SPLIT_ROWS,
     Attention,
     Capacity,
@@ -199,7 +199,7 @@ def input_bytes(capacity: Capacity, vocabulary: int) -> int:
     it has fewer edits, but a list of them, a mask and the draft's distribution for each row of its window.
     """
     window, mask = 1 + capacity.drafts, -(-vocabulary // 32)
-    drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * numerics.MAX_OFFERS + mask)
+    drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * numerics.MAX_DRAFT_TOP_K + mask)
     words = capacity.pages + window * _RECORD_WORDS + max(drafted, 3 * vocabulary + mask)
     return 4 * capacity.sequences * words
 
@@ -260,7 +260,7 @@ def _with_homes(plan: Plan, inventory: Inventory, config: Config, ram: int, *, c
     return plan
 
 
-def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = SHORT_ROWS) -> Plan:
+def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = MIN_GRAPH_ROWS) -> Plan:
     """Bound the temporaries of a step of so many rows: the widest block's activations, logits and sampling."""
     inventory, capacity = network.inventory, replace(plan.capacity, step_rows=rows)
     vocabulary = network.head.outputs if network.closes else 0

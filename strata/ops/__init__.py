@@ -21,14 +21,15 @@ from strata.ops.parts import (
 )
 from strata.ops.primitives import Batch, Quantized, T
 from strata.ops.steps import (
+    ADMISSION_ROWS,
     CHAIN_ROWS,
     DRAFTED_EDITS,
     LOGIT_ROWS,
+    MIN_GRAPH_ROWS,
     NGRAM_REACH,
     PACKED_ROWS,
     PAIRED_ROWS,
     SCORED_ROWS,
-    SHORT_ROWS,
     SPLIT_ROWS,
     Choice,
     Outcome,
@@ -38,14 +39,15 @@ from strata.ops.steps import (
 )
 
 __all__ = [
+    "ADMISSION_ROWS",
     "CHAIN_ROWS",
     "DRAFTED_EDITS",
     "LOGIT_ROWS",
+    "MIN_GRAPH_ROWS",
     "NGRAM_REACH",
     "PACKED_ROWS",
     "PAIRED_ROWS",
     "SCORED_ROWS",
-    "SHORT_ROWS",
     "SPLIT_ROWS",
     "Attention",
     "Backend",

@@ -1,7 +1,7 @@
 """What a step may hold, what it asks for, and what it yields."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from strata import numerics
 
-SHORT_ROWS = 32  # up to here a step admits its misses to the expert cache, needs no host, and is always a CUDA graph
+ADMISSION_ROWS = 32  # up to here a step admits its misses to the expert cache, which needs no help from the host
+MIN_GRAPH_ROWS = 32  # up to here a step is a CUDA graph, however little VRAM there is. At most ADMISSION_ROWS
 SPLIT_ROWS = 32  # up to here attention shares each row's keys out among programs, and reads host pages in place
 CHAIN_ROWS = 16  # the most sequences for which a draft head's chain is a CUDA graph
 PACKED_ROWS = 512  # up to here a GPU multiplies by dense weights as they lie. For more rows it may decode them first
@@ -22,12 +23,12 @@ NGRAM_REACH = 7  # the most earlier tokens that a span carries
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Proposal:
-    """A draft, and the distribution that it was drawn from: int32 ids in rising order, with their f32 chances."""
+    """A draft, and the distribution that it was drawn from: int32 ids in rising order, with their f32 probabilities."""
 
     token: int
     confidence: float
     tokens: NDArray[np.int32]
-    chances: NDArray[np.float32]
+    probabilities: NDArray[np.float32]
 
     @classmethod
     def sure(cls, token: int) -> "Proposal":
@@ -49,9 +50,9 @@ class SamplingParams:
 
     seed: int = 0
     top_k: int = 1
-    share: int = 1 << numerics.SHARE_BITS
-    floor: float = -math.inf
-    sharpness: float = 1.0  # 1 / temperature
+    top_p: int = 1 << numerics.SHARE_BITS
+    log_min_p: float = -math.inf
+    inverse_temperature: float = 1.0
     repeat_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -63,7 +64,7 @@ class SamplingParams:
     named: tuple[int, ...] = ()
     purpose: int = numerics.PURPOSE_TARGET
     draft: int = -1
-    offer: Proposal | None = None
+    distribution: Proposal | None = None
 
     @property
     def penalised(self) -> bool:
@@ -109,6 +110,9 @@ class Span:
     after: Sequence[int] = ()
     judged: Sequence[SamplingParams] = ()
     replay: int = 0
+    embeddings: Mapping[int, NDArray[np.float32]] | None = None
+    rope_deltas: Sequence[int] = ()
+    wants_hidden: bool = False
     onward: bool = False
     begun: bool = False
 
@@ -121,6 +125,10 @@ class Span:
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def rope_positions(self) -> NDArray[np.int64]:
+        return np.arange(self.start, self.stop) + (self.rope_deltas if len(self.rope_deltas) else 0)
 
 
 @dataclass(frozen=True, slots=True)

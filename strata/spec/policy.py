@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import linear_regression, median_low
 
+MAX_VERIFY_ROWS = 32  # drafts never make a step longer than this, so that a GPU replays it as a graph
+
 _MEMORY = 0.9  # of a request's acceptance, from one round to the next
 _PRIOR_DRAFTS = 2.0  # what other requests' acceptance counts for
 _SAMPLES, _LEAST_SAMPLES = 9, 3  # a median of three already ignores one slow step

@@ -8,9 +8,9 @@ from itertools import takewhile
 from typing import Literal, Protocol
 
 from strata import numerics
-from strata.ops import SHORT_ROWS, Backend, Proposal, Span
+from strata.ops import Backend, Proposal, Span
 from strata.spec.lookup import Lookup
-from strata.spec.policy import Acceptance, Costs, best_length
+from strata.spec.policy import MAX_VERIFY_ROWS, Acceptance, Costs, best_length
 
 Source = Literal["head", "lookup", "long lookup"]
 
@@ -139,7 +139,7 @@ class Speculator:
         costs = self._costs[count]
         if costs.wants_plain or not (looked_up or rules.head):
             return [], 0
-        (row, head), most = costs.relative(count), min(most, SHORT_ROWS // count - 1)
+        (row, head), most = costs.relative(count), min(most, MAX_VERIFY_ROWS // count - 1)
         by_lookup = best_length(self._rate(state, source), row, min(most, len(looked_up)))
         by_head = best_length(self._rate(state, "head"), row + head, most if rules.head else 0)
         return ([], by_head[1]) if by_head[0] > by_lookup[0] else (looked_up[: by_lookup[1]], 0)
@@ -162,5 +162,5 @@ class Speculator:
         span = sequence.draft_span()
         assert span.draw
         purpose = numerics.PURPOSE_DRAFT if self.rules.reject else numerics.PURPOSE_TARGET
-        draw = replace(span.draw, top_k=min(span.draw.top_k, numerics.MAX_OFFERS), purpose=purpose)
+        draw = replace(span.draw, top_k=min(span.draw.top_k, numerics.MAX_DRAFT_TOP_K), purpose=purpose)
         return replace(span, draw=draw, onward=sequence.drafting.foregone)

@@ -89,13 +89,13 @@ def test_reasoning_returns_to_the_template_as_reasoning(chat, monkeypatch, opene
     tokenizer, encode = tiny_engine().tokenizer, ChatTemplate.encode
     ids = tokenizer.encode(written + "<|im_end|>")
     monkeypatch.setattr(ChatTemplate, "encode", lambda self, own: encode(self, own) + tokenizer.encode(opened))
-    draw = Sampling.draw
+    draw = Sampling.params
 
     def scripted(sampling, seed, answer, *rest):
         return draw(replace(sampling, logit_bias={next(script): 100.0}), seed, answer, *rest)
 
     script = itertools.cycle(ids)
-    monkeypatch.setattr(Sampling, "draw", scripted)
+    monkeypatch.setattr(Sampling, "params", scripted)
     _, sent = chat(["one", "two", "/bye"], "--greedy", "--spec", 0)
     assert sent[1] == {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}
 

@@ -19,11 +19,11 @@ from strata.cpu.sampling import gumbel, survivors
 from strata.engine.sequence import Job, Terms
 from strata.kernels.sampling.records import unpack_proposal
 from strata.kernels.sampling.sampler import sample
-from strata.kernels.sampling.speculation import judge, propose
+from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Choice, Outcome, SamplingParams
 from strata.spec.speculator import Rules, Speculator
 from strata.text.tokenizer import Tokenizer
-from tests.property.draws import pack_draws
+from tests.property.draws import pack_records
 from tests.property.support import to_gpu
 from tests.text.vocabularies import byte_level
 
@@ -35,7 +35,7 @@ TOKENIZER = Tokenizer(byte_level())
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """`p` and `q` are the target's and the head's chances of each token, in a row for each token before it."""
+    """`p` and `q` are the target's and the head's probabilities of each token, in a row for each token before it."""
 
     p: list[list[float]]
     q: list[list[float]] | None
@@ -155,7 +155,7 @@ def verified(case, sampler, rounds, verdicts):
             return
         rows = [Row(logits_of(case.p[span.tokens[index]]), *span.draws[index], seeds) for _, span, seeds in rounds]
         going = []
-        for (answer, span, _), row, tokens in zip(rounds, rows, sampler.judge(rows), strict=True):
+        for (answer, span, _), row, tokens in zip(rounds, rows, sampler.verify(rows), strict=True):
             for token, seeds in by_token(row, tokens):
                 kept = token == row.draw.draft
                 verdicts[kept] += len(seeds) * (row.draw.draft >= 0)
@@ -166,8 +166,8 @@ def verified(case, sampler, rounds, verdicts):
         rounds = going
 
 
-def logits_of(chances):
-    return np.log(chances).astype(np.float32)
+def logits_of(probabilities):
+    return np.log(probabilities).astype(np.float32)
 
 
 def by_token(row, tokens):
@@ -180,12 +180,12 @@ class OneByOne:
     def propose(self, rows):
         return [[(oracle.propose(*row.alone(seed)), seed[None]) for seed in row.seeds] for row in rows]
 
-    def judge(self, rows):
-        return [np.array([oracle.judge(*row.alone(seed)).token for seed in row.seeds]) for row in rows]
+    def verify(self, rows):
+        return [np.array([oracle.verify(*row.alone(seed)).token for seed in row.seeds]) for row in rows]
 
 
 class Vectorised:
-    """The same for all of a row's seeds at once. The chain, the chances and the noise are still the engine's."""
+    """The same for all of a row's seeds at once. The chain, the probabilities and the noise are still the engine's."""
 
     def __init__(self, count):
         seeds = np.arange(count, dtype=np.uint64)
@@ -198,16 +198,16 @@ class Vectorised:
             for row in rows
         ]
 
-    def judge(self, rows):
-        return [self._reject(row) if row.draw.offer else self._sample(row) for row in rows]
+    def verify(self, rows):
+        return [self._reject(row) if row.draw.distribution else self._sample(row) for row in rows]
 
     def _sample(self, row):
         return self._winners(row, *survivors(row.logits, row.draw), row.draw.purpose)
 
     def _reject(self, row):
         (p, q), draft = np.zeros((2, len(row.logits)), np.float32), row.draw.draft
-        tokens, p[tokens] = oracle.chances(row.logits, row.draw)
-        q[row.draw.offer.tokens] = row.draw.offer.chances
+        tokens, p[tokens] = oracle.probabilities(row.logits, row.draw)
+        q[row.draw.distribution.tokens] = row.draw.distribution.probabilities
         if len(left := np.flatnonzero(p - q > numerics.LEAST_SHARE)):
             others = self._winners(row, left, log((p - q)[left]), numerics.PURPOSE_RESIDUAL)
         else:
@@ -238,7 +238,7 @@ class Kernels:
         results = iter(torch.cat([*self._results(firsts, drafting=True)]).cpu().numpy())
         return [[(unpack_proposal(next(results)), seeds) for _, seeds in split] for split in splits]
 
-    def judge(self, rows):
+    def verify(self, rows):
         return self._tokens(rows, drafting=False)
 
     def _tokens(self, rows, *, drafting):
@@ -248,7 +248,7 @@ class Kernels:
     def _results(self, rows, *, drafting):
         logits, draws, positions, groups = zip(*rows, strict=True)
         table = to_gpu(self.gpu, np.stack(logits))
-        templates, lists = pack_draws(self.gpu, draws, positions, table.shape[1])
+        templates, lists = pack_records(self.gpu, draws, positions, table.shape[1])
         owners = np.repeat(np.arange(len(rows)), [len(seeds) for seeds in groups])
         seeds = np.concatenate(groups).astype(np.int32)
         for first in range(0, len(seeds), GRID_ROWS):
@@ -259,5 +259,5 @@ class Kernels:
             if drafting:
                 propose(drawn, records, records.new_empty(len(records)))
             else:
-                judge(drawn, logits, records, lists)
+                verify(drawn, logits, records, lists)
             yield drawn.results

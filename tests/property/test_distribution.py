@@ -46,8 +46,8 @@ named_cases = {
     "ids": ["penalised", "constrained", "looked up", "constrained match"],
 }
 
-chances = st.lists(st.integers(1, 100), min_size=3, max_size=3).map(lambda row: [own / sum(row) for own in row])
-chains = st.lists(chances, min_size=3, max_size=3)
+probabilities = st.lists(st.integers(1, 100), min_size=3, max_size=3).map(lambda row: [own / sum(row) for own in row])
+chains = st.lists(probabilities, min_size=3, max_size=3)
 cases = st.builds(
     Case,
     p=chains,
@@ -194,11 +194,11 @@ def test_a_bias_of_one_point_is_caught(sampler):
 def test_a_gate_on_the_drawn_token_is_caught(sampler):
     def propose(rows):
         return [
-            [(replace(draft, confidence=float(draft.chances[draft.token])), seeds) for draft, seeds in split]
+            [(replace(draft, confidence=float(draft.probabilities[draft.token])), seeds) for draft, seeds in split]
             for split in sampler.propose(rows)
         ]
 
-    answers, _ = decode(NEAR_TIE, SimpleNamespace(propose=propose, judge=sampler.judge), SAMPLES)
+    answers, _ = decode(NEAR_TIE, SimpleNamespace(propose=propose, verify=sampler.verify), SAMPLES)
     assert surprise(answers, distribution(NEAR_TIE)) > LIMIT
     assert first_token(answers, 0) == pytest.approx(0.51 + 0.12 * 0.51, abs=0.004)
 
@@ -221,7 +221,7 @@ def test_noise_that_comes_again_in_a_later_round_is_caught(sampler):
         return [row._replace(position=first + (row.position - first) % 2) for row in rows]
 
     faulty = SimpleNamespace(
-        propose=lambda rows: sampler.propose(wrapped(rows)), judge=lambda rows: sampler.judge(wrapped(rows))
+        propose=lambda rows: sampler.propose(wrapped(rows)), verify=lambda rows: sampler.verify(wrapped(rows))
     )
     answers, _ = decode(replace(NEAR_TIE, window=1), faulty, SAMPLES)
     assert surprise(answers[:, :2], distribution(replace(NEAR_TIE, length=2))) < LIMIT

@@ -19,7 +19,7 @@ from strata.gpu.experts.usage import save_usage
 from strata.gpu.pinned import PinnedAllocator
 from strata.gpu.weights import WeightLoader
 from strata.kernels.matmul.panels import Routes
-from strata.ops import SHORT_ROWS, Experts, Matrix
+from strata.ops import ADMISSION_ROWS, Experts, Matrix
 from strata.quant.types import WeightType
 from tests.conftest import COMPILED
 from tests.property.support import examples, pack, seeds, to_gpu
@@ -120,7 +120,7 @@ def prefetch(gpu, cache, experts, guess):
         torch.cuda.synchronize()
     cache.prefetch(following := cache.following(experts, len(guess)), routes, None)
     with torch.cuda.stream(cache._stream):
-        if len(guess) > SHORT_ROWS:
+        if len(guess) > ADMISSION_ROWS:
             cache._send_misses(following)
     if gpu.is_cuda:
         torch.cuda.synchronize()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from strata import Sampling
 from strata.cpu import sampling as oracle
-from strata.gpu.batch import Draws
+from strata.gpu.batch import SamplerInputs
 from strata.kernels.sampling.records import unpack_choice
 from strata.kernels.sampling.sampler import sample
 from strata.ops import Span
@@ -29,11 +29,11 @@ samplings = st.builds(
 
 
 def on_device(gpu, logits, draws, positions):
-    buffer = Draws(gpu, capacity(sequences=len(draws), pages=1), logits.shape[1])
+    buffer = SamplerInputs(gpu, capacity(sequences=len(draws), pages=1), logits.shape[1])
     spans = [
         Span([0], position - 1, np.zeros(1, np.int32), draw) for draw, position in zip(draws, positions, strict=True)
     ]
-    drawing = buffer.drawing(buffer.send(spans, range(1, len(spans) + 1)))
+    drawing = buffer.batch(buffer.send(spans, range(1, len(spans) + 1)))
     results = sample(to_gpu(gpu, logits), drawing.records, drawing.lists).results.cpu().numpy()
     return [unpack_choice(result, draw) for result, draw in zip(results, draws, strict=True)]
 
@@ -56,7 +56,8 @@ def test_kernels_equal_numpy_on_a_large_vocabulary(gpu, seed, key, chains):
 def check(gpu, logits, seed, key, chains):
     rng, vocabulary = np.random.default_rng(seed), logits.shape[1]
     draws = [
-        chain.draw(key, rng.integers(0, vocabulary, 200).tolist(), vocabulary, int(rng.integers(6))) for chain in chains
+        chain.params(key, rng.integers(0, vocabulary, 200).tolist(), vocabulary, int(rng.integers(6)))
+        for chain in chains
     ]
     positions = rng.integers(1, 64, len(chains)).tolist()
     with np.errstate(all="ignore"):
@@ -68,7 +69,7 @@ def check(gpu, logits, seed, key, chains):
 def test_unusable_logits_fail_their_row_alone(gpu):
     logits = np.zeros((5, 200), np.float32)
     logits[1:, 150] = np.nan, np.inf, -np.inf, 1e30
-    draws = [Sampling().draw(0, [], 200, 2)] * 5
+    draws = [Sampling().params(0, [], 200, 2)] * 5
     with np.errstate(all="ignore"):
         for choices in (on_device(gpu, logits, draws, [1] * 5), [oracle.sample(row, draws[0], 1) for row in logits]):
             assert [choice is None for choice in choices] == [False, True, True, True, True]

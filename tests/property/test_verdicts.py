@@ -1,4 +1,4 @@
-"""The kernels that mask, offer and judge a draft, against numpy."""
+"""The kernels that mask, offer and verify a draft, against numpy."""
 
 from dataclasses import replace
 from itertools import product
@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from strata import Sampling, numerics
 from strata.cpu import speculation as oracle
-from strata.kernels.sampling.records import KEPT, unpack_choice, unpack_proposal
+from strata.kernels.sampling.records import ACCEPTED, unpack_choice, unpack_proposal
 from strata.kernels.sampling.sampler import sample
-from strata.kernels.sampling.speculation import judge, propose
+from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Proposal
-from tests.property.draws import pack_draws
+from tests.property.draws import pack_records
 from tests.property.support import activations, examples, seeds, to_gpu
 from tests.property.test_sampler import samplings
 
@@ -62,7 +62,7 @@ def check(gpu, vocabulary, seed, key, chains):
     positions = rng.integers(1, 2 ** rng.integers(2, 32, len(KINDS))).tolist()
     draws = [
         replace(
-            chain.draw(key, rng.integers(0, vocabulary, 200).tolist(), vocabulary, int(rng.integers(6))),
+            chain.params(key, rng.integers(0, vocabulary, 200).tolist(), vocabulary, int(rng.integers(6))),
             mask=random_mask(rng, vocabulary),
             named=tuple(rng.integers(0, vocabulary, rng.integers(4)).tolist()),
         )
@@ -87,16 +87,16 @@ def packed(allowed):
 
 def for_head(draw, kind):
     purpose = numerics.PURPOSE_TARGET if kind == "match" else numerics.PURPOSE_DRAFT
-    return replace(draw, top_k=min(draw.top_k, numerics.MAX_OFFERS), alternatives=0, named=(), purpose=purpose)
+    return replace(draw, top_k=min(draw.top_k, numerics.MAX_DRAFT_TOP_K), alternatives=0, named=(), purpose=purpose)
 
 
 def with_draft(draw, draft, kind):
     offer = {"match": None, "sure": Proposal.sure(draft.token)}.get(kind, draft)
-    return draw if kind == "none" else replace(draw, draft=draft.token, offer=offer)
+    return draw if kind == "none" else replace(draw, draft=draft.token, distribution=offer)
 
 
 def same_proposals(gpu, logits, draws, positions):
-    records, lists = pack_draws(gpu, draws, positions, logits.shape[1])
+    records, lists = pack_records(gpu, draws, positions, logits.shape[1])
     drawn = sample(to_gpu(gpu, logits), records, lists)
     tokens = torch.full((len(draws),), -1, dtype=torch.int32, device=gpu.device)
     propose(drawn, records, tokens)
@@ -107,34 +107,36 @@ def same_proposals(gpu, logits, draws, positions):
 
 
 def spelt(draft):
-    return draft and (draft.token, draft.confidence.hex(), draft.tokens.tobytes(), draft.chances.tobytes())
+    return draft and (draft.token, draft.confidence.hex(), draft.tokens.tobytes(), draft.probabilities.tobytes())
 
 
 def same_verdicts(gpu, logits, draws, positions):
-    records, lists = pack_draws(gpu, draws, positions, logits.shape[1])
+    records, lists = pack_records(gpu, draws, positions, logits.shape[1])
     on_device = to_gpu(gpu, logits)
     drawn = sample(on_device, records, lists)
-    judge(drawn, on_device, records, lists)
+    verify(drawn, on_device, records, lists)
     results, want = [*drawn.results.cpu().numpy()], []
     for result, row, draw, position in zip(results, logits, draws, positions, strict=True):
-        got, choice = unpack_choice(result, draw, row[list(draw.named)]), oracle.judge(row, draw, position)
+        got, choice = unpack_choice(result, draw, row[list(draw.named)]), oracle.verify(row, draw, position)
         assert repr((got, got and got.named)) == repr((choice, choice and choice.named))
-        assert result[KEPT.value] == (choice is not None and choice.token == draw.draft)
+        assert result[ACCEPTED.value] == (choice is not None and choice.token == draw.draft)
         want.append(choice)
     return want
 
 
-def logits_of(*chances):
+def logits_of(*probabilities):
     """The rest of five tokens are impossible."""
-    return np.log([*chances, *[1e-100] * (5 - len(chances))]).astype(np.float32)
+    return np.log([*probabilities, *[1e-100] * (5 - len(probabilities))]).astype(np.float32)
 
 
-def offer_of(token, *chances):
-    return Proposal(token, max(chances), np.arange(len(chances), dtype=np.int32), np.array(chances, np.float32))
+def offer_of(token, *probabilities):
+    return Proposal(
+        token, max(probabilities), np.arange(len(probabilities), dtype=np.int32), np.array(probabilities, np.float32)
+    )
 
 
 def test_each_way_out_of_the_rule(gpu):
-    plain, greedy = (Sampling(temperature=temperature).draw(1, [], 5, 2) for temperature in (1.0, 0.0))
+    plain, greedy = (Sampling(temperature=temperature).params(1, [], 5, 2) for temperature in (1.0, 0.0))
     masked = replace(plain, mask=packed(np.arange(32) != 0))
     rows = [
         (plain, offer_of(1, 0.9, 0.1), {1}),  # p > q
@@ -144,21 +146,21 @@ def test_each_way_out_of_the_rule(gpu):
         (greedy, offer_of(0, 0.9, 0.1), {0}),
         (greedy, offer_of(1, 0.9, 0.1), {0}),
     ]
-    draws = [replace(draw, draft=offer.token, offer=offer) for draw, offer, _ in rows]
+    draws = [replace(draw, draft=offer.token, distribution=offer) for draw, offer, _ in rows]
     choices = same_verdicts(gpu, np.tile(logits_of(0.5, 0.3, 0.2), (len(rows), 1)), draws, [7] * len(rows))
     assert [choice.token in right for choice, (_, _, right) in zip(choices, rows, strict=True)] == [True] * len(rows)
 
 
 def test_a_residual_is_drawn_from_the_whole_of_a_long_list(gpu):
-    offer = offer_of(0, *[1 / numerics.MAX_OFFERS] * numerics.MAX_OFFERS)
-    draws = [replace(Sampling().draw(seed, [], 333, 0), draft=0, offer=offer) for seed in range(4)]
+    offer = offer_of(0, *[1 / numerics.MAX_DRAFT_TOP_K] * numerics.MAX_DRAFT_TOP_K)
+    draws = [replace(Sampling().params(seed, [], 333, 0), draft=0, distribution=offer) for seed in range(4)]
     logits = np.tile(np.linspace(0, 9, 333, dtype=np.float32), (4, 1))
     assert max(choice.token for choice in same_verdicts(gpu, logits, draws, [1] * 4)) >= 256
 
 
 def test_unusable_logits_fail_their_row_alone(gpu):
-    draw = Sampling().draw(0, [], 5, 0)
-    rows = [*product([np.nan, np.inf, 0.0], [draw, replace(draw, draft=0, offer=Proposal.sure(0))])]
+    draw = Sampling().params(0, [], 5, 0)
+    rows = [*product([np.nan, np.inf, 0.0], [draw, replace(draw, draft=0, distribution=Proposal.sure(0))])]
     logits, draws = np.array([[0, 0, 0, value, 0] for value, _ in rows], np.float32), [own for _, own in rows]
     for same in (same_proposals, same_verdicts):
         assert [own is None for own in same(gpu, logits, draws, [1] * 6)] == [True] * 4 + [False] * 2

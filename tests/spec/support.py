@@ -99,7 +99,7 @@ def watch_drafts(engine, patch):
     def watched(backend, sequences, **options):
         drafts = propose(backend, sequences, **options)
         for (job, _), own in zip(sequences, drafts, strict=True):
-            rounds[job.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.chances.tobytes()) for x in own])
+            rounds[job.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.probabilities.tobytes()) for x in own])
         return drafts
 
     patch.setattr(engine._speculator, "propose", watched)

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.ops import SHORT_ROWS, Proposal, SamplingParams, Span
+from strata.ops import Proposal, SamplingParams, Span
 from strata.spec.lookup import LONGEST_MATCH, Lookup
+from strata.spec.policy import MAX_VERIFY_ROWS
 from strata.spec.speculator import Drafting, Rules, Speculator
 
 
@@ -148,4 +149,4 @@ def test_the_policy_recovers_from_a_slow_spell():
 @pytest.mark.parametrize("sequences", [4, 9])
 def test_drafts_keep_a_step_within_the_rows_of_a_graph(sequences):
     _, length = Simulation(row=0.01, sequences=sequences).run(200, 1.0)
-    assert 0.9 * (SHORT_ROWS // sequences - 1) <= length <= SHORT_ROWS // sequences - 1
+    assert 0.9 * (MAX_VERIFY_ROWS // sequences - 1) <= length <= MAX_VERIFY_ROWS // sequences - 1

@@ -33,7 +33,7 @@ from strata.kernels.moe.placement import (
     stage,
     stage_predicted,
 )
-from strata.ops import SHORT_ROWS, Capacity, Experts
+from strata.ops import ADMISSION_ROWS, Capacity, Experts
 
 _POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
 _DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
@@ -94,7 +94,7 @@ class CachedExperts(ExpertStore):
     @contextmanager
     def step(self, rows: int) -> Iterator[None]:
         """Idle scratch memory is taken first, so that the temporaries still get one unbroken block."""
-        if rows > SHORT_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
+        if rows > ADMISSION_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
             with suppress(torch.OutOfMemoryError):  # the staging buffer then lies wholly in the cache
                 self._scratch = self._memory.new_empty(min(self._idle[power], 2 * max(self._needs(rows))))
         try:
@@ -105,7 +105,7 @@ class CachedExperts(ExpertStore):
     def place(self, experts: Experts, routes: Routes) -> Placement:
         assert routes.counts is not None
         cache, rows, all_pinned = self._caches[experts], len(routes.choices), self._host[experts].all_pinned
-        prefetched = self._predicted is not None and len(self._predicted.choices) > SHORT_ROWS
+        prefetched = self._predicted is not None and len(self._predicted.choices) > ADMISSION_ROWS
         if prefetched:  # only now, so that the GPU computes the layer before while the host waits
             with torch.cuda.stream(self._stream):
                 self._send_misses(experts, after=self._fetched)
@@ -113,40 +113,40 @@ class CachedExperts(ExpertStore):
             torch.cuda.current_stream().wait_stream(self._stream)
         self._predicted = None
         dense = routes.choices.numel() >= _DENSE_USES * experts.count
-        if rows > SHORT_ROWS or not (all_pinned or cache.capacity >= min(experts.count, routes.choices.numel())):
+        if rows > ADMISSION_ROWS or not (all_pinned or cache.capacity >= min(experts.count, routes.choices.numel())):
             if not prefetched:
                 self._size_staging(rows, dense=dense)
             end = self._layers.index(experts) % 2
             stage(cache, routes.counts, self._share, self._staging, end, prefetched=prefetched, recorded=not dense)
         else:
             admit(cache, routes.counts, self._share)
-        if rows > SHORT_ROWS:
-            self._staged.set()
+        if rows > ADMISSION_ROWS:
+            self._staged.record()
         if all_pinned:
             fetch(cache)
         else:
             on_host(partial(self._send_misses, experts))
-        if rows > SHORT_ROWS and not dense:
+        if rows > ADMISSION_ROWS and not dense:
             admit_staged(cache, routes.counts, self._staging_slots(cache))
         return Placement(cache.addresses, some_on_cpu=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
         # A wrong prediction must not take the room of an expert that the host has to send.
-        helps = self._host.all_pinned or (rows > SHORT_ROWS and rows * experts.top_k >= experts.count)
+        helps = self._host.all_pinned or (rows > ADMISSION_ROWS and rows * experts.top_k >= experts.count)
         return self._next.get(experts) if helps and self._share == SHARE_ONE else None
 
     def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
         assert predicted.counts is not None
         self._predicted, cache = predicted, self._caches[experts]
-        self._fetched.set()  # this layer's own misses go first
+        self._fetched.record()  # this layer's own misses go first
         with torch.cuda.stream(self._stream):
             if self._stream and source:
                 self._stream.wait_stream(source)
-            if len(predicted.choices) > SHORT_ROWS:  # the host reads the list while this layer's misses are copied
-                self._staged.precede()
+            if len(predicted.choices) > ADMISSION_ROWS:  # the host reads the list while this layer's misses are copied
+                self._staged.wait_on_stream()
                 stage_predicted(cache, predicted.counts, self._staging, self._layers.index(experts) % 2)
             else:
-                self._fetched.precede()
+                self._fetched.wait_on_stream()
                 admit(cache, predicted.counts, SHARE_ONE, speculative=True)
                 fetch(cache)
 
@@ -228,7 +228,7 @@ class CachedExperts(ExpertStore):
         moves, addresses = np.split(torch.cat([cache.moves, cache.addresses]).cpu().numpy(), [len(cache.moves)])
         experts = moves[1 : 1 + moves[0]]
         if after:
-            after.precede()
+            after.wait_on_stream()
         self._send(layer, experts.tolist(), addresses[experts].tolist())
 
     def _send(self, layer: Experts, experts: list[int], addresses: list[int]) -> None:

@@ -71,7 +71,7 @@ class BounceBuffer:
         try:
             yield buffer
         finally:
-            drained.set()
+            drained.record()
 
     def copy(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Pairs of source and target. torch's threads fill the buffer, since ours take too long to wake."""

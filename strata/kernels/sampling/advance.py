@@ -7,16 +7,16 @@ from torch import Tensor
 from strata.kernels.batch import BatchMetadata, store_start
 from strata.kernels.launch import launch
 from strata.kernels.pdl import wait_for_inputs
-from strata.kernels.sampling.records import KEPT, POSITION, RECORD_WORDS, RESULT_WORDS
+from strata.kernels.sampling.records import ACCEPTED, POSITION, RECORD_WORDS, RESULT_WORDS
 
 
-def step_on(meta: BatchMetadata, records: Tensor) -> None:
-    launch(_step_on, (len(records),), meta, records, warps=1)
+def next_position(meta: BatchMetadata, records: Tensor) -> None:
+    launch(_next_position, (len(records),), meta, records, warps=1)
 
 
-def pass_kept(results: Tensor, tokens: Tensor, meta: BatchMetadata, records: Tensor) -> None:
+def skip_accepted(results: Tensor, tokens: Tensor, meta: BatchMetadata, records: Tensor) -> None:
     """Each row has as many judged results. Move it past the drafts that were kept, and give it the token after them."""
-    launch(_pass_kept, (len(records),), results, tokens, meta, records, len(results) // len(records), warps=1)
+    launch(_skip_accepted, (len(records),), results, tokens, meta, records, len(results) // len(records), warps=1)
 
 
 @triton.jit
@@ -30,15 +30,15 @@ def _move(meta: tl.tuple, records: tl.tensor, distance: tl.tensor) -> None:
 
 
 @triton.jit
-def _step_on(meta: tl.tuple, records: tl.tensor, PDL: tl.constexpr) -> None:
+def _next_position(meta: tl.tuple, records: tl.tensor, PDL: tl.constexpr) -> None:
     wait_for_inputs(PDL)
     _move(meta, records, 1)
 
 
 @triton.jit(do_not_specialize=["window"])
-def _pass_kept(results: tl.tensor, tokens: tl.tensor, meta: tl.tuple, records: tl.tensor, window: tl.int32) -> None:
+def _skip_accepted(results: tl.tensor, tokens: tl.tensor, meta: tl.tuple, records: tl.tensor, window: tl.int32) -> None:
     results, kept = results + tl.program_id(0) * window * RESULT_WORDS, tl.zeros((), tl.int32)
-    while (kept < window - 1) & (tl.load(results + kept * RESULT_WORDS + KEPT) != 0):
+    while (kept < window - 1) & (tl.load(results + kept * RESULT_WORDS + ACCEPTED) != 0):
         kept += 1
     tl.store(tokens + tl.program_id(0), tl.maximum(tl.load(results + kept * RESULT_WORDS), 0))
     _move(meta, records, kept)

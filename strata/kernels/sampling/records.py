@@ -14,11 +14,11 @@ from strata.ops import Choice, Proposal, SamplingParams
 
 _RECORD = struct.Struct("<Q10i6f8x")
 RECORD_WORDS = tl.constexpr(_RECORD.size // 4)
-POSITION, PURPOSE, TOP_K, SHARE, ALTERNATIVES, LISTS_AT, EDITS, OFFERS, MASKED, DRAFT = map(tl.constexpr, range(2, 12))
-FLOOR, LIST_FLOOR, SHARPNESS, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
+POSITION, PURPOSE, TOP_K, TOP_P, ALTERNATIVES, LISTS_AT, EDITS, OFFERS, MASKED, DRAFT = map(tl.constexpr, range(2, 12))
+LOG_MIN_P, LIST_FLOOR, INVERSE_TEMPERATURE, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
 
 # A result starts with a token (-1 on failure) and its log-probability. It ends in pairs of a token and a number.
-KEPT, TOP, LOG_TOTAL, CONFIDENCE, OFFERED, PAIRS = map(tl.constexpr, (2, 3, 4, 5, 6, 8))
+ACCEPTED, TOP, LOG_TOTAL, CONFIDENCE, OFFERED, PAIRS = map(tl.constexpr, (2, 3, 4, 5, 6, 8))
 RESULT_WORDS = tl.constexpr(PAIRS.value + 2 * numerics.MAX_ALTERNATIVES)
 
 
@@ -33,21 +33,26 @@ def seed_of(record: tl.tensor) -> tl.tensor:
 
 
 def pack_lists(draw: SamplingParams) -> NDArray[np.int32]:
-    """What a record points to: its edits' ids, biases and counts, the offer's ids and chances, and the mask."""
+    """What a record points to: its edits' ids, biases and counts, the offer's ids and probabilities, and the mask."""
     lists = [draw.edited, draw.biases.view(np.int32), draw.counts]
-    if draw.offer:
-        lists += [draw.offer.tokens, draw.offer.chances.view(np.int32)]
+    if draw.distribution:
+        lists += [draw.distribution.tokens, draw.distribution.probabilities.view(np.int32)]
     return np.concatenate(lists if draw.mask is None else [*lists, draw.mask])
 
 
-def pack_draw(draw: SamplingParams, position: int, lists_at: int, vocabulary: int) -> bytes:
+def pack_record(draw: SamplingParams, position: int, lists_at: int, vocabulary: int) -> bytes:
     """A draw's record. Without top-k, tokens too light to add up to what top-p drops need not be listed."""
-    dropped = 1 - draw.share / 2**numerics.SHARE_BITS
+    dropped = 1 - draw.top_p / 2**numerics.SHARE_BITS
     light = math.log(dropped / vocabulary / 2) if dropped else -math.inf
-    list_floor = max(light, draw.floor) if draw.top_k == vocabulary else -math.inf
-    counts = (position, draw.purpose, draw.top_k, draw.share, draw.alternatives)
-    lists = (lists_at, len(draw.edited), len(draw.offer.tokens) if draw.offer else 0, draw.mask is not None)
-    numbers = (draw.floor, list_floor, draw.sharpness, draw.repeat_penalty, draw.frequency_penalty)
+    list_floor = max(light, draw.log_min_p) if draw.top_k == vocabulary else -math.inf
+    counts = (position, draw.purpose, draw.top_k, draw.top_p, draw.alternatives)
+    lists = (
+        lists_at,
+        len(draw.edited),
+        len(draw.distribution.tokens) if draw.distribution else 0,
+        draw.mask is not None,
+    )
+    numbers = (draw.log_min_p, list_floor, draw.inverse_temperature, draw.repeat_penalty, draw.frequency_penalty)
     return _RECORD.pack(draw.seed, *counts, *lists, draw.draft, *numbers, draw.presence_penalty)
 
 
@@ -67,6 +72,6 @@ def unpack_proposal(result: NDArray[np.int32]) -> Proposal | None:
     if result[0] < 0:
         return None
     pairs = result[PAIRS.value : PAIRS.value + 2 * result[OFFERED.value]].reshape(-1, 2)
-    tokens, chances = pairs[np.argsort(pairs[:, 0])].T.copy()
+    tokens, probabilities = pairs[np.argsort(pairs[:, 0])].T.copy()
     confidence = float(result.view(np.float32)[CONFIDENCE.value])
-    return Proposal(int(result[0]), confidence, tokens, chances.view(np.float32))
+    return Proposal(int(result[0]), confidence, tokens, probabilities.view(np.float32))

@@ -33,10 +33,11 @@ from strata.kernels.sampling.ranking import bisect, survey
 from strata.kernels.sampling.records import (
     ALTERNATIVES,
     EDITS,
-    FLOOR,
     FREQUENCY,
+    INVERSE_TEMPERATURE,
     LIST_FLOOR,
     LISTS_AT,
+    LOG_MIN_P,
     LOG_TOTAL,
     MASKED,
     OFFERS,
@@ -47,20 +48,19 @@ from strata.kernels.sampling.records import (
     RECORD_WORDS,
     REPEAT,
     RESULT_WORDS,
-    SHARE,
-    SHARPNESS,
     TOP,
     TOP_K,
+    TOP_P,
     number,
     seed_of,
 )
-from strata.kernels.sampling.speculation import Drawn
+from strata.kernels.sampling.speculation import Samples
 
 _MAX_CHUNKS = 128
 _BLOCK = 1024
 
 
-def sample(logits: Tensor, records: Tensor, edits: Tensor) -> Drawn:
+def sample(logits: Tensor, records: Tensor, edits: Tensor) -> Samples:
     """From f32 logits [draws, vocabulary], int32 records [draws, RECORD_WORDS], and the words that those point into."""
     draws, vocabulary = logits.shape
     chunk = max(numerics.power_of_two(triton.cdiv(vocabulary, _MAX_CHUNKS)), 128)
@@ -68,7 +68,7 @@ def sample(logits: Tensor, records: Tensor, edits: Tensor) -> Drawn:
     scores, results = torch.empty_like(logits), records.new_empty((draws, RESULT_WORDS.value))
     summary = logits.new_empty((draws, 5, chunks), dtype=torch.int64)  # best logit and score, their sums, best draw
     listed, lengths = logits.new_empty((draws, 3, vocabulary), dtype=torch.int64), records.new_empty(draws)
-    drawn = Drawn(results, listed, lengths, listed.new_empty((draws, 2)))
+    drawn = Samples(results, listed, lengths, listed.new_empty((draws, 2)))
     sizes = {"V": vocabulary, "CHUNK": chunk, "CHUNKS": chunks}
     width, warps = numerics.power_of_two(chunks), max(warps_for(chunk, 4), 4)
     launch(_edit, (chunks, draws), logits, records, edits, scores, summary, lengths, **sizes, warps=warps)
@@ -163,10 +163,10 @@ def _shortlist(
     if count > 0:
         place = tl.atomic_add(lengths + draw, count, sem="relaxed") + tl.cumsum(kept.to(tl.int32), 0) - 1
         noise = gumbel(seed_of(record), tl.load(record + POSITION), token, tl.load(record + PURPOSE))
-        noisy = ranking_key(shifted * number(record, SHARPNESS) + noise, token)
+        noisy = ranking_key(shifted * number(record, INVERSE_TEMPERATURE) + noise, token)
         tl.store(listed + place, ranking_key(score, token), kept)
         tl.store(listed + V + place, weight, kept)
-        noisy = tl.where(kept & (shifted >= number(record, FLOOR)), noisy, LEAST_KEY)
+        noisy = tl.where(kept & (shifted >= number(record, LOG_MIN_P)), noisy, LEAST_KEY)
         tl.store(listed + 2 * V + place, noisy, kept)
         winner = tl.max(noisy, 0)
     tl.store(summary + 4 * CHUNKS + chunk, winner)
@@ -202,7 +202,7 @@ def _choose(
         tl.store(result, -1)
         return
 
-    top_k, share = tl.load(record + TOP_K), tl.load(record + SHARE).to(tl.int64)
+    top_k, share = tl.load(record + TOP_K), tl.load(record + TOP_P).to(tl.int64)
     cut, best = tl.full((), LEAST_KEY, tl.int64), tl.max(tl.load(summary + CHUNKS, chunk < CHUNKS, LEAST_KEY), 0)
     if top_k < length:
         cut = bisect(listed, None, length, cut, best, top_k, BLOCK)
