@@ -1,13 +1,16 @@
-"""The engine's settings. Only `kv` reaches the logits, and only that and `spec_accept` reach a seed's tokens."""
+"""The settings of the engine and of the sampler. Each is declared here alone, and becomes a flag of the same name."""
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
+import math
 import re
-import reprlib
-from dataclasses import dataclass, fields
-from numbers import Real
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal
 
-from strata.errors import ConfigError
+from strata.errors import ConfigError, RequestError
+from strata.settings import check_settings, setting
 from strata.sizes import parse_size
 
 TableIo = Literal["mmap", "direct", "ram"]
@@ -18,92 +21,59 @@ KvFormat = Literal["int8", "int16"]
 DEFAULT_CONTEXT = 8192
 MAX_WINDOW = 8  # a token and its drafts
 
-_TYPE_NAMES = {
-    bool: "True or False",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    Path: "a Path",
-    type(None): "None",
-}
+_speculation = partial(setting, panel="Speculation")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
-    """Each field is the command line's flag of the same name. A size is a string with a unit, or a number of bytes.
+    """An engine's settings. Only `kv` changes the logits, and only that and `spec_accept` change a seed's tokens.
 
-    devices       in place of `device`, several that share the layers in this order, such as "cuda:0,cuda:1"
-    split         their shares of the layers, such as "3,1". None: by their free memory
-    max_context   tokens in the KV cache, which running requests share. None: 8,192, or the model's own if less.
-                  0: the model's own
-    kv_resident   how many of those tokens a GPU keeps in VRAM; the rest are in pinned RAM. None or 0: all
-    prefill       the most tokens in one step. None: 512 without a GPU, and on one 4,096, or less where VRAM is short
-    parallel      requests that run together; the others wait
-    expert_cache  "auto" (the memory that is left), a number of experts, or a size such as "4GiB"; or a list, by device
-    pcie_frac     the share of missed experts that the GPU fetches; numpy computes the others
-    vram          a cap on all that the process takes of each GPU, such as "11GiB". "auto": what is free
-    vram_reserve_mib  free VRAM that is left to other programs. None: 1,536 on a card that a desktop uses, otherwise 0
-    ple_io        how the n-gram table is read: through the page cache, past it, or into RAM at the start
-    ram           the budget of host memory, such as "8GiB". None: most of what is free
-    pin           a cap on the RAM that is pinned for a GPU, such as "1GiB". None: what the system allows, less a
-                  reserve if a desktop uses the card
-    threads       for numpy. None: every core that the process may use
-    prompt_cache  RAM for the prefix cache: "auto", a number of checkpoints, or a size. 0 is off
-    mtp           a draft head: a GGUF file, or a checkpoint's folder or id. None: the model's own, if it has one
-    spec          the window: a token and its drafts. 0 or 1 is off
-    spec_min_p    the confidence that the head needs to draft. Above 1 the head is not loaded
-    spec_accept   "match" gives the tokens of plain decoding; "reject" their distribution, and implies `spec_fixed`
-    spec_fixed    always draft the whole window, whether or not it pays
-    suffix_draft  draft from the text itself after a repeat of this many tokens. 0 is off
+    A size is a string with a unit. For `ram`, `vram` and `pin` it may also be a number of bytes.
     """
 
-    device: Device = "auto"
-    devices: str | None = None
-    split: str | None = None
-    kv: KvFormat = "int8"
-    max_context: int | None = None
-    kv_pool: int | None = None
-    kv_resident: int | None = None
-    prefill: int | None = None
-    parallel: int = 4
-    expert_cache: int | str = "auto"
-    pcie_frac: float = 1.0
-    vram: int | str = "auto"
-    vram_reserve_mib: int | None = None
-    ple_io: TableIo = "mmap"
-    ram: int | str | None = None
-    pin: int | str | None = None
-    threads: int | None = None
-    prompt_cache: int | str = "auto"
-    mtp: str | Path | None = None
-    spec: int = 4
-    spec_min_p: float = 0.0
-    spec_accept: Acceptance = "match"
-    spec_fixed: bool = False
-    suffix_draft: int = 3
+    device: Device = setting("auto", "NAME", "auto, cuda or cpu.")
+    devices: str | None = setting(None, "LIST", "Devices that share the layers, such as cuda:0,cuda:1.")
+    split: str | None = setting(None, "LIST", "Their shares of the layers, such as 3,1. Unset: by their free memory.")
+    kv: KvFormat = setting("int8", "FORMAT", "int8 or int16, for the KV cache. It changes the logits.")
+    max_context: int | None = setting(
+        None,
+        "N",
+        f"A request's most tokens; 0 is the model's limit. Unset: up to {DEFAULT_CONTEXT}; for score, the input's.",
+        (0, 2**24),
+    )
+    kv_pool: int | None = setting(
+        None, "N", "Tokens in the KV cache, which running requests share. Unset or 0: one context.", (0, 2**30)
+    )
+    kv_resident: int | None = setting(
+        None, "N", "Tokens of the KV cache in VRAM; the rest are in pinned RAM. Unset or 0: all.", (0, 2**30)
+    )
+    prefill: int | None = setting(None, "N", "The most tokens in one step. Unset: as suits the device.", (1, 2**14))
+    parallel: int = setting(4, "N", "Requests that run together; the others wait.", (1, 256))
+    expert_cache: int | str = setting("auto", "SIZE", "auto, a number of experts or a size; or a list, by device.")
+    pcie_frac: float = setting(1.0, "F", "The share of missed experts that the GPU computes, and not the CPU.", (0, 1))
+    vram: int | str = setting("auto", "SIZE", "A cap on the whole use of each GPU, such as 11GiB, or auto.")
+    vram_reserve_mib: int | None = setting(
+        None, "N", "Free VRAM to leave alone. Unset: 1536 if a desktop uses the GPU, otherwise 0.", (0, 2**20)
+    )
+    ple_io: TableIo = setting("mmap", "MODE", "How the n-gram table is read: mmap, direct or ram.")
+    ram: int | str | None = setting(None, "SIZE", "The RAM budget, such as 8GiB. Unset: most of what is free.")
+    pin: int | str | None = setting(None, "SIZE", "A cap on pinned RAM, such as 1GiB. Unset: what is safe.")
+    threads: int | None = setting(None, "N", "CPU threads. Unset: one for each core.", (1, 1024))
+    prompt_cache: int | str = setting(
+        "auto", "SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off."
+    )
+    mtp: str | Path | None = _speculation(None, "HEAD", "A draft head: a GGUF file, or a Hugging Face checkpoint.")
+    spec: int = _speculation(4, "N", f"A token and its drafts, up to {MAX_WINDOW}; 0 or 1 is off.", (0, MAX_WINDOW))
+    spec_min_p: float = _speculation(0.0, "P", "The head drafts only at this confidence; over 1 is off.", (0, math.inf))
+    spec_accept: Acceptance = _speculation("match", "RULE", "match keeps a seed's text; reject only its distribution.")
+    spec_fixed: bool = _speculation(False, None, "Always draft the whole window, even where that is slower.")
+    suffix_draft: int = _speculation(3, "N", "Draft from the text after a repeat of N tokens; 0 is off.", (0, 64))
 
     def __post_init__(self) -> None:
         if str(self.device).startswith("cuda:"):
             raise ConfigError(f"--device is {self.device!r}; choose auto, cuda or cpu, or pass it to --devices.")
-        for field in fields(self):
-            _require_type(f"--{field.name.replace('_', '-')}", getattr(self, field.name), field.type)
-        for flag, count, least, most in (
-            ("--max-context", self.max_context, 0, 2**24),
-            ("--kv-pool", self.kv_pool, 0, 2**30),
-            ("--kv-resident", self.kv_resident, 0, 2**30),
-            ("--prefill", self.prefill, 1, 2**14),
-            ("--parallel", self.parallel, 1, 256),
-            ("--vram-reserve-mib", self.vram_reserve_mib, 0, 2**20),
-            ("--threads", self.threads, 1, 1024),
-            ("--spec", self.spec, 0, MAX_WINDOW),
-            ("--suffix-draft", self.suffix_draft, 0, 64),
-        ):
-            if count is not None and not least <= count <= most:
-                raise ConfigError(f"{flag} is {count}; choose a whole number from {least} to {most}.")
-        if not self.spec_min_p >= 0:
-            raise ConfigError(f"--spec-min-p is {self.spec_min_p}; choose 0 to 1, or more to turn the head off.")
-        if not 0 <= self.pcie_frac <= 1:
-            raise ConfigError(f"--pcie-frac is {self.pcie_frac}; choose a share from 0 to 1.")
+        check_settings(self, ConfigError, by_flag=True)
+        # Parse every size and list now, so that a bad one is refused before a model is fetched.
         self.ram_bytes()
         self.pin_bytes()
         self.vram_bytes()
@@ -112,13 +82,13 @@ class Config:
         self.prompt_cache_bytes(1)
 
     def context(self, trained: int) -> int:
-        """The tokens of context for a model that was trained for so many."""
+        """The context length for a model whose trained context is `trained` tokens."""
         if self.max_context is None:
             return min(trained, DEFAULT_CONTEXT)
         return self.max_context or trained
 
     def device_names(self) -> list[str]:
-        """Those of `devices`, each "cpu" or "cuda:N". There are none if `device` decides."""
+        """The entries of `devices`, each "cpu" or "cuda:N". The list is empty if `devices` is not set."""
         if self.devices is None:
             return []
         if self.device != "auto":
@@ -133,7 +103,7 @@ class Config:
         count = len(self.device_names())
         if self.split is None:
             return None
-        shares = [float(own) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", own) else 0 for own in _items(self.split)]
+        shares = [float(item) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", item) else 0 for item in _items(self.split)]
         if not all(shares):
             raise ConfigError(f"--split is {self.split!r}; list numbers above 0 with commas, such as 3,1.")
         _require_one_each("--split", len(shares), count)
@@ -148,7 +118,7 @@ class Config:
         return amounts
 
     def gpu_flags(self) -> list[str]:
-        """Those that are set, and that only a GPU heeds."""
+        """The flags that are set and have no effect without a GPU."""
         given = {
             "--vram": self.vram != "auto",
             "--vram-reserve-mib": bool(self.vram_reserve_mib),
@@ -182,18 +152,26 @@ class Config:
         return self.spec > 1 and self.spec_min_p <= 1
 
 
-def _require_type(flag: str, value: object, annotation: Any) -> None:
-    """Refuse a value that its field's annotation, which is a Literal, a class or a union of classes, does not allow."""
-    allowed = get_args(annotation) or (annotation,)
-    if get_origin(annotation) is Literal:
-        if not (isinstance(value, str) and value in allowed):
-            raise ConfigError(f"{flag} is {reprlib.repr(value)}; choose one of {', '.join(allowed)}.")
-        return
-    classes = tuple(Real if kind is float else kind for kind in allowed)
-    if not isinstance(value, classes) or (isinstance(value, bool) and bool not in allowed):
-        raise ConfigError(
-            f"{flag} is {reprlib.repr(value)}; give {' or '.join(map(_TYPE_NAMES.__getitem__, allowed))}."
-        )
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingSettings:
+    """The fields of `Sampling`, in the order in which they apply. Each is also a field of the server's APIs.
+
+    They are apart from that class so that the command line can list them without importing numpy.
+    """
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token id, from -100 to 100; -100 bans it
+    repeat_penalty: float = setting(1.0, "F", "Damp the logits of recent tokens; 1 is off.", (0.01, 100))
+    frequency_penalty: float = setting(0.0, "F", "Subtract this for each recent use of a token.", (-100, 100))
+    presence_penalty: float = setting(0.0, "F", "Subtract this once from each recent token.", (-100, 100))
+    penalty_last_n: int = setting(64, "N", "How many of the answer's tokens are recent; -1 is all.", (-1, 2**31 - 1))
+    top_k: int = setting(0, "N", "Keep this many of the likeliest tokens; 0 is off.", (0, 2**31 - 1))
+    top_p: float = setting(1.0, "F", "Keep the likeliest tokens up to this share; 1 is off.", (0, 1))
+    min_p: float = setting(0.0, "F", "Keep tokens this likely relative to the best; 0 is off.", (0, 1))
+    temperature: float = setting(1.0, "F", "0 is greedy.", (0, 10**6), flags=("--temperature", "--temp"))
+    seed: int | None = setting(None, "N", "Repeat an answer. Unset: one is drawn and reported.", (0, 2**64 - 1))
+
+    def __post_init__(self) -> None:
+        check_settings(self, RequestError, by_flag=False)
 
 
 def _bytes(flag: str, size: int | str) -> int:

@@ -65,7 +65,7 @@ def test_any_value_of_a_setting_is_planned_or_refused_by_name(name, network):
 def test_a_size_may_be_a_number_of_bytes():
     config = Config(ram=8 << 30, vram=11 << 30, pin=1 << 30)
     assert (config.ram_bytes(), config.vram_bytes(), config.pin_bytes()) == (8 * GIB, 11 * GIB, GIB)
-    with pytest.raises(ConfigError, match="--parallel is None; give a whole number"):
+    with pytest.raises(ConfigError, match="--parallel is None; choose a whole number"):
         Config(parallel=None)
 
 

@@ -17,7 +17,7 @@ from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
 from bench.versus.rows import DRAFTS, RESIDENT, Probe
 from strata import Config, Engine, Sampling
-from strata.cli.flags import EngineFlags, with_flag_groups
+from strata.cli.flags import EngineFlags, ModelFlag, with_flag_groups
 from strata.cli.speed import ROUNDS, Case, Run, Speed, measure
 from strata.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError, StrataError
@@ -179,9 +179,16 @@ def parse(text):
     return Probe(kind, tokens, streams)
 
 
-def serve(probes: list[str], flags: EngineFlags, max_new: int = 1, parallel: int = 1, resident: bool = False) -> None:
+def serve(
+    probes: list[str],
+    model: ModelFlag,
+    config: EngineFlags,
+    max_new: int = 1,
+    parallel: int = 1,
+    resident: bool = False,
+) -> None:
     """A prompt that is as long as a depth is timed on the way there."""
-    engine, left = Engine(flags.model, flags.config(parallel)), {*map(parse, probes)}
+    engine, left = Engine(model, replace(config, parallel=parallel)), {*map(parse, probes)}
     if resident and engine.plan.pinned:
         raise ConfigError(
             f"Only {engine.plan.expert_slots} of {engine.plan.expert_count} experts fit in the free VRAM."

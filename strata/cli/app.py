@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -28,9 +28,6 @@ _STRAY_WORDS = {
     **dict.fromkeys(("strata serve", "strata score", "strata bench"), "A model goes after -m."),
 }
 
-# Some releases of typer use click's class and some their own, and none exports it.
-_UsageError = cast("type[typer.BadParameter]", typer.BadParameter.__base__)
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit code."""
@@ -39,8 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _brief_warnings():
             return int(_app()(_in_own_words(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
-    except _UsageError as error:
-        command = error.ctx.command_path if error.ctx else "strata"
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "strata"
         problem = error.format_message()
         problem += "" if problem.endswith((".", "?")) else "."
         if "unexpected extra argument" in problem and command in _STRAY_WORDS:

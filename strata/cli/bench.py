@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from strata.cli import terminal
-from strata.cli.flags import EngineFlags, FlagError
+from strata.cli.flags import EngineFlags, FlagError, ModelFlag
 from strata.cli.progress import showing_progress
 from strata.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError
+from strata.formats.locate import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from strata import Engine
@@ -48,7 +49,8 @@ def bench(
         typer.Option(metavar="N", min=1, help=f"Tokens to decode. Unset: {_GPU_ANSWER}, or {_CPU_ANSWER} on a CPU."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")] = False,
-    flags: EngineFlags,
+    model: ModelFlag = DEFAULT_MODEL,
+    config: EngineFlags,
 ) -> None:
     """Measure a model's speed on random tokens.
 
@@ -59,14 +61,14 @@ def bench(
         *(_Row("decode", depth) for depth in _counts("--depths", depths, 2**24)),
         *(_Row("decode", 1, count) for count in _counts("--streams", streams, 256)),
     ]
-    config = flags.config(parallel=max((row.streams for row in rows), default=_STREAMS))
+    config = replace(config, parallel=max((row.streams for row in rows), default=_STREAMS))
 
     from strata import Engine
 
     needed = max((_case(row, max_new or _GPU_ANSWER).context for row in rows), default=0)
     if config.max_context is None and needed > DEFAULT_CONTEXT:
         config = replace(config, max_context=needed)
-    with showing_progress() as progress, Engine(flags.model, config, progress=progress) as engine:
+    with showing_progress() as progress, Engine(model, config, progress=progress) as engine:
         quick = all(stage.plan.on_gpu for stage in engine.stages)
         usual, answer = (_GPU_ROWS, _GPU_ANSWER) if quick else (_CPU_ROWS, _CPU_ANSWER)
         answer = max_new or answer
@@ -78,7 +80,7 @@ def bench(
         records = _measure(engine, [*dict.fromkeys(rows)], answer)
 
     if as_json:
-        about = {"model": flags.model, "device": engine.device, "system_fingerprint": engine.fingerprint}
+        about = {"model": model, "device": engine.device, "system_fingerprint": engine.fingerprint}
         results = [row._asdict() | record for row, record in records.items()]
         terminal.write(json.dumps(about | {"max_new": answer, "results": results}) + "\n")
     else:

@@ -1,116 +1,63 @@
-"""Flags that belong together, declared once as a dataclass that any command can take as a parameter."""
+"""The commands' flags, made from the settings' declarations."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, is_dataclass
-from typing import Annotated, Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from strata.config import DEFAULT_CONTEXT, Config
+from strata.config import Config, SamplingSettings
 from strata.errors import ConfigError
-from strata.formats.locate import DEFAULT_MODEL
+from strata.settings import Setting, flags_of, settings_of
 
-_DEFAULTS = Config()
-
-
-def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+# The type that typer parses a setting as. Any other stays a string, and the setting's own check explains a bad one.
+_PARSED_AS = {bool: bool, int: int, int | None: int, float: float, float | None: float, Sequence[str]: list[str]}
+_SAMPLER_PANEL = "Sampler, in its order (unset: what the model recommends)"
 
 
-_engine = functools.partial(_flag, "Engine")
-_drafts = functools.partial(_flag, "Speculation")
-_sampler = functools.partial(_flag, "Sampler, in its order (unset: what the model recommends)")
+class FlagGroup(NamedTuple):
+    """In a parameter's annotation: the command takes `flags`, and the parameter is what `gather` makes of them."""
 
-Parallel = Annotated[int, _engine("N", "Requests that run together.")]
+    flags: Sequence[inspect.Parameter]
+    gather: Callable[..., object]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EngineFlags:
-    """The model, and `Config`'s fields."""
+def flag_group(owner: type, panel: str, *, without: Collection[str] = (), **defaults: object) -> FlagGroup:
+    """A flag for each setting of the dataclass `owner`. `defaults` replace the declared ones."""
+    flags = [
+        _flag(member.name, member.type, defaults.get(member.name, member.default), declared, panel)
+        for member, declared in settings_of(owner)
+        if member.name not in without
+    ]
+    return FlagGroup(flags, functools.partial(owner, **defaults))
 
-    model: Annotated[
-        str, _engine("MODEL", "A GGUF file, owner/repo:QUANT, or a checkpoint's folder or id.", "--model", "-m")
-    ] = DEFAULT_MODEL
-    device: Annotated[str, _engine("NAME", "auto, cuda or cpu.")] = _DEFAULTS.device
-    devices: Annotated[str | None, _engine("LIST", "Devices that share the layers, such as cuda:0,cuda:1.")] = None
-    split: Annotated[
-        str | None, _engine("LIST", "Their shares of the layers, such as 3,1. Unset: by their free memory.")
-    ] = None
-    kv: Annotated[str, _engine("FORMAT", "int8 or int16, for the KV cache. It changes the logits.")] = _DEFAULTS.kv
-    max_context: Annotated[
-        int | None,
-        _engine(
-            "N", f"Tokens of context; 0 is the model's own. Unset: up to {DEFAULT_CONTEXT}; for score, the input's."
-        ),
-    ] = None
-    kv_pool: Annotated[
-        int | None, _engine("N", "Tokens in the KV cache, which running requests share. Unset: one context.")
-    ] = None
-    kv_resident: Annotated[
-        int | None, _engine("N", "Tokens of the KV cache in VRAM; the rest are in pinned RAM. Unset or 0: all.")
-    ] = None
-    prefill: Annotated[int | None, _engine("N", "The most prompt tokens in one step.")] = None
-    expert_cache: Annotated[
-        str, _engine("SIZE", "auto, a number of experts, or a size such as 4GiB; or one for each device.")
-    ] = "auto"
-    pcie_frac: Annotated[
-        float, _engine("F", "The share of missed experts that the GPU fetches; the CPU computes the rest.")
-    ] = _DEFAULTS.pcie_frac
-    vram: Annotated[str, _engine("SIZE", "A cap on the whole use of each GPU, such as 11GiB, or auto.")] = "auto"
-    vram_reserve_mib: Annotated[
-        int | None, _engine("N", "Free VRAM to leave alone. Unset: 1536 if a desktop uses the card, otherwise 0.")
-    ] = None
-    ple_io: Annotated[str, _engine("MODE", "How the n-gram table is read: mmap, direct or ram.")] = _DEFAULTS.ple_io
-    prompt_cache: Annotated[
-        str, _engine("SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off.")
-    ] = "auto"
-    mtp: Annotated[str | None, _drafts("HEAD", "A draft head: a GGUF file, or a checkpoint's folder or id.")] = None
-    spec: Annotated[int, _drafts("N", "A token and its drafts, up to 8; 0 or 1 is off.")] = _DEFAULTS.spec
-    spec_min_p: Annotated[float, _drafts("P", "The confidence that the head needs to draft; above 1 it is off.")] = (
-        _DEFAULTS.spec_min_p
+
+def _flag(name: str, kind: Any, default: object, declared: Setting, panel: str) -> inspect.Parameter:
+    option = typer.Option(
+        *flags_of(name, declared), metavar=declared.metavar, help=declared.help, rich_help_panel=declared.panel or panel
     )
-    spec_accept: Annotated[
-        str, _drafts("RULE", "match keeps the text of plain decoding; reject only its distribution.")
-    ] = _DEFAULTS.spec_accept
-    spec_fixed: Annotated[bool, _drafts(None, "Always draft the whole window, paying or not.", "--spec-fixed")] = False
-    suffix_draft: Annotated[int, _drafts("N", "Draft from the text itself after a repeat of N tokens; 0 is off.")] = (
-        _DEFAULTS.suffix_draft
-    )
-    ram: Annotated[str | None, _engine("SIZE", "The RAM budget, such as 8GiB. Unset: most of what is free.")] = None
-    pin: Annotated[str | None, _engine("SIZE", "A cap on pinned RAM, such as 1GiB. Unset: what is safe.")] = None
-    threads: Annotated[int | None, _engine("N", "CPU threads. Unset: one for each core.")] = None
-
-    def config(self, parallel: int = 1) -> Config:
-        return Config(parallel=parallel, **{name: value for name, value in asdict(self).items() if name != "model"})
+    annotation = Annotated[_PARSED_AS.get(kind, str), option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SamplerFlags:
-    """`Sampling`'s fields, each None unless it was given."""
+def _sampler_flags() -> FlagGroup:
+    """Each flag defaults to None, so that the model's recommendation applies unless it is given."""
+    bias = Setting("ID=BIAS", "Add -100 to 100 to a token's logit; -100 bans it. Repeatable.")
+    flags = [
+        _flag("logit_bias", Sequence[str], None, bias, _SAMPLER_PANEL),
+        *(flag.replace(default=None) for flag in flag_group(SamplingSettings, _SAMPLER_PANEL).flags),
+        _flag("greedy", bool, False, Setting(None, "Always take the likeliest token."), _SAMPLER_PANEL),
+    ]
+    return FlagGroup(flags, _given_sampling)
 
-    logit_bias: Annotated[
-        list[str] | None, _sampler("ID=BIAS", "Add -100 to 100 to a token's logit; -100 bans it. Repeatable.")
-    ] = None
-    repeat_penalty: Annotated[float | None, _sampler("F", "Damp the logits of recent tokens; 1 is off.")] = None
-    frequency_penalty: Annotated[float | None, _sampler("F", "Subtract this for each recent use of a token.")] = None
-    presence_penalty: Annotated[float | None, _sampler("F", "Subtract this once from each recent token.")] = None
-    penalty_last_n: Annotated[int | None, _sampler("N", "How many of the answer's tokens are recent; -1: all.")] = None
-    top_k: Annotated[int | None, _sampler("N", "Keep this many of the likeliest tokens; 0 is off.")] = None
-    top_p: Annotated[float | None, _sampler("F", "Keep the likeliest tokens up to this share; 1 is off.")] = None
-    min_p: Annotated[float | None, _sampler("F", "Keep tokens this likely relative to the best; 0 is off.")] = None
-    temperature: Annotated[float | None, _sampler("F", "0 is greedy.", "--temperature", "--temp")] = None
-    greedy: Annotated[bool, _sampler(None, "Always take the likeliest token.", "--greedy")] = False
-    seed: Annotated[int | None, _sampler("N", "Repeat an answer. Unset: one is drawn and reported.")] = None
 
-    def given(self) -> dict[str, Any]:
-        """The settings that replace the model's own, by their names in `Sampling`."""
-        refuse_together({"--greedy": self.greedy, "--temperature": self.temperature or None})
-        settings = {name: value for name, value in asdict(self).items() if value is not None}
-        if settings.pop("greedy"):
-            settings["temperature"] = 0.0
-        return settings | {"logit_bias": _parse_biases(self.logit_bias or [])}
+def _given_sampling(logit_bias: list[str] | None, greedy: bool, **values: object) -> dict[str, Any]:
+    refuse_together({"--greedy": greedy, "--temperature": values["temperature"] or None})
+    given = {name: value for name, value in values.items() if value is not None}
+    if greedy:
+        given["temperature"] = 0.0
+    return given | {"logit_bias": _parse_biases(logit_bias or [])}
 
 
 def _parse_biases(pairs: list[str]) -> dict[int, float]:
@@ -142,21 +89,30 @@ def refuse_together(flags: Mapping[str, object]) -> None:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the fields of `command`'s dataclass parameters as flags, and gather them again for the call."""
-    own = inspect.signature(command).parameters
-    groups = {name: own[name].annotation for name in own if is_dataclass(own[name].annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
-    flat = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for name in own
-        for parameter in (members[name].values() if name in groups else [own[name]])
-    ]
+    """Show typer the flags of `command`'s groups as parameters of their own, and gather them again for the call."""
+    groups: dict[str, FlagGroup] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        match getattr(parameter.annotation, "__metadata__", None):
+            case [FlagGroup() as group]:
+                groups[name] = group
+                flat += group.flags
+            case _:
+                flat.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @functools.wraps(command)
     def gathering(**values: object) -> None:
-        gathered = {name: groups[name](**{field: values.pop(field) for field in members[name]}) for name in groups}
-        command(**gathered, **values)
+        for name, group in groups.items():
+            values[name] = group.gather(**{flag.name: values.pop(flag.name) for flag in group.flags})
+        command(**values)
 
     gathering.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return gathering
+
+
+_MODEL_HELP = "A GGUF file, owner/repo:QUANT, or a Hugging Face checkpoint's folder or id."
+
+ModelFlag = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=_MODEL_HELP, rich_help_panel="Engine")]
+EngineFlags = Annotated[Config, flag_group(Config, "Engine", without=["parallel"], parallel=1)]
+SamplerFlags = Annotated[dict[str, Any], _sampler_flags()]  # the fields of `Sampling` that were given

@@ -11,8 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from strata.cli import terminal
-from strata.cli.flags import EngineFlags, Parallel, refuse_together
+from strata.cli.flags import ModelFlag, flag_group, refuse_together
 from strata.cli.progress import showing_progress
+from strata.config import Config
 from strata.errors import StrataError
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.numerics import PAGE_TOKENS
@@ -38,12 +39,11 @@ def info(
     named: Annotated[str | None, typer.Argument(metavar="MODEL", help="Short for --model.")] = None,
     *,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
-    flags: EngineFlags,
-    parallel: Parallel = 1,
+    model: ModelFlag = DEFAULT_MODEL,
+    config: Annotated[Config, flag_group(Config, "Engine", parallel=1)],
 ) -> None:
     """Show a model's contents, and its memory plan for the given flags, without loading it."""
-    refuse_together({"MODEL": named, "--model": flags.model != DEFAULT_MODEL})
-    config = flags.config(parallel)
+    refuse_together({"MODEL": named, "--model": model != DEFAULT_MODEL})
 
     from strata.engine.preflight import preflight
     from strata.formats.gguf import ModelFile
@@ -57,7 +57,7 @@ def info(
                 _print_contents(outline, tensors=tensors)
                 raise
 
-        file = ModelFile.open(locate(flags.model if named is None else named, progress, check))
+        file = ModelFile.open(locate(model if named is None else named, progress, check))
         _print_contents(file, tensors=tensors)
         checked = preflight(file, config, progress)
     if len(checked.stages) == 1:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strata.cli.flags import EngineFlags, FlagError, SamplerFlags, refuse_together
+from strata.cli.flags import EngineFlags, FlagError, ModelFlag, SamplerFlags, refuse_together
 from strata.cli.inputs import only, read_prompt, read_prompt_ids
 from strata.cli.progress import showing_progress
 from strata.formats.locate import DEFAULT_MODEL, locate
@@ -42,8 +42,9 @@ def run(
     receipt: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save a receipt that `strata verify` can replay anywhere.")
     ] = None,
-    sampler: SamplerFlags,
-    flags: EngineFlags,
+    sampling: SamplerFlags,
+    model: ModelFlag = DEFAULT_MODEL,
+    config: EngineFlags,
 ) -> None:
     """Answer a prompt, or chat.
 
@@ -53,9 +54,8 @@ def run(
     system = only("--system", systems)
     refuse_together({"PROMPT": prompt, "--prompt-file": prompt_file, "--tokens-file": tokens_file})
     refuse_together({"--system": system, "--tokens-file" if tokens_file else "--raw": tokens_file or raw})
-    if prompt and not raw and flags.model == DEFAULT_MODEL and _is_model_file(prompt):
+    if prompt and not raw and model == DEFAULT_MODEL and _is_model_file(prompt):
         raise FlagError(f"The prompt {prompt!r} is a model's file. A model goes after -m.")
-    config, settings = flags.config(), sampler.given()
 
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
@@ -67,7 +67,7 @@ def run(
     request = Request(
         prompt="",
         max_new=max_new,
-        sampling=Sampling(**settings),  # to check them before any download
+        sampling=Sampling(**sampling),  # to check them before any download
         stop=stop or (),
         ignore_eos=ignore_eos,
         logprobs=logprobs or 0,
@@ -87,10 +87,10 @@ def run(
 
     with (
         showing_progress() as progress,
-        Engine(locate(flags.model, progress, check), config, progress=progress) as engine,
+        Engine(locate(model, progress, check), config, progress=progress) as engine,
     ):
-        request = replace(request, sampling=replace(engine.sampling, **settings))
-        recorder = Recorder(engine, flags.model, receipt, progress) if receipt else None
+        request = replace(request, sampling=replace(engine.sampling, **sampling))
+        recorder = Recorder(engine, model, receipt, progress) if receipt else None
         answerer = Answerer(engine, request, as_json=as_json, list_tokens=logprobs is not None, recorder=recorder)
         if given is None:
             chat(answerer, opening)

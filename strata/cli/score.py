@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import typer
 
 from strata.cli import terminal
-from strata.cli.flags import EngineFlags, FlagError, refuse_together
+from strata.cli.flags import EngineFlags, FlagError, ModelFlag, refuse_together
 from strata.cli.inputs import name_of, only, text_of, token_ids_of
 from strata.cli.progress import showing_progress
 from strata.errors import ConfigError, RequestError
 from strata.formats.atomic import replacing
-from strata.formats.locate import locate
+from strata.formats.locate import DEFAULT_MODEL, locate
 
 if TYPE_CHECKING:
     from strata import Engine
@@ -36,14 +36,14 @@ def score(
         Path | None, typer.Option(metavar="OUT.npy", help="Save the logits as f32: row i follows token i.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every digit.")] = False,
-    flags: EngineFlags,
+    model: ModelFlag = DEFAULT_MODEL,
+    config: EngineFlags,
 ) -> None:
     """Print a text's perplexity, read in one context."""
     text_file, tokens_file = only("--text-file", text_files), only("--tokens-file", tokens_files)
     refuse_together({"--text-file": text_file, "--tokens-file": tokens_file})
     if not (source := text_file or tokens_file):
         raise FlagError("There is nothing to score. Give --text-file or --tokens-file, where - is standard input.")
-    config = flags.config()
     given = text_of(source) if text_file else token_ids_of(source)
 
     from strata import Engine
@@ -54,7 +54,7 @@ def score(
 
     with _saving(logits) if logits else nullcontext() as out, showing_progress() as progress:
         least = replace(config, max_context=config.max_context or 2)  # the input's length is not known yet
-        file = ModelFile.open(locate(flags.model, progress, partial(preflight, config=least, progress=progress)))
+        file = ModelFile.open(locate(model, progress, partial(preflight, config=least, progress=progress)))
         longest = read_network(file).trained_context
         ids = Tokenizer(file.metadata).encode(given, add_bos=True) if isinstance(given, str) else given
         if not 2 <= len(ids) <= longest:

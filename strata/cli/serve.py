@@ -8,26 +8,26 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from strata.cli import terminal
-from strata.cli.flags import EngineFlags, Parallel, SamplerFlags
+from strata.cli.flags import ModelFlag, SamplerFlags, flag_group
 from strata.cli.progress import showing_progress
+from strata.config import Config
 from strata.errors import ConfigError, StrataError
-from strata.formats.locate import locate
+from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress
-from strata.serve.settings import Settings
+from strata.serve.config import ServerConfig
 from strata.text.files import read_text
 
 if TYPE_CHECKING:
-    from strata.config import Config
     from strata.formats.gguf import ModelFile
     from strata.serve.server import Server
 
-_DEFAULTS = Settings()
 _KEY_VARIABLES = ("STRATA_API_KEY", "LLAMA_API_KEY")
 _KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
 _M_ARENA_MAX = -8  # from malloc.h
@@ -38,65 +38,44 @@ _server: Any = functools.partial(typer.Option, rich_help_panel="Server")
 
 def serve(
     *,
-    host: Annotated[str, _server(metavar="ADDRESS", help="Listen here; 0.0.0.0 is every network.")] = _DEFAULTS.host,
-    port: Annotated[int, _server(metavar="N", help="0 takes any free one.")] = _DEFAULTS.port,
+    server_config: Annotated[ServerConfig, flag_group(ServerConfig, "Server")],
     api_key: Annotated[
         list[str] | None, _server(metavar="KEYS", help="Ask for one of these, such as a1,b2. Default: $STRATA_API_KEY.")
     ] = None,
     api_key_file: Annotated[Path | None, _server(metavar="FILE", help="Or for one of this file's lines.")] = None,
-    allowed_host: Annotated[
-        list[str] | None, _server(metavar="NAME", help="Without a key, answer to this name too. Repeatable.")
-    ] = None,
-    cors_origin: Annotated[
-        list[str] | None, _server(metavar="ORIGIN", help="Let this site's pages call the server. Repeatable.")
-    ] = None,
-    alias: Annotated[str | None, _server(metavar="NAME", help="The model's name in replies.")] = None,
-    max_queue: Annotated[int, _server(metavar="N", help="Answers that may wait.")] = _DEFAULTS.max_queue,
-    max_new: Annotated[int | None, _server(metavar="N", help="The cap for requests that name none.")] = None,
-    parallel: Parallel = 4,
-    sampler: SamplerFlags,
-    flags: EngineFlags,
+    sampling: SamplerFlags,
+    model: ModelFlag = DEFAULT_MODEL,
+    config: Annotated[Config, flag_group(Config, "Engine")],
 ) -> None:
     """Serve the APIs of OpenAI, Anthropic and llama-server, and a chat page.
 
-    The sampler's flags apply where a request is silent.
+    The sampler's flags apply where a request leaves them out.
     """
-    config = flags.config(parallel)
-    settings = Settings(
-        host=host,
-        port=port,
-        api_keys=_api_keys(api_key or [], api_key_file),
-        allowed_hosts=allowed_host or (),
-        cors_origins=[origin.removesuffix("/") for origin in cors_origin or ()],
-        alias=alias,
-        max_queue=max_queue,
-        max_new=max_new,
-        sampling=sampler.given(),
-    )
+    server_config = replace(server_config, api_keys=_api_keys(api_key or [], api_key_file), sampling=sampling)
 
     from strata import Engine, Sampling
     from strata.serve.guard import is_loopback
     from strata.serve.listener import bind
     from strata.serve.server import Server
 
-    Sampling(**settings.sampling)  # to check them before any download
+    Sampling(**sampling)  # to check them before any download
     _share_heaps_under_a_cap()
     with (
-        bind(settings) as listener,
+        bind(server_config) as listener,
         showing_progress() as progress,
-        Engine(_fetch(flags.model, config, progress), config, progress=progress) as engine,
+        Engine(_fetch(model, config, progress), config, progress=progress) as engine,
     ):
-        if not (settings.api_keys or is_loopback(host)):
+        if not (server_config.api_keys or is_loopback(server_config.host)):
             terminal.note("warning: Anyone who can reach this machine can use the server. Consider --api-key.")
         if engine.plan.on_gpu and config.pcie_frac < 1:
             terminal.note("warning: --pcie-frac below 1 is much slower here, and the numbers are the same without it.")
         _allow_many_connections()
-        server = Server(engine, settings, listener, _log)
+        server = Server(engine, server_config, listener, _log)
         with _tending(server):
             server.run()
 
 
-def _fetch(model: str, config: "Config", progress: Progress) -> Path:
+def _fetch(model: str, config: Config, progress: Progress) -> Path:
     """A model without a sound chat template still serves completions, so that gets a warning before its download."""
     from strata.engine.preflight import preflight
 

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strata.cli import terminal
-from strata.cli.flags import EngineFlags, FlagError, refuse_together
+from strata.cli.flags import EngineFlags, FlagError, ModelFlag, refuse_together
 from strata.cli.progress import showing_progress
+from strata.config import Config
+from strata.formats.locate import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from strata import Engine
@@ -31,7 +33,8 @@ def verify(
     max_new: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="An answer's tokens. Unset: as suits the device.")
     ] = None,
-    flags: EngineFlags,
+    model: ModelFlag = DEFAULT_MODEL,
+    config: EngineFlags,
 ) -> None:
     """Check that nothing changes a model's logits, or replay a receipt.
 
@@ -39,18 +42,16 @@ def verify(
     """
     refuse_together({"RECEIPT": receipt, "--length" if length else "--max-new": length or max_new})
     given = {name for name in ("model", "kv") if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
-    if not (_replay(receipt, flags, given) if receipt else _tabulate(flags, length or [], max_new)):
+    if not (_replay(receipt, model, config, given) if receipt else _tabulate(model, config, length or [], max_new)):
         raise typer.Exit(DIFFERENT)
 
 
-def _tabulate(flags: EngineFlags, lengths: list[int], max_new: int | None) -> bool:
-    config = flags.config()
-
+def _tabulate(model: str, config: Config, lengths: list[int], max_new: int | None) -> bool:
     from strata.verify.table import Table
 
     rows = []
     with showing_progress() as loading, showing_progress("{:,}".format) as progress:
-        table = Table(flags.model, config, lengths=lengths, max_new=max_new, loading=loading, progress=progress)
+        table = Table(model, config, lengths=lengths, max_new=max_new, loading=loading, progress=progress)
         terminal.write(
             f"{table.fingerprint} on {table.device}: prompts of {', '.join(map(str, table.lengths))} tokens, "
             f"answers of {table.max_new}\n\n{_columns('Largest difference', 'logits', 'logprobs', '')}"
@@ -82,9 +83,7 @@ def _columns(name: str, logits: str, logprobs: str, note: str) -> str:
     return f"{name:20}{logits:>9}{logprobs:>10}   {terminal.one_line(note)}".rstrip() + "\n"
 
 
-def _replay(path: Path, flags: EngineFlags, given: set[str]) -> bool:
-    config = flags.config()
-
+def _replay(path: Path, model: str, config: Config, given: set[str]) -> bool:
     from strata import Engine
     from strata.verify.receipt import Receipt
     from strata.verify.replay import find_model, replay, replay_config, require_numerics
@@ -95,8 +94,8 @@ def _replay(path: Path, flags: EngineFlags, given: set[str]) -> bool:
         raise FlagError(f"--kv is {config.kv}, but {path} was made with {receipt.kv}. Leave it out.")
     with showing_progress() as loading, showing_progress("{:,}".format) as progress:
         config = replay_config(receipt, config)
-        model = find_model(receipt, path, flags.model if "model" in given else None, config, loading)
-        with Engine(model, config, progress=loading) as engine:
+        found = find_model(receipt, path, model if "model" in given else None, config, loading)
+        with Engine(found, config, progress=loading) as engine:
             mismatch = replay(engine, receipt, progress)
 
     if mismatch:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
-from strata.engine.sampling import Sampling, require_range
+from strata.engine.sampling import Sampling
 from strata.errors import RequestError, StrataError
 from strata.ops import Choice
+from strata.settings import checked
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -61,9 +62,8 @@ class Request:
     cache_salt: str = ""
 
     def __post_init__(self) -> None:
-        if self.max_new is not None:
-            require_range("max_new", self.max_new, 0, 2**63 - 1)
-        require_range("logprobs", self.logprobs, 0, numerics.MAX_ALTERNATIVES)
+        checked("max_new", self.max_new, int | None, (0, 2**63 - 1), RequestError)
+        checked("logprobs", self.logprobs, int, (0, numerics.MAX_ALTERNATIVES), RequestError)
         if not (isinstance(self.prompt, str) or _is_list(self.prompt)) or isinstance(self.prompt, Set):
             refuse("prompt", self.prompt, "text or a list of token ids")
         if not (_is_list(self.stop) and all(isinstance(stop, str) and stop for stop in self.stop)):

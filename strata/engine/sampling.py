@@ -1,28 +1,30 @@
-"""A request's sampling settings, and their translation for the samplers."""
+"""A request's sampling settings, and the parameters that they give the sampler at each step."""
 
 import math
 import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from numbers import Integral, Real
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.config import SamplingSettings
 from strata.cpu.arithmetic import log
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.formats.sampler_keys import recommended_settings
 from strata.ops import SamplingParams
+from strata.settings import checked
 
-BAN = -100.0
+BAN, MAX_BIAS = -100.0, 100.0
 
 
 class _Biases(dict[int, float]):
-    """A checked copy of a logit bias. It may name the whole vocabulary, so what follows from it is kept."""
+    """A checked copy of a logit bias. It may name the whole vocabulary, so its arrays are built once and cached."""
 
     @classmethod
     def checked(cls, given: Mapping[int, float]) -> "_Biases":
@@ -35,7 +37,7 @@ class _Biases(dict[int, float]):
         for token, bias in given.items():
             if isinstance(token, bool) or not isinstance(token, Integral):
                 raise RequestError(f"logit_bias has the key {reprlib.repr(token)}; give token ids as whole numbers.")
-            require_range(f"The logit bias of token {token}", bias, BAN, 100.0)
+            check_bias(f"token {token}", bias)
         return cls(given)
 
     @cached_property
@@ -60,46 +62,17 @@ class _Biases(dict[int, float]):
         return {}
 
     @cached_property
-    def places(self) -> dict[int, int]:
+    def indices(self) -> dict[int, int]:
         """Each token's index in `tokens`."""
-        return {token: place for place, token in enumerate(self)}
+        return {token: index for index, token in enumerate(self)}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
-    """The chain, in its order. The defaults draw from the model's own distribution.
-
-    logit_bias      by token id, from -100 to 100; -100 bans the token
-    penalty_last_n  how many of the answer's last tokens the three penalties count; -1 is all of them
-    top_k           0 is off
-    top_p           keeps the shortest run of the likeliest tokens that reaches this share of the top_k
-    min_p           keeps tokens at least this likely relative to the likeliest
-    temperature     0 is greedy
-    seed            None draws one, which the result reports
-    """
-
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repeat_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    penalty_last_n: int = 64
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    temperature: float = 1.0
-    seed: int | None = None
+class Sampling(SamplingSettings):
+    """How a request's tokens are chosen. The defaults draw from the model's own distribution."""
 
     def __post_init__(self) -> None:
-        require_range("repeat_penalty", self.repeat_penalty, 0.01, 100.0)
-        require_range("frequency_penalty", self.frequency_penalty, -100.0, 100.0)
-        require_range("presence_penalty", self.presence_penalty, -100.0, 100.0)
-        require_range("penalty_last_n", self.penalty_last_n, -1, 2**31 - 1)
-        require_range("top_k", self.top_k, 0, 2**31 - 1)
-        require_range("top_p", self.top_p, 0.0, 1.0)
-        require_range("min_p", self.min_p, 0.0, 1.0)
-        require_range("temperature", self.temperature, 0.0, 1e6)
-        if self.seed is not None:
-            require_range("seed", self.seed, 0, 2**64 - 1)
+        SamplingSettings.__post_init__(self)
         object.__setattr__(self, "logit_bias", _Biases.checked(self.logit_bias))
 
     @classmethod
@@ -111,7 +84,7 @@ class Sampling:
             raise ModelError(f"{metadata.source} has a bad general.sampling key: {error}") from None
 
     def banning(self, tokens: frozenset[int]) -> "Sampling":
-        """The same chain, but one that never draws any of `tokens`."""
+        """The same settings, with `tokens` banned as well."""
         return replace(self, logit_bias=_Biases.checked(self.logit_bias).banning(tokens)) if tokens else self
 
     @property
@@ -121,13 +94,13 @@ class Sampling:
 
     @property
     def reach(self) -> int:
-        """How many of the answer's last tokens bear on a draw."""
+        """How many of the answer's last tokens the penalties count."""
         if self.repeat_penalty == 1 and not (self.frequency_penalty or self.presence_penalty):
             return 0
         return 2**31 if self.penalty_last_n < 0 else self.penalty_last_n
 
     def params(self, seed: int, answer: Sequence[int], vocabulary: int, alternatives: int) -> SamplingParams:
-        """How to choose the token after `answer`."""
+        """The sampler's parameters for the token that follows `answer`."""
         counts = Counter(answer[-self.reach :]) if self.reach else {}
         biases = _Biases.checked(self.logit_bias)
         unbiased = [token for token in counts if token not in biases]
@@ -135,7 +108,7 @@ class Sampling:
         uses = np.zeros(len(edited), np.int32)
         uses[len(biases) :] = [counts[token] for token in unbiased]
         for token in counts.keys() & biases.keys():
-            uses[biases.places[token]] = counts[token]
+            uses[biases.indices[token]] = counts[token]
         return SamplingParams(
             seed=seed,
             top_k=min(self.top_k or vocabulary, vocabulary) if self.temperature else 1,
@@ -158,8 +131,5 @@ def _log(share: float) -> float:
     return float(log(np.array([max(share, 1e-37)], np.float32))[0]) if share else -math.inf
 
 
-def require_range(name: str, value: float, least: float, most: float) -> None:
-    """Whole bounds ask for a whole number."""
-    kind, noun = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
-        raise RequestError(f"{name} is {reprlib.repr(value)}; choose {noun} from {least} to {most}.")
+def check_bias(target: str, bias: object) -> None:
+    checked(f"The logit bias of {target}", bias, float, (BAN, MAX_BIAS), RequestError)

@@ -13,12 +13,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from strata.serve.apis import chat, completions, llama, messages, responses
 from strata.serve.apis.about import About
 from strata.serve.bridge import Bridge
+from strata.serve.config import ServerConfig
 from strata.serve.errors import Fault
 from strata.serve.guard import Guard
 from strata.serve.handler import Handler
 from strata.serve.listener import Listener
 from strata.serve.model import ServedModel
-from strata.serve.settings import Settings
 from strata.serve.wire import json_response
 from strata.serve.workers import Workers
 
@@ -35,7 +35,7 @@ def make_app(
     bridge: Bridge,
     workers: Workers,
     listener: Listener,
-    settings: Settings,
+    config: ServerConfig,
     log: Callable[[str], None],
 ) -> ASGIApp:
     about = About(model, bridge)
@@ -84,10 +84,10 @@ def make_app(
             remedy = f"That path takes {allowed}" if allowed else "Strata's docs/server.md lists them"
             raise Fault(error.status_code, f"There is no route {call}. {remedy}.") from None
 
-    app = Guard(routed, listener, settings, log)
-    if not settings.cors_origins:
+    app = Guard(routed, listener, config, log)
+    if not config.cors_origins:
         return app
-    return CORSMiddleware(app, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return CORSMiddleware(app, config.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
 def _lookup(function: Callable[[ServedModel, bytes], object], model: ServedModel, workers: Workers) -> Endpoint:

@@ -20,8 +20,8 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
+from strata.serve.config import MAX_BODY_VALUES
 from strata.serve.errors import Fault, invalid
-from strata.serve.settings import MAX_BODY_VALUES
 from strata.serve.wire import Json
 
 T = TypeVar("T")

@@ -17,10 +17,10 @@ from strata.engine.engine import Engine
 from strata.engine.requests import Update
 from strata.errors import FatalError, StrataError
 from strata.serve.answer import Answer
+from strata.serve.config import ServerConfig
 from strata.serve.errors import Fault
 from strata.serve.metrics import Gauges, Totals, summary
 from strata.serve.scores import Scorer
-from strata.serve.settings import Settings
 
 COLLECT_SECONDS = 0.05
 _GAUGE_SECONDS = 0.25  # the longest wait for a step to end, before the last reading has to do
@@ -69,7 +69,7 @@ class Bridge:
     """`run` is the engine's thread. The coroutines belong to `loop`, and the other methods to any thread."""
 
     def __init__(
-        self, engine: Engine, loop: asyncio.AbstractEventLoop, settings: Settings, log: Callable[[str], None]
+        self, engine: Engine, loop: asyncio.AbstractEventLoop, config: ServerConfig, log: Callable[[str], None]
     ) -> None:
         self.loaded = False
         self.refusal: Fault | None = None  # once no request will be served any more
@@ -77,14 +77,14 @@ class Bridge:
         self._engine = engine
         self._loop = loop
         self._log = log
-        self._capacity = self._room = engine.config.parallel + settings.max_queue
+        self._capacity = self._room = engine.config.parallel + config.max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[int, tuple[Ticket, Answer]] = {}
         self._outbox: deque[tuple[Ticket, News]] = deque()
         self._collecting = False
         self._scorer = Scorer(engine.config.threads)
         self._gauges = Gauges.idle(engine)
-        self._shows_experts = len(set(settings.api_keys)) < 2  # which are cached depends on the tokens of every key
+        self._shows_experts = len(set(config.api_keys)) < 2  # which are cached depends on the tokens of every key
         self._tickets: set[Ticket] = set()
 
     @property

@@ -4,6 +4,7 @@
 import reprlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,10 +13,10 @@ from pydantic import BeforeValidator, Field, StrictStr
 from strata import numerics
 from strata.engine.sampling import BAN, Sampling
 from strata.serve.body import Body, Fields, Items, Number, Whole, also, text_as
+from strata.serve.config import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 from strata.serve.errors import invalid
 from strata.serve.formats import Choices, Format, Schema, StructuredOutputs, Wanted, the_format
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt
-from strata.serve.settings import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
 from strata.serve.unread import refuse_unsupported
 from strata.serve.wire import Json
 
@@ -158,7 +159,11 @@ class Generation(Body):
         return GenerationRequest(prompts=prompts, prompt_field=prompt_field, **settings)
 
     def _sampling(self) -> Json:
-        given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}
+        given = {
+            name: value
+            for name in (member.name for member in fields(Sampling))
+            if (value := getattr(self, name)) is not None
+        }
         pairs = [(token, bias) for token, bias in given.pop("logit_bias") if isinstance(token, int)]
         if len(biases := dict(pairs)) < len(pairs):
             raise invalid("logit_bias", "names a token twice. Give each one bias.")

@@ -15,9 +15,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strata.errors import StrataError
+from strata.serve.config import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, ServerConfig
 from strata.serve.errors import Fault
 from strata.serve.listener import Listener
-from strata.serve.settings import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, Settings
 
 _PUBLIC = re.compile(r"/|(/api|/v1)?/health|/page/[\w.]+")
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
@@ -28,11 +28,11 @@ _LINGER_SECONDS = 5.0
 class Access:
     """A key, or without one a check that the call does not come from a web page of someone else's."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._keys = [key.encode() for key in settings.api_keys]
-        self._origins = set(settings.cors_origins)
-        self._hosts = {name.lower() for name in (settings.host, *settings.allowed_hosts)}
-        if not is_loopback(settings.host):
+    def __init__(self, config: ServerConfig) -> None:
+        self._keys = [key.encode() for key in config.api_keys]
+        self._origins = set(config.cors_origins)
+        self._hosts = {name.lower() for name in (config.host, *config.allowed_hosts)}
+        if not is_loopback(config.host):
             self._hosts |= {socket.gethostname().lower(), "host.docker.internal"}
 
     def check(self, method: str, path: str, headers: Headers) -> int:
@@ -76,9 +76,9 @@ class Guard:
     set once nobody waits for the request.
     """
 
-    def __init__(self, app: ASGIApp, listener: Listener, settings: Settings, log: Callable[[str], None]) -> None:
+    def __init__(self, app: ASGIApp, listener: Listener, config: ServerConfig, log: Callable[[str], None]) -> None:
         self._app = app
-        self._access = Access(settings)
+        self._access = Access(config)
         self._listener = listener
         self._log = log
         self._held_bytes = 0

@@ -15,11 +15,11 @@ from starlette.types import Receive, Scope, Send
 from strata.engine.requests import Update
 from strata.serve.answer import Answer, Step
 from strata.serve.bridge import Bridge, Ticket
+from strata.serve.config import KEEP_ALIVE_SECONDS
 from strata.serve.errors import Fault
 from strata.serve.fields import Generation
 from strata.serve.model import ServedModel
 from strata.serve.request import Conversation, GenerationRequest
-from strata.serve.settings import KEEP_ALIVE_SECONDS
 from strata.serve.wire import Json, data_frame, json_response, new_id
 from strata.serve.workers import Kind, Workers
 

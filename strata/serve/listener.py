@@ -14,7 +14,7 @@ from hypercorn.config import Config
 from starlette.types import ASGIApp
 
 from strata.errors import ConfigError
-from strata.serve.settings import MAX_CONNECTIONS, Settings
+from strata.serve.config import MAX_CONNECTIONS, ServerConfig
 
 _OTHER_FILES = 128  # left for the model's files, the GPU, and pipes to the processes that try templates and grammars
 _RETRY_SECONDS = 0.1
@@ -87,17 +87,17 @@ class _Connection(TCPServer):
         await self.context.terminated.set()
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(config: ServerConfig) -> socket.socket:
     """Take the address without listening yet, so that a busy port is found before a model is loaded."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    listener = socket.socket(socket.AF_INET6 if ":" in config.host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind((settings.host, settings.port))
+        listener.bind((config.host, config.port))
     except (OSError, TypeError) as error:
         listener.close()
         raise ConfigError(
-            f"Cannot listen on {settings.host}, port {settings.port}: {getattr(error, 'strerror', error)}. "
+            f"Cannot listen on {config.host}, port {config.port}: {getattr(error, 'strerror', error)}. "
             "Choose another --host or --port."
         ) from None
     return listener

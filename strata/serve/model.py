@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from strata.engine.engine import Engine
 from strata.engine.requests import Request
-from strata.engine.sampling import BAN, Sampling, require_range
+from strata.engine.sampling import BAN, MAX_BIAS, Sampling, check_bias
 from strata.formats.cache import without_digests
 from strata.serve.answer import Answer
+from strata.serve.config import MAX_ANSWERS, ServerConfig
 from strata.serve.constraints import ReplyRules
 from strata.serve.errors import Fault, Overflow, invalid
 from strata.serve.prompts import continuation, template_inputs
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt, Turn
-from strata.serve.settings import MAX_ANSWERS, Settings
 from strata.serve.unread import UnknownKeys
 from strata.serve.wire import Json
 from strata.text.dialect import Dialect, Thinking
@@ -39,9 +39,9 @@ class Prompt(NamedTuple):
 class ServedModel:
     """Safe to share between threads."""
 
-    def __init__(self, engine: Engine, settings: Settings, log: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, config: ServerConfig, log: Callable[[str], None]) -> None:
         self.path = str(engine.file.paths[0]).encode(errors="replace").decode()
-        self.name = settings.alias or re.sub(r".*/|(-\d{5}-of-\d{5})?\.gguf$", "", without_digests(self.path))
+        self.name = config.alias or re.sub(r".*/|(-\d{5}-of-\d{5})?\.gguf$", "", without_digests(self.path))
         self.tokenizer = engine.tokenizer
         self.template = engine.template
         self.context = engine.plan.max_context
@@ -50,8 +50,8 @@ class ServedModel:
         self.fingerprint = engine.fingerprint
         self.vocabulary = engine.vocabulary
         self.dialect = Dialect.of(engine.template.source, engine.tokenizer)
-        self.sampling = replace(engine.sampling, **settings.sampling)
-        self._settings = settings
+        self.sampling = replace(engine.sampling, **config.sampling)
+        self._config = config
         self._unknown_keys = UnknownKeys(log)
         self._lexicon = GrammarBackend(engine.tokenizer, engine.vocabulary)
         self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
@@ -156,14 +156,14 @@ class ServedModel:
         if sum(len(text) for text, _ in order.text_biases) > MAX_BIASED_CHARACTERS:
             raise invalid("logit_bias", f"has over {MAX_BIASED_CHARACTERS:,} characters of text. Give fewer.")
         for text, bias in order.text_biases:
-            require_range(f"The logit bias of {text[:100]!r}", bias, BAN, 100.0)
+            check_bias(repr(text[:100]), bias)
             for token in self.tokenizer.encode(text, special=False):
                 earlier = biases.get(token, 0.0)
-                biases[token] = BAN if BAN in (earlier, bias) else min(max(earlier + bias, BAN), 100.0)
+                biases[token] = BAN if BAN in (earlier, bias) else min(max(earlier + bias, BAN), MAX_BIAS)
         return {"logit_bias": Sampling(logit_bias=biases).logit_bias} if biases else {}  # one copy for all prompts
 
     def _max_new(self, order: GenerationRequest) -> int | None:
-        return self._settings.max_new if order.max_new is None else order.max_new
+        return self._config.max_new if order.max_new is None else order.max_new
 
     def _cap(self, order: GenerationRequest, prompts: list[Prompt]) -> int | None:
         """The most tokens for an answer. A reply that could grow too large is refused, or capped if it names no cap."""
@@ -192,7 +192,7 @@ class ServedModel:
             raise Overflow(tokens, max_new, self.context, field)
 
     def _sampling(self, asked: Json, *, without_thinking: bool) -> Sampling:
-        given = {**self._settings.sampling, **asked}
+        given = {**self._config.sampling, **asked}
         recommended: Json = dict(self._without_thinking) if without_thinking else {}
         if given.get("temperature") == 0 or given.get("top_k") == 1:
             recommended.pop("presence_penalty", None)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from strata.serve.body import parse_json
+from strata.serve.config import MAX_TOOLS
 from strata.serve.errors import invalid
 from strata.serve.fields import effort_of
 from strata.serve.request import Conversation, Turn
-from strata.serve.settings import MAX_TOOLS
 from strata.serve.wire import Json
 from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer

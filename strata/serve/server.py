@@ -10,10 +10,10 @@ from collections.abc import Callable
 from strata.engine.engine import Engine
 from strata.serve.app import make_app
 from strata.serve.bridge import Bridge
+from strata.serve.config import DRAIN_SECONDS, ServerConfig
 from strata.serve.errors import Fault
 from strata.serve.listener import Listener
 from strata.serve.model import ServedModel
-from strata.serve.settings import DRAIN_SECONDS, Settings
 from strata.serve.workers import Workers
 
 _FAREWELL_SECONDS = 3.0  # for the last errors to be written
@@ -22,18 +22,18 @@ _FAREWELL_SECONDS = 3.0  # for the last errors to be written
 class Server:
     """Serves `engine` on a bound socket, which it takes over. `log` gets a line for each answer, from any thread."""
 
-    def __init__(self, engine: Engine, settings: Settings, bound: socket.socket, log: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, config: ServerConfig, bound: socket.socket, log: Callable[[str], None]) -> None:
         host, port = bound.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         self.serving = False  # loaded, and not yet draining
-        self._model = ServedModel(engine, settings, log)
+        self._model = ServedModel(engine, config, log)
         self._listener = Listener(bound)
         self._log = log
         self._loop = asyncio.new_event_loop()
         self._draining = asyncio.Event()
-        self._bridge = Bridge(engine, self._loop, settings, log)
+        self._bridge = Bridge(engine, self._loop, config, log)
         self._workers = Workers()
-        self._app = make_app(self._model, self._bridge, self._workers, self._listener, settings, log)
+        self._app = make_app(self._model, self._bridge, self._workers, self._listener, config, log)
 
     def run(self) -> None:
         """Load the weights and serve until drained. Requests that come during the load wait for it."""

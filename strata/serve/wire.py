@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from strata.serve.settings import MAX_ANSWERS
+from strata.serve.config import MAX_ANSWERS
 
 Json = dict[str, Any]
 

@@ -13,9 +13,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from strata.serve.config import ServerConfig
 from strata.serve.listener import bind
 from strata.serve.server import Server
-from strata.serve.settings import Settings
 from tests.text.speakers import SHIP
 
 ROOT = Path(__file__).parents[2]
@@ -197,7 +197,7 @@ def streamed_gist(route, events):
 @contextmanager
 def serving(engine, **settings):
     """A client with the `engine`, the `server`, its `thread`, its `log`, and the `errors` that ended it."""
-    settings, log, errors = Settings(port=0, **settings), [], []
+    settings, log, errors = ServerConfig(port=0, **settings), [], []
     server = Server(engine, settings, listener := bind(settings), log.append)
     listener.listen()
 

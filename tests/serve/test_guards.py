@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.serve.apis import chat, completions, llama, messages, responses
-from strata.serve.settings import MAX_BODY_BYTES, MAX_BODY_VALUES
+from strata.serve.config import MAX_BODY_BYTES, MAX_BODY_VALUES
 from tests.serve.scripted import ScriptedEngine
 from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, TOOLS, asking, serving, user
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from strata.errors import ConfigError
+from strata.settings import check_settings, setting
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_VALUES = 2**19  # strings, lists and objects, each of which takes microseconds to check
 MAX_HELD_BYTES = 512 << 20  # of the bodies of all open requests
-SMALL_BODY_BYTES = 64 << 10  # one that is no larger is taken even then
+SMALL_BODY_BYTES = 64 << 10  # a body up to this size is accepted even when MAX_HELD_BYTES is reached
 MAX_CONNECTIONS = 8192
 MAX_N = 128
 MAX_ANSWERS = 512  # prompts times n
@@ -23,34 +24,26 @@ DRAIN_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    """Each field is `strata serve`'s flag of the same name.
+class ServerConfig:
+    """`sampling` holds the fields of `Sampling` that replace the model's own where a request leaves them out."""
 
-    port       0 takes any free one
-    alias      the model's name in replies. None: its file's
-    max_queue  answers that may wait, beyond those that run
-    max_new    the cap for requests that name none
-    sampling   fields of `Sampling` that replace the model's own where a request is silent
-    """
-
-    host: str = "127.0.0.1"
-    port: int = 8080
+    host: str = setting("127.0.0.1", "ADDRESS", "Listen here; 0.0.0.0 is every network.")
+    port: int = setting(8080, "N", "0 takes any free one.", (0, 65535))
+    allowed_hosts: Sequence[str] = setting(
+        (), "NAME", "Without a key, answer to this name too. Repeatable.", flags=["--allowed-host"]
+    )
+    cors_origins: Sequence[str] = setting(
+        (), "ORIGIN", "Let this site's pages call the server. Repeatable.", flags=["--cors-origin"]
+    )
+    alias: str | None = setting(None, "NAME", "The model's name in replies. Unset: its file's.")
+    max_queue: int = setting(1024, "N", "Answers that may wait, beyond those that run.", (0, 2**20))
+    max_new: int | None = setting(None, "N", "The most tokens in an answer, if its request sets no limit.", (1, 2**31))
     api_keys: Sequence[str] = ()
-    allowed_hosts: Sequence[str] = ()
-    cors_origins: Sequence[str] = ()
-    alias: str | None = None
-    max_queue: int = 1024
-    max_new: int | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for flag, count, least, most in (
-            ("--port", self.port, 0, 65535),
-            ("--max-queue", self.max_queue, 0, 2**20),
-            ("--max-new", self.max_new, 1, 2**31),
-        ):
-            if count is not None and not least <= count <= most:
-                raise ConfigError(f"{flag} is {count}; choose a whole number from {least} to {most}.")
+        check_settings(self, ConfigError, by_flag=True)
+        object.__setattr__(self, "cors_origins", [origin.removesuffix("/") for origin in self.cors_origins])
         if not self.host:
             raise ConfigError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every network.")
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
