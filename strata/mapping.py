@@ -1,4 +1,4 @@
-"""Files mapped for reading, and the way back from a view of one to its place in the file."""
+"""Files mapped for reading, and reads of their numpy views that fail with an error instead of SIGBUS."""
 
 import mmap
 import os
@@ -15,10 +15,10 @@ from strata.errors import ModelChangedError, ModelError
 
 
 class MappedFile(mmap.mmap):
-    """Our own read-only maps. Dropping the pages of a private or anonymous map would lose its contents.
+    """A read-only map of a file. Unlike a private or anonymous map's, its pages can be dropped without loss.
 
-    A map shows later writes to its file, and touching a page that cannot be read is a fatal signal. So weights are
-    copied out with `read_into` and its kin. A file that only loses its name to another is still read as it was.
+    A map shows later writes to its file, and touching an unreadable page raises SIGBUS. So weights are copied out with
+    `read_into`, `in_memory` or `read_rows`. A file that is replaced by a rename is still read as it was.
     """
 
     path: Path
@@ -36,7 +36,7 @@ class MappedFile(mmap.mmap):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Raise unless the block reads the file as it was opened. EOFError stands for a file that ends too soon."""
+        """Turn the block's EOFError or OSError into a ModelError, and raise one if the file changed since `open`."""
         try:
             yield
             self.require_unchanged()  # a write sets the time before it changes a byte
@@ -91,7 +91,7 @@ def advise(data: NDArray[np.uint8], advice: str) -> None:
 
 
 def read_into(data: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
-    """Copy an array to flat `out`. A view of a file is read from it instead: no page is mapped, and no signal comes."""
+    """Copy an array to flat `out`. A view of a file is read with `preadv`, which maps no page and risks no SIGBUS."""
     if not (data.flags.c_contiguous and (found := origin(data))):
         out.reshape(data.shape)[...] = data
         return
@@ -115,6 +115,6 @@ def read_rows(data: NDArray[np.uint8], rows: NDArray[np.integer]) -> NDArray[np.
         return np.asarray(data[rows])
     (file, offset), out = found, np.empty((len(rows), data[0].size), np.uint8)
     with file.reading():
-        for row, room in zip(np.arange(len(data))[rows].tolist(), out, strict=True):
-            file.fill(room, offset + row * room.size)
+        for row, target in zip(np.arange(len(data))[rows].tolist(), out, strict=True):
+            file.fill(target, offset + row * target.size)
     return out.reshape(len(rows), *data.shape[1:])

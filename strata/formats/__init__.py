@@ -1,1 +1,1 @@
-"""Model files: GGUF, safetensors checkpoints and the block layouts of quantized weights."""
+"""Model files: reading GGUF and Hugging Face checkpoints, downloading them, and writing files safely."""

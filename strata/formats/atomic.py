@@ -1,6 +1,5 @@
 """Files that appear whole or not at all, whatever happens to the process that writes them."""
 
-import fcntl
 import os
 import signal
 import threading
@@ -16,7 +15,7 @@ _SCRATCH = ".strata-partial"
 def replacing(path: Path) -> Iterator[Path]:
     """Yield an empty scratch file that becomes `path` if the block succeeds. Writers of one path take turns."""
     with exclusive(path) as scratch:
-        os.truncate(scratch, 0)
+        scratch.touch(exist_ok=False)
         yield scratch
         with scratch.open("rb") as file:
             os.fsync(file.fileno())
@@ -25,17 +24,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[Path]:
-    """Wait until no other process holds `path`'s scratch file, then hold it for the block and remove it.
+    """Wait for `path`'s lock, and yield the name of its scratch file. Neither file outlasts the block.
 
-    The lock is on the scratch file itself and dies with its holder. So an unlocked scratch file is what a killed
-    process left behind, and those in the same folder are removed first.
+    A lock is released when its process dies. So an unlocked scratch file is what a killed process left behind, and
+    those in the same folder are removed first.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     for leftover in path.parent.glob(f".*{_SCRATCH}"):
-        with suppress(OSError), _holding(leftover, fcntl.LOCK_NB):
+        with suppress(OSError), _locked(leftover, blocking=False):
             pass
     scratch = path.with_name(f".{path.name}{_SCRATCH}")
-    with unwinding_on_signals(), _holding(scratch):
+    with unwinding_on_signals(), _locked(scratch, blocking=True):
+        scratch.unlink(missing_ok=True)  # the holder that we waited for may have been killed
         yield scratch
 
 
@@ -58,22 +58,12 @@ def unwinding_on_signals() -> Iterator[None]:
 
 
 @contextmanager
-def _holding(scratch: Path, flags: int = 0) -> Iterator[None]:
-    while True:
-        with os.fdopen(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | flags)
-            if not _is_named(file.fileno(), scratch):
-                continue  # the last holder renamed or removed it while we waited
-            try:
-                yield
-            finally:
-                if _is_named(file.fileno(), scratch):
-                    scratch.unlink()
-            return
+def _locked(scratch: Path, *, blocking: bool) -> Iterator[None]:
+    from filelock import FileLock  # imported late, since it would add a tenth of a second to every command
 
-
-def _is_named(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
+    with FileLock(lock := Path(f"{scratch}.lock"), blocking=blocking):
+        try:
+            yield
+        finally:
+            scratch.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)  # a waiter that locks the removed file notices, and makes a new one

@@ -41,11 +41,12 @@ class ModelFile:
 
     @classmethod
     def from_headers(cls, headers: Mapping[Path, Header]) -> "ModelFile":
-        """A model whose weights are not here, from its shards' headers in order. It can be checked and planned.
+        """A header-only model, from its shards' headers in order. It can be checked and planned before a download.
 
-        Its tensors have their true types and shapes. Their data is a filler, which takes the memory of one row.
+        Its tensors have their true types and shapes. Their data is a placeholder, which takes the memory of one row.
         """
-        return cls._join([_Shard(path, own.metadata, [*map(_filled, own.entries)]) for path, own in headers.items()])
+        shards = [_Shard(path, head.metadata, [*map(_placeholder, head.entries)]) for path, head in headers.items()]
+        return cls._join(shards)
 
     @classmethod
     def _join(cls, shards: list["_Shard"]) -> "ModelFile":
@@ -69,7 +70,7 @@ class ModelFile:
 
 
 Check = Callable[[ModelFile], object]
-"""Is given a model's outline before its weights are downloaded, and raises a StrataError to refuse it."""
+"""Is given a header-only model before its weights are downloaded, and raises a StrataError to refuse it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +91,7 @@ class _Shard:
         return cls(path, header.metadata, tensors)
 
     @property
-    def place(self) -> tuple[int, int]:
+    def position(self) -> tuple[int, int]:
         """Which shard of how many this one claims to be, counting from 1. A merged file has a count of 0."""
         count = self.metadata.integer("split.count", 0)
         return (self.metadata.integer("split.no") + 1, count) if count > 1 else (1, 1)
@@ -100,8 +101,8 @@ class _Shard:
         return self.metadata.integer("split.tensors.count")
 
 
-def _filled(entry: TensorEntry) -> StoredTensor:
-    """Only a contiguous row can be viewed as floats. One that is too long for any family is never read."""
+def _placeholder(entry: TensorEntry) -> StoredTensor:
+    """Repeat one real row, since only contiguous bytes can be viewed as floats. An absurdly long row is never read."""
     width = entry.byte_shape[-1]
     row = np.full(width if width <= _MAX_FILLED_BYTES else 1, _FILLER, np.uint8)
     return StoredTensor(entry.name, entry.type, entry.shape, np.broadcast_to(row, entry.byte_shape))
@@ -129,7 +130,7 @@ def _open_sibling(path: Path, count: int) -> _Shard:
 def _check_membership(shards: list[_Shard]) -> None:
     """Check that the files are the shards that their names promise, all of one model."""
     if len(shards) == 1:
-        number, count = shards[0].place
+        number, count = shards[0].position
         if count > 1:
             raise ModelError(
                 f"{shards[0].path} is shard {number} of {count}, but its name does not say so. "
@@ -138,13 +139,13 @@ def _check_membership(shards: list[_Shard]) -> None:
         return
 
     for number, shard in enumerate(shards, 1):
-        if shard.place != (number, len(shards)):
-            claim = "a whole model" if shard.place == (1, 1) else "shard {} of {}".format(*shard.place)
+        if shard.position != (number, len(shards)):
+            claim = "a whole model" if shard.position == (1, 1) else "shard {} of {}".format(*shard.position)
             raise ModelError(
                 f"{shard.path} should be shard {number} of {len(shards)}, but holds {claim}. Download it again."
             )
 
-    # The stranger is the shard that the others outvote; failing that, one that is wrong about the total.
+    # Blame the shard whose tensor count is in the minority. In a tie, trust the count that matches the files.
     found = sum(len(shard.tensors) for shard in shards)
     votes = Counter(shard.model_tensor_count for shard in shards)
     expected = max(votes, key=lambda count: (votes[count], count == found))
@@ -162,12 +163,12 @@ def _check_membership(shards: list[_Shard]) -> None:
 
 
 def _merge(shards: list[_Shard]) -> dict[str, StoredTensor]:
-    homes: dict[str, Path] = {}
+    paths: dict[str, Path] = {}
     for shard in shards:
         for tensor in shard.tensors:
-            if homes.setdefault(tensor.name, shard.path) != shard.path:
+            if paths.setdefault(tensor.name, shard.path) != shard.path:
                 raise ModelError(
-                    f"{shard.path} and {homes[tensor.name].name} both hold tensor {tensor.name}. "
+                    f"{shard.path} and {paths[tensor.name].name} both hold tensor {tensor.name}. "
                     "Download all shards from one source."
                 )
     return {tensor.name: tensor for shard in shards for tensor in shard.tensors}

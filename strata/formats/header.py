@@ -64,7 +64,7 @@ def parse_header(buffer: bytes | mmap.mmap, source: str) -> Header:
 
 
 def read_header(first_bytes: Callable[[int], bytes], size: int, source: str) -> Header:
-    """The header of a file of `size` bytes that is costly to read. `first_bytes` gives up to so many of them."""
+    """The header of a file of `size` bytes that is costly to read. `first_bytes(n)` returns up to n of them."""
     count = _FIRST_READ_BYTES
     while count <= _MAX_READ_BYTES:
         try:
@@ -75,7 +75,7 @@ def read_header(first_bytes: Callable[[int], bytes], size: int, source: str) -> 
 
 
 class _ReadMoreError(Exception):
-    """The header goes on beyond the buffer, and so does the file."""
+    """The buffer ends inside the header, but the file has more bytes."""
 
 
 class _Parser:
@@ -172,7 +172,7 @@ class _Parser:
             names.add(entry.name)
             end = entry.end
         if entries and data_start + end > self.size:
-            raise self.cut(f"its tensors need {data_start + end:,}")
+            raise self.truncated(f"its tensors need {data_start + end:,}")
 
     def name(self, what: str) -> str:
         """A string that is safe to quote in a one-line message."""
@@ -217,9 +217,9 @@ class _Parser:
         return ModelError(f"{self.source} is corrupt: {problem}. Download or convert it again.")
 
     def overrun(self, position: int) -> Exception:
-        return _ReadMoreError() if position <= self.size else self.cut("ends inside its header")
+        return _ReadMoreError() if position <= self.size else self.truncated("ends inside its header")
 
-    def cut(self, problem: str) -> ModelError:
+    def truncated(self, problem: str) -> ModelError:
         return ModelError(
             f"{self.source} is cut short: it has {self.size:,} bytes, and {problem}. Download or convert it again."
         )

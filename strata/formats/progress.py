@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Called with a job's label, the bytes or items done and those in all (1 if unmeasured). Last, done == total."""
+"""Called as (label, done, total), in bytes or items. `total` is 1 if unknown. The last call has done == total."""
 
 
 def silent(label: str, done: int, total: int) -> None:

@@ -23,10 +23,10 @@ TableIo = Literal["mmap", "direct", "ram"]
 Rows = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
-_THREADS = 32  # they wait for the disk, so this is its queue's depth and not a number of cores
+_THREADS = 32  # they mostly wait for the disk, so this is an I/O queue depth, not a number of cores
 _BLOCK_BYTES = 4096  # O_DIRECT's alignment on common disks
 _LOAD_BYTES = 32 << 20
-_AHEAD_ROWS = 1 << 18  # four prompt chunks: 24 MB of the flagship's rows
+_AHEAD_ROWS = 1 << 18  # four prefill chunks: 24 MB of the flagship's rows
 _AHEAD_CALLS = 16
 
 
@@ -37,15 +37,15 @@ class RowReader:
     direct  from the disk each time, leaving the page cache alone
     ram     from a copy of the whole table, made here
 
-    A table that is no view of a model file is read where it lies, in any mode.
+    A table that is already in memory is read from there, whatever the mode.
     """
 
     def __init__(self, table: StoredTensor, mode: TableIo, progress: Progress = silent) -> None:
         self._count, self._row_bytes = table.data.shape
-        # Two pools, so that a step's own rows never queue behind a prompt's.
+        # Two pools, so that the rows that a step needs now never queue behind those read ahead.
         self._now = ThreadPoolExecutor(_THREADS, "strata-rows")
         self._later = ThreadPoolExecutor(_THREADS, "strata-rows-ahead")
-        self._ahead: deque[_Ahead] = deque()
+        self._ahead: deque[_ReadAhead] = deque()
         self._source: _Memory | _Mapped | _Direct
         if not (table.data.flags.c_contiguous and (place := origin(table.data))):
             self._source = _Memory(np.ascontiguousarray(table.data))
@@ -58,13 +58,13 @@ class RowReader:
 
     def read(self, rows: Rows, out: Bytes) -> None:
         """Fill `out`, uint8 [len(rows), row bytes]."""
-        assert out.shape == (len(rows), self._row_bytes) and self._has(rows)
-        if not (self._ahead and isinstance(self._source, _Direct)):  # a map has kept the pages that were read ahead
+        assert out.shape == (len(rows), self._row_bytes) and self._in_range(rows)
+        if not (self._ahead and isinstance(self._source, _Direct)):  # with mmap, read-ahead only warms the pages
             self._fetch(rows, out)
             return
         missing = np.arange(len(rows))
         for ahead in self._ahead:
-            missing = ahead.hand_over(rows, missing, out)
+            missing = ahead.copy_out(rows, missing, out)
         self._ahead = deque(ahead for ahead in self._ahead if ahead.unread.any())
         rest = np.empty((len(missing), self._row_bytes), np.uint8)
         self._fetch(rows[missing], rest)
@@ -72,16 +72,16 @@ class RowReader:
 
     def read_ahead(self, rows: Rows) -> None:
         """Start on rows that will be read soon, in any order and grouping. The newest calls displace the oldest."""
-        assert self._has(rows)
+        assert self._in_range(rows)
         if isinstance(self._source, _Memory) or not len(rows):
             return
         rows = np.sort(rows[:_AHEAD_ROWS])
         rows = rows[np.diff(rows, prepend=-1) > 0]
-        while len(self._ahead) >= _AHEAD_CALLS or sum(len(own.rows) for own in self._ahead) + len(rows) > _AHEAD_ROWS:
-            _cancel(self._ahead.popleft().pieces)
+        while len(self._ahead) >= _AHEAD_CALLS or sum(len(old.rows) for old in self._ahead) + len(rows) > _AHEAD_ROWS:
+            _cancel(self._ahead.popleft().tasks)
         data = np.empty((len(rows), self._row_bytes), np.uint8)
-        size, pieces = self._start(self._later, rows, data)
-        self._ahead.append(_Ahead(rows, data, size, pieces, np.ones(len(rows), bool)))
+        size, tasks = self._start(self._later, rows, data)
+        self._ahead.append(_ReadAhead(rows, data, size, tasks, np.ones(len(rows), bool)))
 
     def close(self) -> None:
         for pool in (self._now, self._later):
@@ -91,15 +91,15 @@ class RowReader:
             self._source.close()
         self._source = _Memory(np.empty((0, self._row_bytes), np.uint8))
 
-    def _has(self, rows: Rows) -> bool:
+    def _in_range(self, rows: Rows) -> bool:
         return not len(rows) or bool(rows.min() >= 0 and rows.max() < self._count)
 
     def _fetch(self, rows: Rows, out: Bytes) -> None:
-        if len(rows) > self._source.rows_alone:
+        if len(rows) > self._source.inline_rows:
             _finish(self._start(self._now, rows, out)[1])
             return
         if isinstance(self._source, _Mapped):
-            self._source.announce(rows)
+            self._source.prefetch(rows)
         self._source.gather(rows, out)
 
     def _start(self, pool: ThreadPoolExecutor, rows: Rows, out: Bytes) -> tuple[int, list[Future[None]]]:
@@ -109,29 +109,29 @@ class RowReader:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Ahead:
-    """Distinct rows in rising order, on their way into `data`. Each of `pieces` brings `size` of them."""
+class _ReadAhead:
+    """Sorted, distinct rows that are being read into `data`. Each of `tasks` reads `size` of them."""
 
     rows: Rows
     data: Bytes
     size: int
-    pieces: list[Future[None]]
+    tasks: list[Future[None]]
     unread: NDArray[np.bool_]
 
-    def hand_over(self, rows: Rows, missing: Rows, out: Bytes) -> Rows:
-        """Fill those of `out[missing]` that are held here, and return the others. A failed piece holds nothing."""
+    def copy_out(self, rows: Rows, missing: Rows, out: Bytes) -> Rows:
+        """Fill the rows of `out[missing]` that were read here, and return the rest, with any whose task failed."""
         places = np.searchsorted(self.rows[:-1], wanted := rows[missing])
         held = self.rows[places] == wanted
         self.unread[places[held]] = False
-        for piece in np.flatnonzero(np.bincount(places[held] // self.size)):
-            if self.pieces[piece].exception():
-                held &= places // self.size != piece
+        for task in np.flatnonzero(np.bincount(places[held] // self.size)):
+            if self.tasks[task].exception():
+                held &= places // self.size != task
         out[missing[held]] = self.data[places[held]]
         return np.asarray(missing[~held])
 
 
 class _Memory:
-    rows_alone = 1 << 16  # the most that the caller's thread reads without help
+    inline_rows = 1 << 16  # up to this many are read on the caller's thread, without the pool
 
     def __init__(self, data: Bytes) -> None:
         self._data = data
@@ -141,16 +141,16 @@ class _Memory:
 
 
 class _Mapped:
-    """numpy copies without the interpreter's lock, so each thread waits for a page of its own."""
+    """numpy copies without the GIL, so the threads' page faults overlap."""
 
-    rows_alone = 256  # up to here, a system call for each row costs less than waking threads
+    inline_rows = 256  # up to here, a system call for each row costs less than waking threads
 
     def __init__(self, data: Bytes, file: MappedFile, start: int) -> None:
         self._data, self._file, self._start = data, file, start
         advise(data, "MADV_RANDOM")
 
-    def announce(self, rows: Rows) -> None:
-        """Set the disk to work on all the cold rows at once, without waiting for any."""
+    def prefetch(self, rows: Rows) -> None:
+        """Ask the kernel to read the pages of all the rows, without waiting for any."""
         madvise, row_bytes, page = self._file.madvise, self._data.shape[1], mmap.PAGESIZE
         with suppress(OSError):
             for row in rows.tolist():
@@ -159,12 +159,12 @@ class _Mapped:
 
     def gather(self, rows: Rows, out: Bytes) -> None:
         with self._file.reading():
-            self._file.require_unchanged()  # a page past the end would be a fatal signal
+            self._file.require_unchanged()  # a page past the end would raise SIGBUS
             self._data.take(rows, 0, out, "clip")
 
 
 class _Direct:
-    rows_alone = 1
+    inline_rows = 1
 
     def __init__(self, file: MappedFile, start: int) -> None:
         self._file, self._start = file, start
@@ -206,8 +206,8 @@ def _open_direct(file: MappedFile) -> int:
 
 
 def _aligned(size: int) -> Bytes:
-    room = np.empty(size + _BLOCK_BYTES, np.uint8)
-    return room[-room.ctypes.data % _BLOCK_BYTES :][:size]
+    buffer = np.empty(size + _BLOCK_BYTES, np.uint8)
+    return buffer[-buffer.ctypes.data % _BLOCK_BYTES :][:size]
 
 
 def _load(data: Bytes, progress: Progress) -> Bytes:
@@ -229,17 +229,17 @@ def _load(data: Bytes, progress: Progress) -> Bytes:
     return copy.reshape(data.shape)
 
 
-def _finish(pieces: list[Future[None]]) -> None:
-    """Wait for the pieces. After an error or an interrupt none starts, and none is still writing on return."""
+def _finish(tasks: list[Future[None]]) -> None:
+    """Wait for the tasks. After an error or an interrupt, cancel the rest and wait until none is writing."""
     try:
-        for piece in pieces:
-            piece.result()
+        for task in tasks:
+            task.result()
     except BaseException:
-        _cancel(pieces)
-        wait([piece for piece in pieces if not piece.cancelled()])
+        _cancel(tasks)
+        wait([task for task in tasks if not task.cancelled()])
         raise
 
 
-def _cancel(pieces: list[Future[None]]) -> None:
-    for piece in pieces:
-        piece.cancel()
+def _cancel(tasks: list[Future[None]]) -> None:
+    for task in tasks:
+        task.cancel()

@@ -6,7 +6,7 @@ _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?
 
 
 def shard_names(name: str) -> list[str]:
-    """Every shard of the model that `name` belongs to, in order. A file that is no shard stands alone."""
+    """Every shard of the model that `name` belongs to, in order. For an unsplit file, just `name`."""
     match = _SHARD.fullmatch(name)
     if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]

@@ -1,6 +1,8 @@
-"""The block layouts of ggml's quantized types, taken apart into planes. Nothing else knows those layouts.
+"""The block layouts of ggml's quantized types, split into planes. Nothing else knows those layouts.
 
-A plane has one item for each group of 32 weights (or for each 2 or 8 groups), and all types share a few encodings:
+ggml stores an array of structs, and planes are the struct of arrays: a plane holds one word, byte or scale for each
+group of 32 weights (or for each 2 or 8 groups). A step is a group's integer sub-scale, and an octet is 8 weights.
+All types share a few encodings:
 
 - A field of b bits a weight is b words, read as 4b bytes: byte j holds weights j, j + 4b, j + 8b, ..., lowest first.
   So one shift and one mask of a word yield four neighbouring weights.
@@ -8,9 +10,8 @@ A plane has one item for each group of 32 weights (or for each 2 or 8 groups), a
 - Index bits come before steps among the byte planes, and the steps of the offsets last.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class Fields(NamedTuple):
 
     words: Sequence[Array]
     bytes: Sequence[Array]
-    scales: Sequence[Array]  # f16: the scale, then the offset's
+    scales: Sequence[Array]  # f16: the scale, then the offset's scale if there is one
 
 
 def split_blocks(kind: WeightType, blocks: Bytes) -> Fields:
@@ -81,7 +82,7 @@ def _transpose(words: Array, rows: int, bits: int = 1) -> Words:
     return np.asarray(table.take(halves[..., ::2]) | table.take(halves[..., 1::2]) << bits * rows // 2, np.uint32)
 
 
-def _sevens(word: Words) -> Words:
+def _parity_signs(word: Words) -> Words:
     """A word of four 7-bit sign runs under a top nibble, as a sign word that keeps the nibble."""
     octets = word & 0x7F | word << 1 & 0x7F00 | word << 2 & 0x7F0000 | word << 3 & 0x7F000000
     return np.asarray(_transpose(octets, 4) | word & 0xF0000000, np.uint32)
@@ -158,7 +159,7 @@ def _iq3_s(blocks: Bytes) -> Fields:
 
 def _iq3_xxs(blocks: Bytes) -> Fields:
     scale, indices, signs = _cut(blocks, 2, 64, 32)
-    return Fields([*_words(indices, 2), _sevens(signs.view(np.uint32))], [], [_f16(scale)])
+    return Fields([*_words(indices, 2), _parity_signs(signs.view(np.uint32))], [], [_f16(scale)])
 
 
 def _iq2_s(blocks: Bytes) -> Fields:
@@ -169,14 +170,16 @@ def _iq2_s(blocks: Bytes) -> Fields:
 def _iq2_xs(blocks: Bytes) -> Fields:
     scale, entries, steps = _cut(blocks, 2, 64, 8)
     indices, tops = (np.ascontiguousarray(entries[:, half::2]).view(np.uint32) for half in range(2))
-    signs = _transpose(tops >> 1 & 0x7F7F7F7F | (tops & 0x01010101) << 7, 4)  # ninth bits ride as the eighth signs
+    signs = _transpose(
+        tops >> 1 & 0x7F7F7F7F | (tops & 0x01010101) << 7, 4
+    )  # the eighth sign's place holds index bit 9
     return Fields([indices, signs], [steps], [_f16(scale)])
 
 
 def _iq2_xxs(blocks: Bytes) -> Fields:
     scale, rest = _cut(blocks, 2, 64)
     indices, signs = _words(rest, 2)
-    return Fields([indices, _sevens(signs)], [], [_f16(scale)])
+    return Fields([indices, _parity_signs(signs)], [], [_f16(scale)])
 
 
 def _iq1_m(blocks: Bytes) -> Fields:
@@ -187,26 +190,24 @@ def _iq1_m(blocks: Bytes) -> Fields:
     return Fields([indices.view(np.uint32)], [tops[:, ::2], tops[:, 1::2], steps[..., 0] | steps[..., 1] << 4], [scale])
 
 
-_SPLITTERS: MappingProxyType[WeightType, Callable[[Bytes], Fields]] = MappingProxyType(
-    {
-        WeightType.Q8_0: _q8_0,
-        WeightType.Q4_0: _q4,
-        WeightType.Q4_1: _q4,
-        WeightType.IQ4_NL: _q4,
-        WeightType.Q5_0: _q5,
-        WeightType.Q5_1: _q5,
-        WeightType.Q2_0: _q2_0,
-        WeightType.Q2_K: _q2_k,
-        WeightType.Q3_K: _q3_k,
-        WeightType.Q4_K: _q4_k,
-        WeightType.Q5_K: _q4_k,
-        WeightType.Q6_K: _q6_k,
-        WeightType.IQ4_XS: _iq4_xs,
-        WeightType.IQ3_S: _iq3_s,
-        WeightType.IQ3_XXS: _iq3_xxs,
-        WeightType.IQ2_S: _iq2_s,
-        WeightType.IQ2_XS: _iq2_xs,
-        WeightType.IQ2_XXS: _iq2_xxs,
-        WeightType.IQ1_M: _iq1_m,
-    }
-)
+_SPLITTERS: Mapping[WeightType, Callable[[Bytes], Fields]] = {
+    WeightType.Q8_0: _q8_0,
+    WeightType.Q4_0: _q4,
+    WeightType.Q4_1: _q4,
+    WeightType.IQ4_NL: _q4,
+    WeightType.Q5_0: _q5,
+    WeightType.Q5_1: _q5,
+    WeightType.Q2_0: _q2_0,
+    WeightType.Q2_K: _q2_k,
+    WeightType.Q3_K: _q3_k,
+    WeightType.Q4_K: _q4_k,
+    WeightType.Q5_K: _q4_k,
+    WeightType.Q6_K: _q6_k,
+    WeightType.IQ4_XS: _iq4_xs,
+    WeightType.IQ3_S: _iq3_s,
+    WeightType.IQ3_XXS: _iq3_xxs,
+    WeightType.IQ2_S: _iq2_s,
+    WeightType.IQ2_XS: _iq2_xs,
+    WeightType.IQ2_XXS: _iq2_xxs,
+    WeightType.IQ1_M: _iq1_m,
+}

@@ -1,4 +1,4 @@
-"""Rows of a stored matrix as planes, each row with the power of two that its products are counted in."""
+"""A stored matrix as planes (see `blocks`), with each row's fixed-point exponent for its dot products."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Planes:
     """Every plane is [rows, groups / span], with a span of 1, 2 or 8 groups.
 
     exponents  int8 [rows]. A row's products are added as integer multiples of 2**exponent.
-               In a wide row this is also what one step of a code is worth.
+               In a row of floats re-coded as int16, 2**exponent is also the codes' scale.
     """
 
     type: WeightType
@@ -47,21 +47,21 @@ def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
 
 
 def read_planes(matrix: StoredTensor) -> Planes:
-    """Take a [rows, inputs] matrix apart."""
+    """Split a [rows, inputs] matrix into planes."""
     if not matrix.type.quantized:
         return _widen(matrix)
     rows = matrix.shape[0]
     fields = split_blocks(matrix.type, in_memory(matrix.data).reshape(-1, matrix.type.block_bytes))
-    words, small, scales = ([plane.reshape(rows, -1) for plane in planes] for planes in fields)
+    words, byte_planes, scales = ([plane.reshape(rows, -1) for plane in planes] for planes in fields)
     # Magnitudes order like their bit patterns, with infinities and NaNs on top; numpy's f16 maximum is far slower.
     peaks = np.array([(plane.view(np.uint16) & 0x7FFF).max(axis=1) for plane in scales]).view(np.float16)
     _require_finite(matrix, peaks)
     exponents = term_exponents(SCHEMES[matrix.type], peaks.astype(np.float64), matrix.shape[1] // numerics.GROUP)
-    return Planes(matrix.type, words, small, scales, exponents)
+    return Planes(matrix.type, words, byte_planes, scales, exponents)
 
 
 def term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> NDArray[np.int8]:
-    """The finest units in which each term of a row stays within TERM_BITS, and their sum within an int32."""
+    """Each row's lowest exponent at which every group's product fits in TERM_BITS, and their sum in an int32."""
     reach = np.array([scheme.reach * scheme.factor, scheme.offset_reach])[: len(peaks), None]
     bound = (peaks * reach).max(axis=0) * (numerics.GROUP * 2 * _MARGIN)  # normalised activations are below 2
     bits = min(numerics.TERM_BITS, 31 - (groups * len(peaks) - 1).bit_length())

@@ -1,7 +1,7 @@
-"""How a quantized row's bits move into its tile, as tables for the kernel that packs weights.
+"""Tables that tell the repacking kernel where each bit of a quantized row goes in its tile.
 
-Taking blocks apart only moves, repeats and inverts bits. So the tables are found by watching formats.blocks at work on
-a few rows, and that module stays the only one that knows a block's layout.
+Splitting blocks into planes only moves, repeats and inverts bits. So the tables are found by running `split_blocks` on
+a few probe rows, and `blocks` stays the only module that knows a block's layout.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class RepackTables:
     flips      int32 [bytes]     the bits that are then inverted
     places     int32 [2, bytes]  where in the tile the first row's byte lies, and how far the next row's is from it
 
-    exponents  int8 [scale planes, MAGNITUDES]  what a plane's largest magnitude asks for. A row takes the greatest of
+    exponents  int8 [scale planes, MAGNITUDES]  the exponent for a plane's largest scale. A row takes the greatest of
                these, or `blank` if all its scales are 0 (NO_EXPONENT). An infinity or a NaN gives DAMAGED.
     """
 
@@ -39,11 +39,11 @@ class RepackTables:
 
 def find_repack_tables(kind: WeightType, inputs: int) -> RepackTables:
     layout, bits = tile_layout(kind, inputs), 8 * kind.row_bytes(inputs)
-    # Across the probes each stored bit spells its number, counted from 1. The last probe is all zeros.
+    # Probe k sets each bit whose index, counted from 1, has bit k set. The last probe is all zeros.
     digits = np.arange(bits.bit_length() + 1)[:, None]
     probes = np.packbits(np.arange(1, bits + 1) >> digits & 1, axis=1, bitorder="little")
-    words, small, scales = split_blocks(kind, probes.reshape(-1, kind.block_bytes))
-    planes = [np.ascontiguousarray(plane.reshape(len(probes), -1)) for plane in (*words, *scales, *small)]
+    words, byte_planes, scales = split_blocks(kind, probes.reshape(-1, kind.block_bytes))
+    planes = [np.ascontiguousarray(plane.reshape(len(probes), -1)) for plane in (*words, *scales, *byte_planes)]
     seen = np.hstack([plane.view(np.uint8) for plane in planes])
     numbers = (np.unpackbits(seen ^ seen[-1], axis=1, bitorder="little").astype(np.int32) << digits).sum(axis=0)
 

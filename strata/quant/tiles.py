@@ -39,7 +39,7 @@ class TileLayout:
     size: int
 
     def __hash__(self) -> int:
-        """Every launch looks its kernel up by the layout."""
+        """Cheap, since every launch looks its kernel up by the layout."""
         return self.size
 
     def matrix_bytes(self, rows: int) -> int:
@@ -48,14 +48,14 @@ class TileLayout:
 
 @cache
 def tile_layout(kind: WeightType, inputs: int) -> TileLayout:
-    """The layout of rows of this type and length, found by taking one blank row apart."""
+    """The layout of rows of this type and length, found by splitting one row of zeros into planes."""
     blank = read_planes(StoredTensor.blank(kind, inputs))
     groups = numerics.whole_groups(inputs)
     arrays: list[NDArray[np.generic]] = [*blank.words, *blank.scales, *blank.bytes, blank.exponents]
     *starts, size = accumulate((array.nbytes * TILE_ROWS for array in arrays), initial=0)
     planes = iter(Plane(start, groups // array.size) for start, array in zip(starts, arrays, strict=True))
-    words, scales, small = (tuple(next(planes) for _ in role) for role in (blank.words, blank.scales, blank.bytes))
-    return TileLayout(SCHEMES[kind], groups, words, scales, small, next(planes), size)
+    words, scales, bytes_ = (tuple(next(planes) for _ in role) for role in (blank.words, blank.scales, blank.bytes))
+    return TileLayout(SCHEMES[kind], groups, words, scales, bytes_, next(planes), size)
 
 
 def tiled_bytes(parts: Iterable[StoredTensor]) -> int:

@@ -15,7 +15,7 @@ _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,9}")  # no leading zero, so that "1,024"
 
 
 def read_text(path: Path) -> str:
-    """The text of a file, as `decode_text` reads it."""
+    """The text of a file, as `read_stream` reads it."""
     try:
         with path.open("rb") as file:
             return read_stream(file, str(path))
@@ -24,20 +24,12 @@ def read_text(path: Path) -> str:
 
 
 def read_stream(stream: BinaryIO, source: str) -> str:
-    """The rest of a stream, as `decode_text` reads it."""
+    """UTF-8, UTF-16 or UTF-32 as text, with no BOM and with "\\n" for each line end. Errors name `source`."""
     data = stream.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise RequestError(f"{source} holds more than {MOST_BYTES >> 20} MiB. Give a shorter text.")
-    return decode_text(data, source)
-
-
-def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, UTF-16 or UTF-32 as text, with no BOM and with "\\n" for each line end. Errors call the data `source`."""
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-16-") and data[:4].count(0) < len(data[:4]) // 2:
-        encoding = "utf-8"  # which refuses it: without a BOM, one zero byte does not tell the byte order
     try:
-        text = _with_newlines(data.decode(encoding))
+        text = _with_newlines(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = _with_newlines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise RequestError(

@@ -479,7 +479,7 @@ convert(Path(sys.argv[1]), Path(sys.argv[2]), progress)
 """
 
 
-@pytest.mark.parametrize(("number", "leftovers"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, 1)])
+@pytest.mark.parametrize(("number", "leftovers"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, 2)])
 def test_a_stopped_conversion_leaves_nothing_for_long(number, leftovers, out):
     command = [sys.executable, "-c", SIGNAL_MIDWAY, LLAMA, out, str(int(number))]
     assert subprocess.run(command, cwd=FIXTURES.parent.parent, capture_output=True).returncode in (

@@ -1,9 +1,10 @@
+from io import BytesIO
 from pathlib import Path
 
 import pytest
 
 from strata.errors import RequestError
-from strata.text.files import decode_text, parse_token_ids, read_text
+from strata.text.files import parse_token_ids, read_stream, read_text
 
 
 def read_token_ids(path):
@@ -27,12 +28,12 @@ def test_a_prompt_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, n
         ("a\nb".encode("utf-16")[:-1], "stdin, line 2: byte 0x62 is not valid UTF-16-LE"),
         (b"\xef\xbb\xbfok\ncaf\xe9", "stdin, line 2: byte 0xE9 is not valid UTF-8"),
         (b"one\ntwo\0three", "stdin, line 2: byte 0x00"),
-        ("一二三".encode("utf-16-le"), "stdin, line 1: byte 0x8C"),
+        ("二三".encode("utf-16-le"), "stdin, line 1: byte 0x8C"),
     ],
 )
 def test_what_is_not_text_is_refused(data, message):
     with pytest.raises(RequestError, match=message):
-        decode_text(data, "stdin")
+        read_stream(BytesIO(data), "stdin")
 
 
 def test_an_endless_file_is_refused(monkeypatch):

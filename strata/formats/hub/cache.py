@@ -10,7 +10,7 @@ import glob
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # exFAT, and some net
 
 
 class DiskSpace(NamedTuple):
-    """Room that something will take in a folder, and how the user chooses another folder."""
+    """The bytes that something needs in a folder. `remedy` tells the user how to choose another folder."""
 
     what: str
     size: int
@@ -44,7 +44,7 @@ def snapshot_of(revision: Revision | RemoteFile) -> Path:
 
 
 class CachedFile:
-    """A file of a repository and its place in the cache, where all, some or none of it may be."""
+    """A repository's file in the cache, where it may be complete, partly downloaded or absent."""
 
     def __init__(self, remote: RemoteFile, progress: Progress) -> None:
         self.remote = remote
@@ -54,45 +54,45 @@ class CachedFile:
         self._header_bytes = 0
 
     def missing_bytes(self) -> int:
-        return 0 if self._whole() else max(self.remote.size - partial.stored_bytes(self._blob), 0)
+        return 0 if self._complete_path() else max(self.remote.size - partial.stored_bytes(self._blob), 0)
 
     def header(self, count: int) -> bytes:
         """The first bytes. They become the start of the download, so they are fetched only once."""
         count = min(count, self.remote.size)
         self._header_bytes = max(self._header_bytes, count)
-        with nullcontext() if self._whole() else self._writing():  # a cache that has the file may be read-only
-            if whole := self._whole():
-                with whole.open("rb") as file:
+        with nullcontext() if self._complete_path() else self._locked():  # a full cache may be read-only
+            if complete := self._complete_path():
+                with complete.open("rb") as file:
                     return file.read(count)
-            with closing(partial.PartialFile(self._blob, self.remote, range(self.remote.size))) as part:
+            with partial.PartialFile(self._blob, self.remote, range(self.remote.size)) as part:
                 part.fetch(count)
                 return b"".join(part.read(range(count)))
 
-    def forget_header(self) -> None:
+    def discard_header(self) -> None:
         """Remove a download that has nothing but what `header` fetched."""
         with suppress(OSError, Timeout), _lock(self.remote.repo, self.remote.checksum).acquire(blocking=False):
             if partial.stored_bytes(self._blob) <= self._header_bytes:
                 partial.discard(self._blob)
 
     def download(self, advance: Callable[[int], None]) -> None:
-        """Have the whole file at `path`, with its checksum checked."""
+        """Download what is missing, verify the checksum, and link the file at `path`."""
         if self.path.is_file():
             advance(self.remote.size)
             return
-        with self._writing():
-            if self._whole():
+        with self._locked():
+            if self._complete_path():
                 advance(self.remote.size)
             else:
                 self._fetch_blob(advance)
             if not self.path.is_file():
                 self._link()
 
-    def _whole(self) -> Path | None:
+    def _complete_path(self) -> Path | None:
         return next(filter(Path.is_file, (self.path, self._blob)), None)
 
     def _fetch_blob(self, advance: Callable[[int], None]) -> None:
         remote, digest = self.remote, self.remote.new_digest()
-        with closing(partial.PartialFile(self._blob, remote, range(remote.size), digest)) as part:
+        with partial.PartialFile(self._blob, remote, range(remote.size), digest) as part:
             part.fetch(remote.size, advance)
             if digest and digest.hexdigest() != remote.checksum:
                 partial.discard(self._blob)  # nothing tells which of its bytes are wrong
@@ -114,7 +114,7 @@ class CachedFile:
             self._blob.replace(self.path)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """Take the blob's lock. Another process may finish the file while this one waits."""
         lock = _lock(self.remote.repo, self.remote.checksum)
         try:
@@ -146,7 +146,7 @@ def download(files: Sequence[CachedFile], label: str, progress: Progress) -> Non
 def remove_outdated(revision: Revision) -> None:
     """Remove unfinished downloads of files that the repository has replaced since, which nothing would continue."""
     current = {file.lfs.sha256 if file.lfs else file.blob_id for file in revision.listing.values()}
-    if None in current:  # a mirror's listing, which does not tell
+    if None in current:  # a mirror lists no checksums
         return
     for data in (_folder(revision.repo) / "blobs").glob(f"*{partial.DATA_SUFFIX}"):
         if (checksum := data.name.removesuffix(partial.DATA_SUFFIX)) not in current:
@@ -160,13 +160,13 @@ def space_needed(files: Sequence[CachedFile]) -> DiskSpace:
 
 
 def require_disk_space(*needs: DiskSpace) -> None:
-    """Refuse what the disks cannot hold. Needs on one disk add up."""
+    """Raise unless the disks have room for all of `needs`. Those on the same disk add up."""
     disks: dict[int, list[DiskSpace]] = {}
     for need in needs:
-        disks.setdefault(_existing(need.folder).stat().st_dev, []).append(need)
+        disks.setdefault(_nearest_existing(need.folder).stat().st_dev, []).append(need)
     for sharing in disks.values():
-        if (free := shutil.disk_usage(_existing(sharing[0].folder)).free) < sum(need.size for need in sharing):
-            parts = " and ".join(f"{own.size / 1e6:,.1f} MB for {own.what} in {own.folder}" for own in sharing)
+        if (free := shutil.disk_usage(_nearest_existing(sharing[0].folder)).free) < sum(need.size for need in sharing):
+            parts = " and ".join(f"{need.size / 1e6:,.1f} MB for {need.what} in {need.folder}" for need in sharing)
             remedies = ", or ".join(dict.fromkeys(need.remedy for need in sharing))
             raise ModelError(
                 f"There is not enough disk space: {free / 1e6:,.1f} MB is free, and it takes {parts}. "
@@ -174,7 +174,7 @@ def require_disk_space(*needs: DiskSpace) -> None:
             )
 
 
-def _existing(folder: Path) -> Path:
+def _nearest_existing(folder: Path) -> Path:
     return next(filter(Path.exists, (folder.absolute(), *folder.absolute().parents)))
 
 

@@ -1,4 +1,4 @@
-"""Tell the models among a listing of GGUF files, and pick one by its quantization."""
+"""Find the models in a listing of GGUF files, and pick one by its quantization."""
 
 import re
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def list_models(files: Iterable[str]) -> list[str]:
     """The first shard of each model that `files` has a part of. Folders in a name are separated by slashes."""
     ggufs = {shard_names(file)[0] for file in files if file.lower().endswith(".gguf")}
     models = sorted(file for file in ggufs if not _COMPANION.search(model_stem(file).upper()))
-    # In the middle of a name, a draft model's kind marks a drafter too, unless it is part of every model's name.
+    # DFLASH and the like mark a drafter in the middle of a name too, unless every model's name has them.
     return [model for model in models if not re.search(_DRAFT_MODEL, _name(model))] or models
 
 

@@ -1,7 +1,7 @@
 """List a repository on the Hugging Face Hub, and read byte ranges of its files over a link that may fail.
 
 The Hub's client supplies the URLs, the token and the session, which drops the token at a redirect to another host. Its
-own downloads are not used: they start again from nothing after an interruption, and check no hash.
+downloader is not used: it starts again from nothing after an interruption, and checks no hash.
 """
 
 import hashlib
@@ -31,17 +31,17 @@ from strata.errors import ModelError, one_line
 _CONNECTIONS = 8
 _LISTING_TIMEOUT_SECONDS = 30
 _PATIENCE_SECONDS = 30  # without a byte on any connection, before a download gives up
-_LEAST_ATTEMPTS = 3
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 8
-_LONGEST_THROTTLE_SECONDS = 600  # the Hub's rate limits last five minutes
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_MIN_ATTEMPTS = 3
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 8
+_MAX_THROTTLE_SECONDS = 600  # the Hub's rate limits last five minutes
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _RESUME = "Check the connection and try again: what has arrived is kept"
 
 T = TypeVar("T")
 
 
 class DownloadError(ModelError):
-    """The Hub did not provide something. That says nothing about the model."""
+    """A download failed. The model itself may be fine."""
 
 
 class NoRangesError(DownloadError):
@@ -75,7 +75,7 @@ class RemoteFile:
         return b"".join(piece for _, piece in self.read([range(min(count, self.size))]))
 
     def read(self, spans: Sequence[range]) -> Generator[tuple[int, bytes], None, None]:
-        """Pieces of the spans, with their offsets. Several spans arrive side by side, each in its own order."""
+        """Pieces of the spans, with their offsets. Spans are fetched in parallel, and each arrives in order."""
         retries, waiting = _Retries(), queue.SimpleQueue[range]()
         arrived = queue.Queue[tuple[int, bytes] | Exception | None](8 * _CONNECTIONS)
         for span in spans:
@@ -96,7 +96,7 @@ class RemoteFile:
         for _ in range(working):
             threading.Thread(target=work, daemon=True).start()
         try:
-            with _explaining(self.repo, f"The download of {self.name} from {self.repo} failed", _RESUME):
+            with _as_download_error(self.repo, f"The download of {self.name} from {self.repo} failed", _RESUME):
                 while working:
                     if isinstance(item := arrived.get(), Exception):
                         raise item
@@ -171,8 +171,10 @@ class Revision:
     @classmethod
     def latest(cls, repo: str) -> "Revision":
         failure = f"{repo} is not a local path or a cached model, and Hugging Face did not provide it"
-        with _explaining(repo, failure, "Check the name and the connection, and try again"):
-            info = _ask(lambda: huggingface_hub.model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS))
+        with _as_download_error(repo, failure, "Check the name and the connection, and try again"):
+            info = _retrying(
+                lambda: huggingface_hub.model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
+            )
         listing = {file.rfilename: file for file in info.siblings or ()}
         return cls(repo, _plain_name(info.sha, f"the commit of {repo}"), listing)
 
@@ -184,8 +186,8 @@ class Revision:
         size, checksum = listed.size, listed.lfs.sha256 if listed.lfs else listed.blob_id
         if size is None or checksum is None:  # mirrors list only names
             url = huggingface_hub.hf_hub_url(self.repo, name, revision=self.commit)
-            with _explaining(self.repo, f"The download of {name} from {self.repo} failed", _RESUME):
-                found = _ask(lambda: huggingface_hub.get_hf_file_metadata(url))
+            with _as_download_error(self.repo, f"The download of {name} from {self.repo} failed", _RESUME):
+                found = _retrying(lambda: huggingface_hub.get_hf_file_metadata(url))
                 if found.size is None:
                     raise ValueError("the server does not tell its size")
             size, checksum = found.size, found.etag
@@ -201,25 +203,25 @@ class _Retries:
         self._announced_until = 0.0  # all connections are throttled at once, and one warning is enough
 
     def pause_or_raise(self, error: Exception, failures: int) -> None:
-        """After so many failures in a row on one connection."""
+        """Wait before the next attempt, or give up. `failures` counts those in a row on one connection."""
         response = getattr(error, "response", None)
-        lasting = response is not None and response.status_code not in _PASSING_STATUSES
-        if lasting or isinstance(error, ModelError | errors.OfflineModeIsEnabled):
+        permanent = response is not None and response.status_code not in _TRANSIENT_STATUSES
+        if permanent or isinstance(error, ModelError | errors.OfflineModeIsEnabled):
             raise error
-        if failures >= _LEAST_ATTEMPTS and time.monotonic() - self.last_success > _PATIENCE_SECONDS:
+        if failures >= _MIN_ATTEMPTS and time.monotonic() - self.last_success > _PATIENCE_SECONDS:
             raise error
-        pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 16), _LONGEST_PAUSE_SECONDS)
-        if response is not None and (asked := _asked_pause(response)) is not None:
-            if asked > _LONGEST_THROTTLE_SECONDS:
+        pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 16), _MAX_PAUSE_SECONDS)
+        if response is not None and (asked := _retry_after(response)) is not None:
+            if asked > _MAX_THROTTLE_SECONDS:
                 raise error
             pause = max(asked, _FIRST_PAUSE_SECONDS)
-            if pause > _LONGEST_PAUSE_SECONDS and (now := time.monotonic()) > self._announced_until:
+            if pause > _MAX_PAUSE_SECONDS and (now := time.monotonic()) > self._announced_until:
                 self._announced_until = now + pause
                 warnings.warn(f"Hugging Face asks for a pause, so the download waits {pause} seconds.", stacklevel=1)
         self.cancelled.wait(pause)
 
 
-def _asked_pause(response: Any) -> int | None:
+def _retry_after(response: Any) -> int | None:
     """The seconds that a server wants between this request and the next."""
     if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
         return limit.reset_in_seconds
@@ -227,8 +229,8 @@ def _asked_pause(response: Any) -> int | None:
     return int(seconds) if re.fullmatch("[0-9]{1,9}", seconds) else None
 
 
-def _ask(request: Callable[[], T]) -> T:
-    """Ask again while the Hub is busy. Without a connection this fails at once, so that a cached model can serve."""
+def _retrying(request: Callable[[], T]) -> T:
+    """Retry while the Hub is busy. Without a connection this fails at once, so that a cached model can be used."""
     retries, failures = _Retries(), 0
     while True:
         try:
@@ -246,7 +248,7 @@ def _plain_name(name: str | None, what: str) -> str:
 
 
 @contextmanager
-def _explaining(repo: str, failure: str, remedy: str) -> Iterator[None]:
+def _as_download_error(repo: str, failure: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except ModelError:
@@ -265,7 +267,7 @@ def _explaining(repo: str, failure: str, remedy: str) -> Iterator[None]:
     except Exception as error:
         if (response := getattr(error, "response", None)) is None:
             cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        else:  # the error's own text has the URL, whose signature is as good as a token
+        else:  # the error's text has a signed URL, which is as secret as a token
             cause = f"{response.status_code} {response.reason_phrase}"
             if response.status_code == 429:
                 remedy = "Try again later, or run `hf auth login` for a higher rate limit. What has arrived is kept"

@@ -11,7 +11,7 @@ from strata.formats.checkpoint import INDEX, TOOL_TEMPLATE, Checkpoint, SourceTe
 from strata.formats.convert import describe_conversion, outline_of
 from strata.formats.families import family_of
 from strata.formats.gguf import Check, ModelFile
-from strata.formats.header import Header, read_header
+from strata.formats.header import read_header
 from strata.formats.hub import cache as hub_cache
 from strata.formats.hub.cache import CachedFile, DiskSpace
 from strata.formats.hub.catalog import choose_model, list_models, on_offer
@@ -45,17 +45,20 @@ def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: 
     revision = Revision.latest(repo)
     hub_cache.remove_outdated(revision)
     files = _files(revision, choose(revision.listing, quant, repo), progress)
-    with _checking(files):
-        headers = {file.remote.path: _gguf_header(file) for file in _counted(repo, files, progress)}
-        outline = ModelFile.from_headers(headers)
+    with _discarding_if_refused(files):
+        headers = {
+            file.remote.path: read_header(file.header, file.remote.size, str(file.remote.path))
+            for file in _with_progress(repo, files, progress)
+        }
+        header_only = ModelFile.from_headers(headers)
         hub_cache.require_disk_space(hub_cache.space_needed(files))
-        check(outline)
+        check(header_only)
     hub_cache.download(files, f"Downloading {repo}:{quant}", progress)
     return files[0].path
 
 
 def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> Path:
-    """The folder of a checkpoint that is to be converted to `out`: the latest, or a cached one if the Hub is silent."""
+    """The folder of a checkpoint that is to be converted to `out`: the latest, or a cached one if the Hub is down."""
     try:
         revision = Revision.latest(repo)
     except ModelError:
@@ -77,18 +80,18 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
     if names[0] not in listing:
         names = [str(path).removeprefix(f"{folder}/") for path in Checkpoint(folder).weight_files()]
     files = _files(revision, names, progress)
-    with _checking(files):
+    with _discarding_if_refused(files):
         tensors = gather(
             SourceTensor(tensor.name, file.path, tensor.shape)
-            for file in _counted(repo, files, progress)
+            for file in _with_progress(repo, files, progress)
             for tensor in list_remote_tensors(file.remote, file.header)
         )
-        outline = outline_of(Path(repo), *describe_conversion(_ListedCheckpoint(folder, tensors)))
+        header_only = outline_of(Path(repo), *describe_conversion(_ListedCheckpoint(folder, tensors)))
         conversion = DiskSpace(
-            "its conversion", outline.weight_bytes, out.parent, "convert to another disk (STRATA_CACHE)"
+            "its conversion", header_only.weight_bytes, out.parent, "convert to another disk (STRATA_CACHE)"
         )
         hub_cache.require_disk_space(hub_cache.space_needed(files), conversion)
-        check(outline)
+        check(header_only)
     hub_cache.download(files, f"Downloading {repo}", progress)
     return folder
 
@@ -112,8 +115,8 @@ def _files(revision: Revision, names: Iterable[str], progress: Progress) -> list
     return [CachedFile(revision.file(name), progress) for name in names]
 
 
-def _counted(repo: str, files: Sequence[CachedFile], progress: Progress) -> Iterator[CachedFile]:
-    """The files, with a report for each: reading the headers of a hundred shards takes a while."""
+def _with_progress(repo: str, files: Sequence[CachedFile], progress: Progress) -> Iterator[CachedFile]:
+    """Yield the files and report each one, since reading the headers of a hundred shards takes a while."""
     label = f"Checking the files of {repo}"
     for done, file in enumerate(files):
         progress(label, done, len(files))
@@ -121,20 +124,16 @@ def _counted(repo: str, files: Sequence[CachedFile], progress: Progress) -> Iter
     progress(label, len(files), len(files))
 
 
-def _gguf_header(file: CachedFile) -> Header:
-    return read_header(file.header, file.remote.size, str(file.remote.path))
-
-
 @contextmanager
-def _checking(files: Sequence[CachedFile]) -> Iterator[None]:
-    """A refused model leaves no headers behind. If the cause was a wrong byte, they would refuse it for ever."""
+def _discarding_if_refused(files: Sequence[CachedFile]) -> Iterator[None]:
+    """Remove a refused model's cached headers. If one arrived damaged, it would fail every later attempt too."""
     try:
         yield
     except DownloadError:
         raise
     except StrataError:
         for file in files:
-            file.forget_header()
+            file.discard_header()
         raise
 
 

@@ -2,21 +2,19 @@
 
 The bytes are cut into parts of 64 MiB, which are fetched side by side. A journal holds two little-endian uint32 for
 each part: how many of its bytes have arrived, and their CRC-32. Nothing is synced until the end, so after a power cut
-the journal may promise more than the disk kept. The CRC finds those parts, and only they are fetched again.
+the journal may list more than the disk kept. The CRC finds those parts, and only they are fetched again.
 """
 
+import hashlib
 import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Self
 
 from strata.formats.hub.client import NoRangesError, RemoteFile
-
-if TYPE_CHECKING:
-    import hashlib
 
 _PART_BYTES = 64 << 20
 _READ_BYTES = 1 << 20
@@ -52,14 +50,17 @@ class PartialFile:
             self._data, self._journal = (_open(files, f"{stem}{suffix}") for suffix in (DATA_SUFFIX, JOURNAL_SUFFIX))
             self._files = files.pop_all()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self._files.close()
 
     def fetch(self, stop: int, advance: Callable[[int], None] = lambda size: None) -> None:
-        """Have the first `stop` bytes on disk. `advance` is told of each byte that is found there or arrives."""
+        """Download what is missing of the first `stop` bytes. `advance` counts them all, found on disk or new."""
         gaps = []
         for index, part in enumerate(self._parts[: -(-stop // _PART_BYTES)]):
-            end = self._check(index)
+            end = self._verify(index)
             self._hash(min(end, stop))
             advance(end - part.start)
             gaps.append(range(end, min(part.stop, stop)))
@@ -83,8 +84,8 @@ class PartialFile:
         Path(f"{self._stem}{DATA_SUFFIX}").replace(path)
         discard(self._stem)
 
-    def _check(self, index: int) -> int:
-        """Where a part's bytes end. It is emptied if they are not the ones that arrived."""
+    def _verify(self, index: int) -> int:
+        """Empty a part if its CRC is wrong, and return the offset where its good bytes end."""
         part, (count, expected), crc = self._parts[index], self._records[index], 0
         for piece in self.read(part[:count]):
             crc = zlib.crc32(piece, crc)
@@ -97,10 +98,10 @@ class PartialFile:
         with closing(self._source.read([range(gap.start + shift, gap.stop + shift) for gap in gaps])) as pieces:
             for offset, piece in pieces:
                 advance(self._write(offset - shift, piece))
-                self._hash(self._hashed + 2 * len(piece))  # it catches up, but never stalls the connections for long
+                self._hash(self._hashed + 2 * len(piece))  # enough to catch up, without stalling the connections
 
     def _write(self, offset: int, piece: bytes) -> int:
-        """Store those of the bytes that are new, and return how many are."""
+        """Write the bytes that are not yet on disk, and return their number."""
         stop, written = offset + len(piece), 0
         for index in range(offset // _PART_BYTES, -(-stop // _PART_BYTES)):
             while (first := self._end(index)) < (last := min(stop, self._parts[index].stop)):

@@ -1,9 +1,11 @@
-"""The tensors of a safetensors file on the Hub: listed from its header, and fetched one by one without the others."""
+"""The tensors of a safetensors file on the Hub: listed from its header, and fetched one by one without the others.
+
+huggingface_hub's header reader is not used: it does not retry, check offsets, or stop if a mirror ignores ranges.
+"""
 
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,13 +51,13 @@ class SpooledTensor:
         return len(self.remote.span) - stored_bytes(self._stem)
 
     def fetch(self, advance: Callable[[int], None]) -> None:
-        with closing(PartialFile(self._stem, self.remote.file, self.remote.span)) as part:
+        with PartialFile(self._stem, self.remote.file, self.remote.span) as part:
             part.fetch(len(self.remote.span), advance)
 
     def chunks(self) -> Iterator[NDArray[np.float32]]:
         """After `fetch`: the values in order, in flat pieces."""
         remote = self.remote
-        with closing(PartialFile(self._stem, remote.file, remote.span)) as part:
+        with PartialFile(self._stem, remote.file, remote.span) as part:
             for data in part.read(range(len(remote.span)), _CHUNK_BYTES):
                 yield widen(np.frombuffer(data, _DTYPES[remote.dtype]), remote.name, remote.path)
 
@@ -67,7 +69,7 @@ class SpooledTensor:
 def list_remote_tensors(
     file: RemoteFile, first_bytes: Callable[[int], bytes], wanted: Callable[[str], bool] = lambda name: True
 ) -> Iterator[RemoteTensor]:
-    """The wanted tensors of one file, from its header alone. `first_bytes` gives so many of the file's bytes."""
+    """The wanted tensors of one file, from its header alone. `first_bytes(n)` returns the file's first n bytes."""
     with reading(file.path):
         length = int.from_bytes(first_bytes(_LENGTH_BYTES), "little")
         data_start = _LENGTH_BYTES + length
@@ -78,8 +80,8 @@ def list_remote_tensors(
                 continue
             dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
             check_tensor(name, dtype, file.path)
-            whole = all(type(number) is int and number >= 0 for number in (start, end, *shape))
-            if not whole or end - start != math.prod(shape) * _DTYPES[dtype].itemsize:
+            valid = all(type(number) is int and number >= 0 for number in (start, end, *shape))
+            if not valid or end - start != math.prod(shape) * _DTYPES[dtype].itemsize:
                 raise ValueError(f"the offsets of {name} do not match its shape")
             if data_start + end > file.size:
                 raise ValueError(f"{name} ends beyond the end of the file")
