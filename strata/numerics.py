@@ -20,7 +20,7 @@ NORM_TINY = 2.0**-40  # the same in a norm, where its square divides epsilon
 
 SEGMENT = 64  # keys under one softmax maximum
 PAGE_TOKENS = SEGMENT  # in a page of the KV cache, so that attention reads a segment from one page
-SPAN = 4  # segments folded together before spans are
+PARTITION = 4  # segments that are merged first. The partitions of a row's keys can be computed side by side
 NO_SCORE = -(2.0**127)  # the maximum of a segment without keys
 
 SHARE_BITS = 24  # top-p is a fraction of 2**24

@@ -1,6 +1,6 @@
 """Paged attention on an integer KV cache, in the order of sums that docs/arithmetic.md sets down."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +9,11 @@ from strata import numerics
 from strata.cpu.arithmetic import Array, exp2, f32, normalize, quantize, rounded, two_to
 from strata.cpu.rotary import rotate
 from strata.cpu.workers import Workers
-from strata.numerics import SEGMENT, SPAN
+from strata.numerics import PARTITION, SEGMENT
 from strata.ops import Attention, Span
 
 _BLOCK_SCORES = 1 << 17  # scores in one thread's task
-_RUN = 16 * SPAN  # segments taken at once, which bounds a task's memory
+_RUN = 16 * PARTITION  # segments taken at once, which bounds a task's memory
 
 
 class Partial(NamedTuple):
@@ -24,59 +24,76 @@ class Partial(NamedTuple):
     value: Array
 
 
-class KvPages:
-    """One layer's keys (index 0) and values (index 1), with a scale for each token and head."""
-
-    def __init__(self, attention: Attention, pages: int, kv_bytes: int) -> None:
-        shape = (2, attention.kv_heads, pages, SEGMENT)
-        self.limit = numerics.NARROW if kv_bytes == 1 else numerics.WIDE
-        self.codes = np.zeros((*shape, attention.padded_width), f"i{kv_bytes}")
-        self.scales = np.zeros(shape, f32)
+def split_bytes(codes: Array) -> Array:
+    """int8 [2, ...]: high and low bytes, with codes = 256 * high + low."""
+    whole = codes.astype(np.int16)
+    return np.stack([whole + 128 >> 8, whole]).astype(np.int8)
 
 
-def store_kv(qkv: Array, attention: Attention, cache: KvPages, spans: Sequence[Span]) -> tuple[Array, Array]:
+def join_bytes(planes: Array) -> Array:
+    """The inverse of `split_bytes`. One plane is int8 codes."""
+    if len(planes) == 1:
+        return np.asarray(planes[0])
+    whole = np.multiply(planes[0], 256, dtype=np.int16)
+    whole += planes[1]
+    return np.asarray(whole)
+
+
+def kv_views(state: Mapping[str, Array]) -> tuple[Array, Array]:
+    """codes [bytes, 2, kv_heads, pages, SEGMENT, padded] and scales [2, kv_heads, pages, SEGMENT], keys first."""
+    pages, _, *entry = state["codes"].shape
+    codes, scales = state["codes"].reshape(pages, 2, -1, *entry), state["scales"].reshape(pages, 2, -1, SEGMENT)
+    return codes.transpose(3, 1, 2, 0, 4, 5), scales.transpose(1, 2, 0, 3)
+
+
+def store_kv(
+    qkv: Array, attention: Attention, state: Mapping[str, Array], spans: Sequence[Span]
+) -> tuple[Array, Array]:
     """Cache each row's key and value. Returns the queries, and the rows' positions."""
     positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
     pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
-    queries, pairs = _prepare(qkv, attention, positions)
-    codes, scales = quantize(pairs, cache.limit)
-    cache.codes[:, :, pages, positions % SEGMENT] = codes.transpose(1, 2, 0, 3)
-    cache.scales[:, :, pages, positions % SEGMENT] = scales[..., 0].transpose(1, 2, 0)
+    queries, pairs = _prepare(qkv, attention, np.concatenate([span.rope_positions for span in spans]))
+    is_int8 = state["codes"].shape[2] == 1
+    codes, scales = quantize(pairs, numerics.NARROW if is_int8 else numerics.WIDE)
+    planes = codes[None] if is_int8 else split_bytes(codes)
+    state["codes"][pages, :, :, positions % SEGMENT] = planes.transpose(1, 2, 0, 3)
+    state["scales"][pages, :, positions % SEGMENT] = scales[..., 0]
     return queries, positions
 
 
 def attend(
     qkv: Array,
     attention: Attention,
-    cache: KvPages,
+    state: Mapping[str, Array],
     spans: Sequence[Span],
     workers: Workers,
-    seen: Sequence[Array] | None = None,
+    selected: Sequence[Array] | None = None,
 ) -> Array:
     """f32 [rows, heads * width] from qkv [rows, (heads + 2 * kv_heads) * width], whose rows are the spans' tokens.
 
-    With `seen`, a row attends only to the positions listed for it, which are cut into segments by rank.
+    With `selected`, a row attends only to the positions listed for it, which are cut into segments by rank.
     """
-    queries, positions = store_kv(qkv, attention, cache, spans)
+    queries, positions = store_kv(qkv, attention, state, spans)
+    codes, scales = kv_views(state)
     query_codes, query_scales = quantize(queries, numerics.WIDE)
     query_scales *= f32(attention.score_scale)
     out = np.empty(queries.shape, f32)
 
     def work(task: tuple[slice, slice, Array]) -> None:
         rows, heads, table = task
-        reach, runs = positions[rows] if seen is None else np.array([len(seen[rows.start]) - 1]), []
-        segments = reach[-1] // SEGMENT + 1
+        reach = positions[rows] if selected is None else np.array([len(selected[rows.start]) - 1])
+        segments, partitions = reach[-1] // SEGMENT + 1, []
         for first in range(0, segments, _RUN):
             ranks = np.arange(first * SEGMENT, min(first + _RUN, segments) * SEGMENT).reshape(-1, SEGMENT)
-            if seen is None:
-                place: tuple[Array | slice, Array | slice] = table[ranks[:, 0] // SEGMENT], slice(None)
+            if selected is None:
+                place: tuple[Array, Array | slice] = table[ranks[:, 0] // SEGMENT], slice(None)
             else:
-                tokens = seen[rows.start].take(ranks, mode="clip")
+                tokens = selected[rows.start].take(ranks, mode="clip")
                 place = table[tokens // SEGMENT], tokens % SEGMENT
-            kept = (array[:, heads, place[0], place[1]] for array in (cache.codes, cache.scales))
-            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], reach - first * SEGMENT, *kept)
-            runs.append(_fold(parts, SPAN))
-        whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*runs, strict=True))), segments)
+            cached = join_bytes(codes[:, :, heads, *place]), scales[:, heads, *place]
+            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], reach - first * SEGMENT, *cached)
+            partitions.append(_fold(parts, PARTITION))
+        whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*partitions, strict=True))), segments)
         result = out[rows, heads].swapaxes(0, 1)
         result[...] = (whole.value / whole.weight + f32(0)).reshape(result.shape)
 
@@ -99,19 +116,19 @@ def _tasks(attention: Attention, spans: Sequence[Span]) -> list[tuple[slice, sli
     return tasks[::-1]
 
 
-def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array, Array]:
-    """Queries [rows, kv_heads, their heads, padded], and keys with values [rows, 2, kv_heads, padded]."""
+def _prepare(qkv: Array, attention: Attention, rope_positions: Array) -> tuple[Array, Array]:
+    """Queries [rows, kv_heads, their heads, padded], and keys followed by values [rows, 2 * kv_heads, padded]."""
     rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
     x = np.zeros((rows, heads + 2 * kv_heads, attention.padded_width), f32)
     stored = qkv.reshape(rows, -1, attention.width)
     x[..., : attention.width] = np.delete(stored, np.s_[1 : 2 * heads : 2], axis=1) if attention.gated else stored
-    turned = x[:, : heads + kv_heads]
+    rotated = x[:, : heads + kv_heads]
     if attention.norm_weight is not None:
-        own = turned[..., : attention.width]
-        own[...] = normalize(own, attention.norm_weight.repeat((heads, kv_heads), axis=0), attention.epsilon)
+        weight = attention.norm_weight.repeat((heads, kv_heads), axis=0)
+        rotated[..., : attention.width] = normalize(rotated[..., : attention.width], weight, attention.epsilon)
 
-    turned[...] = _hadamard(rotate(turned, positions, attention))
-    return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:].reshape(rows, 2, kv_heads, -1)
+    rotated[...] = _hadamard(rotate(rotated, rope_positions, attention))
+    return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:]
 
 
 def _hadamard(x: Array) -> Array:

@@ -1,58 +1,57 @@
 """The sparse indexer: which blocks of its past each token attends to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from strata import numerics
 from strata.cpu.arithmetic import Array, best, f32, normalize, quantize
-from strata.cpu.convolution import by_span, convolve, new_tails
+from strata.cpu.attention import join_bytes, split_bytes
+from strata.cpu.convolution import by_span, convolve
 from strata.cpu.rotary import rotate
-from strata.numerics import SEGMENT
-from strata.ops import Attention, Capacity, Indexer, Span
+from strata.numerics import PAGE_TOKENS
+from strata.ops import Attention, Span
 
 
-class IndexPages:
-    """An int16 key with a scale for each complete block, and each sequence's raw keys since then."""
+def store_blocks(projected: Array, attention: Attention, state: Mapping[str, Array], spans: Sequence[Span]) -> Array:
+    """Cache the key of each block that a row of [queries | key] completes. Returns the queries' int16 codes.
 
-    def __init__(self, indexer: Indexer, capacity: Capacity) -> None:
-        self.indexer = indexer
-        self.codes = np.zeros((capacity.pages, SEGMENT // indexer.ratio, indexer.width), np.int16)
-        self.scales = np.zeros(self.codes.shape[:2], f32)
-        self.tails = new_tails(indexer.pooling.ring(capacity.drafts), indexer.width, capacity)
-
-
-def store_blocks(projected: Array, attention: Attention, cache: IndexPages, spans: Sequence[Span]) -> Array:
-    """Cache the key of each block that a row of [queries | key] completes. Returns the queries' int16 codes."""
-    indexer, ratio = cache.indexer, cache.indexer.ratio
+    A key is rotated as its block's first token, whose RoPE position is counted back from that of the last.
+    """
+    indexer = attention.indexer
+    assert indexer
+    ratio, (query_weight, key_weight) = indexer.ratio, indexer.norm_weight
     positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+    rope_positions = np.concatenate([span.rope_positions for span in spans])
     queries = projected[:, : -indexer.width].reshape(len(positions), indexer.heads, -1)
-    keys = convolve(projected[:, -indexer.width :], indexer.pooling, cache.tails, spans)[:, None]
-    queries = rotate(normalize(queries, indexer.norm_weight[0], attention.epsilon), positions, attention)
-    keys = rotate(normalize(keys, indexer.norm_weight[1], attention.epsilon), positions // ratio * ratio, attention)
+    keys = convolve(projected[:, -indexer.width :], indexer.pooling, state["index_raw_keys"], spans)[:, None]
+    queries = rotate(normalize(queries, query_weight, attention.epsilon), rope_positions, attention)
+    keys = rotate(normalize(keys, key_weight, attention.epsilon), rope_positions - (ratio - 1), attention)
     key_codes, key_scales = quantize(keys[:, 0], numerics.WIDE)
+    key_bytes = split_bytes(key_codes).swapaxes(0, 1)
     for span, rows in by_span(np.arange(len(positions)), spans):
         ends = rows[positions[rows] % ratio == ratio - 1]
-        place = span.pages[positions[ends] // SEGMENT], positions[ends] % SEGMENT // ratio
-        cache.codes[place], cache.scales[place] = key_codes[ends], key_scales[ends, 0]
+        place = span.pages[positions[ends] // PAGE_TOKENS], positions[ends] % PAGE_TOKENS // ratio
+        state["index_codes"][place], state["index_scales"][place] = key_bytes[ends], key_scales[ends, 0]
     return quantize(queries.reshape(len(positions), -1), numerics.WIDE)[0].reshape(queries.shape)
 
 
-def select(projected: Array, attention: Attention, cache: IndexPages, spans: Sequence[Span]) -> list[Array]:
+def select(projected: Array, attention: Attention, state: Mapping[str, Array], spans: Sequence[Span]) -> list[Array]:
     """For each row, the positions that it sees, in order: its best blocks and the unfinished one.
 
     A row's queries share one scale, so a score is an exact integer sum times the block's scale.
     """
-    indexer, ratio, seen = cache.indexer, cache.indexer.ratio, []
-    for span, queries in by_span(store_blocks(projected, attention, cache, spans), spans):
-        pages = span.pages[: -(-span.stop // SEGMENT)]
-        codes, scales = cache.codes[pages].reshape(-1, indexer.width).astype(np.float64), cache.scales[pages].ravel()
+    indexer, selected = attention.indexer, []
+    assert indexer
+    for span, queries in by_span(store_blocks(projected, attention, state, spans), spans):
+        pages = span.pages[: -(-span.stop // PAGE_TOKENS)]
+        codes = join_bytes(state["index_codes"][pages].transpose(2, 0, 1, 3))
+        codes, scales = codes.reshape(-1, indexer.width).astype(np.float64), state["index_scales"][pages].ravel()
         for position, query in enumerate(queries, span.start):
-            blocks = np.arange(complete := (position + 1) // ratio)
+            blocks = np.arange(complete := (position + 1) // indexer.ratio)
             if complete > indexer.blocks:
                 exact = np.maximum(codes[:complete] @ query.T, 0).sum(axis=1)
                 blocks = np.sort(best(exact.astype(f32) * scales[:complete], indexer.blocks))
-            seen.append(
-                np.append(blocks[:, None] * ratio + np.arange(ratio), np.arange(complete * ratio, position + 1))
-            )
-    return seen
+            tokens = blocks[:, None] * indexer.ratio + np.arange(indexer.ratio)
+            selected.append(np.append(tokens, np.arange(complete * indexer.ratio, position + 1)))
+    return selected

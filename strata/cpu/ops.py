@@ -7,15 +7,14 @@ import numpy as np
 from strata import numerics
 from strata.cpu import activations
 from strata.cpu.arithmetic import Array, f32, normalize, sigmoid, silu, similarity_gate
-from strata.cpu.attention import KvPages, attend, store_kv
-from strata.cpu.convolution import convolve, new_tails, previous
+from strata.cpu.attention import attend, store_kv
+from strata.cpu.convolution import convolve, previous
 from strata.cpu.decode import dequantize_rows
-from strata.cpu.deltanet import DeltaState, delta
+from strata.cpu.deltanet import delta
 from strata.cpu.experts import ExpertRunner, route
-from strata.cpu.indexer import IndexPages, select, store_blocks
+from strata.cpu.indexer import select, store_blocks
 from strata.cpu.matmul import multiply
 from strata.cpu.ngrams import NgramReader
-from strata.cpu.store import CpuStore
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
@@ -34,6 +33,8 @@ from strata.ops import (
     Span,
     Vector,
 )
+from strata.ops.parts import Stateful
+from strata.ops.state import ArrayStore, Scope
 
 
 class CpuOps(Ops[Array, Sequence[Span]]):
@@ -42,21 +43,10 @@ class CpuOps(Ops[Array, Sequence[Span]]):
     def __init__(self, inventory: Inventory, capacity: Capacity, workers: Workers, progress: Progress) -> None:
         self._workers = workers
         self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
-        self._kv = {layer: KvPages(layer, capacity.pages, capacity.kv_bytes) for layer in inventory.attention}
-        self._deltas = {layer: DeltaState(layer, capacity) for layer in inventory.delta_nets}
-        self._indexes = {own: IndexPages(own.indexer, capacity) for own in inventory.attention if own.indexer}
-        self._tails = {
-            own: new_tails(own.ring(capacity.drafts), own.channels, capacity) for own in inventory.convolutions
-        }
-        self._delays = {own: new_tails(1 + capacity.drafts, own.width, capacity) for own in inventory.delays}
-        self.pages = CpuStore(
-            [np.moveaxis(array, 2, 0) for own in self._kv.values() for array in (own.codes, own.scales)]
-            + [array for own in self._indexes.values() for array in (own.codes, own.scales)]
-        )
-        recurrent = [array for own in self._deltas.values() for array in (own.matrices, own.tails, own.log)]
-        rings = [*self._tails.values(), *self._delays.values(), *(own.tails for own in self._indexes.values())]
-        self.states = CpuStore(recurrent + rings)
-        self.ngrams = {own: NgramReader(own, capacity.table_io, progress) for own in inventory.ngrams}
+        self.state: dict[Stateful, dict[str, Array]] = {part: {} for part in inventory.stateful}
+        self.pages = self._allocate(inventory, "page", capacity)
+        self.states = self._allocate(inventory, "sequence", capacity)
+        self.ngrams = {part: NgramReader(part, capacity.table_io, progress) for part in inventory.ngrams}
         cached = DecodedSlabs(capacity.expert_bytes, evict=True)
         self.experts = ExpertRunner(workers, cached)
 
@@ -67,11 +57,17 @@ class CpuOps(Ops[Array, Sequence[Span]]):
             for expert in range(layer.count)
             for slab in slabs(layer.gate_up, expert) + slabs(layer.down, expert)
         ]
-        jobs = [
-            (kept, slab) for kept, wanted in ((self._dense, dense), (cached, routed)) for slab in kept.fitting(wanted)
-        ]
+        jobs = [(self._dense, slab) for slab in self._dense.fitting(dense)]
+        jobs += [(cached, slab) for slab in cached.fitting(routed)]
         advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
         workers.map(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
+
+    def _allocate(self, inventory: Inventory, scope: Scope, capacity: Capacity) -> ArrayStore:
+        as_bytes = []
+        for part, name, declared in inventory.state(scope, capacity):
+            array = self.state[part][name] = np.zeros((declared.entries(capacity), *declared.shape), declared.dtype)
+            as_bytes.append([array.reshape(len(array), -1).view(np.uint8)])
+        return ArrayStore(as_bytes)
 
     silu = staticmethod(silu)
     sigmoid = staticmethod(sigmoid)
@@ -111,29 +107,29 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         return weights, outputs.reshape(*choices.shape, -1)
 
     def attend(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> Array:
-        seen = None if index is None else select(index, attention, self._indexes[attention], batch)
-        return attend(qkv, attention, self._kv[attention], batch, self._workers, seen)
+        selected = None if index is None else select(index, attention, self.state[attention], batch)
+        return attend(qkv, attention, self.state[attention], batch, self._workers, selected)
 
     def store_kv(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> None:
         if index is not None:
-            store_blocks(index, attention, self._indexes[attention], batch)
-        store_kv(qkv, attention, self._kv[attention], batch)
+            store_blocks(index, attention, self.state[attention], batch)
+        store_kv(qkv, attention, self.state[attention], batch)
 
     def delta_net(self, projected: Array, layer: DeltaNet, batch: Sequence[Span]) -> Array:
-        return delta(projected, layer, self._deltas[layer], batch, self._workers)
+        return delta(projected, layer, self.state[layer], batch, self._workers)
 
     def convolve_silu(self, x: Array, convolution: Convolution, batch: Sequence[Span]) -> Array:
-        return silu(convolve(x, convolution, self._tails[convolution], batch))
+        return silu(convolve(x, convolution, self.state[convolution]["conv_inputs"], batch))
 
     def previous(self, x: Array | None, delay: Delay, batch: Sequence[Span]) -> Array:
-        return previous(x, self._delays[delay], batch)
+        return previous(x, self.state[delay]["rows"], batch)
 
     def score(self, x: Quantized[Array], head: Matrix, ranges: Sequence[range]) -> Array:
         """Logits, but UNSCORED outside the ranges."""
         wanted = [
-            own
-            for own in slabs(head)
-            if any(own.first < ids.stop and ids.start < own.first + own.rows for ids in ranges)
+            slab
+            for slab in slabs(head)
+            if any(slab.first < ids.stop and ids.start < slab.first + slab.rows for ids in ranges)
         ]
         logits = multiply(x, [(slice(None), slab) for slab in wanted], head.outputs, self._dense, self._workers)
         out = np.full_like(logits, numerics.UNSCORED)

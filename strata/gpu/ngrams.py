@@ -1,4 +1,4 @@
-"""N-gram embeddings on the card. The host only fetches the table's stored rows, and kernels decode them."""
+"""N-gram embeddings on the GPU. The host only fetches the table's stored rows, and kernels decode them."""
 
 from collections.abc import Sequence
 

@@ -44,7 +44,7 @@ from strata.ops import (
 )
 from strata.quant.schemes import WIDE, Scheme
 
-OVERLAP_ROWS = 256  # up to here a step leaves the card partly idle, so its kernels run side by side
+OVERLAP_ROWS = 256  # up to here a step leaves the GPU partly idle, so its kernels run side by side
 
 
 def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
@@ -53,8 +53,8 @@ def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
     for panel in panels:
         schemes[panel.layout.groups].add(panel.layout.scheme)
     return {
-        groups: Forms(narrow=bool(own - {WIDE}), fine=any(scheme.fine for scheme in own), wide=WIDE in own)
-        for groups, own in schemes.items()
+        groups: Forms(narrow=bool(used - {WIDE}), fine=any(scheme.fine for scheme in used), wide=WIDE in used)
+        for groups, used in schemes.items()
     }
 
 
@@ -118,22 +118,22 @@ class GpuOps(Ops[Tensor, Batch]):
 
     def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Tensor:
         cache = self._state.kv[attention]
-        chosen = None if index is None else select(index, self._state.indexes[attention], cache, batch.meta)
+        chosen = None if index is None else select(index, cache, batch.meta)
         return attend(qkv, cache, batch.meta, batch.blocks, chosen)
 
     def store_kv(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> None:
         if index is not None:
-            store_blocks(index, self._state.indexes[attention], self._state.kv[attention], batch.meta)
+            store_blocks(index, self._state.kv[attention], batch.meta)
         store_kv(qkv, self._state.kv[attention], batch.meta)
 
     def delta_net(self, projected: Tensor, layer: DeltaNet, batch: Batch) -> Tensor:
-        return delta(projected, self._state.deltas[layer], batch.meta)
+        return delta(projected, layer, self._state.tensors[layer], batch.meta)
 
     def convolve_silu(self, x: Tensor, convolution: Convolution, batch: Batch) -> Tensor:
-        return convolve_silu(x, self._state.taps[convolution], batch.meta)
+        return convolve_silu(x, convolution, self._state.tensors[convolution], batch.meta)
 
     def previous(self, x: Tensor | None, delay: Delay, batch: Batch) -> Tensor:
-        return previous(x, self._state.delays[delay], batch.meta)
+        return previous(x, self._state.tensors[delay]["rows"], batch.meta)
 
     def add_norm(
         self, x: Tensor | None, y: Tensor, scale: float, weight: Vector, epsilon: float
@@ -162,9 +162,9 @@ class GpuOps(Ops[Tensor, Batch]):
     def multiply_pairs(self, first: Tensor, streams: Tensor, matrix: Matrix) -> Tensor:
         """PAIRED_ROWS at a time, since the pairs are twice as large as the streams."""
         out = first.new_empty((len(first), streams.shape[1] // first.shape[1] * matrix.outputs))
-        for own, others, products in zip(*(part.split(PAIRED_ROWS) for part in (first, streams, out)), strict=True):
-            apart = others.view(len(own), -1, own.shape[1])
-            pairs = self.quantize(torch.cat([own[:, None].expand_as(apart), apart], 2).view(-1, matrix.inputs))
+        for left, right, products in zip(*(part.split(PAIRED_ROWS) for part in (first, streams, out)), strict=True):
+            apart = right.view(len(left), -1, left.shape[1])
+            pairs = self.quantize(torch.cat([left[:, None].expand_as(apart), apart], 2).view(-1, matrix.inputs))
             self._multiply(pairs, matrix, self._state.panels[matrix], products.view(-1, matrix.outputs))
         return out
 

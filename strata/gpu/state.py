@@ -1,8 +1,7 @@
-"""All that the card holds for a model: its weights, its caches and its sequences' state."""
-
-from dataclasses import replace
+"""All that a GPU holds for a model: its weights, its KV pool and its sequences' state."""
 
 import torch
+from torch import Tensor
 
 from strata.cpu.workers import Workers
 from strata.errors import ConfigError
@@ -15,18 +14,18 @@ from strata.gpu.ngrams import NgramRows
 from strata.gpu.pinned import HostBuffer, PinnedAllocator
 from strata.gpu.store import GpuStore
 from strata.gpu.weights import WeightLoader
-from strata.kernels.attention.indexer import IndexPages
-from strata.kernels.attention.kv import HostPages, KvPages
-from strata.kernels.convolution import Taps, new_tails
-from strata.kernels.deltanet import DeltaState
-from strata.ops import Attention, Capacity, Inventory
+from strata.kernels.attention.kv import HostPages, KvCache
+from strata.numerics import PAGE_TOKENS
+from strata.ops import Attention, Capacity, Convolution, Delay, DeltaNet, Inventory
+from strata.ops.parts import Stateful
+from strata.ops.state import Scope, StateArray
 from strata.quant.tiles import tiled_bytes
 
 _ALIGNMENT = 128
 
 
 class DeviceState:
-    """Each dictionary is keyed by the model's part."""
+    """Each dictionary is keyed by the model's part. `tensors` has a part's state and small weights, by name."""
 
     def __init__(
         self, inventory: Inventory, capacity: Capacity, gpu: GpuDevice, workers: Workers, progress: Progress
@@ -39,7 +38,9 @@ class DeviceState:
         self.allocator, layers = PinnedAllocator(gpu, workers, capacity.pin_bytes), inventory.experts
         cached = capacity.expert_bytes < sum(layer.count * expert_size(layer) for layer in layers)
         bounce = BounceBuffer(layers, capacity.bounce_bytes, self.allocator) if cached else None
+        self.tensors: dict[Stateful, dict[str, Tensor]] = {part: {} for part in inventory.stateful}
         self._host_kv: list[HostBuffer] = []
+        self._offloaded: dict[tuple[Stateful, str], Tensor] = {}
         self.kv = {layer: self._allocate_kv(layer, capacity, gpu) for layer in inventory.attention}
         kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
         loaded = sum(dense.values()) + sum(n * expert_size(layer) for n, layer in zip(kept, layers, strict=True))
@@ -60,39 +61,57 @@ class DeviceState:
             if self.host_experts
             else ResidentExperts(layers, gpu, loader)
         )
-        torch.cuda.empty_cache()  # or what follows would settle in the loader's blocks, and keep them
+        torch.cuda.empty_cache()  # otherwise later tensors would land in the loader's freed blocks, and strand them
         self.decoded = torch.empty(capacity.decoded_bytes, dtype=torch.uint8, device=gpu.device)
         self.vectors = {vector: torch.tensor(vector.values, device=gpu.device) for vector in inventory.vectors}
-        self.deltas = {own: DeltaState.allocate(own, capacity, gpu.device) for own in inventory.delta_nets}
-        self.indexes = {
-            own: IndexPages.allocate(own.indexer, capacity, gpu.device) for own in inventory.attention if own.indexer
-        }
-        self.taps = {own: Taps.allocate(own, capacity, gpu.device) for own in inventory.convolutions}
-        self.delays = {own: new_tails(1 + capacity.drafts, own.width, capacity, gpu.device) for own in inventory.delays}
-        paged = [runs for own in self.kv.values() for runs in own.runs()]
-        paged += [
-            [tensor.view(capacity.pages, -1)] for own in self.indexes.values() for tensor in (own.codes, own.scales)
-        ]
-        self.pages = GpuStore(paged, gpu, workers)
-        recurrent = [tensor for own in self.deltas.values() for tensor in (own.matrices, own.taps.tails, own.log)]
-        rings = [own.tails for own in (*self.taps.values(), *(index.pooling for index in self.indexes.values()))]
-        states = [[tensor.view(capacity.sequences, -1)] for tensor in (*recurrent, *rings, *self.delays.values())]
-        self.states = GpuStore(states, gpu, workers)
-        self.ngrams = {own: NgramRows(own, capacity, gpu, loader, progress) for own in inventory.ngrams}
+        for kind in (DeltaNet, Attention, Convolution, Delay):  # torch wastes least on arrays of one size in a row
+            for part in inventory.stateful:
+                if isinstance(part, kind):
+                    self._allocate_rest(part, capacity, gpu)
+        self.pages = GpuStore(self._as_bytes(inventory, "page", capacity), gpu, workers)
+        self.states = GpuStore(self._as_bytes(inventory, "sequence", capacity), gpu, workers)
+        self.ngrams = {part: NgramRows(part, capacity, gpu, loader, progress) for part in inventory.ngrams}
 
     def close(self) -> None:
         self.experts.close()
         for rows in self.ngrams.values():
             rows.reader.close()
 
-    def _allocate_kv(self, layer: Attention, capacity: Capacity, gpu: GpuDevice) -> KvPages:
-        cache = KvPages.allocate(layer, capacity.pages - capacity.host_pages, capacity.kv_bytes, gpu.device)
-        if not capacity.host_pages:
-            return cache
-        self._host_kv.append(buffer := self.allocator.buffer(capacity.host_pages * sum(cache.page_bytes)))
-        if not buffer.address:
-            raise ConfigError(
-                "The part of the KV cache beyond --kv-resident could not be pinned in RAM. Raise --kv-resident or "
-                "--pin, or lower --max-context."
-            )
-        return replace(cache, host=HostPages(capacity.host_pages, buffer.tensor, buffer.address))
+    def _allocate_kv(self, layer: Attention, capacity: Capacity, gpu: GpuDevice) -> KvCache:
+        """The arrays whose last pages may be in pinned RAM."""
+        arrays = {name: array for name, array in layer.state(capacity).items() if array.offloadable}
+        for name, array in arrays.items():
+            self.tensors[layer][name] = _empty(array, capacity.pages - capacity.host_pages, gpu)
+        host = None
+        if capacity.host_pages:
+            sizes = [capacity.host_pages * array.entry_bytes for array in arrays.values()]
+            self._host_kv.append(buffer := self.allocator.buffer(sum(sizes)))
+            if not buffer.address:
+                raise ConfigError(
+                    "The part of the KV cache beyond --kv-resident could not be pinned in RAM. Raise --kv-resident or "
+                    "--pin, or lower --max-context or --kv-pool."
+                )
+            for name, region in zip(arrays, buffer.tensor.split(sizes), strict=True):
+                self._offloaded[layer, name] = region.view(capacity.host_pages, -1)
+            host = HostPages(capacity.host_pages, buffer.tensor, buffer.address)
+        return KvCache(layer, self.tensors[layer], capacity.context_pages * PAGE_TOKENS, host)
+
+    def _allocate_rest(self, part: Stateful, capacity: Capacity, gpu: GpuDevice) -> None:
+        for name, values in part.small_weights().items():
+            self.tensors[part][name] = torch.tensor(values, device=gpu.device)
+        for name, array in part.state(capacity).items():
+            if not array.offloadable:
+                self.tensors[part][name] = _empty(array, array.entries(capacity), gpu)
+
+    def _as_bytes(self, inventory: Inventory, scope: Scope, capacity: Capacity) -> list[list[Tensor]]:
+        """Each array's piece in VRAM, and any in pinned RAM."""
+        arrays = []
+        for part, name, _ in inventory.state(scope, capacity):
+            arrays.append(pieces := [self.tensors[part][name].flatten(1).view(torch.uint8)])
+            if (part, name) in self._offloaded:
+                pieces.append(self._offloaded[part, name])
+        return arrays
+
+
+def _empty(array: StateArray, entries: int, gpu: GpuDevice) -> Tensor:
+    return torch.empty((entries, *array.shape), dtype=getattr(torch, array.dtype), device=gpu.device)

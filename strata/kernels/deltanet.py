@@ -4,88 +4,56 @@ The recurrence goes token by token in every step. Its sums along the key axis ad
 and so on. Two values have only one sum, so neither the tile nor where a step ends can change a bit.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import as_float, exp, halvings, norm_factors, sigmoid, silu, softplus
 from strata.kernels.batch import BatchMetadata, load_span, load_window
-from strata.kernels.convolution import Taps, convolve, keep_row, recall
+from strata.kernels.convolution import convolve, load_history, write_ring_row
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
 from strata.kernels.ptx import read, read4, warm_line
-from strata.ops import Capacity, DeltaNet
+from strata.ops import DeltaNet
 
 _TILE = 512  # values for each program, of a row's heads
-_LANES = 8  # threads that share a row of a matrix
 _THREADS = 128  # in a program, which reads each query and key from L2 once
-_WARM_AHEAD = tl.constexpr(16)  # tokens
+_WARM_AHEAD = tl.constexpr(16)  # how many tokens ahead the inputs are prefetched
 
 
-@dataclass(frozen=True, slots=True)
-class DeltaState:
-    """A layer's small weights, and its state for each sequence.
+def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], meta: BatchMetadata) -> Tensor:
+    """f32 [rows, value_heads * width], from rows of [q | k | v | z | beta | alpha].
 
-    matrices  f32 [sequences, heads, keys of a thread, value, lanes]  as of the last token that was no draft
-    log       f32 [sequences, ring, layer.inputs]  the drafts' inputs to the recurrence, by position
+    `tensors` is the layer's state and small weights.
     """
-
-    layer: DeltaNet
-    taps: Taps
-    decay_rates: Tensor
-    time_biases: Tensor
-    norm_weight: Tensor
-    matrices: Tensor
-    log: Tensor
-
-    @classmethod
-    def allocate(cls, layer: DeltaNet, capacity: Capacity, device: torch.device) -> "DeltaState":
-        small = (layer.decay_rates, layer.time_biases, layer.norm_weight)
-        rates, biases, norm_weight = (torch.tensor(values, device=device) for values in small)
-        matrices = norm_weight.new_empty((capacity.sequences, layer.value_heads, layer.width, layer.width))
-        log = norm_weight.new_empty((capacity.sequences, layer.logged(capacity.drafts), layer.inputs))
-        return cls(layer, Taps.allocate(layer.convolution, capacity, device), rates, biases, norm_weight, matrices, log)
-
-
-def delta(projected: Tensor, state: DeltaState, meta: BatchMetadata) -> Tensor:
-    """f32 [rows, value_heads * width], from rows of [q | k | v | z | beta | alpha]."""
-    layer, rows = state.layer, len(projected)
-    block, channels = min(_TILE // layer.width, layer.width), layer.convolution.channels
-    mixed, out = projected.new_empty((rows, layer.inputs)), projected.new_empty((rows, layer.value_heads * layer.width))
+    rows, rings, draft_inputs = len(projected), tensors["conv_inputs"], tensors["draft_inputs"]
+    inputs = projected.new_empty((rows, layer.inputs))
+    out = projected.new_empty((rows, layer.value_heads * layer.width))
+    block = min(_TILE // layer.width, layer.width)
     shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width}
-    inputs = {"INPUTS": layer.inputs, "LOG": state.log.shape[1], "LANES": (lanes := min(_LANES, layer.width // 4))}
-    by_row = {**shape, "BLOCK": block, "PITCH": projected.shape[1], "RING": state.taps.tails.shape[1]}
+    layout = {"INPUTS": layer.inputs, "DRAFT_RING": draft_inputs.shape[1], "LANES": layer.lanes}
+    by_row = {**shape, "BLOCK": block, "PITCH": projected.shape[1], "RING": rings.shape[1]}
     by_row["warps"] = warps_for(block * layer.width, 4)
-    common = projected, state.taps.tails, meta
 
-    small = (state.taps.weights, state.decay_rates, state.time_biases, layer.unit_epsilon, *layer.unit_weights)
-    grid = (rows, triton.cdiv(channels, block * layer.width))
-    launch(_prepare, grid, *common, mixed, state.log, *small, **inputs, REACH=layer.convolution.reach, **by_row)
-    values = min(_THREADS // lanes, layer.width)
+    grid = (rows, triton.cdiv(layer.convolution.channels, block * layer.width))
+    weights = (tensors["conv_weight"], tensors["decay_rates"], tensors["time_biases"])
+    arguments = (projected, rings, meta, inputs, draft_inputs, *weights, layer.unit_epsilon, *layer.unit_weights)
+    launch(_prepare, grid, *arguments, **layout, REACH=layer.convolution.reach, **by_row)
+
+    values = min(_THREADS // layer.lanes, layer.width)
     sweep = (layer.width // values, layer.value_heads, len(meta.spans))
-    launch(
-        _recur,
-        sweep,
-        mixed,
-        state.log,
-        state.matrices,
-        meta,
-        out,
-        **shape,
-        **inputs,
-        BLOCK=values,
-        warps=warps_for(values * lanes, 1),
-    )
-    grid = (rows, triton.cdiv(layer.value_heads, block))
-    launch(_gate, grid, *common, out, state.norm_weight, layer.epsilon, SIGMOID=layer.sigmoid_gate, **by_row)
+    tile = {"BLOCK": values, "warps": warps_for(values * layer.lanes, 1)}
+    launch(_recur, sweep, inputs, draft_inputs, tensors["matrices"], meta, out, **shape, **layout, **tile)
+
+    grid, norm = (rows, triton.cdiv(layer.value_heads, block)), (tensors["norm_weight"], layer.epsilon)
+    launch(_gate, grid, projected, rings, meta, out, *norm, SIGMOID=layer.sigmoid_gate, **by_row)
     return out
 
 
 @triton.jit
-def _stored(key: tl.tensor, D: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+def _lane_order(key: tl.tensor, D: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """Where a key's value lies. A thread then reads its D / LANES neighbouring keys in fours, beside other threads'."""
     return (key // 4 % (D // LANES // 4) * LANES + key // (D // LANES)) * 4 + key % 4
 
@@ -93,11 +61,11 @@ def _stored(key: tl.tensor, D: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _prepare(
     projected: tl.tensor,
-    tails: tl.tensor,
+    rings: tl.tensor,
     meta: tl.tuple,
-    mixed: tl.tensor,
-    log: tl.tensor,
-    taps: tl.tensor,
+    inputs: tl.tensor,
+    draft_inputs: tl.tensor,
+    conv_weight: tl.tensor,
     decay_rates: tl.tensor,
     time_biases: tl.tensor,
     epsilon: tl.float32,
@@ -109,7 +77,7 @@ def _prepare(
     BLOCK: tl.constexpr,
     PITCH: tl.constexpr,
     INPUTS: tl.constexpr,
-    LOG: tl.constexpr,
+    DRAFT_RING: tl.constexpr,
     LANES: tl.constexpr,
     REACH: tl.constexpr,
     RING: tl.constexpr,
@@ -118,22 +86,25 @@ def _prepare(
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     row, head, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, D)[None, :]
     channel, exists = head * D + i, head < HEADS
-    recalled = recall(taps, tails, meta, row, channel, CHANNELS, REACH, 1, RING)
+    history = load_history(conv_weight, rings, meta, row, channel, CHANNELS, REACH, 1, RING)
     rate, bias = tl.load(decay_rates + head, exists, 0.0), tl.load(time_biases + head, exists, 0.0)
-    first, length, start, slot = recalled[0]
+    first, length, start, slot = history[0]
     drafted = row >= first + length - load_window(meta, tl.load(meta.owners + row))[0]
     wait_for_inputs(PDL)
 
     gates = projected + row.to(tl.int64) * PITCH + CHANNELS + HEADS * D + head
     beta, alpha = tl.load(gates, exists, 0.0), tl.load(gates + HEADS, exists, 0.0)
-    x = silu(convolve(projected, recalled, channel, PITCH, CHANNELS))
+    x = silu(convolve(projected, history, channel, PITCH, CHANNELS))
     shrink, inverse = norm_factors(x, 1, epsilon, D)
     x = tl.where(head < 2 * KEY_HEADS, x * shrink * inverse * tl.where(head < KEY_HEADS, query_weight, key_weight), x)
     decay, strength = exp(rate * softplus(alpha + bias)), sigmoid(beta)
-    for logged in tl.static_range(2):
-        at = log + (slot * LOG + (start + row - first) % LOG) * INPUTS if logged else mixed + row.to(tl.int64) * INPUTS
-        if drafted | (logged == 0):
-            tl.store(at + head * D + _stored(i, D, LANES), x, channel < CHANNELS)
+    for to_ring in tl.static_range(2):  # every row goes to this step's inputs, and a draft to the ring as well
+        if to_ring:
+            at = draft_inputs + (slot * DRAFT_RING + (start + row - first) % DRAFT_RING) * INPUTS
+        else:
+            at = inputs + row.to(tl.int64) * INPUTS
+        if drafted | (to_ring == 0):
+            tl.store(at + head * D + _lane_order(i, D, LANES), x, channel < CHANNELS)
             tl.store(at + CHANNELS + head, decay, exists)
             tl.store(at + CHANNELS + HEADS + head, strength, exists)
 
@@ -175,7 +146,7 @@ def _token(
         for i in tl.static_range(4):
             q += (as_float(fours[0][i]),)
             k += (as_float(fours[1][i]),)
-    v = as_float(read(words + (head + 2 * KEY_HEADS) * D + _stored(thread // LANES, D, LANES)))
+    v = as_float(read(words + (head + 2 * KEY_HEADS) * D + _lane_order(thread // LANES, D, LANES)))
     gates = inputs + (2 * KEY_HEADS + HEADS) * D + head
     return q, k, v, tl.load(gates), tl.load(gates + HEADS)
 
@@ -196,8 +167,8 @@ def _advance(matrix: tl.tuple, token: tl.tuple, LANES: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def _recur(
-    mixed: tl.tensor,
-    log: tl.tensor,
+    inputs: tl.tensor,
+    draft_inputs: tl.tensor,
     matrices: tl.tensor,
     meta: tl.tuple,
     out: tl.tensor,
@@ -206,11 +177,11 @@ def _recur(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     INPUTS: tl.constexpr,
-    LOG: tl.constexpr,
+    DRAFT_RING: tl.constexpr,
     LANES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Commit the last step's kept drafts and this span's sure tokens, then run on through its drafts.
+    """Advance by the last step's accepted drafts and this span's tokens. The matrix is stored before the drafts.
 
     Each element of a tensor is a thread, and LANES of them share a value row. A token is loaded during the one before.
     """
@@ -220,34 +191,34 @@ def _recur(
         wait_for_inputs(PDL)
         return
     drafts, replay = load_window(meta, tl.program_id(2))
-    kept = matrices + (slot * HEADS + head) * D * D + thread
+    stored = matrices + (slot * HEADS + head) * D * D + thread
     matrix: tl.tuple = ()
     for key in tl.static_range(D // LANES):
-        matrix += (tl.load(kept + key * D * LANES, start > 0, 0.0),)
+        matrix += (tl.load(stored + key * D * LANES, start > 0, 0.0),)
     for position in range(start - replay, start):
-        logged = _token(log + (slot * LOG + position % LOG) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
-        matrix = _advance(matrix, logged, LANES)[0]
+        accepted = draft_inputs + (slot * DRAFT_RING + position % DRAFT_RING) * INPUTS
+        matrix = _advance(matrix, _token(accepted, thread, KEY_HEADS, HEADS, D, LANES), LANES)[0]
 
-    mixed += first.to(tl.int64) * INPUTS + wait_for_inputs(PDL)
+    inputs += first.to(tl.int64) * INPUTS + wait_for_inputs(PDL)
     out += (first.to(tl.int64) * HEADS + head) * D + thread // LANES
     share = (head * tl.num_programs(0) + tl.program_id(0)) * 32 % INPUTS  # between them, the programs cover a row
-    following = _token(mixed, thread, KEY_HEADS, HEADS, D, LANES)
-    for drafted in range(2):
+    following = _token(inputs, thread, KEY_HEADS, HEADS, D, LANES)
+    for drafted in range(2):  # one loop body serves the tokens before the drafts, and then the drafts
         for offset in range((length - drafts) * drafted, length - drafts * (1 - drafted)):
-            warm_line(mixed + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
+            warm_line(inputs + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
             token = following
-            following = _token(mixed + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+            following = _token(inputs + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
             matrix, output = _advance(matrix, token, LANES)
             tl.store(out + offset * (HEADS * D), output, thread % LANES == 0)
         if drafted == 0:
             for key in tl.static_range(D // LANES):
-                tl.store(kept + key * D * LANES, matrix[key])
+                tl.store(stored + key * D * LANES, matrix[key])
 
 
 @triton.jit
 def _gate(
     projected: tl.tensor,
-    tails: tl.tensor,
+    rings: tl.tensor,
     meta: tl.tuple,
     out: tl.tensor,
     norm_weight: tl.tensor,
@@ -274,7 +245,7 @@ def _gate(
 
     x = tl.load(at, exists, 0.0)
     for part in tl.static_range((CHANNELS + COVERED - 1) // COVERED):
-        keep_row(projected, tails, span, row, channel + part * COVERED, PITCH, CHANNELS, RING)
+        write_ring_row(projected, rings, span, row, channel + part * COVERED, PITCH, CHANNELS, RING)
     shrink, inverse = norm_factors(x, 1, epsilon, D)
     tl.debug_barrier()
     tl.store(at, x * shrink * inverse * weight * gate + 0.0, exists)

@@ -15,11 +15,7 @@ from strata.ops import (
     PAIRED_ROWS,
     SCORED_ROWS,
     SPLIT_ROWS,
-    Attention,
     Capacity,
-    Convolution,
-    Delay,
-    DeltaNet,
     Inventory,
     Matrix,
     Network,
@@ -162,8 +158,8 @@ def sketch_plan(network: Network, config: Config, ram: int, free_vram: int | Non
         table_io=config.ple_io,
         drafts=max(min(config.spec, rows) - 1, 0) if network.drafter or config.suffix_draft else 0,
     )
-    page, state = _page_bytes(inventory, capacity.kv_bytes), _state_bytes(inventory, capacity.drafts)
-    host_kv = capacity.host_pages * sum(_kv_bytes(layer, capacity.kv_bytes) for layer in inventory.attention)
+    page, state = inventory.entry_bytes("page", capacity), inventory.entry_bytes("sequence", capacity)
+    host_kv = capacity.host_pages * sum(layer.offloadable_bytes(capacity) for layer in inventory.attention)
     cap, size = config.vram_bytes(), tiled_bytes if on_gpu else decoded_bytes
     dense = {*inventory.matrices, *inventory.tables} if on_gpu else inventory.matrices
     experts = sum(layer.count * size(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
@@ -283,9 +279,9 @@ def _with_steps(plan: Plan, network: Network, rows: int, graph_rows: int = MIN_G
 
     scores = partials = host_kv = 0
     for layer in inventory.attention:
-        spans = -(-layer.most_keys(plan.max_context) // (numerics.SPAN * numerics.SEGMENT))
+        spans = layer.partitions(plan.max_context)
         partials = max(partials, 4 * spans * layer.heads * (layer.padded_width + 2))
-        host_kv = max(host_kv, capacity.host_pages * _kv_bytes(layer, capacity.kv_bytes))
+        host_kv = max(host_kv, capacity.host_pages * layer.offloadable_bytes(capacity))
         scores = max(scores, 8 * plan.max_context // layer.indexer.ratio if layer.indexer else 0)
     decoded = max(_decoded_bytes(matrix, rows) for matrix in [*dense, network.head]) if rows > PACKED_ROWS else 0
     capacity = replace(capacity, graph_rows=min(graph_rows, rows), decoded_bytes=decoded)
@@ -330,33 +326,9 @@ def _graph_bytes(network: Network, capacity: Capacity) -> int:
     return (matrices + len(capacity.chain_buckets) * drafts * _HEAD_MATRICES) * _GRAPH_BYTES
 
 
-def _page_bytes(inventory: Inventory, kv_bytes: int) -> int:
-    """One page of the KV cache and of the indexers."""
-    indexers = [layer.indexer for layer in inventory.attention if layer.indexer]
-    keys = sum(numerics.SEGMENT // own.ratio * (2 * own.width + 4) for own in indexers)
-    return keys + sum(_kv_bytes(layer, kv_bytes) for layer in inventory.attention)
-
-
-def _kv_bytes(layer: Attention, kv_bytes: int) -> int:
-    """One page of one layer's keys and values."""
-    return numerics.SEGMENT * 2 * layer.kv_heads * (layer.padded_width * kv_bytes + 4)
-
-
-def _state_bytes(inventory: Inventory, drafts: int) -> int:
-    """What one sequence holds beside its pages."""
-    pooling = [layer.indexer.pooling for layer in inventory.attention if layer.indexer]
-    parts: list[DeltaNet | Convolution | Delay] = [
-        *inventory.delta_nets,
-        *inventory.convolutions,
-        *pooling,
-        *inventory.delays,
-    ]
-    return sum(part.state_bytes(drafts) for part in parts)
-
-
 def asked_prompt_cache(config: Config, inventory: Inventory, capacity: Capacity) -> int | None:
     """A number of checkpoints means as many states, each with the pages of _CHECKPOINT_TOKENS."""
-    page, state = _page_bytes(inventory, capacity.kv_bytes), _state_bytes(inventory, capacity.drafts)
+    page, state = inventory.entry_bytes("page", capacity), inventory.entry_bytes("sequence", capacity)
     return config.prompt_cache_bytes(state + page * _CHECKPOINT_TOKENS // numerics.SEGMENT)
 
 

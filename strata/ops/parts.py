@@ -1,12 +1,19 @@
-"""What a model is made of, as a back end is told."""
+"""The parts of a model, as the memory plan and the back ends see them.
+
+A part that remembers earlier tokens declares its `state` (see state.py), in the layout that the kernels are tuned for.
+Its `small_weights` are what a GPU holds beside that state.
+"""
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.ops.capacity import Capacity
+from strata.ops.state import Scope, StateArray, ring
 from strata.quant.types import StoredTensor
 
 
@@ -36,7 +43,7 @@ class Matrix:
 class Experts:
     """A layer's experts, each down(silu(gate x) * up x). Every tensor has the experts on its first axis.
 
-    A cache may try the `router` early, on the layer before's input. Only drafts use a layer that is `drafting`.
+    To prefetch, a cache may apply `router` to the previous layer's input. A `drafting` layer is the draft head's.
     """
 
     gate_up: Matrix
@@ -53,11 +60,10 @@ class Experts:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Convolution:
-    """Causal, each channel by itself. taps: f32 [taps, channels], `stride` tokens apart, the last on this token."""
+    """Causal and depthwise. weight: f32 [kernel size, channels], for tokens `stride` apart, the current one last."""
 
     weight: NDArray[np.float32]
     stride: int = 1
-    windows: int = 1  # of drafts, which may be written beyond the last token that counts
 
     @property
     def channels(self) -> int:
@@ -68,12 +74,12 @@ class Convolution:
         """How many earlier tokens it reads."""
         return (len(self.weight) - 1) * self.stride
 
-    def ring(self, drafts: int) -> int:
-        """How many tokens' inputs a sequence keeps."""
-        return self.reach + self.windows * drafts
+    def state(self, capacity: Capacity) -> dict[str, StateArray]:
+        """The ring has room for drafts too, so that rejected ones overwrite nothing that is still needed."""
+        return {"conv_inputs": ring(self.reach + capacity.drafts, self.channels)}
 
-    def state_bytes(self, drafts: int) -> int:
-        return 4 * self.ring(drafts) * self.channels
+    def small_weights(self) -> dict[str, NDArray[Any]]:
+        return {"conv_weight": self.weight}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -82,13 +88,16 @@ class Delay:
 
     width: int
 
-    def state_bytes(self, drafts: int) -> int:
-        return 4 * (1 + drafts) * self.width
+    def state(self, capacity: Capacity) -> dict[str, StateArray]:
+        return {"rows": ring(1 + capacity.drafts, self.width)}
+
+    def small_weights(self) -> dict[str, NDArray[Any]]:
+        return {}
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Indexer:
-    """Chooses, for all heads of a token, the `blocks` best blocks of `ratio` earlier tokens. It sees only those.
+    """Sparse attention: a token sees only the `blocks` best blocks of `ratio` earlier tokens, in all its heads.
 
     A block's key is the mean of its tokens' raw keys. Queries and keys get an RMSNorm (`norm_weight`, f32 [2, width])
     and the attention's RoPE. A score is the sum over the heads of max(0, query . key).
@@ -102,8 +111,19 @@ class Indexer:
 
     @property
     def pooling(self) -> Convolution:
-        """A draft head may start on its next chain before the host has seen that the answer ended in this one."""
-        return Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32), windows=2)
+        return Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32))
+
+    def state(self, capacity: Capacity) -> dict[str, StateArray]:
+        """An int16 key (high bytes, then low) and a scale for each complete block, and the latest raw keys.
+
+        The ring has room for two rounds of drafts: a draft head may start the next before the host sees an answer end.
+        """
+        blocks = numerics.PAGE_TOKENS // self.ratio
+        return {
+            "index_codes": StateArray("page", (blocks, 2, self.width), "int8"),
+            "index_scales": StateArray("page", (blocks,)),
+            "index_raw_keys": ring(self.ratio - 1 + 2 * capacity.drafts, self.width),
+        }
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,7 +132,7 @@ class Ngrams:
 
     An n-gram's hash is the xor of its tokens times their multipliers. The heads are split evenly among n = 2, 3, ...,
     and head h takes row hash mod sizes[h] + offsets[h]. Tokens before a `separator` count as separators.
-    It is looked up after the layer of experts that it `follows`.
+    `follows` is the last layer of experts before the look-up.
     """
 
     table: StoredTensor
@@ -131,9 +151,9 @@ class Ngrams:
 class Attention:
     """A layer of causal attention, which owns its share of every page of the KV cache.
 
-    rates        int64 [rotated values / 2]: each pair's rotation for one position, in 2**-64 turns
+    rates        int64 [rotated values / 2]: RoPE's rotation of each pair for one position, in 2**-64 turns
     interleaved  pair i is values 2i and 2i + 1, rather than i and i + len(rates)
-    gains        f32 [2, width]: per-head RMS norms of queries and keys, before the rotation
+    norm_weight  f32 [2, width]: of the RMSNorm of each query and of each key, before the rotation
     gated        each query is followed by as many logits, whose sigmoid scales the head's output
     """
 
@@ -148,9 +168,10 @@ class Attention:
     gated: bool = False
     indexer: Indexer | None = None
 
-    def most_keys(self, context: int) -> int:
-        """How many keys one query can see."""
-        return min(context, (self.indexer.blocks + 1) * self.indexer.ratio) if self.indexer else context
+    def partitions(self, context: int) -> int:
+        """How many partitions hold all the keys that one query can see."""
+        keys = min(context, (self.indexer.blocks + 1) * self.indexer.ratio) if self.indexer else context
+        return -(-keys // (numerics.PARTITION * numerics.SEGMENT))
 
     @property
     def padded_width(self) -> int:
@@ -161,13 +182,35 @@ class Attention:
         """Takes a product of two Hadamard-rotated vectors to a score in base 2."""
         return float(np.float32(self.scale * numerics.LOG2_E / self.padded_width))
 
+    def state(self, capacity: Capacity) -> dict[str, StateArray]:
+        """Keys, then values, with a scale for each token and head. Of int16 codes, the high bytes come first."""
+        heads, tokens = 2 * self.kv_heads, numerics.PAGE_TOKENS
+        codes = (heads, capacity.kv_bytes, tokens, self.padded_width)
+        kv = {
+            "codes": StateArray("page", codes, "int8", offloadable=True),
+            "scales": StateArray("page", (heads, tokens), offloadable=True),
+        }
+        return kv | self.indexer.state(capacity) if self.indexer else kv
+
+    def offloadable_bytes(self, capacity: Capacity) -> int:
+        """Of one page."""
+        return sum(array.entry_bytes for array in self.state(capacity).values() if array.offloadable)
+
+    def small_weights(self) -> dict[str, NDArray[Any]]:
+        weights: dict[str, NDArray[Any]] = {"rates": self.rates}
+        if self.norm_weight is not None:
+            weights["norm_weight"] = self.norm_weight
+        if self.indexer:
+            weights |= {"index_norm_weight": self.indexer.norm_weight, "index_pooling": self.indexer.pooling.weight}
+        return weights
+
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class DeltaNet:
     """A gated DeltaNet layer, which owns its share of every sequence's recurrent state.
 
     Value head j uses key head j mod key_heads. Its matrix decays by exp(decay_rates * softplus(alpha + time_biases)).
-    `norm_weight` (f32 [width]) are those of each head's output norm, which sigmoid(z) or silu(z) then scales.
+    `norm_weight` (f32 [width]) is that of each head's output norm, which sigmoid(z) or silu(z) then scales.
     """
 
     key_heads: int
@@ -186,7 +229,7 @@ class DeltaNet:
 
     @property
     def unit_epsilon(self) -> float:
-        """With `unit_weights`, makes an RMS norm scale keys to length 1 and queries to 1 / sqrt(width)."""
+        """With `unit_weights`, makes an RMSNorm scale keys to length 1 and queries to 1 / sqrt(width)."""
         return float(np.float32(1e-6 / self.width))
 
     @property
@@ -198,17 +241,30 @@ class DeltaNet:
         """Of the recurrence, for one token: [q | k | v | decay | strength], padded."""
         return -(-(self.convolution.channels + 2 * self.value_heads) // 16) * 16
 
-    @staticmethod
-    def logged(drafts: int) -> int:
-        """The matrices never take in a draft. Its inputs go to a ring, for the next step to replay if it was kept.
+    @property
+    def lanes(self) -> int:
+        """GPU threads that share a row of a matrix. Each has width / lanes neighbouring keys, four at least."""
+        return min(8, self.width // 4)
 
-        The ring spans one step's drafts, the token after them, and the next step's drafts.
+    def state(self, capacity: Capacity) -> dict[str, StateArray]:
+        """The matrices never take in a draft. Its inputs wait in a ring, and the next step replays the accepted ones.
+
+        matrices      [head, key within its lane, value, lane]
+        draft_inputs  has room for one step's drafts, the token after them, and the next step's drafts. A head of
+                      q, k or v is in groups of four values, which come from each lane in turn
         """
-        return 2 * drafts + 1
+        keys = self.width // self.lanes
+        return {
+            "matrices": StateArray("sequence", (self.value_heads, keys, self.width, self.lanes)),
+            "draft_inputs": ring(2 * capacity.drafts + 1, self.inputs),
+        } | self.convolution.state(capacity)
 
-    def state_bytes(self, drafts: int) -> int:
-        log = self.logged(drafts) * self.inputs
-        return 4 * (self.value_heads * self.width**2 + log) + self.convolution.state_bytes(drafts)
+    def small_weights(self) -> dict[str, NDArray[Any]]:
+        weights = {"decay_rates": self.decay_rates, "time_biases": self.time_biases, "norm_weight": self.norm_weight}
+        return weights | self.convolution.small_weights()
+
+
+Stateful = Attention | DeltaNet | Convolution | Delay
 
 
 @dataclass(slots=True)
@@ -219,21 +275,17 @@ class Inventory:
     tables: list[Matrix] = field(default_factory=list)  # read by row; one that is also multiplied is in both lists
     matrices: list[Matrix] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)
-    stateful: list[Attention | DeltaNet | Convolution | Delay] = field(default_factory=list)  # in the layers' order
+    stateful: list[Stateful] = field(default_factory=list)  # in the order of the layers, which saved state follows
     ngrams: list[Ngrams] = field(default_factory=list)
 
     @property
     def attention(self) -> list[Attention]:
         return [part for part in self.stateful if isinstance(part, Attention)]
 
-    @property
-    def delta_nets(self) -> list[DeltaNet]:
-        return [part for part in self.stateful if isinstance(part, DeltaNet)]
+    def state(self, scope: Scope, capacity: Capacity) -> list[tuple[Stateful, str, StateArray]]:
+        """The arrays of a page or of a sequence's state, with their parts and names, in the order that is saved."""
+        declared = [(part, name, array) for part in self.stateful for name, array in part.state(capacity).items()]
+        return [(part, name, array) for part, name, array in declared if array.scope == scope]
 
-    @property
-    def convolutions(self) -> list[Convolution]:
-        return [part for part in self.stateful if isinstance(part, Convolution)]
-
-    @property
-    def delays(self) -> list[Delay]:
-        return [part for part in self.stateful if isinstance(part, Delay)]
+    def entry_bytes(self, scope: Scope, capacity: Capacity) -> int:
+        return sum(array.entry_bytes for _, _, array in self.state(scope, capacity))

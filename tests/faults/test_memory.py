@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from strata import Config, Engine
-from strata.cpu import store as cpu_store
 from strata.cpu import weights as cpu_weights
 from strata.cpu.ops import CpuOps
 from strata.errors import OutOfMemoryError, out_of_ram, ram_errors
 from strata.gpu.ops import GpuOps
 from strata.gpu.weights import WeightLoader
+from strata.ops.state import ArrayStore
 from tests.faults.support import begin, every_device, every_model, fail, failure
 from tests.spec.support import CONTEXT, SEEDED, TRAINED, ask, assert_plain, audit, chat, noise, reused, together
 
@@ -82,7 +82,7 @@ def test_a_thread_that_cannot_be_started(monkeypatch):
 def test_a_copy_for_the_prefix_cache_is_refused_in_our_words():
     vast = np.broadcast_to(np.uint8(0), (1, 1 << 60))
     with pytest.raises(OutOfMemoryError):
-        cpu_store.CpuStore([vast]).save(0)
+        ArrayStore([[vast]]).save(0)
 
 
 @every_model

@@ -4,18 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from strata.cpu import attention as oracle
+from strata.cpu.ops import CpuOps
 from strata.cpu.workers import Workers
+from strata.formats.progress import silent
 from strata.gpu.batch import Inputs
-from strata.gpu.pinned import PinnedAllocator
-from strata.gpu.store import GpuStore
-from strata.kernels.attention.kv import HostPages, KvPages
-from strata.kernels.attention.paged import attend
-from strata.ops import Attention, Span
+from strata.gpu.ops import GpuOps
+from strata.gpu.state import DeviceState
+from strata.ops import Attention, Indexer, Inventory, Span
 from tests.property.support import activations, assert_same, examples, seeds, to_gpu
 from tests.synthetic import capacity
 
@@ -38,21 +37,28 @@ layers = st.builds(
 )
 
 
-def poisoned_caches(gpu, attention, pages, kv_bytes, spans, rng):
-    """Both back ends' caches, with the same random history before each span and NaN everywhere else."""
-    ours = oracle.KvPages(attention, pages, kv_bytes)
-    ours.codes[...] = rng.integers(-ours.limit, ours.limit + 1, ours.codes.shape)
-    ours.scales[...] = np.nan
+def both(gpu, inventory, **limits):
+    limits = capacity(**limits)
+    return (
+        GpuOps(DeviceState(inventory, limits, gpu, Workers(1), silent), gpu, Workers(1)),
+        CpuOps(inventory, limits, Workers(2), silent),
+        Inputs(gpu, limits),
+    )
+
+
+def with_history(gpu, attention, spans, rng, **limits):
+    """Both back ends, with the same random history before each span and NaN everywhere else."""
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]), **limits)
+    codes, scales = oracle.kv_views(cpu_ops.state[attention])
+    codes[...], scales[...] = rng.integers(-127, 128, codes.shape, np.int8), np.nan
     for span in spans:
         past = np.arange(span.start)
         spread = np.exp(rng.standard_normal((2, attention.kv_heads, span.start)) * rng.choice([0.1, 2]))
-        ours.scales[:, :, span.pages[past // 64], past % 64] = spread * 4 / ours.limit
-    theirs = KvPages.allocate(attention, pages, kv_bytes, gpu.device)
-    codes = np.moveaxis(ours.codes, 2, 0).reshape(pages, -1, 1, *ours.codes.shape[3:])
-    codes = codes if kv_bytes == 1 else np.concatenate([codes + 128 >> 8, codes], axis=2)
-    theirs.codes.copy_(torch.from_numpy(codes.astype(np.int8)))
-    theirs.scales.copy_(torch.from_numpy(np.moveaxis(ours.scales, 2, 0).reshape(pages, -1, 64)))
-    return ours, theirs
+        scales[:, :, span.pages[past // 64], past % 64] = spread * 4 / (127 * 256 ** (len(codes) - 1))
+    for page in range(limits["pages"]):
+        gpu_ops._state.pages.load(page, data := cpu_ops.pages.save(page))
+        assert gpu_ops._state.pages.save(page).tobytes() == data.tobytes()
+    return gpu_ops, cpu_ops, inputs
 
 
 @pytest.mark.parametrize("kv_bytes", [1, 2])
@@ -63,18 +69,6 @@ def poisoned_caches(gpu, attention, pages, kv_bytes, spans, rng):
 @example(seed=1, attention=layer(1, 12, 256, 32, False, True), starts=[1340])
 def test_kernels_equal_numpy(gpu, kv_bytes, longest, seed, attention, starts):
     check_two_steps(gpu, kv_bytes, longest, seed, attention, starts)
-
-
-def split(gpu, whole, resident):
-    """The same cache with all but its first pages on the host, moved through the page store; and its pinned memory."""
-    cache = KvPages.allocate(whole.attention, resident, whole.codes.shape[2], gpu.device)
-    buffer = PinnedAllocator(gpu, Workers(1)).buffer((whole.pages - resident) * sum(cache.page_bytes))
-    cache = replace(cache, host=HostPages(whole.pages - resident, buffer.tensor, buffer.address))
-    source, target = (GpuStore(own.runs(), gpu, Workers(1)) for own in (whole, cache))
-    for page in range(whole.pages):
-        target.load(page, data := source.save(page))
-        assert target.save(page).tobytes() == data.tobytes()
-    return cache, buffer
 
 
 @pytest.mark.parametrize("kv_bytes", [pytest.param(1, marks=pytest.mark.gpu), 2])
@@ -88,18 +82,18 @@ def check_two_steps(gpu, kv_bytes, longest, seed, attention, starts, resident=No
     rng = np.random.default_rng(seed)
     tables = rng.permutation(24 * len(starts)).astype(np.int32).reshape(len(starts), -1)
     spans = [Span([0] * max(longest >> 2 * i, 1), start, tables[i]) for i, start in enumerate(starts)]
-    ours, theirs = poisoned_caches(gpu, attention, tables.size, kv_bytes, spans, rng)
+    host_pages = tables.size - resident if resident else 0
+    limits = {"pages": tables.size, "context_pages": 24, "host_pages": host_pages, "kv_bytes": kv_bytes}
+    gpu_ops, cpu_ops, inputs = with_history(gpu, attention, spans, rng, **limits)
     if resident:
         assert {page < resident for span in spans for page in span.pages[: span.start // 64]} == {True, False}
-        theirs, _pinned = split(gpu, theirs, resident)
-    inputs = Inputs(gpu, capacity(pages=tables.size))
     for step in (spans, [Span([0], span.stop, span.pages) for span in spans]):
         rows = sum(len(span.tokens) for span in step)
         qkv = activations(seed, (rows * (attention.heads + 2 * attention.kv_heads), attention.width), huge=1e3)
         qkv, batch = qkv.reshape(rows, -1), inputs.batch(inputs.send(step))
-        got = attend(to_gpu(gpu, qkv), theirs, batch.meta, batch.blocks)
+        got = gpu_ops.attend(to_gpu(gpu, qkv), None, attention, batch)
         with np.errstate(all="ignore"):
-            want = oracle.attend(qkv, attention, ours, step, Workers(1))
+            want = cpu_ops.attend(qkv, None, attention, step)
         assert np.isfinite(want).all()
         assert_same(got, want)
 
@@ -114,15 +108,30 @@ def test_every_tile_shape(gpu, kv_bytes, width, longest):
 
 
 def test_a_context_longer_than_its_programs(gpu):
-    """More spans than programs that share them, so that each program takes several."""
+    """More partitions than programs that share them, so that each program takes several."""
     attention, rng = layer(1, 1, 32), np.random.default_rng(0)
     spans = [Span([0], 8500, rng.permutation(133).astype(np.int32))]
-    ours, theirs = poisoned_caches(gpu, attention, 133, 1, spans, rng)
-    qkv, inputs = rng.standard_normal((1, 96), np.float32), Inputs(gpu, capacity(pages=133))
+    gpu_ops, cpu_ops, inputs = with_history(gpu, attention, spans, rng, pages=133)
+    qkv = rng.standard_normal((1, 96), np.float32)
     batch = inputs.batch(inputs.send(spans))
-    got = attend(to_gpu(gpu, qkv), theirs, batch.meta, batch.blocks)
+    got = gpu_ops.attend(to_gpu(gpu, qkv), None, attention, batch)
     with np.errstate(all="ignore"):
-        assert_same(got, oracle.attend(qkv, attention, ours, spans, Workers(1)))
+        assert_same(got, cpu_ops.attend(qkv, None, attention, spans))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 40], ids=["few", "many"])
+def test_the_last_pages_of_a_pool_beyond_32_bits(gpu, rows):
+    """The codes of the keys and values take 4 GiB, and the indexer's 2 GiB."""
+    indexer = Indexer(heads=1, width=256, ratio=2, blocks=8, norm_weight=np.ones((2, 256), np.float32))
+    attention, pages = replace(layer(1, 1, 256), indexer=indexer), (1 << 17) + 2
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]), pages=pages, context_pages=2)
+    table, rng = np.array([pages - 1, pages - 2], np.int32), np.random.default_rng(0)
+    for spans in ([Span([0] * 70, 0, table)], [Span([0] * rows, 70, table)]):
+        qkv, index = (rng.standard_normal((len(spans[0].tokens), width), np.float32) for width in (768, 512))
+        got = gpu_ops.attend(to_gpu(gpu, qkv), to_gpu(gpu, index), attention, inputs.batch(inputs.send(spans)))
+        with np.errstate(all="ignore"):
+            assert_same(got, cpu_ops.attend(qkv, index, attention, spans))
 
 
 @pytest.mark.parametrize(("kv_bytes", "tolerance"), [(1, 0.02), (2, 2e-4)])
@@ -146,5 +155,6 @@ def test_numpy_is_attention(kv_bytes, tolerance, seed, attention):
     want = (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1).reshape(tokens, -1)
 
     spans = [Span([0] * tokens, 0, np.arange(5, dtype=np.int32))]
-    got = oracle.attend(qkv.reshape(tokens, -1), attention, oracle.KvPages(attention, 5, kv_bytes), spans, Workers(2))
+    ops = CpuOps(Inventory(stateful=[attention]), capacity(kv_bytes=kv_bytes), Workers(2), silent)
+    got = ops.attend(qkv.reshape(tokens, -1), None, attention, spans)
     assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want)

@@ -11,7 +11,7 @@ from strata.gpu.ops import GpuOps
 from strata.ops import Experts, Inventory, Matrix, Ops, Span, Vector
 from strata.quant.types import WeightType
 from tests.property.support import activations, assert_same, examples, seeds, to_gpu
-from tests.property.test_hybrid import both
+from tests.property.test_attention import both
 from tests.synthetic import random_tensor
 
 widths = st.integers(1, 700)

@@ -11,9 +11,6 @@ from hypothesis import strategies as st
 from strata.cpu.ops import CpuOps
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
-from strata.gpu.batch import Inputs
-from strata.gpu.ops import GpuOps
-from strata.gpu.state import DeviceState
 from strata.kernels.attention.indexer import pick
 from strata.numerics import whole_groups
 from strata.ops import (
@@ -31,6 +28,7 @@ from strata.ops import (
 )
 from strata.quant.types import WeightType
 from tests.property.support import activations, assert_same, examples, seeds, to_gpu
+from tests.property.test_attention import both
 from tests.property.test_attention import layer as attention_layer
 from tests.synthetic import capacity, random_tensor
 
@@ -56,22 +54,24 @@ def delta_net(key_heads, repeats, width, taps, sigmoid_gate):
     )
 
 
-def both(gpu, inventory, pages=16):
-    limits = capacity(pages=pages, drafts=DRAFTS)
-    return (
-        GpuOps(DeviceState(inventory, limits, gpu, Workers(1), silent), gpu, Workers(1)),
-        CpuOps(inventory, limits, Workers(2), silent),
-        Inputs(gpu, limits),
-    )
+def exchange(first, second, count):
+    """Each store gets the other's entries."""
+    for index in range(count):
+        ours, theirs = first.save(index), second.save(index)
+        first.load(index, theirs)
+        second.load(index, ours)
 
 
 def check_steps(gpu, inventory, steps, width, seed, apply):
     """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left.
 
-    A short span is a token and drafts, and the next one starts after those that were kept: all, or some.
+    A short span is a token and drafts, and the next one starts after those that were accepted: all, or some.
+    After each step the kernels and a second numpy exchange all that they hold, so each goes on from the other's bytes.
     """
     pages, rng, replays = sum(map(sum, steps)) // 64 + 1, np.random.default_rng(seed), [0, 0]
-    gpu_ops, cpu_ops, inputs = both(gpu, inventory, 2 * pages)
+    limits = {"pages": 2 * pages, "context_pages": pages, "drafts": DRAFTS, "kv_bytes": 1 + seed % 2}
+    gpu_ops, cpu_ops, inputs = both(gpu, inventory, **limits)
+    exchanging = CpuOps(inventory, capacity(**limits), Workers(1), silent)
     tables, starts = np.random.default_rng(seed).permutation(2 * pages).astype(np.int32).reshape(2, -1), [0, 0]
     for index, lengths in enumerate([*steps, (2, 0)]):
         starts, replays, spans = (starts, replays, []) if index < len(steps) else ([0, 0], [0, 0], [])
@@ -94,8 +94,11 @@ def check_steps(gpu, inventory, steps, width, seed, apply):
         with np.errstate(all="ignore"):
             want = apply(cpu_ops, x, spans, np.ascontiguousarray)
             got = apply(gpu_ops, to_gpu(gpu, x), inputs.batch(inputs.send(spans)), lambda part: part.contiguous())
+            assert_same(apply(exchanging, x, spans, np.ascontiguousarray), want)
         assert all(np.isfinite(field).all() for field in want)
         assert_same(got, want)
+        exchange(gpu_ops._state.pages, exchanging.pages, 2 * pages)
+        exchange(gpu_ops._state.states, exchanging.states, 2)
 
 
 def check_delta(gpu, layer, steps, seed):
@@ -119,7 +122,7 @@ def check_indexer(gpu, attention, indexer, steps, seed):
 short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=2, max_size=3)
 
 
-@examples(4)
+@examples(3)
 @given(
     layer=st.builds(
         delta_net, st.integers(1, 2), st.integers(1, 3), st.sampled_from([8, 16, 32]), st.integers(2, 4), st.booleans()
@@ -128,6 +131,7 @@ short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size
     seed=seeds,
 )
 @example(layer=delta_net(2, 3, 16, 4, True), steps=[(1, 4), (1, 4), (6, 2)], seed=0)
+@example(layer=delta_net(1, 1, 64, 4, True), steps=[(3, 0), (1, 0)], seed=0)  # a lane has several fours of keys
 def test_delta_net(gpu, layer, steps, seed):
     check_delta(gpu, layer, steps, seed)
 
@@ -139,7 +143,7 @@ def test_delta_net_of_the_flagships_size(gpu):
 
 @examples(2)
 @given(heads=st.integers(1, 4), ratio=st.sampled_from([2, 4]), blocks=st.integers(1, 2), steps=short_steps, seed=seeds)
-@example(heads=4, ratio=4, blocks=2, steps=[(15, 2), (1, 1), (3, 0)], seed=0)
+@example(heads=4, ratio=4, blocks=2, steps=[(15, 2), (1, 1), (3, 0)], seed=1)
 def test_sparse_attention(gpu, heads, ratio, blocks, steps, seed):
     indexer = Indexer(heads=heads, width=32, ratio=ratio, blocks=blocks, norm_weight=random(0, 2, 32))
     check_indexer(gpu, attention_layer(1, 2, 32, 8, False, True), indexer, steps, seed)
@@ -147,13 +151,12 @@ def test_sparse_attention(gpu, heads, ratio, blocks, steps, seed):
 
 @pytest.mark.parametrize("position", [767, 770])
 def test_sparse_attention_far_past_its_budget(gpu, position):
-    """One row on a blank history. Its 64 blocks fill one span, and the unfinished block starts another."""
+    """One row on a blank history. Its 64 blocks fill one partition, and the unfinished block starts another."""
     indexer = Indexer(heads=1, width=32, ratio=4, blocks=64, norm_weight=random(0, 2, 32))
     attention = dataclasses.replace(attention_layer(1, 1, 32, 8), indexer=indexer)
     gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]))
-    kv, index = gpu_ops._state.kv[attention], gpu_ops._state.indexes[attention]
-    for tensor in (kv.codes, kv.scales, index.codes, index.scales, index.pooling.tails):
-        tensor.zero_()
+    for name in cpu_ops.state[attention]:
+        gpu_ops._state.tensors[attention][name].zero_()
     spans, qkv, projected = [Span([0], position, np.arange(16, dtype=np.int32))], random(1, 1, 96), random(2, 1, 64)
     got = gpu_ops.attend(to_gpu(gpu, qkv), to_gpu(gpu, projected), attention, inputs.batch(inputs.send(spans)))
     with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """From a projection's output to quantized queries and entries of the KV cache."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata import numerics
 from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, peak, quantize, split_bytes
 from strata.kernels.batch import BatchMetadata, load_span
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
@@ -21,95 +21,53 @@ _COPIERS, _COPY_WORDS = 64, 4096
 
 
 class HostPages(NamedTuple):
-    """Pages that are apart from the others: uint8 `memory` with all their codes and then all their scales."""
+    """The pool's last pages, apart from the others: uint8 `memory` with all their codes and then all their scales."""
 
     pages: int
     memory: Tensor
-    address: int  # at which the card reads it
+    address: int  # at which the GPU reads it
 
 
 @dataclass(frozen=True, slots=True)
-class KvPages:
-    """One layer's cache. Of its 2 * kv_heads heads, the keys come first.
-
-    codes   int8 [pages, 2 * kv_heads, bytes, SEGMENT, padded width]; of two bytes, the high one first
-    scales  f32  [pages, 2 * kv_heads, SEGMENT]
-    host    the pages that count on from those, in pinned memory
-    """
+class KvCache:
+    """One layer's state and small weights, by the names that it declares. The `host` pages follow those in VRAM."""
 
     attention: Attention
-    codes: Tensor
-    scales: Tensor
-    rates: Tensor
-    norm_weight: Tensor | None
+    tensors: Mapping[str, Tensor]
+    context: int  # the most tokens of one sequence, in whole pages
     host: HostPages | None = None
-
-    @classmethod
-    def allocate(cls, attention: Attention, pages: int, kv_bytes: int, device: torch.device) -> "KvPages":
-        heads = (pages, 2 * attention.kv_heads)
-        return cls(
-            attention,
-            torch.empty((*heads, kv_bytes, numerics.SEGMENT, attention.padded_width), dtype=torch.int8, device=device),
-            torch.empty((*heads, numerics.SEGMENT), dtype=torch.float32, device=device),
-            torch.tensor(attention.rates, device=device),
-            None if attention.norm_weight is None else torch.tensor(attention.norm_weight, device=device),
-        )
-
-    @property
-    def pages(self) -> int:
-        return len(self.codes) + (self.host.pages if self.host else 0)
 
     @property
     def page_bytes(self) -> tuple[int, int]:
         """Of its codes, and of its scales."""
-        return self.codes.stride(0), 4 * self.scales.stride(0)
+        return self.tensors["codes"].stride(0), 4 * self.tensors["scales"].stride(0)
 
-    def runs(self) -> list[list[Tensor]]:
-        """The codes and the scales, each as tensors with a row for each page."""
-        runs = [[self.codes.flatten(1)], [self.scales.flatten(1)]]
-        if self.host:
-            regions = self.host.memory.split([self.host.pages * size for size in self.page_bytes])
-            for own, region in zip(runs, regions, strict=True):
-                own.append(region.view(self.host.pages, -1))
-        return runs
-
-    def arguments(self) -> dict[str, Any]:
-        """What `locate` needs. A host page lies so many times 16 items from where its number would put it."""
+    def host_arguments(self) -> dict[str, Any]:
+        """For `host_shifts`. A shift is the distance from where a host page would lie in VRAM, in 16s of elements."""
         if not self.host:
-            return {"resident": 0, "codes_shift": 0, "scales_shift": 0, "SPLIT": False}
-        (codes, scales), resident = self.page_bytes, len(self.codes)
-        codes_shift = self.host.address - self.codes.data_ptr() - resident * codes
-        scales_shift = self.host.address + self.host.pages * codes - self.scales.data_ptr() - resident * scales
+            return {"resident": 0, "codes_shift": 0, "scales_shift": 0, "OFFLOADED": False}
+        codes, scales = self.tensors["codes"], self.tensors["scales"]
+        host_scales = self.host.address + self.host.pages * self.page_bytes[0]
         return {
-            "resident": resident,
-            "codes_shift": codes_shift // 16,
-            "scales_shift": scales_shift // 64,
-            "SPLIT": True,
+            "resident": len(codes),
+            "codes_shift": (self.host.address - codes.data_ptr() - codes.nbytes) // 16,
+            "scales_shift": (host_scales - scales.data_ptr() - scales.nbytes) // 64,
+            "OFFLOADED": True,
         }
 
 
-def brought_near(cache: KvPages, meta: BatchMetadata) -> KvPages:
+def fetch_host_pages(cache: KvCache, meta: BatchMetadata) -> KvCache:
     """The cache with a copy in VRAM of the host pages that a step's sequences use, for many rows to read."""
     if not cache.host:
         return cache
-    copy, (codes, scales) = cache.codes.new_empty(len(cache.host.memory), dtype=torch.uint8), cache.page_bytes
-    launch(
-        _copy_pages,
-        (_COPIERS, len(meta.spans)),
-        meta,
-        cache.host.address,
-        copy.data_ptr(),
-        len(cache.codes),
-        cache.host.pages,
-        CODES=codes,
-        SCALES=scales,
-        BLOCK=_COPY_WORDS,
-        warps=8,
-    )
+    resident, (codes, scales) = cache.tensors["codes"], cache.page_bytes
+    copy = resident.new_empty(len(cache.host.memory), dtype=torch.uint8)
+    arguments = (meta, cache.host.address, copy.data_ptr(), len(resident), cache.host.pages)
+    launch(_copy_pages, (_COPIERS, len(meta.spans)), *arguments, CODES=codes, SCALES=scales, BLOCK=_COPY_WORDS, warps=8)
     return replace(cache, host=HostPages(cache.host.pages, copy, copy.data_ptr()))
 
 
-def store_kv(qkv: Tensor, cache: KvPages, meta: BatchMetadata) -> tuple[Tensor, Tensor]:
+def store_kv(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Tensor, Tensor]:
     """Norm, rotate and quantize each head of qkv [rows, (heads + 2 * kv_heads) * width]; cache the keys and values.
 
     Returns the queries: int8 [rows, heads, 2, padded width], and f32 [rows, heads] with the score's scale in it.
@@ -124,22 +82,22 @@ def store_kv(qkv: Tensor, cache: KvPages, meta: BatchMetadata) -> tuple[Tensor, 
         (rows, triton.cdiv(attention.heads + 2 * attention.kv_heads, block)),
         qkv,
         meta,
-        cache.rates,
-        cache.norm_weight,
+        cache.tensors["rates"],
+        cache.tensors.get("norm_weight"),
         codes,
         scales,
-        cache.codes,
-        cache.scales,
+        cache.tensors["codes"],
+        cache.tensors["scales"],
         attention.epsilon,
         attention.score_scale,
-        **cache.arguments(),
+        **cache.host_arguments(),
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
         WIDTH=attention.width,
         PAIRS=len(attention.rates),
         INTERLEAVED=attention.interleaved,
         GATED=attention.gated,
-        BYTES=cache.codes.shape[2],
+        BYTES=cache.tensors["codes"].shape[2],
         BH=block,
         STAGES=padded.bit_length() - 1,
         warps=warps_for(_TILE, 4),
@@ -147,13 +105,14 @@ def store_kv(qkv: Tensor, cache: KvPages, meta: BatchMetadata) -> tuple[Tensor, 
     return codes, scales
 
 
-SPLIT_ARGUMENTS = ["resident", "codes_shift", "scales_shift"]
+HOST_ARGUMENTS = ["resident", "codes_shift", "scales_shift"]
 
 
 @triton.jit
-def locate(page: tl.tensor, split: tl.tuple) -> tl.tuple:
-    """What to add to the offsets of a page's codes and scales, given the SPLIT_ARGUMENTS."""
-    return tl.where(page < split[0], 0, split[1]) * 16, tl.where(page < split[0], 0, split[2]) * 16
+def host_shifts(page: tl.tensor, host: tl.tuple) -> tl.tuple:
+    """What to add to the offsets of a page's codes and scales, given the HOST_ARGUMENTS."""
+    resident, codes_shift, scales_shift = host
+    return tl.where(page < resident, 0, codes_shift) * 16, tl.where(page < resident, 0, scales_shift) * 16
 
 
 @triton.jit(do_not_specialize=["source", "target", "resident", "pages"])
@@ -189,6 +148,7 @@ def _copy(source: tl.tensor, target: tl.tensor, offset: tl.tensor, WORDS: tl.con
 def rotate(
     x: tl.tensor, position: tl.tensor, rates: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
+    """RoPE of x [heads, width]."""
     i = tl.arange(0, x.shape[1])
     if INTERLEAVED:
         pair, leads, partner = i // 2, i % 2 == 0, i ^ 1
@@ -210,7 +170,7 @@ def _hadamard(x: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
     return tl.reshape(cube, x.shape)
 
 
-@triton.jit(do_not_specialize=SPLIT_ARGUMENTS)
+@triton.jit(do_not_specialize=HOST_ARGUMENTS)
 def _store_kv(
     qkv: tl.tensor,
     meta: tl.tuple,
@@ -225,7 +185,7 @@ def _store_kv(
     resident: tl.int32,
     codes_shift: tl.int64,
     scales_shift: tl.int64,
-    SPLIT: tl.constexpr,
+    OFFLOADED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -241,6 +201,7 @@ def _store_kv(
     wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(meta.positions + row)
+    rope_position = position + tl.load(meta.rope_deltas + row)
     page = tl.load(meta.pages + tl.load(meta.tables + row) + position // SEGMENT).to(tl.int64)
     head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
     is_query, is_value, exists = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
@@ -253,7 +214,7 @@ def _store_kv(
     if norm_weight is not None:
         shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)
         x = x * shrink * inverse * tl.load(norm_weight + tl.where(is_query, 0, WIDTH) + i, i < WIDTH, 0.0)
-    x = rotate(x, position, rates, PAIRS, INTERLEAVED)
+    x = rotate(x, rope_position, rates, PAIRS, INTERLEAVED)
     x = tl.where(is_value, stored, _hadamard(x, STAGES))
 
     top = peak(x, 1)
@@ -264,15 +225,16 @@ def _store_kv(
     tl.store(query_codes + (2 * query + 1) * D + i, low, is_query)
     tl.store(query_scales + query, step * score_scale, is_query)
 
-    cached, slab = exists & ~is_query & (position >= 0), page * (2 * KV_HEADS) + (head - HEADS)
-    if SPLIT:
-        shifts = locate(page, (resident, codes_shift, scales_shift))
+    cached = exists & ~is_query & (position >= 0)
+    page_head = page * (2 * KV_HEADS) + (head - HEADS)
+    if OFFLOADED:
+        shifts = host_shifts(page, (resident, codes_shift, scales_shift))
         codes, scales = codes + shifts[0], scales + shifts[1]
-    entry = codes + (slab * BYTES * SEGMENT + position % SEGMENT) * D + i
+    entry = codes + (page_head * BYTES * SEGMENT + position % SEGMENT) * D + i
     if BYTES == 1:
         narrow, step = quantize(x, top, NARROW)
         tl.store(entry, narrow.to(tl.int8), cached)
     else:
         tl.store(entry, high, cached)
         tl.store(entry + SEGMENT * D, low, cached)
-    tl.store(scales + slab * SEGMENT + position % SEGMENT, step, cached)
+    tl.store(scales + page_head * SEGMENT + position % SEGMENT, step, cached)

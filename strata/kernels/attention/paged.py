@@ -1,91 +1,91 @@
 """Paged attention on int8 tensor cores.
 
 Order: a query's keys are cut into segments of SEGMENT by position, and within one all sums are integers. Segments are
-merged from left to right into spans of SPAN, and spans from left to right into the whole. Merging with a segment that
-has no visible key changes nothing, so the tile's other rows, and who computes which span, cannot show.
+merged from left to right into partitions of PARTITION, and those from left to right into the whole. Merging with a
+segment that has no visible key changes nothing, so a row's result depends neither on the tile's other rows nor on which
+program computes a partition.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata import numerics
 from strata.kernels.arithmetic import exp2, peak, quantize, rounded, split_bytes, two_to
-from strata.kernels.attention.kv import SPLIT_ARGUMENTS, KvPages, brought_near, locate, store_kv
+from strata.kernels.attention.kv import HOST_ARGUMENTS, KvCache, fetch_host_pages, host_shifts, store_kv
 from strata.kernels.batch import BatchMetadata
-from strata.kernels.constants import INFINITY, NO_SCORE, SEGMENT, SPAN, TERM_ONE, WIDE
+from strata.kernels.constants import INFINITY, NO_SCORE, PARTITION, SEGMENT, TERM_ONE, WIDE
 from strata.kernels.launch import launch
 from strata.kernels.pdl import wait_for_inputs
 
 BLOCK_ROWS = 64
-_SPLITS = 32  # programs that share the spans of one row and KV head
-_FOLD_AHEAD = 4  # spans whose loads are in flight together
+_SPLITS = 32  # programs that share the partitions of one row and KV head
+_FOLD_AHEAD = 4  # partitions whose loads are in flight together
 
 
 def attend(
-    qkv: Tensor, cache: KvPages, meta: BatchMetadata, blocks: Tensor | None, chosen: Tensor | None = None
+    qkv: Tensor, cache: KvCache, meta: BatchMetadata, blocks: Tensor | None, chosen: Tensor | None = None
 ) -> Tensor:
     """Cache each row's key and value, and return its attention as f32 [rows, heads * width].
 
     blocks  int32 [blocks, 2]: the first row and the length of each run of at most BLOCK_ROWS rows of one sequence.
-            A program then walks all the keys for a tile of queries. With None, for few rows, the spans are computed
-            side by side and a second kernel merges them.
+            A program then walks all the keys for a tile of queries. With None, for few rows, the partitions are
+            computed in parallel and a second kernel merges them.
     chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
 
     Few rows read the cache's host pages where they lie. Many would each cross PCIe for them, and so read a copy.
     """
     attention, indexer, rows = cache.attention, cache.attention.indexer, len(qkv)
     group, padded = attention.heads // attention.kv_heads, attention.padded_width
-    spans = triton.cdiv(attention.most_keys(cache.pages * numerics.SEGMENT), numerics.SPAN * numerics.SEGMENT)
+    partitions = attention.partitions(cache.context)
     queries = store_kv(qkv, cache, meta)
-    cache = cache if blocks is None else brought_near(cache, meta)
+    cache = cache if blocks is None else fetch_host_pages(cache, meta)
     out = qkv.new_empty((rows, attention.heads * attention.width))
-    partials = qkv.new_empty((rows, attention.heads, spans, padded + 2)) if blocks is None else None
+    partials = qkv.new_empty((rows, attention.heads, partitions, padded + 2)) if blocks is None else None
     if blocks is None or chosen is not None:
         tile, blocks = 16, None
-        grid = (rows * triton.cdiv(group, tile), attention.kv_heads, 1 if partials is None else min(spans, _SPLITS))
+        splits = 1 if partials is None else min(partitions, _SPLITS)
+        grid = (rows * triton.cdiv(group, tile), attention.kv_heads, splits)
     else:
         tile = min(64, 4096 // padded)
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
     shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
-    shape |= {"KEEP": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
+    shape |= {"TOP_K": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
     launch(
         _attend,
         grid,
         *queries,
-        cache.codes,
-        cache.scales,
+        cache.tensors["codes"],
+        cache.tensors["scales"],
         meta,
         blocks,
         chosen,
         partials,
         out,
-        spans,
-        **cache.arguments(),
+        partitions,
+        **cache.host_arguments(),
         **shape,
         KV_HEADS=attention.kv_heads,
-        BYTES=cache.codes.shape[2],
+        BYTES=cache.tensors["codes"].shape[2],
         BM=tile,
         TILES=grid[0] // (rows if blocks is None else len(blocks)),
         warps=4,  # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows
     )
     if partials is not None:
-        launch(
-            _fold, (rows, attention.heads), partials, meta.positions, out, spans, **shape, AHEAD=_FOLD_AHEAD, warps=1
-        )
+        arguments = (partials, meta.positions, out, partitions)
+        launch(_fold, (rows, attention.heads), *arguments, **shape, AHEAD=_FOLD_AHEAD, warps=1)
     return out
 
 
 @triton.jit
-def _own_rank(position: tl.tensor, KEEP: tl.constexpr, RATIO: tl.constexpr) -> tl.tensor:
+def _last_rank(position: tl.tensor, TOP_K: tl.constexpr, RATIO: tl.constexpr) -> tl.tensor:
     """The rank of the last key that a position sees: the position, less the blocks that an indexer leaves out."""
-    if KEEP > 0:
-        position -= tl.maximum((position + 1) // RATIO - KEEP, 0) * RATIO
+    if TOP_K > 0:
+        position -= tl.maximum((position + 1) // RATIO - TOP_K, 0) * RATIO
     return position
 
 
 @triton.jit
-def _nothing(rows: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+def _empty_partial(rows: tl.constexpr, D: tl.constexpr) -> tl.tuple:
     """A partial softmax is (top, weight, value): the keys' weights and weighted values, both divided by 2**top."""
     return tl.full((rows, 1), NO_SCORE, tl.float32), tl.zeros((rows, 1), tl.float32), tl.zeros((rows, D), tl.float32)
 
@@ -127,14 +127,14 @@ def _segment(
     visible: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    slab: tl.tensor,
+    page_head: tl.tensor,
     token: tl.tensor,
     shifts: tl.tuple,
     KV_HEADS: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> tl.tuple:
     D: tl.constexpr = query[0].shape[1]
-    i, entry, scale = tl.arange(0, D), (slab * (BYTES * SEGMENT) + token) * D, slab * SEGMENT + token
+    i, entry, scale = tl.arange(0, D), (page_head * (BYTES * SEGMENT) + token) * D, page_head * SEGMENT + token
     if shifts is not None:
         entry, scale = entry + shifts[0], scale + shifts[1]
     keys = _load_page(codes + entry[None, :] + i[:, None], BYTES)
@@ -152,7 +152,7 @@ def _segment(
     return top, weight, _wide_dot(high, low, values) * unit
 
 
-@triton.jit(do_not_specialize=["spans", *SPLIT_ARGUMENTS])
+@triton.jit(do_not_specialize=["partitions", *HOST_ARGUMENTS])
 def _attend(
     query_codes: tl.tensor,
     query_scales: tl.tensor,
@@ -163,24 +163,24 @@ def _attend(
     chosen: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
-    spans: tl.tensor,
+    partitions: tl.tensor,
     resident: tl.int32,
     codes_shift: tl.int64,
     scales_shift: tl.int64,
-    SPLIT: tl.constexpr,
+    OFFLOADED: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     D: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BYTES: tl.constexpr,
-    KEEP: tl.constexpr,
+    TOP_K: tl.constexpr,
     RATIO: tl.constexpr,
     BM: tl.constexpr,
     TILES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A tile is BM of a block's (row, head) pairs that share one KV head. The longest tiles start first."""
-    SHARERS: tl.constexpr = HEADS // KV_HEADS
+    GROUP: tl.constexpr = HEADS // KV_HEADS
     wait_for_inputs(PDL)
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     block, start = program // TILES, program % TILES * BM
@@ -188,36 +188,36 @@ def _attend(
         first, length = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
     else:
         first, length = block, 1
-    origin = _own_rank(tl.load(meta.positions + first), KEEP, RATIO)
+    origin = _last_rank(tl.load(meta.positions + first), TOP_K, RATIO)
     table = meta.pages + tl.load(meta.tables + first)
-    last = origin + (tl.minimum(start + BM, length * SHARERS) - 1) // SHARERS
-    if (start >= length * SHARERS) | (tl.program_id(2) * SPAN * SEGMENT > last):
+    last = origin + (tl.minimum(start + BM, length * GROUP) - 1) // GROUP
+    if (start >= length * GROUP) | (tl.program_id(2) * PARTITION * SEGMENT > last):
         return
 
     wanted, i = start + tl.arange(0, BM)[:, None], tl.arange(0, D)[None, :]
-    exists, pair = wanted < length * SHARERS, tl.minimum(wanted, length * SHARERS - 1)
-    head = (first + pair // SHARERS).to(tl.int64) * HEADS + tl.program_id(1) * SHARERS + pair % SHARERS
+    exists, pair = wanted < length * GROUP, tl.minimum(wanted, length * GROUP - 1)
+    head = (first + pair // GROUP).to(tl.int64) * HEADS + tl.program_id(1) * GROUP + pair % GROUP
     at = query_codes + 2 * head * D + i
     query = tl.load(at), tl.load(at + D), tl.load(query_scales + head)
     segments = last // SEGMENT + 1
 
-    whole = _nothing(BM, D)
-    for span in range(tl.program_id(2), tl.cdiv(segments, SPAN), tl.num_programs(2)):
-        part = _nothing(BM, D)
-        for segment in range(span * SPAN, tl.minimum(span * SPAN + SPAN, segments)):
+    whole = _empty_partial(BM, D)
+    for partition in range(tl.program_id(2), tl.cdiv(segments, PARTITION), tl.num_programs(2)):
+        part = _empty_partial(BM, D)
+        for segment in range(partition * PARTITION, tl.minimum(partition * PARTITION + PARTITION, segments)):
             token = tl.arange(0, SEGMENT)
-            visible = segment * SEGMENT + token[None, :] <= origin + pair // SHARERS
+            visible = segment * SEGMENT + token[None, :] <= origin + pair // GROUP
             if chosen is not None:
                 rank = tl.minimum(token + segment * SEGMENT, last)
-                position = tl.load(chosen + first * (KEEP + 1) + rank // RATIO) * RATIO + rank % RATIO
+                position = tl.load(chosen + first * (TOP_K + 1) + rank // RATIO) * RATIO + rank % RATIO
                 page, token = tl.load(table + position // SEGMENT), position % SEGMENT
             else:
                 page = tl.load(table + segment)
-            slab = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
-            shifts = locate(page, (resident, codes_shift, scales_shift)) if SPLIT else None
-            part = _merge(part, _segment(query, visible, codes, scales, slab, token, shifts, KV_HEADS, BYTES))
+            page_head = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
+            shifts = host_shifts(page, (resident, codes_shift, scales_shift)) if OFFLOADED else None
+            part = _merge(part, _segment(query, visible, codes, scales, page_head, token, shifts, KV_HEADS, BYTES))
         if partials is not None:
-            entry = partials + (head * spans + span) * (D + 2)
+            entry = partials + (head * partitions + partition) * (D + 2)
             tl.store(entry + D, part[0], exists)
             tl.store(entry + D + 1, part[1], exists)
             tl.store(entry + i, part[2], exists)
@@ -227,31 +227,27 @@ def _attend(
         tl.store(out + head * WIDTH + i, _finish(whole), exists & (i < WIDTH))
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=["partitions"])
 def _fold(
     partials: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
-    spans: tl.tensor,
+    partitions: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     D: tl.constexpr,
-    KEEP: tl.constexpr,
+    TOP_K: tl.constexpr,
     RATIO: tl.constexpr,
     AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
     head, i = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1), tl.arange(0, D)[None, :]
-    used = _own_rank(tl.load(positions + tl.program_id(0)), KEEP, RATIO) // (SPAN * SEGMENT) + 1
-    whole = _nothing(1, D)
+    used = _last_rank(tl.load(positions + tl.program_id(0)), TOP_K, RATIO) // (PARTITION * SEGMENT) + 1
+    whole = _empty_partial(1, D)
     for first in range(0, used, AHEAD):
         for ahead in tl.static_range(AHEAD):
-            entry, exists = partials + (head * spans + first + ahead) * (D + 2), first + ahead < used
-            part = (
-                tl.load(entry + D, exists, NO_SCORE),
-                tl.load(entry + D + 1, exists, 0.0),
-                tl.load(entry + i, exists, 0.0),
-            )
-            whole = _merge(whole, part)
+            entry, exists = partials + (head * partitions + first + ahead) * (D + 2), first + ahead < used
+            top, weight = tl.load(entry + D, exists, NO_SCORE), tl.load(entry + D + 1, exists, 0.0)
+            whole = _merge(whole, (top, weight, tl.load(entry + i, exists, 0.0)))
     tl.store(out + head * WIDTH + i, _finish(whole), i < WIDTH)
