@@ -15,12 +15,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from strata.convert.head import head_type
+from strata.convert.head_layout import FAMILIES_WITH_HEADS, head_layer, head_shapes
+from strata.convert.writer import check_output
 from strata.errors import ModelError
 from strata.formats.atomic import replacing
-from strata.formats.convert import check_output
 from strata.formats.gguf import ModelFile
-from strata.formats.head_convert import head_type
-from strata.formats.head_layout import ARCHITECTURES, head_forms, trunk_layers
 from strata.quant.types import WeightType
 from tests.synthetic import float_tensor, random_tensor, uniform
 
@@ -39,10 +39,11 @@ def random_part(part: str, kind: WeightType, shape: tuple[int, ...]) -> np.ndarr
 
 def write_head(twin: Path, out: Path) -> None:
     model = ModelFile.open(twin).metadata
-    if (architecture := model.string("general.architecture")) not in ARCHITECTURES:
-        raise ModelError(f"{twin} takes no MTP head. Give a model of one of these: {', '.join(ARCHITECTURES)}.")
-    layer = trunk_layers(model)
-    parts = [(part, head_type(part, shape), shape) for form, *_ in head_forms(model) for part, shape in form.items()]
+    if (architecture := model.string("general.architecture")) not in FAMILIES_WITH_HEADS:
+        raise ModelError(f"{twin} takes no MTP head. Give a model of one of these: {', '.join(FAMILIES_WITH_HEADS)}.")
+    layer = head_layer(model)
+    shapes = head_shapes(model, ["ffn_gate_up_exps", "indexer.q_proj"])  # the forms of a converted head
+    parts = [(part, head_type(part, shape), shape) for part, shape in shapes.items()]
     with replacing(out) as scratch, closing(gguf.GGUFWriter(scratch, architecture)) as writer:
         writer.add_block_count(layer + 1)
         writer.add_nextn_predict_layers(1)

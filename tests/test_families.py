@@ -53,11 +53,11 @@ def without_the_indexer(patch):
 
 
 def without_ngrams(patch):
-    patch.setattr("strata.models.hyper.NgramBlock.__call__", lambda self, ops, x, batch: x)
+    patch.setattr("strata.models.qwen4exp.NgramEmbedding.__call__", lambda self, ops, x, batch: x)
 
 
 def without_separators(patch):
-    patch.setattr("strata.models.hyper.Ngrams", lambda *args: Ngrams(*args[:4], 0, *args[5:]))
+    patch.setattr("strata.models.qwen4exp.Ngrams", lambda *args: Ngrams(*args[:4], 0, *args[5:]))
 
 
 def without_the_value_heads_permutation(patch):
@@ -67,7 +67,7 @@ def without_the_value_heads_permutation(patch):
 
 
 def without_the_sigmoid_gate(patch):
-    patch.setattr("strata.models.blocks.DeltaNet", lambda **parts: DeltaNet(**parts | {"sigmoid_gate": False}))
+    patch.setattr("strata.layers.deltanet.DeltaNet", lambda **parts: DeltaNet(**parts | {"sigmoid_gate": False}))
 
 
 every_part = pytest.mark.parametrize(

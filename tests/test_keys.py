@@ -72,7 +72,7 @@ def test_a_feature_that_we_lack_loads_when_off_and_is_refused_from_the_header_wh
         ("qwen4exp", ".embedding_scale", 2.0),
         ("qwen4exp", ".residual_scale", 0.5),
         ("granitemoe", ".rope.scaling.finetuned", False),
-        ("llama", ".attention.head_count_kv", [2, 1]),
+        ("qwen3moe", ".expert_used_count", [2, 1]),
         ("llama", "adapter.type", "lora"),
         ("llama", "prism.hadamard.block_size", 64),
     ],

@@ -7,9 +7,10 @@ import pytest
 
 SOURCE = Path(__file__).parent.parent / "strata"
 LAYERS = """
-    cli verify serve engine memory cache spec models layers gpu cpu kernels ops text formats quant
+    cli verify serve engine memory cache spec convert models layers gpu cpu kernels ops text formats quant
     mapping config settings sizes numerics errors
 """.split()  # noqa: SIM905
+ENTRY_POINTS = ("formats/locate.py", "formats/heads.py")  # of `convert`, at the paths that the user docs give
 MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if path.parent != SOURCE or not path.stem.startswith("__")]
 
 
@@ -23,18 +24,23 @@ def imports(path):
 
 
 def layer_of(path):
-    return path.relative_to(SOURCE).parts[0].removesuffix(".py")
+    name = path.relative_to(SOURCE)
+    return "convert" if name.as_posix() in ENTRY_POINTS else name.parts[0].removesuffix(".py")
 
 
 def test_imports_point_down():
     for path in MODULES:
         for name in imports(path):
             if name[0] == "strata" and name[1:]:
-                target = name[1] if name[1] in LAYERS else "engine"  # the public names are the engine's
+                module = SOURCE.joinpath(*name[1:3]).with_suffix(".py")
+                target = layer_of(module) if name[1] in LAYERS else "engine"  # the public names are the engine's
                 assert LAYERS.index(target) >= LAYERS.index(layer_of(path)), f"{path} imports {'.'.join(name)}"
 
 
-@pytest.mark.parametrize(("layer", "barred"), [("models", {"gpu", "cpu", "kernels"}), ("cpu", {"kernels"})])
+@pytest.mark.parametrize(
+    ("layer", "barred"),
+    [("models", {"gpu", "cpu", "kernels"}), ("layers", {"gpu", "cpu", "kernels"}), ("cpu", {"kernels"})],
+)
 def test_models_know_no_back_end_and_the_oracle_no_kernel(layer, barred):
     used = {name[1] for path in MODULES if layer_of(path) == layer for name in imports(path) if name[0] == "strata"}
     assert used and not used & barred

@@ -17,8 +17,8 @@ def convert(
     ] = ".",
 ) -> None:
     """Convert a safetensors checkpoint to a Q8_0 GGUF file, and print its path."""
-    from strata.formats.convert import check_output
-    from strata.formats.convert import convert as write_gguf
+    from strata.convert.checkpoint import convert as write_gguf
+    from strata.convert.writer import check_output
 
     source = Path(checkpoint).absolute()
     path = Path(out)

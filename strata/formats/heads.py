@@ -7,18 +7,11 @@ from types import MappingProxyType
 
 import numpy as np
 
+from strata.convert import head_layout as layout
+from strata.convert.head_layout import EH_HALVES, FAMILIES_WITH_HEADS, INDEXER_QK
+from strata.convert.head_sources import locate_head
 from strata.errors import ModelError
 from strata.formats.gguf import Check, ModelFile
-from strata.formats.head_layout import (
-    ARCHITECTURES,
-    EH_HALVES,
-    INDEXER_QK,
-    checkpoint_parts,
-    fit,
-    gguf_parts,
-    trunk_layers,
-)
-from strata.formats.head_sources import locate_head
 from strata.formats.locate import accept
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress, silent
@@ -32,28 +25,28 @@ def with_head(main: ModelFile, source: str | Path, progress: Progress = silent, 
     """`main` as if the head of `source`, which is what `--mtp` takes, were its last block, in place of any that it has.
 
     Every tensor of the head is checked for its shape. Those that `Reader.merged` reads come merged or apart.
-    Before a head is downloaded, `check` is given `main` with the head's outline.
+    Before a head is downloaded, `check` is given `main` with the header-only head.
     """
-    if (architecture := main.metadata.string("general.architecture")) not in ARCHITECTURES:
+    if (architecture := main.metadata.string("general.architecture")) not in FAMILIES_WITH_HEADS:
         raise ModelError(
-            f"{main.paths[0]} has the architecture {architecture[:40]!r}, and only {', '.join(ARCHITECTURES)} take an "
-            "MTP head. Leave out --mtp."
+            f"{main.paths[0]} has the architecture {architecture[:40]!r}, and only "
+            f"{', '.join(FAMILIES_WITH_HEADS)} take an MTP head. Leave out --mtp."
         )
-    path = locate_head(source, main.metadata, progress, lambda outline: check(_attach(main, outline, str(source))))
+    path = locate_head(source, main.metadata, progress, lambda head: check(_attach(main, head, str(source))))
     return _attach(main, ModelFile.open(path), str(source))
 
 
 def canonical(main: ModelFile) -> ModelFile:
     """`main` with its own head as `with_head` would give it. A model with no head that can run is returned as it is."""
-    if main.metadata.string("general.architecture") not in ARCHITECTURES:
+    if main.metadata.string("general.architecture") not in FAMILIES_WITH_HEADS:
         return main
-    if f"blk.{trunk_layers(main.metadata)}.nextn.enorm.weight" not in main.tensors:
+    if f"blk.{layout.head_layer(main.metadata)}.nextn.enorm.weight" not in main.tensors:
         return main
     return _attach(main, main, str(main.paths[0]))
 
 
 def _attach(main: ModelFile, head: ModelFile, source: str) -> ModelFile:
-    layer, parts = trunk_layers(main.metadata), _read_parts(head, main.metadata, source)
+    layer, parts = layout.head_layer(main.metadata), _read_parts(head, main.metadata, source)
     tensors = {
         name: tensor
         for name, tensor in main.tensors.items()
@@ -62,35 +55,22 @@ def _attach(main: ModelFile, head: ModelFile, source: str) -> ModelFile:
     for part, tensor in parts.items():
         name = f"blk.{layer}.{part}.weight"
         tensors[name] = replace(tensor, name=name)
-    metadata = _with_draft_layer(main.metadata, layer, indexed="indexer.q_proj" in parts)
+    metadata = layout.with_head_keys(main.metadata, indexed="indexer.q_proj" in parts)
     return replace(main, metadata=metadata, tensors=MappingProxyType(tensors))
-
-
-def _with_draft_layer(model: Metadata, layer: int, *, indexed: bool) -> Metadata:
-    prefix = model.string("general.architecture")
-    values = {**model, f"{prefix}.block_count": layer + 1, f"{prefix}.nextn_predict_layers": 1}
-    if ratios := model.integers(key := f"{prefix}.attention.compress_ratios", [])[:layer]:
-        values[key] = [*ratios, max(ratios) if indexed else 0]
-    if isinstance(recurrent := model.get(key := f"{prefix}.attention.recurrent_layers"), list):
-        values[key] = [*recurrent[:layer], False]
-    return Metadata(values, model.source)
 
 
 def _read_parts(head: ModelFile, model: Metadata, source: str) -> dict[str, StoredTensor]:
     architecture = model.string("general.architecture")
-    as_trained = checkpoint_parts(head.tensors)
-    names = as_trained or gguf_parts(head.tensors)
+    from_checkpoint = layout.checkpoint_parts(head.tensors, model, source)
+    names = from_checkpoint or layout.gguf_parts(head.tensors, model)
     if not names:
         raise ModelError(f"{source} holds no MTP head. Give a head's own file, or the checkpoint of the model.")
-    if not as_trained and (found := head.metadata.string("general.architecture")) != architecture:
-        raise ModelError(
-            f"The MTP head of {source} has the architecture {found[:40]!r}, and the model {architecture!r}. "
-            f"Give a head that was made for {model.source}."
-        )
+    if not from_checkpoint and (found := head.metadata.string("general.architecture")) != architecture:
+        raise layout.refusal(source, model, f"has the architecture {found[:40]!r}, and the model {architecture!r}")
 
-    shapes = fit({part: head.tensors[name].shape for part, name in names.items()}, model, source)
+    shapes = layout.fit({part: head.tensors[name].shape for part, name in names.items()}, model, source)
     parts = {part: _reshaped(head.tensors[names[part]], shape) for part, shape in shapes.items()}
-    if as_trained:
+    if from_checkpoint:
         parts |= {part: _plus_one(tensor) for part, tensor in parts.items() if part.endswith("norm")}
     if EH_HALVES[0] in parts:
         parts["nextn.eh_proj"] = _side_by_side(parts.pop(EH_HALVES[0]), parts.pop(EH_HALVES[1]), source)

@@ -7,10 +7,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from strata.errors import ModelError
 from strata.formats.hub.catalog import list_models
@@ -21,10 +20,17 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<quant>.+))?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<quant>.+)|/(?P<file>.+\.gguf))?", re.ASCII | re.IGNORECASE
+)
 
 
-def accept(outline: object) -> None:
+class HubName(NamedTuple):
+    repo: str
+    choice: str | None  # a quantization, or a GGUF file's name
+
+
+def accept(model: object) -> None:
     """Refuse no model."""
 
 
@@ -32,16 +38,18 @@ def locate(model: str | Path, progress: Progress = silent, check: "Check" = acce
     """The GGUF file for a path, `owner/repo` or `owner/repo:QUANT`, downloaded and converted as needed.
 
     A string that names something on disk is a path, and so is every Path. No weight is downloaded unless the model's
-    headers are sound, the disk has room, and `check` accepts the model's outline.
+    headers are sound, the disk has room, and `check` accepts the header-only model.
     """
-    from strata.formats import cache
+    from strata.convert import cache
 
-    with _examining(model):
-        source = _parse(model)
-        if isinstance(source, _Remote):
-            if source.quant:
-                return source.fetch_gguf(source.quant, progress, check)
-            return cache.converted_repo(source.repo, partial(source.fetch_checkpoint, progress, check), progress)
+    with examining(model):
+        source = parse_source(model)
+        if isinstance(source, HubName):
+            if not source.choice:
+                return cache.converted_repo(source.repo, partial(_download, source.repo, progress, check), progress)
+            from strata.formats.hub.fetch import fetch_gguf
+
+            return fetch_gguf(source.repo, source.choice, progress, check)
         if folder := _checkpoint_folder(source):
             return cache.converted_folder(folder, progress)
         return _only_model(source) if source.is_dir() else source
@@ -49,10 +57,10 @@ def locate(model: str | Path, progress: Progress = silent, check: "Check" = acce
 
 def locate_checkpoint(model: str | Path, progress: Progress = silent, out: Path = Path("model.gguf")) -> Path:
     """A checkpoint's folder, for a path or `owner/repo`. It is downloaded if there is room to convert it to `out`."""
-    with _examining(model):
-        source = _parse(model)
-        if isinstance(source, _Remote) and not source.quant:
-            return source.fetch_checkpoint(progress, accept, out)
+    with examining(model):
+        source = parse_source(model)
+        if isinstance(source, HubName) and not source.choice:
+            return _download(source.repo, progress, accept, out)
         if isinstance(source, Path) and (folder := _checkpoint_folder(source)):
             return folder
     raise ModelError(
@@ -61,34 +69,27 @@ def locate_checkpoint(model: str | Path, progress: Progress = silent, out: Path 
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _Remote:
-    repo: str
-    quant: str | None
-
-    def fetch_gguf(self, quant: str, progress: Progress, check: "Check") -> Path:
-        from strata.formats.hub import fetch
-
-        return fetch.fetch_gguf(self.repo, quant, progress, check)
-
-    def fetch_checkpoint(self, progress: Progress, check: "Check", out: Path) -> Path:
-        from strata.formats.hub import fetch
-
-        return fetch.fetch_checkpoint(self.repo, progress, check, out)
-
-
-def _parse(model: str | Path) -> Path | _Remote:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if model and path.exists():
+def parse_source(source: str | Path, *, head: bool = False) -> Path | HubName:
+    """What exists on disk is a path. Only an MTP `head` may be named as owner/repo/file.gguf."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if source and path.exists():
         return path
-    if isinstance(model, str) and (name := _HUB_NAME.fullmatch(model)):
-        looks_local = path.suffix.lower() in (".gguf", ".safetensors") or Path(name["owner"]).is_dir()
+    if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)) and (head or not name["file"]):
+        looks_local = name["repo"].lower().endswith((".gguf", ".safetensors")) or Path(name["owner"]).is_dir()
         if name["quant"] or not looks_local:
-            return _Remote(name["repo"], name["quant"])
+            return HubName(name["repo"], name["quant"] or name["file"])
+    forms = "owner/repo, owner/repo:QUANT or owner/repo/file.gguf" if head else "owner/repo or owner/repo:QUANT"
     raise ModelError(
-        f"There is no file or folder {str(model)!r}. Check the path, or name a model on Hugging Face as "
-        "owner/repo or owner/repo:QUANT."
+        f"There is no file or folder {str(source)!r}. Check the path, or name a {'head' if head else 'model'} on "
+        f"Hugging Face as {forms}."
     )
+
+
+def _download(repo: str, progress: Progress, check: "Check", out: Path) -> Path:
+    from strata.convert.checkpoint import preview, read_config
+    from strata.formats.hub.fetch import fetch_checkpoint
+
+    return fetch_checkpoint(repo, progress, check, out, read_config, preview)
 
 
 def _checkpoint_folder(path: Path) -> Path | None:
@@ -107,7 +108,7 @@ def _only_model(folder: Path) -> Path:
 
 
 @contextmanager
-def _examining(model: str | Path) -> Iterator[None]:
+def examining(model: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

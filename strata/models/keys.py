@@ -1,24 +1,15 @@
-"""A family's keys: which are read, which cannot change a logit, and which ask for something that Strata lacks.
+"""The keys that no family reads: those that cannot change a logit, and those that ask for something Strata lacks.
 
 The checks need only a file's metadata, so they can run before its weights are downloaded.
 """
 
 from fnmatch import fnmatchcase
-from typing import Any
 
 from strata.formats.metadata import Metadata, unsupported, warn_of_unknown
+from strata.models.base import Model, Unsupported
 
 # Patterns are as in a shell, and leave out the architecture's prefix.
-_READ = """
-    block_count context_length embedding_length feed_forward_length nextn_predict_layers
-    embedding_scale residual_scale logit_scale
-    attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon attention.scale
-    attention.compress_ratios attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k
-    expert_count expert_used_count expert_feed_forward_length expert_shared_feed_forward_length
-    rope.dimension_count rope.freq_base rope.scale_linear rope.scaling.type rope.scaling.factor
-    ssm.conv_kernel ssm.group_count ssm.state_size ssm.time_step_rank
-    hyper_connection.count hyper_connection.low_rank ple.* embedding_length_per_layer_input
-"""
+
 # The tensors' names and shapes say the same, and they are checked.
 _IMPLIED_BY_TENSORS = """
     vocab_size attention.value_length ssm.inner_size expert_shared_count
@@ -32,10 +23,11 @@ _NOT_FOR_TEXT_LOGITS = """
     attention.layer_norm_epsilon attention.sliding_window_pattern *_swa expert_group_used_count
     rope.scaling.original_context_length rope.scaling.finetuned rope.scaling.yarn_*
 """
-_ACCEPTED = (_READ + _IMPLIED_BY_TENSORS + _NOT_FOR_TEXT_LOGITS).split()
+_OTHER_BLOCKS = "kda.* mudd.* engram.* *_latent_* ssm.dt_b_c_rms attention.group_* attention.value_expert_*"
+_IGNORED = (_IMPLIED_BY_TENSORS + _NOT_FOR_TEXT_LOGITS).split()
 
-# For each feature that Strata lacks: its keys, and the values that leave it off. Writers use 0 for "not set".
-_LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
+# These are refused in any family that does not read them. Writers use 0 for "not set".
+_UNSUPPORTED: Unsupported = {
     "attention that is not causal": {"attention.causal": (True,)},
     "sliding-window attention": {"attention.sliding_window": (0,)},
     "ALiBi": {"attention.max_alibi_bias": (0,)},
@@ -46,6 +38,7 @@ _LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
         "rope.scaling.attn_factor": (0, 1),
         "rope.scaling.alpha": (0, 1),
     },
+    "such a scale in this family": dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
     "soft caps on logits": {"*_softcapping": (0,), "final_logit_sigmoid_capping": (0,)},
     "clamped activations": {"attention.clamp_kqv": (0,), "attention.qk_clip": (0,), "swiglu_clamp*": (0,)},
     "this scaling of attention": {
@@ -74,45 +67,31 @@ _LACKING: dict[str, dict[str, tuple[Any, ...]]] = {
     "this kind of indexer": {"attention.indexer.*": (0,)},
     "this kind of hyper-connection": {"hyper_connection.*": (0,)},
     "a second epsilon for DeltaNet's norm": {"ssm.norm_epsilon": (0,)},
-    "these blocks of other architectures": dict.fromkeys(
-        (
-            "kda.*",
-            "mudd.*",
-            "engram.*",
-            "*_latent_*",
-            "ssm.dt_b_c_rms",
-            "attention.group_*",
-            "attention.value_expert_*",
-        ),
-        (0,),
-    ),
+    "these blocks of other architectures": dict.fromkeys(_OTHER_BLOCKS.split(), (0,)),
     "adapters": {"adapters.*": (0,)},
     "classifier-free guidance": {"classifier_free_guidance": (False,)},
     "a mask over the vocabulary's padding": {"vocab_size_unpadded": (0,)},
 }
-_LACKING_IN_FAMILY: dict[str, dict[str, dict[str, tuple[Any, ...]]]] = {
-    # Granite's converter uses this flag to say whether there is any RoPE.
-    "granitemoe": {"attention without RoPE": {"rope.scaling.finetuned": (True,)}},
-    "qwen4exp": {"scales in qwen4exp": dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1))},
-}
 
 
-def check_family_keys(metadata: Metadata, architecture: str) -> None:
+def check_family_keys(metadata: Metadata, architecture: str, family: type[Model]) -> None:
     """Refuse a key that would change the logits and is not honoured. Warn of one that is not known."""
     prefix = f"{architecture}."
     settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    features = _LACKING | _LACKING_IN_FAMILY.get(architecture, {})
+    features = {**_UNSUPPORTED, **family.unsupported}
     rules = [(pattern, off, feature) for feature, keys in features.items() for pattern, off in keys.items()]
     unknown = []
     for key, value in settings.items():
-        accepted = any(fnmatchcase(key, pattern) for pattern in _ACCEPTED)
-        # A rule that spells out a key comes before the accepted keys, and one with a wildcard after them.
-        matches = [rule for rule in rules if key == rule[0] or (not accepted and fnmatchcase(key, rule[0]))]
+        if any(fnmatchcase(key, pattern) for pattern in family.keys.split()):
+            continue
+        ignored = any(fnmatchcase(key, pattern) for pattern in _IGNORED)
+        # A rule that spells out a key applies even if the key is ignored. A rule with a wildcard does not.
+        matches = [rule for rule in rules if key == rule[0] or (not ignored and fnmatchcase(key, rule[0]))]
         for _, off, feature in matches:
             per_layer = value if isinstance(value, list) else [value]
             if not (all(item in off for item in per_layer) or _has_no_effect(key, metadata, prefix)):
                 raise unsupported(metadata, prefix + key, feature)
-        if not (accepted or matches):
+        if not (ignored or matches):
             unknown.append(prefix + key)
     if any(metadata.integers(key := f"{prefix}rope.dimension_sections", [])[3:]):
         raise unsupported(metadata, key, "a fourth axis of positions")

@@ -12,6 +12,7 @@ from strata.engine.engine import Engine
 from strata.engine.requests import Request
 from strata.engine.sampling import BAN, MAX_BIAS, Sampling, check_bias
 from strata.formats.cache import without_digests
+from strata.models import FAMILIES
 from strata.serve.answer import Answer
 from strata.serve.config import MAX_ANSWERS, ServerConfig
 from strata.serve.constraints import ReplyRules
@@ -25,9 +26,6 @@ from strata.text.structured.backend import GrammarBackend
 
 MAX_REPLY_ENTRIES = 2**20  # alternatives and echoed tokens. Each takes up to 800 bytes until the reply is sent
 MAX_BIASED_CHARACTERS = 2**20
-
-# A file holds one set of sampling settings. These are the model card's for answers without reasoning, by architecture.
-_WITHOUT_THINKING = {"qwen4exp": {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}}
 
 
 class Prompt(NamedTuple):
@@ -54,7 +52,8 @@ class ServedModel:
         self._config = config
         self._unknown_keys = UnknownKeys(log)
         self._lexicon = GrammarBackend(engine.tokenizer, engine.vocabulary)
-        self._without_thinking = _WITHOUT_THINKING.get(engine.file.metadata.string("general.architecture", ""), {})
+        family = FAMILIES.get(engine.file.metadata.string("general.architecture", ""))
+        self._without_thinking = family.sampling_without_thinking if family else {}
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 
     def prepare(self, order: GenerationRequest, abandoned: threading.Event) -> list[Answer]:

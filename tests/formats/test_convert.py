@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from strata import Config, Engine, Request
-from strata.formats.convert import convert
+from strata.convert.checkpoint import convert
 from strata.formats.gguf import ModelFile
 from strata.quant.types import WeightType
 from strata.text.tokenizer import Tokenizer
@@ -85,7 +85,7 @@ def test_keys_and_their_widths_equal_llama_cpps(family, out):
 
 
 def test_output_is_the_same_everywhere(out):
-    """If this changes on purpose, raise a version in strata/formats/cache.py too."""
+    """If this changes on purpose, raise a version in strata/formats/cache.py or strata/convert/cache.py too."""
     digest = hashlib.sha256()
     for family in FAMILIES:
         convert(FIXTURES / family / "checkpoint", out)
@@ -468,7 +468,7 @@ def test_a_full_disk_keeps_the_old_file(out, monkeypatch):
 SIGNAL_MIDWAY = """
 import os, signal, sys
 from pathlib import Path
-from strata.formats.convert import convert
+from strata.convert.checkpoint import convert
 
 def progress(label, done, total):
     if done > total / 2 and "torch" not in sys.modules:

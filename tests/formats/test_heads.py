@@ -170,7 +170,7 @@ def test_a_head_inside_the_model():
 
 
 def test_the_trunk_s_mixer_never_stands_in_for_the_head_s():
-    with refused("lacks the tensor nextn.hc_head_down"):
+    with refused("lacks the tensor nextn.hc_head_norm"):
         canonical(holding({name: tensor for name, tensor in separate().items() if "hc_head" not in name}))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from strata.convert import cache as conversions_cache
 from strata.formats import cache
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import locate, locate_checkpoint
@@ -123,8 +124,8 @@ def test_a_damaged_or_older_conversion_is_redone(checkpoint, monkeypatch):
 def convert_with_fewer_keys(model, monkeypatch):
     """As an earlier version, which knew no generation settings."""
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "KEYS_VERSION", 1)
-        patch.setattr("strata.formats.vocabulary.generation_keys", lambda *_: {})
+        patch.setattr(conversions_cache, "KEYS_VERSION", 1)
+        patch.setattr("strata.convert.vocabulary.generation_keys", lambda *_: {})
         return locate(model)
 
 
@@ -137,7 +138,7 @@ def test_an_earlier_conversion_is_redone_only_if_it_lacks_a_key(checkpoint, monk
 
     path.unlink()
     assert conversions(checkpoint) == 1 and set(path.parent.iterdir()) == {path}
-    monkeypatch.setattr(cache, "KEYS_VERSION", cache.KEYS_VERSION + 1)
+    monkeypatch.setattr(conversions_cache, "KEYS_VERSION", conversions_cache.KEYS_VERSION + 1)
     assert conversions(checkpoint) == 0
 
 

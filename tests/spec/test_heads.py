@@ -1,12 +1,14 @@
 """The draft heads against torch, transformers and llama.cpp. An exact verifier would hide any fault of theirs."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from strata import Config, Engine, numerics
 from strata.cpu.ops import CpuOps
+from strata.layers.mtp import DraftInput
 from strata.ops import SamplingParams, Span
 from tests.spec.support import (
     CONTEXT,
@@ -59,10 +61,11 @@ def test_the_trained_head_matches_torch(monkeypatch):
 
 
 def test_the_trained_head_matches_llama_cpp_but_for_its_norm(monkeypatch):
-    def each_stream(self, ops, hidden):
-        return ops.rms_norm(hidden, self.hidden_norm, self.epsilon, hidden.shape[1] // self.embedding.inputs)
+    def with_a_norm_for_each_stream(self, reader, streams, read=DraftInput.__init__):
+        read(self, reader, streams)
+        self.hidden_norm = partial(self.hidden_norm, parts=streams)
 
-    monkeypatch.setattr("strata.models.mtp.HeadInput._norm", each_stream)
+    monkeypatch.setattr(DraftInput, "__init__", with_a_norm_for_each_stream)
     got = trained_logits(monkeypatch, 1)[:, 0]
     assert np.abs(got - REFERENCE["llama_float_drafts"]).max() < 0.01 < np.abs(got - REFERENCE["drafts"][:, 0]).max()
 

@@ -184,7 +184,7 @@ def test_a_model_is_found_on_disk_or_named_by_the_user(strata, tmp_path, monkeyp
 
 def test_nothing_that_a_receipt_names_is_fetched_or_converted(strata, made, monkeypatch):
     for fetch in ("fetch_gguf", "fetch_checkpoint"):
-        monkeypatch.setattr(f"strata.formats.locate._Remote.{fetch}", lambda *_: pytest.fail("fetched"))
+        monkeypatch.setattr(f"strata.formats.hub.fetch.{fetch}", lambda *_: pytest.fail("fetched"))
     shutil.rmtree("cache")
     os.mkfifo("pipe")
     for source in ("owner/repo", "owner/repo:Q8_0", str(CHECKPOINT), "pipe", "a\0b", "x" * 4000, ""):

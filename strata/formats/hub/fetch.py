@@ -8,8 +8,6 @@ from pathlib import Path
 
 from strata.errors import ModelError, StrataError
 from strata.formats.checkpoint import INDEX, TOOL_TEMPLATE, Checkpoint, SourceTensor, gather
-from strata.formats.convert import describe_conversion, outline_of
-from strata.formats.families import family_of
 from strata.formats.gguf import Check, ModelFile
 from strata.formats.header import read_header
 from strata.formats.hub import cache as hub_cache
@@ -57,8 +55,18 @@ def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: 
     return files[0].path
 
 
-def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> Path:
-    """The folder of a checkpoint that is to be converted to `out`: the latest, or a cached one if the Hub is down."""
+def fetch_checkpoint(
+    repo: str,
+    progress: Progress,
+    check: Check,
+    out: Path,
+    check_config: Callable[[Checkpoint], object],
+    preview: Callable[[Checkpoint, Path], ModelFile],
+) -> Path:
+    """The folder of a checkpoint that is to be converted to `out`: the latest, or a cached one if the Hub is down.
+
+    The converter supplies `check_config`, and `preview`, which gives the header-only model that it would write.
+    """
     try:
         revision = Revision.latest(repo)
     except ModelError:
@@ -74,7 +82,7 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
     hub_cache.remove_outdated(revision)
     settings = [name for name in listing if name in _SETTINGS_FILES]
     hub_cache.download(_files(revision, settings, progress), f"Downloading the settings of {repo}", progress)
-    family_of(Checkpoint(folder).settings("config.json"))
+    check_config(Checkpoint(folder))
 
     names = ["model.safetensors"]
     if names[0] not in listing:
@@ -86,7 +94,7 @@ def fetch_checkpoint(repo: str, progress: Progress, check: Check, out: Path) -> 
             for file in _with_progress(repo, files, progress)
             for tensor in list_remote_tensors(file.remote, file.header)
         )
-        header_only = outline_of(Path(repo), *describe_conversion(_ListedCheckpoint(folder, tensors)))
+        header_only = preview(_ListedCheckpoint(folder, tensors), Path(repo))
         conversion = DiskSpace(
             "its conversion", header_only.weight_bytes, out.parent, "convert to another disk (STRATA_CACHE)"
         )

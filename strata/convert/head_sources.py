@@ -1,6 +1,5 @@
 """Turn what `--mtp` takes into a GGUF file on this machine. The Hub's client and the converter are imported late."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -9,41 +8,28 @@ from strata.errors import ModelError
 from strata.formats import cache
 from strata.formats.gguf import Check
 from strata.formats.hub.catalog import on_offer, quant_of
+from strata.formats.locate import HubName, examining, parse_source
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress
 from strata.formats.shards import shard_names
 
-_HUB_NAME = re.compile(
-    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<quant>.+)|/(?P<file>.+\.gguf))?", re.ASCII | re.IGNORECASE
-)
 _HEAD_FILE = re.compile(r"(?!.*(MMPROJ|IMATRIX)).*(?<![A-Z0-9])MTP(?![A-Z0-9]).*\.GGUF")
 
 
 def locate_head(source: str | Path, model: Metadata, progress: Progress, check: Check) -> Path:
     """The head's file. Only a head that fits `model` is converted, and only one that passes `check` is downloaded."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    try:
-        if source and path.exists():
-            return _local(path, model, progress)
-        if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)):
-            looks_local = name["repo"].lower().endswith((".gguf", ".safetensors")) or Path(name["owner"]).is_dir()
-            if name["quant"] or not looks_local:
-                return _remote(name["repo"], name["quant"] or name["file"], model, progress, check)
-    except OSError as error:
-        raise ModelError(
-            f"{error.filename or source} cannot be read: {error.strerror}. Check the path and its permissions."
-        ) from error
-    raise ModelError(
-        f"There is no file or folder {str(source)!r}. Check the path, or name a head on Hugging Face as "
-        "owner/repo, owner/repo:QUANT or owner/repo/file.gguf."
-    )
+    with examining(source):
+        parsed = parse_source(source, head=True)
+        if isinstance(parsed, HubName):
+            return _remote(parsed.repo, parsed.choice, model, progress, check)
+        return _local(parsed, model, progress)
 
 
 def _local(path: Path, model: Metadata, progress: Progress) -> Path:
     def convert(out: Path) -> None:
-        from strata.formats import head_convert
+        from strata.convert import head
 
-        head_convert.convert_local(path, model, out, progress)
+        head.convert_local(path, model, out, progress)
 
     if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
         return cache.kept(f"mtp-{path.resolve().name}", f"mtp:{path.resolve()}", cache.state_of(path), convert)
@@ -59,14 +45,14 @@ def _local(path: Path, model: Metadata, progress: Progress) -> Path:
 
 def _remote(repo: str, choice: str | None, model: Metadata, progress: Progress, check: Check) -> Path:
     def convert(out: Path) -> None:
-        from strata.formats import head_convert
+        from strata.convert import head
         from strata.formats.hub import client
 
         revision = client.Revision.latest(repo)
         heads = _list_heads(revision.listing)
         if heads and not any(file.endswith(".safetensors") for file in revision.listing):
             raise ModelError(f"{repo} holds GGUF heads. Give {repo}:QUANT, where QUANT is one of {on_offer(heads)}.")
-        head_convert.convert_remote(revision, model, out, progress, check)
+        head.convert_remote(revision, model, out, progress, check)
 
     if choice is None:
         return cache.kept(f"mtp-{repo.partition('/')[2]}", f"mtp:{repo}", "", convert)

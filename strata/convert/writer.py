@@ -1,4 +1,4 @@
-"""Convert a safetensors checkpoint to a Q8_0 GGUF file. Equal checkpoints give equal bytes on every machine."""
+"""Write a GGUF file from tensors that are read a few rows at a time."""
 
 import math
 import shutil
@@ -7,54 +7,36 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.errors import ModelError
 from strata.formats.atomic import replacing
-from strata.formats.checkpoint import Checkpoint
-from strata.formats.families import Target, plan_conversion
 from strata.formats.gguf import ModelFile
 from strata.formats.header import read_header
-from strata.formats.progress import Progress, silent
-from strata.formats.vocabulary import text_keys
+from strata.formats.progress import Progress
 from strata.quant.quantize import encode
 from strata.quant.types import WeightType
 
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 
+
+class Target(NamedTuple):
+    """A tensor to write. `chunks` reads its rows in order, once, and not before it is iterated."""
+
+    name: str
+    shape: tuple[int, ...]
+    chunks: Iterator[NDArray[np.float32]]
+
+
 Typed = Sequence[tuple[Target, WeightType]]
 
 
-def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
-    """Write the checkpoint in the folder `checkpoint` to `out`, which is replaced whole or left as it was."""
-    check_output(out)
-    write_gguf(out, *describe_conversion(Checkpoint(checkpoint)), "Converting", progress)
-
-
-def describe_conversion(source: Checkpoint) -> tuple[str, dict[str, Any], Typed]:
-    """The architecture, keys and tensors that a checkpoint becomes. No weight is read."""
-    plan = plan_conversion(source)
-    keys = {
-        "general.type": "model",
-        "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
-        **text_keys(source, plan.vocab_size),
-    }
-    return plan.architecture, keys, [(target, _weight_type(target)) for target in plan.targets]
-
-
-def has_keys_of(checkpoint: Path, converted: Path) -> bool:
-    """Whether a converted file has the very keys that its checkpoint would be given now."""
-    outline = outline_of(converted, *describe_conversion(Checkpoint(checkpoint)))
-    return outline.metadata == ModelFile.open(converted).metadata
-
-
-def outline_of(name: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> ModelFile:
-    """The outline of the file that `write_gguf` would write, with a `name` for messages."""
+def header_only_model(name: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> ModelFile:
+    """The file that `write_gguf` would write, without its weights, and with a `name` for messages."""
     with tempfile.TemporaryDirectory() as folder:
         _write_header(path := Path(folder, "header"), architecture, keys, targets)
         header = path.read_bytes()
@@ -88,13 +70,6 @@ def _writing(out: Path) -> Iterator[None]:
         raise ModelError(
             f"{out} cannot be written: {error.strerror}. Check the folder's permissions and free space."
         ) from error
-
-
-def _weight_type(target: Target) -> WeightType:
-    """llama.cpp's choices: vectors and routers stay exact, and rows that do not fill whole blocks become F16."""
-    if len(target.shape) == 1 or target.name.endswith("ffn_gate_inp.weight"):
-        return WeightType.F32
-    return WeightType.F16 if target.shape[-1] % WeightType.Q8_0.block_values else WeightType.Q8_0
 
 
 def _size_bytes(target: Target, kind: WeightType) -> int:

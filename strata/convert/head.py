@@ -1,10 +1,10 @@
 """Quantize the `mtp.*` tensors of a checkpoint, on disk or on the Hub, into a GGUF file.
 
-The file keeps the checkpoint's names and norms, as the C++ Strata's heads do, so `heads.py` reads both in one way.
+The file keeps the checkpoint's names and norms, as the C++ Strata's heads do, so `with_head` reads both in one way.
 """
 
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import Protocol
@@ -12,17 +12,17 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.convert.head_layout import checkpoint_parts, fit, in_head
+from strata.convert.writer import Target, Typed, header_only_model, write_gguf
 from strata.errors import ModelError
 from strata.formats.checkpoint import INDEX, Checkpoint, gather, list_tensors, reading
-from strata.formats.convert import Typed, outline_of, write_gguf
-from strata.formats.families import Target
 from strata.formats.gguf import Check
-from strata.formats.head_layout import Shape, architecture_of, checkpoint_parts, fit
 from strata.formats.hub import cache as hub_cache
 from strata.formats.hub.client import Revision
 from strata.formats.hub.tensors import RemoteTensor, SpooledTensor, list_remote_tensors
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress, tally
+from strata.layers.reader import Shape
 from strata.quant.types import WeightType
 
 _EXPERTS = "mtp.layers.0.mlp.experts"
@@ -50,7 +50,7 @@ def convert_local(path: Path, model: Metadata, out: Path, progress: Progress) ->
     if path.is_dir():
         names = [file.name for file in path.iterdir()]
         files = [path / name for name in _head_files(names, lambda: path)]
-    tensors = gather(tensor for file in files for tensor in list_tensors(file, _in_head))
+    tensors = gather(tensor for file in files for tensor in list_tensors(file, in_head))
     architecture, targets = _describe(tensors, model, str(path))
     write_gguf(out, architecture, {}, targets, f"Converting the MTP head of {path}", progress)
 
@@ -60,8 +60,8 @@ def convert_remote(revision: Revision, model: Metadata, out: Path, progress: Pro
     repo, spool = revision.repo, out.with_suffix(".download")
     tensors = {name: SpooledTensor(tensor, spool) for name, tensor in _list_remote(revision, progress).items()}
     architecture, targets = _describe(tensors, model, repo)
-    check(outline := outline_of(Path(repo), architecture, {}, targets))
-    size = outline.weight_bytes + sum(tensor.missing_bytes() for tensor in tensors.values())
+    check(converted := header_only_model(Path(repo), architecture, {}, targets))
+    size = converted.weight_bytes + sum(tensor.missing_bytes() for tensor in tensors.values())
     hub_cache.require_disk_space(
         hub_cache.DiskSpace("the MTP head", size, out.parent, "set STRATA_CACHE to another disk")
     )
@@ -86,7 +86,7 @@ def _list_remote(revision: Revision, progress: Progress) -> dict[str, RemoteTens
         return index.path.parent
 
     files = map(revision.file, _head_files(revision.listing, fetch_index))
-    return gather(tensor for file in files for tensor in list_remote_tensors(file, file.first_bytes, _in_head))
+    return gather(tensor for file in files for tensor in list_remote_tensors(file, file.first_bytes, in_head))
 
 
 def _describe(tensors: Mapping[str, Weights], model: Metadata, source: str) -> tuple[str, Typed]:
@@ -95,28 +95,24 @@ def _describe(tensors: Mapping[str, Weights], model: Metadata, source: str) -> t
         raise ModelError(f"{source} has no mtp.* tensors in safetensors. Give a checkpoint that kept its MTP head.")
     targets = {
         part: Target(name, tensors[name].shape, tensors[name].chunks())
-        for part, name in checkpoint_parts(sorted(tensors)).items()
+        for part, name in checkpoint_parts(sorted(tensors), model, source).items()
     }
     _stack_experts(targets, source)
     fit({part: target.shape for part, target in targets.items()}, model, source)
     typed = [(target, head_type(part, target.shape)) for part, target in targets.items()]
-    return f"{architecture_of(targets)}-mtp", typed
-
-
-def _in_head(name: str) -> bool:
-    return bool(checkpoint_parts([name]))
+    return model.string("general.architecture") + "-mtp", typed
 
 
 def _head_files(files: Collection[str], index_folder: Callable[[], Path]) -> list[str]:
     """The files that the index gives for the head. If it gives none, the head can only be in one that it leaves out."""
-    homes: Mapping[str, str] = {}
+    shard_of: Mapping[str, str] = {}
     if INDEX in files:
         folder = index_folder()
         index = Checkpoint(folder).settings(INDEX)
         with reading(folder / INDEX):
-            homes = {name: file.strip() for name, file in index["weight_map"].items()}
-    unlisted = {file for file in files if file.endswith(".safetensors") and "/" not in file} - set(homes.values())
-    return sorted({file for name, file in homes.items() if _in_head(name)} or unlisted)
+            shard_of = {name: file.strip() for name, file in index["weight_map"].items()}
+    unlisted = {file for file in files if file.endswith(".safetensors") and "/" not in file} - set(shard_of.values())
+    return sorted({file for name, file in shard_of.items() if in_head(name)} or unlisted)
 
 
 def _stack_experts(targets: dict[str, Target], source: str) -> None:
@@ -133,8 +129,5 @@ def _stack_experts(targets: dict[str, Target], source: str) -> None:
             raise ModelError(f"The experts of {source} are not matrices of one shape. Download it again.")
         rows, columns = matrices[0].shape
         shape = (len(experts), len(roles) * rows, columns)
-        targets[f"ffn_{fused}_exps"] = Target(f"{_EXPERTS}.{fused}_proj", shape, _joined(matrices))
-
-
-def _joined(targets: Iterable[Target]) -> Iterator[NDArray[np.float32]]:
-    return chain.from_iterable(target.chunks for target in targets)
+        chunks = chain.from_iterable(matrix.chunks for matrix in matrices)
+        targets[f"ffn_{fused}_exps"] = Target(f"{_EXPERTS}.{fused}_proj", shape, chunks)

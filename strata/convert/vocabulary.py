@@ -6,9 +6,9 @@ from typing import Any
 
 from gguf import TokenType
 
+from strata.convert.generation import generation_keys, generation_settings
 from strata.errors import ModelError
 from strata.formats.checkpoint import REMEDY, TOOL_TEMPLATE, Checkpoint, reading, section
-from strata.formats.generation import generation_keys, generation_settings
 from strata.formats.metadata import Metadata, unsupported
 from strata.formats.splits import LLAMA3, QWEN2, QWEN35
 from strata.formats.stops import END_OF_TURN

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints and MTP heads, converted to GGUF as each family in strata.models describes."""

@@ -1,0 +1,53 @@
+"""A Hugging Face checkpoint's config.json."""
+
+import reprlib
+
+from strata.errors import ModelError
+from strata.formats.checkpoint import section
+from strata.formats.metadata import REQUIRED, Metadata, Required
+
+
+class HfConfig(Metadata):
+    """Getters that check ranges, and that read the spellings of several versions of transformers."""
+
+    def size(self, key: str, default: int | Required = REQUIRED) -> int:
+        size: int = self.integer(key, default)
+        if not 0 < size < 1 << 32:
+            raise self._impossible(key, size)
+        return size
+
+    def scale(self, key: str, default: float | Required = REQUIRED) -> float:
+        scale: float = self.number(key, default)
+        if not 1e-30 < scale < 1e30:
+            raise self._impossible(key, scale)
+        return scale
+
+    @property
+    def head_dim(self) -> int:
+        return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
+
+    @property
+    def rope(self) -> "HfConfig":
+        """RoPE's settings as transformers 5 spells them."""
+        given = section(self.get("rope_scaling") or self.get("rope_parameters", {}), self.source)
+        defaults = {"rope_theta": self.get("rope_theta", 10000.0), "rope_type": given.get("type", "default")}
+        return HfConfig({**defaults, **given}, self.source)
+
+    def expert_keys(self, width_key: str) -> dict[str, int | float]:
+        """The GGUF keys of a mixture of experts, whose hidden width is under `width_key`."""
+        if not self.flag("norm_topk_prob", True):
+            raise self.unsupported("norm_topk_prob", "expert weights that do not sum to 1")
+        return {
+            "expert_count": self.size("num_experts" if "num_experts" in self else "num_local_experts"),
+            "expert_used_count": self.size("num_experts_per_tok"),
+            "expert_feed_forward_length": self.size(width_key),
+        }
+
+    def unsupported(self, key: str, feature: str) -> ModelError:
+        return ModelError(
+            f"{self.source} has {key} = {reprlib.repr(self[key])}, and Strata cannot convert a model with {feature}. "
+            "Choose a checkpoint without that."
+        )
+
+    def _impossible(self, key: str, value: float) -> ModelError:
+        return ModelError(f"{self.source} gives {key} the impossible value {value}. Correct it, or download it again.")

@@ -1,0 +1,116 @@
+"""What all families share: layers between an embedding and an output head, which can be cut into pipeline stages."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.formats.hf_config import HfConfig
+from strata.layers.reader import Reader
+from strata.ops import Inventory, Network
+
+Unsupported = Mapping[str, Mapping[str, tuple[Any, ...]]]
+"""For each feature that Strata lacks: its keys, and the values that leave it off."""
+
+Names = Mapping[str, str]
+"""For each tensor's name in GGUF, its name in a Hugging Face checkpoint.
+
+" or " separates other spellings, and "{expert}" stands for the number of an expert that has tensors of its own.
+"""
+
+
+class Model(Network, ABC):
+    """The base of every family. Its class attributes and methods describe the family, and an instance is one model."""
+
+    # The GGUF keys that the family reads, as shell patterns. A family adds its own to these.
+    keys: ClassVar[str] = """
+        block_count context_length embedding_length feed_forward_length nextn_predict_layers
+        attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon
+        attention.scale rope.dimension_count rope.freq_base rope.scale_linear rope.scaling.factor
+        expert_count expert_used_count expert_feed_forward_length
+    """
+    unsupported: ClassVar[Unsupported] = {}  # beyond those that models/keys.py refuses in all families
+    # A file holds one set of sampling settings. These are the model card's others, for answers without reasoning.
+    sampling_without_thinking: ClassVar[Mapping[str, float]] = {}
+
+    model_type: ClassVar[str | None] = None  # in config.json, if the family's checkpoints can be converted
+    config_settings: ClassVar[tuple[str, ...]] = ()  # those that convert/checkpoint.py would refuse, but need not
+
+    draft_head: ClassVar[Any] = None  # the class of its MTP head
+    draft_names: ClassVar[Names] = {}  # the head's tensors, under "blk.N." and "mtp.", both without ".weight"
+    draft_aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # what other GGUF writers call some of them
+
+    drafter: Any = None
+
+    def __init__(self, reader: Reader, *, drafting: bool = False) -> None:
+        self.trained_context = reader.count("context_length", most=2**31 - 1)
+        self.residual_width = reader.width
+        self.embedding = self.head = reader.embedding  # tied, unless the file has `output`
+        if reader.has("output"):
+            self.head = reader.unlisted_matrix(reader.width, {"output": self.embedding.outputs})
+
+        blocks = reader.count("block_count")  # which counts the draft layers too
+        self.layers = range(blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1))
+        for draft in map(reader.at, range(len(self.layers), blocks)):
+            if draft.skip_layer() and not draft.has("nextn.enorm"):
+                reader.damaged(f"counts block {draft.layer} as a draft layer, but it is an ordinary one")
+
+        readers = [reader.at(layer) for layer in self.layers]
+        self.blocks = [self.read_block(layer) for layer in readers]
+        draft = reader.at(len(readers))
+        if drafting and self.draft_head and draft.has("nextn.enorm"):
+            self.drafter = self.draft_head(draft, type(self))
+        self._layer_parts = [layer.inventory for layer in readers]
+        self._final_parts, self._draft_parts = reader.inventory, draft.inventory
+
+    @classmethod
+    @abstractmethod
+    def read_block(cls, reader: Reader) -> Any:
+        """One layer of the model."""
+
+    @classmethod
+    def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
+        """With a `model_type`: the GGUF keys for a config.json, which is refused if the keys cannot express it."""
+        raise NotImplementedError
+
+    @classmethod
+    def checkpoint_names(cls, config: HfConfig) -> Iterator[tuple[str, str]]:
+        """With a `model_type`: the `Names` of all tensors, in the order of the converted file."""
+        raise NotImplementedError
+
+    @classmethod
+    def computed_tensors(cls, config: HfConfig) -> dict[str, NDArray[np.float32]]:
+        """The tensors that conversion derives from config.json."""
+        return {}
+
+    @property
+    def opens(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def closes(self) -> bool:
+        return self.layers.stop == len(self.blocks)
+
+    def stage(self, layers: range) -> Self:
+        stage = copy.copy(self)
+        stage.layers = layers
+        vars(stage).pop("inventory", None)
+        return stage
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        """The parts of this stage's layers in order, and of the ends of the model that it holds."""
+        parts = [self._layer_parts[layer] for layer in self.layers]
+        if self.closes:
+            parts = [Inventory(matrices=[self.head]), *parts, self._final_parts, self._draft_parts]
+        else:
+            parts.append(Inventory(vectors=self._final_parts.vectors))  # `carry` may use the final norm
+        if self.opens or (self.closes and self.drafter):
+            parts.append(Inventory(tables=[self.embedding]))
+        kinds = [kind.name for kind in fields(Inventory)]
+        return Inventory(**{kind: [part for group in parts for part in getattr(group, kind)] for kind in kinds})
