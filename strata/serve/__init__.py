@@ -1,1 +1,1 @@
-"""The HTTP server: one request model, an API module for each translation, and the bridge to the engine's thread."""
+"""The HTTP server: one request model, an API module for each translation, and a handler that they share."""

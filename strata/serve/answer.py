@@ -1,4 +1,4 @@
-"""One answer as it grows. Streams show its steps and whole replies its parts, so the two cannot differ."""
+"""One answer as it grows. A stream reports its changes and a whole reply its parts, so the two cannot differ."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +8,15 @@ from typing import Literal, NamedTuple
 
 from strata.engine.requests import Finish, Request, Timings, Update
 from strata.ops import Choice
-from strata.serve.scores import Scores
-from strata.serve.wire import new_id
+from strata.serve.encoding import new_id
+from strata.serve.prompt_logprobs import PromptLogprobs
 from strata.text.parsing.pending import Event
 from strata.text.reply import ReplyParser
 from strata.text.stream import Piece, PieceStream
 from strata.text.tokenizer import Tokenizer
 
 PartKind = Literal["reasoning", "content", "call"]
-Ending = Literal["turn", "calls", "word", "length"]
+Ending = Literal["turn", "calls", "word", "length"]  # "word" is a stop string
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Part:
         return "".join(self.texts)
 
 
-class Step(NamedTuple):
+class PartChange(NamedTuple):
     """A part opens, gains text and closes, before the next one opens."""
 
     kind: Literal["open", "text", "close"]
@@ -45,7 +45,10 @@ class Step(NamedTuple):
 
 
 class Answer:
-    """Without a parser it is all content, and has a piece for every token, even the one that ends the turn."""
+    """The output of one engine request, split into reasoning, content and calls.
+
+    Without a parser it is all content, and has a piece for every token, even the one that ends the turn.
+    """
 
     def __init__(
         self, index: int, prompt: list[int], request: Request, tokenizer: Tokenizer, parser: ReplyParser | None
@@ -53,7 +56,7 @@ class Answer:
         self.index = index
         self.prompt = prompt
         self.request = request
-        self.scores = Scores(prompt, request.logprobs)
+        self.prompt_logprobs = PromptLogprobs(prompt, request.logprobs)
         self.choices: list[Choice] = []
         self.parts: list[Part] = []
         self.finish: Finish | None = None
@@ -61,8 +64,8 @@ class Answer:
         self._stream = PieceStream(tokenizer, stops, request.end_ids(tokenizer.stop_ids))
         self._parser = parser
         self._open: Part | None = None
-        self._unspoken: list[Event] = []  # tokens without text wait here, since alone they open no part
-        self._steps: list[Step] = []
+        self._textless: list[Event] = []  # held back, since tokens without text must not open an empty part
+        self._changes: list[PartChange] = []
 
     @property
     def seed(self) -> int | None:
@@ -95,8 +98,8 @@ class Answer:
     def pieces(self, kind: PartKind) -> list[Piece]:
         return [piece for part in self.of_kind(kind) for piece in part.pieces]
 
-    def take(self, updates: Iterable[Update]) -> list[Step]:
-        """Tokens that arrive together share a step."""
+    def take(self, updates: Iterable[Update]) -> list[PartChange]:
+        """Add the engine's updates, and return what they changed. Tokens that arrive together make one change."""
         pieces: list[Piece] = []
         for update in updates:
             self.finish = update.finish
@@ -106,32 +109,32 @@ class Answer:
         if self.finish:
             pieces += self._stream.flush()
         if self._parser:
-            self._sort([event for piece in pieces for event in self._parser.push(piece)])
+            self._add_events([event for piece in pieces for event in self._parser.push(piece)])
         elif pieces:
             self._add("content", "".join(piece.text for piece in pieces), pieces)
         if self.finish:
-            self._sort(self._parser.flush() if self._parser else [])
-            self._speak()
+            self._add_events(self._parser.flush() if self._parser else [])
+            self._flush_events()
             self._close()
-        steps, self._steps = self._steps, []
-        return steps
+        changes, self._changes = self._changes, []
+        return changes
 
-    def _sort(self, events: Iterable[Event]) -> None:
+    def _add_events(self, events: Iterable[Event]) -> None:
         for kind, group in groupby(events, attrgetter("kind")):
             run = list(group)
-            if self._unspoken and self._unspoken[0].kind != kind:
-                self._speak()
+            if self._textless and self._textless[0].kind != kind:
+                self._flush_events()
             if kind == "call":
                 for call in run:
                     self._begin("call", call.name)
                     self._add("call", call.text, [])
             else:
-                self._unspoken += run
+                self._textless += run
                 if any(event.text for event in run):
-                    self._speak()
+                    self._flush_events()
 
-    def _speak(self) -> None:
-        events, self._unspoken = self._unspoken, []
+    def _flush_events(self) -> None:
+        events, self._textless = self._textless, []
         if events:
             pieces = [event.piece for event in events if event.piece]
             self._add(events[0].kind, "".join(event.text for event in events), pieces)
@@ -140,16 +143,16 @@ class Answer:
         part = self._open if self._open and self._open.kind == kind else self._begin(kind)
         part.texts.append(text)
         part.pieces += pieces
-        self._steps.append(Step("text", part, text, pieces))
+        self._changes.append(PartChange("text", part, text, pieces))
 
     def _begin(self, kind: PartKind, name: str = "") -> Part:
         self._close()
         self._open = Part(kind, len(self.parts), name)
         self.parts.append(self._open)
-        self._steps.append(Step("open", self._open))
+        self._changes.append(PartChange("open", self._open))
         return self._open
 
     def _close(self) -> None:
         if self._open:
-            self._steps.append(Step("close", self._open))
+            self._changes.append(PartChange("close", self._open))
         self._open = None

@@ -1,4 +1,4 @@
-"""From a request's bytes to checked fields. Null is the default, and every error names its field."""
+"""From a request's bytes to checked fields. A null means the field's default, and every error names its field."""
 
 import codecs
 import contextlib
@@ -21,8 +21,8 @@ from pydantic import (
 from pydantic_core import from_json
 
 from strata.serve.config import MAX_BODY_VALUES
-from strata.serve.errors import Fault, invalid
-from strata.serve.wire import Json
+from strata.serve.encoding import Json
+from strata.serve.errors import ApiError, invalid
 
 T = TypeVar("T")
 
@@ -31,17 +31,17 @@ _HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW), re.IGNORECASE)
 
 
-def _refusing(*kinds: type, wanted: str) -> BeforeValidator:
+def _refusing(*kinds: type, expected: str) -> BeforeValidator:
     def check(value: object) -> object:
         if isinstance(value, kinds):
-            raise ValueError(f"give {wanted}")
+            raise ValueError(f"give {expected}")
         return value
 
     return BeforeValidator(check)
 
 
-Whole = Annotated[int, _refusing(bool, float, wanted="a whole number")]
-Number = Annotated[float, _refusing(bool, wanted="a number"), Field(allow_inf_nan=False)]
+Integer = Annotated[int, _refusing(bool, float, expected="a whole number")]
+Number = Annotated[float, _refusing(bool, expected="a number"), Field(allow_inf_nan=False)]
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 
@@ -50,7 +50,7 @@ def text_as(convert: Callable[[str], object]) -> BeforeValidator:
     return BeforeValidator(lambda value: convert(value) if isinstance(value, str) else value)
 
 
-def also(*names: str, default: object = None) -> Any:
+def aliased(*names: str, default: object = None) -> Any:
     """A field with several names, of which the first that is given counts."""
     return Field(default, validation_alias=AliasChoices(*names))
 
@@ -61,10 +61,10 @@ def parse_json(source: bytes) -> Any:
         return from_json(source, allow_inf_nan=False)
     except ValueError as error:
         # With each escaped backslash spelled another way, every backslash that is left starts an escape.
-        mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", source.replace(rb"\\", rb"\u005c"))
+        repaired, count = _LONE_SURROGATE.subn(rb"\\ufffd", source.replace(rb"\\", rb"\u005c"))
         if not count:
             raise error
-    return from_json(mended, allow_inf_nan=False)
+    return from_json(repaired, allow_inf_nan=False)
 
 
 def decoded(text: str) -> object:
@@ -75,7 +75,7 @@ def decoded(text: str) -> object:
 
 
 class Fields(BaseModel):
-    """An object in a body. The keys that it has no field for are added to the validation's context."""
+    """An object in a body. Keys that it has no field for are collected in the validation's context, a set."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -101,41 +101,41 @@ class Fields(BaseModel):
 class Body(Fields):
     """A whole request."""
 
-    _unread_keys: frozenset[str] = frozenset()
+    _extra_keys: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, body: bytes) -> Self:
         _check_values(body)
         body = body.removeprefix(codecs.BOM_UTF8)
-        mended = body.decode(errors="replace").encode()
-        given = _json_object(mended)
+        repaired = body.decode(errors="replace").encode()
+        given = _json_object(repaired)
         cls._check_keys(given)
-        unread: set[str] = set()
+        extra_keys: set[str] = set()
         try:
-            fields = cls.model_validate(given, context=unread)
+            fields = cls.model_validate(given, context=extra_keys)
         except ValidationError as error:
-            raise _first_fault(error) if mended == body else _not_utf8() from None
-        if mended != body and not fields._resends_broken_text():
+            raise _first_error(error) if repaired == body else _not_utf8() from None
+        if repaired != body and not fields._resends_broken_text():
             raise _not_utf8()
-        fields._unread_keys = frozenset(unread)
+        fields._extra_keys = frozenset(extra_keys)
         return fields
 
     @classmethod
     def _check_keys(cls, given: Json) -> None:
-        """Refuse the keys that this body has no field for, where they ask for something."""
+        """Refuse keys that this body has no field for and that would change the answer."""
 
     def _resends_broken_text(self) -> bool:
-        """Whether bytes that are not UTF-8 are in a history, which the client cannot edit."""
+        """Whether the bytes that are not UTF-8 are only in earlier turns, which the client cannot edit."""
         return False
 
 
 def _check_values(body: bytes) -> None:
     """A body of millions of tiny messages would take minutes and gigabytes to read, and slow every stream meanwhile."""
     at_most = body.count(b'"') // 2 + body.count(b"[") + body.count(b"{")
-    if at_most > MAX_BODY_VALUES:  # the exact count is slow, and no other thread runs meanwhile
+    if at_most > MAX_BODY_VALUES:  # count exactly only now, since that is slow and holds the GIL
         bare, strings = _STRING.subn(b"", body, MAX_BODY_VALUES + 1)
         if strings + bare.count(b"[") + bare.count(b"{") > MAX_BODY_VALUES:
-            raise Fault(413, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Send fewer.")
+            raise ApiError(413, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Send fewer.")
 
 
 def _json_object(body: bytes) -> Json:
@@ -143,17 +143,17 @@ def _json_object(body: bytes) -> Json:
         given = parse_json(body)
     except ValueError as error:
         problem = "is nested over 200 levels deep" if "recursion" in str(error) else f"is not valid JSON ({error})"
-        raise Fault(400, f"The body {problem}. Send one JSON object, in UTF-8.") from None
+        raise ApiError(400, f"The body {problem}. Send one JSON object, in UTF-8.") from None
     if not isinstance(given, dict):
-        raise Fault(400, f"The body is {reprlib.repr(given)}. Send a JSON object.")
+        raise ApiError(400, f"The body is {reprlib.repr(given)}. Send a JSON object.")
     return given
 
 
-def _not_utf8() -> Fault:
-    return Fault(400, "The body is not valid JSON (it has bytes that are not UTF-8). Send it in UTF-8.")
+def _not_utf8() -> ApiError:
+    return ApiError(400, "The body is not valid JSON (it has bytes that are not UTF-8). Send it in UTF-8.")
 
 
-def _first_fault(error: ValidationError) -> Fault:
+def _first_error(error: ValidationError) -> ApiError:
     first = error.errors(include_url=False)[0]
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:200]
     if first["type"] == "missing":

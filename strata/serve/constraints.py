@@ -1,4 +1,4 @@
-"""What the answers to an order may be, and how they are read: each one's constraint and parser."""
+"""Each answer's constraint, which restricts its tokens, and its parser, which splits its text."""
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from llguidance import LLMatcher
 
 from strata.errors import RequestError
-from strata.serve.errors import Fault, invalid
+from strata.serve.errors import ApiError, invalid
 from strata.serve.request import Conversation, GenerationRequest, Tool
 from strata.text.dialect import Dialect, Thinking
 from strata.text.grammar import free_calls_grammar, patterns_in, reply_grammar, without_patterns
@@ -25,21 +25,25 @@ MAX_BAD_WORDS, LONGEST_BAD_WORD = 10_000, 256
 
 
 class ReplyRules:
-    """The rules of one order. Each grammar is compiled once, however many prompts and answers share it."""
+    """The rules of one generation request. Each grammar is compiled once, however many prompts and answers share it."""
 
     def __init__(
-        self, order: GenerationRequest, dialect: Dialect, lexicon: GrammarBackend, abandoned: threading.Event | None
+        self,
+        request: GenerationRequest,
+        dialect: Dialect,
+        grammar_backend: GrammarBackend,
+        cancelled: threading.Event | None,
     ) -> None:
-        if len(order.bad_words) > MAX_BAD_WORDS or any(len(word) > LONGEST_BAD_WORD for word in order.bad_words):
+        if len(request.bad_words) > MAX_BAD_WORDS or any(len(word) > LONGEST_BAD_WORD for word in request.bad_words):
             raise invalid(
                 "bad_words", f"is too large; give {MAX_BAD_WORDS} words of {LONGEST_BAD_WORD} characters at most."
             )
-        self._order = order
+        self._request = request
         self._dialect = dialect
-        self._lexicon = lexicon
-        self._abandoned = abandoned
-        self._bad_words = BadWords(order.bad_words, lexicon) if order.bad_words else None
-        self._restrictions: dict[tuple[int, Thinking], Restrictions] = {}  # by the id of the order's conversation
+        self._backend = grammar_backend
+        self._cancelled = cancelled
+        self._bad_words = BadWords(request.bad_words, grammar_backend) if request.bad_words else None
+        self._restrictions: dict[tuple[int, Thinking], Restrictions] = {}  # by the id of the conversation
 
     def for_answer(
         self, conversation: Conversation | None, thinking: Thinking
@@ -50,14 +54,15 @@ class ReplyRules:
             try:
                 self._restrictions[key] = self._restrict(conversation, thinking)
             except Cancelled:
-                raise Fault(499, "The client closed the connection.") from None
+                raise ApiError(499, "The client closed the connection.") from None
         restrictions = self._restrictions[key]
-        guide = None if restrictions == Restrictions() else Guide(self._lexicon, self._dialect, thinking, restrictions)
+        guide = None if restrictions == Restrictions() else Guide(self._backend, self._dialect, thinking, restrictions)
         if conversation is None:
             return guide, None
 
         def accept_calls(count: int) -> bool:
-            # The parser reads some slips that start no grammar. Such a call might break a strict tool's schema.
+            # The parser accepts some malformed openings that do not trigger the grammar. Such a call went
+            # unconstrained, and might break a strict tool's schema.
             escaped = guide is not None and restrictions.free_calls is not None and not guide.held_to_grammar
             return not escaped and (count == 1 or conversation.many_calls)
 
@@ -68,33 +73,35 @@ class ReplyRules:
         matcher, free_calls = self._whole_reply(conversation, thinking), None
         if conversation is None:
             return Restrictions(matcher=matcher, bad_words=self._bad_words)
-        if matcher is None and (matcher := self._free_calls(conversation)):
+        if matcher is None and (matcher := self._optional_calls(conversation)):
             free_calls = {tool.name for tool in conversation.tools}
         budget = conversation.thinking_budget if thinking in ("open", "possible") else None
         return Restrictions(matcher=matcher, free_calls=free_calls, budget=budget, bad_words=self._bad_words)
 
     def _whole_reply(self, conversation: Conversation | None, thinking: Thinking) -> LLMatcher | None:
-        """The grammar of all that follows the reasoning, if the order gives one or forces a call."""
-        order, tools = self._order, _callable(conversation) if conversation else []
+        """The grammar of all that follows the reasoning, if the request gives one or forces a call."""
+        request, tools = self._request, _callable(conversation) if conversation else []
         grammar = partial(reply_grammar, self._dialect, after_thought=thinking in ("open", "possible"))
         if conversation and conversation.must_call:
-            if order.gbnf is not None or order.regex is not None or order.choices:
+            if request.gbnf is not None or request.regex is not None or request.choices:
                 raise invalid("tool_choice", "forces a call, which a grammar, regex or choice forbids. Keep one.")
             if not tools:
-                raise Fault(400, "tool_choice asks for a tool that is not in tools. Declare it.", param="tool_choice")
+                raise ApiError(
+                    400, "tool_choice asks for a tool that is not in tools. Declare it.", param="tool_choice"
+                )
             many = conversation.many_calls and conversation.must_call is True
             return self._compile(partial(grammar, many_calls=many), tools)
-        if order.gbnf is not None:
-            return self._lexicon.compile(self._lexicon.from_gbnf(order.gbnf, self._abandoned), self._abandoned)
-        if order.schema is None and order.regex is None and not order.choices:
+        if request.gbnf is not None:
+            return self._backend.compile(self._backend.from_gbnf(request.gbnf, self._cancelled), self._cancelled)
+        if request.schema is None and request.regex is None and not request.choices:
             return None
-        grammar = partial(grammar, schema=order.schema, regex=order.regex, choices=order.choices)
+        grammar = partial(grammar, schema=request.schema, regex=request.regex, choices=request.choices)
         if conversation:
             grammar = partial(grammar, many_calls=conversation.many_calls, lead=self._dialect.calls.answer_opening)
         return self._compile(grammar, tools)
 
-    def _free_calls(self, conversation: Conversation) -> LLMatcher | None:
-        """The grammar of calls that the model is free not to make, if anything restricts them."""
+    def _optional_calls(self, conversation: Conversation) -> LLMatcher | None:
+        """The grammar of optional calls, if anything restricts them."""
         tools = _callable(conversation)
         strict = [tool for tool in tools if _is_strict(tool)]
         if not tools or (not strict and conversation.many_calls and len(tools) == len(conversation.tools)):
@@ -106,7 +113,7 @@ class ReplyRules:
     def _compile(self, grammar: Callable[..., str], tools: Sequence[Tool]) -> LLMatcher:
         """Compile what `grammar` writes for the signatures of `tools`.
 
-        Agents cannot edit their tools, so what no grammar can express is passed over: a pattern alone, such as one with
+        Agents cannot edit their tools, so what no grammar can express is left out: a pattern alone, such as one with
         a lookahead, or else the schema of a tool that is not strict.
         """
         patterns = {pattern for tool in tools for pattern in patterns_in(tool.parameters)}
@@ -114,7 +121,7 @@ class ReplyRules:
         signatures = {tool.name: _signature(tool, unusable) for tool in tools}
         source = grammar(tools=signatures)
         try:
-            return self._lexicon.compile(source, self._abandoned)
+            return self._backend.compile(source, self._cancelled)
         except RequestError:
             if not (problems := self._problems(signatures)):
                 raise
@@ -124,12 +131,12 @@ class ReplyRules:
                     "tools", f"has {tool.name[:100]!r}, whose calls cannot be held to it: {problems[tool.name]}"
                 )
         source = grammar(tools=signatures | dict.fromkeys(problems, Signature(None)))
-        return self._lexicon.compile(source, self._abandoned)
+        return self._backend.compile(source, self._cancelled)
 
     def _problems(self, signatures: Mapping[str, Signature]) -> dict[str, str]:
         """What is wrong with each of `signatures` that does not compile."""
-        trials = [reply_grammar(self._dialect, tools={"f": signature}) for signature in signatures.values()]
-        problems = self._lexicon.problems(trials, self._abandoned) if trials else []
+        grammars = [reply_grammar(self._dialect, tools={"f": signature}) for signature in signatures.values()]
+        problems = self._backend.problems(grammars, self._cancelled) if grammars else []
         return {key: problem for key, problem in zip(signatures, problems, strict=True) if problem}
 
 

@@ -1,4 +1,4 @@
-"""The parts of a message. The model is told of each part that it is not shown, so that it can say so."""
+"""The parts of a message. A part that is not text becomes a note, so that the model can say it was left out."""
 
 import json
 import re
@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import ConfigDict, model_validator
 
-from strata.serve.body import Fields, Items, also, text_as
-from strata.serve.wire import Json
+from strata.serve.body import Fields, Items, aliased, text_as
+from strata.serve.encoding import Json
 
 _TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document|attachment)(s|_url|_data|_embeds)?|inline_data")
@@ -28,7 +28,7 @@ class Block(Fields):
     model_config = ConfigDict(extra="allow")
 
     type: str = "text"
-    text: str = also("text", "refusal", default="")
+    text: str = aliased("text", "refusal", default="")
 
     def attachments(self) -> list[str]:
         """The kinds of what the part holds beside text."""
@@ -39,7 +39,7 @@ class Block(Fields):
             return []
         return keys[:1] if self.type in _TEXT_TYPES else [self.type]
 
-    def words(self) -> str:
+    def as_text(self) -> str:
         return "\n".join(filter(None, [self.text, *map(left_out, self.attachments())]))
 
 
@@ -72,8 +72,8 @@ def _is_media(part: Json) -> bool:
     return "image_url" in part or "inline_data" in part or bool(_MEDIA.fullmatch(str(part.get("type"))))
 
 
-class Utterance(Fields):
-    """A message. Media beside its `content` become parts of that, and words or calls under a wrong key are refused."""
+class BaseMessage(Fields):
+    """Moves media beside a message's `content` into it, and refuses text or calls under a wrong key."""
 
     @model_validator(mode="before")
     @classmethod
@@ -81,14 +81,14 @@ class Utterance(Fields):
         if not isinstance(given, dict) or given.get("type", "message") != "message":
             return given
         known, content = cls.known_keys() | {"id", "status", "type"}, given.get("content") or []
-        strays = [key for key in given if given[key] and key not in known]
-        media = [key for key in strays if _MEDIA.fullmatch(key)]
-        for key in strays:
+        extra_keys = [key for key in given if given[key] and key not in known]
+        media = [key for key in extra_keys if _MEDIA.fullmatch(key)]
+        for key in extra_keys:
             if key in ("tool_calls", "function_call"):
                 raise ValueError(f"write its calls as this API does, not in {key!r}")
             # The assistant's turn may well be empty, and come back with a client's own notes.
-            may_be_words = key in ("parts", "text") or given.get("role") != "assistant"
-            if may_be_words and not content and not _MEDIA.fullmatch(key):
+            may_be_text = key in ("parts", "text") or given.get("role") != "assistant"
+            if may_be_text and not content and not _MEDIA.fullmatch(key):
                 raise ValueError(f"put its words in content, not in {key[:64]!r}")
         parts = as_blocks(content) if isinstance(content, str) else content
         if not media or not isinstance(parts, list):
@@ -97,8 +97,8 @@ class Utterance(Fields):
         return others | {"content": parts + [{"type": key} for key in media]}
 
 
-def words_of(blocks: Iterable[Block]) -> str:
-    return "\n".join(filter(None, (block.words() for block in blocks)))
+def text_of(blocks: Iterable[Block]) -> str:
+    return "\n".join(filter(None, (block.as_text() for block in blocks)))
 
 
 def attachments_of(blocks: Iterable[Block]) -> list[str]:

@@ -1,11 +1,11 @@
-"""Why a request gets no answer, in the shape of the API that was called."""
+"""Errors as HTTP responses, each in the shape of the API that was called."""
 
 from typing import Any
 
 from starlette.responses import Response
 
 from strata.errors import RequestError, StrataError
-from strata.serve.wire import json_response
+from strata.serve.encoding import json_response
 
 _TYPES = {
     401: "authentication_error",
@@ -20,25 +20,26 @@ _OPENAI_PATHS = ("/v1/", "/chat/", "/responses", "/models")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-class Fault(StrataError):
-    """An error with its HTTP status. `param` is the field at fault, and `code` a word for programs."""
+class ApiError(StrataError):
+    """An error with its HTTP status. `param` is the field that caused it, and `code` a name for programs to match."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.anthropic_message = message
 
     @staticmethod
-    def of(error: BaseException) -> "Fault":
-        if isinstance(error, Fault):
+    def of(error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, StrataError):
-            return Fault(400 if isinstance(error, RequestError) else 500, str(error))
-        return Fault(500, f"The server failed with {type(error).__name__}. Its log has the details; try again.")
+            return ApiError(400 if isinstance(error, RequestError) else 500, str(error))
+        return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details; try again.")
 
     def body(self, path: str) -> dict[str, Any]:
         if path.startswith("/v1/messages"):
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-            return {"type": "error", "error": {"type": kind, "message": self._for_anthropic()}}
+            return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         code = self.code if path.startswith(_OPENAI_PATHS) else self.status  # llama-server's is the status
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
@@ -46,31 +47,25 @@ class Fault(StrataError):
     def response(self, path: str) -> Response:
         return json_response(self.body(path), self.status, _HEADERS.get(self.status))
 
-    def _for_anthropic(self) -> str:
-        return str(self)
 
-
-class Overflow(Fault):
-    """Agents decide to shorten their history by these very words."""
+class ContextOverflow(ApiError):
+    """Agents match these exact phrases to decide that they must shorten their history."""
 
     def __init__(self, tokens: int, cap: int | None, context: int, param: str, *, about: bool = False) -> None:
         answer = "" if tokens > context else f" with an answer of {cap} tokens" if cap else " with its answer"
         super().__init__(
             400,
-            f"The prompt of {'about ' * about}{tokens} tokens{answer} exceeds the context window of {context}. "
-            "A request that exceeds the available context size is not cut: shorten it, or start the server with a "
-            "larger --max-context.",
+            f"The prompt of {'about ' if about else ''}{tokens} tokens{answer} exceeds the context window "
+            f"of {context}. A request that exceeds the available context size is not cut: shorten it, "
+            "or start the server with a larger --max-context.",
             param=param,
             code="context_length_exceeded",
         )
-        self._numbers = tokens, cap, context
-
-    def _for_anthropic(self) -> str:
-        tokens, cap, context = self._numbers
+        lead = f"input length and `max_tokens` exceed context limit: {tokens} + {cap or 1} > {context}"
         if tokens > context:
-            return f"prompt is too long: {tokens} tokens > {context} maximum. {self}"
-        return f"input length and `max_tokens` exceed context limit: {tokens} + {cap or 1} > {context}. {self}"
+            lead = f"prompt is too long: {tokens} tokens > {context} maximum"
+        self.anthropic_message = f"{lead}. {self}"
 
 
-def invalid(param: str, problem: str) -> Fault:
-    return Fault(400, f"{param} {problem}", param=param)
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param} {problem}", param=param)

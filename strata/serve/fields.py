@@ -4,21 +4,22 @@
 import reprlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictStr
+from pydantic import BeforeValidator, Field, StrictStr, create_model
 
 from strata import numerics
+from strata.engine.requests import Request
 from strata.engine.sampling import BAN, Sampling
-from strata.serve.body import Body, Fields, Items, Number, Whole, also, text_as
+from strata.serve.body import Body, Fields, Integer, Items, Number, aliased, text_as
 from strata.serve.config import MAX_ALLOWED, MAX_N, MAX_STOP_CHARACTERS, MAX_STOPS
+from strata.serve.encoding import Json
 from strata.serve.errors import invalid
-from strata.serve.formats import Choices, Format, Schema, StructuredOutputs, Wanted, the_format
+from strata.serve.formats import Choices, Format, FormatField, Schema, StructuredOutputs, single_format
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt
-from strata.serve.unread import refuse_unsupported
-from strata.serve.wire import Json
+from strata.serve.unsupported import refuse_unsupported
+from strata.settings import settings_of
 
 _EFFORTS = {
     **dict.fromkeys(("none", "off", "minimal", "disabled", "false"), "off"),
@@ -34,7 +35,7 @@ _STAGES: dict[str, Json] = {
     "min_p": {"min_p": 0.0},
     "temperature": {"temperature": 1.0},
 }
-# llama-server's other names for stages. Those that map to None do nothing without a setting that is refused.
+# llama-server's other names for stages. None marks a stage that Strata lacks, whose settings it refuses anyway.
 _STAGE_NAMES: dict[str, str | None] = {
     **{"e": "penalties", "k": "top_k", "p": "top_p", "nucleus": "top_p", "m": "min_p"},
     **{"t": "temperature", "temp": "temperature"},
@@ -71,24 +72,29 @@ def bias_pairs(given: object, *, digits_are_text: bool) -> list[tuple[object, ob
     return pairs
 
 
-Cap = Annotated[Whole, Field(ge=-1, lt=2**63)]
-Alternatives = Annotated[Whole, Field(ge=0, le=numerics.MAX_ALTERNATIVES)]
+TokenLimit = Annotated[Integer, Field(ge=-1, lt=2**63)]
+Alternatives = Annotated[Integer, Field(ge=0, le=numerics.MAX_ALTERNATIVES)]
 Effort = Annotated[str, BeforeValidator(effort_of)]
 Verbosity = Annotated[list[str], BeforeValidator(_verbosity)]  # as notes for the model
 Biases = Items[tuple[StrictStr | int, Number]]
-TokenIds = Annotated[Items[Whole], Field(max_length=MAX_ALLOWED)]
+TokenIds = Annotated[Items[Integer], Field(max_length=MAX_ALLOWED)]
 Stops = Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], Field(max_length=MAX_STOPS)]
 
+# Every sampling setting is a field of the APIs. Only its type is checked here; `Sampling` checks its range.
+_JSON_TYPES: dict[object, object] = {int: Integer | None, int | None: Integer | None, float: Number | None}
+_SAMPLING_FIELDS: Json = {member.name: (_JSON_TYPES[member.type], None) for member, _ in settings_of(Sampling)}
+_SamplingBody = create_model("SamplingBody", __base__=Body, **_SAMPLING_FIELDS)
 
-class Generation(Body):
+
+class GenerationBody(_SamplingBody, Body):  # type: ignore[misc,valid-type]
     """What every route that generates accepts."""
 
     stream: bool = False
-    n: Annotated[Whole, Field(ge=1, le=MAX_N)] = also("n", "n_cmpl", default=1)
-    max_new: Cap = also(
+    n: Annotated[Integer, Field(ge=1, le=MAX_N)] = aliased("n", "n_cmpl", default=1)
+    max_new: TokenLimit = aliased(
         "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", "max_new_tokens", default=-1
     )
-    min_tokens: Whole = 0
+    min_tokens: Integer = 0
     stop: Annotated[Stops, text_as(lambda text: [text])] = []
     stop_sequences: Annotated[Stops, text_as(lambda text: [text])] = []
     stop_token_ids: TokenIds = []
@@ -109,62 +115,62 @@ class Generation(Body):
     guided_choice: Choices | None = None
 
     logit_bias: Annotated[Biases, BeforeValidator(partial(bias_pairs, digits_are_text=False))] = []
-    repeat_penalty: Number | None = also("repetition_penalty", "repeat_penalty")
-    frequency_penalty: Number | None = None
-    presence_penalty: Number | None = None
-    penalty_last_n: Whole | None = also("penalty_last_n", "repeat_last_n")
-    top_k: Whole | None = None
-    top_p: Number | None = None
-    min_p: Number | None = None
-    temperature: Number | None = None
-    seed: Whole | None = None
+    repeat_penalty: Number | None = aliased("repetition_penalty", "repeat_penalty")
+    penalty_last_n: Integer | None = aliased("penalty_last_n", "repeat_last_n")
     samplers: Annotated[Items[str], text_as(list)] = []
+
+    @abstractmethod
+    def to_request(self) -> GenerationRequest: ...
 
     @classmethod
     def _check_keys(cls, given: Json) -> None:
         refuse_unsupported(given, cls.known_keys())
 
-    def _formats(self) -> Iterator[Wanted]:
-        yield self.response_format.wanted("response_format")
-        yield from self.structured_outputs.wanted()
-        yield Wanted("json_schema", "schema", self.json_schema)
-        yield Wanted("grammar", "gbnf", self.grammar or None)
-        yield Wanted("guided_json", "schema", self.guided_json)
-        yield Wanted("guided_grammar", "gbnf", self.guided_grammar or None)
-        yield Wanted("guided_regex", "regex", self.guided_regex or None)
-        yield Wanted("guided_choice", "choices", self.guided_choice)
+    def _formats(self) -> Iterator[FormatField]:
+        yield self.response_format.requested("response_format")
+        yield from self.structured_outputs.requested()
+        yield FormatField("json_schema", "schema", self.json_schema)
+        yield FormatField("grammar", "gbnf", self.grammar or None)
+        yield FormatField("guided_json", "schema", self.guided_json)
+        yield FormatField("guided_grammar", "gbnf", self.guided_grammar or None)
+        yield FormatField("guided_regex", "regex", self.guided_regex or None)
+        yield FormatField("guided_choice", "choices", self.guided_choice)
 
-    def _order(self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, **own: Any) -> GenerationRequest:
-        """An order from the shared fields, where an API's `own` values that are not None replace theirs."""
+    def _generation_request(
+        self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, *, echo: bool = False, **options: Any
+    ) -> GenerationRequest:
+        """Translate the shared fields. `options` are the fields of `Request` that only the calling API sets."""
         stops = [stop for stop in dict.fromkeys(self.stop + self.stop_sequences) if stop]
         if self.min_tokens > 0 and (not self.ignore_eos or stops or self.stop_token_ids):
             raise invalid("min_tokens", "is not supported. Use ignore_eos, without stops, for an answer of max_tokens.")
-        shared = {
-            "n": self.n,
-            "max_new": self.max_new if self.max_new > 0 else None,
-            "sampling": self._sampling(),
-            "text_biases": [(token, bias) for token, bias in self.logit_bias if isinstance(token, str)],
-            "stop": stops,
-            "stop_ids": self.stop_token_ids,
-            "ignore_eos": self.ignore_eos,
-            "allowed": list(dict.fromkeys(self.allowed_token_ids)),
-            "bad_words": [word for word in self.bad_words if word],
-            "cache_prompt": self.cache_prompt,
-            "add_bos": self.add_special_tokens,
-            "cache_salt": self.cache_salt,
-            "unread_keys": self._unread_keys,
-            **the_format(self._formats()),
-        }
-        settings: Json = shared | {name: value for name, value in own.items() if value is not None}
-        return GenerationRequest(prompts=prompts, prompt_field=prompt_field, **settings)
+        options.setdefault("max_new", self.max_new if self.max_new > 0 else None)
+        return GenerationRequest(
+            prompts=prompts,
+            prompt_field=prompt_field,
+            n=self.n,
+            options=Request(
+                prompt="",
+                stop=stops,
+                stop_ids=self.stop_token_ids,
+                ignore_eos=self.ignore_eos,
+                allowed=list(dict.fromkeys(self.allowed_token_ids)),
+                cache_prompt=self.cache_prompt,
+                cache_salt=self.cache_salt,
+                **options,
+            ),
+            sampling=self._sampling(),
+            text_biases=[(token, bias) for token, bias in self.logit_bias if isinstance(token, str)],
+            add_bos=self.add_special_tokens,
+            echo=echo,
+            bad_words=[word for word in self.bad_words if word],
+            extra_keys=self._extra_keys,
+            **single_format(self._formats()),
+        )
 
     def _sampling(self) -> Json:
-        given = {
-            name: value
-            for name in (member.name for member in fields(Sampling))
-            if (value := getattr(self, name)) is not None
-        }
-        pairs = [(token, bias) for token, bias in given.pop("logit_bias") if isinstance(token, int)]
+        """The fields of `Sampling` that were given. As in llama-server, a negative value turns some of them off."""
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        pairs = [(token, bias) for token, bias in self.logit_bias if isinstance(token, int)]
         if len(biases := dict(pairs)) < len(pairs):
             raise invalid("logit_bias", "names a token twice. Give each one bias.")
         for name in given.keys() & {"temperature", "top_k"}:
@@ -185,18 +191,18 @@ class Generation(Body):
 
 
 class Reasoning(Fields):
-    """OpenAI's, and OpenRouter's `enabled` and `max_tokens`."""
+    """OpenAI's `reasoning`, with OpenRouter's `enabled` and `max_tokens`."""
 
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: Cap = -1
+    max_tokens: TokenLimit = -1
 
 
 class Thinking(Fields):
-    """Anthropic's."""
+    """Anthropic's `thinking`."""
 
     type: str = "disabled"
-    budget_tokens: Cap = -1
+    budget_tokens: TokenLimit = -1
 
     def effort(self) -> str | None:
         if self.type == "disabled":
@@ -205,14 +211,14 @@ class Thinking(Fields):
         return None if budget < 0 else "low" if budget < 2048 else "medium" if budget < 8192 else "high"
 
 
-class Conversing(Generation):
+class ConversationBody(GenerationBody):
     """What every route with a chat template accepts."""
 
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Reasoning()
     thinking: Thinking | None = None
     enable_thinking: bool | None = None
-    thinking_budget: Cap = also(
+    thinking_budget: TokenLimit = aliased(
         "reasoning_budget_tokens", "thinking_token_budget", "thinking_budget", "thinking_budget_tokens", default=-1
     )
     verbosity: Verbosity = []
@@ -228,9 +234,9 @@ class Conversing(Generation):
         has_history = any(turn.role == "assistant" for turn in conversation.turns)
         return has_history and not (question and "\N{REPLACEMENT CHARACTER}" in question.text)
 
-    def _conversation(self, *, effort: str | None = None, notes: Sequence[str] = (), **own: Any) -> Conversation:
-        """`effort` is the API's own, which the shared fields override."""
-        thinking = self.thinking or Thinking(type="unsaid")
+    def _conversation(self, *, effort: str | None = None, notes: Sequence[str] = (), **fields: Any) -> Conversation:
+        """`effort` comes from a field that only the calling API has, and the shared fields override it."""
+        thinking = self.thinking or Thinking(type="unset")
         budgets = (self.thinking_budget, self.reasoning.max_tokens, thinking.budget_tokens)
         enabled = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
         variables = {"enable_thinking": enabled, "documents": self.documents or None}
@@ -239,16 +245,14 @@ class Conversing(Generation):
             thinking_budget=next((budget for budget in budgets if budget >= 0), None),
             notes=[*notes, *self.verbosity, *self.response_format.notes()],
             variables=variables | self.chat_template_kwargs,
-            **own,
+            **fields,
         )
 
 
-def raw_prompts(given: object) -> list[RawPrompt]:
+def raw_prompts(given: Any) -> list[RawPrompt]:
     """Text, a list of ids that may hold text too, or a list of those."""
-    batch = isinstance(given, list) and given and not any(type(item) is int for item in given)
-    prompts = [
-        [one] if isinstance(one, str) else one for one in (given if isinstance(given, list) and batch else [given])
-    ]
+    is_batch = isinstance(given, list) and given and not any(type(item) is int for item in given)
+    prompts = [[one] if isinstance(one, str) else one for one in (given if is_batch else [given])]
     if not all(isinstance(prompt, list) and {*map(type, prompt)} <= {str, int} for prompt in prompts):
         raise invalid("prompt", f"is {reprlib.repr(given)}; give text, a list of token ids, or a list of either.")
-    return prompts  # type: ignore[return-value]
+    return prompts

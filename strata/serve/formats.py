@@ -6,9 +6,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from strata.serve.body import Fields, Items, also, decoded, text_as
-from strata.serve.errors import Fault, invalid
-from strata.serve.wire import Json
+from strata.serve.body import Fields, Items, aliased, decoded, text_as
+from strata.serve.encoding import Json
+from strata.serve.errors import ApiError, invalid
 
 Schema = Annotated[Json, text_as(decoded)]
 Choices = Annotated[Items[str], Field(min_length=1)]
@@ -16,42 +16,42 @@ Choices = Annotated[Items[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
 
 
-class Wanted(NamedTuple):
-    """`value` is None if the request's `field` was left out."""
+class FormatField(NamedTuple):
+    """What one `field` of a body asks for. `value` is None if it was left out."""
 
     field: str
     kind: Literal["schema", "gbnf", "regex", "choices"]  # the field of `GenerationRequest` that takes the value
     value: object
 
 
-def the_format(given: Iterable[Wanted]) -> Json:
+def single_format(given: Iterable[FormatField]) -> Json:
     """The one format that the fields ask for, for a `GenerationRequest`. A schema may refine `json_object`."""
-    wanted = [each for each in given if each.value is not None]
-    if any(each.kind == "schema" and each.value != _ANY_OBJECT for each in wanted):
-        wanted = [each for each in wanted if each.value != _ANY_OBJECT]
-    for other in wanted[1:]:
-        if (other.kind, other.value) != (wanted[0].kind, wanted[0].value):
-            raise invalid(other.field, f"cannot be used with {wanted[0].field}. Keep one of them.")
-    return {each.kind: each.value for each in wanted}
+    present = [each for each in given if each.value is not None]
+    if any(each.kind == "schema" and each.value != _ANY_OBJECT for each in present):
+        present = [each for each in present if each.value != _ANY_OBJECT]
+    for other in present[1:]:
+        if (other.kind, other.value) != (present[0].kind, present[0].value):
+            raise invalid(other.field, f"cannot be used with {present[0].field}. Keep one of them.")
+    return {each.kind: each.value for each in present}
 
 
 class Format(Fields):
-    """OpenAI's `response_format` and its flatter relatives."""
+    """OpenAI's `response_format`, and the like fields of other APIs, which hold `schema` directly."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None
-    given: Json | None = also("schema")
+    given: Json | None = aliased("schema")
     json_schema: Json = {}
     description: str = ""
 
-    def wanted(self, field: str) -> Wanted:
+    def requested(self, field: str) -> FormatField:
         schema = self.json_schema.get("schema", self.given)
         if self.type == "text" or (self.type is None and schema is None):
-            return Wanted(field, "schema", None)
+            return FormatField(field, "schema", None)
         if schema is None and self.type == "json_object":
-            return Wanted(field, "schema", _ANY_OBJECT)
+            return FormatField(field, "schema", _ANY_OBJECT)
         if not isinstance(schema, dict):
-            raise Fault(400, "The format json_schema has no schema. Give one, as an object.", param="schema")
-        return Wanted(field, "schema", schema)
+            raise ApiError(400, "The format json_schema has no schema. Give one, as an object.", param="schema")
+        return FormatField(field, "schema", schema)
 
     def notes(self) -> list[str]:
         """A format's description is meant for the model, and a grammar cannot carry it."""
@@ -60,9 +60,9 @@ class Format(Fields):
 
 
 class StructuredOutputs(Fields):
-    """vLLM's."""
+    """vLLM's `structured_outputs`."""
 
-    given: Schema | None = also("json")
+    given: Schema | None = aliased("json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
@@ -72,12 +72,12 @@ class StructuredOutputs(Fields):
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
 
-    def wanted(self) -> Iterator[Wanted]:
+    def requested(self) -> Iterator[FormatField]:
         for name in ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
             if getattr(self, name):
                 raise invalid(f"structured_outputs.{name}", "is not supported. Say it in the schema or a grammar.")
-        yield Wanted("structured_outputs.json", "schema", self.given)
-        yield Wanted("structured_outputs.json_object", "schema", _ANY_OBJECT if self.json_object else None)
-        yield Wanted("structured_outputs.regex", "regex", self.regex)
-        yield Wanted("structured_outputs.choice", "choices", self.choice)
-        yield Wanted("structured_outputs.grammar", "gbnf", self.grammar)
+        yield FormatField("structured_outputs.json", "schema", self.given)
+        yield FormatField("structured_outputs.json_object", "schema", _ANY_OBJECT if self.json_object else None)
+        yield FormatField("structured_outputs.regex", "regex", self.regex)
+        yield FormatField("structured_outputs.choice", "choices", self.choice)
+        yield FormatField("structured_outputs.grammar", "gbnf", self.grammar)

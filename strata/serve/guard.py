@@ -1,4 +1,4 @@
-"""What stands before every route: who may call, how much they may send, and what happens when they leave."""
+"""The middleware before every route: who may call, how much they may send, and what happens when they leave."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strata.errors import StrataError
 from strata.serve.config import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, ServerConfig
-from strata.serve.errors import Fault
+from strata.serve.errors import ApiError
 from strata.serve.listener import Listener
 
 _PUBLIC = re.compile(r"/|(/api|/v1)?/health|/page/[\w.]+")
@@ -26,7 +26,7 @@ _LINGER_SECONDS = 5.0
 
 
 class Access:
-    """A key, or without one a check that the call does not come from a web page of someone else's."""
+    """Checks the API key. A server without one checks that the call does not come from another site's web page."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._keys = [key.encode() for key in config.api_keys]
@@ -48,31 +48,31 @@ class Access:
                     if hmac.compare_digest(key, offer.encode()):
                         return tenant
             problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            raise Fault(401, problem, code="invalid_api_key")
+            raise ApiError(401, problem, code="invalid_api_key")
         return 0
 
     def _check_host(self, authority: str) -> None:
-        """A name of an attacker's can be made to point here, but an address cannot be rebound."""
+        """Guards against DNS rebinding: an attacker's name can be made to point here, but an IP address cannot."""
         name = _host_name(authority)
         if not (name in self._hosts or is_loopback(name) or _address(name)):
-            raise Fault(403, f"The host {authority[:100]!r} is not this server's. Use --allowed-host or --api-key.")
+            raise ApiError(403, f"The host {authority[:100]!r} is not this server's. Use --allowed-host or --api-key.")
 
     def _check_origin(self, headers: Headers) -> None:
         origin = headers["origin"]
         scheme, _, authority = origin.lower().partition("://")
-        own = scheme in ("http", "https") and (
+        is_local = scheme in ("http", "https") and (
             authority == headers.get("host", "").lower() or is_loopback(_host_name(authority))
         )
-        if not (own or self._origins & {origin, "*"} or (authority and _APP_SCHEMES.fullmatch(scheme))):
-            raise Fault(403, f"Pages of {origin[:100]!r} may not call this server. Allow them with --cors-origin.")
+        if not (is_local or self._origins & {origin, "*"} or (authority and _APP_SCHEMES.fullmatch(scheme))):
+            raise ApiError(403, f"Pages of {origin[:100]!r} may not call this server. Allow them with --cors-origin.")
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Fault(403, "A page may send only JSON. Set `Content-Type: application/json`.")
+            raise ApiError(403, "A page may send only JSON. Set `Content-Type: application/json`.")
 
 
 class Guard:
     """Hands the application a whole body in one message, and cancels it when the client leaves.
 
-    `scope["tenant"]` tells API keys apart. A thread cannot be cancelled, so `scope["abandoned"]` is an event that is
+    `scope["tenant"]` tells API keys apart. A thread cannot be cancelled, so `scope["cancelled"]` is an event that is
     set once nobody waits for the request.
     """
 
@@ -92,10 +92,10 @@ class Guard:
         try:
             tenant = self._access.check(scope["method"], scope["path"], headers)
             if self._listener.full and not _PUBLIC.fullmatch(scope["path"]):
-                raise Fault(429, "Too many connections are open. Try again shortly.", code="too_many_connections")
+                raise ApiError(429, "Too many connections are open. Try again shortly.", code="too_many_connections")
             body = await upload.read(headers)
-        except Fault as fault:
-            await upload.refuse(fault, scope["path"], send)
+        except ApiError as error:
+            await upload.refuse(error, scope["path"], send)
         else:
             if body is not None:
                 await self._serve({**scope, "tenant": tenant}, body, receive, send)
@@ -103,21 +103,21 @@ class Guard:
             self._held_bytes -= upload.size
 
     def _hold(self, size: int, more: int) -> None:
-        """Count `more` bytes of a body that then has `size`."""
+        """Count `more` bytes against the budget of all open bodies. They bring their body to `size` bytes."""
         if size > SMALL_BODY_BYTES and self._held_bytes + more > MAX_HELD_BYTES:
             problem = f"The open requests' bodies fill their {MAX_HELD_BYTES >> 20} MiB. Try again shortly."
-            raise Fault(429, problem, code="queue_full")
+            raise ApiError(429, problem, code="queue_full")
         self._held_bytes += more
 
     async def _send(self, send: Send, message: Message) -> None:
-        """Idle connections must not take the place of those with a request."""
+        """Turn keep-alive off when connections are scarce, so that idle ones leave room for those with a request."""
         if message["type"] == "http.response.start" and self._listener.crowded:
             message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
         await send(message)
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         started = ended = False
-        abandoned = threading.Event()
+        cancelled = threading.Event()
 
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
@@ -129,14 +129,14 @@ class Guard:
 
         async def answer() -> None:
             try:
-                await self._app({**scope, "abandoned": abandoned}, replay, sending)
+                await self._app({**scope, "cancelled": cancelled}, replay, sending)
             except Exception as error:
                 if not isinstance(error, StrataError):
                     self._log(traceback.format_exc())
                 if not started:
-                    await Fault.of(error).response(scope["path"])(scope, replay, sending)
+                    await ApiError.of(error).response(scope["path"])(scope, replay, sending)
             finally:
-                abandoned.set()
+                cancelled.set()
 
         async with asyncio.TaskGroup() as tasks:
             answering, leaving = tasks.create_task(answer()), asyncio.ensure_future(receive())
@@ -157,7 +157,7 @@ class _Upload:
         """None if the client leaves first."""
         body, stated = bytearray(), headers.get("content-length", "")
         if headers.get("content-encoding", "identity") != "identity":
-            raise Fault(415, "The body is compressed. Send it without a Content-Encoding.")
+            raise ApiError(415, "The body is compressed. Send it without a Content-Encoding.")
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while max(len(body), int(stated) if stated.isdecimal() else 0) <= MAX_BODY_BYTES:
@@ -169,12 +169,12 @@ class _Upload:
                     body += chunk
                     self.size = len(body)
         except TimeoutError:
-            raise Fault(408, f"The body did not arrive within {BODY_SECONDS:g} seconds. Send it again.") from None
-        raise Fault(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+            raise ApiError(408, f"The body did not arrive within {BODY_SECONDS:g} seconds. Send it again.") from None
+        raise ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
 
-    async def refuse(self, fault: Fault, path: str, send: Send) -> None:
+    async def refuse(self, error: ApiError, path: str, send: Send) -> None:
         """Answer at once, but go on reading: a client that is cut off while it sends never sees the answer."""
-        response = fault.response(path)
+        response = error.response(path)
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": True})
         with contextlib.suppress(TimeoutError):

@@ -1,4 +1,4 @@
-"""The course of every request that generates, and what an API adds to it."""
+"""The handler that every generating route shares, and `Reply`, which each API implements for it."""
 
 import asyncio
 import hashlib
@@ -13,19 +13,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from strata.engine.requests import Update
-from strata.serve.answer import Answer, Step
-from strata.serve.bridge import Bridge, Ticket
+from strata.serve.answer import Answer, PartChange
+from strata.serve.async_engine import AsyncEngine, OutputCollector
 from strata.serve.config import KEEP_ALIVE_SECONDS
-from strata.serve.errors import Fault
-from strata.serve.fields import Generation
+from strata.serve.encoding import Json, json_response, new_id, sse_data
+from strata.serve.errors import ApiError
+from strata.serve.fields import GenerationBody
 from strata.serve.model import ServedModel
 from strata.serve.request import Conversation, GenerationRequest
-from strata.serve.wire import Json, data_frame, json_response, new_id
 from strata.serve.workers import Kind, Workers
 
-Body = TypeVar("Body", bound=Generation)
+Body = TypeVar("Body", bound=GenerationBody)
 T = TypeVar("T")
-News = Mapping[Answer, Sequence[Update]]
+UpdateBatch = Mapping[Answer, Sequence[Update]]
 
 _TOKEN_BYTES = 64  # about what a token, or one of its alternatives, takes in a reply
 _INLINE_BYTES = 16 << 10  # so little is quicker to write on the event loop than to hand to a thread
@@ -38,7 +38,7 @@ _STREAM_HEADERS = [
 
 
 class Reply(ABC, Generic[Body]):
-    """One request in one API: its order, and its answers as a whole reply or as frames of a stream."""
+    """One HTTP request in one API: its body, and its answers as a whole reply or as the frames of a stream."""
 
     body_type: type[Body]
     id_prefix: ClassVar[str] = ""
@@ -47,18 +47,15 @@ class Reply(ABC, Generic[Body]):
         self.model = model
         self.path = path
         self.body = self.body_type.read(body)
-        self.answers: list[Answer] = []  # once the order is prepared
+        self.answers: list[Answer] = []  # set once the request is prepared
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
-
-    @abstractmethod
-    def order(self) -> GenerationRequest: ...
 
     @abstractmethod
     def whole(self) -> object: ...
 
     @abstractmethod
-    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]: ...
+    def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]: ...
 
     @abstractmethod
     def on_finish(self, answer: Answer) -> Iterable[bytes]: ...
@@ -69,65 +66,66 @@ class Reply(ABC, Generic[Body]):
     def on_end(self) -> Iterable[bytes]:
         return ()
 
-    def on_silence(self) -> bytes:
+    def on_keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
-    def on_fault(self, fault: Fault) -> bytes:
-        return data_frame(fault.body(self.path))
+    def on_error(self, error: ApiError) -> bytes:
+        return sse_data(error.body(self.path))
 
     def provenance(self) -> Json:
-        """What it takes to get the first answer again."""
+        """The keys that a client needs to reproduce the first answer."""
         return {"model": self.model.name, "system_fingerprint": self.model.fingerprint, "seed": self.answers[0].seed}
 
 
 class Handler:
     """The ASGI application of one route. It ends with one reply or one error, or by being cancelled."""
 
-    def __init__(self, api: type[Reply[Any]], model: ServedModel, bridge: Bridge, workers: Workers) -> None:
+    def __init__(self, api: type[Reply[Any]], model: ServedModel, engine: AsyncEngine, workers: Workers) -> None:
         self._api = api
         self._model = model
-        self._bridge = bridge
+        self._engine = engine
         self._workers = workers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = (await receive())["body"]
-        reply, order = await self._workers.run("text", len(body), partial(self._read, scope["path"], body))
-        prepare = partial(self._prepare, order, scope["tenant"], scope["abandoned"])
-        reply.answers = await self._workers.run(_kind_of(order), len(body), prepare)
-        async with self._bridge.running(reply.answers) as ticket:
+        reply, request = await self._workers.run("text", len(body), partial(self._read, scope["path"], body))
+        prepare = partial(self._prepare, request, scope["tenant"], scope["cancelled"])
+        reply.answers = await self._workers.run(_kind_of(request), len(body), prepare)
+        async with self._engine.generate(reply.answers) as collector:
             if reply.body.stream:
-                return await self._stream(reply, ticket, send)
+                return await self._stream(reply, collector, send)
             while not all(answer.finish for answer in reply.answers):
-                news = await ticket.take()
-                await self._write(_TOKEN_BYTES * sum(map(len, news.values())), partial(_take, news))
+                batch = await collector.take()
+                await self._format(_TOKEN_BYTES * sum(map(len, batch.values())), partial(_take, batch))
         size = sum(_size(answer, len(answer.choices), whole=True) for answer in reply.answers)
-        response = await self._write(size, lambda: json_response(reply.whole()))
+        response = await self._format(size, lambda: json_response(reply.whole()))
         return await response(scope, receive, send)
 
     def _read(self, path: str, body: bytes) -> tuple[Reply[Any], GenerationRequest]:
         reply = self._api(self._model, path, body)
-        return reply, reply.order()
+        return reply, reply.body.to_request()
 
-    def _prepare(self, order: GenerationRequest, tenant: int, abandoned: threading.Event) -> list[Answer]:
-        """Each API key has cache salts of its own. The answers to one prompt share the first one's scores of it."""
+    def _prepare(self, generation: GenerationRequest, tenant: int, cancelled: threading.Event) -> list[Answer]:
+        """Keep each API key's cached prefixes apart, and score a prompt only once for all of its answers."""
 
         @cache
         def salted(salt: str) -> str:
             return hashlib.sha256(f"{tenant} {salt}".encode(errors="surrogatepass")).hexdigest()
 
-        answers = self._model.prepare(order, abandoned)
+        answers = self._model.prepare(generation, cancelled)
         for index, answer in enumerate(answers):
-            request, first = answer.request, answers[index - index % order.n]
+            request, first = answer.request, answers[index - index % generation.n]
             if request.logits and answer is not first:
-                request, answer.scores = replace(request, logits=False), first.scores
+                request, answer.prompt_logprobs = replace(request, logits=False), first.prompt_logprobs
             answer.request = replace(request, cache_salt=salted(request.cache_salt))
         return answers
 
-    async def _write(self, size: int, work: Callable[[], T]) -> T:
+    async def _format(self, size: int, work: Callable[[], T]) -> T:
+        """Do `work`, which yields about `size` bytes of a reply, on a thread if that is much."""
         return work() if size <= _INLINE_BYTES else await self._workers.run("reply", size, work)
 
-    async def _stream(self, reply: Reply[Body], ticket: Ticket, send: Send) -> None:
-        """One write for each delivery of the bridge, and one to show life while the model writes nothing that shows."""
+    async def _stream(self, reply: Reply[Body], collector: OutputCollector, send: Send) -> None:
+        """Write once for each batch of updates, and send a keep-alive while there is nothing to write."""
         written = time.monotonic()
 
         async def write(frames: Iterable[bytes], more: bool = True) -> None:
@@ -135,63 +133,63 @@ class Handler:
             written = time.monotonic()
             await send({"type": "http.response.body", "body": b"".join(frames), "more_body": more})
 
-        async def nudge() -> None:
+        async def wake_regularly() -> None:
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                ticket.put(None)
+                collector.put(None)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(reply.on_start())
-        nudging = asyncio.create_task(nudge())
+        waking = asyncio.create_task(wake_regularly())
         try:
             while not all(answer.finish for answer in reply.answers):
-                news = await ticket.take()
-                frames = await self._write(_size_of_news(news), partial(_frames, reply, news))
+                batch = await collector.take()
+                frames = await self._format(_size_of_batch(batch), partial(_frames, reply, batch))
                 if frames or time.monotonic() - written >= KEEP_ALIVE_SECONDS / 2:
-                    await write(frames or [reply.on_silence()])
+                    await write(frames or [reply.on_keep_alive()])
             size = sum(_size(answer, len(answer.choices)) for answer in reply.answers)
-            last = await self._write(size, lambda: list(reply.on_end()))
+            last = await self._format(size, lambda: list(reply.on_end()))
         except Exception as error:
-            await write([reply.on_fault(Fault.of(error))], more=False)
+            await write([reply.on_error(ApiError.of(error))], more=False)
             raise
         else:
             await write(last, more=False)
         finally:
-            nudging.cancel()
+            waking.cancel()
 
 
-def _take(news: News) -> None:
-    for answer, updates in news.items():
+def _take(batch: UpdateBatch) -> None:
+    for answer, updates in batch.items():
         answer.take(updates)
 
 
-def _frames(reply: Reply[Body], news: News) -> list[bytes]:
+def _frames(reply: Reply[Body], batch: UpdateBatch) -> list[bytes]:
     frames: list[bytes] = []
-    for answer, updates in news.items():
-        for step in answer.take(updates):
-            frames += reply.on_step(answer, step)
+    for answer, updates in batch.items():
+        for change in answer.take(updates):
+            frames += reply.on_change(answer, change)
         if answer.finish:
             frames += reply.on_finish(answer)
     return frames
 
 
-def _kind_of(order: GenerationRequest) -> Kind:
+def _kind_of(request: GenerationRequest) -> Kind:
     """A grammar can take seconds to compile, however small it is."""
-    if order.choices or order.bad_words or (order.schema, order.gbnf, order.regex) != (None, None, None):
+    if request.has_format or request.bad_words:
         return "format"
-    return "tools" if any(isinstance(prompt, Conversation) and prompt.tools for prompt in order.prompts) else "text"
+    return "tools" if any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts) else "text"
 
 
 def _size(answer: Answer, tokens: int, *, whole: bool = False) -> int:
     """About how many bytes it takes to report so many tokens. A `whole` report may repeat the prompt and its scores."""
     each = _TOKEN_BYTES * (1 + answer.request.logprobs + len(answer.request.allowed))
-    return tokens * each + (len(answer.prompt) + len(answer.scores.choices) * each if whole else 0)
+    return tokens * each + (len(answer.prompt) + len(answer.prompt_logprobs.choices) * each if whole else 0)
 
 
-def _size_of_news(news: News) -> int:
+def _size_of_batch(batch: UpdateBatch) -> int:
     """An answer's first frame may repeat the prompt, and its last the answer as well."""
     size = 0
-    for answer, updates in news.items():
+    for answer, updates in batch.items():
         last = updates[-1].finish is not None
         size += _size(answer, len(updates) + (len(answer.choices) if last else 0), whole=last or not answer.choices)
     return size

@@ -43,7 +43,7 @@ class Listener:
 
     @property
     def full(self) -> bool:
-        """Whether requests should be refused. The connections that are left serve to say so."""
+        """Whether requests should be refused. The last connections are kept free for sending that refusal."""
         return len(self._open) > self._capacity - self._capacity // 16
 
     def listen(self) -> None:
@@ -67,7 +67,7 @@ class Listener:
                 task.add_done_callback(self._open.pop)
 
     async def drain(self, seconds: float) -> None:
-        """Close the idle connections, and give the others so long to finish their requests."""
+        """Close the idle connections, and give the others `seconds` to finish their requests."""
         for context in [*self._open.values()]:
             await context.terminated.set()
         if self._open:

@@ -10,34 +10,23 @@ from numpy.typing import NDArray
 
 from strata.engine.engine import Engine
 from strata.engine.requests import Finish, FinishReason
-from strata.serve.wire import Json
+from strata.serve.encoding import Json
+
+_SUMMED = "cache_n", "prompt_n", "prompt_ms", "predicted_ms", "draft_n", "draft_n_accepted", "draft_rounds"
 
 
 @dataclass(slots=True)
 class Totals:
-    """Since the start, in tokens and seconds. `predicted` grows with each token, and the others as answers end."""
+    """Since the start. `predicted` grows with each token, and the others as answers end."""
 
-    cached: int = 0
-    prompt: int = 0
-    prompt_seconds: float = 0.0
     predicted: int = 0
-    predicted_seconds: float = 0.0
-    drafts: int = 0
-    accepted: int = 0
-    draft_rounds: int = 0
+    timings: Counter[str] = field(default_factory=Counter)  # the sum of each field in _SUMMED
     accepted_by_position: Counter[str] = field(default_factory=Counter)
     endings: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0))
 
     def add(self, finish: Finish) -> None:
-        timings = finish.timings
-        self.cached += timings.cache_n
-        self.prompt += timings.prompt_n
-        self.prompt_seconds += timings.prompt_ms / 1000
-        self.predicted_seconds += timings.predicted_ms / 1000
-        self.drafts += timings.draft_n
-        self.accepted += timings.draft_n_accepted
-        self.draft_rounds += timings.draft_rounds
-        for position, count in enumerate(timings.accepted_by_position):
+        self.timings.update({name: getattr(finish.timings, name) for name in _SUMMED})
+        for position, count in enumerate(finish.timings.accepted_by_position):
             self.accepted_by_position[str(position)] += count
         self.endings[finish.reason] += 1
 
@@ -54,10 +43,6 @@ class Gauges:
     misses: int = 0
     cached_experts: int = 0
     experts: NDArray[np.bool_] = field(default_factory=lambda: np.zeros((0, 0), np.bool_))
-
-    @classmethod
-    def idle(cls, engine: Engine) -> "Gauges":
-        return cls(pages=engine.plan.capacity.pages, free_pages=engine.plan.capacity.pages)
 
     @classmethod
     def read(cls, engine: Engine, *, with_map: bool) -> "Gauges":
@@ -98,11 +83,8 @@ def status(totals: Totals, gauges: Gauges) -> Json:
         "pages": gauges.pages,
         "free_pages": gauges.free_pages,
         "answers": totals.endings,
-        "cache_n": totals.cached,
-        "prompt_n": totals.prompt,
         "predicted_n": totals.predicted,
-        "draft_n": totals.drafts,
-        "draft_n_accepted": totals.accepted,
+        **{name: totals.timings[name] for name in ("cache_n", "prompt_n", "draft_n", "draft_n_accepted")},
         "experts": {
             "layers": layers,
             "per_layer": experts,
@@ -115,23 +97,27 @@ def status(totals: Totals, gauges: Gauges) -> Json:
 
 def prometheus(totals: Totals, gauges: Gauges) -> str:
     """Under llama-server's names where it has the same figure, so that its dashboards work."""
+    sums = totals.timings
     figures: dict[str, tuple[str, float | dict[str, int]]] = {
-        "llamacpp:prompt_tokens_total": ("Prompt tokens computed", totals.prompt),
-        "llamacpp:prompt_seconds_total": ("Time spent on prompts", totals.prompt_seconds),
+        "llamacpp:prompt_tokens_total": ("Prompt tokens computed", sums["prompt_n"]),
+        "llamacpp:prompt_seconds_total": ("Time spent on prompts", sums["prompt_ms"] / 1000),
         "llamacpp:tokens_predicted_total": ("Tokens generated", totals.predicted),
-        "llamacpp:tokens_predicted_seconds_total": ("Time spent on answers", totals.predicted_seconds),
+        "llamacpp:tokens_predicted_seconds_total": ("Time spent on answers", sums["predicted_ms"] / 1000),
         "llamacpp:requests_processing": ("Answers that are running", gauges.running),
         "llamacpp:requests_deferred": ("Answers that are waiting", gauges.waiting),
-        "llamacpp:kv_cache_usage_ratio": ("Share of pages that requests hold", 1 - gauges.free_pages / gauges.pages),
-        "llamacpp:spec_decode_num_draft_tokens_total": ("Drafts offered", totals.drafts),
-        "llamacpp:spec_decode_num_accepted_tokens_total": ("Drafts accepted", totals.accepted),
-        "llamacpp:spec_decode_num_drafts_total": ("Rounds that verified drafts", totals.draft_rounds),
+        "llamacpp:kv_cache_usage_ratio": (
+            "Share of the KV pool that requests hold",
+            1 - gauges.free_pages / gauges.pages,
+        ),
+        "llamacpp:spec_decode_num_draft_tokens_total": ("Drafts offered", sums["draft_n"]),
+        "llamacpp:spec_decode_num_accepted_tokens_total": ("Drafts accepted", sums["draft_n_accepted"]),
+        "llamacpp:spec_decode_num_drafts_total": ("Rounds that verified drafts", sums["draft_rounds"]),
         "llamacpp:spec_decode_num_accepted_tokens_per_pos_total": (
             "Drafts accepted, by their place in the window",
             _labelled("position", totals.accepted_by_position),
         ),
         "strata:answers_total": ("Answers by how they ended", _labelled("reason", totals.endings)),
-        "strata:prompt_tokens_cached_total": ("Prompt tokens reused", totals.cached),
+        "strata:prompt_tokens_cached_total": ("Prompt tokens reused", sums["cache_n"]),
         "strata:expert_hits_total": ("Uses of a cached expert", gauges.hits),
         "strata:expert_misses_total": ("Uses of an expert that was not cached", gauges.misses),
         "strata:experts_cached": ("Experts in the cache", gauges.cached_experts),

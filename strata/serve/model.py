@@ -1,4 +1,4 @@
-"""The served model: from an order to the engine's requests. Nothing here needs the engine's thread."""
+"""The served model: from a generation request to the engine's requests. Nothing here needs the engine's thread."""
 
 import json
 import re
@@ -9,18 +9,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from strata.engine.engine import Engine
-from strata.engine.requests import Request
 from strata.engine.sampling import BAN, MAX_BIAS, Sampling, check_bias
 from strata.formats.cache import without_digests
 from strata.models import FAMILIES
 from strata.serve.answer import Answer
 from strata.serve.config import MAX_ANSWERS, ServerConfig
 from strata.serve.constraints import ReplyRules
-from strata.serve.errors import Fault, Overflow, invalid
+from strata.serve.encoding import Json
+from strata.serve.errors import ApiError, ContextOverflow, invalid
 from strata.serve.prompts import continuation, template_inputs
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt, Turn
-from strata.serve.unread import UnknownKeys
-from strata.serve.wire import Json
+from strata.serve.unsupported import UnknownKeys
 from strata.text.dialect import Dialect, Thinking
 from strata.text.structured.backend import GrammarBackend
 
@@ -31,7 +30,7 @@ MAX_BIASED_CHARACTERS = 2**20
 class Prompt(NamedTuple):
     ids: list[int]
     thinking: Thinking = "never"
-    begun: Turn | None = None  # the answer's start, with which `ids` end
+    continued: Turn | None = None  # the assistant's unfinished turn, with which `ids` end
 
 
 class ServedModel:
@@ -51,63 +50,53 @@ class ServedModel:
         self.sampling = replace(engine.sampling, **config.sampling)
         self._config = config
         self._unknown_keys = UnknownKeys(log)
-        self._lexicon = GrammarBackend(engine.tokenizer, engine.vocabulary)
+        self._grammar_backend = GrammarBackend(engine.tokenizer, engine.vocabulary)
         family = FAMILIES.get(engine.file.metadata.string("general.architecture", ""))
         self._without_thinking = family.sampling_without_thinking if family else {}
         self.check_ids("--logit-bias", self.sampling.logit_bias)
 
-    def prepare(self, order: GenerationRequest, abandoned: threading.Event) -> list[Answer]:
-        """The answers to come, `n` for each prompt in turn. A prompt's i-th has the seed plus i.
+    def prepare(self, request: GenerationRequest, cancelled: threading.Event) -> list[Answer]:
+        """Make `n` answers for each prompt in turn, still empty. A prompt's i-th answer has the seed plus i.
 
-        `abandoned` is set when the client leaves, which ends the work.
+        `cancelled` is set when the client leaves, which ends the work.
         """
-        if len(order.prompts) * order.n > MAX_ANSWERS:
-            raise invalid(order.prompt_field, f"and n ask for more than {MAX_ANSWERS} answers. Send fewer at once.")
-        self._unknown_keys.report(order.unread_keys)
-        self.check_ids("allowed_token_ids", order.allowed)
-        self.check_ids("stop_token_ids", order.stop_ids)
-        given = {**order.sampling, **self._biases(order)}
-        prompts = self._prompts(order, abandoned)
-        max_new = self._cap(order, prompts)
-        rules = ReplyRules(order, self.dialect, self._lexicon, abandoned)
+        if len(request.prompts) * request.n > MAX_ANSWERS:
+            raise invalid(request.prompt_field, f"and n ask for more than {MAX_ANSWERS} answers. Send fewer at once.")
+        self._unknown_keys.report(request.extra_keys)
+        self.check_ids("allowed_token_ids", request.options.allowed)
+        self.check_ids("stop_token_ids", request.options.stop_ids)
+        given = {**request.sampling, **self._biases(request)}
+        prompts = self._prompts(request, cancelled)
+        options = replace(request.options, max_new=self._cap(request, prompts))
+        rules = ReplyRules(request, self.dialect, self._grammar_backend, cancelled)
         answers: list[Answer] = []
-        for (ids, thinking, begun), prompt in zip(prompts, order.prompts, strict=True):
+        for (ids, thinking, continued), prompt in zip(prompts, request.prompts, strict=True):
             conversation = prompt if isinstance(prompt, Conversation) else None
-            sampling = self._sampling(given, without_thinking=thinking == "closed" and not (begun and begun.reasoning))
+            sampling = self._sampling(
+                given, without_thinking=thinking == "closed" and not (continued and continued.reasoning)
+            )
             seed = secrets.randbits(31) if sampling.seed is None else sampling.seed
-            for i in range(order.n):
+            for i in range(request.n):
                 guide, parser = rules.for_answer(conversation, thinking)
-                request = Request(
-                    prompt=ids,
-                    max_new=max_new,
-                    sampling=replace(sampling, seed=(seed + i) % 2**64),
-                    stop=order.stop,
-                    stop_ids=order.stop_ids,
-                    ignore_eos=order.ignore_eos,
-                    logprobs=order.logprobs,
-                    logits=order.score_prompt,
-                    cache_prompt=order.cache_prompt,
-                    cache_salt=order.cache_salt,
-                    allowed=order.allowed,
-                    constraint=guide,
-                )
-                answers.append(Answer(len(answers), ids, request, self.tokenizer, parser))
+                seeded = replace(sampling, seed=(seed + i) % 2**64)
+                engine_request = replace(options, prompt=ids, sampling=seeded, constraint=guide)
+                answers.append(Answer(len(answers), ids, engine_request, self.tokenizer, parser))
         return answers
 
     def encode(self, conversation: Conversation, field: str = "messages") -> Prompt:
-        inputs, begun = self._inputs(conversation, field)
+        inputs, continued = self._inputs(conversation, field)
         ids = self.template.encode(**inputs)
         thinking = self.dialect.thinking_after(ids, self.tokenizer)
-        more, thinking = continuation(begun, thinking, self.dialect, self.tokenizer)
-        return Prompt(ids + more, thinking, begun)
+        more, thinking = continuation(continued, thinking, self.dialect, self.tokenizer)
+        return Prompt(ids + more, thinking, continued)
 
     def render(self, conversation: Conversation) -> str:
-        inputs, begun = self._inputs(conversation, "messages")
+        inputs, continued = self._inputs(conversation, "messages")
         text = self.template.render(**inputs)
         thinking = self.dialect.thinking_after(self.tokenizer.encode(text.rstrip()[-64:]), self.tokenizer)
-        return text + self.tokenizer.decode(continuation(begun, thinking, self.dialect, self.tokenizer)[0])
+        return text + self.tokenizer.decode(continuation(continued, thinking, self.dialect, self.tokenizer)[0])
 
-    def spelling(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         """A model's head may have more rows than its tokenizer has tokens."""
         return self.tokenizer.token_bytes(token) if token < self.tokenizer.size else b""
 
@@ -119,76 +108,81 @@ class ServedModel:
     def check_size(self, characters: int, field: str) -> None:
         """Refuse text that is far too long, without the seconds that it takes to tokenize."""
         if characters > max(16 * self.context, 2**20):
-            raise Overflow(characters // 4, None, self.context, field, about=True)
+            raise ContextOverflow(characters // 4, None, self.context, field, about=True)
 
     def _inputs(self, conversation: Conversation, field: str) -> tuple[Json, Turn]:
         self.check_size(sum(len(turn.text) for turn in conversation.turns), field)  # before any copy is made
-        inputs, begun = template_inputs(conversation, self.dialect, field)
-        self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(begun.reasoning) + len(begun.text), field)
-        return inputs, begun
+        inputs, continued = template_inputs(conversation, self.dialect, field)
+        self.check_size(
+            len(json.dumps(inputs, ensure_ascii=False)) + len(continued.reasoning) + len(continued.text), field
+        )
+        return inputs, continued
 
-    def _prompts(self, order: GenerationRequest, abandoned: threading.Event) -> list[Prompt]:
-        field, prompts = order.prompt_field, []
-        formatted = order.choices or any(kind is not None for kind in (order.schema, order.gbnf, order.regex))
-        for given in order.prompts:
-            if abandoned.is_set():
-                raise Fault(499, "The client closed the connection.")
-            prompt = self.encode(given, field) if isinstance(given, Conversation) else self._encode_raw(given, order)
-            if formatted and prompt.begun and prompt.begun.text:
+    def _prompts(self, request: GenerationRequest, cancelled: threading.Event) -> list[Prompt]:
+        field, prompts = request.prompt_field, []
+        for given in request.prompts:
+            if cancelled.is_set():
+                raise ApiError(499, "The client closed the connection.")
+            prompt = self.encode(given, field) if isinstance(given, Conversation) else self._encode_raw(given, request)
+            if request.has_format and prompt.continued and prompt.continued.text:
                 raise invalid(field, "ends in a turn to continue. Leave out that or the format.")
-            self._check_room(len(prompt.ids), self._max_new(order), field, agent=isinstance(given, Conversation))
+            self._check_room(len(prompt.ids), self._max_new(request), field, is_chat=isinstance(given, Conversation))
             prompts.append(prompt)
         return prompts
 
-    def _encode_raw(self, prompt: RawPrompt, order: GenerationRequest) -> Prompt:
-        self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), order.prompt_field)
+    def _encode_raw(self, prompt: RawPrompt, request: GenerationRequest) -> Prompt:
+        self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), request.prompt_field)
         ids: list[int] = []
         for index, item in enumerate(prompt):
-            ids += self.tokenizer.encode(item, add_bos=order.add_bos and not index) if isinstance(item, str) else [item]
-        self.check_ids(order.prompt_field, ids)
+            ids += (
+                self.tokenizer.encode(item, add_bos=request.add_bos and not index) if isinstance(item, str) else [item]
+            )
+        self.check_ids(request.prompt_field, ids)
         return Prompt(ids)
 
-    def _biases(self, order: GenerationRequest) -> Json:
-        """The biases by id, if the client gave any. As in llama-server, those that meet in one token add up."""
-        biases = dict(order.sampling.get("logit_bias", {}))
+    def _biases(self, request: GenerationRequest) -> Json:
+        """The biases by id, if the client gave any. As in llama-server, several biases of one token add up."""
+        biases = dict(request.sampling.get("logit_bias", {}))
         self.check_ids("logit_bias", biases)
-        if sum(len(text) for text, _ in order.text_biases) > MAX_BIASED_CHARACTERS:
+        if sum(len(text) for text, _ in request.text_biases) > MAX_BIASED_CHARACTERS:
             raise invalid("logit_bias", f"has over {MAX_BIASED_CHARACTERS:,} characters of text. Give fewer.")
-        for text, bias in order.text_biases:
+        for text, bias in request.text_biases:
             check_bias(repr(text[:100]), bias)
             for token in self.tokenizer.encode(text, special=False):
                 earlier = biases.get(token, 0.0)
                 biases[token] = BAN if BAN in (earlier, bias) else min(max(earlier + bias, BAN), MAX_BIAS)
         return {"logit_bias": Sampling(logit_bias=biases).logit_bias} if biases else {}  # one copy for all prompts
 
-    def _max_new(self, order: GenerationRequest) -> int | None:
-        return self._config.max_new if order.max_new is None else order.max_new
+    def _max_new(self, request: GenerationRequest) -> int | None:
+        return self._config.max_new if request.options.max_new is None else request.options.max_new
 
-    def _cap(self, order: GenerationRequest, prompts: list[Prompt]) -> int | None:
+    def _cap(self, request: GenerationRequest, prompts: list[Prompt]) -> int | None:
         """The most tokens for an answer. A reply that could grow too large is refused, or capped if it names no cap."""
-        max_new, lengths = self._max_new(order), [len(prompt.ids) for prompt in prompts]
-        echoed = order.n * sum(lengths) * (1 + order.logprobs if order.score_prompt else 1) if order.echo else 0
-        per_token = order.n * len(prompts) * (order.logprobs + len(order.allowed))
+        max_new, lengths = self._max_new(request), [len(prompt.ids) for prompt in prompts]
+        options = request.options
+        per_echoed_token = 1 + options.logprobs if options.logits else 1
+        echoed = request.n * sum(lengths) * per_echoed_token if request.echo else 0
+        per_token = request.n * len(prompts) * (options.logprobs + len(options.allowed))
         longest = self.context - min(lengths)
         longest = longest if max_new is None else min(longest, max_new)
         if (entries := echoed + per_token * longest) <= MAX_REPLY_ENTRIES:
             return max_new
-        if order.max_new is None and echoed + per_token <= MAX_REPLY_ENTRIES:
+        if options.max_new is None and echoed + per_token <= MAX_REPLY_ENTRIES:
             return (MAX_REPLY_ENTRIES - echoed) // per_token
-        raise Fault(
+        raise ApiError(
             400,
             f"The reply could list {entries:,} log-probabilities and echoed tokens, and the limit is "
             f"{MAX_REPLY_ENTRIES:,}. Lower n, logprobs or max_tokens, or send fewer prompts at once.",
-            param="logprobs" if order.logprobs else "n",
+            param="logprobs" if options.logprobs else "n",
         )
 
-    def _check_room(self, tokens: int, max_new: int | None, field: str, agent: bool) -> None:
-        """A cap is lowered to fit. But an agent that gets a stub of an answer asks again, and has to be told."""
+    def _check_room(self, tokens: int, max_new: int | None, field: str, is_chat: bool) -> None:
+        """A token limit is lowered to fit. But an agent would only retry a very short answer, so it gets an error."""
         if not tokens:
             raise invalid(field, "is empty. Give at least one token.")
-        least = max(1, min(256, self.context // 64)) if agent else 1
+        least = max(1, min(256, self.context // 64)) if is_chat else 1
         if self.context - tokens < (least if max_new is None else min(least, max_new)):
-            raise Overflow(tokens, max_new, self.context, field)
+            raise ContextOverflow(tokens, max_new, self.context, field)
 
     def _sampling(self, asked: Json, *, without_thinking: bool) -> Sampling:
         given = {**self._config.sampling, **asked}

@@ -8,10 +8,10 @@ from itertools import groupby, takewhile
 
 from strata.serve.body import parse_json
 from strata.serve.config import MAX_TOOLS
+from strata.serve.encoding import Json
 from strata.serve.errors import invalid
 from strata.serve.fields import effort_of
 from strata.serve.request import Conversation, Turn
-from strata.serve.wire import Json
 from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer
 
@@ -22,11 +22,11 @@ _MAX_ARGUMENT_DEPTH = 64  # well within what `ChatTemplate` takes
 def template_inputs(conversation: Conversation, dialect: Dialect, field: str) -> tuple[Json, Turn]:
     """The arguments of `ChatTemplate.encode`, and the assistant's turn as far as the client has written it."""
     _check(conversation, field)
-    turns, begun, variables = list(conversation.turns), Turn(role="assistant"), _variables(conversation, dialect)
+    turns, continued, variables = list(conversation.turns), Turn(role="assistant"), _variables(conversation, dialect)
     if conversation.ending == "continue" and turns and turns[-1].role == "assistant" and not turns[-1].calls:
-        begun = turns.pop()
-        if begun.reasoning or begun.text:
-            variables["enable_thinking"] = bool(begun.reasoning)
+        continued = turns.pop()
+        if continued.reasoning or continued.text:
+            variables["enable_thinking"] = bool(continued.reasoning)
     if not turns:
         raise invalid("messages", "is empty. Give at least one message.")
 
@@ -35,15 +35,17 @@ def template_inputs(conversation: Conversation, dialect: Dialect, field: str) ->
         for t in conversation.tools
     ]
     opening = list(takewhile(lambda turn: turn.role == "system", turns))
-    messages = [_message(turn) for turn in _in_order(turns[len(opening) :])]
-    if system := [*map(_signed, opening), *conversation.notes]:
+    messages = [_message(turn) for turn in _normalized(turns[len(opening) :])]
+    if system := [*map(_with_name, opening), *conversation.notes]:
         messages.insert(0, {"role": "system", "content": "\n\n".join(filter(None, system))})
     inputs = {"messages": messages, "tools": tools or None, "add_generation_prompt": conversation.ending != "none"}
-    return variables | inputs, begun
+    return variables | inputs, continued
 
 
-def continuation(begun: Turn, thinking: Thinking, dialect: Dialect, tokenizer: Tokenizer) -> tuple[list[int], Thinking]:
-    """The ids of the turn to continue, after a prompt that ends in `thinking`, and how things stand after them.
+def continuation(
+    continued: Turn, thinking: Thinking, dialect: Dialect, tokenizer: Tokenizer
+) -> tuple[list[int], Thinking]:
+    """The ids of the turn to continue, after a prompt that ends in `thinking`, and the state of reasoning after them.
 
     Reasoning is left open until the turn has text.
     """
@@ -52,14 +54,14 @@ def continuation(begun: Turn, thinking: Thinking, dialect: Dialect, tokenizer: T
         return tokenizer.encode(words, special=False)
 
     if dialect.open_thought is None or dialect.close_thought is None:
-        return text("\n\n".join(filter(None, [begun.reasoning, begun.text]))), thinking
-    if not begun.reasoning and not (begun.text and thinking == "open"):
-        return text(begun.text), "never" if begun.text and thinking == "possible" else thinking
+        return text("\n\n".join(filter(None, [continued.reasoning, continued.text]))), thinking
+    if not continued.reasoning and not (continued.text and thinking == "open"):
+        return text(continued.text), "never" if continued.text and thinking == "possible" else thinking
     opening, gap = ([], "") if thinking == "open" else ([dialect.open_thought], "\n")
-    if not begun.text:
-        return opening + text(gap + begun.reasoning), "open"
-    reasoning = text(gap + begun.reasoning.rstrip("\n") + "\n")
-    return [*opening, *reasoning, dialect.close_thought, *text("\n\n" + begun.text)], "closed"
+    if not continued.text:
+        return opening + text(gap + continued.reasoning), "open"
+    reasoning = text(gap + continued.reasoning.rstrip("\n") + "\n")
+    return [*opening, *reasoning, dialect.close_thought, *text("\n\n" + continued.text)], "closed"
 
 
 def _check(conversation: Conversation, field: str) -> None:
@@ -92,10 +94,10 @@ def _variables(conversation: Conversation, dialect: Dialect) -> Json:
     return {"enable_thinking": True, "reasoning_effort": dialect.top_effort if effort == "high" else effort} | variables
 
 
-def _in_order(turns: Sequence[Turn]) -> list[Turn]:
+def _normalized(turns: Sequence[Turn]) -> list[Turn]:
     """Templates refuse a late system turn, and match results to calls by their order alone.
 
-    Such a turn becomes the user's where it stands, since moving it to the top would lose the cached prefix.
+    A late system turn becomes the user's where it stands, since moving it to the top would lose the cached prefix.
     """
     ordered: list[Turn] = []
     for results, run in groupby(turns, lambda turn: turn.role == "tool"):
@@ -110,7 +112,7 @@ def _in_order(turns: Sequence[Turn]) -> list[Turn]:
     return ordered
 
 
-def _signed(turn: Turn) -> str:
+def _with_name(turn: Turn) -> str:
     return f"{turn.name}: {turn.text}" if turn.name else turn.text
 
 
@@ -124,7 +126,7 @@ def _message(turn: Turn) -> Json:
 
 
 def _arguments(given: object) -> Json:
-    """Templates need a mapping. What is none, such as JSON that was cut short, or is too deep, is kept as its text."""
+    """Templates need a mapping. Anything else, such as JSON that is cut short or too deep, is kept as text."""
     value = given
     if isinstance(given, str):
         with contextlib.suppress(ValueError):

@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from strata.engine.requests import Request
 from strata.text.json_values import Schema
 
-RawPrompt = Sequence[str | int]  # text, whose markers are markers, and token ids
+RawPrompt = Sequence[str | int]  # token ids, and text in which control tokens may be spelled out
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,7 +22,7 @@ class ToolGrammar:
 class Tool:
     """A function. A custom tool, which takes free text, is a function with one string parameter, `input`.
 
-    strict   its arguments must fit `parameters`, also in a call that the model is free not to make
+    strict   its arguments must fit `parameters`, even where the call is optional
     grammar  of a custom tool's `input`, which must match it in every call
     """
 
@@ -58,7 +59,7 @@ class Turn:
 class Conversation:
     """A prompt that goes through the chat template, and whose reply is parsed.
 
-    notes          lines for the end of the system message, from fields that only words can carry to the model
+    notes          lines for the end of the system message, for fields that can only reach the model as text
     must_call      True: some tool; a name: that tool
     allowed_tools  the names that may be called, though the prompt shows all `tools`. None: all of them
     ending         "answer" opens the assistant's turn, "continue" goes on with the last turn, and "none" does neither
@@ -91,40 +92,36 @@ class Conversation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
-    """`n` answers to each of `prompts`. Fields that `Request` has too mean the same.
+    """`n` answers to each of `prompts`.
 
     prompt_field  what the API calls the prompt, for errors
+    options       what each answer's `Request` starts from. Its `logits` asks for the prompt's log-probabilities
     sampling      the fields of `Sampling` that the client gave
     text_biases   logit biases for every token of a text
     add_bos       whether raw text gets the special tokens that the model's file asks for
     echo          the reply repeats the prompt's tokens for each answer
-    score_prompt  report the log-probabilities of the prompt's own tokens
     schema, gbnf  what the answer must be: JSON of this schema, or a sentence of this grammar
     regex         or text that matches this as a whole
     choices       or one of these strings. At most one of these four is given
     bad_words     strings that the answer must not contain
-    unread_keys   the request's keys that no field has read
+    extra_keys    the body's keys that the route has no field for
     """
 
     prompts: Sequence[RawPrompt | Conversation]
     prompt_field: str
     n: int = 1
-    max_new: int | None = None
+    options: Request = field(default_factory=lambda: Request(prompt=""))
     sampling: Mapping[str, Any] = field(default_factory=dict)
     text_biases: Sequence[tuple[str, float]] = ()
-    stop: Sequence[str] = ()
-    stop_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int = 0
-    allowed: Sequence[int] = ()
-    cache_prompt: bool = True
-    cache_salt: str = ""
     add_bos: bool = True
     echo: bool = False
-    score_prompt: bool = False
     schema: Schema | None = None
     gbnf: str | None = None
     regex: str | None = None
     choices: Sequence[str] = ()
     bad_words: Sequence[str] = ()
-    unread_keys: Collection[str] = ()
+    extra_keys: Collection[str] = ()
+
+    @property
+    def has_format(self) -> bool:
+        return bool(self.choices) or (self.schema, self.gbnf, self.regex) != (None, None, None)

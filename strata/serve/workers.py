@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 Kind = Literal["text", "tools", "format", "reply"]
 
-_LANES = ((32 << 10, 4), (1 << 20, 2), (2**63, 1))  # up to so many bytes of JSON, so many threads
+_LANES = ((32 << 10, 4), (1 << 20, 2), (2**63, 1))  # each lane's most bytes of JSON, and its threads
 
 
 class Workers:

@@ -13,7 +13,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import Response, response_create_params
 
 from strata import Config
-from strata.serve import unread
+from strata.serve import unsupported
 from strata.serve.apis.chat import ChatBody
 from strata.serve.apis.completions import CompletionsBody
 from strata.serve.apis.llama import MAX_PIECES_BYTES, CompletionBody
@@ -40,13 +40,13 @@ BODIES = [ChatBody, CompletionsBody, CompletionBody, MessagesBody, ResponsesBody
 )
 def test_every_field_of_the_sdks_and_of_the_other_routes_is_accounted_for(body, parameters):
     keys = parameters.known_keys() if parameters in BODIES else parameters.__annotations__.keys()
-    assert keys - body.known_keys() - unread.REFUSED - unread.IGNORED == set()
+    assert keys - body.known_keys() - unsupported.REFUSED - unsupported.IGNORED == set()
 
 
 def test_the_manual_names_every_field_that_is_refused():
     named = set(re.findall(r"`([\w.]+)`", Path(ROOT, "docs/server.md").read_text()))
     read = {key for body in BODIES for key in body.known_keys()}
-    assert unread.REFUSED - read - named == set() and not unread.REFUSED & unread.IGNORED
+    assert unsupported.REFUSED - read - named == set() and not unsupported.REFUSED & unsupported.IGNORED
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_fields_that_ask_for_nothing_pass_and_unknown_ones_are_logged_once():
             client.json(TEXT, {"prompt": "a"} | {f"{batch}{n}": 1 for n in range(200)})
     lines = [line for line in client.log if line.startswith("Ignoring")]
     assert lines[:2] == ["Ignoring the request key 'temprature'.", "Ignoring the request key 'efort\\n'."]
-    assert len(lines) == 4 and "".join(lines).count("'") == 2 * unread.MAX_LOGGED_KEYS
+    assert len(lines) == 4 and "".join(lines).count("'") == 2 * unsupported.MAX_LOGGED_KEYS
     assert client.engine.requests[0].sampling == type(client.engine.sampling)(seed=0)
 
 

@@ -14,9 +14,9 @@ from pydantic_core import to_json
 
 from strata.serve import guard
 from strata.serve.apis.completions import Completions
+from strata.serve.encoding import json_response
 from strata.serve.model import ServedModel
-from strata.serve.scores import Scores
-from strata.serve.wire import json_response
+from strata.serve.prompt_logprobs import PromptLogprobs
 from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import CHAT, SCRIPTED, TEXT, TOOLS, asking, eventually, finish, limited, process, serving
 
@@ -31,12 +31,12 @@ HELLO = asking(CHAT, saying("Hello."))
 def test_slow_preparations_hold_up_no_plain_request_and_end_with_their_clients(monkeypatch, heavy):
     usual, started, ended = ServedModel.prepare, [], []
 
-    def prepare(model, order, abandoned):
-        if order.max_new == 7:
-            started.append(order)
-            abandoned.wait()
-            ended.append(order)
-        return usual(model, order, abandoned)
+    def prepare(model, request, cancelled):
+        if request.options.max_new == 7:
+            started.append(request)
+            cancelled.wait()
+            ended.append(request)
+        return usual(model, request, cancelled)
 
     monkeypatch.setattr(ServedModel, "prepare", prepare)
     with serving(ScriptedEngine()) as client:
@@ -73,7 +73,7 @@ def test_a_reply_is_encoded_in_pieces_as_it_would_be_whole(value):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_is_read_and_scored_once_for_all_its_answers(trained, stream):
     body = {"prompt": [[7 + stream, *range(40)], [9, 8, 7]], "echo": True, "logprobs": 2, "max_tokens": 1}
-    with mock.patch.object(Scores, "compute", autospec=True, side_effect=Scores.compute) as compute:
+    with mock.patch.object(PromptLogprobs, "compute", autospec=True, side_effect=PromptLogprobs.compute) as compute:
         read = trained.status()["prompt_n"]
         replies = trained.stream(TEXT, body | {"n": 3}) if stream else [trained.json(TEXT, body | {"n": 3})]
     assert compute.call_count == 40 + 2 and trained.status()["prompt_n"] - read <= 41 + 2 + 3 * 3

@@ -6,8 +6,7 @@ from contextlib import closing
 import pytest
 
 from strata import Config, ModelError
-from strata.serve import handler as exchange
-from strata.serve import server
+from strata.serve import handler, server
 from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import (
     CHAT,
@@ -104,7 +103,7 @@ def test_an_engine_that_keeps_failing_ends_the_server():
     [(CHAT, b": keep-alive\n"), (MESSAGES, b"event: ping\n"), (RESPONSES, b"event: response.in_progress\n")],
 )
 def test_a_silent_stream_shows_life(monkeypatch, route, sign):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(handler, "KEEP_ALIVE_SECONDS", 0.01)
     with serving(ScriptedEngine(config=Config(parallel=1))) as client, closing(client.open(TEXT, ENDLESS)):
         occupied(client, 1)
         with closing(client.open(route, asking(route, "Hi") | {"stream": True})) as connection:

@@ -8,7 +8,7 @@ import pytest
 from tests.serve.scripted import ScriptedEngine, saying
 from tests.serve.support import CHAT, MESSAGES, RESPONSES, TEXT, TOOLS, asking, serving, user
 from tests.serve.test_apis import PLAIN, prompt_of
-from tests.text.test_fitting import STRICT
+from tests.text.test_coverage import STRICT
 
 NOTE = "left out: only text can be read]"
 CALLED = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "ship", "arguments": "{}"}}]}

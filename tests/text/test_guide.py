@@ -12,7 +12,7 @@ import pytest
 import strata.text.guide
 from strata.errors import RequestError
 from strata.serve.constraints import ReplyRules
-from strata.serve.errors import Fault
+from strata.serve.errors import ApiError
 from strata.serve.request import Conversation, GenerationRequest, Tool, ToolGrammar
 from strata.text.guide import Guide, Restrictions
 from strata.text.stream import PieceStream
@@ -44,11 +44,11 @@ PARCEL = {
 
 
 def answers(style="xml", thinking="closed", tools=(), cancelled=None, **fields):
-    """A maker of an answer's constraint and parser. `fields` are those of a conversation and an order."""
+    """A maker of an answer's constraint and parser. `fields` are those of a conversation and a generation request."""
     own = {key: fields.pop(key) for key in list(fields) if key in Conversation.__slots__}
     conversation = Conversation(turns=(), tools=tools, **own)
-    order = GenerationRequest(prompts=[conversation], prompt_field="messages", **fields)
-    rules = ReplyRules(order, SPEAKER[style].dialect, BACKEND[style], cancelled)
+    request = GenerationRequest(prompts=[conversation], prompt_field="messages", **fields)
+    rules = ReplyRules(request, SPEAKER[style].dialect, BACKEND[style], cancelled)
     return lambda: rules.for_answer(conversation, thinking)
 
 
@@ -225,7 +225,7 @@ def test_a_tool_whose_schema_does_not_compile_takes_any_arguments_unless_it_is_s
     broken, call = {"properties": {"n": {"type": "float"}}}, CALLS[style]
     constraint = forced(style, send=broken, ship=SHIP)
     assert admits(constraint, call.replace("ship", "send")) and not admits(constraint, call.replace("5", "x"))
-    with pytest.raises(Fault, match=r"'send'.*float"):
+    with pytest.raises(ApiError, match=r"'send'.*float"):
         guide(style, tools=[PING, Tool(name="send", parameters=broken, strict=True)])
 
 
@@ -303,23 +303,25 @@ def test_an_answer_keeps_to_its_form(fields, good, bad):
 def test_one_compilation_serves_all_prompts_and_answers(monkeypatch):
     compiled, compile_one = [], BACKEND["xml"].compile
     monkeypatch.setattr(BACKEND["xml"], "compile", lambda *given: compiled.append(1) or compile_one(*given))
-    order = GenerationRequest(
+    request = GenerationRequest(
         prompts=[["a"]] * 512, prompt_field="prompt", schema={"enum": [f"w{i}" for i in range(20_000)]}
     )
-    rules = ReplyRules(order, SPEAKER["xml"].dialect, BACKEND["xml"], None)
-    guides = [rules.for_answer(None, "never")[0] for _ in order.prompts]
+    rules = ReplyRules(request, SPEAKER["xml"].dialect, BACKEND["xml"], None)
+    guides = [rules.for_answer(None, "never")[0] for _ in request.prompts]
     guides[0].accept(ord('"'))
     assert len(compiled) == 1 and admits(guides[0], 'w7"') and admits(guides[1], '"w19999"')
 
 
 def test_a_slow_grammar_holds_up_no_other_and_ends_when_its_client_leaves():
     backend, cancelled, faults = GrammarBackend(TOKENIZER, TOKENIZER.size), threading.Event(), []
-    order = GenerationRequest(prompts=[["a"]], prompt_field="prompt", gbnf="root ::= " + "|".join(['"a"'] * 3_000_000))
+    request = GenerationRequest(
+        prompts=[["a"]], prompt_field="prompt", gbnf="root ::= " + "|".join(['"a"'] * 3_000_000)
+    )
     before = set(psutil.Process().children())
 
     def prepare():
-        with pytest.raises(Fault) as caught:
-            ReplyRules(order, SPEAKER["xml"].dialect, backend, cancelled).for_answer(None, "never")
+        with pytest.raises(ApiError) as caught:
+            ReplyRules(request, SPEAKER["xml"].dialect, backend, cancelled).for_answer(None, "never")
         faults.append(caught.value.status)
 
     (slow := threading.Thread(target=prepare)).start()

@@ -2,32 +2,30 @@
 
 import time
 from dataclasses import asdict
-from importlib import metadata
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from strata.serve import metrics
-from strata.serve.bridge import Bridge
-from strata.serve.errors import Fault
+from strata.serve.async_engine import AsyncEngine
+from strata.serve.encoding import Json, json_response
+from strata.serve.errors import ApiError
 from strata.serve.model import ServedModel
-from strata.serve.wire import Json, json_response
+from strata.version import installed_version
 
 
 class About:
-    def __init__(self, model: ServedModel, bridge: Bridge) -> None:
+    def __init__(self, model: ServedModel, engine: AsyncEngine) -> None:
         self._model = model
-        self._bridge = bridge
+        self._engine = engine
         self._started = time.time()
 
     async def health(self, request: Request) -> Response:
-        if refusal := self._bridge.refusal:
-            body = Fault(503, str(refusal)).body("/health")
-            return json_response(body | {"status": "error", "loaded": False}, 503)
-        if self._bridge.loaded:
+        if error := self._engine.final_error:
+            return _unhealthy("error", str(error))
+        if self._engine.loaded:
             return json_response({"status": "ok", "loaded": True})
-        body = Fault(503, "Loading model").body("/health")
-        return json_response(body | {"status": "loading", "loaded": False}, 503)
+        return _unhealthy("loading", "Loading model")
 
     async def models(self, request: Request) -> Response:
         name = self._model.name
@@ -52,7 +50,7 @@ class About:
                 "chat_template": model.template.source,
                 "chat_template_caps": {f"supports_{name}": bool(model.template.source) for name in capabilities},
                 "modalities": {"vision": False, "audio": False},
-                "build_info": _version(),
+                "build_info": f"strata {installed_version() or ''}".strip(),
                 "system_fingerprint": model.fingerprint,
                 "is_sleeping": False,
             }
@@ -66,12 +64,12 @@ class About:
         return json_response(tokens | {"chat_template": self._model.template.source})
 
     async def status(self, request: Request) -> Response:
-        gauges = await self._bridge.gauges()
-        return json_response({"loaded": self._bridge.loaded} | metrics.status(self._bridge.totals, gauges))
+        gauges = await self._engine.gauges()
+        return json_response({"loaded": self._engine.loaded} | metrics.status(self._engine.totals, gauges))
 
     async def metrics(self, request: Request) -> Response:
-        gauges = await self._bridge.gauges()
-        return Response(metrics.prometheus(self._bridge.totals, gauges), media_type="text/plain; version=0.0.4")
+        gauges = await self._engine.gauges()
+        return Response(metrics.prometheus(self._engine.totals, gauges), media_type="text/plain; version=0.0.4")
 
     def _model_card(self) -> Json:
         """With the keys that OpenAI's, Anthropic's, vLLM's and llama-server's clients read."""
@@ -93,8 +91,5 @@ class About:
         }
 
 
-def _version() -> str:
-    try:
-        return f"strata {metadata.version('strata')}"
-    except metadata.PackageNotFoundError:
-        return "strata"
+def _unhealthy(status: str, message: str) -> Response:
+    return json_response(ApiError(503, message).body("/health") | {"status": status, "loaded": False}, 503)

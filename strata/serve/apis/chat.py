@@ -1,21 +1,22 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, model_validator
 
 from strata.cpu.sampling import log_softmax
-from strata.serve.answer import Answer, Part, PartKind, Step
+from strata.serve.answer import Answer, Part, PartChange, PartKind
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply, token_entry
 from strata.serve.apis.tools import Definition, free_text
-from strata.serve.body import Fields, Items, also, decoded, text_as
-from strata.serve.content import Block, Content, Utterance, as_blocks, attachments_of, result_blocks, words_of
+from strata.serve.body import Fields, Items, aliased, decoded, text_as
+from strata.serve.content import BaseMessage, Block, Content, as_blocks, attachments_of, result_blocks, text_of
+from strata.serve.encoding import Json, sse_data
 from strata.serve.errors import invalid
-from strata.serve.fields import Alternatives, Conversing
+from strata.serve.fields import Alternatives, ConversationBody
 from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
-from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
 
 _KEYS: dict[PartKind, str] = {"content": "content", "reasoning": "reasoning_content"}
@@ -52,7 +53,7 @@ class AllowedTools(Fields):
 
 class ToolChoice(Fields):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
-    chosen: Named | None = also("function", "custom")
+    chosen: Named | None = aliased("function", "custom")
     allowed_tools: AllowedTools | None = None
 
 
@@ -68,12 +69,12 @@ class ChatBlock(Block):
         return [] if self.type in ("thinking", "redacted_thinking") else super().attachments()
 
 
-class Message(Utterance):
+class Message(BaseMessage):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     name: str = ""
     content: Annotated[Items[ChatBlock], text_as(as_blocks)] = []
     refusal: str = ""
-    reasoning_content: str = also("reasoning_content", "reasoning", "thinking", default="")
+    reasoning_content: str = aliased("reasoning_content", "reasoning", "thinking", default="")
     tool_calls: Items[Wrapper[Named]] = []
     function_call: Named | None = None
     tool_call_id: str = ""
@@ -89,9 +90,9 @@ class Message(Utterance):
         return Turn(
             role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
             name=self.name,
-            text="\n".join(filter(None, [words_of(self.content), self.refusal])),
+            text="\n".join(filter(None, [text_of(self.content), self.refusal])),
             attachments=attachments_of(self.content),
-            reasoning=self.reasoning_content or words_of(part for block in self.content for part in block.thinking),
+            reasoning=self.reasoning_content or text_of(part for block in self.content for part in block.thinking),
             calls=list(self._calls()),
             call_id=self.tool_call_id,
         )
@@ -105,7 +106,7 @@ class Message(Utterance):
             yield Call(id="", name=self.function_call.name, arguments=self.function_call.arguments)
 
 
-class ChatBody(ChoicesBody, Conversing):
+class ChatBody(ChoicesBody, ConversationBody):
     messages: Annotated[Items[Message], text_as(decoded)]
     tools: Items[Wrapper[Definition]] = []
     tool_choice: Annotated[ToolChoice | None, text_as(lambda word: {"type": word})] = None
@@ -118,7 +119,7 @@ class ChatBody(ChoicesBody, Conversing):
     top_logprobs: Alternatives = 0
 
     @property
-    def calls_functions(self) -> bool:
+    def uses_functions(self) -> bool:
         """Whether the request is of the older kind, whose reply has one `function_call` in place of `tool_calls`."""
         return bool(self.functions) and not self.tools
 
@@ -128,13 +129,13 @@ class ChatBody(ChoicesBody, Conversing):
             raise invalid("continue_final_message", "needs a last message of the assistant's, without calls.")
         return self._conversation(
             turns=turns,
-            many_calls=self.parallel_tool_calls and not self.calls_functions,
+            many_calls=self.parallel_tool_calls and not self.uses_functions,
             ending="continue" if self.continue_final_message else "answer" if self.add_generation_prompt else "none",
             **self._tool_use(),
         )
 
-    def order(self) -> GenerationRequest:
-        return self._order([self.conversation()], "messages", **self._scoring(self.top_logprobs))
+    def to_request(self) -> GenerationRequest:
+        return self._generation_request([self.conversation()], "messages", **self._logprob_options(self.top_logprobs))
 
     def _tool_use(self) -> Json:
         choice = self.tool_choice or self.function_call or ToolChoice(type="auto")
@@ -161,9 +162,9 @@ class Chat(ChoicesReply[ChatBody]):
     id_prefix = "chatcmpl-"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    def order(self) -> GenerationRequest:
-        self._custom = {tool.custom.name for tool in self.body.tools if tool.custom and not tool.function}
-        return self.body.order()
+    @cached_property
+    def _custom_tools(self) -> set[str]:
+        return {tool.custom.name for tool in self.body.tools if tool.custom and not tool.function}
 
     def whole(self) -> Json:
         return super().whole() | self._prompt_ids() | self.prompt_logprobs(self.answers[0])
@@ -174,49 +175,49 @@ class Chat(ChoicesReply[ChatBody]):
             message["reasoning_content"] = reasoning
         if calls := [self._call(part, part.text) for part in answer.of_kind("call")]:
             message["content"] = message["content"] or None
-            message |= {"function_call": calls[0]["function"]} if self.body.calls_functions else {"tool_calls": calls}
+            message |= {"function_call": calls[0]["function"]} if self.body.uses_functions else {"tool_calls": calls}
         pieces = {kind: answer.pieces(kind) for kind in _KEYS}
         return {"message": message, "logprobs": self._logprobs(answer, pieces)}
 
     def outcome(self, answer: Answer) -> Json:
-        older = self.body.calls_functions and answer.ending == "calls"
+        older = self.body.uses_functions and answer.ending == "calls"
         return super().outcome(answer) | ({"finish_reason": "function_call"} if older else {})
 
     def on_start(self) -> Iterable[bytes]:
         for answer in self.answers:
             choice = {"index": answer.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-            yield data_frame(self.envelope([choice]) | ({} if answer.index else self._prompt_ids()))
+            yield sse_data(self.envelope([choice]) | ({} if answer.index else self._prompt_ids()))
 
-    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
-        part = step.part
+    def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
+        part = change.part
         if part.kind == "call":
-            if news := self._call_delta(step):
+            if call_delta := self._call_delta(change):
                 index = sum(earlier.kind == "call" for earlier in answer.parts[: part.index])
-                newer = {"tool_calls": [{"index": index, **news}]}
-                delta = {"function_call": news["function"]} if self.body.calls_functions else newer
+                newer = {"tool_calls": [{"index": index, **call_delta}]}
+                delta = {"function_call": call_delta["function"]} if self.body.uses_functions else newer
                 yield self.chunk(answer, {"delta": delta})
-        elif step.kind == "text":
-            logprobs = self._logprobs(answer, {part.kind: step.pieces})
-            yield self.chunk(answer, {"delta": {_KEYS[part.kind]: step.text}, "logprobs": logprobs})
+        elif change.kind == "text":
+            logprobs = self._logprobs(answer, {part.kind: change.pieces})
+            yield self.chunk(answer, {"delta": {_KEYS[part.kind]: change.text}, "logprobs": logprobs})
 
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
-        yield data_frame(self.last_chunk(answer, {"delta": {}}))
+        yield sse_data(self.last_chunk(answer, {"delta": {}}))
 
     def _call(self, part: Part, arguments: str) -> Json:
-        if part.name in self._custom:
+        if part.name in self._custom_tools:
             kind, given = "custom", {"input": free_text(arguments)}
         else:
             kind, given = "function", {"arguments": arguments}
         return {"id": f"call_{part.id}", "type": kind, kind: {"name": part.name, **given}}
 
-    def _call_delta(self, step: Step) -> Json | None:
+    def _call_delta(self, change: PartChange) -> Json | None:
         """A custom tool's input is only known once the JSON around it is whole."""
-        part = step.part
-        if step.kind == "open":
+        part = change.part
+        if change.kind == "open":
             return self._call(part, "")
-        if part.name in self._custom:
-            return {"custom": {"input": free_text(part.text)}} if step.kind == "close" else None
-        return {"function": {"arguments": step.text}} if step.kind == "text" else None
+        if part.name in self._custom_tools:
+            return {"custom": {"input": free_text(part.text)}} if change.kind == "close" else None
+        return {"function": {"arguments": change.text}} if change.kind == "text" else None
 
     def _prompt_ids(self) -> Json:
         return {"prompt_token_ids": self.answers[0].prompt} if self.body.return_token_ids else {}

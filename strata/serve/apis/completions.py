@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from strata.ops import Choice
-from strata.serve.answer import Answer, Step
+from strata.serve.answer import Answer, PartChange
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply
+from strata.serve.encoding import Json, sse_data
 from strata.serve.fields import Alternatives, raw_prompts
+from strata.serve.model import ServedModel
 from strata.serve.request import GenerationRequest
-from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece, PieceStream
 
 
@@ -18,14 +19,12 @@ class CompletionsBody(ChoicesBody):
     logprobs: Alternatives | None = None
     echo: bool = False
 
-    def order(self) -> GenerationRequest:
-        own = {"echo": self.echo or self.return_token_ids, "score_prompt": self.echo and self.logprobs is not None}
-        return self._order(
-            raw_prompts(self.prompt),
-            "prompt",
-            max_new=0 if self.echo and self.max_new == 0 else None,
-            **own | self._scoring(self.logprobs or 0),
-        )
+    def to_request(self) -> GenerationRequest:
+        options: Json = {"echo": self.echo or self.return_token_ids, "logits": self.echo and self.logprobs is not None}
+        options |= self._logprob_options(self.logprobs or 0)
+        if self.echo and self.max_new == 0:
+            options["max_new"] = 0
+        return self._generation_request(raw_prompts(self.prompt), "prompt", **options)
 
 
 class Completions(ChoicesReply[CompletionsBody]):
@@ -33,28 +32,28 @@ class Completions(ChoicesReply[CompletionsBody]):
     id_prefix = "cmpl-"
     objects = ("text_completion", "text_completion")
 
-    def order(self) -> GenerationRequest:
+    def __init__(self, model: ServedModel, path: str, body: bytes) -> None:
+        super().__init__(model, path, body)
         self._offsets: Counter[int] = Counter()  # characters written, by answer
-        return self.body.order()
 
     def choice(self, answer: Answer) -> Json:
-        return self._share(answer, answer.pieces("content")) | self.prompt_logprobs(answer)
+        return self._fragment(answer, answer.pieces("content")) | self.prompt_logprobs(answer)
 
     def outcome(self, answer: Answer) -> Json:
         return super().outcome(answer) | ({"prompt_token_ids": answer.prompt} if self.body.return_token_ids else {})
 
-    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
-        if step.text or (step.pieces and self.body.logprobs is not None):
-            yield self.chunk(answer, self._share(answer, step.pieces))
+    def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
+        if change.text or (change.pieces and self.body.logprobs is not None):
+            yield self.chunk(answer, self._fragment(answer, change.pieces))
 
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
-        yield data_frame(self.last_chunk(answer, self._share(answer, [])))
+        yield sse_data(self.last_chunk(answer, self._fragment(answer, [])))
 
-    def _share(self, answer: Answer, pieces: Sequence[Piece]) -> Json:
+    def _fragment(self, answer: Answer, pieces: Sequence[Piece]) -> Json:
         """The next tokens of an answer, after its prompt if that is to be echoed and has not been."""
         tokens: list[tuple[int, str, Choice | None]] = []
         if self.body.echo and answer.index not in self._offsets:
-            scores = dict(enumerate(answer.scores.choices, 1))
+            scores = dict(enumerate(answer.prompt_logprobs.choices, 1))
             tokens += [(piece.token, piece.text, scores.get(piece.position)) for piece in self._echo(answer.prompt)]
         tokens += [(piece.token, piece.text, answer.choices[piece.position]) for piece in pieces]
         offsets = [self._offsets[answer.index]]
@@ -88,9 +87,9 @@ class Completions(ChoicesReply[CompletionsBody]):
         return top
 
     def _label(self, token: int) -> str:
-        if self.body.return_tokens_as_token_ids or not (spelling := self.model.spelling(token)):
+        if self.body.return_tokens_as_token_ids or not (data := self.model.token_bytes(token)):
             return f"token_id:{token}"
         try:
-            return spelling.decode()
+            return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,4 +1,4 @@
-"""llama-server's own routes: /completion, /tokenize, /detokenize and /apply-template."""
+"""llama-server's routes: /completion, /tokenize, /detokenize and /apply-template."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -7,16 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from strata.serve.answer import Answer, Step
+from strata.serve.answer import Answer, PartChange
 from strata.serve.apis.chat import ChatBody
 from strata.serve.apis.openai import token_entry
-from strata.serve.body import Body, Items, Whole, also
+from strata.serve.body import Body, Integer, Items, aliased
+from strata.serve.encoding import Json, sse_data
 from strata.serve.errors import invalid
-from strata.serve.fields import Alternatives, Biases, Generation, bias_pairs, raw_prompts
+from strata.serve.fields import Alternatives, Biases, GenerationBody, bias_pairs, raw_prompts
 from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
 from strata.serve.request import GenerationRequest
-from strata.serve.wire import Json, data_frame
 from strata.text.stream import Piece
 
 MAX_PIECES_BYTES = 2**20  # of the text for /tokenize to list the pieces of
@@ -24,48 +24,48 @@ MAX_PIECES_BYTES = 2**20  # of the text for /tokenize to list the pieces of
 _STOP_TYPES = {"turn": "eos", "word": "word", "length": "limit"}
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt: Any
     logit_bias: Annotated[Biases, BeforeValidator(partial(bias_pairs, digits_are_text=True))] = []
-    n_probs: Alternatives = also("n_probs", "logprobs", default=0)
+    n_probs: Alternatives = aliased("n_probs", "logprobs", default=0)
     post_sampling_probs: bool = False
     return_tokens: bool = False
 
-    def order(self) -> GenerationRequest:
+    def to_request(self) -> GenerationRequest:
         if self.post_sampling_probs and self.n_probs:
             raise invalid("post_sampling_probs", "is not supported. Leave it out to get the model's own logprobs.")
-        max_new = 0 if self.max_new == 0 else None
-        return self._order(raw_prompts(self.prompt), "prompt", max_new=max_new, logprobs=self.n_probs)
+        max_new = self.max_new if self.max_new >= 0 else None
+        return self._generation_request(raw_prompts(self.prompt), "prompt", max_new=max_new, logprobs=self.n_probs)
 
 
 class Completion(Reply[CompletionBody]):
     body_type = CompletionBody
 
-    def order(self) -> GenerationRequest:
+    def __init__(self, model: ServedModel, path: str, body: bytes) -> None:
+        super().__init__(model, path, body)
         self._prompt_texts: dict[int, str] = {}  # by the prompt's place in the request
-        return self.body.order()
 
     def whole(self) -> Json | list[Json]:
-        replies = [self._share(answer, answer.pieces("content")) | self._outcome(answer) for answer in self.answers]
+        replies = [self._fragment(answer, answer.pieces("content")) | self._outcome(answer) for answer in self.answers]
         return replies if len(replies) > 1 else replies[0]
 
-    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
-        if step.kind == "text":
-            yield data_frame(self._share(answer, step.pieces))
+    def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
+        if change.kind == "text":
+            yield sse_data(self._fragment(answer, change.pieces))
 
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
-        yield data_frame(self._share(answer, []) | self._outcome(answer))
+        yield sse_data(self._fragment(answer, []) | self._outcome(answer))
 
-    def _share(self, answer: Answer, pieces: Sequence[Piece]) -> Json:
-        share = {
+    def _fragment(self, answer: Answer, pieces: Sequence[Piece]) -> Json:
+        fragment = {
             "index": answer.index,
             "content": "".join(piece.text for piece in pieces),
             "tokens": [piece.token for piece in pieces] if self.body.return_tokens or self.body.stream else [],
             "stop": False,
         }
         if self.body.n_probs or self.body.allowed_token_ids:
-            share["completion_probabilities"] = [self._entry(answer, piece) for piece in pieces]
-        return share
+            fragment["completion_probabilities"] = [self._entry(answer, piece) for piece in pieces]
+        return fragment
 
     def _entry(self, answer: Answer, piece: Piece) -> Json:
         choice = answer.choices[piece.position]
@@ -100,15 +100,15 @@ class Completion(Reply[CompletionBody]):
 
 
 class TokenizeBody(Body):
-    content: str = also("content", "prompt", default="")
-    add_special: bool = also("add_special", "add_special_tokens", default=False)
+    content: str = aliased("content", "prompt", default="")
+    add_special: bool = aliased("add_special", "add_special_tokens", default=False)
     parse_special: bool = True
     with_pieces: bool = False
-    messages: Any = None  # vLLM's: a chat, in place of the text
+    messages: Any = None  # as in vLLM: a chat, in place of the text
 
 
 class DetokenizeBody(Body):
-    tokens: Items[Whole] = []
+    tokens: Items[Integer] = []
 
 
 def tokenize(model: ServedModel, body: bytes) -> Json:
@@ -122,7 +122,7 @@ def tokenize(model: ServedModel, body: bytes) -> Json:
         ids = model.encode(ChatBody.read(body).conversation()).ids
     if not given.with_pieces:
         return {"tokens": ids}
-    entries = {token: {"id": token, "piece": _piece(model.spelling(token))} for token in set(ids)}
+    entries = {token: {"id": token, "piece": _piece(model.token_bytes(token))} for token in set(ids)}
     return {"tokens": [entries[token] for token in ids]}
 
 
@@ -138,11 +138,11 @@ def apply_template(model: ServedModel, body: bytes) -> Json:
 
 
 def _text(model: ServedModel, ids: Iterable[int]) -> str:
-    return b"".join(map(model.spelling, ids)).decode(errors="replace")
+    return b"".join(map(model.token_bytes, ids)).decode(errors="replace")
 
 
-def _piece(spelling: bytes) -> str | list[int]:
+def _piece(data: bytes) -> str | list[int]:
     try:
-        return spelling.decode()
+        return data.decode()
     except UnicodeDecodeError:
-        return list(spelling)
+        return list(data)

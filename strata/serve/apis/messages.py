@@ -10,27 +10,27 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
-from strata.serve.answer import Answer, Part, Step
+from strata.serve.answer import Answer, Part, PartChange
 from strata.serve.apis.tools import NO_PARAMETERS
-from strata.serve.body import Fields, Items, also, text_as
+from strata.serve.body import Fields, Items, aliased, text_as
 from strata.serve.content import (
+    BaseMessage,
     Block,
     Content,
-    Utterance,
     as_blocks,
     attachments_of,
     left_out,
     result_blocks,
+    text_of,
     tools_left_out,
-    words_of,
 )
-from strata.serve.errors import Fault, invalid
-from strata.serve.fields import Conversing, Effort, Thinking
-from strata.serve.formats import Format, Wanted
+from strata.serve.encoding import Json, sse_event
+from strata.serve.errors import ApiError, invalid
+from strata.serve.fields import ConversationBody, Effort, Thinking
+from strata.serve.formats import Format, FormatField
 from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
 from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
-from strata.serve.wire import Json, typed_frame
 
 _STOP_REASONS = {"turn": "end_turn", "word": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
 _DELTAS = {
@@ -76,7 +76,7 @@ class Declaration(Fields):
 
 
 class Source(Fields):
-    """A document's. A search result's is its address alone."""
+    """The `source` of a document, or of a search result, which has only a URL."""
 
     type: str = ""
     data: str = ""
@@ -92,7 +92,7 @@ class ToolChange(Fields):
 
 
 class AnyBlock(Block):
-    """The keys of every kind of block that has something to read."""
+    """One class for all kinds of block, with the keys of each that the model reads."""
 
     thinking: str = ""
     id: str = ""
@@ -116,22 +116,22 @@ class AnyBlock(Block):
             return ["server_tool_result"]
         return [] if self.type in _READ_BLOCKS or self.content else super().attachments()
 
-    def words(self) -> str:
+    def as_text(self) -> str:
         if self.type in ("tool_reference", "tool_addition", "tool_removal"):
             name = self.tool_name or self.name or (self.tool.definition or self.tool).name
             return f"The tool {name} is {'no longer ' if self.type == 'tool_removal' else ''}available."
         if self.type == "document" and self.source.type in ("text", "content"):
-            lines = [self.title, self.context, self.source.data, words_of(self.source.content)]
+            lines = [self.title, self.context, self.source.data, text_of(self.source.content)]
         elif self.type in _NESTING_BLOCKS:
-            lines = [self.title, self.source.url, ("Error: " if self.is_error else "") + words_of(self.content)]
+            lines = [self.title, self.source.url, ("Error: " if self.is_error else "") + text_of(self.content)]
         elif attachments := self.attachments():
             lines = [self.title, self.context, self.text, *map(left_out, attachments)]
         else:
-            lines = [self.text, words_of(self.content)]
+            lines = [self.text, text_of(self.content)]
         return "\n".join(filter(None, lines))
 
 
-class Message(Utterance):
+class Message(BaseMessage):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[AnyBlock], text_as(as_blocks)] = []
 
@@ -139,10 +139,10 @@ class Message(Utterance):
         results = [block for block in self.content if block.type == "tool_result"]
         others = [block for block in self.content if block.type != "tool_result"]
         for result in results:
-            yield Turn(role="tool", text=result.words(), call_id=result.tool_use_id)
+            yield Turn(role="tool", text=result.as_text(), call_id=result.tool_use_id)
         turn = Turn(
             role=self.role,
-            text=words_of(others),
+            text=text_of(others),
             attachments=attachments_of(others),
             reasoning="\n".join(block.thinking for block in others if block.thinking),
             calls=[Call(id=b.id, name=b.name, arguments=b.input) for b in others if b.type == "tool_use"],
@@ -163,8 +163,8 @@ class OutputConfig(Fields):
     task_budget: Json = {}
 
 
-class MessagesBody(Conversing):
-    n: Annotated[int, Field(ge=1, le=1)] = also("n", "n_cmpl", default=1)
+class MessagesBody(ConversationBody):
+    n: Annotated[int, Field(ge=1, le=1)] = aliased("n", "n_cmpl", default=1)
     messages: Items[Message]
     system: Content = []
     tools: Items[Declaration] = []
@@ -175,7 +175,7 @@ class MessagesBody(Conversing):
     output_format: Format = Format()
 
     def conversation(self) -> Conversation:
-        system = _BILLING_LINE.sub("", words_of(self.system))
+        system = _BILLING_LINE.sub("", text_of(self.system))
         choice, config = self.tool_choice, self.output_config
         added = [b.tool.definition for message in self.messages for b in message.content if b.tool.definition]
         declared = [] if choice.type == "none" else [*self.tools, *added]
@@ -194,12 +194,12 @@ class MessagesBody(Conversing):
             effort=None if self.thinking.type == "disabled" else config.effort,
         )
 
-    def order(self) -> GenerationRequest:
-        return self._order([self.conversation()], "messages")
+    def to_request(self) -> GenerationRequest:
+        return self._generation_request([self.conversation()], "messages")
 
-    def _formats(self) -> Iterator[Wanted]:
-        yield self.output_config.format.wanted("output_config.format")
-        yield self.output_format.wanted("output_format")
+    def _formats(self) -> Iterator[FormatField]:
+        yield self.output_config.format.requested("output_config.format")
+        yield self.output_format.requested("output_format")
         yield from super()._formats()
 
 
@@ -211,9 +211,6 @@ class Messages(Reply[MessagesBody]):
     body_type = MessagesBody
     id_prefix = "msg_"
 
-    def order(self) -> GenerationRequest:
-        return self.body.order()
-
     def whole(self) -> Json:
         (answer,) = self.answers
         content = [_block(part, part.text) for part in answer.parts]
@@ -221,35 +218,35 @@ class Messages(Reply[MessagesBody]):
 
     def on_start(self) -> Iterable[bytes]:
         usage = {"input_tokens": len(self.answers[0].prompt), "output_tokens": 0}
-        yield typed_frame({"type": "message_start", "message": self._message([], usage)})
+        yield sse_event({"type": "message_start", "message": self._message([], usage)})
 
-    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
-        part = step.part
-        if step.kind == "open":
-            yield typed_frame({"type": "content_block_start", "index": part.index, "content_block": _block(part, "")})
-        elif step.kind == "text":
-            yield _delta(part, *_DELTAS[part.kind], step.text)
+    def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
+        part = change.part
+        if change.kind == "open":
+            yield sse_event({"type": "content_block_start", "index": part.index, "content_block": _block(part, "")})
+        elif change.kind == "text":
+            yield _delta(part, *_DELTAS[part.kind], change.text)
         else:
             if part.kind == "reasoning":
                 yield _delta(part, "signature_delta", "signature", _signature(part.text))
-            yield typed_frame({"type": "content_block_stop", "index": part.index})
+            yield sse_event({"type": "content_block_stop", "index": part.index})
 
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
         timings = answer.timings.record()
-        yield typed_frame(
+        yield sse_event(
             {"type": "message_delta", "delta": _outcome(answer), "usage": _usage(answer), "timings": timings}
         )
-        yield typed_frame({"type": "message_stop"})
+        yield sse_event({"type": "message_stop"})
 
-    def on_silence(self) -> bytes:
-        return typed_frame({"type": "ping"})
+    def on_keep_alive(self) -> bytes:
+        return sse_event({"type": "ping"})
 
-    def on_fault(self, fault: Fault) -> bytes:
-        return typed_frame(fault.body(self.path))
+    def on_error(self, error: ApiError) -> bytes:
+        return sse_event(error.body(self.path))
 
     def _message(self, content: list[Json], usage: Json) -> Json:
-        own = {"id": self.id, "type": "message", "role": "assistant", "content": content, "usage": usage}
-        return own | {"stop_reason": None, "stop_sequence": None} | self.provenance()
+        message = {"id": self.id, "type": "message", "role": "assistant", "content": content, "usage": usage}
+        return message | {"stop_reason": None, "stop_sequence": None} | self.provenance()
 
 
 def _block(part: Part, text: str) -> Json:
@@ -261,11 +258,11 @@ def _block(part: Part, text: str) -> Json:
 
 
 def _delta(part: Part, kind: str, key: str, text: str) -> bytes:
-    return typed_frame({"type": "content_block_delta", "index": part.index, "delta": {"type": kind, key: text}})
+    return sse_event({"type": "content_block_delta", "index": part.index, "delta": {"type": kind, key: text}})
 
 
 def _signature(thinking: str) -> str:
-    """Clients drop a block that has none. It is never checked."""
+    """Clients drop a thinking block that has no signature. It is never checked."""
     return base64.b64encode(hashlib.sha256(thinking.encode()).digest()).decode()
 
 

@@ -7,11 +7,11 @@ from typing import ClassVar, TypeVar
 from strata.ops import Choice
 from strata.serve.answer import Answer
 from strata.serve.body import Fields
+from strata.serve.encoding import Json, sse_data
 from strata.serve.errors import invalid
-from strata.serve.fields import Alternatives, Generation
+from strata.serve.fields import Alternatives, GenerationBody
 from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
-from strata.serve.wire import Json, data_frame
 
 FINISH_REASONS = {"turn": "stop", "word": "stop", "calls": "tool_calls", "length": "length"}
 
@@ -20,24 +20,24 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class ChoicesBody(Generation):
+class ChoicesBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def _scoring(self, alternatives: int) -> Json:
-        """The fields of an order that lists `alternatives` beside each token, and meets `prompt_logprobs` too."""
+    def _logprob_options(self, alternatives: int) -> Json:
+        """The options that list `alternatives` beside each token, and that serve `prompt_logprobs` too."""
         if self.prompt_logprobs is None:
             return {"logprobs": alternatives}
         if self.stream:
             raise invalid("prompt_logprobs", "cannot be streamed. Leave out that or stream.")
-        return {"logprobs": max(alternatives, self.prompt_logprobs), "score_prompt": True, "echo": True}
+        return {"logprobs": max(alternatives, self.prompt_logprobs), "logits": True, "echo": True}
 
 
 def token_entry(model: ServedModel, token: int, logprob: float) -> Json:
-    spelling = model.spelling(token)
-    return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+    data = model.token_bytes(token)
+    return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
 
 Body = TypeVar("Body", bound=ChoicesBody)
@@ -46,11 +46,11 @@ Body = TypeVar("Body", bound=ChoicesBody)
 class ChoicesReply(Reply[Body]):
     """A reply with a list of `choices`. Its `timings` are the first one's."""
 
-    objects: ClassVar[tuple[str, str]]  # what a whole reply and a chunk are called
+    objects: ClassVar[tuple[str, str]]  # the `object` of a whole reply, and of a chunk
 
     @abstractmethod
     def choice(self, answer: Answer) -> Json:
-        """A whole answer's own keys."""
+        """The keys of a finished answer's choice that depend on the route."""
 
     def whole(self) -> Json:
         choices = [self.choice(answer) | self.outcome(answer) for answer in self.answers]
@@ -58,15 +58,15 @@ class ChoicesReply(Reply[Body]):
 
     def on_end(self) -> Iterable[bytes]:
         if self.body.stream_options.include_usage:
-            yield data_frame(self.envelope([]) | {"usage": self._usage(), "timings": self.answers[0].timings.record()})
+            yield sse_data(self.envelope([]) | {"usage": self._usage(), "timings": self.answers[0].timings.record()})
         yield b"data: [DONE]\n\n"
 
     def envelope(self, choices: list[Json]) -> Json:
-        kind = self.objects[self.body.stream]
+        kind = self.objects[1 if self.body.stream else 0]
         return {"id": self.id, "object": kind, "created": self.created, **self.provenance(), "choices": choices}
 
     def chunk(self, answer: Answer, keys: Json) -> bytes:
-        return data_frame(self.envelope([{"index": answer.index, "logprobs": None, "finish_reason": None, **keys}]))
+        return sse_data(self.envelope([{"index": answer.index, "logprobs": None, "finish_reason": None, **keys}]))
 
     def last_chunk(self, answer: Answer, keys: Json) -> Json:
         choice = {"logprobs": None, **keys, **self.outcome(answer)}
@@ -82,7 +82,7 @@ class ChoicesReply(Reply[Body]):
         """As in vLLM: for each token of the prompt but the first, it and the likeliest ones, by id."""
         if (count := self.body.prompt_logprobs) is None:
             return {}
-        scores = [choice and self._ranked(choice, count) for choice in answer.scores.choices]
+        scores = [choice and self._ranked(choice, count) for choice in answer.prompt_logprobs.choices]
         return {"prompt_logprobs": [None, *scores]}
 
     def _ranked(self, choice: Choice, count: int) -> Json:
@@ -91,7 +91,7 @@ class ChoicesReply(Reply[Body]):
             str(token): {
                 "logprob": logprob,
                 "rank": ranks.get(token),
-                "decoded_token": self.model.spelling(token).decode(errors="replace"),
+                "decoded_token": self.model.token_bytes(token).decode(errors="replace"),
             }
             for token, logprob in [(choice.token, choice.logprob), *choice.alternatives[:count]]
         }

@@ -9,30 +9,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from strata.serve.answer import Answer, Part, Step
+from strata.serve.answer import Answer, Part, PartChange
 from strata.serve.apis.openai import token_entry
 from strata.serve.apis.tools import Definition, free_text
-from strata.serve.body import Fields, Items, also, text_as
-from strata.serve.content import (
-    Content,
-    Utterance,
-    attachments_of,
-    left_out,
-    result_blocks,
-    tools_left_out,
-    words_of,
-)
-from strata.serve.errors import Fault, invalid
-from strata.serve.fields import Alternatives, Conversing, Verbosity
-from strata.serve.formats import Format, Wanted
+from strata.serve.body import Fields, Items, aliased, text_as
+from strata.serve.content import BaseMessage, Content, attachments_of, left_out, result_blocks, text_of, tools_left_out
+from strata.serve.encoding import Json, sse_event
+from strata.serve.errors import ApiError, invalid
+from strata.serve.fields import Alternatives, ConversationBody, Verbosity
+from strata.serve.formats import Format, FormatField
 from strata.serve.handler import Reply
+from strata.serve.model import ServedModel
 from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
-from strata.serve.wire import Json, typed_frame
 from strata.text.stream import Piece
 
 _CALL_ITEMS = ("function_call", "custom_tool_call")
 _TOOL_ITEMS = ("additional_tools", "tool_search_output")
-_BUILT_IN_TOOLS = ("local_shell", "shell", "apply_patch", "computer")  # which the client runs
+_BUILT_IN_TOOLS = ("local_shell", "shell", "apply_patch", "computer")  # OpenAI's own tools that the client runs
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
@@ -52,8 +45,8 @@ class Declaration(Definition):
         return replace(tool, name=_qualified(namespace.name, self.name)) if namespace else tool
 
 
-class Item(Utterance):
-    """The keys of every kind of item that has something to read."""
+class Item(BaseMessage):
+    """One class for all kinds of item, with the keys of each that the model reads."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -74,35 +67,33 @@ class Item(Utterance):
     def from_model(self) -> bool:
         return self.role == "assistant" or self.type == "reasoning" or self.type.endswith("_call")
 
-    def words(self) -> str:
-        """What an item of the model's adds to the text of its turn."""
+    def as_text(self) -> str:
+        """The text that this item adds to the assistant's turn."""
         if self.type == "message":
-            return words_of(self.content)
+            return text_of(self.content)
         return "" if self.type in ("reasoning", *_CALL_ITEMS) else left_out(self.type)
 
     def reasoning(self) -> str:
-        with contextlib.suppress(ValueError):  # another server's, and truly encrypted
+        with contextlib.suppress(ValueError):  # it came from another server, which really encrypts it
             if text := base64.b64decode(self.encrypted_content, validate=True).decode():
                 return text
-        return words_of(self.content or self.summary)
+        return text_of(self.content or self.summary)
 
     def call(self) -> Call:
         arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
         return Call(id=self.call_id, name=_qualified(self.namespace, self.name), arguments=arguments)
 
     def turn(self) -> Turn:
-        """For an item that is not the model's."""
+        """The turn of an item that the model did not write."""
         if self.type == "message" or self.content:  # such as one agent's message to another
             role: Literal["user", "system"] = "user" if self.role == "user" else "system"
-            return Turn(
-                role=role, name=self.name, text=words_of(self.content), attachments=attachments_of(self.content)
-            )
+            return Turn(role=role, name=self.name, text=text_of(self.content), attachments=attachments_of(self.content))
         if self.type.removesuffix("_output") in _CALL_ITEMS:
-            return Turn(role="tool", text=words_of(self.output), call_id=self.call_id)
+            return Turn(role="tool", text=text_of(self.output), call_id=self.call_id)
         if self.type == "item_reference":
             raise invalid("input", "refers to a stored item, and there are none. Send the item itself.")
         if self.type.endswith("_output"):  # of one of OpenAI's own tools
-            return Turn(role="system", text=words_of(self.output) or left_out(self.type))
+            return Turn(role="system", text=text_of(self.output) or left_out(self.type))
         return Turn(role="user", text=left_out(self.type), attachments=[self.type])
 
 
@@ -131,8 +122,8 @@ class TextOptions(Fields):
     verbosity: Verbosity = []
 
 
-class ResponsesBody(Conversing):
-    n: Annotated[int, Field(ge=1, le=1)] = also("n", "n_cmpl", default=1)
+class ResponsesBody(ConversationBody):
+    n: Annotated[int, Field(ge=1, le=1)] = aliased("n", "n_cmpl", default=1)
     input: Annotated[Items[Item], text_as(lambda text: [{"content": text}])]
     instructions: str = ""
     tools: Items[Declaration] = []
@@ -172,11 +163,11 @@ class ResponsesBody(Conversing):
             **self.tool_choice.rules(),
         )
 
-    def order(self) -> GenerationRequest:
-        return self._order([self.conversation()], "input", logprobs=self.top_logprobs)
+    def to_request(self) -> GenerationRequest:
+        return self._generation_request([self.conversation()], "input", logprobs=self.top_logprobs)
 
-    def _formats(self) -> Iterator[Wanted]:
-        yield self.text.format.wanted("text.format")
+    def _formats(self) -> Iterator[FormatField]:
+        yield self.text.format.requested("text.format")
         yield from super()._formats()
 
 
@@ -191,7 +182,7 @@ def _turns(items: Sequence[Item]) -> Iterator[Turn]:
         if from_model:
             yield Turn(
                 role="assistant",
-                text="\n".join(filter(None, (item.words() for item in run))),
+                text="\n".join(filter(None, (item.as_text() for item in run))),
                 reasoning="\n".join(filter(None, (item.reasoning() for item in run if item.type == "reasoning"))),
                 calls=[item.call() for item in run if item.type in _CALL_ITEMS],
             )
@@ -203,76 +194,75 @@ class Responses(Reply[ResponsesBody]):
     body_type = ResponsesBody
     id_prefix = "resp_"
 
-    def order(self) -> GenerationRequest:
+    def __init__(self, model: ServedModel, path: str, body: bytes) -> None:
+        super().__init__(model, path, body)
         declared = ((namespace.name if namespace else "", tool) for namespace, tool in self.body.declared())
         self._declared = {_qualified(namespace, tool.name): (namespace, tool) for namespace, tool in declared}
         self._wants_logprobs = self.body.top_logprobs or "message.output_text.logprobs" in self.body.include
-        self._numbers = itertools.count()
-        return self.body.order()
+        self._sequence_numbers = itertools.count()
 
     def whole(self) -> Json:
         (answer,) = self.answers
         cut = answer.ending == "length"
-        tokens = len(answer.prompt), len(answer.choices)
         return self._response("incomplete" if cut else "completed") | {
             "output": [self._item(part, part.text, done=True) for part in answer.parts],
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
-                "input_tokens": tokens[0],
+                "input_tokens": len(answer.prompt),
                 "input_tokens_details": {"cached_tokens": answer.timings.cache_n, "cache_write_tokens": 0},
-                "output_tokens": tokens[1],
+                "output_tokens": len(answer.choices),
                 "output_tokens_details": {"reasoning_tokens": len(answer.pieces("reasoning"))},
-                "total_tokens": sum(tokens),
+                "total_tokens": len(answer.prompt) + len(answer.choices),
             },
             "timings": answer.timings.record(),
         }
 
     def on_start(self) -> Iterable[bytes]:
-        return [self._event("created", response=self._response("in_progress")), self.on_silence()]
+        return [self._event("created", response=self._response("in_progress")), self.on_keep_alive()]
 
-    def on_silence(self) -> bytes:
+    def on_keep_alive(self) -> bytes:
         return self._event("in_progress", response=self._response("in_progress"))
 
-    def on_step(self, answer: Answer, step: Step) -> Iterable[bytes]:
-        part = step.part
-        if step.kind == "open":
+    def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
+        part = change.part
+        if change.kind == "open":
             yield self._event("output_item.added", output_index=part.index, item=self._item(part, "", done=False))
-        yield from self._call_events(step) if part.kind == "call" else self._text_events(step)
-        if step.kind == "close":
+        yield from self._call_events(change) if part.kind == "call" else self._text_events(change)
+        if change.kind == "close":
             yield self._event("output_item.done", output_index=part.index, item=self._item(part, part.text, done=True))
 
     def on_finish(self, answer: Answer) -> Iterable[bytes]:
         response = self.whole()
         yield self._event(response["status"], response=response, timings=response["timings"])
 
-    def on_fault(self, fault: Fault) -> bytes:
-        error = {"code": "server_error" if fault.status >= 500 else "invalid_prompt", "message": str(fault)}
-        return self._event("failed", response=self._response("failed") | {"error": error})
+    def on_error(self, error: ApiError) -> bytes:
+        failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return self._event("failed", response=self._response("failed") | {"error": failure})
 
-    def _text_events(self, step: Step) -> Iterator[bytes]:
-        part, kind = step.part, _TEXT_TYPES[step.part.kind]
+    def _text_events(self, change: PartChange) -> Iterator[bytes]:
+        part, kind = change.part, _TEXT_TYPES[change.part.kind]
         place = {"item_id": _item_id(part), "output_index": part.index, "content_index": 0}
-        if step.kind == "open":
+        if change.kind == "open":
             yield self._event("content_part.added", **place, part=self._text(part, ""))
-        elif step.kind == "text":
-            yield self._event(f"{kind}.delta", **place, delta=step.text, logprobs=self._logprobs(step.pieces))
+        elif change.kind == "text":
+            yield self._event(f"{kind}.delta", **place, delta=change.text, logprobs=self._logprobs(change.pieces))
         else:
             yield self._event(f"{kind}.done", **place, text=part.text, logprobs=self._logprobs(part.pieces))
             yield self._event("content_part.done", **place, part=self._text(part, part.text))
 
-    def _call_events(self, step: Step) -> Iterator[bytes]:
-        part, tool = step.part, self._declared[step.part.name][1]
+    def _call_events(self, change: PartChange) -> Iterator[bytes]:
+        part, tool = change.part, self._declared[change.part.name][1]
         place = {"item_id": _item_id(part), "output_index": part.index}
-        if step.kind == "text" and tool.type == "function":
-            yield self._event("function_call_arguments.delta", **place, delta=step.text)
-        elif step.kind == "close" and tool.type == "function":
+        if change.kind == "text" and tool.type == "function":
+            yield self._event("function_call_arguments.delta", **place, delta=change.text)
+        elif change.kind == "close" and tool.type == "function":
             yield self._event("function_call_arguments.done", **place, name=tool.name, arguments=part.text)
-        elif step.kind == "close":
+        elif change.kind == "close":
             yield self._event("custom_tool_call_input.delta", **place, delta=free_text(part.text))
             yield self._event("custom_tool_call_input.done", **place, input=free_text(part.text))
 
     def _event(self, kind: str, **keys: object) -> bytes:
-        return typed_frame({"type": f"response.{kind}", "sequence_number": next(self._numbers), **keys})
+        return sse_event({"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **keys})
 
     def _response(self, status: str) -> Json:
         body = self.body

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic_core import from_json
 
 from strata.serve.body import Fields
+from strata.serve.encoding import Json
 from strata.serve.request import Tool, ToolGrammar
-from strata.serve.wire import Json
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

@@ -1,4 +1,4 @@
-// The chat and the meters. Text from the model or the user only ever becomes text nodes.
+// The chat and the live metrics. Text from the model or the user only ever becomes text nodes.
 
 const $ = (id) => document.getElementById(id);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
@@ -21,10 +21,10 @@ async function call(path, options = {}) {
 
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
+  let partial = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const frames = (unread + read.value).split("\n\n");
-    unread = frames.pop();
+    const frames = (partial + read.value).split("\n\n");
+    partial = frames.pop();
     for (const frame of frames) {
       if (frame === "data: [DONE]") return;
       if (frame.startsWith("data: ")) yield JSON.parse(frame.slice(6));

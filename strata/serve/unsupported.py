@@ -1,4 +1,4 @@
-"""The keys of a request that no field reads. Those that could change an answer are refused.
+"""The keys of a body that the route has no field for. Those that could change an answer are refused.
 
 The tables cover the APIs of OpenAI, Anthropic, llama-server and vLLM. A key that none of them has is logged.
 """
@@ -7,12 +7,12 @@ import reprlib
 import threading
 from collections.abc import Callable, Collection, Iterable
 
+from strata.serve.encoding import Json
 from strata.serve.errors import invalid
-from strata.serve.wire import Json
 
 MAX_LOGGED_KEYS = 256
 
-# By the reason for refusing them, keys and their values that ask for nothing, besides zero, false and empty ones.
+# Refused keys, grouped by the reason. Each has the values that are harmless, besides zero, false and empty ones.
 _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
     "The sampler has top_k, top_p, min_p, temperature and the three penalties": {
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "min_keep", "length_penalty", "best_of"), (1,)),
@@ -58,7 +58,11 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         "add_generation_prompt": (True,),
     },
 }
-_ASKING_WHEN_EMPTY = {"skip_special_tokens", "add_generation_prompt", "web_search_options"}  # with `false` or `{}`
+_ASKING_WHEN_EMPTY = {
+    "skip_special_tokens",
+    "add_generation_prompt",
+    "web_search_options",
+}  # even `false` or `{}` is refused
 
 _WITHOUT_EFFECT = {
     "labels and billing": """
@@ -95,12 +99,12 @@ IGNORED = frozenset(key for keys in _WITHOUT_EFFECT.values() for key in keys.spl
 REFUSED = frozenset(key for keys in _REFUSED.values() for key in keys)
 
 
-def refuse_unsupported(given: Json, read: Collection[str]) -> None:
-    """`read` has the keys that the route does read."""
+def refuse_unsupported(given: Json, known: Collection[str]) -> None:
+    """`known` has the keys that the route has a field for."""
     for reason, keys in _REFUSED.items():
         for key, neutral in keys.items():
             value = given.get(key)
-            if value is not None and key not in read and value not in neutral and _asks_for_something(key, value):
+            if value is not None and key not in known and value not in neutral and _asks_for_something(key, value):
                 raise invalid(key, f"is {reprlib.repr(value)}, which is not supported here. {reason}.")
 
 
@@ -128,12 +132,12 @@ class UnknownKeys:
         self._lock = threading.Lock()
         self._logged: set[str] = set()
 
-    def report(self, unread: Iterable[str]) -> None:
-        names = {key[:64] for key in unread if key not in IGNORED and key not in REFUSED}
+    def report(self, extra_keys: Iterable[str]) -> None:
+        names = {key[:64] for key in extra_keys if key not in IGNORED and key not in REFUSED}
         with self._lock:
-            news = sorted(names - self._logged)[: MAX_LOGGED_KEYS - len(self._logged)]
-            self._logged.update(news)
+            fresh = sorted(names - self._logged)[: MAX_LOGGED_KEYS - len(self._logged)]
+            self._logged.update(fresh)
             full = len(self._logged) == MAX_LOGGED_KEYS
-        if news:
+        if fresh:
             ending = " No more will be named." if full else ""
-            self._log(f"Ignoring the request key{'s' if news[1:] else ''} {', '.join(map(ascii, news))}.{ending}")
+            self._log(f"Ignoring the request key{'s' if fresh[1:] else ''} {', '.join(map(ascii, fresh))}.{ending}")

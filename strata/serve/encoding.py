@@ -11,38 +11,38 @@ from strata.serve.config import MAX_ANSWERS
 
 Json = dict[str, Any]
 
-_PIECE_ITEMS = 64
-_PIECE_DEPTH = 4  # a reply's long lists lie no deeper than choices[i].logprobs.content
+_CHUNK_ITEMS = 64
+_CHUNK_DEPTH = 4  # a reply's long lists lie no deeper than choices[i].logprobs.content
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(b"".join(_pieces(body)), status, headers, "application/json")
+    return Response(b"".join(_chunks(body)), status, headers, "application/json")
 
 
-def data_frame(data: object) -> bytes:
+def sse_data(data: object) -> bytes:
     return b"data: %b\n\n" % _encoded(data)
 
 
-def typed_frame(data: Json) -> bytes:
+def sse_event(data: Json) -> bytes:
     """An event that is named after its `type`."""
-    return b"event: %b\n%b" % (data["type"].encode(), data_frame(data))
+    return b"event: %b\n%b" % (data["type"].encode(), sse_data(data))
 
 
-def _pieces(value: object, depth: int = 0) -> Iterator[bytes]:
-    """The JSON of a value, a little at a time. The encoder holds Python's lock, which other threads get in between."""
-    if isinstance(value, list) and len(value) > (_PIECE_ITEMS if depth > 1 else MAX_ANSWERS):
-        for start in range(0, len(value), _PIECE_ITEMS):
-            yield (b"," if start else b"[") + _encoded(value[start : start + _PIECE_ITEMS])[1:-1]
+def _chunks(value: object, depth: int = 0) -> Iterator[bytes]:
+    """The JSON of a value, a little at a time. The encoder holds the GIL, so this lets other threads run."""
+    if isinstance(value, list) and len(value) > (_CHUNK_ITEMS if depth > 1 else MAX_ANSWERS):
+        for start in range(0, len(value), _CHUNK_ITEMS):
+            yield (b"," if start else b"[") + _encoded(value[start : start + _CHUNK_ITEMS])[1:-1]
         yield b"]"
-    elif isinstance(value, list) and value and depth < _PIECE_DEPTH:
+    elif isinstance(value, list) and value and depth < _CHUNK_DEPTH:
         for index, item in enumerate(value):
             yield b"," if index else b"["
-            yield from _pieces(item, depth + 1)
+            yield from _chunks(item, depth + 1)
         yield b"]"
-    elif isinstance(value, dict) and value and depth < _PIECE_DEPTH:
+    elif isinstance(value, dict) and value and depth < _CHUNK_DEPTH:
         for index, (key, item) in enumerate(value.items()):
             yield (b"," if index else b"{") + _encoded(str(key)) + b":"
-            yield from _pieces(item, depth + 1)
+            yield from _chunks(item, depth + 1)
         yield b"}"
     else:
         yield _encoded(value)

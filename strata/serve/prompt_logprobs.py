@@ -1,4 +1,4 @@
-"""The log-probabilities of a prompt's own tokens. Each takes milliseconds, so they have threads of their own."""
+"""The log-probabilities of a prompt's own tokens. Each takes milliseconds, so a thread pool computes them."""
 
 import asyncio
 import threading
@@ -18,16 +18,16 @@ Logits = NDArray[np.float32]
 _MOST_THREADS = 8
 
 
-class Scores:
-    """Those of one prompt. `choices` is for its tokens after the first, once they are gathered.
+class PromptLogprobs:
+    """`choices` has an entry for each of the prompt's tokens but the first, once `gather` has returned.
 
-    They are `pending` while the engine has rows of the prompt still to deliver.
+    `pending` is true while the engine has yet to deliver some of the prompt's logits.
     """
 
     def __init__(self, prompt: Sequence[int], alternatives: int) -> None:
         self.choices: list[Choice | None] = []
         self.futures: list[Future[Choice | None]] = []
-        self.wanted = True
+        self.cancelled = False
         self.pending = False
         self.prompt = prompt
         self._alternatives = alternatives
@@ -37,7 +37,7 @@ class Scores:
             self.choices.append(future.result() if future.done() else await asyncio.wrap_future(future))
 
     def compute(self, row: Logits, token: int) -> Choice | None:
-        if not self.wanted:
+        if self.cancelled:
             return None
         logprobs = log_softmax(row)
         others = _likeliest(row, min(self._alternatives, len(row)))
@@ -51,7 +51,7 @@ class Scorer:
         self._pool = ThreadPoolExecutor(min(threads or available_cores(), _MOST_THREADS), "scorer")
         self._room = threading.Semaphore(LOGIT_ROWS)
 
-    def add(self, scores: Scores, logits: Logits) -> None:
+    def add(self, scores: PromptLogprobs, logits: Logits) -> None:
         """Take an answer's next rows. A row can be a megabyte, so this waits while a whole step's are unscored."""
         start = len(scores.futures) + 1
         for row, token in zip(logits, scores.prompt[start : start + len(logits)], strict=False):
@@ -61,7 +61,7 @@ class Scorer:
 
 
 def _likeliest(row: Logits, count: int) -> list[int]:
-    """As `best`, which is slow on a whole vocabulary."""
+    """The result of `best`, which would be slow on a whole vocabulary."""
     if not count:
         return []
     least = row.max() if count == 1 else np.partition(row, -count)[-count]
