@@ -37,7 +37,7 @@ def watched():
 
         def stepping():
             step = next_step()
-            if tiny & {*engine._jobs} - {job.id for job, _ in step}:
+            if tiny & {*engine._sequences} - {seq.id for seq in step}:
                 waits[-1] += 1
             return step
 

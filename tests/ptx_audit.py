@@ -88,7 +88,7 @@ def exercise(pdl=False):
         drawing = SamplerInputs(gpu, limits, 1).batch(1)
         for rows in (1, 40, 200):
             with dependent_launch(pdl and rows == 1):
-                batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), draw)]))
+                batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), [draw])]))
                 x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, norm_weight, 1e-6)
                 ops.add_norm(x, x, 1.0, norm_weight, 1e-6)
                 ops.moe(ops.quantize(x), inventory.experts[0], x.clone if rows == 1 else None, batch)

@@ -96,7 +96,7 @@ def test_a_fault_in_a_later_stage_fails_one_request(monkeypatch):
     with engine_for("qwen4exp", devices="cpu,cpu") as engine:
         engine.load()
         with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError):
-            patch.setattr(engine._backend.links[-1], "run", mock.Mock(side_effect=out_of_ram()))
+            patch.setattr(engine._backend.stages[-1], "launch", mock.Mock(side_effect=out_of_ram()))
             engine.generate(ask(noise(70, 0)))
         assert converse(engine) == on_one_device("qwen4exp")
 
@@ -286,7 +286,7 @@ def test_a_steps_buffers_need_not_be_pinned(monkeypatch):
 def test_on_a_card(devices, split, settings):
     with engine_for("qwen4exp", devices=devices, split=split, **settings) as engine:
         assert converse(engine, 12) == on_one_device("qwen4exp", 12, spec=engine.config.spec)
-        gpus = [link for link, stage in zip(engine._backend.links, engine.stages, strict=True) if stage.site.gpu]
+        gpus = [link for link, stage in zip(engine._backend.stages, engine.stages, strict=True) if stage.site.gpu]
         assert all(link._graphs._captured for link in gpus)
         if "vram" in settings:
             assert engine.expert_uses()[1] > 0 and 0 < engine.expert_map().sum() <= 16

@@ -163,7 +163,7 @@ def test_a_step_leaves_an_open_streams_updates_alone(engine):
 def test_ctrl_c_while_a_step_is_taken_in_cancels_its_requests(engine, monkeypatch):
     ids = [engine.submit(REQUEST) for _ in range(2)]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("strata.engine.sequence.Job._accept", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("strata.engine.sequence.Sequence._append", mock.Mock(side_effect=KeyboardInterrupt))
         engine.step()
     assert [(update.request_id, update.finish.reason) for update in engine.step()] == [(i, "cancelled") for i in ids]
     assert not engine.busy

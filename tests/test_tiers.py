@@ -91,7 +91,7 @@ def test_half_the_experts_in_ram_and_a_page_on_the_host(gpu, small):
     config = Config(device="cuda", expert_cache=4, max_context=128, kv_resident=1, prompt_cache=0)
     ram = plan(small, GIB, max_context=128, kv_resident=1).host_kv + experts_bytes(small) // 2
     with Engine(small, replace(config, ram=f"{ram}B")) as engine:
-        engine._roster.cache.pages.free.reverse()
+        engine._allocator.cache.pages.free.reverse()
         assert answer(engine) == on_numpy(small)
         assert engine._backend._state.host_experts.tiers()["file"] == experts_bytes(small) // 2
         assert all(cache.host.memory.any() for cache in engine._backend._state.kv.values())

@@ -118,7 +118,7 @@ def kernel_times(engine, probe, answer, seeds):
 
 def drafted_rounds(engine, probe, answer, seeds):
     """Answers in whole windows take turns with answers that the head sits out. Their short last windows are untimed."""
-    speculator, stages = engine._speculator, {True: [], False: []}
+    speculator, stages = engine._runner.speculator, {True: [], False: []}
     for _, head in itertools.product(range(1 + ROUNDS), (False, True)):
         speculator.rules = replace(speculator.rules, head=head)
         run = Run(engine, case(probe, answer), seeds)
@@ -133,8 +133,8 @@ def drafted_rounds(engine, probe, answer, seeds):
 def restart_policy(engine, drafts=True):
     """As if the engine had just started with no flag but --mtp, or with that and --spec 0."""
     least_match = Config().suffix_draft if drafts else 0
-    engine._speculator = Speculator(
-        replace(engine._speculator.rules, head=drafts, fixed=False, least_match=least_match)
+    engine._runner.speculator = Speculator(
+        replace(engine._runner.speculator.rules, head=drafts, fixed=False, min_match=least_match)
     )
 
 

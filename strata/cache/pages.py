@@ -5,13 +5,13 @@ import operator
 
 
 class Pages:
-    """A page is held by any number of jobs, and may be kept by the prefix cache as well. With neither it is free."""
+    """A page is free unless sequences hold it, any number of them, or the prefix cache keeps it."""
 
     def __init__(self, count: int) -> None:
         self.holders = [0] * count
         self.kept: set[int] = set()
         self.free = list(reversed(range(count)))  # the lowest goes first, since the highest may be outside VRAM
-        self.spare = count  # pages that no job holds
+        self.spare = count  # pages that no sequence holds
 
     def hold(self, page: int) -> int:
         if not self.holders[page]:
@@ -23,13 +23,13 @@ class Pages:
         self.holders[page] -= 1
         if not self.holders[page]:
             self.spare += 1
-        self._settle(page)
+        self._free_if_unused(page)
 
     def forget(self, page: int) -> None:
         """The prefix cache gives a page up."""
         self.kept.remove(page)
-        self._settle(page)
+        self._free_if_unused(page)
 
-    def _settle(self, page: int) -> None:
+    def _free_if_unused(self, page: int) -> None:
         if not self.holders[page] and page not in self.kept:
             bisect.insort(self.free, page, key=operator.neg)

@@ -1,6 +1,6 @@
 """The prefix cache: a tree of pages by their tokens, with checkpoints of a sequence's whole state hung on it.
 
-A page's bytes are a function of the tokens up to its end, and so is a checkpoint's meaning. So whoever computed either,
+A page's bytes are a function of the tokens up to its end, and so is a checkpoint. So whoever computed either,
 in whatever steps, it serves every sequence that starts with those tokens. Each cache salt has a tree of its own.
 
 Finding or adding a sequence takes time in proportion to its length, however many others the cache holds.
@@ -57,11 +57,11 @@ class _Checkpoint:
     position: int
     state: Bytes
     replay: int
-    worth: int = 0
+    priority: int = 0
 
 
 class _Checkpoints:
-    """All checkpoints, in a heap by worth and then by age. An entry that is out of date stays until it comes up."""
+    """All checkpoints, in a heap by priority and then by age. Stale entries are skipped when they come up."""
 
     def __init__(self) -> None:
         self._by_serial: dict[int, _Checkpoint] = {}
@@ -72,28 +72,28 @@ class _Checkpoints:
     def __iter__(self) -> Iterator[_Checkpoint]:
         return iter(self._serials)
 
-    def put(self, checkpoint: _Checkpoint, worth: int) -> None:
-        """Add a checkpoint, or change its worth."""
+    def put(self, checkpoint: _Checkpoint, priority: int) -> None:
+        """Add a checkpoint, or change its priority."""
         serial = self._serials.setdefault(checkpoint, next(self._counter))
-        self._by_serial[serial], checkpoint.worth = checkpoint, worth
-        heapq.heappush(self._heap, (worth, serial))
+        self._by_serial[serial], checkpoint.priority = checkpoint, priority
+        heapq.heappush(self._heap, (priority, serial))
         if len(self._heap) > 2 * len(self._serials):
-            self._heap = sorted((kept.worth, number) for kept, number in self._serials.items())
+            self._heap = sorted((kept.priority, number) for kept, number in self._serials.items())
 
     def remove(self, checkpoint: _Checkpoint) -> None:
         del self._by_serial[self._serials.pop(checkpoint)]
 
-    def cheapest(self) -> _Checkpoint:
+    def lowest(self) -> _Checkpoint:
         while True:
-            worth, serial = self._heap[0]
-            if (checkpoint := self._by_serial.get(serial)) and checkpoint.worth == worth:
+            priority, serial = self._heap[0]
+            if (checkpoint := self._by_serial.get(serial)) and checkpoint.priority == priority:
                 return checkpoint
             heapq.heappop(self._heap)
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The first `length` tokens need not be read. The cache has seen the first `seen`, but has no state for more."""
+    """The first `length` tokens need no prefill. The cache has seen the first `seen`, but has no state for more."""
 
     length: int = 0
     seen: int = 0
@@ -109,9 +109,9 @@ class Match:
 class PrefixCache:
     """Keeps pages in the pool until it needs them, then in host memory. That and the checkpoints share `budget`.
 
-    Beyond the budget, the checkpoint of least worth goes, with the pages that lead to no other. Its worth is the tokens
-    that it saves, on top of a floor that rises with each loss. So a long conversation outlasts many short requests,
-    but not for ever. What the system has no memory for is lost too, and fails no request.
+    Beyond the budget, the checkpoint of lowest priority is evicted, with the pages that lead to no other. As in
+    GreedyDual, a priority is the tokens saved plus a clock that rises with each eviction. So a long conversation
+    outlasts many short requests, but not for ever. A copy that finds no memory is evicted too, and fails no request.
     """
 
     def __init__(self, pages: int, budget: int, stateful: bool, backend: Callable[[], Backend]) -> None:
@@ -123,7 +123,7 @@ class PrefixCache:
         self._roots: dict[str, _Node] = {}  # by salt
         self._pooled: OrderedDict[_Node, None] = OrderedDict()  # the least recently used first
         self._checkpoints = _Checkpoints()
-        self._floor = 0
+        self._clock = 0
 
     def find(self, salt: str, tokens: Sequence[int]) -> Match:
         """The longest prefix of `tokens` that can be resumed. Without recurrent state, any that is here can."""
@@ -160,10 +160,10 @@ class PrefixCache:
         if match.length % PAGE_TOKENS:
             copied = last.stored if last.page is None else backend.pages.save(last.page)
         held = {node: self.pages.hold(node.page) for node in match.shared if node.page is not None}
-        for node, stored in [(own, own.stored) for own in match.shared if own.stored is not None]:
+        for node, stored in [(node, node.stored) for node in match.shared if node.stored is not None]:
             held[node] = self._take()
             backend.pages.load(held[node], stored)
-            if node.stored is not None:  # or making room has cost the cache this node
+            if node.stored is not None:  # unless making room has just evicted this node
                 self._move(node, held[node], None)
         pages = [held[node] for node in match.shared]
         if copied is not None:
@@ -171,20 +171,20 @@ class PrefixCache:
             backend.pages.load(pages[-1], copied)
         if checkpoint := match.checkpoint:
             backend.states.load(slot, checkpoint.state)
-            if checkpoint.position in checkpoint.node.checkpoints:  # unless making room has cost the cache this one
-                self._checkpoints.put(checkpoint, self._floor + checkpoint.position)
+            if checkpoint.position in checkpoint.node.checkpoints:  # unless making room has just evicted it
+                self._checkpoints.put(checkpoint, self._clock + checkpoint.position)
         self._touch(match.path)
         self._trim()
         return pages, checkpoint.replay if checkpoint else 0
 
     def take(self) -> int:
-        """A page for a job, now held. There must be a spare one."""
+        """A page for a sequence, now held. There must be a spare one."""
         page = self._take()
         self._trim()
         return page
 
     def keep(self, salt: str, tokens: Sequence[int], pages: Sequence[int], slot: int, replay: int) -> None:
-        """Add a sequence whose `tokens` have just been read into `pages` and `slot`."""
+        """Add a sequence whose `tokens` have just been computed into `pages` and `slot`."""
         path = [self._roots.setdefault(salt, _Node((), None, salt))]
         for chunk, page in zip(_chunks(tokens), pages, strict=False):
             path.append(self._extend(path[-1], chunk, page))
@@ -196,23 +196,23 @@ class PrefixCache:
             except OutOfMemoryError:
                 self._prune(last)
                 return
-            last.checkpoints[len(tokens)] = parent.below[_lead(checkpoint)] = checkpoint
+            last.checkpoints[len(tokens)] = parent.below[_last_page_tokens(checkpoint)] = checkpoint
             self.bytes += checkpoint.state.nbytes
-        self._checkpoints.put(checkpoint, self._floor + len(tokens))
+        self._checkpoints.put(checkpoint, self._clock + len(tokens))
         # A client may send the last answer back changed, so the last two count in full. Others save only their gap.
-        line = [node.checkpoints[at] for node in path for at in sorted(node.checkpoints) if at <= len(tokens)]
+        lineage = [node.checkpoints[at] for node in path for at in sorted(node.checkpoints) if at <= len(tokens)]
         before = 0
-        for earlier in line[:-2]:
-            if (worth := self._floor + earlier.position - before) < earlier.worth:
-                self._checkpoints.put(earlier, worth)
+        for earlier in lineage[:-2]:
+            if (priority := self._clock + earlier.position - before) < earlier.priority:
+                self._checkpoints.put(earlier, priority)
             before = earlier.position
         self._touch(path)
         self._trim()
 
     def clear(self) -> None:
-        """Forget every sequence. Jobs keep the pages that they hold."""
+        """Forget every sequence. Sequences keep the pages that they hold."""
         for checkpoint in [*self._checkpoints]:
-            self._lose(checkpoint)
+            self._evict(checkpoint)
 
     def _extend(self, parent: _Node, chunk: Chunk, page: int) -> _Node:
         """The child for these tokens, which are in `page`. One that had only the first of them gets the rest."""
@@ -222,7 +222,9 @@ class PrefixCache:
         else:
             index = bisect.bisect_left(parent.children, chunk, key=_TOKENS)
             neighbours = parent.children[max(index - 1, 0) : index + 1]
-            node = next((kin for kin in neighbours if kin.tokens[: len(chunk)] == chunk[: len(kin.tokens)]), None)
+            node = next(
+                (other for other in neighbours if other.tokens[: len(chunk)] == chunk[: len(other.tokens)]), None
+            )
             if not node:
                 parent.children.insert(index, node := _Node(chunk, parent))
         if len(chunk) > len(node.tokens) or (chunk == node.tokens and node.page is None):
@@ -262,24 +264,24 @@ class PrefixCache:
 
     def _trim(self) -> None:
         while self.bytes > self._budget:
-            lost = self._checkpoints.cheapest()
-            self._floor = max(lost.worth, self._floor)
-            self._lose(lost)
+            evicted = self._checkpoints.lowest()
+            self._clock = max(evicted.priority, self._clock)
+            self._evict(evicted)
 
     def _drop(self, top: _Node) -> None:
-        """Lose every checkpoint that needs a node, and so the node."""
+        """Evict every checkpoint that needs a node, and so the node."""
         nodes = [top]
         for node in nodes:
             nodes += node.children
-        for checkpoint in [own for node in nodes for own in node.checkpoints.values()]:
-            self._lose(checkpoint)
+        for checkpoint in [checkpoint for node in nodes for checkpoint in node.checkpoints.values()]:
+            self._evict(checkpoint)
 
-    def _lose(self, checkpoint: _Checkpoint) -> None:
+    def _evict(self, checkpoint: _Checkpoint) -> None:
         node = checkpoint.node
         assert node.parent
         self.bytes -= checkpoint.state.nbytes
         self._checkpoints.remove(checkpoint)
-        del node.checkpoints[checkpoint.position], node.parent.below[_lead(checkpoint)]
+        del node.checkpoints[checkpoint.position], node.parent.below[_last_page_tokens(checkpoint)]
         self._prune(node)
 
     def _prune(self, node: _Node) -> None:
@@ -307,6 +309,6 @@ def _chunks(tokens: Sequence[int]) -> Iterator[Chunk]:
     return (tuple(tokens[start : start + PAGE_TOKENS]) for start in range(0, len(tokens), PAGE_TOKENS))
 
 
-def _lead(checkpoint: _Checkpoint) -> Chunk:
+def _last_page_tokens(checkpoint: _Checkpoint) -> Chunk:
     """The tokens of a checkpoint's last page, up to its position."""
     return checkpoint.node.tokens[: (checkpoint.position - 1) % PAGE_TOKENS + 1]

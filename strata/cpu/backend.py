@@ -1,5 +1,6 @@
-"""Steps on numpy."""
+"""Steps on numpy, which does the work at launch."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,14 +10,16 @@ from numpy.typing import NDArray
 from strata.cpu.activations import take_rows
 from strata.cpu.arithmetic import Array, require_ieee
 from strata.cpu.ops import CpuOps
-from strata.cpu.speculation import chains, propose, verify
+from strata.cpu.speculation import propose, until_failure, verify
 from strata.cpu.workers import Workers
 from strata.errors import ram_errors
 from strata.formats.progress import Progress, silent
-from strata.ops import Capacity, Choice, Network, Outcome, Proposal, Residual, Span
+from strata.ops import Capacity, Choice, Drafted, Forward, Network, Outcome, Pending, Proposal, Residual, Sampled, Span
 
 
 class CpuBackend:
+    overlap_rows = 0  # the host does the work itself, so launching early could only waste it
+
     def __init__(self, network: Network, capacity: Capacity, progress: Progress = silent) -> None:
         require_ieee()
         self._network = network
@@ -31,21 +34,28 @@ class CpuBackend:
         self.pages, self.states = self._ops.pages, self._ops.states
 
     @ram_errors()
-    def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]:
+    def launch(
+        self, spans: Sequence[Span], source: Sampled | Drafted | None = None, residual: Residual | None = None
+    ) -> Forward:
+        if source:
+            source.fill(spans)
         with self._workers.engaged():
-            hidden = self._network.forward(self._ops, spans, residual)
-            ends = np.cumsum([len(span.tokens) for span in spans])
-            counts = [len(span.tokens) if span.wants_logits else len(span.draws) for span in spans]
-            rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
-            if not len(rows):
-                return [Outcome((), None)] * len(spans)
-            logits = np.split(
-                self._ops.matmul(take_rows(hidden, rows), self._network.head), np.cumsum(counts[:-1], dtype=int)
-            )
-            return [
-                Outcome(list(_choices(span, own)), own if span.wants_logits else None)
-                for span, own in zip(spans, logits, strict=True)
-            ]
+            if any(span.wants_hidden for span in spans):
+                hidden = self._network.hidden_rows(self._ops, spans, residual)
+                return Forward(spans, self._ops.quantize(hidden), hidden)
+            return Forward(spans, self._network.forward(self._ops, spans, residual))
+
+    @ram_errors()
+    def sample(self, forward: Forward, spans: Sequence[Span]) -> Sampled:
+        wanted = [forward.rows(span, None if span.wants_logits else len(span.sampling)) for span in spans]
+        logits, outcomes = np.empty(0, np.float32), []
+        with self._workers.engaged():
+            if rows := list(itertools.chain(*wanted)):
+                logits = self._ops.matmul(take_rows(forward.quantized, np.array(rows)), self._network.head)
+            for span, part in zip(spans, np.split(logits, np.cumsum([*map(len, wanted)])), strict=False):
+                hidden = forward.hidden[forward.rows(span)] if span.wants_hidden else None
+                outcomes.append(Outcome([*_choices(span, part)], part if span.wants_logits else None, hidden))
+        return Pending(lambda: outcomes, lambda: [_tokens(outcome.choices) for outcome in outcomes])
 
     @ram_errors()
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
@@ -56,27 +66,27 @@ class CpuBackend:
         """numpy takes its workspace as it goes."""
 
     @ram_errors()
-    def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
+    def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
         drafter, hidden, rounds = self._network.drafter, None, []
         assert drafter
+        if after:
+            spans = [_moved(span, ids[-1], len(ids) - 1) for span, ids in zip(spans, after.tokens(), strict=True)]
         with self._workers.engaged():
             for _ in range(length):
                 x, hidden = drafter.draft(self._ops, spans, hidden)
                 logits = self._ops.score(x, self._network.head, self._ranges)
-                drafts = [propose(row, *span.draws[0]) for row, span in zip(logits, spans, strict=True)]
-                spans = [
-                    replace(span, tokens=[draft.token if draft else 0], start=span.stop)
-                    for span, draft in zip(spans, drafts, strict=True)
-                ]
+                drafts = [propose(row, span.sampling[0], span.stop) for row, span in zip(logits, spans, strict=True)]
+                spans = [_moved(span, token, 1) for span, token in zip(spans, _tokens(drafts), strict=True)]
                 rounds.append(drafts)
-        return chains(rounds)
+        chains = list(zip(*rounds, strict=True))
+        return Pending(lambda: [*map(until_failure, chains)], lambda: [*map(_tokens, chains)])
 
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses
 
     def expert_map(self) -> NDArray[np.bool_]:
-        layers = self._network.inventory.experts
-        return np.array([[self._ops.experts.holds(own, i) for i in range(own.count)] for own in layers], bool, ndmin=2)
+        layers, holds = self._network.inventory.experts, self._ops.experts.holds
+        return np.array([[holds(layer, i) for i in range(layer.count)] for layer in layers], bool, ndmin=2)
 
     def close(self) -> None:
         for reader in self._ops.ngrams.values():
@@ -85,7 +95,16 @@ class CpuBackend:
 
 
 def _choices(span: Span, logits: Array) -> Iterator[Choice | None]:
-    for draw, position in span.draws:
-        yield (choice := verify(logits[position - span.stop - 1], draw, position))
-        if not choice or choice.token != draw.draft:
+    """From the logits of a span's last rows, up to the first choice that is not an accepted draft."""
+    for position, params in span.samples:
+        yield (choice := verify(logits[position - span.stop - 1], params, position))
+        if not choice or choice.token != params.draft:
             return
+
+
+def _tokens(sampled: Sequence[Choice | Proposal | None]) -> list[int]:
+    return [each.token if each else -1 for each in sampled]
+
+
+def _moved(span: Span, token: int, distance: int) -> Span:
+    return replace(span, tokens=[max(token, 0)], start=span.start + distance)

@@ -31,7 +31,7 @@ def delta(
         if span.replay:
             accepted = read_ring(state["draft_inputs"], span, span.replay)
             tokens = np.concatenate([_regroup(accepted, channels, fours, layer.lanes), tokens])
-        if drafts := len(span.judged):
+        if drafts := span.drafts:
             write_ring(state["draft_inputs"], span, _regroup(tokens[-drafts:], channels, layer.lanes, fours))
         tasks += [(span, tokens, outputs, slice(head, head + stride)) for head in range(0, heads, stride)]
     workers.map(lambda task: _recur(layer, state["matrices"], *task), tasks)
@@ -60,7 +60,7 @@ def _recur(layer: DeltaNet, matrices: Array, span: Span, tokens: Array, out: Arr
         matrix += (v[row] - _pair_sum(matrix * k[row])) * strength * k[row]
         if row >= span.replay:
             out[row - span.replay, heads] = _pair_sum(matrix * q[row])[:, 0]
-        if row == len(tokens) - len(span.judged) - 1:
+        if row == len(tokens) - span.drafts - 1:
             stored[...] = matrix.reshape(stored.shape)
 
 

@@ -32,6 +32,7 @@ from strata.ops import (
     Quantized,
     Span,
     Vector,
+    given_embeddings,
 )
 from strata.ops.parts import Stateful
 from strata.ops.state import ArrayStore, Scope
@@ -87,7 +88,10 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         return vector.values
 
     def embed(self, table: Matrix, batch: Sequence[Span]) -> Array:
-        return dequantize_rows(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
+        rows = dequantize_rows(table.parts[0].rows(np.concatenate([span.tokens for span in batch])))
+        for row, values in given_embeddings(batch).items():
+            rows[row] = values
+        return rows
 
     def embed_ngrams(self, ngrams: Ngrams, batch: Sequence[Span]) -> Array:
         return self.ngrams[ngrams].look_up(batch, self._workers)

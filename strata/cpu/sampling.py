@@ -37,41 +37,41 @@ def usable(logits: Array) -> bool:
     return bool((np.abs(logits) <= numerics.LOGIT_LIMIT).all())
 
 
-def survivors(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
-    """The tokens that the chain keeps, best first, and their log-weights after temperature."""
+def survivors(logits: Array, params: SamplingParams) -> tuple[Array, Array]:
+    """The tokens that top-k, top-p and min-p leave, best first, and their log-weights after temperature."""
     scores = logits.copy()
-    edited = scores[draw.edited] + draw.biases
-    damped = np.where(edited > 0, edited / f32(draw.repeat_penalty), edited * f32(draw.repeat_penalty))
-    penalty = draw.counts.astype(f32) * f32(draw.frequency_penalty) + f32(draw.presence_penalty)
-    scores[draw.edited] = np.where(draw.counts > 0, damped - penalty, edited)
-    if draw.mask is not None:
-        scores[np.unpackbits(draw.mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
+    edited = scores[params.edited] + params.biases
+    damped = np.where(edited > 0, edited / f32(params.repeat_penalty), edited * f32(params.repeat_penalty))
+    penalty = params.counts.astype(f32) * f32(params.frequency_penalty) + f32(params.presence_penalty)
+    scores[params.edited] = np.where(params.counts > 0, damped - penalty, edited)
+    if params.mask is not None:
+        scores[np.unpackbits(params.mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
 
-    tokens = best(scores, draw.top_k)
+    tokens = best(scores, params.top_k)
     shifted = scores[tokens] - scores[tokens[0]]
-    kept = shifted >= f32(draw.log_min_p)
-    if draw.top_p < 1 << numerics.SHARE_BITS:
+    kept = shifted >= f32(params.log_min_p)
+    if params.top_p < 1 << numerics.SHARE_BITS:
         running = np.cumsum(fixed(exp(shifted)))
-        kept[np.searchsorted(running, int(running[-1]) * draw.top_p >> numerics.SHARE_BITS) + 1 :] = False
-    return tokens[kept], shifted[kept] * f32(draw.inverse_temperature)
+        kept[np.searchsorted(running, int(running[-1]) * params.top_p >> numerics.SHARE_BITS) + 1 :] = False
+    return tokens[kept], shifted[kept] * f32(params.inverse_temperature)
 
 
-def sample(logits: Array, draw: SamplingParams, position: int) -> Choice | None:
+def sample(logits: Array, params: SamplingParams, position: int) -> Choice | None:
     """Choose the token at `position` from one row of logits."""
     if not usable(logits):
         return None
-    tokens, scores = survivors(logits, draw)
-    return describe(logits, draw, winner(tokens, scores + gumbel(draw.seed, position, tokens, draw.purpose)))
+    tokens, scores = survivors(logits, params)
+    return describe(logits, params, winner(tokens, scores + gumbel(params.seed, position, tokens, params.purpose)))
 
 
 def winner(tokens: Array, noisy: Array) -> int:
     return int(tokens[noisy == noisy.max()].min())
 
 
-def describe(logits: Array, draw: SamplingParams, token: int) -> Choice:
+def describe(logits: Array, params: SamplingParams, token: int) -> Choice:
     logprobs = log_softmax(logits)
     alternatives, named = (
         tuple((int(other), float(logprobs[other])) for other in others)
-        for others in (best(logits, draw.alternatives), draw.named)
+        for others in (best(logits, params.alternatives), params.named)
     )
     return Choice(token, float(logprobs[token]), alternatives, named)

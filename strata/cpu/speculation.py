@@ -1,6 +1,6 @@
-"""Offering a draft and judging one. docs/speculation.md says why neither rule can change the distribution."""
+"""Proposing a draft and verifying one. docs/speculation.md says why neither rule can change the distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import takewhile
 
 import numpy as np
@@ -11,9 +11,9 @@ from strata.cpu.sampling import describe, gumbel, philox, sample, survivors, win
 from strata.ops import Choice, Proposal, SamplingParams
 
 
-def probabilities(logits: Array, draw: SamplingParams) -> tuple[Array, Array]:
-    """The tokens that the chain keeps, in rising order, and their f32 probabilities."""
-    tokens, scores = survivors(logits, draw)
+def probabilities(logits: Array, params: SamplingParams) -> tuple[Array, Array]:
+    """The tokens that can be sampled, in rising order, and their f32 probabilities."""
+    tokens, scores = survivors(logits, params)
     order, weights = np.argsort(tokens), fixed(exp(scores))
     return tokens[order].astype(np.int32), weights[order].astype(f32) / weights.sum().astype(f32)
 
@@ -23,37 +23,36 @@ def uniform(seed: int, position: int, purpose: int) -> np.float32:
     return f32(philox((position, 0, purpose, 0), seed)[0] >> 8) * f32(2**-24)
 
 
-def propose(logits: Array, draw: SamplingParams, position: int) -> Proposal | None:
-    """Draw a draft. Its confidence is its distribution's maximum, and so says nothing of the token that was drawn.
+def propose(logits: Array, params: SamplingParams, position: int) -> Proposal | None:
+    """Sample a draft. Its confidence is its distribution's maximum, and so says nothing of the token that was sampled.
 
-    A greedy draw's distribution is one token, so its confidence is that token's probability before the chain.
+    A greedy distribution is one token, so its confidence is that token's unedited probability.
     """
-    if not (choice := sample(logits, draw, position)):
+    if not (choice := sample(logits, params, position)):
         return None
-    tokens, q = probabilities(logits, draw)
-    confidence = exp(np.array([choice.logprob], f32))[0] if draw.top_k == 1 else q.max()
+    tokens, q = probabilities(logits, params)
+    confidence = exp(np.array([choice.logprob], f32))[0] if params.top_k == 1 else q.max()
     return Proposal(choice.token, float(confidence), tokens, q)
 
 
-def verify(logits: Array, draw: SamplingParams, position: int) -> Choice | None:
-    """The token at a position that may have a draft, which is kept if it is this token.
+def verify(logits: Array, params: SamplingParams, position: int) -> Choice | None:
+    """The token at a position that may have a draft, which is accepted if it is this token.
 
-    Without an offer, that is the target's own draw. With one, whose distribution is q, it is the draft with
-    probability min(1, p / q), and otherwise a draw from max(0, p - q). If rounding leaves that empty, p stands in.
+    Without a draft distribution, it is the model's own sample. With one, q, it is the draft with probability
+    min(1, p / q), and otherwise a sample of max(0, p - q). If rounding leaves that empty, p is used.
     """
-    if not ((own := sample(logits, draw, position)) and (offer := draw.distribution)):
-        return own
+    if not ((choice := sample(logits, params, position)) and (distribution := params.distribution)):
+        return choice
     p, q = np.zeros((2, len(logits)), f32)
-    tokens, p[tokens] = probabilities(logits, draw)
-    q[offer.tokens] = offer.probabilities
-    if uniform(draw.seed, position, numerics.PURPOSE_ACCEPT) * q[draw.draft] < p[draw.draft]:
-        return describe(logits, draw, draw.draft)
+    tokens, p[tokens] = probabilities(logits, params)
+    q[distribution.tokens] = distribution.probabilities
+    if uniform(params.seed, position, numerics.PURPOSE_ACCEPT) * q[params.draft] < p[params.draft]:
+        return describe(logits, params, params.draft)
     if not len(tokens := np.flatnonzero(p - q > f32(numerics.LEAST_SHARE))):
-        return own
-    noisy = log((p - q)[tokens]) + gumbel(draw.seed, position, tokens, numerics.PURPOSE_RESIDUAL)
-    return describe(logits, draw, winner(tokens, noisy))
+        return choice
+    noisy = log((p - q)[tokens]) + gumbel(params.seed, position, tokens, numerics.PURPOSE_RESIDUAL)
+    return describe(logits, params, winner(tokens, noisy))
 
 
-def chains(rounds: Sequence[Sequence[Proposal | None]]) -> list[list[Proposal]]:
-    """Each sequence's drafts up to the first that failed, from each position's."""
-    return [[draft for draft in takewhile(bool, chain) if draft] for chain in zip(*rounds, strict=True)]
+def until_failure(chain: Iterable[Proposal | None]) -> list[Proposal]:
+    return [draft for draft in takewhile(bool, chain) if draft]

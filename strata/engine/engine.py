@@ -16,18 +16,19 @@ from numpy.typing import NDArray
 from strata import numerics
 from strata.config import Config
 from strata.cpu.backend import CpuBackend
+from strata.engine.allocator import Allocator
 from strata.engine.pipeline import Pipeline
 from strata.engine.preflight import preflight
 from strata.engine.requests import Completion, Request, Update, refuse
-from strata.engine.roster import Roster
+from strata.engine.runner import Runner
 from strata.engine.scheduler import Scheduler
-from strata.engine.sequence import Job, Terms
+from strata.engine.sequence import Sequence, SequenceConfig
 from strata.errors import ConfigError, NumericsError, OutOfMemoryError, RequestError, StrataError
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
 from strata.memory.partition import Stage, describe
-from strata.ops import Backend, Outcome, Proposal, Span, StageBackend
+from strata.ops import Backend, Outcome, Span, StageBackend
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
 
@@ -55,21 +56,17 @@ class Engine:
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
         self._progress = progress
         self._backend: Backend | None = None
-        reject = self.config.spec_accept == "reject"
-        self._speculator = Speculator(
-            Rules(
-                head=self._network.drafter is not None,
-                gate=self.config.spec_min_p,
-                least_match=self.config.suffix_draft,
-                reject=reject,
-                fixed=self.config.spec_fixed or reject,
-            )
+        rules = Rules(
+            enabled=self.plan.capacity.drafts > 0,
+            head=self._network.drafter is not None,
+            min_confidence=self.config.spec_min_p,
+            min_match=self.config.suffix_draft,
+            fixed=self.config.spec_fixed or self.config.spec_accept == "reject",
         )
-        self._roster = Roster(self.plan, partial(Engine._loaded, weakref.proxy(self)))
-        self._scheduler = Scheduler(
-            self._roster, self.plan.capacity.step_rows, whole_windows=self._speculator.rules.fixed
-        )
-        self._jobs: dict[int, Job] = {}
+        self._allocator = Allocator(self.plan, partial(Engine._loaded, weakref.proxy(self)))
+        self._scheduler = Scheduler(self._allocator, self.plan.capacity.step_rows, whole_windows=rules.fixed)
+        self._runner = Runner(self._allocator, Speculator(rules))
+        self._sequences: dict[int, Sequence] = {}
         self._undelivered: list[Update] = []
         self._streamed: set[int] = set()
         self._ids = itertools.count()
@@ -82,21 +79,21 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has more to return."""
-        ids = itertools.chain(self._jobs, (update.request_id for update in self._undelivered))
+        ids = itertools.chain(self._sequences, (update.request_id for update in self._undelivered))
         return any(request_id not in self._streamed for request_id in ids)
 
     @property
     def running(self) -> int:
-        return len(self._roster.running)
+        return len(self._allocator.running)
 
     @property
     def waiting(self) -> int:
-        return len(self._roster.waiting)
+        return len(self._allocator.waiting)
 
     @property
     def free_pages(self) -> int:
         """Pages of the KV cache that no request holds, though the prefix cache may be using them."""
-        return self._roster.cache.pages.spare
+        return self._allocator.cache.pages.spare
 
     def expert_uses(self) -> tuple[int, int]:
         """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
@@ -120,33 +117,33 @@ class Engine:
         """Queue one client's requests, all or none. They take turns with other groups, so many do not crowd out few."""
         if isinstance(requests, str) or not isinstance(requests, Iterable):
             refuse("The group", requests, "a list of strata.Request")
-        terms = Terms(
+        config = SequenceConfig(
             tokenizer=self.tokenizer,
             sampling=self.sampling,
             vocabulary=self.vocabulary,
             context=self.plan.max_context,
             drafts=self.plan.capacity.drafts,
-            reject=self._speculator.rules.reject,
+            reject=self.config.spec_accept == "reject",
         )
-        jobs: list[Job] = []
+        seqs: list[Sequence] = []
         for request in requests:
             if not isinstance(request, Request):
                 refuse("The request", request, "a strata.Request, such as Request(prompt=...)")
-            jobs.append(Job(next(self._ids), request, terms, jobs[-1] if jobs else None))
-        for job in jobs:
-            self._jobs[job.id] = job
-            self._roster.add(job)
-        return [job.id for job in jobs]
+            seqs.append(Sequence(next(self._ids), request, config, seqs[-1] if seqs else None))
+        for seq in seqs:
+            self._sequences[seq.id] = seq
+            self._allocator.add(seq)
+        return [seq.id for seq in seqs]
 
     def cancel(self, request_id: int) -> None:
         """End a request now; the next step returns its last update. Does nothing if it has ended."""
         if not isinstance(request_id, int | np.integer):
             refuse("The request's id", request_id, "the number that `submit` returned")
-        if job := self._jobs.get(request_id):
-            self._post(job, job.end("cancelled"))
+        if seq := self._sequences.get(request_id):
+            self._post(seq, seq.end("cancelled"))
 
     def step(self) -> list[Update]:
-        """Run one batch of prompt chunks and answer tokens, and return what is new."""
+        """Run one batch of prefill chunks and decoding tokens, and return what is new."""
         self._advance()
         return self._take(lambda request_id: request_id not in self._streamed)
 
@@ -159,7 +156,7 @@ class Engine:
         mine = partial(operator.eq, request_id)
         self._streamed.add(request_id)
         try:
-            while (updates := self._take(mine)) or request_id in self._jobs:
+            while (updates := self._take(mine)) or request_id in self._sequences:
                 if not updates:
                     self._advance()
                 for update in updates:
@@ -177,8 +174,9 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request and free the weights. A later step would load them again."""
-        self._roster.reset()
-        for request_id in list(self._jobs):
+        self._allocator.reset()
+        self._runner.forget()
+        for request_id in list(self._sequences):
             self.cancel(request_id)
         if self._backend:
             self._backend.close()
@@ -205,79 +203,56 @@ class Engine:
         return GpuBackend(stage.network, capacity, stage.site.gpu, self._progress)
 
     def _advance(self) -> None:
+        """Schedule a step, run it, and confirm its outcomes."""
         try:
             step = self._scheduler.next_step()
-        except OutOfMemoryError:  # in resuming from the prefix cache. That is now empty, so the next step reads instead
+        except OutOfMemoryError:  # in resuming from the prefix cache. That is now empty, so the next step recomputes
             return
         except StrataError as error:  # the prefix cache could not be reached
-            self._fail([*self._jobs.values()], error)
-            return
-        if not step:
+            self._fail([*self._sequences.values()], error)
             return
         try:
-            backend = self._loaded()
-            spans = self._spans(backend, step)
-            outcomes = backend.run([*spans.values()]) if spans else []
-            self._speculator.stepped([*spans.values()], alone=all(job.answering for job in spans))
+            results = self._runner.run(self._loaded(), step, self._fail) if step else []
         except StrataError as error:
-            self._fail([job for job, _ in step], error)
+            self._fail([*step], error)
             return
-        except BaseException:  # Ctrl-C too. Recurrent state may be half advanced, so these jobs are read again
-            for job, _ in reversed(step):
-                if job in self._roster.running:
-                    self._roster.evict(job, sound=False)
+        except BaseException:  # Ctrl-C too. Recurrent state may be half advanced, so these sequences are recomputed
+            self._runner.forget()
+            for seq in reversed(step):
+                if seq in self._allocator.running:
+                    self._allocator.preempt(seq, keep_state=False)
             raise
         try:
-            for (job, span), outcome in zip(spans.items(), outcomes, strict=True):
-                self._take_in(job, span, outcome)
+            for seq, span, outcome in results:
+                self._confirm(seq, span, outcome)
         except StrataError as error:  # from the prefix cache
-            self._fail([*spans], error)
-        except BaseException:  # an outcome cannot be taken in twice
-            for job in spans:
-                if job.id in self._jobs:
-                    self._post(job, job.end("cancelled"), sound=False)
+            self._fail([*step], error)
+        except BaseException:  # an outcome cannot be confirmed twice
+            for seq in step:
+                if seq.id in self._sequences:
+                    self._post(seq, seq.end("cancelled"), keep_state=False)
             raise
 
-    def _spans(self, backend: Backend, step: list[tuple[Job, int]]) -> dict[Job, Span]:
-        answering = [job for job, _ in step if job.answering]
-        drafts: dict[Job, list[Proposal]] = {}
-        onward = self._roster.prepare_onward([job for job, _ in step])
-        if answering and self.plan.capacity.drafts:
-            if answering[0].begun:
-                self._speculator.consider([(job, job.window) for job in answering])
-            else:
-                windows = [(job, rows - 1) for job, rows in step if job.answering]
-                proposed = self._speculator.propose(backend, windows, alone=len(answering) == len(step))
-                drafts.update(zip(answering, proposed, strict=True))
-            onward = onward and self._speculator.resting
-        spans = {}
-        for job, rows in step:
-            try:
-                spans[job] = job.span(1 if job.answering else rows, drafts.get(job, ()), onward=onward)
-            except RequestError as error:  # from its constraint
-                self._fail([job], error)
-        return spans
-
-    def _take_in(self, job: Job, span: Span, outcome: Outcome) -> None:
+    def _confirm(self, seq: Sequence, span: Span, outcome: Outcome) -> None:
         try:
-            for update in job.advance(span, outcome):
-                self._post(job, update)
+            for update in seq.confirm(span, outcome):
+                self._post(seq, update)
         except RequestError as error:  # from its constraint
-            self._fail([job], error)
-        if job.id in self._jobs:
-            self._roster.stepped(job)
+            self._fail([seq], error)
+        if seq.id in self._sequences:
+            self._allocator.stepped(seq)
 
-    def _fail(self, jobs: list[Job], error: StrataError) -> None:
-        for job in jobs:
-            if job.id in self._jobs:
-                self._post(job, job.end("error", error))
+    def _fail(self, seqs: list[Sequence], error: StrataError) -> None:
+        for seq in seqs:
+            if seq.id in self._sequences:
+                self._post(seq, seq.end("error", error))
 
-    def _post(self, job: Job, update: Update, *, sound: bool = True) -> None:
+    def _post(self, seq: Sequence, update: Update, *, keep_state: bool = True) -> None:
         self._undelivered.append(update)
         if update.finish:
-            self._roster.remove(self._jobs.pop(job.id), sound=sound and not update.finish.error)
+            self._allocator.remove(self._sequences.pop(seq.id), keep_state=keep_state and not update.finish.error)
             if isinstance(update.finish.error, NumericsError):  # a NaN shows late, when checkpoints may hold it
-                self._roster.cache.clear()
+                self._allocator.cache.clear()
 
     def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
         taken = [update for update in self._undelivered if wanted(update.request_id)]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import ram_errors
-from strata.ops import Outcome, Proposal, Span, StageBackend, Store
+from strata.ops import Drafted, Forward, Sampled, Span, StageBackend, Store
 
 
 class JoinedStore:
@@ -28,36 +28,41 @@ class JoinedStore:
 
 
 class Pipeline:
-    """No step is begun early, since the tokens are drawn on the last device and read on the first."""
+    overlap_rows = 0  # tokens are sampled on the last device and embedded on the first, so they must pass the host
 
     def __init__(self, loaders: Sequence[Callable[[], StageBackend]]) -> None:
-        self.links: list[StageBackend] = []
+        self.stages: list[StageBackend] = []
         with ExitStack() as loaded:
             for load in loaders:
-                self.links.append(link := load())
-                loaded.callback(link.close)
-            for link in self.links[:-1]:
-                link.reserve()
+                self.stages.append(stage := load())
+                loaded.callback(stage.close)
+            for stage in self.stages[:-1]:
+                stage.reserve()
             self._loaded = loaded.pop_all()
-        self.pages = JoinedStore([link.pages for link in self.links])
-        self.states = JoinedStore([link.states for link in self.links])
+        self.pages = JoinedStore([stage.pages for stage in self.stages])
+        self.states = JoinedStore([stage.states for stage in self.stages])
 
-    def run(self, spans: Sequence[Span]) -> list[Outcome]:
+    def launch(self, spans: Sequence[Span], source: Sampled | Drafted | None = None) -> Forward:
+        if source:
+            source.fill(spans)
         residual = None
-        for link in self.links[:-1]:
-            residual = link.carry(spans, residual)
-        return self.links[-1].run(spans, residual)
+        for stage in self.stages[:-1]:
+            residual = stage.carry(spans, residual)
+        return self.stages[-1].launch(spans, residual=residual)
 
-    def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
-        return self.links[-1].draft(spans, length)
+    def sample(self, forward: Forward, spans: Sequence[Span]) -> Sampled:
+        return self.stages[-1].sample(forward, spans)
+
+    def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
+        return self.stages[-1].draft(spans, length, after)
 
     def expert_uses(self) -> tuple[int, int]:
-        hits, misses = zip(*(link.expert_uses() for link in self.links), strict=True)
+        hits, misses = zip(*(stage.expert_uses() for stage in self.stages), strict=True)
         return sum(hits), sum(misses)
 
     def expert_map(self) -> NDArray[np.bool_]:
-        maps = [link.expert_map() for link in self.links]
-        return np.concatenate([own for own in maps if own.size] or maps[:1])
+        maps = [stage.expert_map() for stage in self.stages]
+        return np.concatenate([held for held in maps if held.size] or maps[:1])
 
     def close(self) -> None:
         self._loaded.close()

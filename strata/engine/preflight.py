@@ -1,4 +1,4 @@
-"""All that can refuse a model before a weight is read. It runs on the outline before a download, and on the file."""
+"""All that can refuse a model before a weight is read. It runs on the headers before a download, and on the file."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Checked(NamedTuple):
 
 
 def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
-    """Check a model and its draft head, and plan their memory. A head is fetched only if its own outline passes."""
+    """Check a model and its draft head, and plan their memory. A head is fetched only if its own header passes."""
 
     def check(headed: ModelFile) -> Checked:
         network = read_network(headed, drafting=config.uses_head)

@@ -1,14 +1,14 @@
-"""How one request's tokens are chosen: its sampler chain and what restricts it, as the draws of a step."""
+"""Turns a request's sampling settings, allowed tokens and constraint into the sampling parameters of each row."""
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata import numerics
 from strata.engine.requests import Request, refuse
 from strata.engine.sampling import Sampling
 from strata.errors import RequestError
@@ -39,14 +39,16 @@ class SamplerState:
         return len(self._sampling.logit_bias) + min(self._sampling.reach, len(answer)) < DRAFTED_EDITS
 
     def for_head(self, answer: Sequence[int]) -> SamplingParams:
-        """One draw for a whole chain of drafts. Any would be right; the nearer the target's, the more are kept."""
-        return replace(self._sampling.params(self.seed, answer, self._vocabulary, 0), mask=self._allowed)
+        """For a whole draft chain. In `match` mode it shares the model's noise, so that the two agree most often."""
+        params = self._sampling.params(self.seed, answer, self._vocabulary, 0)
+        purpose = numerics.PURPOSE_DRAFT if self._reject else numerics.PURPOSE_TARGET
+        return replace(params, mask=self._allowed, top_k=min(params.top_k, numerics.MAX_DRAFT_TOP_K), purpose=purpose)
 
-    def draws(self, answer: Sequence[int], drafts: Sequence[Proposal]) -> tuple[list[SamplingParams], int]:
-        """One to verify each draft, and one for the token after them: each as plain decoding would have made it.
+    def for_rows(self, answer: Sequence[int], drafts: Sequence[Proposal]) -> tuple[list[SamplingParams], int]:
+        """Parameters to verify each draft and to sample the token after them, each as plain decoding would have them.
 
-        Drafts are left out after one that the constraint forbids, or that leaves no token to follow it. That one is
-        still judged, or `reject` would be biased, so a last draw stands in. Returns the draws, and how many are real.
+        The drafts end at one that the constraint forbids or lets nothing follow. That one is still verified, or
+        `reject` would be biased, so its row gets stand-in parameters. Also returns how many are not stand-ins.
         """
         tokens, constraint = [draft.token for draft in drafts], self._request.constraint
         masks = [self._allowed] * (len(drafts) + 1)
@@ -60,23 +62,24 @@ class SamplerState:
             )
 
         masks = [*masks, self._allowed][: len(drafts) + 1]
-        recent, draws = list(answer[max(len(answer) - self._sampling.reach, 0) :]), []
+        recent, rows = list(answer[max(len(answer) - self._sampling.reach, 0) :]), []
         for row, mask in enumerate(masks):
-            draw = self._sampling.params(self.seed, recent + tokens[:row], self._vocabulary, self._request.logprobs)
+            params = self._sampling.params(self.seed, recent + tokens[:row], self._vocabulary, self._request.logprobs)
             if row + 1 < len(masks):
-                draw = replace(draw, draft=tokens[row], distribution=drafts[row] if self._reject else None)
-            draws.append(draw if mask is None else replace(draw, mask=mask, named=self._named))
-        return draws, real
+                params = replace(params, draft=tokens[row], distribution=drafts[row] if self._reject else None)
+            rows.append(params if mask is None else replace(params, mask=mask, named=self._named))
+        return rows, real
 
     def _joined(self, mask: Mask | None) -> Mask | None:
         if not isinstance(mask, np.ndarray | None):
             refuse("The constraint's mask", mask, "an int32 array or None")
-        if mask is not None and (mask.dtype != np.int32 or mask.shape != self._possible.shape):
+        if mask is None:
+            return self._allowed
+        if mask.dtype != np.int32 or mask.shape != self._possible.shape:
             raise RequestError(
                 f"The constraint gave a mask of {mask.size} {mask.dtype}, not {self._possible.size} int32."
             )
-        given = [own for own in (mask, self._allowed) if own is not None]
-        return reduce(np.bitwise_and, given) if given else None
+        return mask if self._allowed is None else mask & self._allowed
 
     def _leaves_a_token(self, mask: Mask | None) -> bool:
         return mask is None or bool((mask & self._possible).any())

@@ -1,141 +1,147 @@
-"""Which tokens of which jobs make the next step. No choice here can reach a logit."""
+"""Chooses the sequences and rows of the next step. No choice here can change a logit."""
 
 import sys
 from dataclasses import dataclass, field
 
-from strata.engine.roster import Roster
-from strata.engine.sequence import Job
+from strata.engine.allocator import Allocator
+from strata.engine.sequence import Sequence
 from strata.numerics import PAGE_TOKENS
 from strata.ops import LOGIT_ROWS
 
-_SHARED_ROWS = 1024  # the most of one prompt, in a step that answers wait for
-_LONG_ROWS = 256  # a step that reads so many tokens of prompts is long
-_QUICK_STEPS = 8  # after a long step, so many are kept for answers and tiny prompts
-_TINY_ROWS = PAGE_TOKENS  # the most that a tiny prompt has left to read
+Step = dict[Sequence, int]  # each sequence with the rows that it may use, drafts included
+
+_SHARED_ROWS = 1024  # the most of one prompt in a step that also decodes
+_LONG_ROWS = 256  # a step that prefills so many tokens is long
+_QUICK_STEPS = 8  # after a long step, so many are kept for decoding and tiny prompts
+_TINY_ROWS = PAGE_TOKENS  # the most that a tiny prompt has left to prefill
 
 
 @dataclass(slots=True)
-class _Step:
+class _Budget:
     """The rows that are booked so far, and those that are left."""
 
     free_rows: int
     free_logit_rows: int = LOGIT_ROWS
-    most_rows: int = sys.maxsize  # for one job
-    rows: dict[Job, int] = field(default_factory=dict)
+    most_rows: int = sys.maxsize  # for one sequence
+    rows: dict[Sequence, int] = field(default_factory=dict)
 
-    def room(self, job: Job) -> int:
-        room = min(self.free_rows, self.most_rows - self.rows.get(job, 0))
-        return min(room, self.free_logit_rows) if job.request.logits else room
+    def room(self, seq: Sequence) -> int:
+        room = min(self.free_rows, self.most_rows - self.rows.get(seq, 0))
+        return min(room, self.free_logit_rows) if seq.request.logits else room
 
-    def book(self, job: Job, rows: int) -> None:
-        self.rows[job] = self.rows.get(job, 0) + rows
+    def book(self, seq: Sequence, rows: int) -> None:
+        self.rows[seq] = self.rows.get(seq, 0) + rows
         self.free_rows -= rows
-        if job.request.logits:
+        if seq.request.logits:
             self.free_logit_rows -= rows
 
 
 class Scheduler:
-    """Shares out a step's rows: first to answers, then to prompts, and then to drafts.
+    """Shares out a step's rows: first to decoding, then to prefill, and then to drafts.
 
-    Half of the prompts' rows go to the first in line, so that it cannot starve, and the rest to the shortest first.
-    A job starts to run only once there are rows for it, so prompts that queue behind a long one hold no slots.
+    Half of the prefill rows go to the first in the queue, so that it cannot starve, and the rest to the shortest first.
+    A sequence starts to run only once there are rows for it, so prompts that queue behind a long one hold no slots.
     """
 
-    def __init__(self, roster: Roster, step_rows: int, *, whole_windows: bool) -> None:
+    def __init__(self, allocator: Allocator, step_rows: int, *, whole_windows: bool) -> None:
         self.step_rows = step_rows
-        self._roster = roster
+        self._allocator = allocator
         self._whole_windows = whole_windows
         self._quick_steps = 0  # that are still to come
-        self._newest_id = -1  # of the jobs that had come by the last long step
+        self._newest_id = -1  # of the sequences that had come by the last long step
 
-    def next_step(self) -> list[tuple[Job, int]]:
-        """Jobs with the rows that each may use, drafts included. Answers come first."""
-        if begun := [(job, 1) for job in self._roster.running if job.begun]:
-            self._quick_steps = max(self._quick_steps - 1, 0)
-            return begun
-        step = _Step(self.step_rows)
-        with self._roster.guarded():
-            for job in [*self._roster.running]:
-                if job.answering:  # one that was preempted meanwhile is not
-                    self._book(step, job, step.room(job))
-            if step.rows:
-                step.most_rows = _SHARED_ROWS
-            if not (self._quick_steps and self._book_quick_step(step)):
-                self._book_prompts(step, longest=sys.maxsize)
+    def next_step(self) -> Step:
+        """Decoding sequences come first. If the runner has launched a step early, it is that one."""
+        running, quick_steps = self._allocator.running, self._quick_steps
+        self._quick_steps = max(quick_steps - 1, 0)
+        if in_flight := {seq: 1 for seq in running if seq.in_flight}:
+            return in_flight
+        budget = _Budget(self.step_rows)
+        with self._allocator.guarded():
+            for seq in [*running]:
+                if seq.decoding:  # one that was preempted meanwhile is not
+                    self._book(budget, seq, budget.room(seq))
+            if budget.rows:
+                budget.most_rows = _SHARED_ROWS
+            if not (quick_steps and self._book_quick_step(budget)):
+                self._book_prefill(budget, longest=sys.maxsize)
 
-        booked = [(job, rows) for job, rows in step.rows.items() if job in self._roster.running]
-        answers = [(job, rows) for job, rows in booked if job.answering]
-        prompts = [(job, min(rows, job.chunk)) for job, rows in booked if not job.answering]  # a stop may be new
-        if sum(rows for _, rows in prompts) >= _LONG_ROWS:
+        decode, prefill = {}, {}
+        for seq, rows in budget.rows.items():
+            if seq.decoding:
+                decode[seq] = rows
+            elif seq in running:
+                prefill[seq] = min(rows, seq.max_chunk)  # a checkpoint may have been planned since
+        if sum(prefill.values()) >= _LONG_ROWS:
             self._quick_steps = _QUICK_STEPS
-            self._newest_id = self._roster.newest_id
-        else:
-            self._quick_steps = max(self._quick_steps - 1, 0)
-        if answers and not self._whole_windows:
-            spare = step.free_rows
-            if any(job.request.logits for job, _ in answers):
-                spare = min(spare, step.free_logit_rows)
-            answers = [(job, 1 + min(job.window, spare // len(answers))) for job, _ in answers]
-        return answers + prompts
+            self._newest_id = self._allocator.newest_id
+        if decode and not self._whole_windows:
+            spare = budget.free_rows
+            if any(seq.request.logits for seq in decode):
+                spare = min(spare, budget.free_logit_rows)
+            decode = {seq: 1 + min(seq.window, spare // len(decode)) for seq in decode}
+        return decode | prefill
 
-    def _book_quick_step(self, step: _Step) -> bool:
-        """Keep the step short, if anyone waits for it: an answer, or a tiny prompt that has come during a long one."""
-        if not (step.rows or self._tiny_prompt_has_come()):
+    def _book_quick_step(self, budget: _Budget) -> bool:
+        """Keep the step short, if a decoding sequence waits for it, or a tiny prompt that came during a long one."""
+        if not (budget.rows or self._tiny_prompt_has_come()):
             return False
-        held_back = max(step.free_rows - (_LONG_ROWS - 1), 0)
-        step.free_rows -= held_back
-        self._book_prompts(step, longest=_TINY_ROWS)
-        step.free_rows += held_back
-        return bool(step.rows)
+        held_back = max(budget.free_rows - (_LONG_ROWS - 1), 0)
+        budget.free_rows -= held_back
+        self._book_prefill(budget, longest=_TINY_ROWS)
+        budget.free_rows += held_back
+        return bool(budget.rows)
 
     def _tiny_prompt_has_come(self) -> bool:
-        """Since the last long step, and while a job of that step is still being read."""
-        roster = self._roster
-        if roster.newest_id == self._newest_id or all(job.id > self._newest_id for job in roster.running):
+        """Since the last long step, and while a sequence of that step is still running."""
+        allocator = self._allocator
+        if allocator.newest_id == self._newest_id or all(seq.id > self._newest_id for seq in allocator.running):
             return False
-        return any(job.id > self._newest_id and roster.unread(job) <= _TINY_ROWS for job in roster.readers())
+        return any(
+            seq.id > self._newest_id and allocator.uncomputed(seq) <= _TINY_ROWS for seq in allocator.prefilling()
+        )
 
-    def _book_prompts(self, step: _Step, longest: int) -> None:
-        """Book those that have at most `longest` tokens left to read."""
-        if not step.free_rows:
+    def _book_prefill(self, budget: _Budget, longest: int) -> None:
+        """Book those that have at most `longest` tokens left to prefill."""
+        if not budget.free_rows:
             return
-        roster, readers = self._roster, self._roster.readers()
-        if first := self._first_in_line(step, readers, longest):
-            self._book(step, first, -(-step.room(first) // 2))
-        for job in sorted(readers, key=roster.unread):
-            if not step.free_rows or roster.unread(job) > longest:
+        allocator, prefilling = self._allocator, self._allocator.prefilling()
+        if first := self._first_in_queue(budget, prefilling, longest):
+            self._book(budget, first, -(-budget.room(first) // 2))
+        for seq in sorted(prefilling, key=allocator.uncomputed):
+            if not budget.free_rows or allocator.uncomputed(seq) > longest:
                 break
-            if job in roster.running or (roster.may_pass(job) and self._start(step, job, longest)):
-                self._book(step, job, step.room(job))
+            if seq in allocator.running or (allocator.may_overtake(seq) and self._start(budget, seq, longest)):
+                self._book(budget, seq, budget.room(seq))
 
-    def _first_in_line(self, step: _Step, readers: list[Job], longest: int) -> Job | None:
-        """The first that runs or can start. Once one cannot start, those behind it may only pass it as short ones."""
+    def _first_in_queue(self, budget: _Budget, prefilling: list[Sequence], longest: int) -> Sequence | None:
+        """The first that runs or can start. Once one cannot start, those behind it may only overtake if they fit."""
         blocked = False
-        for job in readers:
-            if job in self._roster.running:
-                if self._roster.unread(job) <= longest:
-                    return job
-            elif not (blocked or self._roster.follows(job)):
-                if self._start(step, job, longest):
-                    return job
-                blocked = not self._roster.follows(job)
+        for seq in prefilling:
+            if seq in self._allocator.running:
+                if self._allocator.uncomputed(seq) <= longest:
+                    return seq
+            elif not (blocked or self._allocator.follows(seq)):
+                if self._start(budget, seq, longest):
+                    return seq
+                blocked = not self._allocator.follows(seq)
         return None
 
-    def _start(self, step: _Step, job: Job, longest: int) -> bool:
-        step.rows.pop(job, None)  # it may have been booked, and then preempted
-        return step.room(job) > 0 and self._roster.admit(job, longest)
+    def _start(self, budget: _Budget, seq: Sequence, longest: int) -> bool:
+        budget.rows.pop(seq, None)  # it may have been booked, and then preempted
+        return budget.room(seq) > 0 and self._allocator.admit(seq, longest)
 
-    def _book(self, step: _Step, job: Job, room: int) -> None:
-        """Give a running job up to `room` more rows, and the pages for them."""
-        if job.answering:
-            # Never shorten a fixed window to fit: under rejection sampling, the text would then depend on other jobs.
-            rows = 1 + job.window if self._whole_windows else 1
-            if job in step.rows or rows > step.room(job):
+    def _book(self, budget: _Budget, seq: Sequence, room: int) -> None:
+        """Give a running sequence up to `room` more rows, and the pages for them."""
+        if seq.decoding:
+            # Never shorten a fixed window to fit: under rejection sampling, the text would then depend on the load.
+            rows = 1 + seq.window if self._whole_windows else 1
+            if seq in budget.rows or rows > budget.room(seq):
                 return
-            if self._roster.cover(job, job.length + job.window):
-                step.book(job, rows)
+            if self._allocator.cover(seq, seq.length + seq.window):
+                budget.book(seq, rows)
             return
-        booked = step.rows.get(job, 0)
-        rows = min(room, job.chunk - booked)
-        if rows > 0 and self._roster.cover(job, job.cached + booked + rows):
-            step.book(job, rows)
+        booked = budget.rows.get(seq, 0)
+        rows = min(room, seq.max_chunk - booked)
+        if rows > 0 and self._allocator.cover(seq, seq.confirmed + booked + rows):
+            budget.book(seq, rows)

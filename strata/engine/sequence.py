@@ -1,13 +1,14 @@
-"""One request on its way through the engine."""
+"""A sequence: one request on its way through the engine."""
 
 import operator
 import reprlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +20,14 @@ from strata.engine.sampling import Sampling
 from strata.errors import NumericsError, RequestError, StrataError
 from strata.numerics import PAGE_TOKENS
 from strata.ops import NGRAM_REACH, Choice, Outcome, Proposal, SamplingParams, Span
-from strata.spec.speculator import Drafting
+from strata.spec.speculator import DraftState
 from strata.text.stream import TextStream
 from strata.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Terms:
-    """What an engine sets for all its jobs."""
+class SequenceConfig:
+    """What an engine sets for all its sequences."""
 
     tokenizer: Tokenizer
     sampling: Sampling  # for a request that has none
@@ -36,24 +37,29 @@ class Terms:
     reject: bool
 
 
-class Job:
-    """The first `cached` of `tokens` have their state in `pages` and `slot`; the last `replay` of them were drafts.
+class Sequence:
+    """A request in the engine: its prompt and its answer so far, which together are its `tokens`.
 
-    While its next step is `begun`, the state has one more token than that.
+    scheduled       how many tokens' forward pass has been launched, so that their state is in `pages` and `slot`
+    confirmed       how many of those the engine has taken a result for. Drafts count for both only once accepted
+    replay          how many of the last confirmed tokens were drafts (see `Span`)
+    checkpoints_at  the lengths at which the prefix cache is to take a checkpoint
 
-    The scheduler seats a job there, and plans the `stops` at which it takes checkpoints. Jobs that are submitted
-    together form a group, and each is given the one before it as its `sibling`. What they share is checked once.
+    Sequences that are submitted together form a group. Each gets the one before it as its `sibling`, so that what they
+    share is checked once.
     """
 
-    def __init__(self, request_id: int, request: Request, terms: Terms, sibling: "Job | None" = None) -> None:
-        tokenizer, context = terms.tokenizer, terms.context
-        sampling = (request.sampling or terms.sampling).banning(tokenizer.suppressed_ids)
+    def __init__(
+        self, request_id: int, request: Request, config: SequenceConfig, sibling: "Sequence | None" = None
+    ) -> None:
+        tokenizer, context = config.tokenizer, config.context
+        sampling = (request.sampling or config.sampling).banning(tokenizer.suppressed_ids)
         if sibling and sibling.request.prompt is request.prompt:
             prompt = sibling._prompt
         elif isinstance(request.prompt, str):
             prompt = tokenizer.encode(request.prompt, add_bos=True)
         else:
-            prompt = _checked_ids("The prompt", request.prompt, terms.vocabulary)
+            prompt = _checked_ids("The prompt", request.prompt, config.vocabulary)
         _check_length(len(prompt), request.max_new, context)
         self._id_lists: dict[str, Iterable[int]] = {
             "The logit bias": sampling.logit_bias,
@@ -62,23 +68,23 @@ class Job:
         }
         for what, ids in self._id_lists.items():
             if not (sibling and sibling._id_lists[what] is ids):
-                _checked_ids(what, ids, terms.vocabulary)
+                _checked_ids(what, ids, config.vocabulary)
 
         self.id = request_id
         self.group: int = sibling.group if sibling else request_id
         self.request: Request = request
         self._prompt: list[int] = prompt
-        self.drafting = Drafting()
-        self.unseat()
-        self._terms = terms
-        self._sampler = SamplerState(request, sampling, terms.vocabulary, reject=terms.reject)
+        self.draft_state = DraftState()
+        self.release()
+        self._config = config
+        self._sampler = SamplerState(request, sampling, config.vocabulary, reject=config.reject)
         self._answer: list[int] = []
-        self._room = min(context - len(prompt), context if request.max_new is None else request.max_new)
-        self._reported = 0  # rows of logits; a job that loses its pages computes them again
+        self._max_new = min(context - len(prompt), context if request.max_new is None else request.max_new)
+        self._reported = 0  # rows of logits; a preempted sequence computes them again
         self._reused: int | None = None
         self._drafts = self._rounds = 0
-        self._kept = [0] * terms.drafts  # by a draft's position in its window
-        self._real_draws = 0  # of its last span
+        self._accepted = [0] * config.drafts  # by a draft's position in its window
+        self._real_samples = 0  # of its last span (see `SamplerState.for_rows`)
         self._end_ids = request.end_ids(tokenizer.stop_ids)
         self._text = TextStream(tokenizer, request.end_strings(tokenizer.stop_strings))
         self._started: float | None = None
@@ -86,7 +92,7 @@ class Job:
 
     @cached_property
     def tokens(self) -> list[int]:
-        """The prompt and the answer so far. Siblings that wait far back in line share one list until then."""
+        """The prompt and the answer so far. It is copied late, so that waiting siblings share one prompt."""
         return list(self._prompt)
 
     @property
@@ -94,29 +100,31 @@ class Job:
         return len(self._prompt) + len(self._answer)
 
     @property
-    def answering(self) -> bool:
-        """Whether all that is left to read is the token that it has just chosen."""
-        return bool(self._answer) and self.cached == len(self.tokens) - 1
+    def decoding(self) -> bool:
+        """Whether all that is left to compute is the token that it has just sampled."""
+        return bool(self._answer) and self.confirmed == len(self.tokens) - 1
 
     @property
-    def chunk(self) -> int:
-        """The most tokens to read in one step. An answer that is read again stops short of its last, to draft there."""
-        end = len(self.tokens) - bool(self._answer)
-        return min([end, *(stop for stop in self.stops if stop > self.cached)]) - self.cached
+    def max_chunk(self) -> int:
+        """The most tokens to prefill in one step. A recomputed answer stops before its last token, to draft there."""
+        end = len(self.tokens) - 1 if self._answer else len(self.tokens)
+        return min([end, *(stop for stop in self.checkpoints_at if stop > self.confirmed)]) - self.confirmed
 
     @property
     def window(self) -> int:
         """The most drafts after its last token. The answer has room for them, and for the token that follows them."""
         if not (self._answer and self._sampler.takes_drafts(self._answer)):
             return 0
-        return min(self._terms.drafts, self._room - len(self._answer) - 1)
+        return min(self._config.drafts, self._max_new - len(self._answer) - 1)
 
     @property
-    def can_go_onward(self) -> bool:
-        """Whether the token that it chooses next could be read at once, given a page for it."""
-        if not self.answering or self.request.logits or len(self.request.allowed):
-            return False
-        return len(self._answer) + 1 < self._room
+    def in_flight(self) -> bool:
+        return self.scheduled > self.confirmed
+
+    @property
+    def has_next_step(self) -> bool:
+        """Whether it is decoding, and has room for another token after the one that this step samples."""
+        return self.decoding and len(self._answer) + 1 < self._max_new
 
     @property
     def pages_needed(self) -> int:
@@ -124,93 +132,96 @@ class Job:
 
     @property
     def reusable(self) -> int:
-        """How many tokens need not be read, if their state can be had."""
+        """The most tokens that it may take from the prefix cache."""
         return min(len(self.tokens) - 1, self._reported) if self.request.logits else len(self.tokens) - 1
 
-    def heads_for(self, stop: int) -> bool:
-        """Whether it is running, and has a checkpoint to come at this place."""
-        return self.cached < stop and stop in self.stops
+    def will_checkpoint_at(self, stop: int) -> bool:
+        """Whether it is running, and has a checkpoint to come at this length."""
+        return self.confirmed < stop and stop in self.checkpoints_at
 
-    def checkpoint_places(self, seen: int) -> list[int]:
+    def checkpoint_positions(self, seen: int) -> list[int]:
         """Where later prompts may part from this one, given that it parts from an earlier one after `seen` tokens.
 
-        A chat goes on from the end of its last turn. Any other prompt may come again, and needs its last token read.
+        A chat goes on from the end of its last turn. Any other prompt may come again, and must compute its last token.
         """
-        last, ends = len(self.tokens) - 1, self._terms.tokenizer.stop_ids
+        last, ends = len(self.tokens) - 1, self._config.tokenizer.stop_ids
         turn = next(
-            (place for place in range(last, max(last - PAGE_TOKENS, 0), -1) if self.tokens[place - 1] in ends), last
+            (position for position in range(last, max(last - PAGE_TOKENS, 0), -1) if self.tokens[position - 1] in ends),
+            last,
         )
-        return [seen, turn] if self.cached + PAGE_TOKENS < seen < turn - PAGE_TOKENS else [turn]
+        return [seen, turn] if self.confirmed + PAGE_TOKENS < seen < turn - PAGE_TOKENS else [turn]
 
     def start_clock(self) -> None:
         self._started = self._started or time.perf_counter()
 
-    def seat(self, slot: int, pages: Sequence[int], cached: int, replay: int) -> None:
+    def allocate(self, slot: int, pages: list[int], reused: int, replay: int) -> None:
+        """Start to run, with the state of the first `reused` tokens already in the slot and the pages."""
         self.slot, self.pages, self.replay = slot, np.array(pages, np.int32), replay
-        self.cached = self.checkpointed = cached
-        self.stops: list[int] = []
-        self.begun = self.drafting.foregone = False
-        if cached and self._reused is None:
-            self._reused = cached
+        self.scheduled = self.confirmed = self.checkpointed = reused
+        self.checkpoints_at: list[int] = []
+        if reused and self._reused is None:
+            self._reused = reused
 
-    def unseat(self) -> None:
-        self.seat(0, [], 0, 0)
+    def release(self) -> None:
+        self.allocate(0, [], 0, 0)
 
     def draft_span(self) -> Span:
-        draw, before = self._sampler.for_head(self._answer), self.tokens[-1 - NGRAM_REACH : -1]
-        return Span(self.tokens[-1:], self.cached, self.pages, draw, slot=self.slot, before=before, replay=self.replay)
+        """Its last token, from which the head starts a chain."""
+        return self._span(self.tokens[-1:], self.confirmed, sampling=[self._sampler.for_head(self._answer)])
 
-    def span(self, count: int, drafts: Sequence[Proposal] = (), *, onward: bool = False) -> Span:
-        """The next `count` tokens. If they are the last, with drafts and draws."""
-        stop, self._reused = self.cached + count, self._reused or 0
-        draws: list[SamplingParams] = []
-        if stop == len(self.tokens) and self._room:
-            draws, self._real_draws = self._sampler.draws(self._answer, drafts)
-        judged = draws[:-1]
-        return Span(
-            self.tokens[self.cached : stop] + [draft.token for draft in drafts[: len(judged)]],
-            self.cached,
-            self.pages,
-            draws[-1] if draws else None,
-            self.request.logits and stop > self._reported,
-            self.slot,
-            self.tokens[max(self.cached - NGRAM_REACH, 0) : self.cached],
-            self.tokens[stop : stop + count],
-            judged,
-            self.replay,
-            onward=onward,
-            begun=self.begun or self.drafting.foregone,
-        )
+    def schedule(self, count: int, drafts: list[Proposal]) -> Span:
+        """The next `count` tokens. If they are its last, the drafts follow them, and the span samples."""
+        start, stop = self.confirmed, self.confirmed + count
+        self.scheduled, self._reused = stop, self._reused or 0
+        sampling: list[SamplingParams] = []
+        if stop == len(self.tokens) and self._max_new:
+            sampling, self._real_samples = self._sampler.for_rows(self._answer, drafts)
+        guessed = [params.draft for params in sampling[:-1]]
+        tokens, after = self.tokens[start:stop] + guessed, self.tokens[stop : stop + count]
+        logits = self.request.logits and stop > self._reported
+        return self._span(tokens, start, sampling=sampling, drafts=len(guessed), after=after, wants_logits=logits)
 
-    def advance(self, span: Span, outcome: Outcome) -> Iterator[Update]:
+    def schedule_next(self) -> Span:
+        """A placeholder for the token that is still being sampled."""
+        self.scheduled += 1
+        return self._span([0], self.length)
+
+    def confirm(self, span: Span, outcome: Outcome) -> Iterator[Update]:
         """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""
-        if span.judged:
-            self._drafts += len(span.judged)
+        if span.drafts:
+            self._drafts += span.drafts
             self._rounds += 1
-        self.begun, self.drafting.foregone = outcome.begun, False
-        for kept, choice in enumerate(outcome.choices[: self._real_draws] or [None]):
-            self.cached, self.replay, logits = span.stop - len(span.judged) + kept, kept, outcome.logits
-            if logits is not None:
-                logits, self._reported = logits[self._reported - span.start : self.cached - span.start], self.cached
-            if (span.draw and not choice) or (logits is not None and not usable(logits)):
-                where = f"The logits are not finite by position {self.cached - 1}."
+        for index, choice in enumerate(outcome.choices[: self._real_samples] or [None]):
+            self.confirmed, self.replay = span.stop - span.drafts + index, index
+            self.scheduled = max(self.scheduled, self.confirmed)
+            if (logits := outcome.logits) is not None:
+                logits = logits[self._reported - span.start : self.confirmed - span.start]
+                self._reported = self.confirmed
+            if (span.sampling and not choice) or (logits is not None and not usable(logits)):
+                where = f"The logits are not finite by position {self.confirmed - 1}."
                 yield self.end("error", NumericsError(f"{where} Fetch the model again: it may be damaged."))
                 return
-            if choice and kept < len(span.judged) and choice.token == span.judged[kept].draft:
-                self._kept[kept] += 1
-            if update := self._take(choice, logits):
+            if choice and choice.token == span.sampling[index].draft:
+                self._accepted[index] += 1
+            if update := self._update(choice, logits):
                 yield update
                 if update.finish:
                     return
 
     def end(self, reason: FinishReason, error: StrataError | None = None) -> Update:
-        """The last update of a job that is cut short."""
+        """The last update of a sequence that is cut short."""
         return Update(request_id=self.id, text=self._text.flush(), finish=self._finish(reason, error))
 
-    def _take(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:
-        """There is no update where the caller has nothing to learn."""
-        text, reason = "", None if self.cached < len(self.tokens) else self._accept(choice)
-        if choice and choice.token not in self._end_ids and choice.token < self._terms.tokenizer.size:
+    def _span(self, tokens: list[int], start: int, **others: Any) -> Span:
+        before, replay = self.tokens[max(start - NGRAM_REACH, 0) : start], self.replay if start == self.confirmed else 0
+        return Span(tokens, start, self.pages, slot=self.slot, replay=replay, before=before, **others)
+
+    def _update(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:
+        """None if there is nothing to tell the caller, as in the middle of a prompt."""
+        text, reason = "", None
+        if self.confirmed >= len(self.tokens):
+            reason = self._append(choice)
+        if choice and choice.token not in self._end_ids and choice.token < self._config.tokenizer.size:
             text = self._text.push(choice.token)  # a head may have more rows than there are tokens
         if reason:
             text += self._text.flush()
@@ -222,7 +233,7 @@ class Job:
             request_id=self.id, choice=choice, text=text, logits=logits, finish=reason and self._finish(reason)
         )
 
-    def _accept(self, choice: Choice | None) -> FinishReason | None:
+    def _append(self, choice: Choice | None) -> FinishReason | None:
         self._answered = self._answered or time.perf_counter()
         if choice:
             if self.request.constraint:
@@ -231,21 +242,21 @@ class Job:
             self._answer.append(choice.token)
             if choice.token in self._end_ids:
                 return "stop"
-        return "length" if len(self._answer) == self._room else None
+        return "length" if len(self._answer) == self._max_new else None
 
     def _finish(self, reason: FinishReason, error: StrataError | None = None) -> Finish:
         now, reused = time.perf_counter(), self._reused or 0
         answered = self._answered or now
         timings = Timings(
-            prompt_n=max((len(self._prompt) if self._answered else self.cached) - reused, 0),
+            prompt_n=max((len(self._prompt) if self._answered else self.confirmed) - reused, 0),
             prompt_ms=1000 * (answered - (self._started or now)),
             predicted_n=len(self._answer),
             predicted_ms=1000 * (now - answered),
             cache_n=reused,
             draft_n=self._drafts,
-            draft_n_accepted=sum(self._kept),
+            draft_n_accepted=sum(self._accepted),
             draft_rounds=self._rounds,
-            accepted_by_position=tuple(self._kept),
+            accepted_by_position=tuple(self._accepted),
         )
         return Finish(reason=reason, seed=self._sampler.seed, timings=timings, error=error)
 
@@ -253,7 +264,7 @@ class Job:
 def _check_length(length: int, max_new: int | None, context: int) -> None:
     if not length:
         raise RequestError("The prompt is empty. Give at least one token.")
-    if length + (max_new != 0) > context:
+    if length > context or (length == context and max_new != 0):
         answer = "" if length > context else " with its answer"
         raise RequestError(
             f"The prompt of {length} tokens{answer} exceeds the context window of {context}. "

@@ -1,18 +1,12 @@
-"""Steps on the GPU. The model runs first, as a graph if a bucket holds the step, and the host prepares the draws.
+"""Steps on the GPU. The forward pass is a CUDA graph if a bucket holds it, and the head and the sampler follow it.
 
-Where the engine allows it, the model is set going on drawn or drafted tokens before the host has seen them. The card
-then works through all the Python that lies between two steps.
-
-A stage of a model is run in the same way. Its residual rows come from the host, or go there, outside its graphs.
+In a pipeline, a stage's residual rows come from the host, or go there, outside its graphs.
 """
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,10 +16,10 @@ from torch import Tensor
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
-from strata.gpu.batch import Inputs, SamplerInputs, Shape
+from strata.gpu.batch import Embeddings, Inputs, SamplerInputs, Shape
 from strata.gpu.device import GpuDevice, made_current, vram_errors
 from strata.gpu.drafts import Drafter
-from strata.gpu.events import Results
+from strata.gpu.events import Event, Results
 from strata.gpu.graphs import Graphs, Pause, Result
 from strata.gpu.moe import most_ungrouped_rows
 from strata.gpu.ops import GpuOps
@@ -36,23 +30,19 @@ from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import verify
 from strata.ops import (
     LOGIT_ROWS,
-    NGRAM_REACH,
     Capacity,
+    Drafted,
+    Forward,
     Network,
     Outcome,
-    Proposal,
+    Pending,
     Quantized,
     Residual,
+    Sampled,
     SamplingParams,
     Span,
+    given_embeddings,
 )
-
-
-class _Begun(NamedTuple):
-    """A step whose model has been set going: the first row of each slot, and where the rows' results will be."""
-
-    rows: dict[int, int]
-    hidden: Quantized[Tensor]
 
 
 class GpuBackend:
@@ -61,7 +51,6 @@ class GpuBackend:
         self._network = network
         self._gpu = gpu
         self._workers = Workers(capacity.threads)
-        self._begun: _Begun | None = None
         self._scratch_bytes = capacity.scratch_bytes
         self._buckets = capacity.buckets
         self._capped = capacity.vram is not None
@@ -71,12 +60,15 @@ class GpuBackend:
             with vram_errors(), made_current(gpu.device):
                 self._state = DeviceState(network.inventory, capacity, gpu, self._workers, progress)
                 self._ops = GpuOps(self._state, gpu, self._workers, capacity.graph_rows)
-                self._inputs, self._draws = Inputs(gpu, capacity), SamplerInputs(gpu, capacity, network.head.outputs)
+                self._inputs = Inputs(gpu, capacity)
+                self._sampler_inputs = SamplerInputs(gpu, capacity, network.head.outputs)
                 self._results = Results(gpu, capacity.sequences * (1 + capacity.drafts))
                 shape = (0 if network.opens else capacity.step_rows, network.residual_width)
                 self._received = torch.empty(shape, dtype=torch.float32, device=gpu.device)
                 self._graphs = Graphs(gpu)
-                self._drafter = Drafter(network, self._ops, (self._inputs, self._draws), self._graphs, gpu, capacity)
+                self._forward_done = Event(gpu)
+                buffers = self._inputs, self._sampler_inputs
+                self._drafter = Drafter(network, self._ops, buffers, self._graphs, gpu, capacity)
                 if gpu.is_cuda:
                     self._compile(capacity, progress)
                     self._capture(capacity)
@@ -85,54 +77,43 @@ class GpuBackend:
             self._release()
             raise
         self.pages, self.states = self._state.pages, self._state.states
+        # A step that stops for the host's experts would only delay the result of the step before it.
+        self.overlap_rows = 0 if self._state.experts.needs_host else max(self._buckets, default=0)
 
-    def run(self, spans: Sequence[Span], residual: Residual | None = None) -> list[Outcome]:
+    def launch(
+        self, spans: Sequence[Span], source: Sampled | Drafted | None = None, residual: Residual | None = None
+    ) -> Forward:
         with self._stepping():
-            begun, self._begun = self._begun, None
-            if begun and spans[0].begun:
-                hidden, ends = begun.hidden, [begun.rows[span.slot] + len(span.tokens) for span in spans]
-            else:
-                if begun:  # it was given up, and may still need its n-gram rows
-                    self._gpu.wait()
-                hidden, begun = self._forward(self._model, self._send(spans, residual), lambda: spans), None
-                ends = list(accumulate(len(span.tokens) for span in spans))
-            self._results.send(results := self._draw(hidden, spans, ends))
-
-            # The next graph overwrites `hidden`, so it must wait if any logits are still to come from there.
-            drafting = False
-            if results is not None and not any(span.wants_logits or (span.draw and span.draw.named) for span in spans):
-                if self._goes_on(spans, len(spans)):
-                    self._begin(
-                        [_next(span) for span in spans], results[:, :1], partial(self._drawn_tokens, len(spans))
-                    )
-                elif begun and spans[0].judged:
-                    drafting = self._drafter.go_on(spans, results)
-            outcomes = list(self._outcomes(hidden, spans, ends))
-            self._drafter.learn(outcomes if drafting else ())
-            return outcomes
+            if any(span.wants_hidden for span in spans):
+                hidden = self._forward(self._network.hidden_rows, spans, source, residual, graph=False)
+                return Forward(spans, self._ops.quantize(hidden), hidden)
+            return Forward(spans, self._forward(self._network.forward, spans, source, residual))
 
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
         with self._stepping():
-            carried = self._forward(self._carried, self._send(spans, residual), lambda: spans)
+            carried: Tensor = self._forward(self._network.carry, spans, None, residual)
             return carried[: sum(len(span.tokens) for span in spans)].cpu().numpy()
+
+    def sample(self, forward: Forward, spans: Sequence[Span]) -> Sampled:
+        with self._stepping():
+            self._results.send(results := self._sample(forward, spans))
+            result: Callable[[], list[Outcome]] = partial(self._outcomes, forward, spans)
+            if any(span.wants_logits or span.wants_hidden or any(row.named for row in span.sampling) for span in spans):
+                result = result().copy  # read now, since the next graph overwrites the rows that these come from
+            return Pending(result, lambda: self._results.read()[:, :1].tolist(), results[:, None])
+
+    def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
+        with self._stepping():
+            return self._drafter.launch(spans, length, after)
 
     @vram_errors()
     def reserve(self) -> None:
-        """One block, which torch keeps and cuts temporaries from. Blocks of many sizes would strand its free memory.
+        """One block, which torch caches and cuts temporaries from. Blocks of many sizes would fragment its memory.
 
-        Emptying torch's cache frees it, on every card at once.
+        Emptying torch's cache frees it, on every GPU at once.
         """
         if self._gpu.is_cuda:
             torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._gpu.device)
-
-    def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
-        with self._stepping():
-            self._begun, drafts = None, self._drafter.start(spans, length)
-            if self._goes_on(spans, len(spans) * (1 + length)):
-                blank, judged = [0] * length, [SamplingParams()] * length
-                windows = [replace(span, tokens=[*span.tokens, *blank], judged=judged) for span in spans]
-                self._begin(windows, drafts, self._drafter.tokens)
-            return self._drafter.proposals()
 
     @vram_errors()
     def expert_uses(self) -> tuple[int, int]:
@@ -161,8 +142,6 @@ class GpuBackend:
             try:
                 yield
             except BaseException:  # Ctrl-C too
-                self._begun = None
-                self._drafter.learn(())
                 self._state.experts.clear()
                 self._gpu.wait()  # the next step writes to the same buffers
                 raise
@@ -178,133 +157,120 @@ class GpuBackend:
             )
         if not pinned or (capacity.pcie_frac < 1 and self._state.host_experts):
             return
+        layers = self._network.forward if self._network.closes else self._network.carry
         for rows in reversed(self._buckets):  # the largest first, since the others fit in its memory
             shape = self._inputs.bucket_shape(rows)
-            self._graphs.capture(shape, partial(self._model if self._network.closes else self._carried, shape))
+            self._graphs.capture(shape, partial(self._model, layers, shape))
         if self._network.closes and self._network.drafter:
             self._drafter.capture()
 
     def _compile(self, capacity: Capacity, progress: Progress) -> None:
         """Compile every kernel that a request can reach."""
 
-        def spans(lengths: Sequence[int], drafts: int = 0) -> list[Span]:
-            pages, judged = np.zeros(capacity.context_pages, np.int32), [SamplingParams()] * drafts
-            return [
-                Span([0] * rows, 0, pages, SamplingParams(), slot=i, judged=judged[: rows - 1])
-                for i, rows in enumerate(lengths)
-            ]
+        def make_span(rows: int, slot: int = 0) -> Span:
+            drafts, pages = min(capacity.drafts, rows - 1), np.zeros(capacity.context_pages, np.int32)
+            return Span([0] * rows, 0, pages, [SamplingParams()] * (1 + drafts), slot, drafts)
 
         torch.cuda.empty_cache()
         self.reserve()
-        closes = self._network.closes
+        network = self._network
 
         # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.
         counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)}
         counts |= {*self._buckets, capacity.graph_rows + 1}
-        counts |= {most_ungrouped_rows(layer) + more for layer in self._network.inventory.experts for more in (0, 1)}
+        counts |= {most_ungrouped_rows(layer) + more for layer in network.inventory.experts for more in (0, 1)}
         with warm_up(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
-                shape = self._inputs.send(step := spans([rows], capacity.drafts), self._buckets)
-                if not closes:
-                    self._carried(shape, lambda: None)
+                shape = self._inputs.send(spans := [make_span(rows)], self._buckets)
+                if not network.closes:
+                    self._model(network.carry, shape, lambda: None)
                     continue
-                hidden = self._model(shape, lambda: None)
-                self._draw(hidden, step, [rows])
-                self._logits(hidden, 0, min(rows, LOGIT_ROWS))
-                del hidden  # it would split the scratch block
-            drafts = closes and self._network.drafter
-            for rows in sorted({min(count, capacity.sequences) for count in counts}) if drafts else ():
-                self._drafter.warm_up(spans([1] * rows), min(capacity.drafts + 1, 2))
-
-    def _send(self, spans: Sequence[Span], residual: Residual | None) -> Shape:
-        if residual is not None:
-            self._received[: len(residual)].copy_(torch.from_numpy(residual))
-        return self._inputs.send(spans, self._buckets)
+                forward = Forward(spans, self._model(network.forward, shape, lambda: None))
+                self._sample(forward, spans)
+                self._logits(forward, range(min(rows, LOGIT_ROWS)))
+                del forward  # it would split the scratch block
+            if network.closes and network.drafter:
+                for rows in sorted({min(count, capacity.sequences) for count in counts}):
+                    self._drafter.warm_up([make_span(1, slot) for slot in range(rows)], min(capacity.drafts + 1, 2))
 
     def _forward(
-        self, model: Callable[[Shape, Pause], Result], shape: Shape, spans: Callable[[], Sequence[Span]]
+        self,
+        layers: Callable[..., Result],
+        spans: Sequence[Span],
+        source: Sampled | Drafted | None,
+        residual: Residual | None,
+        *,
+        graph: bool = True,
     ) -> Result:
-        """The host reads the n-gram rows, for which it needs the spans' tokens, while the first layers run."""
+        """Launch one of the network's methods. The host reads the n-gram rows while the first layers run."""
+        if residual is not None:
+            self._received[: len(residual)].copy_(torch.from_numpy(residual))
+        shape = self._inputs.send(spans, self._buckets)
+        if source:
+            count, length, _ = source.on_device.shape
+            rows = self._inputs.tokens(shape)[: count * len(spans[0].tokens)].view(count, -1)
+            torch.clamp(source.on_device[..., 0], min=0, out=rows[:, -length:])  # a failed sample goes on as id 0
+        else:
+            self._forward_done.wait()  # a pass that nobody waited for may not have fetched its n-gram rows yet
 
         @cache
-        def read_rows() -> None:
-            known = spans()
+        def read_ngram_rows() -> None:
+            if source:
+                source.fill(spans)
             for table in self._state.ngrams.values():
-                table.send(known)
+                table.send(spans)
 
-        return self._graphs.run(shape, partial(model, shape), read_rows)
+        embeddings = given_embeddings(spans)
+        work = partial(self._model, layers, shape, embeddings=embeddings)
+        result = self._graphs.run(shape, work, read_ngram_rows) if graph and not embeddings else work(read_ngram_rows)
+        self._forward_done.record()
+        return result
 
-    def _model(self, shape: Shape, pause: Pause) -> Quantized[Tensor]:
+    def _model(
+        self, layers: Callable[..., Result], shape: Shape, pause: Pause, embeddings: Embeddings | None = None
+    ) -> Result:
+        residual = None if self._network.opens else self._received[: shape.rows]
         with self._ops.dependent_launch(shape.rows), self._state.experts.step(shape.rows):
-            return self._network.forward(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
+            return layers(self._ops, self._inputs.batch(shape, pause, embeddings), residual)
 
-    def _carried(self, shape: Shape, pause: Pause) -> Tensor:
-        with self._ops.dependent_launch(shape.rows), self._state.experts.step(shape.rows):
-            return self._network.carry(self._ops, self._inputs.batch(shape, pause), self._residual(shape))
-
-    def _residual(self, shape: Shape) -> Tensor | None:
-        return None if self._network.opens else self._received[: shape.rows]
-
-    def _draw(self, hidden: Quantized[Tensor], spans: Sequence[Span], ends: list[int]) -> Tensor | None:
-        """The sampler's results, if any row draws."""
-        if not any(span.draw for span in spans):
-            return None
-        drawing = self._draws.batch(count := self._draws.send(spans, ends))
-        every_row = count == ends[-1] and ends == list(accumulate(len(span.tokens) for span in spans))
-        logits = self._multiply(_first(hidden, count) if every_row else _take(hidden, drawing.rows))
+    def _sample(self, forward: Forward, spans: Sequence[Span]) -> Tensor:
+        """The sampler's results, int32 [rows that sample, RESULT_WORDS]."""
+        rows = [row for span in spans for row in forward.rows(span, len(span.sampling))]
+        if not rows:
+            return self._results.host[:0]
+        self._sampler_inputs.send(spans, rows)
+        batch, leading = self._sampler_inputs.batch(len(rows)), rows == list(range(len(rows)))
+        logits = self._head(_first(forward.quantized, len(rows)) if leading else _take(forward.quantized, batch.rows))
         with self._ops.dependent_launch(1):
-            drawn = sample(logits, drawing.records, drawing.lists)
-            if any(span.judged for span in spans):
-                verify(drawn, logits, drawing.records, drawing.lists)
-        return drawn.results
+            samples = sample(logits, batch.records, batch.lists)
+            if any(span.drafts for span in spans):
+                verify(samples, logits, batch.records, batch.lists)
+        return samples.results
 
-    def _goes_on(self, spans: Sequence[Span], rows: int) -> bool:
-        """A step that stops for the host would only hold up this one's answer. A later stage must wait its turn."""
-        able = self._network.opens and not self._state.experts.needs_host
-        return able and rows <= max(self._buckets, default=0) and all(span.onward for span in spans)
-
-    def _begin(self, spans: Sequence[Span], tokens: Tensor, read_tokens: Callable[[], list[list[int]]]) -> None:
-        """Spans of one length, whose last `tokens` only the card knows yet. A draw that failed goes on with id 0."""
-        shape, length, count = self._send(spans, None), len(spans[0].tokens), tokens.shape[1]
-        torch.clamp(tokens, min=0, out=self._inputs.tokens(shape)[: len(spans) * length].view(-1, length)[:, -count:])
-        lists = [list(span.tokens) for span in spans]
-        filled = [replace(span, tokens=own) for span, own in zip(spans, lists, strict=True)]
-
-        def fill() -> list[Span]:  # the card waits for this, so all that can be is made beforehand
-            for own, drawn in zip(lists, read_tokens(), strict=False):
-                own[-count:] = [max(token, 0) for token in drawn]
-            return filled
-
-        rows = {span.slot: index * length for index, span in enumerate(spans)}
-        self._begun = _Begun(rows, self._forward(self._model, shape, fill))
-
-    def _drawn_tokens(self, count: int) -> list[list[int]]:
-        return self._results.read(count)[:, :1].tolist()  # type: ignore[no-any-return]
-
-    def _outcomes(self, hidden: Quantized[Tensor], spans: Sequence[Span], ends: Sequence[int]) -> Iterator[Outcome]:
-        drawn, results = 0, self._results.read()
-        for span, end in zip(spans, ends, strict=True):
-            draws, choices = [draw for draw, _ in span.draws], []
-            for row, (draw, result) in enumerate(zip(draws, results[drawn:], strict=False), end - len(draws)):
-                named = self._logits(hidden, row, row + 1)[0, list(draw.named)].cpu().numpy() if draw.named else None
-                choices.append(unpack_choice(result, draw, named))
-                if draw.draft < 0 or not result[ACCEPTED.value]:
+    @vram_errors()
+    def _outcomes(self, forward: Forward, spans: Sequence[Span]) -> list[Outcome]:
+        results, outcomes = self._results.read(), []
+        for span in spans:
+            rows, choices = forward.rows(span), []
+            for index, params in enumerate(span.sampling):
+                result, row, named = results[index], rows[index - len(span.sampling)], None
+                if params.named:
+                    named = self._logits(forward, range(row, row + 1))[0, list(params.named)].cpu().numpy()
+                choices.append(unpack_choice(result, params, named))
+                if params.draft < 0 or not result[ACCEPTED.value]:
                     break
-            drawn += len(draws)
-            logits = self._logits(hidden, end - len(span.tokens), end).cpu().numpy() if span.wants_logits else None
-            yield Outcome(choices, logits, begun=self._begun is not None)
+            results = results[len(span.sampling) :]
+            logits = self._logits(forward, rows).cpu().numpy() if span.wants_logits else None
+            hidden = forward.hidden[rows.start : rows.stop].cpu().numpy() if span.wants_hidden else None
+            outcomes.append(Outcome(choices, logits, hidden))
+        return outcomes
 
-    def _logits(self, hidden: Quantized[Tensor], first: int, stop: int) -> Tensor:
-        return self._multiply(_take(hidden, torch.arange(first, stop, device=self._gpu.device)))
+    def _logits(self, forward: Forward, rows: range) -> Tensor:
+        return self._head(_take(forward.quantized, torch.arange(rows.start, rows.stop, device=self._gpu.device)))
 
-    def _multiply(self, hidden: Quantized[Tensor]) -> Tensor:
-        with self._ops.dependent_launch(len(hidden.units)):
-            return self._ops.matmul(hidden, self._network.head)
-
-
-def _next(span: Span) -> Span:
-    """The token that follows, which is yet to be filled in."""
-    return Span([0], span.stop, span.pages, slot=span.slot, before=[*span.before, *span.tokens][-NGRAM_REACH:])
+    def _head(self, x: Quantized[Tensor]) -> Tensor:
+        with self._ops.dependent_launch(len(x.units)):
+            return self._ops.matmul(x, self._network.head)
 
 
 def _first(x: Quantized[Tensor], rows: int) -> Quantized[Tensor]:

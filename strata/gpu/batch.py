@@ -1,7 +1,7 @@
-"""A step's inputs and its draws, each packed into a buffer of int32 that reaches the card in one copy."""
+"""A step's inputs and its sampler's, each packed into a buffer of int32 that reaches the GPU in one copy."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,15 +12,20 @@ from torch import Tensor
 
 from strata.gpu.device import GpuDevice
 from strata.gpu.events import Event
+from strata.gpu.graphs import Pause
 from strata.kernels.attention.paged import BLOCK_ROWS
 from strata.kernels.batch import SPAN_WORDS, BatchMetadata
 from strata.kernels.sampling.records import RECORD_WORDS, pack_lists, pack_record
 from strata.numerics import MAX_DRAFT_TOP_K
 from strata.ops import DRAFTED_EDITS, SPLIT_ROWS, Capacity, SamplingParams, Span
 
+Embeddings = dict[int, NDArray[np.float32]]  # by row
+
+_GREEDY = SamplingParams()
+
 
 class _Buffer:
-    """The host has two sides, so that it can fill one while the other waits for a step that is under way."""
+    """Double-buffered on the host, which can fill one side while the other's copy is queued behind a running step."""
 
     def __init__(self, gpu: GpuDevice, words: int) -> None:
         hosts = gpu.host_words(words), gpu.host_words(words)
@@ -63,12 +68,13 @@ def _sections(shape: Shape) -> list[slice]:
 
 
 class Batch(NamedTuple):
-    """Views of the buffer; `places.pages` is the whole of it. `pause` lets the host supply the n-gram rows."""
+    """Views of the buffer; `meta.pages` is the whole of it. `pause` lets the host supply the n-gram rows."""
 
     tokens: Tensor
     meta: BatchMetadata
     blocks: Tensor | None
-    pause: Callable[[], object]
+    pause: Pause
+    embeddings: Embeddings | None  # that replace the table's rows
 
 
 class Inputs:
@@ -100,7 +106,7 @@ class Inputs:
             tables += [end] * count
             owners += [index] * count
             deltas += span.rope_deltas if len(span.rope_deltas) else [0] * count
-            described += (first, count, span.start, span.slot, len(span.judged), span.replay)
+            described += (first, count, span.start, span.slot, span.drafts, span.replay)
             words[end : end + pages] = span.pages
             end += pages
             for start in range(0, count if shape.blocks else 0, BLOCK_ROWS):
@@ -115,15 +121,15 @@ class Inputs:
     def tokens(self, shape: Shape) -> Tensor:
         return self._buffer.device[_sections(shape)[0]]
 
-    def batch(self, shape: Shape, pause: Callable[[], object] = lambda: None) -> Batch:
+    def batch(self, shape: Shape, pause: Pause = lambda: None, embeddings: Embeddings | None = None) -> Batch:
         whole = self._buffer.device
         tokens, positions, tables, owners, deltas, spans, blocks = (whole[section] for section in _sections(shape))
         meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1], deltas)
-        return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause)
+        return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause, embeddings)
 
 
 class SamplerBatch(NamedTuple):
-    """Views of the buffer: the rows that draw, their records, and all the words that those point into."""
+    """Views of the buffer: the rows that sample, their records, and all the words that those point into."""
 
     rows: Tensor
     records: Tensor
@@ -137,20 +143,19 @@ class SamplerInputs:
         each = _aligned(window) + window * RECORD_WORDS.value + max(drafted, 3 * vocabulary + mask)
         self._buffer, self._vocabulary = _Buffer(gpu, capacity.sequences * each), vocabulary
 
-    def send(self, spans: Sequence[Span], ends: Sequence[int], least: int = 0) -> int:
-        """Returns how many draws there are, padded to at least `least`. `ends` is where each span's rows end."""
-        draws = [(*draw, end - span.stop) for span, end in zip(spans, ends, strict=True) for draw in span.draws]
-        draws += [(SamplingParams(), 1, 0)] * (least - len(draws))
-        words, first = self._buffer.open(), _aligned(len(draws))
-        end = first + len(draws) * RECORD_WORDS.value
-        records = words[first:end].reshape(-1, RECORD_WORDS.value)
-        for index, (draw, position, shift) in enumerate(draws):
-            words[index], lists = position - 1 + shift, pack_lists(draw)
-            records[index] = np.frombuffer(pack_record(draw, position, end, self._vocabulary), np.int32)
+    def send(self, spans: Sequence[Span], rows: Sequence[int]) -> None:
+        """`rows` has the step's row for each of the spans' samples. Any more are padding."""
+        samples = [sample for span in spans for sample in span.samples]
+        words, first = self._buffer.open(), _aligned(len(rows))
+        words[: len(rows)] = rows
+        end = first + len(rows) * RECORD_WORDS.value
+        for index, record in enumerate(words[first:end].reshape(len(rows), -1)):
+            position, params = samples[index] if index < len(samples) else (1, _GREEDY)
+            record[:] = np.frombuffer(pack_record(params, position, end, self._vocabulary), np.int32)
+            lists = pack_lists(params)
             words[end : end + len(lists)] = lists
             end += len(lists)
         self._buffer.send(end)
-        return len(draws)
 
     def batch(self, count: int) -> SamplerBatch:
         whole, first = self._buffer.device, _aligned(count)

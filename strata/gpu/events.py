@@ -1,4 +1,4 @@
-"""Waiting for part of the work that the card has been given, and for its results."""
+"""Waiting for part of the work that the GPU has been given, and for its results."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ class Event:
         self._event = torch.cuda.Event() if gpu.is_cuda else None
 
     def record(self) -> None:
-        """After all the work so far."""
+        """Mark the end of the work that the current stream has been given so far."""
         if self._event:
             self._event.record(torch.cuda.current_stream(self._device))
 
@@ -34,14 +34,14 @@ class Results:
 
     def __init__(self, gpu: GpuDevice, most: int) -> None:
         self.host = gpu.host_words(max(most, 1) * RESULT_WORDS.value).view(-1, RESULT_WORDS.value)
-        self._words, self._arrived = self.host.numpy(), Event(gpu)
+        self._words, self._count, self._arrived = self.host.numpy(), 0, Event(gpu)
 
-    def send(self, results: Tensor | None) -> None:
-        """After all the work so far, which `read` waits for even if there are no results."""
-        if results is not None:
-            self.host[: len(results)].copy_(results, non_blocking=True)
+    def send(self, results: Tensor) -> None:
+        """Copy them after all the work so far, which `read` waits for even if there are none."""
+        self._count = len(results)
+        self.host[: self._count].copy_(results, non_blocking=True)
         self._arrived.record()
 
-    def read(self, count: int | None = None) -> NDArray[np.int32]:
+    def read(self) -> NDArray[np.int32]:
         self._arrived.wait()
-        return self._words[:count]
+        return self._words[: self._count]

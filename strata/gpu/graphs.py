@@ -15,21 +15,21 @@ from strata.kernels.launch import collector_paused
 Result = TypeVar("Result")
 Pause = Callable[[], object]
 
-_piece_after: ContextVar[Callable[[Pause], None] | None] = ContextVar("piece_after", default=None)
+_cut_graph: ContextVar[Callable[[Pause], None] | None] = ContextVar("cut_graph", default=None)
 
 
-def on_host(errand: Pause) -> None:
-    """Do this between the kernels before and those after. A graph is cut here, and does it at every replay."""
-    if piece_after := _piece_after.get():
-        piece_after(errand)
+def on_host(host_work: Pause) -> None:
+    """Run host code between two kernels. A graph is cut into pieces here, and runs the code at every replay."""
+    if cut := _cut_graph.get():
+        cut(host_work)
     else:
-        errand()
+        host_work()
 
 
 class _Piece(NamedTuple):
     """A stretch of a graph, and what the host does before it, if that is the same in every step."""
 
-    errand: Pause | None
+    host_work: Pause | None
     graph: torch.cuda.CUDAGraph
 
 
@@ -41,17 +41,17 @@ class Graphs:
         self._stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda else None
         self._captured: dict[Hashable, tuple[list[_Piece], Any]] = {}
 
-    def run(self, shape: Hashable, work: Callable[[Pause], Result], meanwhile: Pause = lambda: None) -> Result:
+    def run(self, shape: Hashable, work: Callable[[Pause], Result], at_pause: Pause = lambda: None) -> Result:
         """Replay the graph of this shape, or do `work` if there is none.
 
-        Wherever the work pauses, the host does `meanwhile`, while the card does all that came before.
+        Wherever the work pauses, the host does `at_pause`, while the GPU does all that came before.
         """
         if shape not in self._captured:
-            return work(meanwhile)
+            return work(at_pause)
         (first, *rest), result = self._captured[shape]
         first.graph.replay()
-        for errand, graph in rest:
-            (errand or meanwhile)()
+        for host_work, graph in rest:
+            (host_work or at_pause)()
             graph.replay()
         return result  # type: ignore[no-any-return]
 
@@ -59,16 +59,16 @@ class Graphs:
         """Record `work` without running it. Its kernels must be loaded."""
         pieces: list[_Piece] = []
 
-        def begin_piece(errand: Pause | None = None) -> None:
+        def begin_piece(host_work: Pause | None = None) -> None:
             if pieces:
                 pieces[-1].graph.capture_end()
-            pieces.append(_Piece(errand, torch.cuda.CUDAGraph()))
+            pieces.append(_Piece(host_work, torch.cuda.CUDAGraph()))
             pieces[-1].graph.capture_begin(self._pool, capture_error_mode="thread_local")
 
         # Freeing a graph or pinned memory would spoil the capture, and so would leaving it with a stream still forked.
         with collector_paused(), ctrl_c_deferred(), torch.cuda.stream(self._stream):
             begin_piece()
-            token = _piece_after.set(begin_piece)
+            token = _cut_graph.set(begin_piece)
             try:
                 result = work(begin_piece)
             except BaseException:
@@ -76,7 +76,7 @@ class Graphs:
                     pieces[-1].graph.capture_end()
                 raise
             finally:
-                _piece_after.reset(token)
+                _cut_graph.reset(token)
             pieces[-1].graph.capture_end()
         self._captured[shape] = pieces, result
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,6 +88,8 @@ class GpuOps(Ops[Tensor, Batch]):
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         out = batch.tokens.new_empty((len(batch.tokens), table.inputs), dtype=torch.float32)
         embed(self._state.weights[table], self._state.panels[table][0], batch.tokens, out)
+        if batch.embeddings:
+            out[list(batch.embeddings)] = torch.from_numpy(np.stack(list(batch.embeddings.values()))).to(out.device)
         return out
 
     def embed_ngrams(self, ngrams: Ngrams, batch: Batch) -> Tensor:

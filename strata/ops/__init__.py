@@ -3,7 +3,7 @@
 A model describes its parts and chains operations. A back end loads the parts and does all the arithmetic.
 """
 
-from strata.ops.backend import Backend, Residual, StageBackend, Store
+from strata.ops.backend import Backend, Drafted, Forward, Pending, Residual, Sampled, StageBackend, Store
 from strata.ops.capacity import Capacity
 from strata.ops.fused import Ops
 from strata.ops.network import DraftHead, Network
@@ -36,6 +36,7 @@ from strata.ops.steps import (
     Proposal,
     SamplingParams,
     Span,
+    given_embeddings,
 )
 
 __all__ = [
@@ -58,7 +59,9 @@ __all__ = [
     "Delay",
     "DeltaNet",
     "DraftHead",
+    "Drafted",
     "Experts",
+    "Forward",
     "Indexer",
     "Inventory",
     "Matrix",
@@ -66,13 +69,16 @@ __all__ = [
     "Ngrams",
     "Ops",
     "Outcome",
+    "Pending",
     "Proposal",
     "Quantized",
     "Residual",
+    "Sampled",
     "SamplingParams",
     "Span",
     "StageBackend",
     "Store",
     "T",
     "Vector",
+    "given_embeddings",
 ]

@@ -1,4 +1,4 @@
-"""What a step may hold, what it asks for, and what it yields."""
+"""A step's limits, inputs and outputs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,19 +11,19 @@ from strata import numerics
 
 ADMISSION_ROWS = 32  # up to here a step admits its misses to the expert cache, which needs no help from the host
 MIN_GRAPH_ROWS = 32  # up to here a step is a CUDA graph, however little VRAM there is. At most ADMISSION_ROWS
-SPLIT_ROWS = 32  # up to here attention shares each row's keys out among programs, and reads host pages in place
-CHAIN_ROWS = 16  # the most sequences for which a draft head's chain is a CUDA graph
-PACKED_ROWS = 512  # up to here a GPU multiplies by dense weights as they lie. For more rows it may decode them first
+SPLIT_ROWS = 32  # up to here attention splits each row's keys among programs, and reads host pages in place
+CHAIN_ROWS = 16  # the most sequences for which a draft chain is a CUDA graph
+PACKED_ROWS = 512  # up to here a GPU multiplies by dense weights as stored. For more rows it may decode them first
 LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
 SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
-DRAFTED_EDITS = 8192  # a draw with this many biases and penalties takes no drafts
+DRAFTED_EDITS = 8192  # a sequence with this many biased and penalised tokens gets no drafts
 PAIRED_ROWS = 1024  # rows that a draft head joins with their tokens at once
 NGRAM_REACH = 7  # the most earlier tokens that a span carries
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Proposal:
-    """A draft, and the distribution that it was drawn from: int32 ids in rising order, with their f32 probabilities."""
+    """A draft token, and the distribution that it was sampled from: ids in rising order, with their probabilities."""
 
     token: int
     confidence: float
@@ -37,15 +37,14 @@ class Proposal:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """How to choose the token that follows a row, in the form that the samplers read. The default is greedy.
+    """How to sample the token that follows a row, in the form that the samplers read. The default is greedy.
 
     top_k   1 (greedy) to the size of the vocabulary (off)
-    share   top-p in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
-    floor   the logarithm of min-p: how far below the best a score may be
-    edited  int32, distinct ids; `biases` (f32, -inf bans) and `counts` (int32, earlier uses) go with it
-    mask    int32, with bit i % 32 of word i // 32 set if id i may be chosen
+    top_p   in units of 2**-SHARE_BITS; 2**SHARE_BITS is off
+    edited  distinct ids, each with its entry of `biases` (-inf bans) and of `counts` (its earlier uses)
+    mask    bit i % 32 of word i // 32 is set if id i may be chosen
     named   ids whose log-probabilities are wanted
-    draft   the token that is guessed here, or -1. With an `offer` it is judged by rejection sampling
+    draft   the draft token to verify here, or -1. With its `distribution`, that is done by rejection sampling
     """
 
     seed: int = 0
@@ -73,7 +72,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """A token, the likeliest tokens and those that the request named, with log-probabilities from before the chain."""
+    """A token, the likeliest tokens and those that the request named, with the model's unedited log-probabilities."""
 
     token: int
     logprob: float
@@ -83,44 +82,21 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Consecutive tokens of one sequence, the first at position `start`. `pages` (int32) covers the last of them.
+    """One sequence's tokens in a step. The first lies at `start` in the KV cache, and `pages` covers the last."""
 
-    `slot` holds the sequence's recurrent state, which a span at position 0 starts afresh. `before` is the tokens
-    just before it, as many as there are up to NGRAM_REACH, and `after` those that the next step is likely to read.
-
-    With `judged`, it is one token and a draft for each of those. `draw` is for the token after it all. The last
-    `replay` tokens before it were drafts of the sequence's last span.
-
-    If all spans of a step go `onward`, a back end may begin the next step, of the tokens that they draw. It says so
-    in their outcomes, and their state then includes those tokens. The next step is either some of these spans, marked
-    `begun`, or has none of their sequences. A span that goes onward has a draw that names nothing, and no drafts,
-    wants no logits, and has pages for one more token.
-
-    If they go onward when drafts are asked for, it may likewise begin the step that judges those. That step must come
-    next, marked `begun`, though some spans, or the last drafts of some, may be left out.
-    """
-
-    tokens: Sequence[int]
+    tokens: list[int]
     start: int
     pages: NDArray[np.int32]
-    draw: SamplingParams | None = None
+    sampling: Sequence[SamplingParams] = ()  # for each of its last rows that samples a token
+    slot: int = 0  # holds the sequence's recurrent state, which a span that starts at 0 resets
+    drafts: int = 0  # how many of its last tokens are drafts
+    replay: int = 0  # how many tokens just before it were accepted drafts, which the recurrent state still lacks
+    before: Sequence[int] = ()  # up to NGRAM_REACH tokens just before it
+    after: Sequence[int] = ()  # the tokens that are likely to come next, whose n-gram rows can be prefetched
+    embeddings: Mapping[int, NDArray[np.float32]] | None = None  # by index in `tokens`: replaces the table's row
+    rope_deltas: Sequence[int] = ()  # for each token, its RoPE position minus its index in the cache; by default 0
     wants_logits: bool = False
-    slot: int = 0
-    before: Sequence[int] = ()
-    after: Sequence[int] = ()
-    judged: Sequence[SamplingParams] = ()
-    replay: int = 0
-    embeddings: Mapping[int, NDArray[np.float32]] | None = None
-    rope_deltas: Sequence[int] = ()
     wants_hidden: bool = False
-    onward: bool = False
-    begun: bool = False
-
-    @property
-    def draws(self) -> list[tuple[SamplingParams, int]]:
-        """Those of its last rows, each with the position that it chooses a token for."""
-        draws = [*self.judged, self.draw] if self.draw else []
-        return [(draw, position) for position, draw in enumerate(draws, self.stop - len(self.judged))]
 
     @property
     def stop(self) -> int:
@@ -130,11 +106,26 @@ class Span:
     def rope_positions(self) -> NDArray[np.int64]:
         return np.arange(self.start, self.stop) + (self.rope_deltas if len(self.rope_deltas) else 0)
 
+    @property
+    def samples(self) -> list[tuple[int, SamplingParams]]:
+        """The position of each token that is sampled, with its parameters."""
+        return list(enumerate(self.sampling, self.stop - len(self.sampling) + 1))
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """A span's choices, up to the first that is not a kept draft. Logits not all within +-LOGIT_LIMIT yield None."""
+    """A span's accepted drafts and the token after them. A choice is None if a logit was not within +-LOGIT_LIMIT."""
 
     choices: Sequence[Choice | None]
-    logits: NDArray[np.float32] | None  # [tokens, vocabulary]
-    begun: bool = False
+    logits: NDArray[np.float32] | None = None  # [tokens, vocabulary]
+    hidden: NDArray[np.float32] | None = None  # [tokens, width], after the final norm
+
+
+def given_embeddings(spans: Sequence[Span]) -> dict[int, NDArray[np.float32]]:
+    """The spans' `embeddings`, by row of the step."""
+    given, first = {}, 0
+    for span in spans:
+        if span.embeddings:
+            given.update({first + index: values for index, values in span.embeddings.items()})
+        first += len(span.tokens)
+    return given

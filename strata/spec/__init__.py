@@ -1,1 +1,1 @@
-"""Speculative decoding: who drafts, and how much. The rules that judge a draft are the back ends'."""
+"""Speculative decoding: who drafts, and how much. The back ends verify the drafts."""

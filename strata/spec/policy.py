@@ -1,4 +1,4 @@
-"""What drafts are worth and what they cost. In `match` mode nothing here can reach a token."""
+"""How often drafts are accepted, and what they cost. In `match` mode nothing here can change a token."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -7,30 +7,30 @@ from statistics import linear_regression, median_low
 
 MAX_VERIFY_ROWS = 32  # drafts never make a step longer than this, so that a GPU replays it as a graph
 
-_MEMORY = 0.9  # of a request's acceptance, from one round to the next
+_DECAY = 0.9  # of a request's acceptance, from one round to the next
 _PRIOR_DRAFTS = 2.0  # what other requests' acceptance counts for
 _SAMPLES, _LEAST_SAMPLES = 9, 3  # a median of three already ignores one slow step
-_PLAIN_EVERY = 128
-_STALE_AFTER = 256  # steps. A shape that was dear once is not run again, so nothing else would correct its time
-_FIRST_GUESS = 0.2, 0.05
+_PLAIN_EVERY = 128  # steps
+_STALE_AFTER = 256  # steps. A number of drafts that was slow once is avoided, so only forgetting corrects its time
+_FIRST_GUESS = 0.2, 0.05  # of what `Costs.relative` returns
 
 
 @dataclass(slots=True)
 class Acceptance:
-    """A fading count of one drafter's drafts that were kept, among those whose predecessors were."""
+    """Decaying counts of one drafter's accepted drafts, and of those `tested`: all up to the first wrong one."""
 
-    kept: float = 0.0
-    judged: float = 0.0
+    accepted: float = 0.0
+    tested: float = 0.0
 
-    def add(self, kept: int, judged: int, memory: float = _MEMORY) -> None:
-        self.kept, self.judged = self.kept * memory + kept, self.judged * memory + judged
+    def add(self, accepted: int, tested: int, decay: float = _DECAY) -> None:
+        self.accepted, self.tested = self.accepted * decay + accepted, self.tested * decay + tested
 
     def rate(self, prior: float) -> float:
-        return (self.kept + prior * _PRIOR_DRAFTS) / (self.judged + _PRIOR_DRAFTS)
+        return (self.accepted + prior * _PRIOR_DRAFTS) / (self.tested + _PRIOR_DRAFTS)
 
 
 def best_length(rate: float, cost: float, most: int) -> tuple[float, int]:
-    """The most tokens for a plain step's time, and the number of drafts that gives them, if each costs `cost` steps."""
+    """The best speed relative to plain decoding, and its number of drafts, if a draft costs `cost` plain steps."""
     best, tokens = (1.0, 0), 1.0
     for length in range(1, most + 1):
         tokens += rate**length
@@ -46,7 +46,7 @@ class Costs:
         self._steps: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_SAMPLES))
         self._head: deque[float] = deque(maxlen=_SAMPLES)
         self._count = 0
-        self._last: dict[int, int] = {}  # the count at each shape's latest step
+        self._last: dict[int, int] = {}  # by the number of drafts: the count at its latest step
 
     @property
     def wants_plain(self) -> bool:
@@ -56,7 +56,7 @@ class Costs:
     def add_step(self, drafts: int, seconds: float) -> None:
         self._steps[drafts].append(seconds)
         self._last[drafts] = self._count = self._count + 1
-        for stale in [own for own, last in self._last.items() if self._count - last > _STALE_AFTER]:
+        for stale in [count for count, last in self._last.items() if self._count - last > _STALE_AFTER]:
             del self._steps[stale], self._last[stale]
 
     def add_head(self, seconds: float) -> None:
@@ -65,13 +65,12 @@ class Costs:
 
     def relative(self, sequences: int) -> tuple[float, float]:
         """In plain steps: verifying one more draft of each sequence, and having the head make them."""
-        times = {drafts: median_low(own) for drafts, own in self._steps.items() if len(own) >= _LEAST_SAMPLES}
+        times = {drafts: median_low(seen) for drafts, seen in self._steps.items() if len(seen) >= _LEAST_SAMPLES}
         row, head = _FIRST_GUESS
         if (plain := times.get(0, 0)) > 0:
             if len(times) > 1:
-                slope = linear_regression(
-                    [*times], [own / plain - 1 for own in times.values()], proportional=True
-                ).slope
+                extra = [seconds / plain - 1 for seconds in times.values()]
+                slope = linear_regression([*times], extra, proportional=True).slope
                 row = min(max(slope * sequences, 0.02), 0.9)  # below 1, so that a sure draft can correct a slow spell
             if len(self._head) >= _LEAST_SAMPLES:
                 head = min(max(median_low(self._head) / plain, 0), 1)

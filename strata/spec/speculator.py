@@ -1,166 +1,152 @@
-"""One round's drafts: which drafter each sequence uses, and how many it gets."""
+"""Plans each round of speculation: which drafter each sequence uses, and how many drafts it gets."""
 
+import operator
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Literal, Protocol
+from typing import Generic, Literal, Protocol, TypeVar
 
-from strata import numerics
-from strata.ops import Backend, Proposal, Span
+from strata.ops import Proposal, Span
 from strata.spec.lookup import Lookup
 from strata.spec.policy import MAX_VERIFY_ROWS, Acceptance, Costs, best_length
 
 Source = Literal["head", "lookup", "long lookup"]
 
-_LONG_MATCH = 8  # a match this long is another kind of bet than a short one
-_PROBE_EVERY = 32  # rounds, in which a head that does not pay drafts once, unverified
-_FIRST_RATE, _ENGINE_MEMORY = 0.7, 0.98
+_LONG_MATCH = 8  # lookups that match this many tokens are right more often, so their acceptance is counted apart
+_PROBE_EVERY = 32  # once in so many rounds, a head that does not pay makes one unverified draft, to be measured again
+_FIRST_RATE, _ENGINE_DECAY = 0.7, 0.98  # of the acceptance over all requests
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    """`fixed` gives every round the whole window. Drafts then depend on the request alone, as `reject` needs."""
-
     head: bool
-    gate: float
-    least_match: int  # 0: no lookup
-    reject: bool
-    fixed: bool
-
-
-class Drafted(Protocol):
-    """A sequence whose last token has been chosen and not yet read."""
-
-    drafting: "Drafting"
-
-    @property
-    def tokens(self) -> list[int]: ...
-
-    def draft_span(self) -> Span:
-        """That token, with the draw that the head is to use."""
+    min_confidence: float  # of the head's drafts
+    min_match: int  # in tokens; 0 turns the lookup off
+    fixed: bool  # always the whole window. Drafts then depend on the request alone, as rejection sampling needs
+    enabled: bool = True
 
 
 @dataclass(slots=True)
-class Drafting:
-    """What is known of one sequence. `guesses` are the last round's, each with how many drafts were asked for.
-
-    A round is `foregone` if all the head's drafts are sure to be judged, so that the back end may begin on that.
-    """
+class DraftState:
+    """One sequence's record. `guesses` are the last round's drafts, verified or not, with how many were asked for."""
 
     lookup: Lookup | None = None
     acceptance: defaultdict[Source, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
     guesses: dict[Source, tuple[list[int], int]] = field(default_factory=dict)
     guessed_at: int = 0
-    foregone: bool = False
+
+
+class Decoding(Protocol):
+    draft_state: DraftState
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+
+S = TypeVar("S", bound=Decoding)
+
+
+@dataclass(slots=True)
+class Round(Generic[S]):
+    drafts: dict[S, list[Proposal]] = field(default_factory=dict)  # to verify: the lookup's, and later the head's
+    chains: dict[int, list[S]] = field(default_factory=dict)  # whom the head drafts for, by the length of the chain
+    from_head: dict[S, int] = field(default_factory=dict)  # how many of the head's drafts to verify
+    verifies_all: bool = False  # every sequence verifies the whole of one chain, whatever its tokens turn out to be
+    idle: bool = True  # no drafts are wanted, so the next step need not wait for any
 
 
 class Speculator:
-    """It is `resting` if the last round wanted no drafts, so that the next step need not wait to be offered any."""
-
     def __init__(self, rules: Rules, clock: Callable[[], float] = time.perf_counter) -> None:
         self.rules = rules
         self.clock = clock
         self._acceptance: defaultdict[Source, Acceptance] = defaultdict(Acceptance)
-        self._costs: defaultdict[int, Costs] = defaultdict(Costs)
+        self._costs: defaultdict[int, Costs] = defaultdict(Costs)  # by the number of sequences
         self._rounds = 0
         self._drafts = 0  # of the last step
-        self._timed: Costs | None = None  # where its time belongs, if anywhere
-        self._since = 0.0  # the start of the round, moved on by the time that the head has taken
-        self.resting = False
+        self._timed: Costs | None = None  # where the last step's time belongs, if anywhere
+        self._step_started = 0.0  # moved on by the time that the head takes, which is counted apart
+        self._head_started = 0.0
 
-    def propose(
-        self, backend: Backend, sequences: Sequence[tuple[Drafted, int]], *, alone: bool = False
-    ) -> list[list[Proposal]]:
-        """For each sequence, no more drafts than the number beside it. They are `alone` if they are the whole step."""
-        plans = self.consider(sequences)
-        drafts = [[Proposal.sure(token) for token in looked_up] for looked_up, _ in plans]
-        probing = self._probes(self._rounds)
-        longest = max([int(probing), *(length for _, length in plans)])
-        groups = defaultdict(list)  # the head runs once for all that have room for as many drafts
-        for index, (_, most) in enumerate(sequences):
-            if plans[index][1] or (probing and most):
-                groups[min(longest, most)].append(index)
-
-        foregone = alone and longest > 0 and not self.rules.gate and all(own == ([], longest) for own in plans)
-        for own, _ in sequences:
-            own.drafting.foregone = foregone
-        for length, members in groups.items():
-            started = self.clock()
-            chains = backend.draft([self._head_span(sequences[index][0]) for index in members], length)
-            self._costs[len(sequences)].add_head((seconds := self.clock() - started) / length)
-            self._since += seconds
-            for index, chain in zip(members, chains, strict=True):
-                passed = list(takewhile(lambda draft: draft.confidence >= self.rules.gate, chain))
-                sequences[index][0].drafting.guesses["head"] = [draft.token for draft in passed], length
-                drafts[index] = drafts[index] or passed[: plans[index][1]]
-        return drafts
-
-    def consider(self, sequences: Sequence[tuple[Drafted, int]]) -> list[tuple[list[int], int]]:
-        """Plan a round. For a step that has begun without drafts, this is all that is done."""
+    def plan(self, windows: Mapping[S, int]) -> Round[S]:
+        """Start a round, in which each sequence gets no more drafts than its window."""
+        plan: Round[S] = Round()
+        if not (windows and self.rules.enabled):
+            return plan
         self._rounds += 1
-        started, self._since = self._since, self.clock()
+        started, self._step_started = self._step_started, self.clock()
         if self._timed:
-            self._timed.add_step(self._drafts, self._since - started)
-        plans = [self._plan(own, most, len(sequences)) for own, most in sequences]
-        wanted = any(looked_up or length for looked_up, length in plans)
-        self.resting = not (self.rules.fixed or wanted or self._probes(self._rounds + 1))
-        return plans
+            self._timed.add_step(self._drafts, self._step_started - started)
 
-    def stepped(self, spans: Sequence[Span], *, alone: bool) -> None:
-        """After every step. Its time counts if answers were `alone` in it, and runs until the next round is planned.
+        for seq, window in windows.items():
+            looked_up, plan.from_head[seq] = self._choose(seq, window, len(windows))
+            plan.drafts[seq] = [Proposal.sure(token) for token in looked_up]
+        longest, probing = max(plan.from_head.values()), self._probes(self._rounds)
+        for seq, window in windows.items():  # one chain serves all that have room for as many drafts
+            if plan.from_head[seq] or (probing and window):
+                plan.chains.setdefault(min(longest or 1, window), []).append(seq)
+        plan.verifies_all = 0 < longest == min(plan.from_head.values()) and not self.rules.min_confidence
+        plan.idle = not (self.rules.fixed or longest or any(plan.drafts.values()) or self._probes(self._rounds + 1))
+        self._head_started = self.clock()
+        return plan
 
-        The host's work between steps is a cost that only a run of plain steps hides, so the first of those is left out.
+    def receive(self, plan: Round[S], length: int, chains: Sequence[Sequence[Proposal]]) -> None:
+        """Take the head's drafts for `plan.chains[length]`, as soon as they arrive."""
+        started, self._head_started = self._head_started, self.clock()
+        self._costs[len(plan.drafts)].add_head((self._head_started - started) / length)
+        self._step_started += self._head_started - started
+        for seq, chain in zip(plan.chains[length], chains, strict=True):
+            confident = list(takewhile(lambda draft: draft.confidence >= self.rules.min_confidence, chain))
+            seq.draft_state.guesses["head"] = [draft.token for draft in confident], length
+            plan.drafts[seq] += confident[: plan.from_head[seq]]
+
+    def stepped(self, spans: Sequence[Span], *, decode_only: bool) -> None:
+        """After every step. One without prefill is timed, until the next round is planned.
+
+        Only a run of plain steps hides the host's work between steps, so the first of such a run is not timed.
         """
-        before, self._drafts = self._drafts, sum(len(span.judged) for span in spans)
-        self._timed = self._costs[len(spans)] if spans and alone and (self._drafts or not before) else None
+        before, self._drafts = self._drafts, sum(span.drafts for span in spans)
+        self._timed = self._costs[len(spans)] if spans and decode_only and (self._drafts or not before) else None
 
-    def _probes(self, count: int) -> bool:
-        return self.rules.head and not self.rules.fixed and count % _PROBE_EVERY == 0
+    def _probes(self, number: int) -> bool:
+        return self.rules.head and not self.rules.fixed and number % _PROBE_EVERY == 0
 
-    def _plan(self, sequence: Drafted, most: int, count: int) -> tuple[list[int], int]:
-        """Drafts from the lookup, or how many the head is to make."""
-        state, rules = sequence.drafting, self.rules
-        self._score(state, sequence.tokens)
-        if not most:
+    def _choose(self, seq: Decoding, window: int, sequences: int) -> tuple[list[int], int]:
+        """Either drafts from the lookup, or how many the head is to make."""
+        state, rules = seq.draft_state, self.rules
+        self._score(state, seq.tokens)
+        if not window:
             return [], 0
         looked_up: list[int] = []
         source: Source = "lookup"
-        if rules.least_match:
-            state.lookup = state.lookup or Lookup(rules.least_match)
-            looked_up, matched = state.lookup.propose(sequence.tokens, most)
+        if rules.min_match:
+            state.lookup = state.lookup or Lookup(rules.min_match)
+            looked_up, matched = state.lookup.propose(seq.tokens, window)
             if looked_up:
                 source = "long lookup" if matched >= _LONG_MATCH else "lookup"
-                state.guesses[source] = looked_up, most
+                state.guesses[source] = looked_up, window
         if rules.fixed:
-            return ([], most) if rules.head and source == "lookup" else (looked_up, 0)
+            return ([], window) if rules.head and source == "lookup" else (looked_up, 0)
 
-        costs = self._costs[count]
+        costs = self._costs[sequences]
         if costs.wants_plain or not (looked_up or rules.head):
             return [], 0
-        (row, head), most = costs.relative(count), min(most, MAX_VERIFY_ROWS // count - 1)
-        by_lookup = best_length(self._rate(state, source), row, min(most, len(looked_up)))
-        by_head = best_length(self._rate(state, "head"), row + head, most if rules.head else 0)
-        return ([], by_head[1]) if by_head[0] > by_lookup[0] else (looked_up[: by_lookup[1]], 0)
+        row_cost, head_cost = costs.relative(sequences)
+        most = min(window, MAX_VERIFY_ROWS // sequences - 1)
+        lookup_speed, from_lookup = best_length(self._rate(state, source), row_cost, min(most, len(looked_up)))
+        head_speed, from_head = best_length(self._rate(state, "head"), row_cost + head_cost, most if rules.head else 0)
+        return ([], from_head) if head_speed > lookup_speed else (looked_up[:from_lookup], 0)
 
-    def _score(self, state: Drafting, tokens: list[int]) -> None:
-        """Hold the last round's guesses against the tokens that came, whether or not they were verified."""
-        came = tokens[state.guessed_at :] if state.guesses else []
+    def _score(self, state: DraftState, tokens: list[int]) -> None:
+        """Compare the last round's guesses with the tokens that came. Those after the first wrong one do not count."""
         for source, (guess, asked) in state.guesses.items():
-            kept = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(guess, came, strict=False))))
-            judged = kept + (kept < min(asked, len(came)))
-            state.acceptance[source].add(kept, judged)
-            self._acceptance[source].add(kept, judged, _ENGINE_MEMORY)
+            came = tokens[state.guessed_at :]
+            accepted = sum(takewhile(bool, map(operator.eq, guess, came)))
+            tested = min(accepted + 1, asked, len(came))
+            state.acceptance[source].add(accepted, tested)
+            self._acceptance[source].add(accepted, tested, _ENGINE_DECAY)
         state.guesses, state.guessed_at = {}, len(tokens)
 
-    def _rate(self, state: Drafting, source: Source) -> float:
+    def _rate(self, state: DraftState, source: Source) -> float:
         return state.acceptance[source].rate(self._acceptance[source].rate(_FIRST_RATE))
-
-    def _head_span(self, sequence: Drafted) -> Span:
-        """In `match` mode the head shares the target's noise, so that the two agree as often as they can."""
-        span = sequence.draft_span()
-        assert span.draw
-        purpose = numerics.PURPOSE_DRAFT if self.rules.reject else numerics.PURPOSE_TARGET
-        draw = replace(span.draw, top_k=min(span.draw.top_k, numerics.MAX_DRAFT_TOP_K), purpose=purpose)
-        return replace(span, draw=draw, onward=sequence.drafting.foregone)

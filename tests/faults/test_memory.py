@@ -110,7 +110,7 @@ def test_in_making_room_for_the_very_sequence_that_is_lost(engines, monkeypatch)
     """Its first page is in host memory, and its last is the one that must leave the pool to let that in."""
     engine, tokens = engines(max_context=192), noise(70, 2)
     assert_plain(engine, [ask(tokens, 0), ask(noise(9, 1), 0)])
-    cache = engine._roster.cache
+    cache = engine._allocator.cache
     first, last = cache.find("", tokens[:-1]).path
     cache._move(first, None, engine._backend.pages.save(first.page))
     assert_plain(engine, [ask(noise(9, 5), 0)])

@@ -17,11 +17,11 @@ def test_a_passing_fault_in_a_requests_state(engines, model, when):
     victim, mate = ask(noise(100, 6), 6, SEEDED, ignore_eos=True), ask(noise(9, 1), 12, SEEDED, ignore_eos=True)
 
     def spoil():
-        for job in engine._roster.running:
-            if job.request is victim and job.cached >= when and not spoiled:
-                spoiled.append(job)
-                for store, index in ((engine._backend.states, job.slot), (engine._backend.pages, job.cached // 64)):
-                    index = int(job.pages[index]) if store is engine._backend.pages else index
+        for seq in engine._allocator.running:
+            if seq.request is victim and seq.confirmed >= when and not spoiled:
+                spoiled.append(seq)
+                for store, index in ((engine._backend.states, seq.slot), (engine._backend.pages, seq.confirmed // 64)):
+                    index = int(seq.pages[index]) if store is engine._backend.pages else index
                     store.load(index, np.full_like(store.save(index), 0xFF))
 
     unharmed, failed = together(engine, [mate, victim], spoil)

@@ -18,6 +18,6 @@ def test_requests_outgrow_the_pages(engines, monkeypatch, model, spec, prompt_ca
         ask(noise(length, length), 10, sampling, ignore_eos=True, allowed=range(20))
         for length, sampling in ((58, SEEDED), (59, PENALISED), (57, SEEDED))
     ]
-    monkeypatch.setattr(engine._roster, "evict", evict := mock.Mock(wraps=engine._roster.evict))
+    monkeypatch.setattr(engine._allocator, "preempt", preempt := mock.Mock(wraps=engine._allocator.preempt))
     answers = assert_plain(engine, requests, model, between=lambda: audit(engine))
-    assert evict.call_count >= 2 and any(counts(answer)[0] for answer in answers) == bool(spec)
+    assert preempt.call_count >= 2 and any(counts(answer)[0] for answer in answers) == bool(spec)

@@ -1,6 +1,6 @@
 """Speculative decoding of a Markov chain, for many seeds at once.
 
-The engine's own Job, Chooser and Speculator plan every round. They see tokens and never noise, so seeds with the same
+The engine's own Sequence and Speculator plan every round. They see tokens and never noise, so seeds with the same
 answer and drafts so far share one call. A *sampler* then splits such a group by the token that each seed draws.
 """
 
@@ -16,14 +16,14 @@ from strata import Request, Sampling, numerics
 from strata.cpu import speculation as oracle
 from strata.cpu.arithmetic import log
 from strata.cpu.sampling import gumbel, survivors
-from strata.engine.sequence import Job, Terms
+from strata.engine.sequence import Sequence, SequenceConfig
 from strata.kernels.sampling.records import unpack_proposal
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Choice, Outcome, SamplingParams
 from strata.spec.speculator import Rules, Speculator
 from strata.text.tokenizer import Tokenizer
-from tests.property.draws import pack_records
+from tests.property.records import pack_records
 from tests.property.support import to_gpu
 from tests.text.vocabularies import byte_level
 
@@ -75,27 +75,18 @@ class NoRepeats:
         self.last = token
 
 
-class Head:
-    """A back end that answers with a given chain, and notes what it was asked for."""
-
-    def __init__(self, chain=()):
-        self.chain, self.span, self.length = list(chain), None, 0
-
-    def draft(self, spans, length):
-        (self.span,), self.length = spans, length
-        return [self.chain]
-
-
 def decode(case, sampler, count):
     """The answers [count, length] of the seeds from 0 up, and how many drafts were kept (True) and not (False)."""
     answers, verdicts = np.full((count, case.length), -1, np.int8), Counter()
-    rules = Rules(head=bool(case.q), gate=case.gate, least_match=case.least_match, reject=case.reject, fixed=True)
+    rules = Rules(head=bool(case.q), min_confidence=case.gate, min_match=case.least_match, fixed=True)
     speculator, waiting = Speculator(rules), defaultdict(list, {(): [np.arange(count)]})
     for done in range(case.length):
-        ready = [(job_after(case, own), np.concatenate(parts)) for own, parts in waiting.items() if len(own) == done]
+        ready = [
+            (sequence_after(case, own), np.concatenate(parts)) for own, parts in waiting.items() if len(own) == done
+        ]
         rounds = [
-            (tuple(job.tokens[len(PROMPT) + 1 :]), job.span(1, drafts), seeds)
-            for job, drafts, seeds in drafted(case, sampler, speculator, ready)
+            (tuple(seq.tokens[len(PROMPT) + 1 :]), seq.schedule(1, drafts), seeds)
+            for seq, drafts, seeds in drafted(case, sampler, speculator, ready)
         ]
         for answer, seeds in verified(case, sampler, rounds, verdicts):
             waiting[answer].append(seeds)
@@ -106,11 +97,11 @@ def decode(case, sampler, count):
     return answers, verdicts
 
 
-def job_after(case, answer):
+def sequence_after(case, answer):
     """With room for a token more than is counted, since an answer's last is never drafted either."""
     constraint = NoRepeats() if case.no_repeats else None
     request = Request(prompt=PROMPT, max_new=case.length + 2, ignore_eos=True, constraint=constraint)
-    terms = Terms(
+    config = SequenceConfig(
         tokenizer=TOKENIZER,
         sampling=replace(case.sampling, seed=0),
         vocabulary=len(case.p),
@@ -118,32 +109,33 @@ def job_after(case, answer):
         drafts=case.window,
         reject=case.reject,
     )
-    job = Job(0, request, terms)
+    seq = Sequence(0, request, config)
     if constraint:
         constraint.accept(PROMPT[-1])
     for token in (OPENING, *answer):
-        list(job.advance(job.span(len(job.tokens) - job.cached), Outcome([Choice(token, 0.0, ())], None)))
-    return job
+        list(seq.confirm(seq.schedule(len(seq.tokens) - seq.confirmed, []), Outcome([Choice(token, 0.0, ())])))
+    return seq
 
 
 def drafted(case, sampler, speculator, ready):
-    """Each job with each list of drafts that it gets, and the seeds that get it."""
-    branches = []
-    for job, seeds in ready:
-        speculator.propose(head := Head(), [(job, job.window)])
-        branches.append((job, head, [], seeds))
+    """Each sequence with each list of drafts that it gets, and the seeds that get it."""
+    branches = [(seq, max(speculator.plan({seq: seq.window}).chains, default=0), [], seeds) for seq, seeds in ready]
     while branches:
         growing, rows = [], []
-        for job, head, chain, seeds in branches:
-            if len(chain) == head.length:
-                yield job, speculator.propose(Head(chain), [(job, job.window)])[0], seeds
+        for seq, length, chain, seeds in branches:
+            if len(chain) == length:
+                plan = speculator.plan({seq: seq.window})
+                if length:
+                    speculator.receive(plan, length, [chain])
+                yield seq, plan.drafts[seq], seeds
                 continue
-            last, span = chain[-1].token if chain else head.span.tokens[0], head.span
-            rows.append(Row(logits_of(case.q[last]), *replace(span, start=span.start + len(chain)).draws[0], seeds))
-            growing.append((job, head, chain))
+            span = seq.draft_span()
+            last = chain[-1].token if chain else span.tokens[0]
+            rows.append(Row(logits_of(case.q[last]), span.sampling[0], span.stop + len(chain), seeds))
+            growing.append((seq, length, chain))
         branches = [
-            (job, head, [*chain, draft], seeds)
-            for (job, head, chain), split in zip(growing, sampler.propose(rows) if rows else [], strict=True)
+            (seq, length, [*chain, draft], seeds)
+            for (seq, length, chain), split in zip(growing, sampler.propose(rows) if rows else [], strict=True)
             for draft, seeds in split
         ]
 
@@ -153,7 +145,9 @@ def verified(case, sampler, rounds, verdicts):
     for index in range(case.window + 1):
         if not rounds:
             return
-        rows = [Row(logits_of(case.p[span.tokens[index]]), *span.draws[index], seeds) for _, span, seeds in rounds]
+        rows = [
+            Row(logits_of(case.p[span.tokens[index]]), *span.samples[index][::-1], seeds) for _, span, seeds in rounds
+        ]
         going = []
         for (answer, span, _), row, tokens in zip(rounds, rows, sampler.verify(rows), strict=True):
             for token, seeds in by_token(row, tokens):

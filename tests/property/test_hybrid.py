@@ -22,7 +22,6 @@ from strata.ops import (
     Inventory,
     Matrix,
     Quantized,
-    SamplingParams,
     Span,
     Vector,
 )
@@ -76,20 +75,10 @@ def check_steps(gpu, inventory, steps, width, seed, apply):
     for index, lengths in enumerate([*steps, (2, 0)]):
         starts, replays, spans = (starts, replays, []) if index < len(steps) else ([0, 0], [0, 0], [])
         for i in np.flatnonzero(lengths).tolist():
-            judged = [SamplingParams()] * (lengths[i] - 1 if lengths[i] <= 1 + DRAFTS else 0)
-            spans.append(
-                Span(
-                    [0] * lengths[i],
-                    starts[i],
-                    tables[i],
-                    SamplingParams(),
-                    slot=1 - i,
-                    judged=judged,
-                    replay=replays[i],
-                )
-            )
-            replays[i] = int(rng.integers(len(judged) + 1)) if index % 2 else len(judged)
-            starts[i] += lengths[i] - len(judged) + replays[i]
+            drafts = lengths[i] - 1 if lengths[i] <= 1 + DRAFTS else 0
+            spans.append(Span([0] * lengths[i], starts[i], tables[i], slot=1 - i, drafts=drafts, replay=replays[i]))
+            replays[i] = int(rng.integers(drafts + 1)) if index % 2 else drafts
+            starts[i] += lengths[i] - drafts + replays[i]
         x = activations(seed + index, (sum(lengths), width), huge=30)
         with np.errstate(all="ignore"):
             want = apply(cpu_ops, x, spans, np.ascontiguousarray)

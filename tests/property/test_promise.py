@@ -20,14 +20,13 @@ from hypothesis.stateful import (
 
 from strata import Completion, Config, Engine, Request, Sampling
 from strata.quant.types import WeightType
-from tests.ahead import run_ahead
 from tests.conftest import COMPILED
 from tests.property.support import examples
-from tests.spec.support import audit
+from tests.spec.support import audit, overlapping
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
 
-CONTEXT = 192  # three pages, so that requests evict each other
+CONTEXT = 192  # three pages, so that requests preempt each other
 MODEL = Model(
     types=(WeightType.Q4_1, WeightType.IQ4_NL, WeightType.IQ4_NL, WeightType.BF16, WeightType.Q8_0),
     width=32,
@@ -95,19 +94,19 @@ class Traffic(RuleBasedStateMachine):
         prompt_cache=st.sampled_from(["auto", "20KiB", "300KiB", 0]),
         fixed=st.sampled_from([True, True, False]),
         head=st.booleans(),
-        ahead=st.booleans(),
+        overlap=st.booleans(),
         data=st.data(),
     )
-    def start(self, kv, prefill, parallel, cache, pcie_frac, threads, prompt_cache, fixed, head, ahead, data):
+    def start(self, kv, prefill, parallel, cache, pcie_frac, threads, prompt_cache, fixed, head, overlap, data):
         limits = {"max_context": CONTEXT, "prefill": prefill, "parallel": parallel, "threads": threads}
         limits |= {"spec": data.draw(st.sampled_from(self.windows)), "spec_fixed": fixed, "suffix_draft": 1}
         limits |= {"prompt_cache": prompt_cache, "mtp": HEAD if self.model == HYBRID and head else None}
         self.engine = Engine(
             self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
         )
-        self.scheduler, self.roster = self.engine._scheduler, self.engine._roster
-        if ahead and self.device == "cpu":
-            run_ahead(self.engine)
+        self.scheduler, self.allocator = self.engine._scheduler, self.engine._allocator
+        if overlap:
+            overlapping(self.engine)
         self.submit_one(self.lengths[0], 5, 3, True, CONTEXT)
 
     @rule(
@@ -132,10 +131,10 @@ class Traffic(RuleBasedStateMachine):
     def cancel(self, data):
         self.engine.cancel(data.draw(st.sampled_from(sorted(self.pending))))
 
-    @precondition(lambda self: self.roster.running)
+    @precondition(lambda self: self.allocator.running)
     @rule(data=st.data())
-    def evict(self, data):
-        self.roster.evict([*self.roster.running][data.draw(st.integers(0, len(self.roster.running) - 1))])
+    def preempt(self, data):
+        self.allocator.preempt([*self.allocator.running][data.draw(st.integers(0, len(self.allocator.running) - 1))])
 
     @precondition(lambda self: self.engine.busy)
     @rule(rows=st.integers(1, CONTEXT))

@@ -30,11 +30,10 @@ samplings = st.builds(
 
 def on_device(gpu, logits, draws, positions):
     buffer = SamplerInputs(gpu, capacity(sequences=len(draws), pages=1), logits.shape[1])
-    spans = [
-        Span([0], position - 1, np.zeros(1, np.int32), draw) for draw, position in zip(draws, positions, strict=True)
-    ]
-    drawing = buffer.batch(buffer.send(spans, range(1, len(spans) + 1)))
-    results = sample(to_gpu(gpu, logits), drawing.records, drawing.lists).results.cpu().numpy()
+    spans = [Span([0], at - 1, np.zeros(1, np.int32), [draw]) for draw, at in zip(draws, positions, strict=True)]
+    buffer.send(spans, range(len(spans)))
+    batch = buffer.batch(len(spans))
+    results = sample(to_gpu(gpu, logits), batch.records, batch.lists).results.cpu().numpy()
     return [unpack_choice(result, draw) for result, draw in zip(results, draws, strict=True)]
 
 

@@ -15,7 +15,7 @@ from strata.kernels.sampling.records import ACCEPTED, unpack_choice, unpack_prop
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Proposal
-from tests.property.draws import pack_records
+from tests.property.records import pack_records
 from tests.property.support import activations, examples, seeds, to_gpu
 from tests.property.test_sampler import samplings
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from strata import Config, Engine
-from tests.spec.support import CONTEXT, TRAINED, audit
+from tests.spec.support import CONTEXT, TRAINED, audit, overlapping
 
 PLACES = {"numpy": {"device": "cpu"}, "resident": {"device": "cuda"}, "cached": {"device": "cuda", "expert_cache": 5}}
 
@@ -28,8 +28,8 @@ def engines(place, _loaded):
         config = Config(**{"max_context": CONTEXT, "threads": 1, "spec_fixed": True, **PLACES[place], **settings})
         if (model, config) not in loaded or loaded[model, config].busy:
             loaded[model, config] = stack.enter_context(Engine(model, config))
-        used.append(engine := loaded[model, config])
-        engine._roster.reset()
+        used.append(engine := overlapping(loaded[model, config]))
+        engine._allocator.reset()
         return engine
 
     yield get

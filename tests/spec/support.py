@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from strata import Completion, Config, Engine, Request, Sampling
+from strata.cpu.backend import CpuBackend
 from strata.ops import Proposal
+from strata.spec.speculator import Round
 from tests.test_families import FIXTURES
 
 TRAINED = FIXTURES / "trained/model.gguf"
@@ -87,46 +89,64 @@ def assert_plain(engine, requests, model=TRAINED, **options):
     return answers
 
 
-def evict_all(engine):
-    for job in reversed([*engine._roster.running]):
-        engine._roster.evict(job)
+def preempt_all(engine):
+    for seq in reversed([*engine._allocator.running]):
+        engine._allocator.preempt(seq)
+
+
+def overlapping(engine):
+    """Loads the engine. numpy gains nothing by launching early, so it must be told to."""
+    if isinstance(backend := engine._loaded(), CpuBackend):
+        backend.overlap_rows = engine.plan.capacity.step_rows
+    return engine
+
+
+def watch_steps(engine, patch):
+    """Fills with the spans of each step."""
+    backend, steps = engine._loaded(), []
+    sample = backend.sample
+    patch.setattr(backend, "sample", lambda forward, spans: steps.append(spans) or sample(forward, spans))
+    return steps
 
 
 def watch_drafts(engine, patch):
     """Fills with each request's rounds of drafts, distributions and all, in the order of their first rounds."""
-    rounds, propose = defaultdict(list), engine._speculator.propose
+    rounds, draft = defaultdict(list), engine._runner._draft
 
-    def watched(backend, sequences, **options):
-        drafts = propose(backend, sequences, **options)
-        for (job, _), own in zip(sequences, drafts, strict=True):
-            rounds[job.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.probabilities.tobytes()) for x in own])
-        return drafts
+    def watched(backend, plan, **options):
+        launched = draft(backend, plan, **options)
+        for seq, own in plan.drafts.items():
+            rounds[seq.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.probabilities.tobytes()) for x in own])
+        return launched
 
-    patch.setattr(engine._speculator, "propose", watched)
+    patch.setattr(engine._runner, "_draft", watched)
     return rounds
 
 
 def script_drafts(engine, patch, answer_to, spoil=lambda right: right):
     """Drafts become `spoil` of the tokens that `answer_to(request)` says will come."""
 
-    def drafts(job, most):
-        right = (answer_to(job.request)[len(job._answer) :] + [0] * most)[:most]
+    def drafts(seq, most):
+        right = (answer_to(seq.request)[len(seq._answer) :] + [0] * most)[:most]
         return [Proposal.sure(token) for token in spoil(right)[:most]]
 
-    patch.setattr(engine._speculator, "propose", lambda _, sequences, alone: [drafts(*own) for own in sequences])
+    def plan(windows):
+        return Round({seq: drafts(seq, most) for seq, most in windows.items()}, idle=False)
+
+    patch.setattr(engine._runner.speculator, "plan", plan)
 
 
 def audit(engine):
     """The books of the pages and of the prefix cache's tree agree with each other and with the running jobs."""
-    roster, cache = engine._roster, engine._roster.cache
+    allocator, cache = engine._allocator, engine._allocator.cache
     pages, every = cache.pages, range(engine.plan.capacity.pages)
-    held = [page for job in roster.running for page in job.pages.tolist()]
+    held = [page for seq in allocator.running for page in seq.pages.tolist()]
     assert pages.holders == [held.count(page) for page in every]
     assert engine.free_pages == len({*every} - {*held})
     assert sorted(pages.free) == sorted({*every} - {*held} - pages.kept)
-    assert len({job.slot for job in roster.running}) == len(roster.running)
-    for job in roster.running:  # nobody else writes where it will
-        assert all(pages.holders[page] == 1 for page in job.pages[job.cached // 64 :])
+    assert len({seq.slot for seq in allocator.running}) == len(allocator.running)
+    for seq in allocator.running:  # nobody else writes where it will
+        assert all(pages.holders[page] == 1 for page in seq.pages[seq.confirmed // 64 :])
 
     nodes, unseen = [], [(child, 0) for root in cache._roots.values() for child in root.children]
     while unseen:

@@ -20,8 +20,8 @@ class Run:
     def __init__(self, model, **settings):
         self.engine = Engine(model, Config(**{"device": "cpu", "threads": 1, "spec": 0} | settings))
         self.steps, self.updates, self.ended = [], {}, {}
-        usual = self.engine._loaded().run
-        self.engine._backend.run = lambda spans: self.steps.append([len(s.tokens) for s in spans]) or usual(spans)
+        usual = self.engine._loaded().launch
+        self.engine._backend.launch = lambda spans: self.steps.append([len(s.tokens) for s in spans]) or usual(spans)
 
     def submit(self, *requests):
         ids = self.engine.submit_group(requests)
@@ -183,7 +183,7 @@ def test_a_request_costs_the_prefix_cache_no_more_when_it_is_full(monkeypatch):
     """Every node that is compared, and every checkpoint that is weighed, is read through these attributes."""
     backend, reads = mock.Mock(), []
     backend.states.save.return_value = backend.pages.save.return_value = mock.Mock(nbytes=1)
-    for kind, name in ((prefixes._Node, "tokens"), (prefixes._Checkpoint, "worth")):
+    for kind, name in ((prefixes._Node, "tokens"), (prefixes._Checkpoint, "priority")):
         slot = getattr(kind, name)
         counted = property(lambda self, slot=slot: reads.append(1) or slot.__get__(self), slot.__set__)
         monkeypatch.setattr(kind, name, counted)

@@ -38,8 +38,8 @@ def draft_logits(patch, model, tokens, lengths, chain=3, **config):
         backend, pages = engine._loaded(), np.arange(engine.plan.capacity.pages, dtype=np.int32)
         for last in lengths - 1:
             if last:
-                backend.run([Span(tokens[read:last], read, pages, before=tokens[:read][-7:])])
-            backend.draft([Span([tokens[last]], read := int(last), pages, SamplingParams())], chain)
+                backend.launch([Span(tokens[read:last], read, pages, before=tokens[:read][-7:])])
+            backend.draft([Span([tokens[last]], read := int(last), pages, [SamplingParams()])], chain)
     return np.reshape(rows, (len(lengths), chain, -1))
 
 

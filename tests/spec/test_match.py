@@ -1,4 +1,4 @@
-"""In `match` mode, nothing about drafts reaches an answer: not their number, their source or their worth."""
+"""In `match` mode, nothing about drafts reaches an answer: not their number, their source or their quality."""
 
 import random
 from dataclasses import replace
@@ -19,9 +19,9 @@ from tests.spec.support import (
     chat,
     code,
     counts,
-    evict_all,
     noise,
     plain,
+    preempt_all,
     reused,
     script_drafts,
     watch_drafts,
@@ -110,7 +110,7 @@ def test_rounds_of_any_length_follow_each_other(engines, monkeypatch):
 
 def test_a_random_clock(engines, monkeypatch):
     engine, rng = engines(spec_fixed=False), random.Random(0)
-    monkeypatch.setattr(engine._speculator, "clock", lambda: rng.choice([0, rng.random(), 1e9 * rng.random()]))
+    monkeypatch.setattr(engine._runner.speculator, "clock", lambda: rng.choice([0, rng.random(), 1e9 * rng.random()]))
     rounds = watch_drafts(engine, monkeypatch)
     for _ in range(2):
         assert_plain(engine, [ask(chat(), None), *batch()[:2]])
@@ -146,7 +146,7 @@ def test_the_contexts_end_inside_a_window(engines):
 @pytest.mark.parametrize("prompt_cache", ["auto", 0])
 def test_requests_that_lose_their_pages_between_rounds(engines, prompt_cache):
     engine, steps = engines(prompt_cache=prompt_cache), iter(range(1, 1000))
-    assert_plain(engine, batch()[:3], between=lambda: next(steps) % 4 or evict_all(engine))
+    assert_plain(engine, batch()[:3], between=lambda: next(steps) % 4 or preempt_all(engine))
 
 
 def test_steps_too_short_for_every_window(engines):

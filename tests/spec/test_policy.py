@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.ops import Proposal, SamplingParams, Span
+from strata.ops import Proposal, Span
 from strata.spec.lookup import LONGEST_MATCH, Lookup
 from strata.spec.policy import MAX_VERIFY_ROWS
-from strata.spec.speculator import Drafting, Rules, Speculator
+from strata.spec.speculator import DraftState, Rules, Speculator
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 4), st.integers(1, 5))
@@ -55,10 +55,7 @@ def test_a_lookup_reads_no_more_tokens_in_a_longer_context():
 
 class Writer:
     def __init__(self):
-        self.tokens, self.drafting = [0], Drafting()
-
-    def draft_span(self):
-        return Span(self.tokens[-1:], len(self.tokens) - 1, np.zeros(1, np.int32), SamplingParams())
+        self.tokens, self.draft_state = [0], DraftState()
 
 
 class Simulation:
@@ -67,12 +64,16 @@ class Simulation:
     def __init__(self, *, row=0.15, head=0.05, host=0, least_match=0, sequences=1, text=lambda position: position):
         self.host = host  # after a round with drafts; a plain step hides it
         self.row, self.head, self.text, self.now, self.rng = row, head, text, 0.0, random.Random(0)
-        rules = Rules(head=bool(head), gate=0, least_match=least_match, reject=False, fixed=False)
+        rules = Rules(head=bool(head), min_confidence=0, min_match=least_match, fixed=False)
         self.speculator, self.writers = Speculator(rules, lambda: self.now), [Writer() for _ in range(sequences)]
 
-    def draft(self, spans, length):
-        self.now += self.head * length
-        return [[Proposal.sure(self.guess(span.stop + ahead)) for ahead in range(length)] for span in spans]
+    def draft(self):
+        plan = self.speculator.plan(dict.fromkeys(self.writers, 7))
+        for length, writers in plan.chains.items():
+            self.now += self.head * length
+            chains = [[Proposal.sure(self.guess(len(own.tokens) + i)) for i in range(length)] for own in writers]
+            self.speculator.receive(plan, length, chains)
+        return list(plan.drafts.values())
 
     def guess(self, position):
         return self.text(position) if self.rng.random() < self.acceptance else -1
@@ -81,9 +82,9 @@ class Simulation:
         """The speed relative to plain decoding, and the mean number of drafts in a sequence's round."""
         self.acceptance, started, written, drafted = acceptance, self.now, 0, 0
         for _ in range(rounds):
-            drafts = self.speculator.propose(self, [(writer, 7) for writer in self.writers])
+            drafts = self.draft()
             self.now += (1 + self.row * sum(map(len, drafts))) * self.rng.uniform(0.97, 1.03)
-            self.speculator.stepped([Span([], 0, None, judged=own) for own in drafts], alone=True)
+            self.speculator.stepped([Span([], 0, None, drafts=len(own)) for own in drafts], decode_only=True)
             self.now, drafted = self.now + self.host * any(drafts), drafted + sum(map(len, drafts))
             for writer, own in zip(self.writers, drafts, strict=True):
                 for draft in [*own, None]:

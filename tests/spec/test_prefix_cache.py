@@ -36,7 +36,7 @@ def side_request(engine, prompt):
 
 
 def spilled(engine):
-    return sum(node.stored is not None for node in engine._roster.cache._roots[""].children)
+    return sum(node.stored is not None for node in engine._allocator.cache._roots[""].children)
 
 
 @both_kinds
@@ -138,7 +138,7 @@ def test_ctrl_c_loses_no_request_and_spoils_no_state(engines, monkeypatch, part,
     engine, request = engines(), ask(chat(), 6, SEEDED)
     engine.generate(ask(chat(), 0))
     backend, updates = engine._backend, []
-    owner = {"backend": backend, "speculator": engine._speculator}.get(part) or getattr(backend, part)
+    owner = {"backend": backend, "speculator": engine._runner.speculator}.get(part) or getattr(backend, part)
     engine.submit(request)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(owner, method, mock.Mock(side_effect=KeyboardInterrupt))

@@ -15,8 +15,8 @@ from tests.spec.support import (
     chat,
     code,
     counts,
-    evict_all,
     plain,
+    preempt_all,
     reused,
     said,
     together,
@@ -60,7 +60,7 @@ def test_a_shared_page_does_not_depend_on_the_token_after_it(engines, monkeypatc
 def test_drafts_after_a_checkpoint_that_has_drafts_to_replay(engines, monkeypatch):
     engine = engines()
     first = engine.generate(ask(LOOP, 21))
-    assert any(checkpoint.replay for checkpoint in engine._roster.cache._checkpoints)
+    assert any(checkpoint.replay for checkpoint in engine._allocator.cache._checkpoints)
     request = ask([*engine.tokenizer.encode(LOOP), *first.token_ids[:-1], 300], 5, SEEDED)
     want, drafts = on_numpy(engine, request, monkeypatch)
     rounds = watch_drafts(engine, monkeypatch)
@@ -76,7 +76,7 @@ def test_a_seed_repeats_under_rejection_sampling(engines, monkeypatch, gate):
 
     cold, warm = engine.generate(request), engine.generate(request)
     steps, twins = itertools.count(1), [request, replace(request, cache_prompt=False)]
-    evicted = together(engine, twins, lambda: next(steps) % 3 or evict_all(engine))
+    evicted = together(engine, twins, lambda: next(steps) % 3 or preempt_all(engine))
     monkeypatch.setattr(engine._scheduler, "step_rows", 6)  # too few for two windows
     _, crowded = together(engine, [ask(LOOP, 5), request])
     assert reused(warm)

@@ -21,6 +21,7 @@ from tests.spec.support import (
     said,
     script_drafts,
     together,
+    watch_steps,
 )
 
 
@@ -77,16 +78,15 @@ def test_a_dead_end_fails_its_request_where_plain_decoding_would(engines, monkey
     assert "leave no token" in str(failed.finish.error) and said(spared) == said(plain(mate))
 
 
-@pytest.mark.parametrize(("drafts", "judged"), [([5, END, 5], [5, END]), ([5, 6, 5], [5, 6]), ([5, 5, 5], [5, 5, 5])])
-def test_whether_a_draft_is_judged_does_not_depend_on_it(engines, monkeypatch, drafts, judged):
+@pytest.mark.parametrize(("drafts", "verified"), [([5, END, 5], [5, END]), ([5, 6, 5], [5, 6]), ([5, 5, 5], [5, 5, 5])])
+def test_whether_a_draft_is_verified_does_not_depend_on_it(engines, monkeypatch, drafts, verified):
     """Nothing may follow the end token, and 6 is forbidden. Leaving either out would bias rejection sampling."""
-    engine, seen = engines(spec_accept="reject", spec_fixed=False, spec_min_p=0.0), []
+    engine = engines(spec_accept="reject", spec_fixed=False, spec_min_p=0.0)
     script_drafts(engine, monkeypatch, lambda _: [5, *drafts])
-    run = engine._loaded().run
-    monkeypatch.setattr(engine._backend, "run", lambda spans: seen.append(spans[0].judged) or run(spans))
+    steps = watch_steps(engine, monkeypatch)
     rule = Rule(lambda answer: [] if END in answer else [5, END] if answer else [5])
     answer = engine.generate(ask(LOOP, 5, SEEDED, constraint=rule))
-    assert [draw.draft for draw in next(own for own in seen if own)] == judged
+    assert [row.draft for row in next(span for (span,) in steps if span.drafts).sampling[:-1]] == verified
     assert {*answer.token_ids} <= {5, END}
 
 

@@ -15,7 +15,7 @@ def next_position(meta: BatchMetadata, records: Tensor) -> None:
 
 
 def skip_accepted(results: Tensor, tokens: Tensor, meta: BatchMetadata, records: Tensor) -> None:
-    """Each row has as many judged results. Move it past the drafts that were kept, and give it the token after them."""
+    """Each row has equally many verified results. Move it past its accepted drafts, to the token after them."""
     launch(_skip_accepted, (len(records),), results, tokens, meta, records, len(results) // len(records), warps=1)
 
 
@@ -37,8 +37,8 @@ def _next_position(meta: tl.tuple, records: tl.tensor, PDL: tl.constexpr) -> Non
 
 @triton.jit(do_not_specialize=["window"])
 def _skip_accepted(results: tl.tensor, tokens: tl.tensor, meta: tl.tuple, records: tl.tensor, window: tl.int32) -> None:
-    results, kept = results + tl.program_id(0) * window * RESULT_WORDS, tl.zeros((), tl.int32)
-    while (kept < window - 1) & (tl.load(results + kept * RESULT_WORDS + ACCEPTED) != 0):
-        kept += 1
-    tl.store(tokens + tl.program_id(0), tl.maximum(tl.load(results + kept * RESULT_WORDS), 0))
-    _move(meta, records, kept)
+    results, accepted = results + tl.program_id(0) * window * RESULT_WORDS, tl.zeros((), tl.int32)
+    while (accepted < window - 1) & (tl.load(results + accepted * RESULT_WORDS + ACCEPTED) != 0):
+        accepted += 1
+    tl.store(tokens + tl.program_id(0), tl.maximum(tl.load(results + accepted * RESULT_WORDS), 0))
+    _move(meta, records, accepted)

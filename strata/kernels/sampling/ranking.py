@@ -7,7 +7,7 @@ from strata.kernels.constants import GREATEST_KEY, LEAST_KEY
 
 
 @triton.jit
-def survey(listed: tl.tensor, masses: tl.tensor, length: tl.tensor, cut: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def scan_cut(listed: tl.tensor, masses: tl.tensor, length: tl.tensor, cut: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """The mass (or, with None, the number) of the keys from `cut` up, the least of them, and the greatest below."""
     mass = tl.zeros((BLOCK,), tl.int64)
     above, below = mass + GREATEST_KEY, mass + LEAST_KEY
@@ -32,6 +32,6 @@ def bisect(
 ) -> tl.tensor:
     """The highest cut from `low` to `high` that keeps `target` mass. Each bound jumps to a key that is in the list."""
     while low < high:
-        mass, above, below = survey(listed, masses, length, (low >> 1) + (high >> 1) + 1, BLOCK)
+        mass, above, below = scan_cut(listed, masses, length, (low >> 1) + (high >> 1) + 1, BLOCK)
         low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
     return low

@@ -1,4 +1,4 @@
-"""How draws reach the sampler's kernels, and how their results come back."""
+"""How sampling parameters reach the sampler's kernels, and how their results come back."""
 
 import math
 import struct
@@ -14,16 +14,18 @@ from strata.ops import Choice, Proposal, SamplingParams
 
 _RECORD = struct.Struct("<Q10i6f8x")
 RECORD_WORDS = tl.constexpr(_RECORD.size // 4)
-POSITION, PURPOSE, TOP_K, TOP_P, ALTERNATIVES, LISTS_AT, EDITS, OFFERS, MASKED, DRAFT = map(tl.constexpr, range(2, 12))
-LOG_MIN_P, LIST_FLOOR, INVERSE_TEMPERATURE, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
+POSITION, PURPOSE, TOP_K, TOP_P, ALTERNATIVES, LISTS_AT, EDITS, DRAFT_IDS, MASKED, DRAFT = map(
+    tl.constexpr, range(2, 12)
+)
+LOG_MIN_P, LIST_CUTOFF, INVERSE_TEMPERATURE, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
 
 # A result starts with a token (-1 on failure) and its log-probability. It ends in pairs of a token and a number.
-ACCEPTED, TOP, LOG_TOTAL, CONFIDENCE, OFFERED, PAIRS = map(tl.constexpr, (2, 3, 4, 5, 6, 8))
+ACCEPTED, TOP, LOG_TOTAL, CONFIDENCE, PAIR_COUNT, PAIRS = map(tl.constexpr, (2, 3, 4, 5, 6, 8))
 RESULT_WORDS = tl.constexpr(PAIRS.value + 2 * numerics.MAX_ALTERNATIVES)
 
 
 @triton.jit
-def number(record: tl.tensor, field: tl.constexpr) -> tl.tensor:
+def load_float(record: tl.tensor, field: tl.constexpr) -> tl.tensor:
     return as_float(tl.load(record + field))
 
 
@@ -32,46 +34,52 @@ def seed_of(record: tl.tensor) -> tl.tensor:
     return tl.load(record.to(tl.pointer_type(tl.int64)))
 
 
-def pack_lists(draw: SamplingParams) -> NDArray[np.int32]:
-    """What a record points to: its edits' ids, biases and counts, the offer's ids and probabilities, and the mask."""
-    lists = [draw.edited, draw.biases.view(np.int32), draw.counts]
-    if draw.distribution:
-        lists += [draw.distribution.tokens, draw.distribution.probabilities.view(np.int32)]
-    return np.concatenate(lists if draw.mask is None else [*lists, draw.mask])
+def pack_lists(params: SamplingParams) -> NDArray[np.int32]:
+    """What a record points to: its edits' ids, biases and counts, the draft distribution, and the mask."""
+    lists = [params.edited, params.biases.view(np.int32), params.counts]
+    if params.distribution:
+        lists += [params.distribution.tokens, params.distribution.probabilities.view(np.int32)]
+    return np.concatenate(lists if params.mask is None else [*lists, params.mask])
 
 
-def pack_record(draw: SamplingParams, position: int, lists_at: int, vocabulary: int) -> bytes:
-    """A draw's record. Without top-k, tokens too light to add up to what top-p drops need not be listed."""
-    dropped = 1 - draw.top_p / 2**numerics.SHARE_BITS
+def pack_record(params: SamplingParams, position: int, lists_at: int, vocabulary: int) -> bytes:
+    """A row's record. Without top-k, tokens too unlikely to add up to what top-p drops need not be listed."""
+    dropped = 1 - params.top_p / 2**numerics.SHARE_BITS
     light = math.log(dropped / vocabulary / 2) if dropped else -math.inf
-    list_floor = max(light, draw.log_min_p) if draw.top_k == vocabulary else -math.inf
-    counts = (position, draw.purpose, draw.top_k, draw.top_p, draw.alternatives)
+    list_cutoff = max(light, params.log_min_p) if params.top_k == vocabulary else -math.inf
+    counts = (position, params.purpose, params.top_k, params.top_p, params.alternatives)
     lists = (
         lists_at,
-        len(draw.edited),
-        len(draw.distribution.tokens) if draw.distribution else 0,
-        draw.mask is not None,
+        len(params.edited),
+        len(params.distribution.tokens) if params.distribution else 0,
+        params.mask is not None,
     )
-    numbers = (draw.log_min_p, list_floor, draw.inverse_temperature, draw.repeat_penalty, draw.frequency_penalty)
-    return _RECORD.pack(draw.seed, *counts, *lists, draw.draft, *numbers, draw.presence_penalty)
+    numbers = (
+        params.log_min_p,
+        list_cutoff,
+        params.inverse_temperature,
+        params.repeat_penalty,
+        params.frequency_penalty,
+    )
+    return _RECORD.pack(params.seed, *counts, *lists, params.draft, *numbers, params.presence_penalty)
 
 
 def unpack_choice(
-    result: NDArray[np.int32], draw: SamplingParams, named: NDArray[np.float32] | None = None
+    result: NDArray[np.int32], params: SamplingParams, named: NDArray[np.float32] | None = None
 ) -> Choice | None:
-    """`named` is the logits of the ids that the draw names."""
+    """`named` is the logits of the ids that `params` names."""
     if result[0] < 0:
         return None
-    floats, pairs = result.view(np.float32), slice(PAIRS.value, PAIRS.value + 2 * draw.alternatives)
+    floats, pairs = result.view(np.float32), slice(PAIRS.value, PAIRS.value + 2 * params.alternatives)
     alternatives = tuple(zip(result[pairs][::2].tolist(), floats[pairs][1::2].tolist(), strict=True))
     logprobs = [] if named is None else (named - floats[TOP.value] - floats[LOG_TOTAL.value] + np.float32(0)).tolist()
-    return Choice(int(result[0]), float(floats[1]), alternatives, tuple(zip(draw.named, logprobs, strict=True)))
+    return Choice(int(result[0]), float(floats[1]), alternatives, tuple(zip(params.named, logprobs, strict=True)))
 
 
 def unpack_proposal(result: NDArray[np.int32]) -> Proposal | None:
     if result[0] < 0:
         return None
-    pairs = result[PAIRS.value : PAIRS.value + 2 * result[OFFERED.value]].reshape(-1, 2)
+    pairs = result[PAIRS.value : PAIRS.value + 2 * result[PAIR_COUNT.value]].reshape(-1, 2)
     tokens, probabilities = pairs[np.argsort(pairs[:, 0])].T.copy()
     confidence = float(result.view(np.float32)[CONFIDENCE.value])
     return Proposal(int(result[0]), confidence, tokens, probabilities.view(np.float32))

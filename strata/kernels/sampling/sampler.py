@@ -29,18 +29,18 @@ from strata.kernels.constants import GREATEST_KEY, INFINITY, LEAST_KEY, LOGIT_LI
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
 from strata.kernels.sampling.noise import gumbel
-from strata.kernels.sampling.ranking import bisect, survey
+from strata.kernels.sampling.ranking import bisect, scan_cut
 from strata.kernels.sampling.records import (
     ALTERNATIVES,
+    DRAFT_IDS,
     EDITS,
     FREQUENCY,
     INVERSE_TEMPERATURE,
-    LIST_FLOOR,
+    LIST_CUTOFF,
     LISTS_AT,
     LOG_MIN_P,
     LOG_TOTAL,
     MASKED,
-    OFFERS,
     PAIRS,
     POSITION,
     PRESENCE,
@@ -51,7 +51,7 @@ from strata.kernels.sampling.records import (
     TOP,
     TOP_K,
     TOP_P,
-    number,
+    load_float,
     seed_of,
 )
 from strata.kernels.sampling.speculation import Samples
@@ -61,22 +61,22 @@ _BLOCK = 1024
 
 
 def sample(logits: Tensor, records: Tensor, edits: Tensor) -> Samples:
-    """From f32 logits [draws, vocabulary], int32 records [draws, RECORD_WORDS], and the words that those point into."""
-    draws, vocabulary = logits.shape
+    """From f32 logits [rows, vocabulary], int32 records [rows, RECORD_WORDS], and the words that those point into."""
+    rows, vocabulary = logits.shape
     chunk = max(numerics.power_of_two(triton.cdiv(vocabulary, _MAX_CHUNKS)), 128)
     chunks = triton.cdiv(vocabulary, chunk)
-    scores, results = torch.empty_like(logits), records.new_empty((draws, RESULT_WORDS.value))
-    summary = logits.new_empty((draws, 5, chunks), dtype=torch.int64)  # best logit and score, their sums, best draw
-    listed, lengths = logits.new_empty((draws, 3, vocabulary), dtype=torch.int64), records.new_empty(draws)
-    drawn = Samples(results, listed, lengths, listed.new_empty((draws, 2)))
+    scores, results = torch.empty_like(logits), records.new_empty((rows, RESULT_WORDS.value))
+    summary = logits.new_empty((rows, 5, chunks), dtype=torch.int64)  # best logit and score, their sums, winner
+    listed, lengths = logits.new_empty((rows, 3, vocabulary), dtype=torch.int64), records.new_empty(rows)
+    samples = Samples(results, listed, lengths, listed.new_empty((rows, 2)))
     sizes = {"V": vocabulary, "CHUNK": chunk, "CHUNKS": chunks}
     width, warps = numerics.power_of_two(chunks), max(warps_for(chunk, 4), 4)
-    launch(_edit, (chunks, draws), logits, records, edits, scores, summary, lengths, **sizes, warps=warps)
+    launch(_edit, (chunks, rows), logits, records, edits, scores, summary, lengths, **sizes, warps=warps)
     launch(
-        _shortlist, (chunks, draws), logits, records, scores, summary, listed, lengths, **sizes, BC=width, warps=warps
+        _shortlist, (chunks, rows), logits, records, scores, summary, listed, lengths, **sizes, BC=width, warps=warps
     )
-    launch(_choose, (draws,), logits, records, summary, drawn, **sizes, BC=width, BLOCK=_BLOCK, warps=8)
-    return drawn
+    launch(_choose, (rows,), logits, records, summary, samples, **sizes, BC=width, BLOCK=_BLOCK, warps=8)
+    return samples
 
 
 @triton.jit
@@ -93,9 +93,9 @@ def _edit(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    chunk, draw = tl.program_id(0), tl.program_id(1)
-    record, token = records + draw * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK)
-    logits, scores, summary = logits + draw * V, scores + draw * V, summary + draw * 5 * CHUNKS + chunk
+    chunk, row = tl.program_id(0), tl.program_id(1)
+    record, token = records + row * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK)
+    logits, scores, summary = logits + row * V, scores + row * V, summary + row * 5 * CHUNKS + chunk
     raw = tl.load(logits + token, token < V, 0.0)
     tl.store(scores + token, raw, token < V)
     tl.debug_barrier()
@@ -106,15 +106,15 @@ def _edit(
         edited = tl.load(edits + index, index < count, V)
         mine = (edited // CHUNK == chunk) & (edited < V)
         biased = tl.load(logits + edited, mine, 0.0) + as_float(tl.load(edits + count + index, mine, 0))
-        uses, repeat = tl.load(edits + 2 * count + index, mine, 0), number(record, REPEAT)
+        uses, repeat = tl.load(edits + 2 * count + index, mine, 0), load_float(record, REPEAT)
         damped = tl.where(biased > 0, tl.div_rn(biased, repeat), biased * repeat)
-        penalty = uses.to(tl.float32) * number(record, FREQUENCY) + number(record, PRESENCE)
+        penalty = uses.to(tl.float32) * load_float(record, FREQUENCY) + load_float(record, PRESENCE)
         tl.store(scores + edited, tl.where(uses > 0, damped - penalty, biased), mine)
     tl.debug_barrier()
 
     score = tl.load(scores + token, token < V, 0.0)
     if tl.load(record + MASKED) != 0:
-        words = tl.load(edits + 3 * count + 2 * tl.load(record + OFFERS) + token // 32, token < V, 0)
+        words = tl.load(edits + 3 * count + 2 * tl.load(record + DRAFT_IDS) + token // 32, token < V, 0)
         score = tl.where(words >> token % 32 & 1 != 0, score, -INFINITY)
         tl.debug_barrier()
         tl.store(scores + token, score, token < V)
@@ -123,7 +123,7 @@ def _edit(
     score_keys = ranking_key(score, token)
     tl.store(summary, tl.max(tl.where(token < V, raw_keys, LEAST_KEY), 0))
     tl.store(summary + CHUNKS, tl.max(tl.where(token < V, score_keys, LEAST_KEY), 0))
-    tl.store(lengths + draw, 0, chunk == 0)
+    tl.store(lengths + row, 0, chunk == 0)
 
 
 @triton.jit
@@ -141,13 +141,13 @@ def _shortlist(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    chunk, draw = tl.program_id(0), tl.program_id(1)
-    record, token, other = records + draw * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, BC)
-    summary, listed = summary + draw * 5 * CHUNKS, listed + draw.to(tl.int64) * 3 * V
+    chunk, row = tl.program_id(0), tl.program_id(1)
+    record, token, other = records + row * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, BC)
+    summary, listed = summary + row * 5 * CHUNKS, listed + row.to(tl.int64) * 3 * V
     top = key_value(tl.max(tl.load(summary + other, other < CHUNKS, LEAST_KEY), 0))
     bests = tl.load(summary + CHUNKS + other, other < CHUNKS, LEAST_KEY)
-    raw = tl.load(logits + draw * V + token, token < V, -INFINITY)
-    score = tl.load(scores + draw * V + token, token < V, -INFINITY)
+    raw = tl.load(logits + row * V + token, token < V, -INFINITY)
+    score = tl.load(scores + row * V + token, token < V, -INFINITY)
     shifted = score - key_value(tl.max(bests, 0))
     weight = fixed(exp(shifted))
     tl.store(summary + 2 * CHUNKS + chunk, tl.sum(fixed(exp(raw - top)), 0))
@@ -157,16 +157,16 @@ def _shortlist(
     levels = (bests >> 32).to(tl.int32)
     ranks = tl.sum((levels[None, :] >= levels[:, None]).to(tl.int32), 1)
     bound = tl.max(tl.where(ranks >= tl.load(record + TOP_K), levels, -(2**31)), 0)
-    kept = (token < V) & (ordered(score) >= bound) & (shifted >= number(record, LIST_FLOOR))
+    kept = (token < V) & (ordered(score) >= bound) & (shifted >= load_float(record, LIST_CUTOFF))
     count = tl.sum(kept.to(tl.int32), 0)
     winner = tl.full((), LEAST_KEY, tl.int64)
     if count > 0:
-        place = tl.atomic_add(lengths + draw, count, sem="relaxed") + tl.cumsum(kept.to(tl.int32), 0) - 1
+        place = tl.atomic_add(lengths + row, count, sem="relaxed") + tl.cumsum(kept.to(tl.int32), 0) - 1
         noise = gumbel(seed_of(record), tl.load(record + POSITION), token, tl.load(record + PURPOSE))
-        noisy = ranking_key(shifted * number(record, INVERSE_TEMPERATURE) + noise, token)
+        noisy = ranking_key(shifted * load_float(record, INVERSE_TEMPERATURE) + noise, token)
         tl.store(listed + place, ranking_key(score, token), kept)
         tl.store(listed + V + place, weight, kept)
-        noisy = tl.where(kept & (shifted >= number(record, LOG_MIN_P)), noisy, LEAST_KEY)
+        noisy = tl.where(kept & (shifted >= load_float(record, LOG_MIN_P)), noisy, LEAST_KEY)
         tl.store(listed + 2 * V + place, noisy, kept)
         winner = tl.max(noisy, 0)
     tl.store(summary + 4 * CHUNKS + chunk, winner)
@@ -177,7 +177,7 @@ def _choose(
     logits: tl.tensor,
     records: tl.tensor,
     summary: tl.tensor,
-    drawn: tl.tuple,
+    samples: tl.tuple,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -186,42 +186,33 @@ def _choose(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    draw, chunk = tl.program_id(0), tl.arange(0, BC)
-    record, result, length = (
-        records + draw * RECORD_WORDS,
-        drawn.results + draw * RESULT_WORDS,
-        tl.load(drawn.lengths + draw),
-    )
-    logits, summary, listed = (
-        logits + draw * V,
-        summary + draw * 5 * CHUNKS + chunk,
-        drawn.listed + draw.to(tl.int64) * 3 * V,
-    )
+    row, chunk = tl.program_id(0), tl.arange(0, BC)
+    record, result = records + row * RECORD_WORDS, samples.results + row * RESULT_WORDS
+    listed, length = samples.listed + row.to(tl.int64) * 3 * V, tl.load(samples.lengths + row)
+    logits, summary = logits + row * V, summary + row * 5 * CHUNKS + chunk
     raw_bests = tl.load(summary, chunk < CHUNKS, LEAST_KEY)
     if tl.max(raw_bests, 0) == GREATEST_KEY:
         tl.store(result, -1)
         return
 
-    top_k, share = tl.load(record + TOP_K), tl.load(record + TOP_P).to(tl.int64)
+    top_k, top_p = tl.load(record + TOP_K), tl.load(record + TOP_P).to(tl.int64)
     cut, best = tl.full((), LEAST_KEY, tl.int64), tl.max(tl.load(summary + CHUNKS, chunk < CHUNKS, LEAST_KEY), 0)
     if top_k < length:
         cut = bisect(listed, None, length, cut, best, top_k, BLOCK)
-    if (share < WHOLE_SHARE) & (length > 1):
+    if (top_p < WHOLE_SHARE) & (length > 1):
         total = tl.sum(tl.load(summary + 3 * CHUNKS, chunk < CHUNKS, 0), 0)
         if top_k < V:
-            total = survey(listed, listed + V, length, cut, BLOCK)[0]
-        target = (total >> SHARE_BITS) * share + (total % WHOLE_SHARE * share >> SHARE_BITS)
+            total = scan_cut(listed, listed + V, length, cut, BLOCK)[0]
+        target = (total >> SHARE_BITS) * top_p + (total % WHOLE_SHARE * top_p >> SHARE_BITS)
         cut = bisect(listed, listed + V, length, cut, best, target, BLOCK)
-    tl.store(drawn.cuts + 2 * draw, cut)
-    tl.store(drawn.cuts + 2 * draw + 1, best)
+    tl.store(samples.cuts + 2 * row, cut)
+    tl.store(samples.cuts + 2 * row + 1, best)
     uncut = tl.max(tl.load(summary + 4 * CHUNKS, (chunk < CHUNKS) & (cut == LEAST_KEY), LEAST_KEY), 0)
     winners = tl.zeros((BLOCK,), tl.int64) + uncut
     for first in range(0, tl.where(cut == LEAST_KEY, 0, length), BLOCK):
         index = first + tl.arange(0, BLOCK)
-        keys, noisy = (
-            tl.load(listed + index, index < length, 0),
-            tl.load(listed + 2 * V + index, index < length, LEAST_KEY),
-        )
+        keys = tl.load(listed + index, index < length, 0)
+        noisy = tl.load(listed + 2 * V + index, index < length, LEAST_KEY)
         winners = tl.where(keys >= cut, tl.maximum(winners, noisy), winners)
 
     top = key_value(tl.max(raw_bests, 0))
@@ -234,9 +225,8 @@ def _choose(
         _report(result + PAIRS + 2 * rank, key_index(key), logits, top, log_total)
         token = key_index(key) // CHUNK * CHUNK + tl.arange(0, CHUNK)
         rivals = ranking_key(tl.load(logits + token, token < V, 0.0), token)
-        raw_bests = tl.where(
-            raw_bests == key, tl.max(tl.where((token < V) & (rivals < key), rivals, LEAST_KEY), 0), raw_bests
-        )
+        runner_up = tl.max(tl.where((token < V) & (rivals < key), rivals, LEAST_KEY), 0)
+        raw_bests = tl.where(raw_bests == key, runner_up, raw_bests)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Offering a draft and judging one, on the list of tokens that the sampler leaves. cpu/speculation.py has the rules.
+"""Proposing a draft and verifying one, on the sampler's list of tokens. cpu/speculation.py has the rules.
 
 A distribution's total is an integer sum, and a winner is a maximum of distinct keys, so the list's order cannot show.
 """
@@ -19,19 +19,19 @@ from strata.kernels.sampling.records import (
     ACCEPTED,
     CONFIDENCE,
     DRAFT,
+    DRAFT_IDS,
     EDITS,
     INVERSE_TEMPERATURE,
     LISTS_AT,
     LOG_TOTAL,
-    OFFERED,
-    OFFERS,
+    PAIR_COUNT,
     PAIRS,
     POSITION,
     RECORD_WORDS,
     RESULT_WORDS,
     TOP,
     TOP_K,
-    number,
+    load_float,
     seed_of,
 )
 
@@ -39,12 +39,12 @@ _BLOCK = 8 * numerics.MAX_DRAFT_TOP_K
 
 
 class Samples(NamedTuple):
-    """What the sampler leaves of each draw.
+    """What the sampler leaves for each row.
 
-    results  int32 [draws, RESULT_WORDS]
-    listed   int64 [draws, 3, vocabulary]  ranking keys, weights, and noisy keys (LEAST_KEY where min-p cuts)
-    lengths  int32 [draws]                 of the lists
-    cuts     int64 [draws, 2]              the least key that top-k and top-p keep, and the best key
+    results  int32 [rows, RESULT_WORDS]
+    listed   int64 [rows, 3, vocabulary]  ranking keys, weights, and noisy keys (LEAST_KEY where min-p cuts)
+    lengths  int32 [rows]                 of the lists
+    cuts     int64 [rows, 2]              the least key that top-k and top-p keep, and the best key
     """
 
     results: Tensor
@@ -53,60 +53,64 @@ class Samples(NamedTuple):
     cuts: Tensor
 
 
-def propose(drawn: Samples, records: Tensor, tokens: Tensor) -> None:
-    """Add to each result the distribution that it was drawn from, and put its token in int32 `tokens` [draws]."""
-    launch(_propose, (len(records),), drawn, records, tokens, V=drawn.listed.shape[2], BLOCK=_BLOCK)
+def propose(samples: Samples, records: Tensor, tokens: Tensor) -> None:
+    """Add to each result the distribution that it was sampled from, and put its token in int32 `tokens` [rows]."""
+    launch(_propose, (len(records),), samples, records, tokens, V=samples.listed.shape[2], BLOCK=_BLOCK)
 
 
-def verify(drawn: Samples, logits: Tensor, records: Tensor, lists: Tensor) -> None:
-    """Mark each result whose draft is kept. Where there is an offer, its rule first replaces the result's token."""
-    launch(_verify, (len(records),), drawn, logits, records, lists, V=logits.shape[1], BLOCK=_BLOCK)
+def verify(samples: Samples, logits: Tensor, records: Tensor, lists: Tensor) -> None:
+    """Mark each result whose draft is accepted. Given a draft distribution, rejection sampling picks its token."""
+    launch(_verify, (len(records),), samples, logits, records, lists, V=logits.shape[1], BLOCK=_BLOCK)
 
 
 @triton.jit
-def _survivors(drawn: tl.tuple, record: tl.tensor, first: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """A block of the list: its tokens, their integer weights after temperature, and which of them the chain keeps."""
-    draw, index = tl.program_id(0), first + tl.arange(0, BLOCK)
-    listed, inside = drawn.listed + draw.to(tl.int64) * 3 * V, index < tl.load(drawn.lengths + draw)
+def _survivors(
+    samples: tl.tuple, record: tl.tensor, first: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """A block of the list: its tokens, their integer weights after temperature, and which of them survive the cuts."""
+    row, index = tl.program_id(0), first + tl.arange(0, BLOCK)
+    listed, inside = samples.listed + row.to(tl.int64) * 3 * V, index < tl.load(samples.lengths + row)
     keys = tl.load(listed + index, inside, 0)
-    kept = (keys >= tl.load(drawn.cuts + 2 * draw)) & (tl.load(listed + 2 * V + index, inside, LEAST_KEY) != LEAST_KEY)
-    shifted = tl.where(kept, key_value(keys) - key_value(tl.load(drawn.cuts + 2 * draw + 1)), 0.0)
-    return key_index(keys), tl.where(kept, fixed(exp(shifted * number(record, INVERSE_TEMPERATURE))), 0), kept
+    kept = (keys >= tl.load(samples.cuts + 2 * row)) & (tl.load(listed + 2 * V + index, inside, LEAST_KEY) != LEAST_KEY)
+    shifted = tl.where(kept, key_value(keys) - key_value(tl.load(samples.cuts + 2 * row + 1)), 0.0)
+    return key_index(keys), tl.where(kept, fixed(exp(shifted * load_float(record, INVERSE_TEMPERATURE))), 0), kept
 
 
 @triton.jit
-def _total(drawn: tl.tuple, record: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _total(samples: tl.tuple, record: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     weights = tl.zeros((BLOCK,), tl.int64)
-    for first in range(0, tl.load(drawn.lengths + tl.program_id(0)), BLOCK):
-        weights += _survivors(drawn, record, first, V, BLOCK)[1]
+    for first in range(0, tl.load(samples.lengths + tl.program_id(0)), BLOCK):
+        weights += _survivors(samples, record, first, V, BLOCK)[1]
     return tl.sum(weights, 0).to(tl.float32)
 
 
 @triton.jit
 def _propose(
-    drawn: tl.tuple, records: tl.tensor, tokens: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    samples: tl.tuple, records: tl.tensor, tokens: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_inputs(PDL)
-    draw = tl.program_id(0)
-    record, result = records + draw * RECORD_WORDS, drawn.results + draw * RESULT_WORDS
-    tl.store(tokens + draw, tl.maximum(tl.load(result), 0))
+    row = tl.program_id(0)
+    record, result = records + row * RECORD_WORDS, samples.results + row * RESULT_WORDS
+    tl.store(tokens + row, tl.maximum(tl.load(result), 0))
     if tl.load(result) < 0:
         return
-    total, count, likeliest = _total(drawn, record, V, BLOCK), tl.zeros((), tl.int32), tl.zeros((), tl.float32)
-    for first in range(0, tl.load(drawn.lengths + draw), BLOCK):
-        listed, weights, kept = _survivors(drawn, record, first, V, BLOCK)
+    total, count, likeliest = _total(samples, record, V, BLOCK), tl.zeros((), tl.int32), tl.zeros((), tl.float32)
+    for first in range(0, tl.load(samples.lengths + row), BLOCK):
+        listed, weights, kept = _survivors(samples, record, first, V, BLOCK)
         probabilities = tl.div_rn(weights.to(tl.float32), total)
         pair = result + PAIRS + 2 * (count + tl.cumsum(kept.to(tl.int32), 0) - 1)
         tl.store(pair, listed, kept)
         tl.store(pair + 1, as_bits(probabilities), kept)
         count, likeliest = count + tl.sum(kept.to(tl.int32), 0), tl.maximum(likeliest, tl.max(probabilities, 0))
-    tl.store(result + OFFERED, count)
-    tl.store(result + CONFIDENCE, as_bits(tl.where(tl.load(record + TOP_K) == 1, exp(number(result, 1)), likeliest)))
+    tl.store(result + PAIR_COUNT, count)
+    tl.store(
+        result + CONFIDENCE, as_bits(tl.where(tl.load(record + TOP_K) == 1, exp(load_float(result, 1)), likeliest))
+    )
 
 
 @triton.jit
 def _verify(
-    drawn: tl.tuple,
+    samples: tl.tuple,
     logits: tl.tensor,
     records: tl.tensor,
     lists: tl.tensor,
@@ -115,29 +119,27 @@ def _verify(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    draw = tl.program_id(0)
-    record, result = records + draw * RECORD_WORDS, drawn.results + draw * RESULT_WORDS
-    token, draft, offers = tl.load(result), tl.load(record + DRAFT), tl.load(record + OFFERS)
-    if (offers > 0) & (token >= 0):
-        seed, position, total = seed_of(record), tl.load(record + POSITION), _total(drawn, record, V, BLOCK)
-        offer, lists = tl.arange(0, MAX_DRAFT_TOP_K), lists + tl.load(record + LISTS_AT) + 3 * tl.load(record + EDITS)
-        offered, probabilities = (
-            tl.load(lists + offer, offer < offers, -1),
-            tl.load(lists + offers + offer, offer < offers, 0),
-        )
-        own, winners = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), LEAST_KEY, tl.int64)
-        for first in range(0, tl.load(drawn.lengths + draw), BLOCK):
-            listed, weights, kept = _survivors(drawn, record, first, V, BLOCK)
+    row = tl.program_id(0)
+    record, result = records + row * RECORD_WORDS, samples.results + row * RESULT_WORDS
+    token, draft, q_count = tl.load(result), tl.load(record + DRAFT), tl.load(record + DRAFT_IDS)
+    if (q_count > 0) & (token >= 0):
+        seed, position, total = seed_of(record), tl.load(record + POSITION), _total(samples, record, V, BLOCK)
+        index, lists = tl.arange(0, MAX_DRAFT_TOP_K), lists + tl.load(record + LISTS_AT) + 3 * tl.load(record + EDITS)
+        q_ids = tl.load(lists + index, index < q_count, -1)
+        q_bits = tl.load(lists + q_count + index, index < q_count, 0)
+        draft_p, winners = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), LEAST_KEY, tl.int64)
+        for first in range(0, tl.load(samples.lengths + row), BLOCK):
+            listed, weights, kept = _survivors(samples, record, first, V, BLOCK)
             p = tl.div_rn(weights.to(tl.float32), total)
-            left = p - as_float(tl.sum(tl.where(listed[:, None] == offered[None, :], probabilities[None, :], 0), 1))
+            left = p - as_float(tl.sum(tl.where(listed[:, None] == q_ids[None, :], q_bits[None, :], 0), 1))
             noisy = log(tl.maximum(left, LEAST_SHARE)) + gumbel(seed, position, listed, PURPOSE_RESIDUAL)
             winners = tl.where(left > LEAST_SHARE, tl.maximum(winners, ranking_key(noisy, listed)), winners)
-            own = tl.where(kept & (listed == draft), p, own)
-        winner, q = tl.max(winners, 0), as_float(tl.sum(tl.where(offered == draft, probabilities, 0), 0))
+            draft_p = tl.where(kept & (listed == draft), p, draft_p)
+        winner, q = tl.max(winners, 0), as_float(tl.sum(tl.where(q_ids == draft, q_bits, 0), 0))
         token = tl.where(winner == LEAST_KEY, token, key_index(winner))
-        token = tl.where(uniform(seed, position, PURPOSE_ACCEPT) * q < tl.max(own, 0), draft, token)
-        logit = tl.load(logits + draw.to(tl.int64) * V + token)
+        token = tl.where(uniform(seed, position, PURPOSE_ACCEPT) * q < tl.max(draft_p, 0), draft, token)
+        logit = tl.load(logits + row.to(tl.int64) * V + token)
         tl.debug_barrier()
         tl.store(result, token)
-        tl.store(result + 1, as_bits(logit - number(result, TOP) - number(result, LOG_TOTAL) + 0.0))
+        tl.store(result + 1, as_bits(logit - load_float(result, TOP) - load_float(result, LOG_TOTAL) + 0.0))
     tl.store(result + ACCEPTED, ((token == draft) & (token >= 0)).to(tl.int32))

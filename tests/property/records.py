@@ -1,4 +1,4 @@
-"""Draws in the form that the sampler's kernels read."""
+"""Sampling parameters in the form that the sampler's kernels read."""
 
 import numpy as np
 

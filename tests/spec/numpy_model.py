@@ -1,51 +1,18 @@
-"""Ways to test steps that are begun early without a GPU: the engine's side of that, and the back end's."""
+"""Lets the interpreter run the GPU back end through whole rounds of drafts in seconds."""
 
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import torch
 
-from strata.cpu.activations import take_rows
 from strata.numerics import SEGMENT
-from strata.ops import NGRAM_REACH, Quantized, SamplingParams, Span
-
-
-def run_ahead(engine):
-    """Makes numpy begin the next step early, as a GPU does. Returns a list that gets each step's spans."""
-    backend, steps, begun = engine._loaded(), [], {}
-    network, usual = backend._network, backend.run
-
-    def run(spans):
-        steps.append(spans)
-        if spans[0].begun and not spans[0].judged:
-            rows = [begun["places"].index((span.slot, span.start, span.tokens)) for span in spans]
-            with mock.patch.object(network, "forward", return_value=take_rows(begun["hidden"], np.array(rows))):
-                outcomes = usual(spans)
-        else:
-            outcomes = usual(spans)
-        begun.clear()
-        if not all(span.onward for span in spans):
-            return outcomes
-        following = []
-        for span, outcome in zip(spans, outcomes, strict=True):
-            (choice,), before = outcome.choices, [*span.before, *span.tokens][-NGRAM_REACH:]
-            following.append(
-                Span([choice.token if choice else 0], span.stop, span.pages, slot=span.slot, before=before)
-            )
-        with backend._workers.engaged():
-            begun["hidden"] = network.forward(backend._ops, following)
-        begun["places"] = [(span.slot, span.start, span.tokens) for span in following]
-        return [replace(outcome, begun=True) for outcome in outcomes]
-
-    backend.run = run
-    return steps
+from strata.ops import Quantized, Span
 
 
 def compute_on_numpy(engine, twin, patch):
     """The GPU back end keeps its buffers, its sampler and its control, but `twin`'s numpy stands in for the model.
 
-    That reads what lies in the card's buffers, and is quick enough for the interpreter to run whole rounds.
+    That reads what lies in the GPU's buffers, and is quick enough for the interpreter to run whole rounds.
     """
     backend, ops, network = engine._loaded(), twin._loaded()._ops, twin._network
 
@@ -57,7 +24,7 @@ def compute_on_numpy(engine, twin, patch):
                 start,
                 pages[tables[first] :][: -(-(start + count) // SEGMENT)].copy(),
                 slot=slot,
-                judged=[SamplingParams()] * drafts,
+                drafts=drafts,
                 replay=replay,
             )
             for first, count, start, slot, drafts, replay in described.tolist()

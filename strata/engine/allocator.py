@@ -1,0 +1,252 @@
+"""Which sequences run and which wait: their slots, their pages, and their use of the prefix cache."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from strata.cache.prefix import Match, PrefixCache, common_length
+from strata.engine.fair_queue import FairQueue
+from strata.engine.sequence import Sequence
+from strata.memory.plan import Plan
+from strata.numerics import PAGE_TOKENS
+from strata.ops import Backend
+
+_FEW_TOKENS = 16  # recomputing so many is cheaper than a checkpoint of recurrent state, or than waiting for one
+_BORROWER_TOKENS = 256  # a prompt up to this long may use pages that a longer one has yet to fill
+
+
+@dataclass(frozen=True, slots=True)
+class _Estimate:
+    """What a waiting sequence needed when it was last looked up. It waits for a `leader` to prefill up to `fork`."""
+
+    uncomputed: int
+    pages: int
+    leader: Sequence | None = None
+    fork: int = 0
+
+
+class Allocator:
+    """A sequence gets its pages if those ahead of it in the queue leave enough, and preempts those behind it for them.
+
+    So a later one may overtake a sequence that waits for pages, and cannot delay it. Pages are allocated as they fill.
+    """
+
+    def __init__(self, plan: Plan, backend: Callable[[], Backend]) -> None:
+        self.running: dict[Sequence, None] = {}
+        self.waiting: dict[Sequence, _Estimate | None] = {}
+        self.newest_id = -1
+        self._plan = plan
+        self._slots = plan.capacity.sequences
+        self._queue = FairQueue(self._slots)
+        self._new_cache = partial(PrefixCache, plan.capacity.pages, plan.prompt_cache or 0, plan.state > 0, backend)
+        self.cache = self._new_cache()
+
+    def add(self, seq: Sequence) -> None:
+        self.newest_id = seq.id
+        self._queue.add(seq)
+        self.waiting[seq] = None
+
+    def remove(self, seq: Sequence, *, keep_state: bool = True) -> None:
+        """For a sequence that has ended."""
+        try:
+            if seq in self.running:
+                self.preempt(seq, keep_state=keep_state)
+        finally:
+            del self.waiting[seq]
+            self._queue.remove(seq)
+
+    def preempt(self, seq: Sequence, *, keep_state: bool = True) -> None:
+        """Take a sequence's slot and pages, but not its place in the queue. The prefix cache may keep its state."""
+        with self.guarded():
+            if seq.in_flight:  # its state is about to include its last token, which was no draft
+                seq.confirmed, seq.replay = seq.scheduled, 0
+            if keep_state and seq.confirmed > seq.checkpointed + (_FEW_TOKENS if self._plan.state else 0):
+                self._checkpoint(seq)
+            for page in seq.pages.tolist():
+                self.cache.pages.release(page)
+            self._release(seq)
+
+    def reset(self) -> None:
+        """Forget every page and checkpoint. Running sequences are recomputed."""
+        for seq in [*self.running, *self.waiting]:
+            self._release(seq)
+        self.cache = self._new_cache()
+
+    def prefilling(self) -> list[Sequence]:
+        """The sequences with tokens to prefill, in the queue's order. Waiting ones count if a slot is available."""
+        if self._slot_available():
+            return [seq for seq in self._queue.ranks if not seq.decoding]
+        return sorted((seq for seq in self.running if not seq.decoding), key=self._queue.ranks.__getitem__)
+
+    def uncomputed(self, seq: Sequence) -> int:
+        """How many tokens a sequence has left to prefill. For one that waits, this is an estimate."""
+        return seq.length - seq.confirmed if seq in self.running else self._estimate(seq).uncomputed
+
+    def follows(self, seq: Sequence) -> bool:
+        """Whether a sequence waits for another to prefill the prefix that they share."""
+        return self._estimate(seq).leader is not None
+
+    def may_overtake(self, seq: Sequence) -> bool:
+        """Whether a waiting sequence seems to fit in the pages that no other needs. Quicker than `admit`."""
+        estimate = self._estimate(seq)
+        if estimate.leader or estimate.pages > self.cache.pages.spare:
+            return False
+        return estimate.pages + _promised([*self.running], estimate.uncomputed) <= self.cache.pages.spare
+
+    def admit(self, seq: Sequence, longest: int) -> bool:
+        """Start a waiting sequence if it can have a slot and its pages, and has at most `longest` tokens to prefill."""
+        while True:
+            full = len(self.running) == self._slots
+            if full and not self._slot_donor(seq):
+                return False
+            match, estimate = self._look_up(seq)
+            if estimate.leader or estimate.uncomputed > longest or not self._fits(seq, match):
+                return False
+            if full and (donor := self._slot_donor(seq)):
+                self.preempt(donor)
+            elif self.cache.cost(match, _pages_for(match.length)) > self.cache.pages.spare:
+                self.preempt(self._last_in_queue())
+            else:
+                break
+
+        slot = min({*range(self._slots)} - {other.slot for other in self.running})
+        seq.start_clock()
+        pages, replay = self.cache.resume(match, slot)
+        seq.allocate(slot, pages, match.length, replay)
+        self.running[seq] = None
+        del self.waiting[seq]
+        if self._caches(seq):
+            seq.checkpoints_at = seq.checkpoint_positions(match.seen) if self._plan.state else [seq.length]
+        return True
+
+    def cover(self, seq: Sequence, tokens: int) -> bool:
+        """Give a running sequence the pages for so many tokens. False if it had to be preempted instead."""
+        missing = _pages_for(tokens) - len(seq.pages)
+        while missing > self.cache.pages.spare:
+            self.preempt(last := self._last_in_queue())
+            if last is seq:
+                return False
+        if missing > 0:
+            seq.pages = np.append(seq.pages, [self.cache.take() for _ in range(missing)]).astype(np.int32)
+        return True
+
+    def reserve_next_token(self, seqs: list[Sequence]) -> bool:
+        """Whether the next step can be these same sequences, each decoding the token that is now being sampled.
+
+        If so, they get the pages for that token. Only spare pages are used, so no sequence is preempted.
+        """
+        if len(seqs) < len(self.running) or self._slot_available():
+            return False
+        if not all(seq.has_next_step and not self._checkpoint_due(seq) for seq in seqs):
+            return False
+        full = [seq for seq in seqs if _pages_for(seq.length + 1) > len(seq.pages)]
+        if len(full) > self.cache.pages.spare:
+            return False
+        for seq in full:
+            with self.guarded():
+                self.cover(seq, seq.length + 1)
+        return True
+
+    def stepped(self, seq: Sequence) -> None:
+        """After a running sequence's step: take a checkpoint where one was planned, or where the last is far behind."""
+        if not seq.in_flight and self._checkpoint_due(seq):
+            with self.guarded():
+                self._checkpoint(seq)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A copy that fails or is interrupted leaves the cache's records inconsistent, so start afresh."""
+        try:
+            yield
+        except BaseException:
+            self.reset()
+            raise
+
+    def _release(self, seq: Sequence) -> None:
+        self.running.pop(seq, None)
+        self.waiting[seq] = None
+        seq.release()
+
+    def _last_in_queue(self) -> Sequence:
+        return max(self.running, key=self._queue.ranks.__getitem__)
+
+    def _slot_available(self) -> bool:
+        """Whether any waiting sequence could have a slot."""
+        if not self.waiting or len(self.running) < self._slots:
+            return bool(self.waiting)
+        held = Counter(seq.group for seq in self.running)
+        most = max(held.values())
+        return most > 1 and any(held[group] < min(len(seqs), most - 1) for group, seqs in self._queue.groups.items())
+
+    def _slot_donor(self, seq: Sequence) -> Sequence | None:
+        """Groups share the slots evenly: one that holds two more than this sequence's gives up its last."""
+        held = Counter(other.group for other in self.running)
+        donor = max(self.running, key=lambda other: (held[other.group], self._queue.ranks[other]))
+        return donor if held[donor.group] > held[seq.group] + 1 else None
+
+    def _fits(self, seq: Sequence, match: Match) -> bool:
+        """Whether the sequences ahead of this one leave it enough pages."""
+        ranks = self._queue.ranks
+        ahead = [other for other in self.running if ranks[other] < ranks[seq]]
+        held = {page for other in ahead for page in other.pages.tolist()}
+        needed = seq.pages_needed - sum(node.page in held for node in match.shared)
+        return len(held) + _promised(ahead, seq.length - match.length) + needed <= self._plan.capacity.pages
+
+    def _estimate(self, seq: Sequence) -> _Estimate:
+        """As last looked up, unless its leader has since arrived or left."""
+        estimate = self.waiting[seq]
+        if estimate and (not estimate.leader or estimate.leader.will_checkpoint_at(estimate.fork)):
+            return estimate
+        return self._look_up(seq)[1]
+
+    def _look_up(self, seq: Sequence) -> tuple[Match, _Estimate]:
+        match, leader, fork = Match(), None, 0
+        if self._caches(seq):
+            match = self.cache.find(seq.request.cache_salt, seq.tokens[: seq.reusable])
+            leader, fork = self._leader(seq, match)
+        estimate = _Estimate(seq.length - match.length, self.cache.cost(match, seq.pages_needed), leader, fork)
+        self.waiting[seq] = estimate
+        return match, estimate
+
+    def _leader(self, seq: Sequence, match: Match) -> tuple[Sequence | None, int]:
+        """A running sequence that is about to prefill most of what this one would, and where it will checkpoint."""
+        for other in self.running:
+            if other.decoding or other.request.cache_salt != seq.request.cache_salt or not self._caches(other):
+                continue
+            shared = min(common_length(seq.tokens, other.tokens), seq.reusable)
+            if shared - match.length <= max(_FEW_TOKENS, seq.length - shared):
+                continue
+            reach = shared if self._plan.state else shared + PAGE_TOKENS  # only recurrent state cannot be cut back
+            fork = max((at for at in other.checkpoints_at if shared - PAGE_TOKENS < at <= reach), default=shared)
+            if fork > other.confirmed:
+                if fork not in other.checkpoints_at:
+                    other.checkpoints_at.append(fork)
+                return other, fork
+        return None, 0
+
+    def _checkpoint_due(self, seq: Sequence) -> bool:
+        gap = max(self._plan.capacity.step_rows, PAGE_TOKENS)
+        return seq.scheduled in seq.checkpoints_at or seq.scheduled >= seq.checkpointed + gap
+
+    def _caches(self, seq: Sequence) -> bool:
+        budget = self._plan.prompt_cache
+        return budget is not None and budget >= self._plan.state and seq.request.cache_prompt
+
+    def _checkpoint(self, seq: Sequence) -> None:
+        if self._caches(seq):
+            tokens = seq.tokens[: seq.confirmed]
+            self.cache.keep(seq.request.cache_salt, tokens, seq.pages.tolist(), seq.slot, seq.replay)
+        seq.checkpointed = seq.confirmed
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def _promised(seqs: list[Sequence], uncomputed: int) -> int:
+    """The pages that these sequences have yet to fill, and that one with so much to prefill must leave to them."""
+    return sum(max(seq.pages_needed - len(seq.pages), 0) for seq in seqs) if uncomputed > _BORROWER_TOKENS else 0

@@ -1,0 +1,101 @@
+"""Runs each step on a back end, and overlaps the GPU's work with the host's.
+
+The GPU knows a token before the host does, and a forward pass needs nothing else. So before it waits for a result, the
+runner launches the work that will take it as input:
+
+    after                     it launches
+    sampling without drafts   the next step's forward pass
+    a draft chain             the forward pass that verifies it
+    that verification         the next draft chain
+
+Sampling is never launched early, since penalties and constraints need the last token on the host.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from strata.engine.allocator import Allocator
+from strata.engine.scheduler import Step
+from strata.engine.sequence import Sequence
+from strata.errors import RequestError
+from strata.numerics import PAGE_TOKENS
+from strata.ops import Backend, Drafted, Forward, Outcome, Span
+from strata.spec.speculator import Round, Speculator
+
+
+class _Chain(NamedTuple):
+    """A draft chain that has been launched for some sequences."""
+
+    spans: dict[Sequence, Span]
+    length: int
+    drafted: Drafted
+
+    def can_repeat(self, verified: dict[Sequence, Span]) -> bool:
+        """Whether all of it is being verified, with pages for as many drafts again and no penalties to update."""
+        return list(verified) == list(self.spans) and all(
+            span.drafts == self.length
+            and span.stop + self.length <= len(span.pages) * PAGE_TOKENS
+            and not span.sampling[0].penalised
+            for span in verified.values()
+        )
+
+
+class Runner:
+    def __init__(self, allocator: Allocator, speculator: Speculator) -> None:
+        self.speculator = speculator
+        self._allocator = allocator
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what was launched for the next step."""
+        self._next_forward: Forward | None = None
+        self._next_chain: _Chain | None = None
+
+    def run(
+        self, backend: Backend, step: Step, fail: Callable[[list[Sequence], RequestError], None]
+    ) -> list[tuple[Sequence, Span, Outcome]]:
+        """Draft, run the model and sample. A sequence whose constraint raises an error is given to `fail`."""
+        windows = {seq: rows - 1 for seq, rows in step.items() if seq.decoding}
+        decode_only, chain = len(windows) == len(step), None
+        if any(seq.in_flight for seq in step):  # too late for drafts, but the next step may want some
+            plan = replace(self.speculator.plan({seq: seq.window for seq in step}), drafts={})
+            forward = self._next_forward
+        else:
+            plan = self.speculator.plan(windows)
+            forward, chain = self._draft(backend, plan, overlap=decode_only)
+        self.forget()
+
+        spans = {}
+        for seq, rows in step.items():
+            try:
+                spans[seq] = seq.schedule(1 if seq in windows else rows, plan.drafts.get(seq, []))
+            except RequestError as error:
+                fail([seq], error)
+        batch, outcomes = list(spans.values()), []
+        if batch:
+            sampled = backend.sample(forward or backend.launch(batch), batch)
+            if chain and chain.can_repeat(spans):  # a wrong guess costs only time: a chain leaves no lasting state
+                moved = [replace(span, start=span.stop) for span in chain.spans.values()]
+                self._next_chain = chain._replace(drafted=backend.draft(moved, chain.length, after=sampled))
+            elif plan.idle and len(batch) <= backend.overlap_rows and self._allocator.reserve_next_token(list(spans)):
+                self._next_forward = backend.launch([seq.schedule_next() for seq in spans], sampled)
+            outcomes = sampled.result()
+        self.speculator.stepped(batch, decode_only=decode_only)
+        return list(zip(spans, batch, outcomes, strict=True))
+
+    def _draft(self, backend: Backend, plan: Round[Sequence], *, overlap: bool) -> tuple[Forward | None, _Chain | None]:
+        """Add the head's drafts to the plan. If their verification is launched too, returns it and their chain."""
+        forward = chain = None
+        for length, seqs in plan.chains.items():
+            spans = {seq: seq.draft_span() for seq in seqs}
+            if (early := self._next_chain) and (list(early.spans), early.length) == (seqs, length):
+                drafted = early.drafted
+            else:
+                drafted = backend.draft(list(spans.values()), length)
+            self._next_chain = None  # any other chain overwrites its results
+            if overlap and plan.verifies_all and len(spans) * (1 + length) <= backend.overlap_rows:
+                windows = [replace(span, tokens=span.tokens + [0] * length, drafts=length) for span in spans.values()]
+                forward, chain = backend.launch(windows, drafted), _Chain(spans, length, drafted)
+            self.speculator.receive(plan, length, drafted.result())
+        return forward, chain

@@ -1,0 +1,88 @@
+"""A step can take embeddings and RoPE positions, and return hidden rows: the same bytes on every back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata import Config, Engine
+from strata.ops import Span
+from tests.property.test_promise import HYBRID, MODEL
+
+TOKENS, OTHERS = [5, 6, 7, 8, 9], [1, 2]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return MODEL.write(tmp_path_factory.mktemp("inputs") / "model.gguf")
+
+
+def step(engine, tokens=TOKENS, **fields):
+    """The outcome of the step's second span, so that its rows are not the first."""
+    backend, pages = engine._loaded(), np.arange(2, dtype=np.int32)
+    spans = [Span(OTHERS, 0, pages[:1]), Span(tokens, 0, pages[1:], slot=1, wants_logits=True, **fields)]
+    return backend.sample(backend.launch(spans), spans).result()[1]
+
+
+def opened(model, **settings):
+    return Engine(model, Config(max_context=128, prefill=16, threads=1, spec=0, **settings))
+
+
+def table_rows(engine, tokens):
+    return engine._loaded()._ops.embed(engine._network.embedding, [Span(tokens, 0, None)])
+
+
+@pytest.fixture(scope="module", params=["small", "hybrid"])
+def oracle(request, small):
+    with opened(small if request.param == "small" else HYBRID, device="cpu") as engine:
+        yield engine
+
+
+def test_embeddings_take_the_place_of_the_tables_rows(oracle):
+    want, rows = step(oracle).logits, table_rows(oracle, TOKENS)
+    assert step(oracle, embeddings={1: rows[1], 3: rows[3]}).logits.tobytes() == want.tobytes()
+    changed = step(oracle, embeddings={3: rows[0]}).logits
+    assert (changed != want).any(axis=1).tolist() == [False, False, False, True, True]
+    if not oracle._network.inventory.ngrams:  # which go by the ids
+        assert step(oracle, [5, 0, 7, 0, 9], embeddings={1: rows[1], 3: rows[3]}).logits.tobytes() == want.tobytes()
+
+
+def test_rope_positions_apart_from_the_caches(oracle):
+    want = step(oracle).logits
+    assert step(oracle, rope_deltas=[0] * 5).logits.tobytes() == want.tobytes()
+    shifted = step(oracle, rope_deltas=[0, 0, -1, -2, 40]).logits
+    assert (shifted != want).any(axis=1).tolist() == [False, False, True, True, True]
+
+
+def test_hidden_rows_times_the_head_are_the_logits(oracle):
+    want, got, ops = step(oracle), step(oracle, wants_hidden=True), oracle._loaded()._ops
+    assert want.hidden is None and got.hidden.dtype == np.float32
+    logits = ops.matmul(ops.quantize(got.hidden), oracle._network.head)
+    assert logits.tobytes() == got.logits.tobytes() == want.logits.tobytes()
+
+
+def assert_equals_numpy(oracle, engine, *steps):
+    fields = {"embeddings": dict(enumerate(table_rows(oracle, [3, 4]), 2)), "rope_deltas": [0, 0, -1, -2, 40]}
+    for wants_hidden in steps:
+        got, want = (step(own, wants_hidden=wants_hidden, **fields) for own in (engine, oracle))
+        assert got.logits.tobytes() == want.logits.tobytes()
+        assert not wants_hidden or got.hidden.tobytes() == want.hidden.tobytes()
+
+
+def test_through_a_pipeline():
+    with opened(HYBRID, device="cpu") as oracle, opened(HYBRID, devices="cpu,cpu") as engine:
+        assert len(engine.stages) == 2
+        assert_equals_numpy(oracle, engine, False, True)
+
+
+def test_on_the_kernels(gpu, small):
+    with opened(small, device="cpu") as oracle, opened(small, device="cuda") as engine:
+        assert_equals_numpy(oracle, engine, True)
+
+
+@pytest.mark.gpu
+def test_beside_graphs_of_the_same_shape(oracle):
+    with Engine(oracle.file.paths[0], replace(oracle.config, device="cuda")) as engine:
+        assert_equals_numpy(oracle, engine, False, True)
+        for fields in ({}, {"rope_deltas": [0, 0, -1, -2, 40]}):  # these are graphs
+            assert step(engine, **fields).logits.tobytes() == step(oracle, **fields).logits.tobytes()
