@@ -1,7 +1,6 @@
 """A GGUF model, single or sharded, as read-only views of the mapped files."""
 
 import stat
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,10 +95,6 @@ class _Shard:
         count = self.metadata.integer("split.count", 0)
         return (self.metadata.integer("split.no") + 1, count) if count > 1 else (1, 1)
 
-    @property
-    def model_tensor_count(self) -> int:
-        return self.metadata.integer("split.tensors.count")
-
 
 def _placeholder(entry: TensorEntry) -> StoredTensor:
     """Repeat one real row, since only contiguous bytes can be viewed as floats. An absurdly long row is never read."""
@@ -147,12 +142,12 @@ def _check_membership(shards: list[_Shard]) -> None:
 
     # Blame the shard whose tensor count is in the minority. In a tie, trust the count that matches the files.
     found = sum(len(shard.tensors) for shard in shards)
-    votes = Counter(shard.model_tensor_count for shard in shards)
-    expected = max(votes, key=lambda count: (votes[count], count == found))
-    for shard in shards:
-        if shard.model_tensor_count != expected:
+    counts = [shard.metadata.integer("split.tensors.count") for shard in shards]
+    expected = max(counts, key=lambda count: (counts.count(count), count == found))
+    for shard, count in zip(shards, counts, strict=True):
+        if count != expected:
             raise ModelError(
-                f"{shard.path} belongs to a model of {shard.model_tensor_count} tensors, "
+                f"{shard.path} belongs to a model of {count} tensors, "
                 f"and the other shards to one of {expected}. Download all shards from one source."
             )
     if found != expected:

@@ -78,7 +78,8 @@ class RowReader:
         rows = np.sort(rows[:_AHEAD_ROWS])
         rows = rows[np.diff(rows, prepend=-1) > 0]
         while len(self._ahead) >= _AHEAD_CALLS or sum(len(old.rows) for old in self._ahead) + len(rows) > _AHEAD_ROWS:
-            _cancel(self._ahead.popleft().tasks)
+            for task in self._ahead.popleft().tasks:
+                task.cancel()
         data = np.empty((len(rows), self._row_bytes), np.uint8)
         size, tasks = self._start(self._later, rows, data)
         self._ahead.append(_ReadAhead(rows, data, size, tasks, np.ones(len(rows), bool)))
@@ -235,11 +236,5 @@ def _finish(tasks: list[Future[None]]) -> None:
         for task in tasks:
             task.result()
     except BaseException:
-        _cancel(tasks)
-        wait([task for task in tasks if not task.cancelled()])
+        wait([task for task in tasks if not task.cancel()])
         raise
-
-
-def _cancel(tasks: list[Future[None]]) -> None:
-    for task in tasks:
-        task.cancel()

@@ -9,6 +9,7 @@ A type with `halves` has a step for each 16 weights. Float types are re-coded as
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from strata.quant.types import WeightType
 
@@ -45,20 +46,9 @@ class Scheme:
     offset_reach: int = 0
 
 
-def _bits(
-    low: int, high: int, zero: int, reach: int, steps: str = "", *, halves: bool = False, offsets: int = 0
-) -> Scheme:
-    return Scheme(
-        codes="bits", low=low, high=high, zero=zero, reach=reach, steps=steps, halves=halves, offset_reach=offsets
-    )
-
-
-def _codebook(codes: str, signs: str, index: str, steps: str, factor: float, reach: int) -> Scheme:
-    halves = codes == "octets" and steps == "nibbles"
-    return Scheme(
-        codes=codes, signs=signs, index=index, steps=steps, odd=True, halves=halves, factor=factor, reach=reach
-    )
-
+_bits = partial(Scheme, codes="bits")
+_quads = partial(Scheme, codes="quads", odd=True)
+_octets = partial(Scheme, codes="octets", odd=True, factor=0.125)
 
 WIDE = Scheme(codes="wide", reach=0)
 
@@ -66,23 +56,23 @@ SCHEMES: Mapping[WeightType, Scheme] = {
     WeightType.F32: WIDE,
     WeightType.F16: WIDE,
     WeightType.BF16: WIDE,
-    WeightType.Q8_0: Scheme(codes="bits", low=8, fine=True, reach=128),
-    WeightType.Q4_0: _bits(4, 0, 8, 8),
-    WeightType.Q4_1: _bits(4, 0, 0, 15, offsets=1),
-    WeightType.Q5_0: _bits(4, 1, 16, 16),
-    WeightType.Q5_1: _bits(4, 1, 0, 31, offsets=1),
-    WeightType.Q2_0: _bits(2, 0, 1, 2),
-    WeightType.Q2_K: _bits(2, 0, 0, 3 * 15, "nibbles", halves=True, offsets=15),
-    WeightType.Q3_K: _bits(2, 1, 4, 4 * 32, "bytes", halves=True),
-    WeightType.Q4_K: _bits(4, 0, 0, 15 * 63, "bytes", offsets=63),
-    WeightType.Q5_K: _bits(4, 1, 0, 31 * 63, "bytes", offsets=63),
-    WeightType.Q6_K: _bits(4, 2, 32, 32 * 128, "bytes", halves=True),
+    WeightType.Q8_0: _bits(low=8, fine=True, reach=128),
+    WeightType.Q4_0: _bits(low=4, zero=8, reach=8),
+    WeightType.Q4_1: _bits(low=4, reach=15, offset_reach=1),
+    WeightType.Q5_0: _bits(low=4, high=1, zero=16, reach=16),
+    WeightType.Q5_1: _bits(low=4, high=1, reach=31, offset_reach=1),
+    WeightType.Q2_0: _bits(low=2, zero=1, reach=2),
+    WeightType.Q2_K: _bits(low=2, steps="nibbles", halves=True, reach=3 * 15, offset_reach=15),
+    WeightType.Q3_K: _bits(low=2, high=1, zero=4, steps="bytes", halves=True, reach=4 * 32),
+    WeightType.Q4_K: _bits(low=4, steps="bytes", reach=15 * 63, offset_reach=63),
+    WeightType.Q5_K: _bits(low=4, high=1, steps="bytes", reach=31 * 63, offset_reach=63),
+    WeightType.Q6_K: _bits(low=4, high=2, zero=32, steps="bytes", halves=True, reach=32 * 128),
     WeightType.IQ4_NL: Scheme(codes="levels", low=4, reach=127),
     WeightType.IQ4_XS: Scheme(codes="levels", low=4, steps="bytes", reach=127 * 32),
-    WeightType.IQ3_S: _codebook("quads", "stored", "bytes", "nibbles", 1.0, 15 * 31),
-    WeightType.IQ3_XXS: _codebook("quads", "parity", "", "signs", 0.25, 62 * 31),
-    WeightType.IQ2_S: _codebook("octets", "stored", "bytes", "nibbles", 0.125, 43 * 31),
-    WeightType.IQ2_XS: _codebook("octets", "parity", "signs", "nibbles", 0.125, 43 * 31),
-    WeightType.IQ2_XXS: _codebook("octets", "parity", "", "signs", 0.125, 43 * 31),
-    WeightType.IQ1_M: _codebook("octets", "shift", "bytes", "nibbles", 0.125, 9 * 15),
+    WeightType.IQ3_S: _quads(signs="stored", index="bytes", steps="nibbles", reach=15 * 31),
+    WeightType.IQ3_XXS: _quads(signs="parity", steps="signs", factor=0.25, reach=62 * 31),
+    WeightType.IQ2_S: _octets(signs="stored", index="bytes", steps="nibbles", halves=True, reach=43 * 31),
+    WeightType.IQ2_XS: _octets(signs="parity", index="signs", steps="nibbles", halves=True, reach=43 * 31),
+    WeightType.IQ2_XXS: _octets(signs="parity", steps="signs", reach=43 * 31),
+    WeightType.IQ1_M: _octets(signs="shift", index="bytes", steps="nibbles", halves=True, reach=9 * 15),
 }

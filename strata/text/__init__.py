@@ -1,1 +1,1 @@
-"""Text in and out: tokenizers, chat templates, streamed output and input files."""
+"""Text in and out: tokenizers, chat templates, streaming, tool calls, structured output and input files."""

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import tokenizers
 
@@ -15,7 +14,7 @@ from strata.formats.splits import DIGIT, GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEK
 
 @dataclass(frozen=True, slots=True)
 class PreTokenizer:
-    """What a file leaves unsaid when it only names its pre-tokenizer."""
+    """The settings that a name in `tokenizer.ggml.pre` stands for."""
 
     splits: tuple[str, ...]  # applied in turn; no merge crosses a split
     nfc: bool = False
@@ -24,8 +23,8 @@ class PreTokenizer:
 
 
 RECIPES: Mapping[str, PreTokenizer] = {
-    name: recipe
-    for names, recipe in {
+    name: pre
+    for names, pre in {
         # Granite's files say "refact". llama.cpp splits digits first under that name, but Granite's tokenizer does not.
         "gpt-2 refact": PreTokenizer((GPT2,)),
         "smollm starcoder": PreTokenizer((DIGIT, GPT2)),
@@ -44,31 +43,19 @@ RECIPES: Mapping[str, PreTokenizer] = {
 # Byte-level tokens spell each byte as a visible character: itself if it is one, else the next from U+0100 on.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _TO_LATIN1 = {0x100 + rank: byte for rank, byte in enumerate(_INVISIBLE)}
-_READABLE = re.compile(r"[\x21-\x7e\xa1-\xac\xae-\u0143]+|\s+")  # spelled so, or a run of blanks
+_READABLE = re.compile(r"[\x21-\x7e\xa1-\xac\xae-\u0143]+|\s+")  # a byte-level token, or a run of whitespace
 _SPACE = "\u2581"  # how SentencePiece spells a space
 _LONG_TEXT = 4096  # characters
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 # Keys that are off unless they are set, and what they would ask for.
-_LACKING = {
+_UNSUPPORTED_KEYS = {
     "tokenizer.ggml.normalizer.lowercase": "tokenizers that lower the text's case",
     "tokenizer.ggml.normalizer.strip_accents": "tokenizers that strip accents",
     "tokenizer.ggml.remove_extra_whitespaces": "tokenizers that collapse spaces",
     "tokenizer.ggml.precompiled_charsmap": "SentencePiece's normalization rules",
 }
 _SPACE_PREFIX, _PREPEND_SCHEME = "tokenizer.ggml.add_space_prefix", "tokenizer.ggml.metaspace.prepend_scheme"
-
-
-class Bpe(Protocol):
-    """Byte-pair encoding of text. It is given no markers, so no text can make it produce one."""
-
-    wants_bos: bool
-
-    def encode(self, text: str, *, first: bool) -> list[int]:
-        """The ids of a non-empty run of text, which either starts the input (`first`) or follows a marker."""
-
-    def spelling(self, token: str) -> bytes:
-        """The bytes that an entry of the vocabulary stands for."""
 
 
 class ByteLevel:
@@ -85,24 +72,24 @@ class ByteLevel:
             raise unsupported(metadata, _SPACE_PREFIX, "a leading space in byte-level BPE")
         if metadata.string(_PREPEND_SCHEME, "never") != "never":
             raise unsupported(metadata, _PREPEND_SCHEME, "a leading space in byte-level BPE")
-        recipe = RECIPES[name]
+        pre = RECIPES[name]
         # No merge leads to an entry stored as plain text, but `tokenizers` 1.x would prefer it to its byte-level twin.
         vocabulary = {token: token_id for token, token_id in vocabulary.items() if _READABLE.fullmatch(token)}
         pairs = (merge.partition(" ") for merge in metadata.strings("tokenizer.ggml.merges"))
         merges = [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
-        self.wants_bos = recipe.wants_bos
+        self.wants_bos = pre.wants_bos
         steps = [
             *(
                 {"type": "Split", "pattern": {"Regex": split}, "behavior": "Isolated", "invert": False}
-                for split in recipe.splits
+                for split in pre.splits
             ),
             {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
         ]
-        # Some vocabularies add runs of blanks, spelled as they are, which are matched before anything is split.
+        # Some vocabularies add runs of whitespace as plain text, which are matched before anything is split.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         self._encode = _pipeline(
-            model={"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": recipe.whole_words},
-            normalizer=_normalizer(metadata, nfc=recipe.nfc),
+            model={"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre.whole_words},
+            normalizer=_normalizer(metadata, nfc=pre.nfc),
             pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
             added_tokens=[
                 {"id": vocabulary[token], "content": token, **flags} for token in vocabulary if token.isspace()
@@ -112,7 +99,7 @@ class ByteLevel:
     def encode(self, text: str, *, first: bool) -> list[int]:
         return self._encode(text)
 
-    def spelling(self, token: str) -> bytes:
+    def token_bytes(self, token: str) -> bytes:
         try:
             return token.translate(_TO_LATIN1).encode("latin-1")
         except UnicodeEncodeError:  # added after training, and stored as plain text
@@ -138,6 +125,7 @@ class SentencePiece:
             raise unsupported(metadata, _PREPEND_SCHEME, "schemes other than always, first and never")
 
     def encode(self, text: str, *, first: bool) -> list[int]:
+        """The ids of a non-empty run of text, which either starts the input (`first`) or follows a marker."""
         if self._prepend == "first":
             prefixed = first and not text.startswith(" ")
         else:  # after a marker, templates such as Mistral's write the leading space themselves
@@ -146,13 +134,13 @@ class SentencePiece:
             text = " " + text
         return self._encode(text.replace(" ", _SPACE))
 
-    def spelling(self, token: str) -> bytes:
+    def token_bytes(self, token: str) -> bytes:
         return _BYTE_TOKENS.get(token) or token.replace(_SPACE, " ").encode()
 
 
-def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> Bpe:
-    """The encoder that the file names, over `vocabulary`: its ordinary tokens and their ids."""
-    for key, feature in _LACKING.items():
+def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | SentencePiece:
+    """The encoder that the file names, over the ordinary tokens. It has no markers, so no text can produce one."""
+    for key, feature in _UNSUPPORTED_KEYS.items():
         if metadata.get(key):
             raise unsupported(metadata, key, feature)
     match metadata.string("tokenizer.ggml.model"):
@@ -185,7 +173,7 @@ def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> l
 def _pipeline(**parts: object) -> Callable[[str], list[int]]:
     """An encoder from the parts of a tokenizer.json, the one interface that `tokenizers` 0.x and 1.x share."""
     pipeline = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", **parts}))
-    if hasattr(pipeline, "compile"):  # 1.x
+    if hasattr(pipeline, "compile"):  # 1.x. The floor stays below it for as long as transformers requires 0.x
         pipeline = pipeline.compile()
     encode_batch = getattr(pipeline, "encode_batch_fast", pipeline.encode_batch)
 

@@ -1,4 +1,4 @@
-"""How a model writes reasoning and tool calls, as its chat template and its vocabulary show."""
+"""Detects how a model writes reasoning and tool calls, from its chat template and its vocabulary."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ _THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
-    """A token id is None where the vocabulary has no such marker.
+    """A model's tool call format and reasoning markers. A token id is None if the vocabulary has no such marker.
 
     markers      the vocabulary's markers that occur in the call format's tags
-    hidden       the spelling of those among them that a reply's text does not show, by token
-    marker_only  the openings that count only as their marker. Ordinary tokens that spell one merely quote it
-    top_effort   the template's word for the most reasoning
+    hidden       the text of those that are control tokens, which streamed text leaves out, by token id
+    marker_only  openings that start a call only as a single marker token, and not when ordinary tokens spell them
+    top_effort   the template's highest `reasoning_effort`
     """
 
     calls: CallFormat
@@ -42,7 +42,7 @@ class Dialect:
             calls=calls,
             markers=markers,
             hidden={token: text for text, token in markers.items() if token in tokenizer.control_ids},
-            # Tools or calls that the server writes into a message have their tags spelled, which a model may copy.
+            # Otherwise tools are described in a message, whose tags are ordinary tokens that the model may copy.
             marker_only=markers.keys() & calls.openings if writes_calls else (),
             open_thought=tokenizer.markers[thought[0]] if thought else None,
             close_thought=tokenizer.markers[thought[1]] if thought else None,
@@ -57,14 +57,10 @@ class Dialect:
         return "open" if last == self.open_thought else "closed" if last == self.close_thought else "possible"
 
     def describe_tools(self, tools: Sequence[Mapping[str, Any]]) -> str:
-        """Words for the system message, where the template has none of its own."""
-        example = self.spell_calls([{"name": "the tool's name", "arguments": {"a parameter": "its value"}}])
+        """Text for the system message, for a template that does not support tools."""
+        example = self.calls.write([{"name": "the tool's name", "arguments": {"a parameter": "its value"}}])
         lines = "\n".join(map(quote, tools))
         return f"You can use these tools:\n{lines}\n\nTo use one, write:\n{example}"
-
-    def spell_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """An earlier turn's calls, where the template would leave them out."""
-        return self.calls.write(calls)
 
 
 def _call_format(template: str, markers: Collection[str]) -> CallFormat:

@@ -7,18 +7,18 @@ from strata.text.tokenizer import Tokenizer
 
 COMMON = 98_304
 """BPE numbers tokens by falling frequency, so the ids below this cover nearly all English and code."""
-STEP = 256
+STEP = 256  # ids are kept or dropped in blocks of this many
 MAX_RANGES = 4
 
 _HAN = re.compile(rb"\xe4[\xb8-\xbf]|[\xe5-\xe9][\x80-\xbf]")  # how U+4E00 to U+9FFF begin in UTF-8
 _KANA = re.compile(rb"\xe3[\x81-\x83]")  # U+3040 to U+30FF
-_CHINESE_TOKENS = STEP // 4  # the fewest that make a step part of a Chinese stretch, rather than of another language's
+_CHINESE_TOKENS = STEP // 4  # a block with this many Chinese tokens is kept
 
 
 def draft_ranges(tokenizer: Tokenizer, vocabulary: int) -> tuple[range, ...]:
-    """The ids to score among the model's `vocabulary`: the common ones, the stretches of Chinese, and every marker.
+    """The ids to score among the model's `vocabulary`: the common ones, the blocks of Chinese, and every marker.
 
-    There are at most MAX_RANGES ranges, sorted and apart, whose bounds are multiples of STEP or `vocabulary`.
+    There are at most MAX_RANGES ranges, sorted and disjoint, whose bounds are multiples of STEP or `vocabulary`.
     """
     marked = {token_id // STEP for token_id in (*tokenizer.markers.values(), *tokenizer.stop_ids)}
 

@@ -7,7 +7,7 @@ from typing import Any
 from strata.errors import RequestError
 from strata.text.dialect import Dialect
 from strata.text.json_values import Schema, quote
-from strata.text.schema import TooComplex, rewritten
+from strata.text.schema import TooComplex, map_schemas
 from strata.text.structured.lark import Lark, Signature
 from strata.text.structured.patterns import whole_match
 
@@ -23,7 +23,7 @@ def reply_grammar(
     lead: str = "",
     after_thought: bool = False,
 ) -> str:
-    """A reply that is JSON of `schema`, a match of `regex` or one of `choices`, after `lead`; or calls of `tools`."""
+    """A Lark grammar for `lead` and then JSON of `schema`, a match of `regex` or a choice; or for calls of `tools`."""
     lark, forms = Lark(dialect.markers), []
     with _refusing_complex_schemas():
         if schema is not None:
@@ -42,7 +42,7 @@ def reply_grammar(
 def free_calls_grammar(
     dialect: Dialect, names: Sequence[str], *, tools: Mapping[str, Signature], many_calls: bool
 ) -> str:
-    """The rest of a reply, once the model begins a call of one of `names`. Those not in `tools` take any arguments."""
+    """A lazy grammar, which applies once the model begins a call. `names` not in `tools` take any arguments."""
     tools = {name: tools.get(name, Signature(None)) for name in names}
     lark = Lark(dialect.markers)
     with _refusing_complex_schemas():
@@ -60,12 +60,12 @@ def patterns_in(schema: Schema) -> set[str]:
             patterns.update(part["patternProperties"])
         return part
 
-    rewritten(schema, note)
+    map_schemas(schema, note)
     return patterns
 
 
 def without_patterns(schema: Schema, patterns: Collection[str]) -> Schema:
-    """`schema`, where any string will do in place of one that has to match one of `patterns`."""
+    """A copy of `schema` that does not enforce any of `patterns`."""
 
     def drop(part: dict[str, Any]) -> dict[str, Any]:
         if isinstance(part.get("pattern"), str) and part["pattern"] in patterns:
@@ -75,7 +75,7 @@ def without_patterns(schema: Schema, patterns: Collection[str]) -> Schema:
             part["additionalProperties"] = True
         return part
 
-    result: Schema = rewritten(schema, drop)
+    result: Schema = map_schemas(schema, drop)
     return result
 
 

@@ -1,4 +1,4 @@
-"""JSON as tools' arguments use it: strict for clients, and with numbers kept exactly as the model wrote them."""
+"""JSON values for tools' arguments: strict parsing, and numbers kept exactly as the model wrote them."""
 
 import json
 from collections.abc import Mapping
@@ -25,6 +25,14 @@ def parse(source: str) -> Any:
     value = from_json(source, allow_inf_nan=False)
     json.dumps(value, allow_nan=False)  # 1e999 is read as infinity, at any depth
     return value
+
+
+def is_json(source: str) -> bool:
+    try:
+        parse(source)
+    except ValueError:
+        return False
+    return True
 
 
 def dump(value: Value) -> str:

@@ -1,6 +1,5 @@
 """What a JSON Schema says of a value, once its references and alternatives are followed."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -26,17 +25,17 @@ class _Document:
 
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self._shapes: dict[tuple[int, ...], ValueSchema] = {}
+        self._value_schemas: dict[tuple[int, ...], ValueSchema] = {}
         self._steps_left = _MAX_STEPS
 
-    def shape(self, schemas: Sequence[object]) -> "ValueSchema":
+    def value_schema(self, schemas: Sequence[object]) -> "ValueSchema":
         key = tuple(map(id, schemas))
-        if key not in self._shapes:
-            self._shapes[key] = ValueSchema(schemas, self)
-        return self._shapes[key]
+        if key not in self._value_schemas:
+            self._value_schemas[key] = ValueSchema(schemas, self)
+        return self._value_schemas[key]
 
-    def ways(self, schema: object, path: tuple[int, ...] = ()) -> list[list[Schema]]:
-        """The lists of plain schemas, any one of which satisfies `schema`. A reference to itself says nothing."""
+    def expand(self, schema: object, path: tuple[int, ...] = ()) -> list[list[Schema]]:
+        """`schema` as an OR of ANDs of schemas without combinators. A circular reference allows anything."""
         if not isinstance(schema, Mapping) or id(schema) in path:
             return [[]]
         self._spend(len(schema) + 1)
@@ -46,7 +45,7 @@ class _Document:
         all_of, any_of, one_of = (_as_list(schema.get(key)) for key in ("allOf", "anyOf", "oneOf"))
         target = [_follow(schema["$ref"], self.root)] if "$ref" in schema else []
         for choices in filter(None, [*([part] for part in target + all_of), any_of, one_of]):
-            options = [way for choice in choices for way in self.ways(choice, (*path, id(schema)))]
+            options = [way for choice in choices for way in self.expand(choice, (*path, id(schema)))]
             self._spend(len(options) * sum(map(len, ways)) + len(ways) * sum(map(len, options)) + len(options))
             ways = [way + option for way in ways for option in options]
         return ways
@@ -57,8 +56,8 @@ class _Document:
             raise TooComplex
 
 
-class Alternative:
-    """One way to satisfy a schema: all of `parts` at once, none of which refers on or offers a choice."""
+class Variant:
+    """One way to satisfy a schema: all of `parts` at once, none of which has $ref, allOf, anyOf or oneOf."""
 
     def __init__(self, parts: Sequence[Schema], document: _Document) -> None:
         self.parts = parts
@@ -67,14 +66,14 @@ class Alternative:
     @cached_property
     def types(self) -> set[str] | None:
         """The JSON types that it allows, or None if it does not say."""
-        said = [{type_name(value) for value in self.values}] if self.values is not None else []
+        stated = [{type_name(value) for value in self.values}] if self.values is not None else []
         for part in self.parts:
             declared = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
             if types := {name.lower() for name in declared if isinstance(name, str)}:
-                said.append(types | {"null"} if part.get("nullable") is True else types)
-        if not said and any(keyword in part for part in self.parts for keyword in _STRING_KEYWORDS):
+                stated.append(types | {"null"} if part.get("nullable") is True else types)
+        if not stated and any(keyword in part for part in self.parts for keyword in _STRING_KEYWORDS):
             return {"string"}
-        widened = [types | {"integer"} if "number" in types else types for types in said]
+        widened = [types | {"integer"} if "number" in types else types for types in stated]
         return set.intersection(*widened) if widened else None
 
     @cached_property
@@ -95,21 +94,21 @@ class Alternative:
         return dict.fromkeys(key for keys in self.each("properties", dict) for key in keys) | self.required
 
     def member(self, key: str | None) -> "ValueSchema":
-        """The shape of an object's member. None stands for every key that is not named."""
+        """The schema of an object's member. None stands for every key that is not named."""
         named = [properties[key] for properties in self.each("properties", dict) if key in properties]
-        return self._document.shape(named or self._other_members)
+        return self._document.value_schema(named or self._other_members)
 
     @cached_property
     def _other_members(self) -> list[Schema]:
-        """Any pattern's schema will do for any key, since matching a client's pattern could take any time."""
+        """Every patternProperties schema counts for every key, since a client's regex could take unbounded time."""
         additional = self.each("additionalProperties", dict)
         by_pattern = [schema for schemas in self.each("patternProperties", dict) for schema in schemas.values()]
         return [{"anyOf": by_pattern + additional}] if by_pattern else additional
 
     def item(self, index: int) -> "ValueSchema":
-        """The shape of an array's item."""
+        """The schema of an array's item."""
         tuples = self.each("prefixItems", list) + self.each("items", list)
-        return self._document.shape(
+        return self._document.value_schema(
             [items[index] for items in tuples if index < len(items)] or self.each("items", dict)
         )
 
@@ -118,7 +117,7 @@ class Alternative:
         return [part[keyword] for part in self.parts if type(part.get(keyword)) is kind]
 
     def fits(self, members: Mapping[str, Value]) -> bool:
-        """Whether it allows an object, and this one has its required keys, and a listed value wherever it lists any."""
+        """Whether an object with `members` has the required keys, and an allowed value for each enum."""
         if (self.types is not None and "object" not in self.types) or any(key not in members for key in self.required):
             return False
         return all(self.member(key).may_be(value) for key, value in members.items() if key in self.keys)
@@ -134,21 +133,24 @@ class ValueSchema:
 
     @staticmethod
     def of(schema: Schema) -> "ValueSchema":
-        return _Document(schema).shape([schema])
+        return _Document(schema).value_schema([schema])
 
-    def variants(self) -> list[Alternative]:
-        """Raises TooComplex."""
-        if self._variants is None:
+    def variants(self) -> list[Variant]:
+        """All the ways to satisfy the schema. Raises TooComplex if they are too many to list."""
+        if not self.known:
             raise TooComplex
-        return self._variants
+        return self.known
 
     @cached_property
-    def known(self) -> list[Alternative]:
+    def known(self) -> list[Variant]:
         """The variants, or none if they are too many to list."""
-        return self._variants or []
+        try:
+            return [Variant(parts, self._document) for parts in self._document.expand({"allOf": list(self.schemas)})]
+        except TooComplex:
+            return []
 
     def may_be(self, value: Value) -> bool:
-        """False if the shape lists its values, and `value` is none of them, even as text."""
+        """False if the schema is an enum, and `value` is none of them, even as text."""
         return self._listed is None or (value if isinstance(value, str) else dump(value)).strip() in self._listed
 
     @cached_property
@@ -157,13 +159,6 @@ class ValueSchema:
             return None
         values = [value for variant in self.known for value in variant.values or ()]
         return {value.strip() if isinstance(value, str) else quote(value) for value in values}
-
-    @cached_property
-    def _variants(self) -> list[Alternative] | None:
-        with contextlib.suppress(TooComplex):
-            ways = self._document.ways({"allOf": list(self.schemas)})
-            return [Alternative(parts, self._document) for parts in ways]
-        return None
 
 
 def type_name(value: object) -> str:
@@ -186,18 +181,18 @@ def _follow(reference: object, root: Schema) -> object:
     return target
 
 
-def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+def map_schemas(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
     """A copy of `schema` with `change` applied to it and to every schema within it."""
     if isinstance(schema, list):
-        return [rewritten(item, change) for item in schema]
+        return [map_schemas(item, change) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
     copy = change(dict(schema))
     for key, value in copy.items():
         if key in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
-            copy[key] = {name: rewritten(member, change) for name, member in value.items()}
+            copy[key] = {name: map_schemas(member, change) for name, member in value.items()}
         elif key not in _DATA:
-            copy[key] = rewritten(value, change)
+            copy[key] = map_schemas(value, change)
     return copy
 
 
@@ -214,6 +209,6 @@ def standalone(schema: Schema, root: Schema) -> dict[str, Any]:
             part["$ref"] = names[str(reference)]
         return {key: value for key, value in part.items() if key not in (*_DEFINITIONS, "$id", "$schema")}
 
-    copy: dict[str, Any] = rewritten(schema, rebased)
-    definitions = {str(index): rewritten(target, rebased) for index, target in enumerate(targets)}  # `targets` grows
+    copy: dict[str, Any] = map_schemas(schema, rebased)
+    definitions = {str(index): map_schemas(target, rebased) for index, target in enumerate(targets)}  # `targets` grows
     return copy | {"$defs": definitions} if definitions else copy

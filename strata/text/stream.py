@@ -80,9 +80,9 @@ class PieceStream:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), end_ids: Collection[int] = ()) -> None:
         self._size = tokenizer.size
         self._end_ids = end_ids
-        self._whole = {*tokenizer.markers.values()} - tokenizer.control_ids | {*end_ids}
-        self._uncut = TextStream(tokenizer)
-        self._cut = TextStream(tokenizer, stops) if stops else None
+        self._character_boundaries = {*tokenizer.markers.values()} - tokenizer.control_ids | {*end_ids}
+        self._full_text = TextStream(tokenizer)
+        self._until_stop = TextStream(tokenizer, stops) if stops else None
         self._held: deque[Piece] = deque()
         self._count = 0
         self._shown = 0  # characters of the held pieces that come before any stop string
@@ -90,19 +90,20 @@ class PieceStream:
     @property
     def stop(self) -> str | None:
         """The stop string that ended the text."""
-        return self._cut.stop if self._cut else None
+        return self._until_stop.stop if self._until_stop else None
 
     def push(self, token: int) -> list[Piece]:
-        if token in self._whole:
+        if token in self._character_boundaries:
             self._end_character()
         text = ""
-        if token < self._size and token not in self._end_ids:  # a head may have more rows than there are tokens
-            text = self._uncut.push(token)
-            self._shown += len(self._cut.push(token) if self._cut else text)
+        if token < self._size and token not in self._end_ids:  # a model may have more logits than tokens
+            text = self._full_text.push(token)
+            self._shown += len(self._until_stop.push(token) if self._until_stop else text)
         self._held.append(Piece(self._count, token, text, token in self._end_ids))
         self._count += 1
         pieces = []
-        while len(self._held) > self._uncut.mid_character and len(self._held[0].text) <= self._shown:
+        keep = 1 if self._full_text.mid_character else 0  # the last token gets U+FFFD if its character is cut short
+        while len(self._held) > keep and len(self._held[0].text) <= self._shown:
             pieces.append(self._held.popleft())
             self._shown -= len(pieces[-1].text)
         return pieces
@@ -110,7 +111,7 @@ class PieceStream:
     def flush(self) -> list[Piece]:
         """End the reply, and return the tokens that were held back."""
         self._end_character()
-        shown = self._shown + (len(self._cut.flush()) if self._cut else 0)
+        shown = self._shown + (len(self._until_stop.flush()) if self._until_stop else 0)
         pieces = []
         while self._held:
             piece = self._held.popleft()
@@ -120,6 +121,6 @@ class PieceStream:
         return pieces
 
     def _end_character(self) -> None:
-        if rest := self._uncut.flush():
+        if rest := self._full_text.flush():
             self._held[-1] = self._held[-1]._replace(text=self._held[-1].text + rest)
-            self._shown += 0 if self._cut else len(rest)
+            self._shown += 0 if self._until_stop else len(rest)

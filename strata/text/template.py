@@ -12,7 +12,7 @@ from typing import Any
 from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.text.dialect import Dialect
-from strata.text.templating.coverage import fit
+from strata.text.templating.coverage import with_needed_rewrites
 from strata.text.templating.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer, named_id
 
@@ -21,7 +21,7 @@ Message = Mapping[str, Any]
 _KEY = "tokenizer.chat_template"
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _MAX_DEPTH = 100
-# Ideographs and Hangul, the rarest first. Trimming, changing case and repr all leave them alone.
+# Escape characters: ideographs and Hangul, the rarest first. Trimming, changing case and repr all leave them alone.
 _STAND_INS = (range(0x20000, 0x2A6D7), range(0x3400, 0x4DB6), range(0xAC00, 0xD7A4), range(0x4E00, 0x9FA6))
 # Reasoning that was left in a turn's text. Where the prompt opened it, only its end shows, at the start of a line.
 _PAST_REASONING = re.compile(r"\s*<think>.*?</think>|(?:(?!```|</think>).)*+(?<![^\n])</think>", re.DOTALL)
@@ -51,49 +51,47 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt as text, for people to read. It cannot tell markers from users' text, so run `encode`'s ids."""
-        inputs, _ = self._fitted({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
+        inputs, _ = self._prepare({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
         return self._render(inputs)
 
     def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The prompt's ids. Only the template writes markers: whatever messages and variables spell is text."""
         given = {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
-        inputs, disguise = self._fitted(given)
-        disguised = _as_json(inputs, disguise.apply)
-        parts = self._tokenizer.split(self._render(disguised))
-        readable = inputs | {"messages": [disguise.hide_quotations(message) for message in inputs["messages"]]}
-        if readable != disguised:
+        inputs, escaper = self._prepare(given)
+        escaped = _as_json(inputs, escaper.escape)
+        parts = self._tokenizer.split(self._render(escaped))
+        readable = inputs | {"messages": [escaper.escape_quoted_think(message) for message in inputs["messages"]]}
+        if readable != escaped:
             # A template may read its input, as Qwen3's does to drop past reasoning. Let it, if that adds no marker.
             with contextlib.suppress(RequestError):
                 plain = self._tokenizer.split(self._render(readable))
                 if plain[1::2] == parts[1::2]:
                     parts = plain
-        return self._tokenizer.with_bos(self._tokenizer.encode_parts([*map(disguise.remove, parts)]))
+        return self._tokenizer.with_bos(self._tokenizer.encode_parts([*map(escaper.unescape, parts)]))
 
-    def _fitted(self, given: Message) -> tuple[dict[str, Any], "_Disguise"]:
+    def _prepare(self, given: Message) -> tuple[dict[str, Any], "_MarkerEscaper"]:
         inputs = _as_json(given)
-        disguise = _Disguise(self._tokenizer, taken=repr(inputs) + self.source + self._metadata.string(_KEY, ""))
-        return fit(inputs, lambda tagged: self._render(_as_json(tagged, disguise.apply)), self._dialect), disguise
+        escaper = _MarkerEscaper(self._tokenizer, taken=repr(inputs) + self.source + self._metadata.string(_KEY, ""))
+        inputs = with_needed_rewrites(inputs, lambda copy: self._render(_as_json(copy, escaper.escape)), self._dialect)
+        return inputs, escaper
 
     @cached_property
     def _dialect(self) -> Dialect:
         return Dialect.of(self.source, self._tokenizer)
 
     def _render(self, inputs: dict[str, object]) -> str:
-        template, variables = self._template(inputs), self._defaults | inputs
-        if "functools[" in template:  # FireFunction's leaves it to its caller to write out the tools and the date
+        template = self.source if inputs.get("tools") else self._metadata.string(_KEY, "")
+        if not template:
+            raise ModelError(f"{self._metadata.source} has no chat template. Use --raw to send the prompt as it is.")
+        variables = self._defaults | inputs
+        if "functools[" in template:  # FireFunction's template expects the tools as text, and the date
             functions = json.dumps(inputs.get("tools") or [], ensure_ascii=False, indent=2)
             variables = {"functions": functions, "datetime": time.strftime("%b %d %Y")} | variables
         return self._sandbox.render(template, variables)
 
-    def _template(self, inputs: dict[str, object]) -> str:
-        template = self.source if inputs.get("tools") else self._metadata.string(_KEY, "")
-        if not template:
-            raise ModelError(f"{self._metadata.source} has no chat template. Use --raw to send the prompt as it is.")
-        return template
 
-
-class _Disguise:
-    """A reversible rewriting of text, after which no marker can begin in it.
+class _MarkerEscaper:
+    """Escapes users' text reversibly, so that no marker can begin in it.
 
     It swaps the first character of each marker for a stand-in. It swaps every lone `<` and `[` too, since a template
     that joins or edits strings could otherwise assemble a marker from harmless halves.
@@ -108,7 +106,7 @@ class _Disguise:
         if len(self._stand_ins) < len(initials):
             raise RequestError("The conversation has nearly every Chinese and Korean character. Leave a few out.")
 
-    def apply(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         for bracket in self._stand_ins.keys() & "<[":
             text = text.replace(bracket, self._stand_ins[bracket])
         while len(parts := self._tokenizer.split(text)) > 1:  # again, as one marker may hide another that overlaps it
@@ -116,7 +114,7 @@ class _Disguise:
             text = "".join(parts)
         return text
 
-    def hide_quotations(self, message: Message) -> Message:
+    def escape_quoted_think(self, message: Message) -> Message:
         """Templates drop all of the assistant's text before a `</think>`, even one that it only quotes."""
         text = message.get("content")
         if message.get("role") != "assistant" or not isinstance(text, str) or "<" not in self._stand_ins:
@@ -125,7 +123,7 @@ class _Disguise:
         end = reasoning.end() if reasoning else 0
         return {**message, "content": text[:end] + text[end:].replace("</think>", self._stand_ins["<"] + "/think>")}
 
-    def remove(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         for initial, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, initial)
         return text

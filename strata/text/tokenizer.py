@@ -17,7 +17,7 @@ _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 class Tokenizer:
     """A model's vocabulary. Immutable, and safe to share between threads.
 
-    Beside ordinary text it has *markers*, single tokens that give a prompt its structure. *Control* markers
+    Beside ordinary text it has *markers*, the special tokens that give a prompt its structure. *Control* markers
     (`<|im_end|>`) are hidden in a reply, and *markup* markers (`<think>`) are shown.
     """
 
@@ -115,7 +115,7 @@ class Tokenizer:
         if self._types[token_id] == _UNUSED:
             return b""
         token = self._tokens[token_id]
-        return token.encode() if self.markers.get(token) == token_id else self._bpe.spelling(token)
+        return token.encode() if self.markers.get(token) == token_id else self._bpe.token_bytes(token)
 
     def _listed_ids(self, metadata: Metadata, name: str) -> frozenset[int]:
         listed = metadata.integers(f"tokenizer.ggml.{name}", [])

@@ -1,7 +1,12 @@
-"""A program that does untrusted work in a process of its own, so that a crash or a hang costs only that work."""
+"""Untrusted work in child processes with limits of time and memory, so that a crash or a hang costs only that work.
+
+A worker runs this file by path and imports nothing of Strata, so it starts quickly and stays small.
+"""
 
 import contextlib
+import importlib.util
 import json
+import resource
 import select
 import signal
 import subprocess
@@ -16,11 +21,11 @@ _POLL_MILLISECONDS = 20
 
 
 class Cancelled(Exception):
-    """Whoever wanted the work has left."""
+    """The caller no longer wants the result."""
 
 
 class WorkerPool:
-    """A program of this folder, whose arguments are its limits. It answers each line with JSON of [outcome, text].
+    """Calls `answer(request: bytes) -> (outcome, text)` of `program`, a Python file under this folder, in a worker.
 
     No thread waits for another's work: if no process is idle, a new one starts, with that call's limits.
     """
@@ -32,18 +37,19 @@ class WorkerPool:
     def ask(
         self, line: str, seconds: float, mebibytes: int, cancelled: threading.Event | None = None
     ) -> tuple[str, str]:
-        """The reply. If the process ends first, the outcome is "late" or "died", and the text says how.
+        """The worker's answer. If it ends first, the outcome is "timeout" or "died", and the text says how.
 
-        Once `cancelled` is set, this kills the process and raises Abandoned.
+        Once `cancelled` is set, this kills the process and raises Cancelled.
         """
-        process = self._take_idle() or _Process([sys.executable, "-P", self._program, str(seconds), str(mebibytes)])
+        command = [sys.executable, "-P", __file__, self._program, str(seconds), str(mebibytes)]
+        process = self._take_idle() or _Process(command)
         if (reply := process.exchange(line, cancelled)).endswith(b"\n"):
             self._idle.append(process)  # only now, so that an interrupted call leaves no stale reply behind
             outcome, text = json.loads(reply)
             return outcome, text
         code = process.popen.wait()
         if code == -signal.SIGALRM:
-            return "late", f"did not finish within {seconds:g} seconds"
+            return "timeout", f"did not finish within {seconds:g} seconds"
         return "died", f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
 
     def _take_idle(self) -> "_Process | None":
@@ -55,7 +61,7 @@ class WorkerPool:
 
 
 class _Process:
-    """It ends with this object."""
+    """A worker, which is killed when this object is collected."""
 
     def __init__(self, command: list[str]) -> None:
         self.popen = subprocess.Popen(
@@ -65,7 +71,7 @@ class _Process:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C at the terminal is for the parent
         )
-        weakref.finalize(self, _end, self.popen)
+        weakref.finalize(self, _kill, self.popen)
 
     def exchange(self, line: str, cancelled: threading.Event | None) -> bytes:
         assert self.popen.stdin and self.popen.stdout
@@ -82,6 +88,28 @@ class _Process:
         return bytes(self.popen.stdout.readline())
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     process.communicate()
+
+
+def _serve(program: str, seconds: float, mebibytes: int) -> None:
+    """The worker's side: answer each line of the input with a line of JSON."""
+    spec = importlib.util.spec_from_file_location("program", program)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none to set
+        resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # SIGALRM's default action needs no GIL, so it also ends a single long operation such as 9 ** 9 ** 9.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    for request in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        reply = module.answer(request)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))

@@ -108,7 +108,7 @@ class Speaker:
             turn = compile_template(self.template.source).render(messages=[message])
             written = turn.removeprefix("<|im_start|>assistant\n").removesuffix("<|im_end|>\n")
         else:
-            written = self.dialect.spell_calls(calls).replace("<tool_call>[", "<|tool_call|>[")
+            written = self.dialect.calls.write(calls).replace("<tool_call>[", "<|tool_call|>[")
         if text:
             return self.dialect.calls.answer_opening + text + written
         return written.removeprefix(self.dialect.calls.prompt_ending)

@@ -26,7 +26,7 @@ from tests.text.vocabularies import metadata
 
 BACKEND = {style: GrammarBackend(speaker.tokenizer, speaker.tokenizer.size + 40) for style, speaker in SPEAKER.items()}
 for _backend in BACKEND.values():
-    _backend._checker = BACKEND["xml"]._checker  # one child process will do for all
+    _backend._workers = BACKEND["xml"]._workers  # one child process will do for all
 TOKENIZER = SPEAKER["xml"].tokenizer
 PING = Tool(name="ping")
 PARCEL = {
@@ -232,7 +232,7 @@ def test_a_tool_whose_schema_does_not_compile_takes_any_arguments_unless_it_is_s
 @pytest.mark.parametrize("style", ["xml", "json"])
 def test_a_tool_that_names_no_keys_takes_those_that_its_schema_allows(style):
     def call(**arguments):
-        return SPEAKER[style].dialect.spell_calls([{"name": "f", "arguments": arguments}])
+        return SPEAKER[style].dialect.calls.write([{"name": "f", "arguments": arguments}])
 
     assert admits(forced(style, f={"type": "object"}), call(**{"first name": "Ann"}))
     by_pattern = {"type": "object", "patternProperties": {"^x": {"type": "integer"}}, "additionalProperties": False}

@@ -13,7 +13,7 @@ from strata.text.grammar import reply_grammar
 from strata.text.guide import Guide, Restrictions
 from strata.text.structured.backend import GrammarBackend
 from strata.text.structured.lark import Signature
-from strata.text.templating.render_worker import Refusal, compile_template
+from strata.text.templating.render_worker import compile_template
 from tests.text.reading import END, parse, pieces_of
 from tests.text.speakers import Speaker
 
@@ -60,7 +60,7 @@ def assistants_turn(source, calls):
         variables = {"tools": declared, "functions": "[]", "datetime": "", "bos_token": "", "eos_token": "</s>"}
         try:
             turn = compile_template(source).render(variables, messages=messages).partition("QUESTION")[2]
-        except (TypeError, Refusal):
+        except (TypeError, ValueError):
             continue
         if "zip" in turn:
             return turn

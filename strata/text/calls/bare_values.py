@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from strata.text.json_values import quote
-from strata.text.schema import Alternative, ValueSchema, standalone
+from strata.text.schema import ValueSchema, Variant, standalone
 from strata.text.structured.lark import Lark, Signature, all_of, object_variants
 from strata.text.structured.patterns import FORMATS, any_match, whole_match
 
@@ -31,7 +31,7 @@ class BareParameters:
             return f"({self._head(self._lark.terminal(ANY_KEY))} {self._text(ANYTHING)})*"
         return f"({' | '.join(self._object(variant, signature.lark) for variant in object_variants(signature.schema))})"
 
-    def _object(self, variant: Alternative, grammar: str | None) -> str:
+    def _object(self, variant: Variant, grammar: str | None) -> str:
         steps = []
         for key in variant.keys:
             value = self._value(variant.member(key)) if grammar is None else self._custom(grammar)
@@ -42,18 +42,18 @@ class BareParameters:
         return " ".join(steps) or '""'
 
     def _custom(self, grammar: str) -> str:
-        """The grammar's last terminal may take the line break before the closing tag for its own."""
+        """The grammar's last terminal may swallow the line break before the closing tag."""
         nested = self._lark.rule("%lark {\n" + grammar + "\n}")
         return f"{nested} ({self._end} | {self._last_tag})"
 
-    def _value(self, shape: ValueSchema) -> str:
-        variants = shape.variants()
+    def _value(self, value: ValueSchema) -> str:
+        variants = value.variants()
         strings = [_string(variant) for variant in variants if variant.types is None or "string" in variant.types]
         others = sorted({name for variant in variants for name in variant.types or ()} - {"string"})
         choices = [self._text(" | ".join(strings))] if strings else []
         if others or not strings:
-            schema = {"allOf": [all_of(shape), {"type": others} if strings else {}]}
-            choices.append(f"{self._lark.json(standalone(schema, shape.root), lenient=True)} {self._end}")
+            schema = {"allOf": [all_of(value), {"type": others} if strings else {}]}
+            choices.append(f"{self._lark.json(standalone(schema, value.root), lenient=True)} {self._end}")
         return f"({' | '.join(choices)})"
 
 
@@ -62,7 +62,7 @@ def without(strings: str, *unwanted: str) -> str:
     return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {ANYTHING}))"
 
 
-def _other_keys(variant: Alternative) -> str | None:
+def _other_keys(variant: Variant) -> str | None:
     """The keys that an object may have beside those that it names. If it names some, it has to allow others."""
     others = variant.each("additionalProperties", bool) + variant.each("additionalProperties", dict)
     patterns = [pattern for by_pattern in variant.each("patternProperties", dict) for pattern in by_pattern]
@@ -72,10 +72,11 @@ def _other_keys(variant: Alternative) -> str | None:
     return f"{keys} & ({' | '.join(map(any_match, patterns))})" if patterns else None
 
 
-def _string(variant: Alternative) -> str:
+def _string(variant: Variant) -> str:
     if variant.values is not None:
         return " | ".join(quote(value) if value else "/x{0}/" for value in variant.values if isinstance(value, str))
-    least, most = max(variant.each("minLength", int), default=0), min(variant.each("maxLength", int), default="")
+    least = max(variant.each("minLength", int), default=0)
+    most = min(variant.each("maxLength", int), default="")
     terms = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANYTHING]
     terms += [any_match(pattern) for pattern in variant.each("pattern", str)]
     terms += [whole_match(FORMATS[name]) for name in variant.each("format", str) if name in FORMATS]

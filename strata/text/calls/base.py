@@ -1,13 +1,17 @@
-"""What a call format provides."""
+"""The interface of a tool call format."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from strata.text.calls.cursor import Cursor
 from strata.text.json_values import Value
 from strata.text.structured.lark import Lark, Signature
+
+Tools = Mapping[str, Signature]
+PastCalls = Sequence[Mapping[str, Any]]  # each has a `name` and `arguments`
 
 
 class WrittenCall(NamedTuple):
@@ -20,10 +24,10 @@ class WrittenCall(NamedTuple):
 
 
 class CallFormat(ABC):
-    """One way of writing calls: how it is read, constrained and shown.
+    """One way of writing calls: how it is parsed, constrained, and written into a prompt.
 
     openings        the tags with which calls can start
-    inner_tags      all other tags. A tag that belongs to no call shows that a call is damaged
+    inner_tags      all other tags. A tag that belongs to no call shows that a call is malformed
     line_openings   ordinary text that may also start calls, at the start of a line
     prompt_ending   markup that the prompt has already written for the reply
     answer_opening  what the reply then writes before plain text
@@ -41,17 +45,36 @@ class CallFormat(ABC):
 
     @property
     def trigger(self) -> re.Pattern[str]:
-        """The text from which a free call is constrained. A group `name` must hold the name of a tool."""
+        """The text that starts a lazy grammar. If it has a group `name`, that must match the name of a tool."""
         return re.compile("|".join(map(re.escape, self.openings)))
+
+    @cached_property
+    def any_tag(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.tags + self.line_openings)))
+
+    @cached_property
+    def final_tag(self) -> re.Pattern[str]:
+        """Matches a whole tag, such as </function> or <function=name>, at the end of a text without whitespace."""
+        whole = [re.escape(tag.replace(" ", "")) + ("[^<>]*>" if tag.endswith("=") else "") for tag in self.tags]
+        return re.compile(f"(?:{'|'.join(whole)})$")
+
+    @cached_property
+    def _tag_prefixes(self) -> list[str]:
+        prefixes = {tag[:length] for tag in self.tags + self.line_openings for length in range(1, len(tag))}
+        return sorted(prefixes, key=len, reverse=True)
+
+    def partial_tag_start(self, text: str, start: int) -> int:
+        """Where an unfinished tag begins at the end of `text[start:]`, or else the text's length."""
+        return len(text) - len(next((prefix for prefix in self._tag_prefixes if text.endswith(prefix, start)), ""))
 
     @abstractmethod
     def read(self, cursor: Cursor) -> list[WrittenCall]:
         """The calls that start at an opening. Raises Malformed or Incomplete."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
-        """One call, or `many`. If `free`, the model began it by itself, with any text that `trigger` matches."""
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
+        """The grammar of one call, or `many`. A `free` one is lazy, and starts with any match of `trigger`."""
 
     @abstractmethod
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """Calls, each with a `name` and `arguments`, as text for a prompt."""
+    def write(self, calls: PastCalls) -> str:
+        """An earlier turn's calls as text for a prompt, where the template would leave them out."""

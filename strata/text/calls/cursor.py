@@ -1,8 +1,8 @@
-"""A position in a model's text, with the steps that every call format is read by."""
+"""The scanner that all call formats parse with, including a lenient JSON parser."""
 
 import re
 
-from strata.text.json_values import Number, Value, parse
+from strata.text.json_values import Number, Value, is_json, parse
 
 LONGEST_NAME = 256
 _MAX_DEPTH = 100
@@ -26,7 +26,7 @@ class Incomplete(ValueError):
 
 
 class Cursor:
-    """Blanks before a tag or a value are skipped.
+    """A position in a model's text. Whitespace before a tag or a value is skipped.
 
     final      no more text will come
     turn_over  and that is because the model ended its turn, not because it was cut off
@@ -63,12 +63,12 @@ class Cursor:
         raise Malformed
 
     def take_or_repair(self, tag: str) -> None:
-        """Pass a tag that models sometimes leave out."""
+        """Consume a tag that models sometimes leave out."""
         if not self.take(tag):
             self.repaired = True
 
     def blanks(self) -> str:
-        """Those that come next. They are not passed."""
+        """The whitespace that comes next, without consuming it."""
         return self.text[self.at : self._next()]
 
     def name(self, ends: str) -> str:
@@ -82,13 +82,13 @@ class Cursor:
         raise Malformed if len(self.text) - self.at > LONGEST_NAME else Incomplete
 
     def tag_name(self) -> str:
-        """The name that ends a tag such as <function=name>. The bracket is passed too."""
+        """The name that ends a tag such as <function=name>. The bracket is consumed too."""
         name = self.name(">")
         self.at += 1
         return name
 
     def until(self, tag: str) -> str:
-        """The text before `tag`, which is passed too."""
+        """The text before `tag`, which is consumed too."""
         start, end = self.at, self.text.find(tag, self.at)
         if end < 0:
             raise Incomplete
@@ -103,7 +103,7 @@ class Cursor:
         return rest
 
     def value(self, depth: int = 0) -> Value:
-        """JSON, with the slips that have only one reading.
+        """JSON, tolerating the mistakes that have only one reading.
 
         These are Python's quotes and constants, a trailing comma, and an unescaped line break or backslash.
         """
@@ -151,10 +151,8 @@ class Cursor:
         self.at = word.end()
         if word[0] in _CONSTANTS:
             return _CONSTANTS[word[0]]
-        try:
-            parse(word[0])
-        except ValueError:
-            raise Malformed from None
+        if not is_json(word[0]):
+            raise Malformed
         return Number(word[0])
 
     def _next(self) -> int:

@@ -1,13 +1,10 @@
 """The calls of DeepSeek-R1 and its distillations: a name and fenced JSON, between tags."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor
 from strata.text.calls.json_call import read_object
 from strata.text.json_values import quote
-from strata.text.structured.lark import Lark, Signature, repeated
+from strata.text.structured.lark import Lark, repeated
 
 OPEN_ALL, CLOSE_ALL, _OPEN, _CLOSE, _SEPARATOR = (
     "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
@@ -28,12 +25,12 @@ class DeepSeek(CallFormat):
         cursor.take_or_repair(CLOSE_ALL)
         return calls
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         choice = " | ".join(f"{quote(name + _FENCE)} {lark.arguments(tools[name])}" for name in tools)
         calls = repeated(lark.rule(f"{lark.tag(_HEAD)} ({choice}) {lark.tag(_TAIL)}"), r'"\n"', many)
         return f"{lark.tag(OPEN_ALL)} {calls} ({lark.tag(CLOSE_ALL)})?"
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         written = (f"{_HEAD}{call['name']}{_FENCE}{quote(call['arguments'])}{_TAIL}" for call in calls)
         return OPEN_ALL + "\n".join(written) + CLOSE_ALL
 

@@ -1,15 +1,13 @@
 """Functionary's two formats. In both, a tool named python may get raw code in place of JSON."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor, Malformed
 from strata.text.calls.json_call import read_object, whole_object
 from strata.text.calls.llama3 import PYTHON_TAG
 from strata.text.json_values import quote
-from strata.text.structured.lark import Lark, Signature, repeated
+from strata.text.structured.lark import Lark, repeated
 
 _OPEN, _CLOSE, _TO = "<function=", "</function>", ">>>"
 
@@ -28,13 +26,13 @@ class FunctionTags(CallFormat):
         cursor.take_or_repair(_CLOSE)
         return [WrittenCall(name, arguments)]
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         calls = [f"{quote(f'{_OPEN}{name}>')} {lark.arguments(tools[name])} {lark.tag(_CLOSE)}" for name in tools]
         if "python" in tools:
             calls.append(f"{lark.tag(PYTHON_TAG)} {lark.arguments(tools['python'])}")
         return repeated(lark.rule(" | ".join(calls)), "", many)
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         return "".join(f"{_OPEN}{call['name']}>{quote(call['arguments'])}{_CLOSE}" for call in calls)
 
 
@@ -60,14 +58,14 @@ class Recipients(CallFormat):
             return []
         return [_python(cursor) if name == "python" else WrittenCall(name, read_object(cursor))]
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         heads = {name: quote(name + "\n") for name in tools}
         calls = repeated(
             lark.rule(" | ".join(f"{heads[name]} {lark.arguments(tools[name])}" for name in tools)), quote(_TO), many
         )
         return f"{quote(_TO)} {calls}" if free else calls
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         return "".join(f"{_TO}{call['name']}\n{quote(call['arguments'])}" for call in calls)
 
 

@@ -1,11 +1,11 @@
-"""What the formats share that write a call, or its arguments, as JSON."""
+"""Helpers for the formats that write a call, or its arguments, as JSON."""
 
 from collections.abc import Mapping
 
-from strata.text.calls.base import WrittenCall
+from strata.text.calls.base import Tools, WrittenCall
 from strata.text.calls.cursor import Cursor, Malformed
 from strata.text.json_values import Value, quote
-from strata.text.structured.lark import Lark, Signature
+from strata.text.structured.lark import Lark
 
 _LABELS = {"name", "id", "type"}
 
@@ -19,7 +19,7 @@ def read_object(cursor: Cursor) -> dict[str, Value]:
 
 
 def as_call(members: Mapping[str, Value]) -> WrittenCall:
-    """The call that {"name": N, "arguments": {...}} stands for. Any other key might be an argument that went astray."""
+    """The call that {"name": N, "arguments": {...}} stands for. Any other key may be a misplaced argument."""
     name, keys = members.get("name"), members.keys() - _LABELS
     if not isinstance(name, str) or keys not in (set(), {"arguments"}, {"parameters"}):
         raise Malformed
@@ -53,7 +53,7 @@ def read_calls(cursor: Cursor) -> list[WrittenCall]:
     return calls
 
 
-def call_object(lark: Lark, tools: Mapping[str, Signature], last_member: str = "") -> str:
+def call_object(lark: Lark, tools: Tools, last_member: str = "") -> str:
     """The grammar of {"name": N, "arguments": {...}}."""
     heads = {name: quote(f'{{"name": {quote(name)}, "arguments": ') for name in tools}
     choice = lark.rule(" | ".join(f"{heads[name]} {lark.arguments(tools[name])}" for name in tools))

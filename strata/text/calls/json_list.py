@@ -1,17 +1,14 @@
 """A tag, then [{"name": N, "arguments": {...}}, ...]: Granite 3, Apriel, Nemotron and FireFunction."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor
 from strata.text.calls.json_call import call_object, read_calls
 from strata.text.json_values import quote
-from strata.text.structured.lark import Lark, Signature, repeated
+from strata.text.structured.lark import Lark, repeated
 
 
 class JsonList(CallFormat):
-    """The first of `openings` is the one to force. The last is shown in prompts, where text cannot hold a marker."""
+    """A forced call starts with the first of `openings`. Prompts show the last, since messages cannot hold markers."""
 
     def __init__(self, *openings: str, closing: str = "") -> None:
         self.openings = openings
@@ -26,13 +23,13 @@ class JsonList(CallFormat):
             cursor.take_or_repair(self._closing)
         return calls
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         openings = self.openings if free else self.openings[:1]
         opening = " | ".join(lark.tag(tag.removesuffix("[")) for tag in openings)
         calls = repeated(call_object(lark, tools), '", "', many)
         return f'({opening}) "[" {calls} "]" {lark.tag(self._closing)}'
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         return self.openings[-1].removesuffix("[") + quote(calls) + self._closing
 
 

@@ -1,14 +1,12 @@
 """Llama 3's {"name": N, "parameters": {...}}, after <|python_tag|> or at the start of a line."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor, Malformed
 from strata.text.calls.json_call import as_call, read_calls, read_object
 from strata.text.json_values import quote
-from strata.text.structured.lark import Lark, Signature
+from strata.text.structured.lark import Lark
 
 PYTHON_TAG = "<|python_tag|>"
 _INDENTS = ("", " ", "\n", "\n ", "\n  ", "\n    ", "\n\t")
@@ -34,15 +32,15 @@ class Llama3(CallFormat):
             calls.append(self._untagged(cursor))
         return calls
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
-        """Never `many`, since Llama 3's templates take back one call for each turn."""
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
+        """Never `many`, since Llama 3's templates accept only one call in a turn."""
         choice = " | ".join(f'{quote(quote(name))} /, ?"parameters": / {lark.arguments(tools[name])}' for name in tools)
         if not free:
             return rf'"{{\"name\": " ({choice}) "}}"'
         head = r'/\{\s{0,5}("type": ?"function",\s{0,5})?"name": ?/'
         return f'({lark.tag(PYTHON_TAG)})? {head} ({choice}) "}}"'
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         return "\n".join(quote({"name": call["name"], "parameters": call["arguments"]}) for call in calls)
 
     @staticmethod

@@ -1,13 +1,10 @@
 """MiniCPM5's <function name="N"><param name="P">V</param></function>, with CDATA around a value that has markup."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from strata.text.calls.bare_values import BareParameters, without
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor, Malformed
 from strata.text.json_values import Value, quote
-from strata.text.structured.lark import Lark, Signature, repeated
+from strata.text.structured.lark import Lark, repeated
 
 FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function name=", "</function>", "<param name=", "</param>"
 _DATA, _END_DATA = "<![CDATA[", "]]>"
@@ -29,7 +26,7 @@ class MiniCpm(CallFormat):
                 raise Malformed
         return [WrittenCall(name, arguments, bare=True)]
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         def head(key: str, tag: str = _PARAMETER) -> str:
             quoted = lark.terminal(rf'"\"" {key} "\">"')
             return f"{lark.tag(tag)} {quoted}"
@@ -44,7 +41,7 @@ class MiniCpm(CallFormat):
         choice = " | ".join(f"{head(quote(name), FUNCTION)} {parameters.of(tools[name])}" for name in tools)
         return repeated(lark.rule(f"({choice}) {lark.tag(_END_FUNCTION)}"), r'"\n"', many)
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         lines = []
         for call in calls:
             parameters = ""
@@ -57,7 +54,7 @@ class MiniCpm(CallFormat):
 
     @staticmethod
     def _next_tag(cursor: Cursor) -> str:
-        """Spaces between two tags on one line may belong to a value that its tag has slipped past."""
+        """Spaces between two tags on one line may belong to a value whose tag is misplaced."""
         blanks, tag = cursor.blanks(), cursor.expect(_PARAMETER, _END_FUNCTION)
         if blanks and "\n" not in blanks:
             raise Malformed

@@ -5,14 +5,13 @@ named  [TOOL_CALLS]N[ARGS]{...}                                 Devstral and Min
 id     [TOOL_CALLS]N[CALL_ID]I[ARGS]{...}                       Mistral Small 3.2
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor
 from strata.text.calls.json_call import call_object, read_calls, read_object
 from strata.text.json_values import quote
-from strata.text.structured.lark import Lark, Signature, repeated
+from strata.text.structured.lark import Lark, repeated
 
 OPEN, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = "[a-zA-Z0-9]{9}"
@@ -35,7 +34,7 @@ class Mistral(CallFormat):
         cursor.take_or_repair(ARGS)
         return [WrittenCall(name, read_object(cursor))]
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         if self._spelling == "list":
             call = call_object(lark, tools, last_member=f'/, "id": "{_ID}"/?')
             calls = repeated(call, '", "', many)
@@ -45,7 +44,7 @@ class Mistral(CallFormat):
         choice = " | ".join(f"{quote(name)} {between} {lark.arguments(tools[name])}" for name in tools)
         return repeated(lark.rule(f"{lark.tag(OPEN)} ({choice})"), "", many)
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         if self._spelling == "list":
             return OPEN + quote(calls)
         return "".join(f"{OPEN}{call['name']}{ARGS}{quote(call['arguments'])}" for call in calls)

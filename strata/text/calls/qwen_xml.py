@@ -5,15 +5,13 @@ place. It counts as quoted only where no misplaced tag could look the same.
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 from strata.text.calls.bare_values import ANYTHING, BareParameters, without
-from strata.text.calls.base import CallFormat, WrittenCall
+from strata.text.calls.base import CallFormat, PastCalls, Tools, WrittenCall
 from strata.text.calls.cursor import Cursor, Incomplete, Malformed
 from strata.text.calls.hermes import CLOSE, OPEN
 from strata.text.json_values import Value, quote
-from strata.text.structured.lark import Lark, Signature, repeated
+from strata.text.structured.lark import Lark, repeated
 
 FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
 _INNER_TAG = re.compile(f"{FUNCTION}|{END_FUNCTION}|{PARAMETER}|{END_PARAMETER}")
@@ -34,7 +32,7 @@ class QwenXml(CallFormat):
             cursor.expect(PARAMETER)
             key = cursor.tag_name()
             value = _value(cursor)
-            if _has_doubtful_edge(before, value, cursor.blanks()) or arguments.setdefault(key, value) != value:
+            if _has_ambiguous_edge(before, value, cursor.blanks()) or arguments.setdefault(key, value) != value:
                 raise Malformed
         if cursor.expect(END_FUNCTION, CLOSE) == CLOSE:
             cursor.repaired = True
@@ -42,7 +40,7 @@ class QwenXml(CallFormat):
             cursor.take_or_repair(CLOSE)
         return [WrittenCall(name, arguments, bare=True)]
 
-    def grammar(self, lark: Lark, tools: Mapping[str, Signature], *, many: bool, free: bool) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, many: bool, free: bool) -> str:
         end = f"\n{END_PARAMETER}\n"
 
         def head(key: str) -> str:
@@ -63,7 +61,7 @@ class QwenXml(CallFormat):
             call = rf'({lark.tag(OPEN)} "\n"?)? {function} ("\n"? {lark.tag(CLOSE)})?'
         return repeated(lark.rule(call), r'"\n"', many)
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+    def write(self, calls: PastCalls) -> str:
         lines = []
         for call in calls:
             lines += [OPEN, f"{FUNCTION}{call['name']}>"]
@@ -103,9 +101,9 @@ def _without_layout(value: str) -> str:
     return value.removeprefix(line_break).removesuffix(line_break)
 
 
-def _has_doubtful_edge(before: str, value: str, after: str) -> bool:
-    """Whether a tag may have slipped past a part of its value. `before` and `after` are the blanks outside the tags."""
+def _has_ambiguous_edge(before: str, value: str, after: str) -> bool:
+    """Whether whitespace outside a parameter's tags, `before` or `after` them, may belong to its value."""
     if (not before and value.startswith("\n")) or (not after and value.endswith("\n")):
         return True
-    # A tag that slips past spaces leaves them outside, beyond its own line break and its neighbour's.
+    # A misplaced tag leaves the value's spaces outside, beyond its line break and the neighbouring tag's.
     return bool((before.startswith("\n\n") and before.strip("\n")) or (after.endswith("\n\n") and after.strip("\n")))

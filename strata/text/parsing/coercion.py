@@ -1,28 +1,28 @@
-"""A call's arguments in the types that the tool's schema declares, and never typed by their looks alone."""
+"""Converts a call's arguments to the types that the tool's schema declares, so that a string "02134" stays one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from strata.text.calls.cursor import Cursor
-from strata.text.json_values import Number, Value, dump, parse
-from strata.text.schema import Alternative, ValueSchema, type_name
+from strata.text.json_values import Number, Value, dump, is_json
+from strata.text.schema import ValueSchema, Variant, type_name
 
-_MAX_VARIANTS = 256  # of one value, or alternatives within alternatives would multiply at each level
+_MAX_VARIANTS = 256  # for one value; without a limit, nested alternatives multiply at each level
 
 
-def typed_arguments(written: Mapping[str, Value], shape: ValueSchema, *, bare: bool) -> Value:
+def typed_arguments(written: Mapping[str, Value], schema: ValueSchema, *, bare: bool) -> Value:
     """A call's arguments with the types that the tool declares. If `bare`, each was written as text without quotes."""
-    variants = _fitting(shape.known, written)
+    variants = _matching(schema.known, written)
     arguments = {}
     for key, value in written.items():
-        own = _known(variant.member(key) for variant in variants)
-        if bare and isinstance(value, str) and not any(value in (variant.values or ()) for variant in own):
-            value = _from_text(value, _types(own))
-        arguments[key] = _typed(value, own)
+        allowed = _known(variant.member(key) for variant in variants)
+        if bare and isinstance(value, str) and not any(value in (variant.values or ()) for variant in allowed):
+            value = _from_text(value, _types(allowed))
+        arguments[key] = _typed(value, allowed)
     return arguments
 
 
-def _typed(value: Value, variants: Sequence[Alternative]) -> Value:
+def _typed(value: Value, variants: Sequence[Variant]) -> Value:
     """`value`, converted if its type is not declared and it reads as one that is: 5 for "5", or the reverse."""
     types = _types(variants)
     if isinstance(value, str) and types and "string" not in types:
@@ -35,20 +35,20 @@ def _typed(value: Value, variants: Sequence[Alternative]) -> Value:
     if isinstance(value, list):
         return [_typed(item, _known(variant.item(i) for variant in variants)) for i, item in enumerate(value)]
     if isinstance(value, dict):
-        objects = _fitting(variants, value)
-        return {key: _typed(member, _known(own.member(key) for own in objects)) for key, member in value.items()}
+        objects = _matching(variants, value)
+        return {key: _typed(member, _known(each.member(key) for each in objects)) for key, member in value.items()}
     return value
 
 
-def _fitting(variants: Sequence[Alternative], members: Mapping[str, Value]) -> Sequence[Alternative]:
-    """The alternatives that an object is meant as, going by its keys and its listed values."""
+def _matching(variants: Sequence[Variant], members: Mapping[str, Value]) -> Sequence[Variant]:
+    """The variants that match an object's keys and enum values, or all of them if none does."""
     if len(variants) > 1:
         variants = [variant for variant in variants if variant.fits(members)] or variants
     return variants[:_MAX_VARIANTS]
 
 
-def _known(shapes: Iterable[ValueSchema]) -> list[Alternative]:
-    return list(islice((variant for shape in dict.fromkeys(shapes) for variant in shape.known), _MAX_VARIANTS))
+def _known(schemas: Iterable[ValueSchema]) -> list[Variant]:
+    return list(islice((variant for schema in dict.fromkeys(schemas) for variant in schema.known), _MAX_VARIANTS))
 
 
 def _from_text(text: str, types: set[str]) -> Value:
@@ -63,20 +63,12 @@ def _from_text(text: str, types: set[str]) -> Value:
     if types and "string" not in types:
         return value
     # It may be a string, so nothing but exact JSON is taken for anything else. Templates write None for null, though.
-    if _is_json(text) or (types and text.strip() in ("None", "True", "False")):
+    if is_json(text) or (types and text.strip() in ("None", "True", "False")):
         return value if not types or _is_one_of(value, types) else text
     return text
 
 
-def _is_json(text: str) -> bool:
-    try:
-        parse(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _types(variants: Sequence[Alternative]) -> set[str]:
+def _types(variants: Sequence[Variant]) -> set[str]:
     return {name for variant in variants for name in variant.types or ()}
 
 

@@ -5,8 +5,8 @@ from string import ascii_letters, digits, whitespace
 from typing import NamedTuple
 
 _ALPHANUMERIC = ascii_letters + digits
-_STRETCH = re.compile(r"`+|~+|[^`~]+")
-_WIDEST, _DEEPEST = 16, 4  # of fences, so that the state stays small whatever a model writes
+_CHUNK = re.compile(r"`+|~+|[^`~]+")
+_MAX_WIDTH, _MAX_NESTING = 16, 4  # of fences, so that the state stays small whatever a model writes
 
 
 class Markdown(NamedTuple):
@@ -16,9 +16,9 @@ class Markdown(NamedTuple):
     ends with its line, so that one stray backtick cannot hide the rest of a reply.
     """
 
-    fences: tuple[str, ...] = ()  # that are open, outermost first
+    fences: tuple[str, ...] = ()  # the open fences, outermost first
     span: str = ""  # the backticks that opened the present code span
-    last: str = "\n"  # character
+    last: str = "\n"  # the last character
     run: str = ""  # the backticks or tildes that the text ends with
     before_run: str = "\n"  # the character before those
     blank_line: bool = True  # the line is blank so far, but for that run
@@ -35,16 +35,16 @@ class Markdown(NamedTuple):
 
     def after(self, text: str) -> "Markdown":
         state = self
-        for stretch in _STRETCH.findall(text):
-            if not state.run.startswith(stretch[0]):
-                state = state._after_run(stretch[0])
-            if stretch[0] in "`~":
+        for chunk in _CHUNK.findall(text):
+            if not state.run.startswith(chunk[0]):
+                state = state._after_run(chunk[0])
+            if chunk[0] in "`~":
                 before_run = state.before_run if state.run else state.last
-                state = state._replace(run=(state.run + stretch)[:_WIDEST], before_run=before_run, last=stretch[-1])
+                state = state._replace(run=(state.run + chunk)[:_MAX_WIDTH], before_run=before_run, last=chunk[-1])
             else:
-                _, newline, line = stretch.rpartition("\n")
+                _, newline, line = chunk.rpartition("\n")
                 blank_line = (state.blank_line or bool(newline)) and not line.strip(whitespace)
-                state = state._replace(span="" if newline else state.span, last=stretch[-1], blank_line=blank_line)
+                state = state._replace(span="" if newline else state.span, last=chunk[-1], blank_line=blank_line)
         return state
 
     def _after_run(self, following: str) -> "Markdown":
@@ -56,7 +56,7 @@ class Markdown(NamedTuple):
             wide_enough = run.startswith(fences[-1])
             if wide_enough and following not in _ALPHANUMERIC + "\"'":
                 fences = fences[:-1]
-            elif wide_enough and self.blank_line and following in ascii_letters and len(fences) < _DEEPEST:
+            elif wide_enough and self.blank_line and following in ascii_letters and len(fences) < _MAX_NESTING:
                 fences = (*fences, run)
         elif span:
             span = "" if run == span else span

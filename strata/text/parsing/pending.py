@@ -1,9 +1,11 @@
-"""A reply's tokens that are held back, until it is known which of their text is markup."""
+"""The parser's output buffer: tokens wait here until it is known which of their text is markup."""
 
 from collections import deque
 from typing import Literal, NamedTuple
 
 from strata.text.stream import Piece
+
+Section = Literal["reasoning", "content"]
 
 
 class Event(NamedTuple):
@@ -18,10 +20,10 @@ class Event(NamedTuple):
 class PendingText:
     """The tokens that are not yet shown, by their offsets in the text.
 
-    Line breaks right after markup are dropped, unless they part the text before it from the text after it.
+    Line breaks right after markup are dropped, unless they separate the text before it from the text after it.
     """
 
-    def __init__(self, kind: Literal["reasoning", "content"], after_markup: bool) -> None:
+    def __init__(self, kind: Section, after_markup: bool) -> None:
         self.end = 0
         self._kind = kind
         self._after_markup = after_markup

@@ -1,27 +1,26 @@
-"""The reasoning or the content of a reply, sorted into text and tool calls as it comes."""
+"""The streaming tool call parser. It runs on a reply's reasoning and on its content separately."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from strata.text.calls.base import WrittenCall
 from strata.text.calls.cursor import Cursor, Incomplete, Malformed
-from strata.text.calls.tags import TagFinder
 from strata.text.dialect import Dialect
 from strata.text.json_values import dump, quote
 from strata.text.parsing.coercion import typed_arguments
 from strata.text.parsing.markdown import Markdown
-from strata.text.parsing.pending import Event, PendingText
+from strata.text.parsing.pending import Event, PendingText, Section
 from strata.text.schema import ValueSchema
 from strata.text.stream import Piece
 
 _RECENT = 64  # characters of text that are kept to see what a call follows
-_HELD_BLANKS = 64  # characters; a model can fall into writing nothing else
+_MAX_HELD_BLANKS = 64  # whitespace is held back only up to this, since a model can loop on it
 _SHORT = 64  # undecided text up to this size is read again for each token, and longer text once it grows by a quarter
 
 
-class _Span(NamedTuple):
-    """Markup, with the blanks before it, by its offsets in the text."""
+class _Markup(NamedTuple):
+    """The offsets of some calls' markup in the text, with the whitespace before it."""
 
     start: int
     end: int
@@ -29,103 +28,95 @@ class _Span(NamedTuple):
 
 
 class ToolCallParser:
-    """Gives all of the text's calls, or none: one damaged call leaves the others as text too.
+    """Returns all of the text's calls, or none: one malformed call leaves the others as text too.
 
     So whatever follows the start of a call is held until `finish`. In reasoning, calls count only if the first starts a
     line and nothing else follows. The result depends on the tokens alone, and takes time linear in their number.
     """
 
-    def __init__(
-        self,
-        kind: Literal["reasoning", "content"],
-        dialect: Dialect,
-        tools: Mapping[str, ValueSchema],
-        *,
-        after_markup: bool,
-    ) -> None:
+    def __init__(self, kind: Section, dialect: Dialect, tools: Mapping[str, ValueSchema], after_markup: bool) -> None:
         self._kind = kind
         self._dialect = dialect
         self._format = calls = dialect.calls
         self._tools = tools
         self._reads_calls = bool(tools or calls.prompt_ending)
-        self._tags = TagFinder(calls)
 
-        self._held = PendingText(kind, after_markup)
+        self._pending = PendingText(kind, after_markup)
         self._marker_offsets: set[int] = set()
-        self._thought_markers: deque[tuple[int, bool]] = deque()  # undecided ones: the offset, and whether it opens
+        self._thought_markers: deque[tuple[int, bool]] = deque()  # in the undecided text: (offset, whether it opens)
         self._line_ended = True
-        self._undecided: list[str] = []  # the text from the offset `_decided` on
-        self._decided = 0
-        self._wait = 0  # characters, until the undecided text is read again
-        self._spans: list[_Span] = []  # of the calls so far
-        self._failed_at = 0  # no call is looked for in what a failed one has read
+        self._undecided: list[str] = []  # the text that may still turn out to be markup
+        self._decided = 0  # the offset where that text starts
+        self._wait = 0  # how many more characters must arrive before it is parsed again
+        self._call_markup: list[_Markup] = []
+        self._failed_at = 0  # where the last malformed call ended; no call may start before that
 
         # What is known of the decided text:
         self._markdown = Markdown()
         self._in_thought = False  # the model has opened a block of reasoning within its content
-        self._text_end = 0  # the offset of its last blanks
-        self._recent = ""  # its last characters but blanks, since the last call
+        self._text_end = 0  # where its trailing whitespace starts
+        self._recent = ""  # its last characters since the last call, without whitespace
         self._unclosed = False  # the last call ends with its JSON, and no tag
         self._repaired = False  # a call lacks a tag
         self._quotes_tag = False  # a call has a tag within its arguments
         if calls.prompt_ending:
             self._undecided.append(calls.prompt_ending)
-            self._held.end = len(calls.prompt_ending)
+            self._pending.end = len(calls.prompt_ending)
 
     def push(self, piece: Piece) -> list[Event]:
         text = self._dialect.hidden.get(piece.token, "") + piece.text
         if self._dialect.markers.get(text) == piece.token:
-            self._marker_offsets.add(self._held.end)
+            self._marker_offsets.add(self._pending.end)
         opens_thought = piece.token == self._dialect.open_thought and self._line_ended and self._kind == "content"
         if opens_thought or piece.token == self._dialect.close_thought:
-            self._thought_markers.append((self._held.end, opens_thought))
+            self._thought_markers.append((self._pending.end, opens_thought))
         self._line_ended = text.endswith("\n") if text else self._line_ended
-        self._held.add(piece, len(text))
+        self._pending.add(piece, len(text))
         self._undecided.append(text)
         self._wait -= len(text) or 1
         if self._wait < 0:
             self._read(final=False, turn_over=False)
         if self._kind == "content" and not self._reads_calls:
-            self._held.show_whole(self._decided)
-        elif not self._spans:  # blanks wait, since markup may follow them
-            self._held.show_whole(self._blanks_start())
-        return self._held.events()
+            self._pending.show_whole(self._decided)
+        elif not self._call_markup:  # hold back trailing whitespace, since markup may follow it
+            self._pending.show_whole(self._blanks_start())
+        return self._pending.events()
 
     def finish(self, *, turn_over: bool, accept: Callable[[int], bool]) -> list[Event]:
-        """The rest. The calls are given if `accept` takes their number, and in reasoning only if the turn is over."""
+        """Flush. Calls are returned if `accept` allows their number, and in reasoning only if the turn is over."""
         self._read(final=True, turn_over=turn_over)
-        count = sum(len(span.calls) for span in self._spans)
+        count = sum(len(markup.calls) for markup in self._call_markup)
         if count and accept(count) and (turn_over or self._kind == "content"):
-            for span in self._spans:
-                self._held.replace(span.start, span.end, [self._event(call) for call in span.calls])
+            for markup in self._call_markup:
+                self._pending.replace(markup.start, markup.end, [self._event(call) for call in markup.calls])
             if not self._recent:
-                self._held.replace(self._text_end, self._decided, [])
-        self._held.show_whole(self._decided)
-        return self._held.events()
+                self._pending.replace(self._text_end, self._decided, [])
+        self._pending.show_whole(self._decided)
+        return self._pending.events()
 
     def finish_at_marker(self) -> list[Event]:
-        """The rest of reasoning that its marker closes. Any calls in it were only weighed."""
+        """Flush reasoning that ends at its closing marker. Calls in it were only thoughts, so they stay text."""
         self._read(final=True, turn_over=False)
-        self._held.replace(self._blanks_start(), self._decided, [])
-        self._held.show_whole(self._decided)
-        return self._held.events()
+        self._pending.replace(self._blanks_start(), self._decided, [])
+        self._pending.show_whole(self._decided)
+        return self._pending.events()
 
     def _read(self, *, final: bool, turn_over: bool) -> None:
-        """Decide on as much text as can be."""
+        """Classify as much of the undecided text as possible."""
         text, start, at = "".join(self._undecided), self._decided, 0
         try:
-            while self._reads_calls and (tag := self._tags.search(text, at)):
+            while self._reads_calls and (tag := self._format.any_tag.search(text, at)):
                 self._take_text(text[at : tag.start()])
                 self._take_tag(tag[0], Cursor(text, tag.start(), final=final, turn_over=turn_over))
                 at = self._decided - start
         except Incomplete:
             pass
         else:
-            end = self._tags.unfinished(text, at) if self._reads_calls else len(text)
+            end = self._format.partial_tag_start(text, at) if self._reads_calls else len(text)
             self._take_text(text[at:end])
             if final and end < len(text):
-                if self._spans and not self._recent:  # cut off within the next call's first tag
-                    self._give_up()
+                if self._call_markup and not self._recent:  # cut off within the next call's first tag
+                    self._discard_calls()
                 self._take_text(text[end:])
         rest = text[self._decided - start :]
         self._undecided = [rest]
@@ -144,28 +135,28 @@ class ToolCallParser:
             except Incomplete:
                 if not cursor.final:
                     raise
-                self._failed_at = self._held.end
+                self._failed_at = self._pending.end
             except Malformed:
                 self._failed_at = self._decided + cursor.at - start
             else:
                 return self._take_calls(calls, cursor.text[start : cursor.at], cursor.repaired)
 
-        # A stray tag is what a damaged call leaves behind, unless the text is only speaking of it.
+        # A stray tag is a sign of a malformed call, unless the text only mentions it.
         in_sentence = self._markdown.last in " (\"'" and following != "" and following in " .,:;)\"'"
         mentioned = in_sentence or (following == " " and tag in self._format.openings)
         harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code or self._in_thought
-        if self._spans or (self._kind == "content" and not harmless):
-            self._give_up()
+        if self._call_markup or (self._kind == "content" and not harmless):
+            self._discard_calls()
         return self._take_text(tag)
 
     def _may_open(self, tag: str) -> bool:
         if self._decided < self._failed_at or self._markdown.in_code or self._in_thought:
             return False
-        if self._tags.ends(self._recent):  # it goes on from markup that was no call
+        if self._format.final_tag.search(self._recent):  # this tag continues markup that was not a call
             return False
         if tag in self._dialect.marker_only and self._decided not in self._marker_offsets:
             return False
-        starts_line = self._markdown.last == "\n" or (bool(self._spans) and not self._recent)
+        starts_line = self._markdown.last == "\n" or (bool(self._call_markup) and not self._recent)
         if tag in self._format.line_openings:
             return starts_line
         return tag in self._format.openings and (starts_line or self._kind == "content")
@@ -177,31 +168,31 @@ class ToolCallParser:
 
     def _take_calls(self, calls: list[WrittenCall], markup: str, repaired: bool) -> None:
         """Hold `markup` for the end. If it has no calls it only opens plain text, and can be dropped at once."""
-        start = self._text_end if self._spans else self._blanks_start()
-        span = _Span(start if calls else self._decided, self._decided + len(markup), calls)
-        if calls or self._spans:
-            self._spans.append(span)
+        start = self._text_end if self._call_markup else self._blanks_start()
+        found = _Markup(start if calls else self._decided, self._decided + len(markup), calls)
+        if calls or self._call_markup:
+            self._call_markup.append(found)
         else:
-            self._held.replace(span.start, span.end, [])
+            self._pending.replace(found.start, found.end, [])
 
         self._unclosed = markup.rstrip("]; \n").endswith("}")
         # Where no tag ends a call, JSON beside one is probably another, which has lost its opening.
         follows_json = self._unclosed and self._recent.rstrip(";,]").endswith("}")
-        # A tag that is missing here and present there has been misplaced.
+        # If one call lacks a tag and some argument contains one, the tag was probably misplaced.
         written = "".join(dump(dict(call.arguments)) + quote(call.code) for call in calls)
         self._quotes_tag |= any(tag in written for tag in self._format.tags)
         self._repaired |= repaired
 
-        self._decided = self._text_end = span.end
+        self._decided = self._text_end = found.end
         self._markdown, self._recent = Markdown(), ""
         if follows_json or (self._repaired and self._quotes_tag):
-            self._give_up()
-            self._recent = self._format.tags[0]  # in reasoning, a call that comes next is as doubtful
+            self._discard_calls()
+            self._recent = self._format.tags[0]  # so that `_may_open` also refuses a call that follows at once
 
     def _take_text(self, text: str) -> None:
         if words := text.rstrip():
-            if self._spans and (self._kind == "reasoning" or (self._unclosed and ("{" in text or "}" in text))):
-                self._give_up()
+            if self._call_markup and (self._kind == "reasoning" or (self._unclosed and ("{" in text or "}" in text))):
+                self._discard_calls()
             self._text_end = self._decided + len(words)
             self._recent = (self._recent + "".join(words.split()))[-_RECENT:]
         while self._thought_markers and self._thought_markers[0][0] < self._decided + len(text):
@@ -212,14 +203,14 @@ class ToolCallParser:
         if self._reads_calls:
             self._markdown = self._markdown.after(text)
 
-    def _give_up(self) -> None:
-        """The calls so far are text. So is the rest of the content, while reasoning may yet end in calls."""
-        self._spans, self._repaired, self._quotes_tag = [], False, False
+    def _discard_calls(self) -> None:
+        """Treat the calls so far as text. Content is not searched again, but reasoning may still end in calls."""
+        self._call_markup, self._repaired, self._quotes_tag = [], False, False
         if self._kind == "content":
             self._reads_calls = False
 
     def _blanks_start(self) -> int:
-        return max(self._text_end, self._decided - _HELD_BLANKS)
+        return max(self._text_end, self._decided - _MAX_HELD_BLANKS)
 
     def _only_key(self, call: WrittenCall) -> str | None:
         keys = {key for variant in self._tools[call.name].known for key in variant.keys}

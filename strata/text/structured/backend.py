@@ -1,4 +1,4 @@
-"""A model's vocabulary as llguidance reads it, and the compiling of grammars for it."""
+"""Compiles grammars into llguidance matchers for one vocabulary, and makes token bitmasks."""
 
 import json
 import threading
@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from strata.errors import RequestError, one_line
-from strata.text.parsing.reasoning import QUOTATION_GOES_ON
+from strata.text.parsing.reasoning import QUOTATION_FOLLOWERS
 from strata.text.tokenizer import Tokenizer
 from strata.text.worker import Cancelled, WorkerPool
 
@@ -33,8 +33,8 @@ class GrammarBackend:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self.tokenizer = tokenizer
-        self.vocabulary = vocabulary  # the rows of the head, which may be more than the tokens
-        self._checker = WorkerPool("structured/compile_worker.py")
+        self.vocabulary = vocabulary  # the number of logits, which may exceed the tokenizer's size
+        self._workers = WorkerPool("structured/compile_worker.py")
         self._building = threading.Lock()
         self._built: LLTokenizer | None = None
         self._heavy = threading.Lock()
@@ -58,13 +58,13 @@ class GrammarBackend:
 
     def problems(self, grammars: Sequence[str], cancelled: threading.Event | None = None) -> list[str]:
         """What is wrong with each Lark grammar, or "" if nothing is."""
-        return [first_line(problem) for problem in json.loads(self._ask("check", grammars, cancelled))]
+        return [error_summary(problem) for problem in json.loads(self._ask("check", grammars, cancelled))]
 
     def from_gbnf(self, source: str, cancelled: threading.Event | None = None) -> str:
         """A grammar in llama.cpp's notation as Lark. One in Lark already stays as it is."""
         return self._ask("convert", source, cancelled)
 
-    def spell(self, text: str) -> list[int]:
+    def exact_tokens(self, text: str) -> list[int]:
         """Ordinary tokens for exactly `text`."""
         return self._llguidance().tokenize_str(text)
 
@@ -73,19 +73,19 @@ class GrammarBackend:
         return self.tokenizer.decode([token], special=False) if token < self.tokenizer.size else ""
 
     def mask(self, tokens: Collection[int]) -> Mask:
-        """Allows `tokens` alone."""
+        """A mask that allows only `tokens`."""
         bits = np.zeros(-(-self.vocabulary // 32) * 32, np.bool_)
         bits[list(tokens)] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
 
     @cached_property
-    def everything(self) -> Mask:
+    def all_tokens(self) -> Mask:
         return self.mask(range(self.vocabulary))
 
     @cached_property
     def quotation_tokens(self) -> Mask:
-        """The tokens that can show a closing marker to have been a quotation."""
-        starts = tuple(char.encode() for char in QUOTATION_GOES_ON)
+        """The tokens that, after a `</think>` in Markdown code, may show that it was only quoted."""
+        starts = tuple(char.encode() for char in QUOTATION_FOLLOWERS)
         spellings = enumerate(map(self.tokenizer.token_bytes, range(self.tokenizer.size)))
         return self.mask([token for token, data in spellings if data.startswith(starts) or data == b"\n"])
 
@@ -95,21 +95,21 @@ class GrammarBackend:
         if not matcher.is_error():
             matcher.compute_bitmask()
         if matcher.is_error():
-            raise RequestError(f"The schema or grammar cannot be used: {first_line(matcher.get_error())}")
+            raise RequestError(f"The schema or grammar cannot be used: {error_summary(matcher.get_error())}")
         return matcher
 
     def _llguidance(self) -> LLTokenizer:
         with self._building:
             if self._built is None:
-                spelling = TokenizerWrapper(_Spelling(self.tokenizer, self.vocabulary))
-                self._built = LLTokenizer(spelling, eos_token=sorted(self.tokenizer.stop_ids))
+                adapter = TokenizerWrapper(_TokenizerAdapter(self.tokenizer, self.vocabulary))
+                self._built = LLTokenizer(adapter, eos_token=sorted(self.tokenizer.stop_ids))
             return self._built
 
     def _ask(self, task: str, given: object, cancelled: threading.Event | None) -> str:
         if cancelled and cancelled.is_set():
             raise Cancelled
         request = json.dumps([task, given, _LIMITS])
-        outcome, text = self._checker.ask(request, _COMPILE_SECONDS, _COMPILE_MEBIBYTES, cancelled)
+        outcome, text = self._workers.ask(request, _COMPILE_SECONDS, _COMPILE_MEBIBYTES, cancelled)
         if outcome == "invalid":
             raise RequestError(f"The grammar is not valid GBNF: {one_line(' '.join(text.split()))}")
         if outcome != "done":
@@ -120,8 +120,8 @@ class GrammarBackend:
         return text
 
 
-class _Spelling:
-    """What llguidance asks of a tokenizer. It starts a marker with 0xFF, so that no text in a grammar matches one."""
+class _TokenizerAdapter:
+    """The tokenizer interface of llguidance. A marker's bytes start with 0xFF, so no text in a grammar matches one."""
 
     bos_token_id = None
 
@@ -146,8 +146,8 @@ class _Spelling:
         return [self._bytes[byte] for byte in data if byte in self._bytes]
 
 
-def first_line(problem: str) -> str:
-    """Of an error of llguidance's, which goes on to quote the grammar."""
+def error_summary(problem: str) -> str:
+    """One line for the user from an llguidance error, which goes on to quote the whole grammar."""
     if "max is" in problem or "too expensive" in problem or "Too many items" in problem:
         return "it leaves too many ways open at once. Give one with fewer alternatives, or less ambiguous ones."
     line = problem.strip().partition("\n")[0]

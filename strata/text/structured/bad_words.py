@@ -1,4 +1,4 @@
-"""Words that a reply may not hold, banned as vLLM bans them."""
+"""Words that a reply may not contain, banned as vLLM bans them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,16 +16,14 @@ class BadWords:
         self._backend = backend
         self._last_tokens: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         for word in {word.lstrip() for word in words} - {""}:
-            marker = backend.tokenizer.markers.get(word)
-            for *start, last in [
-                backend.spell(word),
-                backend.spell(" " + word),
-                *([] if marker is None else [[marker]]),
-            ]:
+            spellings = [backend.exact_tokens(word), backend.exact_tokens(" " + word)]
+            if word in backend.tokenizer.markers:
+                spellings.append([backend.tokenizer.markers[word]])
+            for *start, last in spellings:
                 self._last_tokens[tuple(start)].add(last)
-        self._always = backend.everything & ~backend.mask(self._last_tokens.pop((), ()))
+        self._always = backend.all_tokens & ~backend.mask(self._last_tokens.pop((), ()))
         self._lengths = {len(start) for start in self._last_tokens}
-        self.reach = max(self._lengths, default=0)  # how many of the last tokens matter
+        self.lookback = max(self._lengths, default=0)  # how many of the last tokens matter
 
     def mask(self, recent: tuple[int, ...]) -> Mask:
         banned = [token for length in self._lengths for token in self._last_tokens.get(recent[-length:], ())]

@@ -1,24 +1,13 @@
-"""The program that compiles each grammar before `strata.text.structured.backend` does, in a process of its own.
+"""Trial compilation of grammars for `backend`, in a worker process. It must import nothing of Strata.
 
-llguidance recurses as deep as a grammar leads it, and a stack that overflows takes the whole process. So what does not
-end this one, on an eighth of the usual stack, can be compiled there. This one can also be killed at any time.
-
-It is run by path and imports nothing of Strata. Its arguments are its limits, in seconds and MiB. It answers each line
-of JSON, [task, input, llguidance's limits], with one of [outcome, text]:
-
-    "check"    grammars in Lark; the text is JSON of what is wrong with each, or ""
-    "convert"  a grammar in GBNF or Lark; the text is Lark, or with the outcome "invalid" what is wrong with it
-
-When a task runs out of time, SIGALRM ends the program without an answer.
+llguidance recurses as deep as a grammar leads it, and a stack overflow kills the whole process. A grammar that compiles
+here, on an eighth of the usual stack, is safe to compile in the server.
 """
 
-import contextlib
 import json
 import re
-import resource
-import signal
-import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
@@ -32,7 +21,13 @@ def problem(grammar: str, limits: LLParserLimits) -> str:
     return messages[0] if failed else ""
 
 
+def check(grammars: list[str], limits: LLParserLimits) -> tuple[str, str]:
+    """JSON of what is wrong with each Lark grammar, or of "" if nothing is."""
+    return "done", json.dumps([problem(grammar, limits) for grammar in grammars])
+
+
 def convert(source: str, limits: LLParserLimits) -> tuple[str, str]:
+    """A GBNF or Lark grammar as Lark, or the outcome "invalid" and what is wrong with it."""
     if is_lark_syntax(source):
         return "done", source
     try:
@@ -53,28 +48,8 @@ def convert(source: str, limits: LLParserLimits) -> tuple[str, str]:
     return "done", grammar if problem(regular, limits) else regular
 
 
-def serve(seconds: float) -> None:
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        task, given, options = json.loads(line)
-        limits = LLParserLimits(**options)
-        if task == "convert":
-            reply = convert(given, limits)
-        else:
-            reply = "done", json.dumps([problem(grammar, limits) for grammar in given])
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(reply), flush=True)
-
-
-def main(seconds: float, mebibytes: int) -> None:
-    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none to set
-        resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+def answer(request: bytes) -> tuple[str, str]:
+    task, given, limits = json.loads(request)
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=serve, args=[seconds]).start()
-
-
-if __name__ == "__main__":
-    main(float(sys.argv[1]), int(sys.argv[2]))
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(convert if task == "convert" else check, given, LLParserLimits(**limits)).result()

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from strata.errors import RequestError
 from strata.text.json_values import Schema, quote
-from strata.text.schema import Alternative, ValueSchema, rewritten, standalone
+from strata.text.schema import ValueSchema, Variant, map_schemas, standalone
 
 MAX_GRAMMAR_CHARACTERS = 16 << 20
 MAX_PROPERTIES = 1000  # of one object. The work of a mask grows with the square of the optional ones
 
 _JSON_OPTIONS = {
-    "whitespace_flexible": False,  # one layout, that of json.dumps, since a model that may write blanks may never stop
+    "whitespace_flexible": False,  # only json.dumps' layout, since a model may write free whitespace without end
     "item_separator": ", ",
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,  # or a model that begins \u00e9 is led to another character
@@ -51,8 +51,8 @@ class Lark:
         return " ".join(f"<[{self._markers[part]}]>" if i % 2 else quote(part) for i, part in enumerate(parts) if part)
 
     def json(self, schema: Schema, *, lenient: bool) -> str:
-        """`lenient` passes over the keywords that no grammar can express, which agents' tools often have."""
-        rewritten(schema, _check_properties)
+        """`lenient` ignores the keywords that no grammar can express, which agents' tools often have."""
+        map_schemas(schema, _check_properties)
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}")
 
     def arguments(self, signature: Signature) -> str:
@@ -80,7 +80,7 @@ def repeated(item: str, separator: str, many: bool) -> str:
     return f"{item} ({separator} {item})*" if many else item
 
 
-def object_variants(schema: Schema) -> list[Alternative]:
+def object_variants(schema: Schema) -> list[Variant]:
     """The ways in which a tool's arguments, which are always an object, can satisfy its schema."""
     variants = ValueSchema.of(schema).variants()
     variants = [variant for variant in variants if variant.types is None or "object" in variant.types] or variants
@@ -89,11 +89,11 @@ def object_variants(schema: Schema) -> list[Alternative]:
     return variants
 
 
-def all_of(shape: ValueSchema) -> Any:
-    return shape.schemas[0] if len(shape.schemas) == 1 else {"allOf": [{}, *shape.schemas]}
+def all_of(value: ValueSchema) -> Any:
+    return value.schemas[0] if len(value.schemas) == 1 else {"allOf": [{}, *value.schemas]}
 
 
-def _as_object(variant: Alternative) -> dict[str, Any]:
+def _as_object(variant: Variant) -> dict[str, Any]:
     """One plain schema. If it names its keys, it allows no others unless it says so."""
     merged = {key: value for part in variant.parts for key, value in part.items()} | {"type": "object"}
     if "properties" not in merged:

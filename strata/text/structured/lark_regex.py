@@ -46,7 +46,7 @@ def as_regex(grammar: str) -> str | None:
     def rule(name: str) -> str:
         nonlocal room
         if name not in written:
-            written[name] = "".join(map(term, rules.pop(name)))  # a rule that names itself finds itself gone
+            written[name] = "".join(map(term, rules.pop(name)))  # popped, so that recursion raises KeyError
         if (room := room - len(written[name])) < 0:
             raise ValueError
         return f"(?:{written[name]})"

@@ -43,16 +43,16 @@ def _as_lark(pattern: str) -> str:
 
 def _without_anchors(pattern: str, elsewhere: str) -> str:
     """Each alternative loses its ^ and $, and gains `elsewhere` at an end that has none."""
-    alternatives: list[list[str]] = [[]]
+    variants: list[list[str]] = [[]]
     depth = 0
     for part in _REGEX_PART.findall(pattern):
         depth += {"(": 1, ")": -1}.get(part, 0)
         if part == "|" and not depth:
-            alternatives.append([])
+            variants.append([])
         else:
-            alternatives[-1].append(part)
+            variants[-1].append(part)
     wholes = []
-    for parts in alternatives:
+    for parts in variants:
         parts = parts[1:] if parts[:1] == ["^"] else [elsewhere, *parts]
         parts = parts[:-1] if parts[-1:] == ["$"] else [*parts, elsewhere]
         wholes.append("".join(parts))

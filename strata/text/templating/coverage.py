@@ -1,6 +1,6 @@
 """Makes sure that a chat template writes every part of a conversation.
 
-Templates drop what they don't know without a word: a role, the text beside a call, the tools. So a copy of the
+Templates silently drop what they don't support: a role, the text beside a call, the tools. So a copy of the
 conversation is rendered first, with a short tag in place of each part, and the tags are looked for in the result.
 """
 
@@ -12,10 +12,10 @@ from typing import Any
 
 from strata.errors import RequestError
 from strata.text.dialect import Dialect
-from strata.text.templating.rewrites import Json, Rewrite, function_of, rewritten
+from strata.text.templating.rewrites import Json, Rewrite, apply_rewrites, function_of
 
 _TAG = re.compile(r"zq(\d+)qz", re.IGNORECASE)
-# Some templates show a result only after a call of their own, and others a call only before a result of their own.
+# Some templates show a result only after a native call, or a call only before a native result, so undo both at once.
 _UNDO_ORDER: list[set[Rewrite]] = [
     {Rewrite.TOOLS_AS_TEXT},
     {Rewrite.CALLS_AS_TEXT, Rewrite.RESULTS_AS_TEXT},
@@ -23,7 +23,7 @@ _UNDO_ORDER: list[set[Rewrite]] = [
 ]
 
 
-def fit(inputs: Json, render: Callable[[Json], str], dialect: Dialect) -> Json:
+def with_needed_rewrites(inputs: Json, render: Callable[[Json], str], dialect: Dialect) -> Json:
     """`inputs` themselves if `render` writes all of them, or else with the fewest rewrites that make it do so.
 
     Raises RequestError if none do.
@@ -31,25 +31,25 @@ def fit(inputs: Json, render: Callable[[Json], str], dialect: Dialect) -> Json:
     tags = _Tags()
     tagged = tags.inputs(inputs)
 
-    def objection(candidate: Json) -> RequestError | None:
+    def find_error(candidate: Json) -> RequestError | None:
         try:
             return tags.check(render(candidate))
         except RequestError as refusal:
             return refusal
 
-    if objection(tagged) is None:
+    if find_error(tagged) is None:
         return inputs
     # All rewrites together leave only text, in turns of the user's and the assistant's. Undo those that aren't needed.
     needed = set(Rewrite)
-    best = rewritten(tagged, needed, dialect)
-    if (error := objection(best)) is not None:
+    best = apply_rewrites(tagged, needed, dialect)
+    if (error := find_error(best)) is not None:
         raise error
     for undone in _UNDO_ORDER:
         if undone <= needed:
-            candidate = rewritten(tagged, needed - undone, dialect)
-            if candidate == best or objection(candidate) is None:
+            candidate = apply_rewrites(tagged, needed - undone, dialect)
+            if candidate == best or find_error(candidate) is None:
                 best, needed = candidate, needed - undone
-    return rewritten(inputs, needed, dialect)
+    return apply_rewrites(inputs, needed, dialect)
 
 
 class _Tags:
@@ -78,7 +78,7 @@ class _Tags:
         return None
 
     def _tag(self, place: str, value: object) -> object:
-        """Blank text stays as it is, since templates treat it in ways of their own."""
+        """Blank text is not tagged, since templates often treat it specially."""
         if not isinstance(value, str) or not value.strip():
             return value
         self._parts.append((place, value))
@@ -121,7 +121,7 @@ class _Tags:
         return _with_function(tool, **keys)
 
     def _document(self, place: str, document: Json) -> Json:
-        """Its text is its longest value, whatever the key."""
+        """Tag a document's longest value, since templates differ in the key for its text."""
         key = max(document, key=lambda key: len(str(document[key])), default=None)
         return document if key is None else document | {key: self._tag(place, document[key])}
 

@@ -1,21 +1,8 @@
-"""The program that renders chat templates for `strata.text.templating.sandbox`, in a process of its own.
+"""Renders chat templates for `sandbox`, in a worker process. It must import nothing of Strata."""
 
-It is run by path and imports nothing of Strata, so it starts quickly and stays small. Its arguments are its limits, in
-seconds and MiB. It answers each line of JSON, [template, variables], with one of [outcome, text]:
-
-    "text"      the rendered prompt
-    "refused"   why the template does not take these variables
-    "broken"    what is wrong with the template itself
-
-It exits when its input ends. When a template runs out of time, SIGALRM ends it without an answer.
-"""
-
-import contextlib
 import functools
 import json
 import resource
-import signal
-import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -24,10 +11,6 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-
-class Refusal(Exception):
-    """The template called `raise_exception`."""
 
 
 class GenerationTag(Extension):
@@ -41,7 +24,7 @@ class GenerationTag(Extension):
 
 
 def refuse(message: object) -> NoReturn:
-    raise Refusal(message)
+    raise ValueError(message)
 
 
 def to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
@@ -60,13 +43,12 @@ def compile_template(source: str) -> Template:
     return jinja.from_string(source)
 
 
-def answer(request: bytes, mebibytes: int) -> tuple[str, str]:
+def answer(request: bytes) -> tuple[str, str]:
+    """The outcome is "text" with the prompt, "refused" for a bad conversation, or "broken" for a bad template."""
     longest = 2**20 + 8 * len(request)  # whatever comes out has to be tokenized, outside these limits
     try:
         source, variables = json.loads(request)
         text = compile_template(source).render(variables)
-    except Refusal as error:
-        return "refused", str(error)
     except TemplateSyntaxError as error:
         return "broken", f"has a syntax error on line {error.lineno} ({error.message})"
     except (SecurityError, OverflowError, SyntaxError) as error:
@@ -74,24 +56,7 @@ def answer(request: bytes, mebibytes: int) -> tuple[str, str]:
     except RecursionError:
         return "broken", "recurses too deeply"
     except MemoryError:
-        return "broken", f"needs more than {mebibytes} MiB of memory"
-    except Exception as error:  # most often a message without a field that the template takes for granted
+        return "broken", f"needs more than {resource.getrlimit(resource.RLIMIT_AS)[0] >> 20} MiB of memory"
+    except Exception as error:  # `raise_exception`, or a message without a field that the template takes for granted
         return "refused", str(error)
     return ("text", text) if len(text) <= longest else ("broken", f"writes more than {longest:,} characters")
-
-
-def main(seconds: float, mebibytes: int) -> None:
-    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force, or the system has none to set
-        resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
-    # The default action needs no GIL, so it also ends a single long operation such as 9 ** 9 ** 9.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    for request in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        reply = answer(request, mebibytes)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(reply), flush=True)
-
-
-if __name__ == "__main__":
-    main(float(sys.argv[1]), int(sys.argv[2]))

@@ -1,7 +1,7 @@
-"""Ways to say the same conversation to a chat template that would refuse it, or leave a part of it out.
+"""Rewrites of a conversation for a chat template that would refuse it, or leave a part of it out.
 
 Each rewrite takes messages as transformers does and returns new ones. It goes by their roles and by which keys are
-empty, never by what a text says, so it treats a conversation and its tagged copy (see `fitting`) alike.
+empty, never by what a text says, so it treats a conversation and its tagged copy (see `coverage`) alike.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ Messages = list[Json]
 
 
 class Rewrite(Enum):
-    """From the one that strays furthest from the model's training to the one that strays least."""
+    """Ordered from the furthest from what the model was trained on to the closest."""
 
     TOOLS_AS_TEXT = auto()
     CALLS_AS_TEXT = auto()
@@ -33,7 +33,7 @@ class Rewrite(Enum):
     JOIN_PARTS = auto()
 
 
-def rewritten(inputs: Json, rewrites: Collection[Rewrite], dialect: Dialect) -> Json:
+def apply_rewrites(inputs: Json, rewrites: Collection[Rewrite], dialect: Dialect) -> Json:
     """A template's inputs after `rewrites`."""
     steps = {
         Rewrite.JOIN_PARTS: _join_parts,
@@ -74,12 +74,8 @@ def _joined(*texts: str, separator: str = "\n\n") -> str:
     return separator.join(filter(None, texts))
 
 
-def _without(message: Json, key: str) -> Json:
-    return {name: value for name, value in message.items() if name != key}
-
-
 def _remark(earlier: Messages, remark: str) -> None:
-    """Say something about the assistant's next turn just before it. In its own turn, the model would imitate it."""
+    """Add a note about the assistant's next turn just before it. Inside that turn, the model would imitate it."""
     if earlier and earlier[-1].get("role") != "assistant":
         earlier[-1] = earlier[-1] | {"content": _joined(text_of(earlier[-1]), remark)}
     else:
@@ -118,8 +114,9 @@ def _tools_as_text(messages: Messages, tools: Any, dialect: Dialect) -> Messages
 def _calls_as_text(messages: Messages, dialect: Dialect) -> Iterator[Json]:
     for message in messages:
         if calls := [function_of(call) for call in message.get("tool_calls") or ()]:
-            spelled = dialect.spell_calls([{"name": c.get("name"), "arguments": c.get("arguments")} for c in calls])
-            message = _without(message, "tool_calls") | {"content": _joined(text_of(message), spelled, separator="\n")}
+            spelled = dialect.calls.write([{"name": c.get("name"), "arguments": c.get("arguments")} for c in calls])
+            message = message | {"content": _joined(text_of(message), spelled, separator="\n")}
+            del message["tool_calls"]
         yield message
 
 
@@ -135,7 +132,7 @@ def _calls_without_text(messages: Messages) -> Messages:
 
 
 def _one_call_a_turn(messages: Messages) -> Iterator[Json]:
-    """Each call is followed by the result at its own rank."""
+    """Give each call a turn, with the n-th call followed by the n-th result."""
     waiting: Messages = []  # the calls that are still to come, the next one last
     for message in messages:
         if message.get("role") == "tool":

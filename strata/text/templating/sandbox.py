@@ -1,6 +1,6 @@
 """Rendering of untrusted templates within limits of time and memory.
 
-Jinja's sandbox keeps a template away from Python, but not from the machine: `'x'.ljust(10**11)`, `9 ** 9 ** 9` and
+Jinja's sandbox keeps a template away from Python, but limits no resource: `'x'.ljust(10**11)`, `9 ** 9 ** 9` and
 three nested loops all pass it. No list of such tricks is complete, so templates run in a child process that has limits.
 """
 
@@ -20,13 +20,13 @@ class Sandbox:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._renderer = WorkerPool("templating/render_worker.py")
+        self._workers = WorkerPool("templating/render_worker.py")
 
     def render(self, template: str, variables: Mapping[str, object]) -> str:
         """The template's output for `variables`, which must be JSON data."""
         request = json.dumps([template, variables], ensure_ascii=False)
         require_unicode(request)
-        outcome, text = self._renderer.ask(request, SECONDS, MEBIBYTES)
+        outcome, text = self._workers.ask(request, SECONDS, MEBIBYTES)
         if outcome == "died":
             raise ModelError(
                 f"The process that renders the chat template of {self._source} {text}. "
@@ -34,7 +34,7 @@ class Sandbox:
             )
         if outcome == "refused":
             raise RequestError(f"The model's chat template does not accept this conversation: {one_line(text)}")
-        if outcome in ("broken", "late"):
+        if outcome in ("broken", "timeout"):
             raise ModelError(
                 f"The chat template in {self._source} {one_line(text)}. "
                 "Use --raw to send a prompt without it, or use another file."
