@@ -39,7 +39,7 @@ def product(gpu, rows):
     from strata.kernels.matmul.mma import matmul
 
     if rows > PACKED_ROWS:
-        return quantize_activations, partial(gemm, room=torch.empty(64 << 20, dtype=torch.uint8, device=gpu.device))
+        return quantize_activations, partial(gemm, buffer=torch.empty(64 << 20, dtype=torch.uint8, device=gpu.device))
     return quantize_activations, matvec if rows <= MATVEC_ROWS else matmul
 
 

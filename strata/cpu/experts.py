@@ -42,21 +42,21 @@ class ExpertRunner:
         out = np.empty((len(rows), experts.down.outputs), f32)
 
         def work(bundle: list[tuple[int, Array]]) -> None:
-            routes = np.concatenate([own for _, own in bundle])
+            routes = np.concatenate([routes for _, routes in bundle])
             gate, up = np.hsplit(self._apply(experts.gate_up, take_rows(x, rows[routes]), bundle), 2)
             out[routes] = self._apply(experts.down, quantize_activations(silu(gate) * up), bundle)
 
-        # Busy experts are a task each. Idle ones go together, and share out only their products.
+        # With many routes, each expert is a thread's task. With few, the threads split each product instead.
         busy = len(rows) >= _BUSY_ROUTES * len(groups) and len(groups) >= self._workers.threads
         self._workers.map(work, [[group] for group in groups] if busy else [groups])
         return out
 
     def _apply(self, matrix: Matrix, x: Quantized[Array], bundle: list[tuple[int, Array]]) -> Array:
         """x has each expert's rows in turn."""
-        spans = pairwise(accumulate((len(own) for _, own in bundle), initial=0))
+        bounds = pairwise(accumulate((len(routes) for _, routes in bundle), initial=0))
         blocks = [
-            (slice(*span), slab)
-            for (expert, _), span in zip(bundle, spans, strict=True)
+            (slice(*rows), slab)
+            for (expert, _), rows in zip(bundle, bounds, strict=True)
             for slab in slabs(matrix, expert)
         ]
         return multiply(x, blocks, matrix.outputs, self._decoded, self._workers)

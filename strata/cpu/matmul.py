@@ -18,14 +18,14 @@ from strata.cpu.workers import Workers
 from strata.ops import Quantized
 from strata.quant.schemes import SCHEMES, WIDE, Scheme
 
-_BLOCK_TERMS = 1 << 16  # in one call, for each thread: the more threads, the longer a call must be to be worth the lock
-_FEW_TERMS = 1 << 15  # a slab with no more leaves its rounding to the calling thread
+_BLOCK_TERMS = 1 << 16  # in one call, for each thread: with more threads, calls must be longer to outweigh the GIL
+_FEW_TERMS = 1 << 15  # a slab with at most this many terms leaves its rounding to the calling thread
 
 Block = tuple[Array, Array, Array]  # exact sums [groups, rows, outputs], dw [groups, outputs], dx [groups, rows, 1]
 
 
 class Factors(NamedTuple):
-    """An operand as floats for one scheme, with its rows on the last axis but one of every field.
+    """Quantized activations as floats for one scheme, with its rows on the last axis but one of every field.
 
     codes   f32 [groups, rows, 32], or f64 [rows, inputs] for wide weights
     scales  f32 [groups, rows, 1]
@@ -57,24 +57,24 @@ def multiply(
 ) -> Array:
     """f32 [rows, outputs], where each block is some rows of x times one slab.
 
-    The threads do only the long numpy calls. Short ones would have them queueing for the interpreter's lock.
+    The threads do only the long numpy calls. Short ones would have them queueing for the GIL.
     """
-    factors = {kind: Factors.of(x, SCHEMES[kind]) for kind in {slab.tensor.type for _, slab in blocks}}
-    tasks = [(factors[slab.tensor.type].rows(rows), slab) for rows, slab in blocks]
+    by_type = {kind: Factors.of(x, SCHEMES[kind]) for kind in {slab.tensor.type for _, slab in blocks}}
+    tasks = [(by_type[slab.tensor.type].rows(rows), slab) for rows, slab in blocks]
 
     def work(task: tuple[Factors, Slab]) -> tuple[Array | list[Block], Array]:
-        own, weights = task[0], decoded.get(task[1])
+        factors, weights = task[0], decoded.get(task[1])
         if weights.scales is None:
-            return own.codes @ weights.codes.astype(np.float64).T + 0.0, weights.units
-        products = _dot_products(own, weights, weights.scales, workers)
-        return list(products) if len(own.units) * weights.scales.size <= _FEW_TERMS else _add_terms(
-            products
-        ), weights.units
+            return factors.codes @ weights.codes.astype(np.float64).T + 0.0, weights.units
+        products = _dot_products(factors, weights, weights.scales, workers)
+        if len(factors.units) * weights.scales.size <= _FEW_TERMS:
+            return list(products), weights.units
+        return _add_terms(products), weights.units
 
     out = np.empty((len(x.codes), outputs), f32)
-    for (rows, slab), (own, _), (done, units) in zip(blocks, tasks, workers.map(work, tasks), strict=True):
+    for (rows, slab), (factors, _), (done, units) in zip(blocks, tasks, workers.map(work, tasks), strict=True):
         totals = _add_terms(done) if isinstance(done, list) else done
-        out[rows, slab.column : slab.column + slab.rows] = totals.astype(f32) * units * own.units
+        out[rows, slab.column : slab.column + slab.rows] = totals.astype(f32) * units * factors.units
     return out
 
 

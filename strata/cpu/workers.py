@@ -1,4 +1,4 @@
-"""Threads for numpy, which releases the interpreter's lock inside its loops."""
+"""Threads for numpy, which releases the GIL inside its loops."""
 
 import itertools
 import os
@@ -22,23 +22,23 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _claim_cores(turns: Iterator[int], threads: int) -> None:
-    """Keep this thread off the others' cores. Linux tends to wake a thread beside its waker, and bursts are short."""
+def _claim_cores(counter: Iterator[int], threads: int) -> None:
+    """Give this thread its own cores. Linux tends to wake a thread on its waker's core, where a short task waits."""
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, cores[next(turns) % len(cores) :: threads])
+        os.sched_setaffinity(0, cores[next(counter) % len(cores) :: threads])
 
 
 class Workers:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._pool = ThreadPoolExecutor(threads, "strata", _claim_cores, (itertools.count(), threads))
-        self._own = threading.local()
+        self._local = threading.local()
         self._libraries = ThreadpoolController()
 
     @contextmanager
     def engaged(self) -> Iterator[None]:
-        """Keep BLAS from adding threads of its own, and let non-finite values travel on to the sampler in silence."""
+        """Keep BLAS from adding threads of its own, and let non-finite values reach the sampler without warnings."""
         require_ieee()
         with self._libraries.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
             yield
@@ -48,12 +48,12 @@ class Workers:
 
         A task that itself calls `map` does that work alone.
         """
-        if (count := min(self.threads, len(tasks))) <= 1 or getattr(self._own, "is_worker", False):
+        if (count := min(self.threads, len(tasks))) <= 1 or getattr(self._local, "is_worker", False):
             return [work(task) for task in tasks]
         pending, results = enumerate(tasks), {}
 
         def drain() -> None:
-            self._own.is_worker = True
+            self._local.is_worker = True
             try:
                 with np.errstate(all="ignore"):
                     for index, task in pending:
@@ -73,10 +73,10 @@ class Workers:
         return [results[index] for index in range(len(tasks))]
 
     def as_floats(self, codes: Array) -> Array:
-        """f32 in this thread's own buffer, until its next call. Fresh pages would cost more than the conversion."""
-        buffer = getattr(self._own, "buffer", None)
+        """f32 in this thread's own buffer, until its next call. New memory would cost more than the conversion."""
+        buffer = getattr(self._local, "buffer", None)
         if buffer is None or buffer.size < codes.size:
-            buffer = self._own.buffer = np.empty(codes.size, np.float32)
+            buffer = self._local.buffer = np.empty(codes.size, np.float32)
         floats = buffer[: codes.size].reshape(codes.shape)
         floats[...] = codes
         return np.asarray(floats)

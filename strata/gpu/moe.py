@@ -77,11 +77,11 @@ class GpuMoe:
         def multiply(x: Quantized[Tensor], matrix: Matrix) -> Tensor:
             out = routes.gates.new_empty((routes.gates.numel(), matrix.outputs))
             for index, panel in enumerate(self._panels[matrix]):
-                beside, settled = index > 0, matrix is experts.down
+                beside, routes_ready = index > 0, matrix is experts.down
                 if routes.blocks is None:
-                    matvec(x, placed.addresses, panel, out, routes.choices, beside=beside, settled=settled)
+                    matvec(x, placed.addresses, panel, out, routes.choices, beside=beside, routes_ready=routes_ready)
                 else:
-                    matmul(x, placed.addresses, panel, out, routes, beside=beside, settled=settled)
+                    matmul(x, placed.addresses, panel, out, routes, beside=beside, routes_ready=routes_ready)
             return out
 
         outputs = multiply(ops.swiglu(multiply(x, experts.gate_up)), experts.down)

@@ -183,7 +183,7 @@ class GpuOps(Ops[Tensor, Batch]):
             if len(out) <= MATVEC_ROWS:
                 matvec(x, weights, panel, out, gated=gated, beside=index > 0)
             elif len(self._state.decoded) and decoding_pays(panel, len(out), multiprocessors(out.device)):
-                gemm(x, weights, panel, out, room=self._state.decoded, gated=gated)
+                gemm(x, weights, panel, out, buffer=self._state.decoded, gated=gated)
             else:
                 matmul(x, weights, panel, out, gated=gated, beside=index > 0)
         return out

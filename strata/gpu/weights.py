@@ -70,7 +70,7 @@ class WeightLoader:
                 panels[-1] = replace(panels[-1], outputs=panels[-1].outputs + rows)
             else:
                 panels.append(
-                    Panel(layout=layout, outputs=rows, offset=offset, column=column, book=self._codebook(part.type))
+                    Panel(layout=layout, outputs=rows, offset=offset, column=column, codebook=self._codebook(part.type))
                 )
             offset, column = offset + layout.matrix_bytes(rows), column + rows
         return panels

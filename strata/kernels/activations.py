@@ -76,7 +76,7 @@ def inject_norm(
 ) -> tuple[Tensor, Tensor, Quantized[Tensor]]:
     """As `Ops.inject_norm`."""
     y, logits = update or (None, None)
-    total, normed, out = torch.empty_like(x) if update else x, torch.empty_like(x), _blank(x, x.shape[1], forms)
+    total, normed, out = torch.empty_like(x) if update else x, torch.empty_like(x), _allocate(x, x.shape[1], forms)
     width, tall = x.shape[1] // streams, numerics.power_of_two(streams)
     wide, pitch = min(_STREAM_TILE // tall, numerics.power_of_two(width)), 0 if logits is None else logits.stride(0)
     shape = {"PITCH": pitch, "WIDTH": width, "STREAMS": streams, "BS": tall, "BN": wide}
@@ -95,27 +95,29 @@ def mean_of_streams(x: Tensor, streams: int, forms: Forms) -> Quantized[Tensor]:
     return _produce(_mean_of_streams, x, x.shape[1] // streams, forms, streams)
 
 
-def _blank(source: Tensor, width: int, forms: Forms) -> Quantized[Tensor]:
+def _allocate(source: Tensor, width: int, forms: Forms) -> Quantized[Tensor]:
     rows, groups = len(source), numerics.whole_groups(width)
+    narrow, fine, wide = (groups if wanted else 0 for wanted in (forms.narrow, forms.fine, forms.wide))
     return Quantized(
-        codes=source.new_empty((rows, groups * numerics.GROUP * forms.narrow), dtype=torch.int8),
-        rests=source.new_empty((rows, groups * numerics.GROUP * forms.fine), dtype=torch.int8),
-        scales=source.new_empty((rows, groups * forms.narrow)),
-        sums=source.new_empty((rows, groups * forms.narrow, 2), dtype=torch.int16),
-        wide=source.new_empty((rows, 2, groups * numerics.GROUP * forms.wide), dtype=torch.int8),
+        codes=source.new_empty((rows, narrow * numerics.GROUP), dtype=torch.int8),
+        rests=source.new_empty((rows, fine * numerics.GROUP), dtype=torch.int8),
+        scales=source.new_empty((rows, narrow)),
+        sums=source.new_empty((rows, narrow, 2), dtype=torch.int16),
+        wide=source.new_empty((rows, 2, wide * numerics.GROUP), dtype=torch.int8),
         units=source.new_empty((rows, 2)),
     )
 
 
 def _produce(kernel: Any, source: Tensor, width: int, forms: Forms, *args: object) -> Quantized[Tensor]:
-    out, tile = _blank(source, width, forms), numerics.power_of_two(numerics.whole_groups(width))
+    out, tile = _allocate(source, width, forms), numerics.power_of_two(numerics.whole_groups(width))
     warps = warps_for(tile * numerics.GROUP, 4)
     launch(kernel, (len(source),), out, source, *args, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
     return out
 
 
 @triton.jit
-def _place(WIDTH: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
+def _row_tile(WIDTH: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
+    """The program's row, its columns as [groups, 32], and which of them exist."""
     column = tl.arange(0, BG)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     return tl.program_id(0).to(tl.int64), column, column < WIDTH
 
@@ -168,7 +170,7 @@ def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr
 def _quantize(
     out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    row, column, inside = _place(WIDTH, BG)
+    row, column, inside = _row_tile(WIDTH, BG)
     wait_for_inputs(PDL)
     _store(out, tl.load(x + row * WIDTH + column, inside, 0.0), WIDTH, FORMS)
 
@@ -177,7 +179,7 @@ def _quantize(
 def _swiglu(
     out: tl.tuple, gate_up: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    row, column, inside = _place(WIDTH, BG)
+    row, column, inside = _row_tile(WIDTH, BG)
     gates = gate_up + 2 * row * WIDTH + column
     wait_for_inputs(PDL)
     _store(out, silu(tl.load(gates, inside, 0.0)) * tl.load(gates + WIDTH, inside, 0.0), WIDTH, FORMS)
@@ -196,7 +198,7 @@ def _gate_heads(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, column, inside = _place(WIDTH, BG)
+    row, column, inside = _row_tile(WIDTH, BG)
     wait_for_inputs(PDL)
     logit = tl.load(logits + row * PITCH + column // HEAD * HEAD_PITCH + column % HEAD, inside, 0.0)
     _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * sigmoid(logit), WIDTH, FORMS)
@@ -216,7 +218,7 @@ def _add_norm(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, column, inside = _place(WIDTH, BG)
+    row, column, inside = _row_tile(WIDTH, BG)
     weight = tl.load(norm_weight + column, inside, 0.0)
     wait_for_inputs(PDL)
     total = tl.load(y + row * WIDTH + column, inside, 0.0) * scale
@@ -294,7 +296,7 @@ def _scaled_silu(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, column, inside = _place(WIDTH, BG)
+    row, column, inside = _row_tile(WIDTH, BG)
     wait_for_inputs(PDL)
     _store(out, silu(tl.load(x + row * PITCH + column, inside, 0.0) * SCALE), WIDTH, FORMS)
 
@@ -309,7 +311,7 @@ def _mean_of_streams(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, column, inside = _place(WIDTH, BG)
+    row, column, inside = _row_tile(WIDTH, BG)
     wait_for_inputs(PDL)
     total = tl.zeros(column.shape, tl.float32)
     for stream in tl.static_range(STREAMS):

@@ -2,7 +2,7 @@
 
 Each element of a tensor here is one group of 32 weights of one row, which a thread decodes in its own registers. A
 quad is four weights in the bytes of one word, and a quarter is two of a group's eight quads. dp4a has a thread decode
-all four quarters, and the tensor cores give one to each of four threads. `layout` is a formats.tiles.TileLayout.
+all four quarters, and the tensor cores give one to each of four threads. `layout` is a quant.tiles.TileLayout.
 """
 
 import numpy as np
@@ -43,7 +43,7 @@ def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
 def _load(
     base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr, plane: tl.constexpr, kind: tl.constexpr
 ) -> tl.tensor:
-    """Weights are read once, so they pass by L1, which is left to the codebook and the activations."""
+    """Weights are read once, so they bypass L1, which is left to the codebook and the activations."""
     size: tl.constexpr = kind.primitive_bitwidth // 8
     tile = base.to(tl.pointer_type(kind)) + (row // TILE_ROWS).to(tl.int64) * (layout.size // size) + row % TILE_ROWS
     at = tile + group // plane.value.span * TILE_ROWS + plane.value.start // size
@@ -298,10 +298,11 @@ def decode_codes(stored: tl.tuple, book: tl.tensor, layout: tl.constexpr, centre
 def _steps(stored: tl.tuple, group: tl.tensor, layout: tl.constexpr, offsets: tl.constexpr) -> tl.tuple:
     """The steps of a group's halves, or the steps of their offsets."""
     scheme: tl.constexpr = layout.scheme
-    plane: tl.constexpr = len(layout.bytes) - 1 - (scheme.offset_reach > 0 and not offsets)
+    # The offsets' steps, if there are any, come after the others.
+    plane: tl.constexpr = len(layout.bytes) - (2 if scheme.offset_reach > 0 and not offsets else 1)
     if scheme.steps == "bytes":
         second = _byte(stored, plane) << 24 >> 24
-        first = _byte(stored, plane - scheme.halves) << 24 >> 24
+        first = _byte(stored, plane - 1 if scheme.halves else plane) << 24 >> 24
     elif scheme.steps == "signs":
         first = stored[0][len(stored[0]) - 1] >> 28 & 15
         second = first

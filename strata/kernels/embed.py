@@ -17,13 +17,13 @@ _GROUPS = 32
 def embed(weights: Tensor, panel: Panel, tokens: Tensor, out: Tensor) -> None:
     """out [rows, width] f32 = the table's rows for int32 tokens [rows]."""
     grid = (len(out), triton.cdiv(panel.layout.groups, _GROUPS))
-    launch(_embed, grid, weights, panel.book, tokens, out, layout=panel.layout, WIDTH=out.shape[1], BG=_GROUPS)
+    launch(_embed, grid, weights, panel.codebook, tokens, out, layout=panel.layout, WIDTH=out.shape[1], BG=_GROUPS)
 
 
 @triton.jit
 def _embed(
     weights: tl.tensor,
-    book: tl.tensor,
+    codebook: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
     layout: tl.constexpr,
@@ -37,7 +37,7 @@ def _embed(
     group, within = tl.minimum(wanted, layout.groups - 1), tl.arange(0, GROUP)[None, :]
     exponent = row_exponents(weights, token, layout)
     raw = fetch(weights, token, group, layout)
-    quads = decode_codes(raw, book, layout)
+    quads = decode_codes(raw, codebook, layout)
     if layout.scheme.codes == "wide":
         values = _wide(quads)
     else:

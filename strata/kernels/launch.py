@@ -33,7 +33,7 @@ def launch(
         constants["PDL"] = constants["launch_pdl"] = _dependent.get()
     if (compiled := _compiled.get()) is None:
         kernel.run(*args, **constants, grid=grid, warmup=False)
-    elif (call := (id(kernel), _outline(args), *constants.values())) not in compiled:
+    elif (call := (id(kernel), _specialization(args), *constants.values())) not in compiled:
         compiled[call] = kernel.run(*args, **constants, grid=grid, warmup=True)
 
 
@@ -55,17 +55,17 @@ def _hash_in_order() -> None:
                 value.cache_key  # noqa: B018
 
 
-def _outline(value: Any) -> Hashable:
-    """All that could make Triton compile anew for an argument. Its own test of that takes ten times as long."""
+def _specialization(value: Any) -> Hashable:
+    """All that could make Triton compile anew for an argument. Triton's own test takes ten times as long."""
     if isinstance(value, tuple):
-        return tuple(map(_outline, value))
+        return tuple(map(_specialization, value))
     if isinstance(value, int):
         return value == 1, value % 16 == 0, value.bit_length() > 31
     return (value.dtype, value.data_ptr() % 16) if hasattr(value, "data_ptr") else type(value).__name__
 
 
 def warming_up() -> bool:
-    """Whether launches are only compiled just now, so that what they would write must not be read."""
+    """Whether launches are only being compiled. Their outputs then hold garbage, and must not be read."""
     return _compiled.get() is not None
 
 
@@ -76,7 +76,10 @@ def warm_up(threads: int, progress: Progress) -> Iterator[None]:
     progress("Preparing kernels", 0, 1)
     token, pool = _compiled.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
     try:
-        with collector_paused(), triton.AsyncCompileMode(pool) as mode:  # a collection can break another thread's parse
+        with (
+            collector_paused(),
+            triton.AsyncCompileMode(pool) as mode,
+        ):  # a garbage collection can crash another thread's parser
             try:
                 yield
                 for done, future in enumerate(mode.raw_futures):
@@ -85,11 +88,11 @@ def warm_up(threads: int, progress: Progress) -> Iterator[None]:
             except BaseException:
                 mode.raw_futures.clear()  # Ctrl-C must not wait for the queue
                 raise
-        kernels = {own.result() if hasattr(own, "result") else own for own in wanted.values()}
+        kernels = {entry.result() if hasattr(entry, "result") else entry for entry in wanted.values()}
         # Each signature's launcher is built by the C compiler, and cached too.
-        list(pool.map(lambda own: triton.runtime.driver.active.launcher_cls(own.src, own.metadata), kernels))
+        list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
         for kernel in kernels:
-            kernel.run  # noqa: B018  (reading it loads the kernel onto the card)
+            kernel.run  # noqa: B018  (reading it loads the kernel onto the GPU)
     finally:
         _compiled.reset(token)
         pool.shutdown(cancel_futures=True)

@@ -119,7 +119,7 @@ def read4(pointers: tl.tensor) -> tl.tuple:
 def stream(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
     """Two or four int32 that no running kernel writes, from an address that is a multiple of their size.
 
-    They pass by L1, and L2 fetches the 256 bytes around them.
+    They bypass L1, and L2 fetches the 256 bytes around them.
     """
     if not _INLINE:
         words: tl.tuple = ()

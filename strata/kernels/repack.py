@@ -72,9 +72,13 @@ _PLACE = ["damaged", "rows", "pitch", "size", "exponents_at"]
 @triton.jit
 def _tile(out: tl.tensor, rows: tl.tensor, pitch: tl.tensor, size: tl.tensor) -> tl.tuple:
     """This program's tile, its rows within it and among all the stored ones, and which of them exist."""
-    tile, matrix, own = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, TILE_ROWS)[:, None]
-    row = tile * TILE_ROWS + own
-    return out + matrix * pitch + tile * size, own, matrix * rows + row, row < rows
+    tile, matrix, within = (
+        tl.program_id(0).to(tl.int64),
+        tl.program_id(1).to(tl.int64),
+        tl.arange(0, TILE_ROWS)[:, None],
+    )
+    row = tile * TILE_ROWS + within
+    return out + matrix * pitch + tile * size, within, matrix * rows + row, row < rows
 
 
 @triton.jit(do_not_specialize=[*_PLACE, "row_bytes", "count", "scales_at", "planes", "scales", "blank"])
@@ -98,7 +102,7 @@ def _rewire(
     blank: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    tile, own, row, exists = _tile(out, rows, pitch, size)
+    tile, within, row, exists = _tile(out, rows, pitch, size)
     bit = tl.arange(0, 8)[:, None, None]
     for first in range(0, count, BLOCK):
         index = first + tl.arange(0, BLOCK)[None, :]
@@ -106,7 +110,7 @@ def _rewire(
         source = tl.load(sources + bit * count + index[None, :, :], inside[None, :, :], -1)
         found = tl.load((stored + row * row_bytes)[None, :, :] + (source >> 3), exists[None, :, :] & (source >= 0), 0)
         byte = tl.sum((found.to(tl.int32) >> (source & 7) & 1) << bit, 0) ^ tl.load(flips + index, inside, 0)
-        place = tl.load(places + index, inside, 0) + own * tl.load(places + count + index, inside, 0)
+        place = tl.load(places + index, inside, 0) + within * tl.load(places + count + index, inside, 0)
         tl.store(tile + place, byte.to(tl.uint8), inside)
     tl.debug_barrier()
 
@@ -115,10 +119,10 @@ def _rewire(
         halves, top = (tile + scales_at).to(tl.pointer_type(tl.int16)), tl.zeros((TILE_ROWS, 1), tl.int32)
         for first in range(0, scales, BLOCK):
             item = first + tl.arange(0, BLOCK)[None, :]
-            scale = tl.load(halves + (item + plane * scales) * TILE_ROWS + own, item < scales, 0).to(tl.int32)
+            scale = tl.load(halves + (item + plane * scales) * TILE_ROWS + within, item < scales, 0).to(tl.int32)
             top = tl.maximum(top, tl.max(scale & 0x7FFF, 1, keep_dims=True))
         exponent = tl.maximum(exponent, tl.load(exponents + top + _MAGNITUDES.value * plane).to(tl.int32))
-    tl.store(tile + exponents_at + own, tl.where(exponent == _NO_EXPONENT, blank, exponent).to(tl.uint8))
+    tl.store(tile + exponents_at + within, tl.where(exponent == _NO_EXPONENT, blank, exponent).to(tl.uint8))
     tl.store(damaged, 1, tl.max(exponent) == _DAMAGED)
 
 
@@ -144,7 +148,7 @@ def _widen(
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    tile, own, row, exists = _tile(out, rows, pitch, size)
+    tile, within, row, exists = _tile(out, rows, pitch, size)
     top, groups = tl.zeros((TILE_ROWS, 1), tl.int32), tl.cdiv(inputs, GROUP)
     for first in range(0, inputs, BLOCK):
         index = first + tl.arange(0, BLOCK)[None, :]
@@ -154,13 +158,13 @@ def _widen(
     exponent = (top - as_bits(tl.full((), WIDE, tl.float32)) >> 23) + 1
     exponent = tl.where(top == 0, 0, tl.maximum(exponent, _LEAST_EXPONENT))
     exponent = tl.where(top >= 0x7F800000, _DAMAGED, exponent)
-    tl.store(tile + exponents_at + own, exponent.to(tl.uint8))
+    tl.store(tile + exponents_at + within, exponent.to(tl.uint8))
     tl.store(damaged, 1, tl.max(exponent) == _DAMAGED)
 
     for first in range(0, inputs, BLOCK):
         index = first + tl.arange(0, BLOCK)[None, :]
         values = _floats(stored, row * inputs + index, exists & (index < inputs), KIND)
         high, low = split_bytes(rounded(values * two_to(-exponent)))
-        place = tile + ((index % GROUP // 4 * groups + index // GROUP) * TILE_ROWS + own) * 4 + index % 4
+        place = tile + ((index % GROUP // 4 * groups + index // GROUP) * TILE_ROWS + within) * 4 + index % 4
         tl.store(place, high.to(tl.uint8), index < groups * GROUP)
         tl.store(place + groups * GROUP * TILE_ROWS, low.to(tl.uint8), index < groups * GROUP)

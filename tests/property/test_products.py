@@ -107,8 +107,8 @@ def test_embed(gpu, kind, seed, blocks):
     assert_same(out, dequantize(tensor.rows(tokens)))
 
 
-def in_room(x, weights, *arguments, size=1 << 23, **options):
-    gemm(x, weights, *arguments, **options, room=weights.new_empty(size))
+def buffered_gemm(x, weights, *arguments, size=1 << 23, **options):
+    gemm(x, weights, *arguments, **options, buffer=weights.new_empty(size))
 
 
 def check_dense(gpu, kernel, tensor, rows, seed, tiling):
@@ -143,18 +143,20 @@ def test_matmul(gpu, kind, seed, rows, outputs, turns, tiling):
 @given(seed=seeds, rows=st.integers(1, 70), outputs=st.integers(1, 70), blocks=st.integers(1, 2))
 @example(seed=0, rows=67, outputs=131, blocks=1)
 def test_gemm(gpu, kind, seed, rows, outputs, blocks):
-    check_dense(gpu, in_room, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
+    check_dense(gpu, buffered_gemm, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
 
 
 @pytest.mark.parametrize("tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 32, 4, 4, 3)])
 def test_gemm_decodes_a_large_matrix_in_pieces(gpu, tiling):
-    check_dense(gpu, partial(in_room, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling)
+    check_dense(
+        gpu, partial(buffered_gemm, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling
+    )
 
 
 @pytest.mark.parametrize("kind", [WeightType.Q4_0, WeightType.BF16], ids=lambda kind: kind.name)
 @given(groups=st.integers(1, 400), outputs=st.integers(1, 20000), rows=st.integers(1, 4096), cores=st.integers(1, 200))
 def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, outputs, rows, cores):
-    panel = Panel(layout=tile_layout(kind, 32 * groups), outputs=outputs, offset=0, column=0, book=None)
+    panel = Panel(layout=tile_layout(kind, 32 * groups), outputs=outputs, offset=0, column=0, codebook=None)
     dense = MatmulTiling.dense(panel, rows, cores)
     assert dense == MatmulTiling.dense(panel, power_of_two(rows), cores)
     for tiling in (dense, MatmulTiling.routed(panel, rows, cores)):
@@ -164,7 +166,7 @@ def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, 
 
 @pytest.mark.parametrize(
     ("kernel", "rows", "tiling"),
-    [(matvec, 1, None), (matvec, 3, None), (matmul, 6, MatmulTiling(8, 16, 1, 1)), (in_room, 6, None)],
+    [(matvec, 1, None), (matvec, 3, None), (matmul, 6, MatmulTiling(8, 16, 1, 1)), (buffered_gemm, 6, None)],
 )
 def test_rows_past_512_groups(gpu, kernel, rows, tiling):
     check_dense(gpu, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, tiling)

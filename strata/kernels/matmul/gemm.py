@@ -29,7 +29,7 @@ _DECODED_ROWS = 128  # weight rows of one group, for each program. No tiling has
 class GemmTiling:
     """A program takes `rows` activation rows and `outputs` weight rows.
 
-    groups  of wide weights in one turn of the loop, which must divide a row's. Quantized ones go one by one
+    groups  of wide weights in one iteration of the loop, which must divide a row's. Quantized ones go one by one
     """
 
     rows: int
@@ -40,9 +40,9 @@ class GemmTiling:
 
     @classmethod
     def choose(cls, panel: Panel, rows: int, cores: int) -> "GemmTiling":
-        """Wide weights have three sums for each output, and a short row's time goes into storing them."""
+        """Wide weights need smaller tiles, since they have three sums for each output."""
         groups, scheme = panel.layout.groups, panel.layout.scheme
-        if scheme.codes != "wide":  # offsets with halves take three values for each output
+        if scheme.codes != "wide":  # offsets with halves need three registers for each output
             return cls(64, 32 if scheme.offset_reach and scheme.halves else 128, 1, 4, 4)
         if groups < 64:
             return cls(128, 32, math.gcd(groups, 2), 8, 3)
@@ -52,7 +52,7 @@ class GemmTiling:
 
 
 def decoding_pays(panel: Panel, rows: int, cores: int) -> bool:
-    """Whether `gemm` beats `matmul`. For quantized weights its large tiles must come near to filling the card."""
+    """Whether `gemm` beats `matmul`. For quantized weights its large tiles must come near to filling the GPU."""
     tiling = GemmTiling.choose(panel, rows, cores)
     tiles = power_of_two(rows) // tiling.rows * triton.cdiv(panel.outputs, tiling.outputs)
     return rows > PACKED_ROWS and (panel.layout.scheme.codes == "wide" or tiles >= 2 * cores)
@@ -65,27 +65,27 @@ def gemm(
     out: Tensor,
     tiling: GemmTiling | None = None,
     *,
-    room: Tensor,
+    buffer: Tensor,
     gated: Tensor | None = None,
 ) -> None:
-    """As matvec, without routes. The weights are decoded into uint8 `room`, as many rows at a time as it holds.
+    """As matvec, without routes. The weights are decoded into the uint8 `buffer`, as many rows at a time as it holds.
 
     Nothing is allocated: buffers of other sizes among a step's temporaries would fragment their block.
     """
     layout, scheme = panel.layout, panel.layout.scheme
     tiling = tiling or GemmTiling.choose(panel, len(out), multiprocessors(out.device))
     x_scales = x_sums = None
-    if scheme.codes != "wide":  # the loop over groups reads those of many rows at once, so they are made neighbours
-        x_scales, room = _transposed(x.scales, room)
+    if scheme.codes != "wide":  # the loop over groups reads the scales of many rows at once, so make them contiguous
+        x_scales, buffer = _transposed(x.scales, buffer)
     if scheme.offset_reach:
-        x_sums, room = _transposed(x.sums.view(torch.int32)[..., 0], room)
+        x_sums, buffer = _transposed(x.sums.view(torch.int32)[..., 0], buffer)
 
     planes, factors = 2 if scheme.codes == "wide" or scheme.halves else 1, _scale_planes(scheme)
-    most = len(room) // (layout.groups * (planes * GROUP.value + 4 * factors) * _DECODED_ROWS) * _DECODED_ROWS
+    most = len(buffer) // (layout.groups * (planes * GROUP.value + 4 * factors) * _DECODED_ROWS) * _DECODED_ROWS
     padded = min(triton.cdiv(panel.outputs, _DECODED_ROWS) * _DECODED_ROWS, most)
     size = layout.groups * planes * padded * GROUP.value
-    codes = room[:size].view(torch.int8)
-    scales = room[size : size + layout.groups * factors * padded * 4].view(torch.int32)
+    codes = buffer[:size].view(torch.int8)
+    scales = buffer[size : size + layout.groups * factors * padded * 4].view(torch.int32)
     inputs = x, x_scales, x_sums, weights, codes, scales
 
     for first in range(0, panel.outputs, most):
@@ -93,7 +93,17 @@ def gemm(
         piece = replace(panel, outputs=outputs, offset=offset, column=panel.column + first)
         grid = triton.cdiv(outputs, _DECODED_ROWS), layout.groups
         launch(
-            _decode, grid, weights, panel.book, codes, scales, padded, outputs, offset, layout=layout, BN=_DECODED_ROWS
+            _decode,
+            grid,
+            weights,
+            panel.codebook,
+            codes,
+            scales,
+            padded,
+            outputs,
+            offset,
+            layout=layout,
+            BN=_DECODED_ROWS,
         )
         launch(
             _gemm,
@@ -111,10 +121,10 @@ def gemm(
         )
 
 
-def _transposed(values: Tensor, room: Tensor) -> tuple[Tensor, Tensor]:
-    """A copy at the start of `room`, and the rest of that from an aligned address."""
-    copy = room[: values.nbytes].view(values.dtype).view(values.T.shape).copy_(values.T)
-    return copy, room[triton.cdiv(values.nbytes, 128) * 128 :]
+def _transposed(values: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy at the start of `buffer`, and the rest of it from an aligned address."""
+    copy = buffer[: values.nbytes].view(values.dtype).view(values.T.shape).copy_(values.T)
+    return copy, buffer[triton.cdiv(values.nbytes, 128) * 128 :]
 
 
 @triton.constexpr_function
@@ -128,7 +138,7 @@ def _scale_planes(scheme: Scheme) -> int:
 @triton.jit
 def _decode(
     weights: tl.tensor,
-    book: tl.tensor,
+    codebook: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     padded: tl.tensor,
@@ -142,7 +152,7 @@ def _decode(
     group, column = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
     row = tl.minimum(column, outputs - 1)
     stored = fetch(weights + offset, row, group, layout)
-    quads = decode_codes(stored, book, layout)
+    quads = decode_codes(stored, codebook, layout)
     if scheme.codes != "wide":
         exponent = row_exponents(weights + offset, row, layout)
         scale = decode_scale(stored, group, exponent, layout, False)
@@ -177,10 +187,10 @@ def _gemm(
     padded: tl.tensor,
     outputs: tl.tensor,
     offset: tl.tensor,
-    leftmost: tl.tensor,
+    first_column: tl.tensor,
     pitch: tl.tensor,
     layout: tl.constexpr,
-    SHARE: tl.constexpr,
+    ROW_USES: tl.constexpr,
     tiling: tl.constexpr,
 ) -> None:
     G: tl.constexpr = layout.groups
@@ -200,9 +210,9 @@ def _gemm(
         total = _code_terms(x, x_scales, codes, scales, row, column, rows, padded, layout)
         if scheme.offset_reach:  # in a loop of their own, since one loop with both runs out of registers
             total = _add_offset_terms(total, x_scales + row, x_sums + row, scales + column, rows, padded, layout)
-    matrix, result = (weights + offset, outputs), (out, leftmost, pitch)
+    matrix, result = (weights + offset, outputs), (out, first_column, pitch)
     store_product(
-        x, total, row[:, None], (wanted < rows)[:, None], column[None, :], matrix, gated, result, layout, SHARE
+        x, total, row[:, None], (wanted < rows)[:, None], column[None, :], matrix, gated, result, layout, ROW_USES
     )
 
 
@@ -247,10 +257,10 @@ def _code_terms(
     at = row.to(tl.int64)[:, None] * (G * GROUP) + k[None, :]
     b, total = codes + k[:, None] + column[None, :] * GROUP, zero
     for group in range(G):
-        own, w = tl.load(x.codes + at + group * GROUP), b + group * (2 if scheme.halves else 1) * GROUP * padded
-        exact = _dot(own, tl.load(w), zero)
+        x_codes, w = tl.load(x.codes + at + group * GROUP), b + group * (2 if scheme.halves else 1) * GROUP * padded
+        exact = _dot(x_codes, tl.load(w), zero)
         if scheme.halves:
-            exact = _dot(own, tl.load(w + padded * GROUP), exact << 8)
+            exact = _dot(x_codes, tl.load(w + padded * GROUP), exact << 8)
         if scheme.fine:
             exact = _dot(tl.load(x.rests + at + group * GROUP), tl.load(w), exact * FINE)
         dx = tl.load(x_scales + group * rows + row)[:, None]
@@ -271,11 +281,11 @@ def _add_offset_terms(
 ) -> tl.tensor:
     scheme: tl.constexpr = layout.scheme
     for group in tl.range(layout.groups, num_stages=1, loop_unroll_factor=2):
-        own = scales + padded * (group * _scale_planes(scheme) + 1)
-        shift = as_float(tl.load(own))[None, :]
+        factors = scales + padded * (group * _scale_planes(scheme) + 1)
+        shift = as_float(tl.load(factors))[None, :]
         steps = (shift, shift, shift)  # only the last counts without halves
         if scheme.halves:
-            steps = tl.load(own + padded)[None, :], tl.load(own + 2 * padded)[None, :], shift
+            steps = tl.load(factors + padded)[None, :], tl.load(factors + 2 * padded)[None, :], shift
         sums, dx = tl.load(x_sums + rows * group)[:, None], tl.load(x_scales + rows * group)[:, None]
         total += offset_term(sums, steps, dx, scheme.halves)
     return total

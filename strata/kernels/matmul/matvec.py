@@ -17,7 +17,7 @@ from strata.kernels.ptx import dot4, read, read4
 from strata.numerics import power_of_two
 from strata.ops import Quantized
 
-MATVEC_ROWS = 8  # beyond these, the tensor cores are faster
+MATVEC_ROWS = 8  # for more rows, the tensor cores are faster
 _BUSY_THREADS, _ENOUGH_THREADS = 1 << 17, 40_000  # about what a large GPU holds at once, and what fills its memory bus
 _FEW_OUTPUTS = 768
 
@@ -35,13 +35,15 @@ class MatvecTiling:
     def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
         """A small product spreads its groups over threads to cut latency. A large one loops, to cut the reduction."""
         count, whole, rows = panel.layout.groups, power_of_two(panel.layout.groups), power_of_two(rows)
-        if copies * panel.outputs <= _FEW_OUTPUTS:  # too few programs for a card: each gets less, and L2 the repeats
+        if copies * panel.outputs <= _FEW_OUTPUTS:  # too few programs to fill a GPU, so make them smaller
             if whole <= 128:
                 return cls(1, 8, max(whole, 16), warps_for(8 * max(whole, 16), 4))
             return (
-                cls(1, 4, min(whole, 512), warps_for(4 * whole, 4)) if rows == 1 else cls(1 + (rows > 4), 16, 128, 16)
+                cls(1, 4, min(whole, 512), warps_for(4 * whole, 4))
+                if rows == 1
+                else cls(2 if rows > 4 else 1, 16, 128, 16)
             )
-        if rows > 1 and whole <= 16:  # the reduction would cost more than such short rows do
+        if rows > 1 and whole <= 16:  # with such short rows, the sum across threads would be most of the time
             return cls(2, 16, 4, 2) if rows <= 4 else cls(4, 16, 2, 1)
 
         def threads(groups: int) -> int:
@@ -65,7 +67,7 @@ def matvec(
     *,
     gated: Tensor | None = None,
     beside: bool = False,
-    settled: bool = False,
+    routes_ready: bool = False,
 ) -> None:
     """Write a panel's columns of out [rows, outputs] = x times the weights' transpose. See terms.py for the sum.
 
@@ -73,9 +75,9 @@ def matvec(
     (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share x's
     rows equally.
 
-    gated    shaped as `out`, which then gets these values times the products' sigmoids
-    beside   the launch before this one is for another panel of the same product (see turns.py)
-    settled  the launch before this one wrote neither the choices nor the experts
+    gated         shaped as `out`, which then gets these values times the products' sigmoids
+    beside        the launch before this one is for another panel of the same product (see kernels/pdl.py)
+    routes_ready  the launch before this one wrote neither the choices nor the experts
     """
     rows = len(out)
     tiling = tiling or (MatvecTiling.choose(panel, rows, 1) if choices is None else MatvecTiling.choose(panel, 1, rows))
@@ -85,13 +87,13 @@ def matvec(
         (triton.cdiv(rows, tiling.rows), triton.cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
         x,
         weights,
-        panel.book,
+        panel.codebook,
         choices,
         gated,
         out,
         rows,
         int(beside),
-        int(beside or settled),
+        int(beside or routes_ready),
         **panel.arguments(x, out),
         BM=tiling.rows,
         BN=tiling.outputs,
@@ -119,35 +121,35 @@ def _groups(start: tl.tensor, G: tl.constexpr, BG: tl.constexpr) -> tl.tuple:
     return wanted if G % BG == 0 else tl.minimum(wanted, G - 1), wanted < G
 
 
-@triton.jit(do_not_specialize=["rows", "beside", "settled", "outputs", "leftmost", "pitch"])
+@triton.jit(do_not_specialize=["rows", "beside", "routes_ready", "outputs", "first_column", "pitch"])
 def _matvec(
     x: tl.tuple,
     weights: tl.tensor,
-    book: tl.tensor,
+    codebook: tl.tensor,
     choices: tl.tensor,
     gated: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     beside: tl.tensor,
-    settled: tl.tensor,
+    routes_ready: tl.tensor,
     outputs: tl.tensor,
     offset: tl.tensor,
-    leftmost: tl.tensor,
+    first_column: tl.tensor,
     pitch: tl.tensor,
     layout: tl.constexpr,
-    SHARE: tl.constexpr,
+    ROW_USES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first weights are on their way before the activations are ready."""
+    """It starts to load its weights before it waits for the activations."""
     G: tl.constexpr = layout.groups
     scheme: tl.constexpr = layout.scheme
     SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
     first = tl.program_id(0) * BM
     if choices is not None:
-        if settled == 0:
+        if routes_ready == 0:
             wait_for_inputs(PDL)
         expert = tl.load(choices + first, cache_modifier=".cg")
         address = tl.load(weights + expert, expert >= 0, 0, cache_modifier=".cg")
@@ -166,16 +168,16 @@ def _matvec(
     )
     exponent = row_exponents(base, row, layout)
     raw = fetch(base, row, _groups(0, G, BG)[0], layout)
-    turn = wait_unless_beside(beside != 0, PDL)
+    after_wait = wait_unless_beside(beside != 0, PDL)
 
     zero = tl.zeros((BG, BN), tl.int32)
     totals = (zero,) * (BM * SUMS)
     for start in range(0, G, BG):
         group, real = _groups(start, G, BG)
-        w = decode_codes(raw, book, layout, False)
+        w = decode_codes(raw, codebook, layout, False)
         updated: tl.tuple = ()
         for m in tl.static_range(BM):
-            source = tl.minimum(first + m, rows - 1) // SHARE + turn
+            source = tl.minimum(first + m, rows - 1) // ROW_USES + after_wait
             if scheme.codes == "wide":
                 words = x.wide.to(tl.pointer_type(tl.int32)) + (2 * source * G + group) * 8
                 high, low = _quads(words), _quads(words + G * 8)
@@ -209,8 +211,8 @@ def _matvec(
 
     target = first + tl.arange(0, BM)[None, :]
     column, exponent = tl.reshape(column, (BN, 1)), tl.reshape(exponent, (BN, 1))
-    at, inside = target.to(tl.int64) * pitch + leftmost + column, (column < outputs) & (target < rows)
-    unit = load_unit(x.units + tl.minimum(target, rows - 1) // SHARE * 2, scheme)
+    at, inside = target.to(tl.int64) * pitch + first_column + column, (column < outputs) & (target < rows)
+    unit = load_unit(x.units + tl.minimum(target, rows - 1) // ROW_USES * 2, scheme)
     value = None if gated is None else tl.load(gated + at, inside, 0.0)
     whole: tl.tuple = ()
     for m in tl.static_range(BM):

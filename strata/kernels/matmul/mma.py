@@ -32,7 +32,7 @@ from strata.ops import Quantized
 # Quantized weights must be decoded again for each block of rows, but wide ones must be read again, which costs more.
 _QUANTIZED_TILES = (32, 32), (16, 32)
 _WIDE_TILES = (32, 32), (16, 16), (8, 16)
-_LONG_GROUPS = 64  # in a row, from which adding up the shares of four warps costs next to nothing
+_LONG_GROUPS = 64  # in a row, from which it pays to split them among four warps
 _BUSY_WARPS = 9  # on one multiprocessor, to hide the latency of loads
 
 
@@ -41,9 +41,9 @@ class MatmulTiling:
     """A warp takes `rows` activation rows (8, 16 or 32) and `outputs` weight rows (16 or 32).
 
     output_warps  of a program, which share its activations
-    group_warps   of a program, which share out the groups of the same weight rows
-    unroll        groups in one turn of the loop: 1 or 2. Times `group_warps`, it must divide a row's groups
-    lookahead     whether activations are loaded a turn ahead, as weights always are
+    group_warps   of a program, which split the groups of the same weight rows
+    unroll        groups in one iteration of the loop: 1 or 2. Times `group_warps`, it must divide a row's groups
+    lookahead     whether activations are loaded an iteration ahead, as weights always are
     """
 
     rows: int
@@ -55,22 +55,23 @@ class MatmulTiling:
 
     @classmethod
     def dense(cls, panel: Panel, rows: int, cores: int) -> "MatmulTiling":
-        """The largest tile that gives most of the card's `cores` a program. If few do, more warps share each.
+        """The largest tile that gives most of the GPU's `cores` a program. If that is few warps, split the groups.
 
-        There are few choices, since each is a kernel to compile for every type of weights.
+        The choices are few, since each is one more kernel to compile for every type of weights.
         """
         groups, wide, rows = panel.layout.groups, panel.layout.scheme.codes == "wide", max(power_of_two(rows), 16)
-        for tall, broad in _WIDE_TILES if wide else _QUANTIZED_TILES:
-            tall = min(tall, rows)
-            tiles = rows // tall * triton.cdiv(panel.outputs, broad)
+        for tile_rows, tile_outputs in _WIDE_TILES if wide else _QUANTIZED_TILES:
+            tile_rows = min(tile_rows, rows)
+            tiles = rows // tile_rows * triton.cdiv(panel.outputs, tile_outputs)
             if 5 * tiles >= 3 * cores:
                 break
         split = 4 if groups >= _LONG_GROUPS else 1
         if tiles * split < _BUSY_WARPS * cores:
-            split = 8 if tall == 32 else 16  # as many as the registers allow
+            split = 8 if tile_rows == 32 else 16  # as many as the registers allow
         split = _split(groups, split)
-        unroll = _split(groups // split, 2 if tall == 8 else 1)
-        return cls(tall, broad, max(4 // split, 1), split, unroll, lookahead=not (wide and tall * broad == 32 * 32))
+        unroll = _split(groups // split, 2 if tile_rows == 8 else 1)
+        lookahead = not (wide and tile_rows == tile_outputs == 32)  # that tile has no registers to spare
+        return cls(tile_rows, tile_outputs, max(4 // split, 1), split, unroll, lookahead)
 
     @classmethod
     def routed(cls, panel: Panel, routes: int, experts: int) -> "MatmulTiling":
@@ -100,7 +101,7 @@ def matmul(
     *,
     gated: Tensor | None = None,
     beside: bool = False,
-    settled: bool = False,
+    routes_ready: bool = False,
 ) -> None:
     """As matvec, but routes come in blocks, each of one expert and no longer than the tiling's rows."""
     if routes is None:
@@ -114,38 +115,38 @@ def matmul(
         (blocks, triton.cdiv(panel.outputs, tiling.outputs * tiling.output_warps)),  # neighbours share weights in L2
         x,
         weights,
-        panel.book,
+        panel.codebook,
         routes and routes.blocks,
         routes and routes.lists,
         gated,
         out,
         len(out),
         int(beside),
-        int(beside or settled),
+        int(beside or routes_ready),
         **panel.arguments(x, out),
         tiling=tiling,
         warps=tiling.output_warps * tiling.group_warps,
     )
 
 
-@triton.jit(do_not_specialize=["rows", "beside", "settled"])
+@triton.jit(do_not_specialize=["rows", "beside", "routes_ready"])
 def _matmul(
     x: tl.tuple,
     weights: tl.tensor,
-    book: tl.tensor,
+    codebook: tl.tensor,
     blocks: tl.tensor,
     lists: tl.tensor,
     gated: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     beside: tl.tensor,
-    settled: tl.tensor,
+    routes_ready: tl.tensor,
     outputs: tl.tensor,
     offset: tl.tensor,
-    leftmost: tl.tensor,
+    first_column: tl.tensor,
     pitch: tl.tensor,
     layout: tl.constexpr,
-    SHARE: tl.constexpr,
+    ROW_USES: tl.constexpr,
     tiling: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -155,7 +156,7 @@ def _matmul(
         first = tl.program_id(0) * tiling.rows
         base, block = weights + offset, (first, rows - first)
     else:
-        if settled == 0:
+        if routes_ready == 0:
             wait_for_inputs(PDL)
         entry = blocks + 3 * tl.program_id(0)
         block = tl.load(entry + 1, cache_modifier=".cg"), tl.load(entry + 2, cache_modifier=".cg")
@@ -165,13 +166,13 @@ def _matmul(
             return
         base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
 
-    matrix, result = (base, book, outputs), (out, leftmost, pitch)
+    matrix, result = (base, codebook, outputs), (out, first_column, pitch)
     if blocks is None:
-        _multiply(x, matrix, block, None, gated, result, beside, layout, SHARE, tiling, RUNS, PDL)
+        _multiply(x, matrix, block, None, gated, result, beside, layout, ROW_USES, tiling, RUNS, PDL)
     else:  # most experts have few routes, so a block takes the loop with the fewest runs that holds it
         for power in tl.static_range(halvings(RUNS) + 1):
             if (block[1] <= 8 << power) & (block[1] > (4 << power if power else 0)):
-                _multiply(x, matrix, block, lists, None, result, beside, layout, SHARE, tiling, 1 << power, PDL)
+                _multiply(x, matrix, block, lists, None, result, beside, layout, ROW_USES, tiling, 1 << power, PDL)
     wait_before_exit(PDL)
 
 
@@ -185,7 +186,7 @@ def _multiply(
     result: tl.tuple,
     beside: tl.tensor,
     layout: tl.constexpr,
-    SHARE: tl.constexpr,
+    ROW_USES: tl.constexpr,
     tiling: tl.constexpr,
     RUNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -198,16 +199,16 @@ def _multiply(
     U: tl.constexpr = tiling.unroll
     ROWS: tl.constexpr = tiling.outputs // 8  # neighbouring weight rows, of which each thread decodes a quarter
     BN: tl.constexpr = 8 * ROWS * WN
-    base, book, outputs = matrix
+    base, codebook, outputs = matrix
 
     thread = tl.arange(0, 32 * WN * WK)
     quarter, team, warp = thread % 4, thread // 4 % 8, thread // 32
     row = tl.program_id(1) * BN + (warp % WN * 8 + team) * ROWS
     tile = base + tl.minimum(row // TILE_ROWS, (outputs - 1) // TILE_ROWS).to(tl.int64) * layout.size
     row %= TILE_ROWS
-    own = warp // WN * U if WK > 1 else 0  # the warp's first group in each turn
+    warp_group = warp // WN * U if WK > 1 else 0  # the warp's first group in each iteration
     exponents = thread_exponents(tile, row, layout, ROWS)
-    stored = fetch_quarters(tile, row, own, quarter, layout, ROWS, U)
+    stored = fetch_quarters(tile, row, warp_group, quarter, layout, ROWS, U)
     wait_unless_beside(beside != 0, PDL)
 
     # In each run, a thread gives the codes of one row, and gets the sums of two others.
@@ -215,8 +216,8 @@ def _multiply(
     for run in tl.static_range(RUNS):
         for place in tl.static_range(3):
             index = (team if place == 0 else 2 * quarter + (place - 1)) + 8 * run
-            source = _target(block, lists, index) // SHARE * (2 * G if scheme.codes == "wide" else G)
-            sources += ((source + own).to(tl.uint32),)
+            source = _target(block, lists, index) // ROW_USES * (2 * G if scheme.codes == "wide" else G)
+            sources += ((source + warp_group).to(tl.uint32),)
 
     totals = (((tl.zeros_like(thread),) * 4,) * (3 if scheme.codes == "wide" else 1),) * (RUNS * ROWS // 2)
     if tiling.lookahead:
@@ -224,12 +225,14 @@ def _multiply(
     for start in range(0, G, WK * U):
         following = tl.minimum(start + WK * U, G - WK * U)
         loaded = _activations(x, sources, following if tiling.lookahead else start, quarter, layout, U)
-        stored_next = fetch_quarters(tile, row, following + own, quarter, layout, ROWS, U)
-        # This always holds. Without a branch here, the assembler moves the loads above to the end of the turn.
+        stored_next = fetch_quarters(tile, row, following + warp_group, quarter, layout, ROWS, U)
+        # This always holds. Without a branch here, the assembler moves the loads above to the end of the loop.
         if start + beside >= 0:
             for u in tl.static_range(U):
                 group = runs[u] if tiling.lookahead else loaded[u]
-                totals = _add_group(totals, group, stored[u], exponents, start + own + u, quarter, book, layout)
+                totals = _add_group(
+                    totals, group, stored[u], exponents, start + warp_group + u, quarter, codebook, layout
+                )
         stored = stored_next
         if tiling.lookahead:
             runs = loaded
@@ -237,7 +240,7 @@ def _multiply(
     total = _as_tile(totals, WN, WK, RUNS, ROWS)
     place, column = tl.arange(0, 8 * RUNS)[:, None], tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     target = _target(block, lists, place)
-    store_product(x, total, target, place < block[1], column, (base, outputs), gated, result, layout, SHARE)
+    store_product(x, total, target, place < block[1], column, (base, outputs), gated, result, layout, ROW_USES)
 
 
 @triton.jit
@@ -305,7 +308,7 @@ def _add_group(
     exponents: tl.tuple,
     group: tl.tensor,
     quarter: tl.tensor,
-    book: tl.tensor,
+    codebook: tl.tensor,
     layout: tl.constexpr,
 ) -> tl.tuple:
     """`totals` has an entry for each run and each pair of the thread's weight rows: one result of `mma`, or three."""
@@ -315,7 +318,7 @@ def _add_group(
     scales: tl.tuple = ()
     offsets: tl.tuple = ()
     for i in tl.static_range(len(stored)):
-        quads += (decode_quarter(stored[i], quarter, book, scheme),)
+        quads += (decode_quarter(stored[i], quarter, codebook, scheme),)
         if scheme.codes != "wide":
             scales += (decode_scale(stored[i], group, exponents[i].to(tl.int32), layout, False),)
         if scheme.offset_reach:
@@ -373,7 +376,7 @@ def _exact(
 
 @triton.jit
 def _as_tile(totals: tl.tuple, WN: tl.constexpr, WK: tl.constexpr, RUNS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """The threads' totals as [rows, outputs], added over the warps that shared out the groups."""
+    """The threads' totals as [rows, outputs], added over the warps that split the groups."""
     registers: tl.tuple = ()
     for entry in tl.static_range(len(totals)):
         for i in tl.static_range(4):

@@ -13,20 +13,20 @@ from strata.quant.tiles import TileLayout
 class Panel:
     """A run of tiles of one type: `outputs` rows, `offset` bytes into a matrix or an expert.
 
-    column  of the product, where its outputs start
-    book    int32, the type's packed codebook
+    column    of the product, where its outputs start
+    codebook  int32, as `packed_codebook` gives it
     """
 
     layout: TileLayout
     outputs: int
     offset: int
     column: int
-    book: Tensor
+    codebook: Tensor
 
     def arguments(self, x: Quantized[Tensor], out: Tensor) -> dict[str, Any]:
-        """What both product kernels are told. SHARE is how many rows of `out` read each row of x."""
-        where = {"outputs": self.outputs, "offset": self.offset, "leftmost": self.column, "pitch": out.shape[1]}
-        return {"layout": self.layout, "SHARE": len(out) // len(x.codes), **where}
+        """The arguments that all product kernels take. ROW_USES is how many rows of `out` read each row of x."""
+        where = {"outputs": self.outputs, "offset": self.offset, "first_column": self.column, "pitch": out.shape[1]}
+        return {"layout": self.layout, "ROW_USES": len(out) // len(x.codes), **where}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -24,7 +24,7 @@ def term(exact: tl.tensor, dw: tl.tensor, dx: tl.tensor, fine: tl.constexpr) -> 
 
 @triton.jit
 def offset_term(sums: tl.tensor, scale: tl.tuple, dx: tl.tensor, halves: tl.constexpr) -> tl.tensor:
-    """From an operand's two int16 sums, read as one word, and what decode_scale gave for the offsets."""
+    """From the activations' two int16 sums, read as one word, and what decode_scale gave for the offsets."""
     first, second = sums << 16 >> 16, sums >> 16
     return term(first * scale[0] + second * scale[1] if halves else first + second, scale[2], dx, False)
 
@@ -46,7 +46,7 @@ def add_up(totals: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def side_by_side(parts: tl.tuple) -> tl.tensor:
-    """Along new last axes of two, in order, so that one reduction serves them all."""
+    """Stack a power of two of tensors along new last axes of length two, so that one reduction serves them all."""
     for _ in tl.static_range(halvings(len(parts))):
         pairs: tl.tuple = ()
         for i in tl.static_range(len(parts) // 2):
@@ -59,9 +59,9 @@ def side_by_side(parts: tl.tuple) -> tl.tensor:
 def scale_back(
     total: tl.tensor, groups: tl.constexpr, exponent: tl.tensor, unit: tl.tensor, scheme: tl.constexpr
 ) -> tl.tensor:
-    """The product, from the total of `groups` groups."""
+    """The product, from the total of `groups` groups. The rounder's bits come off here, modulo 2**32."""
     if scheme.codes != "wide":
-        terms: tl.constexpr = groups * (1 + (scheme.offset_reach > 0))
+        terms: tl.constexpr = 2 * groups if scheme.offset_reach else groups
         total -= (terms * ROUNDER_BITS + 2**31) % 2**32 - 2**31
     return total.to(tl.float32) * two_to(exponent) * unit
 
@@ -77,14 +77,14 @@ def store_product(
     gated: tl.tensor,
     result: tl.tuple,
     layout: tl.constexpr,
-    SHARE: tl.constexpr,
+    ROW_USES: tl.constexpr,
 ) -> None:
     """Scale a tile of totals back and write its `real` rows. `row` is [rows, 1], and `column` [1, outputs]."""
     scheme: tl.constexpr = layout.scheme
     G: tl.constexpr = layout.groups
     base, outputs = matrix
-    out, leftmost, pitch = result
+    out, first_column, pitch = result
     exponent = row_exponents(base, tl.minimum(column, outputs - 1), layout)
-    product = scale_back(total, G, exponent, load_unit(x.units + row // SHARE * 2, scheme), scheme)
-    at, inside = row.to(tl.int64) * pitch + leftmost + column, (column < outputs) & real
+    product = scale_back(total, G, exponent, load_unit(x.units + row // ROW_USES * 2, scheme), scheme)
+    at, inside = row.to(tl.int64) * pitch + first_column + column, (column < outputs) & real
     tl.store(out + at, product if gated is None else sigmoid(product) * tl.load(gated + at, inside, 0.0), inside)

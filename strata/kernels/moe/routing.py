@@ -1,4 +1,4 @@
-"""Choosing each row's experts, and mixing their outputs."""
+"""Choosing each row's experts, and adding up their outputs."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from strata.kernels.pdl import wait_for_inputs
 from strata.numerics import power_of_two
 
 _COLUMNS = 256
-_TAKEN = tl.constexpr(-(2**31))  # below every key
+_TAKEN = tl.constexpr(-(2**31))  # the key of an expert that is already chosen: below every other
 
 
 def route(scores: Tensor, positions: Tensor, top_k: int, *, listed: bool) -> Routes:
@@ -108,11 +108,11 @@ def _route(
         tl.store(lists + chosen * tl.num_programs(0) + place, routes, used & real)
 
 
-@triton.jit(do_not_specialize=["room", "rows", "size"])
+@triton.jit(do_not_specialize=["capacity", "rows", "size"])
 def _cut_blocks(
     counts: tl.tensor,
     blocks: tl.tensor,
-    room: tl.int32,
+    capacity: tl.int32,
     rows: tl.int32,
     size: tl.int32,
     EXPERTS: tl.constexpr,
@@ -129,8 +129,8 @@ def _cut_blocks(
         tl.store(entry, expert, exists)
         tl.store(entry + 1, expert * rows + piece * size, exists)
         tl.store(entry + 2, tl.minimum(count - piece * size, size), exists)
-    for unused in range(tl.sum(pieces, 0), room, BE):
-        tl.store(blocks + 3 * (expert + unused) + 2, 0, expert + unused < room)
+    for unused in range(tl.sum(pieces, 0), capacity, BE):
+        tl.store(blocks + 3 * (expert + unused) + 2, 0, expert + unused < capacity)
 
 
 @triton.jit
