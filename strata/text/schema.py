@@ -42,7 +42,8 @@ class _Document:
         if len(path) > _MAX_DEPTH:
             raise TooComplex
         ways: list[list[Schema]] = [[{key: value for key, value in schema.items() if key not in _COMBINATORS}]]
-        all_of, any_of, one_of = (_as_list(schema.get(key)) for key in ("allOf", "anyOf", "oneOf"))
+        lists = {key: value for key, value in schema.items() if isinstance(value, list)}
+        all_of, any_of, one_of = (lists.get(key, []) for key in ("allOf", "anyOf", "oneOf"))
         target = [_follow(schema["$ref"], self.root)] if "$ref" in schema else []
         for choices in filter(None, [*([part] for part in target + all_of), any_of, one_of]):
             options = [way for choice in choices for way in self.expand(choice, (*path, id(schema)))]
@@ -163,10 +164,6 @@ class ValueSchema:
 
 def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
-
-
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else []
 
 
 def _follow(reference: object, root: Schema) -> object:

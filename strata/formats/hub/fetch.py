@@ -95,9 +95,8 @@ def fetch_checkpoint(
             for tensor in list_remote_tensors(file.remote, file.header)
         )
         header_only = preview(_ListedCheckpoint(folder, tensors), Path(repo))
-        conversion = DiskSpace(
-            "its conversion", header_only.weight_bytes, out.parent, "convert to another disk (STRATA_CACHE)"
-        )
+        remedy = "convert to another disk (STRATA_CACHE)"
+        conversion = DiskSpace("its conversion", header_only.weight_bytes, out.parent, remedy)
         hub_cache.require_disk_space(hub_cache.space_needed(files), conversion)
         check(header_only)
     hub_cache.download(files, f"Downloading {repo}", progress)

@@ -29,7 +29,7 @@ _LIMITS = {
 
 
 class GrammarBackend:
-    """Safe to share between threads. Methods that take `cancelled` raise Abandoned soon after it is set."""
+    """Safe to share between threads. Methods that take `cancelled` raise Cancelled soon after it is set."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self.tokenizer = tokenizer
