@@ -125,7 +125,7 @@ class Model:
         visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
         tokens = [*map(chr, visible), *map(chr, range(256, 512 - len(visible))), "th"]
         tokens += [f"w{i}" for i in range(len(tokens), self.vocabulary - 1)] + ["<|end_of_text|>"]
-        own = {
+        settings = {
             "block_count": self.layers,
             "context_length": self.context,
             "embedding_length": self.width,
@@ -141,7 +141,7 @@ class Model:
             "residual_scale": 0.6,
             "logit_scale": 1.5,
         }
-        return {f"granitemoe.{key}": value for key, value in own.items()} | {
+        return {f"granitemoe.{key}": value for key, value in settings.items()} | {
             "tokenizer.ggml.model": "gpt2",
             "tokenizer.ggml.pre": "refact",
             "tokenizer.ggml.tokens": tokens,

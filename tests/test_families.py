@@ -15,8 +15,12 @@ from strata.cpu.decode import dequantize
 from strata.cpu.sampling import log_softmax
 from strata.formats.gguf import ModelFile
 from strata.formats.metadata import Metadata
+from strata.layers.attention import SelfAttention
+from strata.layers.rope import read_rope
 from strata.models import FAMILIES, read_network
+from strata.models.llama import Llama
 from strata.ops import DeltaNet, Ngrams
+from strata.quant.planes import read_floats
 from strata.quant.types import StoredTensor, WeightType
 from tests.synthetic import Model, float_tensor, random_tensor
 
@@ -61,9 +65,10 @@ def without_separators(patch):
 
 
 def without_the_value_heads_permutation(patch):
-    patch.setattr(
-        DeltaNet, "key_of_value", property(lambda own: np.arange(own.value_heads) * own.key_heads // own.value_heads)
-    )
+    def in_order(layer):
+        return np.arange(layer.value_heads) * layer.key_heads // layer.value_heads
+
+    patch.setattr(DeltaNet, "key_of_value", property(in_order))
 
 
 def without_the_sigmoid_gate(patch):
@@ -114,12 +119,13 @@ def test_the_quantized_match_depends_on_each_part(monkeypatch, change):
     assert past > 4 and mean > 4
 
 
-def with_tensors(patch, edit):
-    """Models open with each tensor replaced by those that `edit` lists."""
+def with_tensors(patch, edit, **keys):
+    """Models open with each tensor replaced by those that `edit` lists, and with more `keys`."""
 
     def open_edited(path, open_file=ModelFile.open):
         file = open_file(path)
-        return dataclasses.replace(file, tensors={new.name: new for old in file.tensors.values() for new in edit(old)})
+        tensors = {new.name: new for old in file.tensors.values() for new in edit(old)}
+        return dataclasses.replace(file, tensors=tensors, metadata=Metadata({**file.metadata, **keys}, str(path)))
 
     patch.setattr(ModelFile, "open", open_edited)
 
@@ -140,7 +146,7 @@ def separated(tensor):
     ):
         if merged in tensor.name:
             parts = {first: tensor.rows(slice(rows)), second: tensor.rows(slice(rows, None))}
-            return [dataclasses.replace(own, name=tensor.name.replace(merged, name)) for name, own in parts.items()]
+            return [dataclasses.replace(part, name=tensor.name.replace(merged, name)) for name, part in parts.items()]
     return [tensor]
 
 
@@ -163,10 +169,55 @@ def test_separate_tensors_give_the_bytes_of_merged_ones(monkeypatch):
 def test_f32_injects_beside_quantized_rows(monkeypatch):
     """As in Unsloth's packs."""
     with_tensors(
-        monkeypatch, lambda tensor: [widened(own) if "inject" in own.name else own for own in separated(tensor)]
+        monkeypatch, lambda tensor: [widened(part) if "inject" in part.name else part for part in separated(tensor)]
     )
     within, past, mean = error_over_llama_cpps("qwen4exp")
     assert within < 1 and past < 1 and mean < 2
+
+
+def with_a_different_second_layer(patch):
+    """The same function as the tiny llama, but layer 1 has heads of 64, a KV head each, and RoPE on halves."""
+
+    def edit(tensor):
+        if not tensor.name.startswith("blk.1.attn_") or len(tensor.shape) == 1:
+            return [tensor]
+        role, weight = tensor.name.split(".")[2], read_floats(tensor)
+        heads = (weight.T if role == "attn_output" else weight).reshape(-1, 32, 64)
+        if role in ("attn_q", "attn_k"):
+            heads = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1)
+        heads = np.pad(heads.repeat(4 // len(heads), axis=0), [(0, 0), (0, 32), (0, 0)]).reshape(-1, 64)
+        return [float_tensor(WeightType.F32, heads.T if role == "attn_output" else heads, tensor.name)]
+
+    keys = {"key_length": [32, 64], "head_count_kv": [2, 4], "scale": 32**-0.5}
+    with_tensors(patch, edit, **{f"llama.attention.{key}": value for key, value in keys.items()})
+    patch.setattr(
+        Llama, "read_attention", lambda reader: SelfAttention(reader, read_rope(reader, interleaved=reader.layer == 0))
+    )
+
+
+def test_layers_may_differ_in_head_width_and_rope(monkeypatch):
+    with_a_different_second_layer(monkeypatch)
+    layers = read_network(ModelFile.open(FIXTURES / "llama/model.gguf")).inventory.attention
+    assert [(layer.width, layer.kv_heads, layer.interleaved) for layer in layers] == [(32, 2, True), (64, 4, False)]
+    got, want = logits_of("llama", kv="int16")
+    assert np.abs(got - want).max() < 0.005
+    assert logits_of("llama", kv="int16", device="auto", devices="cpu,cpu")[0].tobytes() == got.tobytes()
+
+
+@pytest.mark.gpu
+def test_layers_that_differ_are_the_same_on_the_gpu(monkeypatch):
+    with_a_different_second_layer(monkeypatch)
+    assert logits_of("llama", device="cuda", prefill=40)[0].tobytes() == logits_of("llama")[0].tobytes()
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen35", "qwen4exp"])
+def test_hidden_rows_are_what_the_output_head_reads(monkeypatch, family):
+    def through_hidden_rows(network, ops, *arguments):
+        return ops.quantize(network.hidden_rows(ops, *arguments))
+
+    want, _ = logits_of(family)
+    monkeypatch.setattr(FAMILIES[family], "forward", through_hidden_rows)
+    assert logits_of(family)[0].tobytes() == want.tobytes()
 
 
 @every_family

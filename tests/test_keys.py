@@ -94,7 +94,7 @@ def test_other_refusals_name_their_key(family, key, value):
     ],
 )
 def test_keys_that_change_nothing_load(keys):
-    (plain, _), (other, _) = (read_network(edited("llama", own)).inventory.attention for own in ({}, keys))
+    (plain, _), (other, _) = (read_network(edited("llama", added)).inventory.attention for added in ({}, keys))
     assert (other.kv_heads, other.scale, other.rates.tolist()) == (plain.kv_heads, plain.scale, plain.rates.tolist())
 
 

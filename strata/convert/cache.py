@@ -46,9 +46,9 @@ def _converted(name: str, source: str, state: str, fetch: Callable[[Path], Path]
 
 
 def _with_current_keys(path: Path, state: str, on_disk: Callable[[], Path | None], progress: Progress) -> Path:
-    """A conversion, or a second one beside it if its checkpoint now gives other keys. Receipts name the first by hash.
+    """`path`, or a new conversion beside it if this version writes other keys. Receipts may still need the old one.
 
-    state    of the checkpoint's files that give only keys
+    state    of the checkpoint's files that affect only keys
     on_disk  gives the checkpoint's folder, if that needs no download
     """
     prefix = path.stem.rpartition(".")[0]

@@ -4,20 +4,16 @@ The file keeps the checkpoint's names and norms, as the C++ Strata's heads do, s
 """
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain, count, takewhile
 from pathlib import Path
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from strata.convert.head_layout import checkpoint_parts, fit, in_head
 from strata.convert.writer import Target, Typed, header_only_model, write_gguf
 from strata.errors import ModelError
-from strata.formats.checkpoint import INDEX, Checkpoint, gather, list_tensors, reading
+from strata.formats.checkpoint import INDEX, Checkpoint, SourceTensor, gather, list_tensors, reading
 from strata.formats.gguf import Check
-from strata.formats.hub import cache as hub_cache
+from strata.formats.hub.cache import CachedFile, DiskSpace, download, require_disk_space
 from strata.formats.hub.client import Revision
 from strata.formats.hub.tensors import RemoteTensor, SpooledTensor, list_remote_tensors
 from strata.formats.metadata import Metadata
@@ -29,15 +25,8 @@ _EXPERTS = "mtp.layers.0.mlp.experts"
 _SENSITIVE = ("ffn_gate_inp", "hc_", "nextn.hc_", "indexer.")
 
 
-class Weights(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-
-    def chunks(self) -> Iterator[NDArray[np.float32]]: ...
-
-
 def head_type(part: str, shape: Shape) -> WeightType:
-    """What chooses experts, keys or streams stays BF16, as in the published packs. So do rows of partial blocks."""
+    """Routers, indexers and hyper-connections stay BF16, as in published files. So do rows of partial blocks."""
     if len(shape) == 1:
         return WeightType.F32
     kind = WeightType.Q4_0 if part.endswith("_exps") else WeightType.Q8_0
@@ -62,9 +51,7 @@ def convert_remote(revision: Revision, model: Metadata, out: Path, progress: Pro
     architecture, targets = _describe(tensors, model, repo)
     check(converted := header_only_model(Path(repo), architecture, {}, targets))
     size = converted.weight_bytes + sum(tensor.missing_bytes() for tensor in tensors.values())
-    hub_cache.require_disk_space(
-        hub_cache.DiskSpace("the MTP head", size, out.parent, "set STRATA_CACHE to another disk")
-    )
+    require_disk_space(DiskSpace("the MTP head", size, out.parent, "set STRATA_CACHE to another disk"))
 
     total = sum(len(tensor.remote.span) for tensor in tensors.values())
     advance = tally(progress, f"Downloading the MTP head of {repo}", total)
@@ -81,15 +68,15 @@ def convert_remote(revision: Revision, model: Metadata, out: Path, progress: Pro
 
 def _list_remote(revision: Revision, progress: Progress) -> dict[str, RemoteTensor]:
     def fetch_index() -> Path:
-        index = hub_cache.CachedFile(revision.file(INDEX), progress)
-        hub_cache.download([index], f"Downloading the index of {revision.repo}", progress)
+        index = CachedFile(revision.file(INDEX), progress)
+        download([index], f"Downloading the index of {revision.repo}", progress)
         return index.path.parent
 
     files = map(revision.file, _head_files(revision.listing, fetch_index))
     return gather(tensor for file in files for tensor in list_remote_tensors(file, file.first_bytes, in_head))
 
 
-def _describe(tensors: Mapping[str, Weights], model: Metadata, source: str) -> tuple[str, Typed]:
+def _describe(tensors: Mapping[str, SourceTensor | SpooledTensor], model: Metadata, source: str) -> tuple[str, Typed]:
     """The architecture and the tensors of a head's file, provided that it fits `model`. No weight is read."""
     if not tensors:
         raise ModelError(f"{source} has no mtp.* tensors in safetensors. Give a checkpoint that kept its MTP head.")
@@ -104,7 +91,7 @@ def _describe(tensors: Mapping[str, Weights], model: Metadata, source: str) -> t
 
 
 def _head_files(files: Collection[str], index_folder: Callable[[], Path]) -> list[str]:
-    """The files that the index gives for the head. If it gives none, the head can only be in one that it leaves out."""
+    """The shards that hold the head, by the index. If that lists no head, the files that it does not mention."""
     shard_of: Mapping[str, str] = {}
     if INDEX in files:
         folder = index_folder()

@@ -15,8 +15,8 @@ from strata.formats.stops import END_OF_TURN
 
 Json = dict[str, Any]
 
-# GGUF stores only a name for what happens before the merges. Here each name is found from the steps themselves
-# (see `_describe`), so any vocabulary that is split in a known way converts.
+# GGUF stores only a name for the pre-tokenizer. We find it from the steps in tokenizer.json (see `_describe`), not
+# from a list of models, so any vocabulary that is split in a known way converts.
 _PRE_TOKENIZERS = {
     ("words and bytes",): "gpt-2",
     ("digits", "words and bytes"): "smollm",

@@ -27,7 +27,7 @@ def state_of(checkpoint: Path) -> str:
 
 
 def kept(name: str, source: str, state: str, write: Callable[[Path], None]) -> Path:
-    """The file for a source in a state, made by `write` unless it is there. It replaces those of other states."""
+    """The cached file for a `source`, made by `write` if it is missing or the source's `state` has changed."""
     prefix = f"{name}.{digest(source)}."
     path = cache_folder() / f"{prefix}{digest(state)}.gguf"
     if is_sound(path):

@@ -1,7 +1,7 @@
 """A model file's key-value pairs, with getters that check what the file stored."""
 
-import math
 import reprlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
@@ -11,6 +11,13 @@ from strata.errors import ModelError, one_line
 
 T = TypeVar("T")
 D = TypeVar("D")
+
+_IS_VALID: dict[type, Callable[[Any], bool]] = {
+    int: lambda value: type(value) is int,
+    float: lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max,
+    str: lambda value: isinstance(value, str),
+    bool: lambda value: isinstance(value, int) and value in (0, 1),
+}
 
 
 class Required(Enum):
@@ -24,7 +31,7 @@ REQUIRED: Final = Required.REQUIRED
 class Metadata(Mapping[str, Any]):
     """Read-only values by key: int, float, bool, str, or a list of one of those.
 
-    Stored widths are forgotten, and an integer serves as a number. A getter returns `default` for a missing key,
+    Integers lose their stored width, and can be read as numbers. A getter returns `default` for a missing key,
     and raises ModelError if there is no default or the value is of another kind.
     """
 
@@ -42,32 +49,34 @@ class Metadata(Mapping[str, Any]):
         return len(self._values)
 
     def integer(self, key: str, default: int | D | Required = REQUIRED) -> int | D:
-        return self._get(key, default, "an integer", _integer)
+        return self._get(key, default, "an integer", int)
 
     def number(self, key: str, default: float | D | Required = REQUIRED) -> float | D:
-        return self._get(key, default, "a finite number", _number)
+        return self._get(key, default, "a finite number", float)
 
     def string(self, key: str, default: str | D | Required = REQUIRED) -> str | D:
-        return self._get(key, default, "a string", _string)
+        return self._get(key, default, "a string", str)
 
     def flag(self, key: str, default: bool | D | Required = REQUIRED) -> bool | D:
-        return self._get(key, default, "true or false", _flag)
+        return self._get(key, default, "true or false", bool)
 
     def integers(self, key: str, default: list[int] | D | Required = REQUIRED) -> list[int] | D:
-        return self._get(key, default, "a list of integers", _list_of(_integer))
+        return self._get(key, default, "a list of integers", int, many=True)
 
     def numbers(self, key: str, default: list[float] | D | Required = REQUIRED) -> list[float] | D:
-        return self._get(key, default, "a list of finite numbers", _list_of(_number))
+        return self._get(key, default, "a list of finite numbers", float, many=True)
 
     def strings(self, key: str, default: list[str] | D | Required = REQUIRED) -> list[str] | D:
-        return self._get(key, default, "a list of strings", _list_of(_string))
+        return self._get(key, default, "a list of strings", str, many=True)
 
-    def _get(self, key: str, default: T | Required, kind: str, read: Callable[[Any], T]) -> T:
+    def _get(self, key: str, default: T | Required, needed: str, kind: type, *, many: bool = False) -> T:
         if key in self._values:
-            try:
-                return read(self._values[key])
-            except (TypeError, OverflowError):
-                problem = f"gives {key} as {reprlib.repr(self._values[key])}, where {kind} is needed"
+            value, is_valid = self._values[key], _IS_VALID[kind]
+            if many and isinstance(value, list | tuple) and all(map(is_valid, value)):
+                return cast(T, list(map(kind, value)))
+            if not many and is_valid(value):
+                return cast(T, kind(value))
+            problem = f"gives {key} as {reprlib.repr(value)}, where {needed} is needed"
         elif isinstance(default, Required):
             problem = f"lacks the key {key}"
         else:
@@ -87,29 +96,3 @@ def warn_of_unknown(keys: Sequence[str]) -> None:
     """Name keys that llama.cpp ignores too. Other converters write some, so they are no ground for a refusal."""
     if keys:
         warnings.warn(f"Strata does not know these keys of the model: {one_line(', '.join(keys))}.", stacklevel=1)
-
-
-def _checked(value: Any, valid: bool) -> Any:
-    if not valid:
-        raise TypeError
-    return value
-
-
-def _integer(value: Any) -> int:
-    return int(_checked(value, type(value) is int))
-
-
-def _number(value: Any) -> float:
-    return float(_checked(value, type(value) in (int, float) and math.isfinite(value)))
-
-
-def _string(value: Any) -> str:
-    return cast(str, _checked(value, isinstance(value, str)))
-
-
-def _flag(value: Any) -> bool:
-    return bool(_checked(value, isinstance(value, int) and value in (0, 1)))
-
-
-def _list_of(read: Callable[[Any], T]) -> Callable[[Any], list[T]]:
-    return lambda values: [read(value) for value in _checked(values, isinstance(values, list | tuple))]

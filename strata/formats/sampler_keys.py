@@ -10,8 +10,8 @@ _KNOWN = frozenset(
     {"top_k", "top_p", "min_p", "temp", "penalty_repeat", "penalty_last_n", "sequence"}
     | {"xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"}
 )
-# Strata's samplers in their order, by llama.cpp's names less any "_" or "-": each one's setting, and the value for off.
-_CHAIN: dict[str, tuple[str, float]] = {
+# Strata's samplers in order, by llama.cpp's names without "_" or "-", each with its setting and the value for off.
+_SAMPLERS: dict[str, tuple[str, float]] = {
     "penalties": ("repeat_penalty", 1.0),
     "topk": ("top_k", 0),
     "topp": ("top_p", 1.0),
@@ -40,8 +40,8 @@ def recommended_settings(metadata: Metadata) -> dict[str, Any]:
     uses_xtc = "xtc" in sequence and metadata.number(f"{_PREFIX}xtc_threshold", 0.1) <= 0.5  # above that, it is off
     if uses_xtc and metadata.number(key := f"{_PREFIX}xtc_probability", 0.0) > 0:
         raise unsupported(metadata, key, "the XTC sampler", _REMEDY)
-    settings |= {setting: off for name, (setting, off) in _CHAIN.items() if name not in sequence}
-    active = [name for name, (setting, off) in _CHAIN.items() if settings[setting] != off]
+    settings |= {setting: off for name, (setting, off) in _SAMPLERS.items() if name not in sequence}
+    active = [name for name, (setting, off) in _SAMPLERS.items() if settings[setting] != off]
     if [name for name in sequence if name in active] != active:
         order = "an order other than penalties, top_k, top_p, min_p, temperature"
         raise unsupported(metadata, f"{_PREFIX}sequence", order, _REMEDY)
@@ -49,6 +49,6 @@ def recommended_settings(metadata: Metadata) -> dict[str, Any]:
 
 
 def _sequence(metadata: Metadata) -> list[str]:
-    """The samplers that the file wants, in order. Those of llama.cpp's others that have no key are off by default."""
+    """The samplers that the file asks for, in order. llama.cpp has others, but with no key for them they stay off."""
     names = re.findall(r"[^;,\s]+", re.sub("[_-]", "", metadata.string(f"{_PREFIX}sequence", "").lower()))
-    return [_ALIASES.get(name, name) for name in names] or [*_CHAIN, "xtc"]
+    return [_ALIASES.get(name, name) for name in names] or [*_SAMPLERS, "xtc"]

@@ -1,4 +1,4 @@
-"""The markers that end a reply, whether or not a file names them. It has room to name only three."""
+"""Tokens that end a reply even if the file does not say so. GGUF has keys for only three: eos, eot and eom."""
 
 END_OF_TURN = frozenset(
     {

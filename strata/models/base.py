@@ -66,6 +66,7 @@ class Model(Network, ABC):
         if drafting and self.draft_head and draft.has("nextn.enorm"):
             self.drafter = self.draft_head(draft, type(self))
         self._layer_parts = [layer.inventory for layer in readers]
+        # The family reads its final norm after this, into the reader's own inventory.
         self._final_parts, self._draft_parts = reader.inventory, draft.inventory
 
     @classmethod

@@ -4,7 +4,7 @@ from strata.layers.attention import SelfAttention
 from strata.layers.deltanet import GatedDeltaNet
 from strata.layers.linear import MLP
 from strata.layers.moe import MoE
-from strata.layers.mtp import DraftInput, require_attention
+from strata.layers.mtp import MtpHead
 from strata.layers.norms import Residual, RMSNorm
 from strata.layers.reader import Reader
 from strata.layers.rope import read_rope
@@ -29,22 +29,20 @@ DRAFT_NORM_NAMES = {
 }
 
 
-class DraftHead:
-    """One more block. Its hidden rows, like those that it takes from the model, come after the final norm."""
+class DraftHead(MtpHead):
+    """Its hidden rows, like those that it takes from the model, come after the final norm."""
 
     def __init__(self, reader: Reader, family: type[Llama]) -> None:
-        self.input = DraftInput(reader)
-        self.block = family.read_block(reader)
-        self.attention = require_attention(reader, self.block.attention)
+        super().__init__(reader, family.read_block)
         self.norm = RMSNorm(reader, "nextn.shared_head_norm")
 
     def store_kv(self, ops: Ops[T, Batch], batch: Batch, hidden: T) -> None:
         """Fill the head's KV cache for the tokens of a step of the model."""
-        normed = self.block.attention_norm.read(ops, Residual(self.input.after_model(ops, batch, hidden)))
-        self.attention.store_kv(ops, normed, batch)
+        normed = self.block.attention_norm.read(ops, Residual(self.model_input(ops, batch, hidden)))
+        self.block.attention.store_kv(ops, normed, batch)
 
     def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Quantized[T], T]:
-        x = Residual(self.input.for_draft(ops, batch, hidden))
+        x = Residual(self.draft_input(ops, batch, hidden))
         self.block(ops, x, batch)
         normed = self.norm.read(ops, x)
         return normed, self.norm(ops, x.rows)

@@ -5,7 +5,7 @@ from strata.layers.deltanet import GatedDeltaNet
 from strata.layers.hyper_connections import HyperConnection, Streams, stream_count
 from strata.layers.linear import Linear
 from strata.layers.moe import MoE
-from strata.layers.mtp import DraftInput, require_attention
+from strata.layers.mtp import MtpHead
 from strata.layers.norms import RMSNorm
 from strata.layers.reader import Reader
 from strata.layers.rope import read_rope
@@ -90,22 +90,20 @@ class Block:
         x.add(self.mlp(ops, self.mlp_connection.read(ops, x), batch))
 
 
-class DraftHead:
-    """One more block, with a final connection of its own. Its hidden rows, and the model's, are the streams."""
+class DraftHead(MtpHead):
+    """Its hidden rows, like those that it takes from the model, are the streams before the final connection."""
 
     def __init__(self, reader: Reader, family: type["Qwen4Exp"]) -> None:
-        self.input = DraftInput(reader, stream_count(reader))
-        self.block = family.read_block(reader)
-        self.attention = require_attention(reader, self.block.attention)
+        super().__init__(reader, family.read_block, stream_count(reader))
         self.final = HyperConnection(reader, "nextn.hc_head", writes=False)
 
     def store_kv(self, ops: Ops[T, Batch], batch: Batch, hidden: T) -> None:
         """Fill the head's KV cache for the tokens of a step of the model."""
-        mixed = self.block.attention_connection.read(ops, Streams(self.input.after_model(ops, batch, hidden)))
-        self.attention.store_kv(ops, mixed, batch)
+        mixed = self.block.attention_connection.read(ops, Streams(self.model_input(ops, batch, hidden)))
+        self.block.attention.store_kv(ops, mixed, batch)
 
     def draft(self, ops: Ops[T, Batch], batch: Batch, hidden: T | None) -> tuple[Quantized[T], T]:
-        x = Streams(self.input.for_draft(ops, batch, hidden))
+        x = Streams(self.draft_input(ops, batch, hidden))
         self.block(ops, x, batch)
         mixed = self.final.read(ops, x)
         return mixed, x.rows

@@ -8,7 +8,7 @@ import pytest
 
 from strata import Config, Engine, numerics
 from strata.cpu.ops import CpuOps
-from strata.layers.mtp import DraftInput
+from strata.layers.mtp import MtpHead
 from strata.ops import SamplingParams, Span
 from tests.spec.support import (
     CONTEXT,
@@ -61,11 +61,11 @@ def test_the_trained_head_matches_torch(monkeypatch):
 
 
 def test_the_trained_head_matches_llama_cpp_but_for_its_norm(monkeypatch):
-    def with_a_norm_for_each_stream(self, reader, streams, read=DraftInput.__init__):
-        read(self, reader, streams)
+    def with_a_norm_for_each_stream(self, reader, read_block, streams, read=MtpHead.__init__):
+        read(self, reader, read_block, streams)
         self.hidden_norm = partial(self.hidden_norm, parts=streams)
 
-    monkeypatch.setattr(DraftInput, "__init__", with_a_norm_for_each_stream)
+    monkeypatch.setattr(MtpHead, "__init__", with_a_norm_for_each_stream)
     got = trained_logits(monkeypatch, 1)[:, 0]
     assert np.abs(got - REFERENCE["llama_float_drafts"]).max() < 0.01 < np.abs(got - REFERENCE["drafts"][:, 0]).max()
 
@@ -82,7 +82,7 @@ def test_a_reduced_vocabulary_limits_the_drafts_and_not_the_answer(engines, monk
     engine = engines(suffix_draft=0, prompt_cache="7MiB")  # settings that no other test shares
     rounds = watch_drafts(engine, monkeypatch)
     answer, _ = assert_plain(engine, [ask(LOOP), ask(chat(), sampling=SEEDED)])
-    drafted = {draft[0] for own in rounds.values() for drafts in own for draft in drafts}
+    drafted = {draft[0] for request in rounds.values() for drafts in request for draft in drafts}
     assert drafted and drafted.isdisjoint(range(256, 768)) and not {*answer.token_ids}.isdisjoint(range(256, 768))
 
 
