@@ -175,6 +175,17 @@ def test_f32_injects_beside_quantized_rows(monkeypatch):
     assert within < 1 and past < 1 and mean < 2
 
 
+@pytest.mark.parametrize("role", "qkv")
+def test_qwen2s_match_depends_on_each_bias(monkeypatch, role):
+    name = f"blk.1.attn_{role}.bias"
+    with_tensors(monkeypatch, lambda old: [dataclasses.replace(old, data=0 * old.data) if old.name == name else old])
+    got, want = logits_of("qwen2", kv="int16")
+    assert np.abs(got - want).max() > 0.3
+    with_tensors(monkeypatch, lambda old: [] if old.name == name else [old])
+    with pytest.raises(ModelError, match=f"lacks the tensor {name}"):
+        logits_of("qwen2")
+
+
 def with_a_different_second_layer(patch):
     """The same function as the tiny llama, but layer 1 has heads of 64, a KV head each, and RoPE on halves."""
 

@@ -29,6 +29,7 @@ HASHES = {
 
 
 HYBRID_HASHES = {1: "c68a1cff248349a541fc98453713a6b047d6c1f70fee681789bfa290e70b9e95"}
+QWEN2_HASHES = {1: "6866c1b7276ef971dbbdf494a39dbade15a3ad15b623842464a72f04260a8f77"}
 CUDA = [{}, {"expert_cache": 28}, {"expert_cache": 0, "prefill": 40}, {"expert_cache": 9, "pcie_frac": 0.5}]
 
 
@@ -59,3 +60,9 @@ def test_hash(tmp_path, config, kv):
 def test_hash_of_qwen4exp(config):
     request = dataclasses.replace(REQUEST, prompt=[token % 320 for token in REQUEST.prompt])
     assert digest(FIXTURES / "qwen4exp/model.gguf", request, Config(**config)) == HYBRID_HASHES[numerics.VERSION]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_hash_of_qwen2(device):
+    request = dataclasses.replace(REQUEST, prompt=[token % 320 for token in REQUEST.prompt])
+    assert digest(FIXTURES / "qwen2/model.gguf", request, Config(device=device)) == QWEN2_HASHES[numerics.VERSION]

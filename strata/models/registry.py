@@ -14,6 +14,7 @@ from strata.models.keys import check_family_keys
 _REGISTRY = {
     "granitemoe": "GraniteMoe",
     "llama": "Llama",
+    "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "qwen3moe": "Qwen3Moe",
     "qwen35": "Qwen35",

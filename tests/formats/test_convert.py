@@ -84,13 +84,17 @@ def test_keys_and_their_widths_equal_llama_cpps(family, out):
     assert ours["tokenizer.ggml.tokens"][1][ours["tokenizer.ggml.eot_token_id"][1]] == "<|endoftext|>"
 
 
-def test_output_is_the_same_everywhere(out):
+@pytest.mark.parametrize(
+    ("families", "expected"),
+    [(["granitemoe", "llama", "qwen3", "qwen3moe"], "27eaff06f00a8da4"), (["qwen2"], "848542e60a571e19")],
+)
+def test_output_is_the_same_everywhere(families, expected, out):
     """If this changes on purpose, raise a version in strata/formats/cache.py or strata/convert/cache.py too."""
     digest = hashlib.sha256()
-    for family in FAMILIES:
+    for family in families:
         convert(FIXTURES / family / "checkpoint", out)
         digest.update(out.read_bytes())
-    assert digest.hexdigest()[:16] == "27eaff06f00a8da4"
+    assert digest.hexdigest()[:16] == expected
 
 
 def test_rounding_equals_ggmls_at_the_edges(copy_of, out):
@@ -179,6 +183,33 @@ def test_older_spellings_change_nothing(family, copy_of, out):
     assert_converts_as(family, checkpoint, out)
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"use_sliding_window": False, "sliding_window": 64, "max_window_layers": 1},
+        {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2},
+        {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 1},
+    ],
+    ids=["switched off", "in no layer", "as long as the context"],
+)
+def test_qwen2s_published_settings_change_nothing_while_they_are_off(window, copy_of, out):
+    published = {"rope_parameters": None, "layer_types": None, "rope_scaling": None, "rope_theta": 5000.0}
+    edit_json((checkpoint := copy_of("qwen2")) / "config.json", use_mrope=False, **published, **window)
+    assert_converts_as("qwen2", checkpoint, out)
+
+
+def test_qwen2_with_an_untied_head(copy_of, out):
+    def logits(checkpoint):
+        convert(checkpoint, out)
+        with Engine(out, Config(device="cpu", threads=1)) as engine:
+            return engine.generate(Request(prompt=[5, 6, 7], max_new=0, logits=True)).logits
+
+    tied = logits(checkpoint := copy_of("qwen2"))
+    edit_json(checkpoint / "config.json", tie_word_embeddings=False)
+    edit_weights(checkpoint, lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"].flip(0)})
+    assert np.array_equal(logits(checkpoint), tied[:, ::-1])
+
+
 def test_named_templates_and_tokens_that_only_the_settings_list(copy_of, out):
     checkpoint = copy_of("qwen3")
     (checkpoint / "chat_template.jinja").unlink()
@@ -246,6 +277,10 @@ def test_sentencepiece_style_bpe(style, copy_of, out):
         ("qwen3", {"rope_scaling": {"rope_type": "default"}}, "rope_parameters"),
         ("granitemoe", {"scoring_func": "sigmoid"}, "scoring_func"),
         ("granitemoe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "sliding_window = 64"),
+        ("qwen2", {"use_mrope": True}, "use_mrope"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_parameters": None}, "'yarn'"),
+        ("qwen2", {"tie_word_embeddings": False}, "lm_head.weight"),
         ("qwen3moe", {"mlp_only_layers": [0]}, "dense layers"),
     ],
 )
