@@ -6,18 +6,11 @@ from typing import TYPE_CHECKING
 from strata.errors import ConfigError, FatalError, ModelError, NumericsError, RequestError, StrataError
 
 if TYPE_CHECKING:
-    from strata.engine.api import (
-        Choice,
-        Completion,
-        Config,
-        Constraint,
-        Engine,
-        Finish,
-        Request,
-        Sampling,
-        Timings,
-        Update,
-    )
+    from strata.config import Config
+    from strata.engine.engine import Engine
+    from strata.engine.requests import Completion, Constraint, Finish, Request, Timings, Update
+    from strata.engine.sampling import Sampling
+    from strata.ops import Choice
 
 __all__ = [
     "Choice",
@@ -40,7 +33,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Import the engine on first use, so that `strata --help` stays quick."""
+    """Import a name's module on first use, so that `strata --help` stays quick."""
     if name in __all__:
-        return getattr(import_module("strata.engine.api"), name)
+        for path in ("config", "engine.sampling", "engine.requests", "engine.engine"):
+            if hasattr(module := import_module(f"strata.{path}"), name):
+                return getattr(module, name)
     raise AttributeError(f"module 'strata' has no attribute {name!r}")

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)  # another folder would do
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)  # errors that another folder would avoid
 
 
 class StrataError(Exception):
@@ -40,7 +40,7 @@ class ModelChangedError(ModelError, FatalError):
 
 
 def one_line(text: str) -> str:
-    """Someone else's words, made short and harmless to a terminal."""
+    """Text from outside Strata, made short and safe to print on a terminal."""
     return "".join(char if char.isprintable() else " " for char in text[:300])
 
 
@@ -54,6 +54,16 @@ def ram_errors() -> Iterator[None]:
         if not (refused or isinstance(error, MemoryError)):
             raise
         raise out_of_ram() from error
+
+
+@contextmanager
+def write_errors(path: object) -> Iterator[None]:
+    """Explain a failure to write a file that the user named."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Check the folder's permissions and free space."
+        raise ConfigError(f"{path} cannot be written: {error.strerror}. {advice}") from error
 
 
 def out_of_ram() -> OutOfMemoryError:

@@ -32,7 +32,9 @@ def command(args, model, load, alike):
     """The engine with drafts is sized like the resident one, for the probes `alike`, since sizes pick kernels."""
     whole = load.placement in (RESIDENT, DRAFTS)
     cases = [case(probe, args.max_new) for probe in (*load.probes, *alike * whole)]
-    context = max(DEFAULT_CONTEXT // args.shrink, *(-(-own.context // CONTEXT_UNIT) * CONTEXT_UNIT for own in cases))
+    context = max(
+        DEFAULT_CONTEXT // args.shrink, *(-(-own.pool_tokens // CONTEXT_UNIT) * CONTEXT_UNIT for own in cases)
+    )
     flags = {
         RESIDENT: ["--spec", 0],
         DRAFTS: ["--spec", WINDOW, "--spec-fixed", "--suffix-draft", 0, "--mtp", args.mtp],
@@ -82,7 +84,7 @@ def long_context(engine, probe, answer, seeds):
         times.append(time.perf_counter() - started)
 
     run, started = Run(engine, case(probe, answer), seeds), time.perf_counter()
-    reading = run.read(stepped)
+    reading = run.prefill(stepped)
     depths = [*range(chunk, probe.tokens, chunk), probe.tokens]
     seconds = dict(zip(depths, times, strict=True)) if len(depths) == len(times) else {}
     _, *rounds = (run.decode(answer) for _ in range(1 + ROUNDS))
@@ -95,7 +97,7 @@ def idleness(engine, probe, answer, seeds):
     """The speed shows how much the events disturbed."""
     with timing_replays(4 * (1 + ROUNDS) * answer) as replays:
         run, rounds, ends = Run(engine, case(probe, answer), seeds), [], []
-        run.read()
+        run.prefill()
         for _ in range(1 + ROUNDS):
             rounds.append(run.decode(answer))
             ends.append(len(replays))
@@ -108,7 +110,7 @@ def idleness(engine, probe, answer, seeds):
 def kernel_times(engine, probe, answer, seeds):
     """It comes last, since the profiler slows later launches too."""
     run = Run(engine, case(probe, answer), seeds)
-    run.read()
+    run.prefill()
     run.decode(answer)
     with tracing() as kernels:
         steps = run.decode(answer).steps
@@ -122,7 +124,7 @@ def drafted_rounds(engine, probe, answer, seeds):
     for _, head in itertools.product(range(1 + ROUNDS), (False, True)):
         speculator.rules = replace(speculator.rules, head=head)
         run = Run(engine, case(probe, answer), seeds)
-        run.read()
+        run.prefill()
         stages[head].append(timed := run.decode(answer))
         drafts = timed.drafts + run.decode().drafts
         if drafts < (WINDOW - 1) * timed.steps if head else drafts:
@@ -150,7 +152,7 @@ def forced_drafts(engine, probe, answer, seeds):
     for _, drafts in itertools.product(range(ROUNDS), (True, False)):
         restart_policy(engine, drafts)
         run = Run(engine, case(probe, answer), seeds, sampling)
-        run.read()
+        run.prefill()
         stages[drafts].append(run.decode())
     yield probe, asdict(Speed.of(stages[True])) | {"plain": asdict(Speed.of(stages[False]))}
 

@@ -20,7 +20,7 @@ class Answerer:
     recorder: Recorder | None = None
 
     def answer(self, prompt: list[int], updates: list[Update] | None = None) -> None:
-        """Show the answer to `prompt`. A caller's own `updates` list keeps what came before an interruption."""
+        """Show the answer to `prompt`. Its updates are added to `updates`, so that they outlive a Ctrl-C."""
         updates = [] if updates is None else updates
         if self.recorder:
             with self.recorder.recording(prompt, self.request) as stream:
@@ -63,13 +63,13 @@ class Answerer:
         }
 
     def _token_record(self, token: int, logprob: float) -> dict[str, object]:
-        return {"id": token, "token": self._spelling(token), "logprob": logprob}
+        return {"id": token, "token": self._token_text(token), "logprob": logprob}
 
     def _token_line(self, choice: Choice) -> str:
-        others = "  ".join(f"{self._spelling(token)!r} {logprob:.4f}" for token, logprob in choice.alternatives)
-        return f"{choice.token:>6} {self._spelling(choice.token)!r:<16} {choice.logprob:>8.4f}    {others}".rstrip()
+        others = "  ".join(f"{self._token_text(token)!r} {logprob:.4f}" for token, logprob in choice.alternatives)
+        return f"{choice.token:>6} {self._token_text(choice.token)!r:<16} {choice.logprob:>8.4f}    {others}".rstrip()
 
-    def _spelling(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         """A model's head may have more rows than its tokenizer has tokens."""
         return self.engine.tokenizer.decode([token]) if token < self.engine.tokenizer.size else ""
 
@@ -94,4 +94,4 @@ class Answerer:
 
 
 def _speed(tokens: int, per_second: float | None) -> str:
-    return f"{tokens} token{'s' * (tokens != 1)}" + (f", {per_second:.1f}/s" if per_second else "")
+    return f"{tokens} {'token' if tokens == 1 else 'tokens'}" + (f", {per_second:.1f}/s" if per_second else "")

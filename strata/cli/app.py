@@ -20,10 +20,11 @@ from strata.cli.score import score
 from strata.cli.serve import serve
 from strata.cli.verify import verify
 from strata.errors import StrataError
+from strata.version import installed_version
 
 COMMANDS = (run, serve, score, bench, verify, info, convert)
 
-_STRAY_WORDS = {
+_EXTRA_ARGUMENT_HINTS = {
     "strata run": "A prompt goes in quotes, and a model after -m.",
     **dict.fromkeys(("strata serve", "strata score", "strata bench"), "A model goes after -m."),
 }
@@ -35,14 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     terminal.tolerate_any_locale()
     try:
         with _brief_warnings():
-            return int(_app()(_in_own_words(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
+            return int(make_app()(_translated(arguments) or ["--help"], prog_name="strata", standalone_mode=False) or 0)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "strata"
         problem = error.format_message()
-        problem += "" if problem.endswith((".", "?")) else "."
-        if "unexpected extra argument" in problem and command in _STRAY_WORDS:
-            problem += f" {_STRAY_WORDS[command]}"
+        if not problem.endswith((".", "?")):
+            problem += "."
+        if "unexpected extra argument" in problem and command in _EXTRA_ARGUMENT_HINTS:
+            problem += f" {_EXTRA_ARGUMENT_HINTS[command]}"
         return _fail(f"{problem} See `{command} --help`.", code=2)
     except StrataError as error:
         return _fail(str(error))
@@ -55,16 +57,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _in_own_words(arguments: Sequence[str]) -> list[str]:
-    """The C++ Strata has `--serve` among its flags where this one has a command."""
+def _translated(arguments: Sequence[str]) -> list[str]:
+    """Translate a pasted command line for `serve`. The C++ Strata has a `--serve` flag in place of that command."""
     if arguments and arguments[0].startswith("-") and "--serve" in arguments:
         arguments = ["serve", *(argument for argument in arguments if argument != "--serve")]
     if not arguments or arguments[0] != "serve":
         return list(arguments)
-    own, dropped = pasted.translate(arguments[1:], os.environ)
+    translated, dropped = pasted.translate(arguments[1:], os.environ)
     if dropped:
         terminal.note(f"Not needed here, and ignored: {', '.join(dropped)}.")
-    return ["serve", *own]
+    return ["serve", *translated]
 
 
 @contextmanager
@@ -80,7 +82,7 @@ def _brief_warnings() -> Iterator[None]:
         logging.disable(disabled)
 
 
-def _app() -> typer.Typer:
+def make_app() -> typer.Typer:
     app = typer.Typer(
         add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
@@ -92,12 +94,7 @@ def _app() -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib import metadata
-
-        try:
-            terminal.write(f"strata {metadata.version('strata')}\n")
-        except metadata.PackageNotFoundError:
-            terminal.write("strata (not installed; running from its source tree)\n")
+        terminal.write(f"strata {installed_version() or '(not installed; running from its source tree)'}\n")
         raise typer.Exit
 
 

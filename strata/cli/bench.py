@@ -14,6 +14,7 @@ from strata.cli.progress import showing_progress
 from strata.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError
 from strata.formats.locate import DEFAULT_MODEL
+from strata.numerics import PAGE_TOKENS
 
 if TYPE_CHECKING:
     from strata import Engine
@@ -41,7 +42,7 @@ _CPU_ANSWER, _GPU_ANSWER = 8, 128
 
 def bench(
     *,
-    prompts: Annotated[str | None, typer.Option(metavar="N,...", help="Read prompts of these lengths.")] = None,
+    prompts: Annotated[str | None, typer.Option(metavar="N,...", help="Prefill prompts of these lengths.")] = None,
     depths: Annotated[str | None, typer.Option(metavar="N,...", help="Decode after this many tokens.")] = None,
     streams: Annotated[str | None, typer.Option(metavar="N,...", help="Decode this many answers at once.")] = None,
     max_new: Annotated[
@@ -65,17 +66,20 @@ def bench(
 
     from strata import Engine
 
-    needed = max((_case(row, max_new or _GPU_ANSWER).context for row in rows), default=0)
-    if config.max_context is None and needed > DEFAULT_CONTEXT:
-        config = replace(config, max_context=needed)
+    cases = [_case(row, max_new or _GPU_ANSWER) for row in rows]
+    if config.max_context is None and cases:
+        if (longest := max(case.length for case in cases)) > DEFAULT_CONTEXT:
+            config = replace(config, max_context=longest)
+        if config.kv_pool is None and config.parallel > 1:
+            config = replace(config, kv_pool=max(DEFAULT_CONTEXT, *(case.pool_tokens for case in cases)))
     with showing_progress() as progress, Engine(model, config, progress=progress) as engine:
-        quick = all(stage.plan.on_gpu for stage in engine.stages)
-        usual, answer = (_GPU_ROWS, _GPU_ANSWER) if quick else (_CPU_ROWS, _CPU_ANSWER)
+        all_gpu = all(stage.plan.on_gpu for stage in engine.stages)
+        usual, answer = (_GPU_ROWS, _GPU_ANSWER) if all_gpu else (_CPU_ROWS, _CPU_ANSWER)
         answer = max_new or answer
-        rows = rows or [row for row in usual if not _obstacle(engine, row, answer)] or [*usual]
+        rows = rows or [row for row in usual if not _why_not(engine, row, answer)] or [*usual]
         for row in rows:
-            if obstacle := _obstacle(engine, row, answer):
-                raise ConfigError(obstacle)
+            if reason := _why_not(engine, row, answer):
+                raise ConfigError(reason)
         engine.load()
         records = _measure(engine, [*dict.fromkeys(rows)], answer)
 
@@ -106,31 +110,32 @@ def _case(row: _Row, answer: int) -> "Case":
     return Case(row.tokens, answer if row.kind == "decode" else 0, row.streams)
 
 
-def _obstacle(engine: "Engine", row: _Row, answer: int) -> str | None:
+def _why_not(engine: "Engine", row: _Row, answer: int) -> str | None:
     """Why the engine would cut this row's answers short, or make its streams wait."""
-    if (needed := _case(row, answer).context) > engine.plan.max_context:
-        return (
-            f"'{row}' needs a context of {needed} tokens, and there are {engine.plan.max_context}. "
-            "Measure less, or raise --max-context."
-        )
+    case, context, pool = _case(row, answer), engine.plan.max_context, engine.plan.capacity.pages * PAGE_TOKENS
+    if case.length > context:
+        return f"'{row}' needs a context of {case.length} tokens, not {context}. Measure less, or raise --max-context."
+    if case.pool_tokens > pool:
+        return f"'{row}' needs a KV pool of {case.pool_tokens} tokens, not {pool}. Measure less, or raise --kv-pool."
     if row.streams > (most := engine.plan.capacity.step_rows):
         return f"{row.streams} streams do not fit in a step of {most} tokens. Measure fewer, or raise --prefill."
     return None
 
 
 def _measure(engine: "Engine", rows: list[_Row], answer: int) -> dict[_Row, dict[str, Any]]:
-    """A prompt that is as long as a depth is timed on the way there."""
+    """Where a prompt row is as long as a decode row's depth, one run measures both."""
     from strata.cli.speed import measure
 
     decoded = [row._replace(kind="decode") for row in rows]
     sources = {row: other if other in rows else row for row, other in zip(rows, decoded, strict=True)}
     runs, speeds = dict.fromkeys(sources.values()), {}
-    seeds = itertools.count(secrets.randbits(32))  # the expert cache starts from a record of the last run's routes
+    seeds = itertools.count(secrets.randbits(32))  # new tokens, since the expert cache remembers the last run's
     with showing_progress(str) as progress:
         for done, row in enumerate(runs):
             progress(str(row), done, len(runs))
-            speeds[row] = measure(engine, _case(row, answer), seeds)
-    records = {row: asdict(speed) for row in rows if (speed := speeds[sources[row]][row.kind == "decode"])}
+            prompt, decode = measure(engine, _case(row, answer), seeds)
+            speeds[row] = {"prompt": prompt, "decode": decode}
+    records = {row: asdict(speed) for row in rows if (speed := speeds[sources[row]][row.kind])}
     if all(stage.plan.on_gpu and stage.plan.capacity.expert_bytes >= stage.plan.all_experts for stage in engine.stages):
         return {row: record | {"hit_rate": 1} for row, record in records.items()}  # nothing can miss
     return records

@@ -19,7 +19,7 @@ _COMMAND = re.compile(r"/(?!think\b)[a-z?]+(?=\s|$)", re.IGNORECASE)
 
 
 def chat(answerer: Answerer, opening: Sequence[Message]) -> None:
-    """Talk until the input ends. `opening` begins the conversation, and every fresh one."""
+    """Talk until the input ends. The messages of `opening` come first, also after /clear."""
     answerer.engine.template.encode([*opening, {"role": "user", "content": "Hello"}])  # a bad template fails now
     answerer.engine.load()
     _enable_line_editing()
@@ -42,7 +42,7 @@ def chat(answerer: Answerer, opening: Sequence[Message]) -> None:
                     terminal.note("That is not a command. To send it as a message, press Up and put a space before it.")
                     terminal.note(_HELP)
                 case _:
-                    _exchange(answerer, opening, turns, {"role": "user", "content": trimmed(line)})
+                    _ask(answerer, opening, turns, {"role": "user", "content": trimmed(line)})
         except KeyboardInterrupt:
             pass
         except EOFError:
@@ -53,8 +53,8 @@ def chat(answerer: Answerer, opening: Sequence[Message]) -> None:
             terminal.note("The conversation is as it was. Up recalls your message; /undo and /clear make room.")
 
 
-def _exchange(answerer: Answerer, opening: Sequence[Message], turns: list[Message], question: Message) -> None:
-    """Add the question to `turns` with as much of its answer as was written, or leave them alone if none was."""
+def _ask(answerer: Answerer, opening: Sequence[Message], turns: list[Message], question: Message) -> None:
+    """Add the question to `turns`, with as much of its answer as was written. If none was, add nothing."""
     updates: list[Update] = []
     prompt = answerer.engine.template.encode([*opening, *turns, question])
     try:

@@ -17,7 +17,7 @@ _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
 def only(flag: str, values: Sequence[T] | None) -> T | None:
-    """The value of a flag that carries input. Other flags keep their last value, which here would lose the rest."""
+    """The one value of a flag that carries input. Keeping the last of several, as other flags do, would lose text."""
     if values and len(values) > 1:
         raise FlagError(f"{flag} is given {len(values)} times. Put it all in one.")
     return values[0] if values else None
@@ -50,12 +50,12 @@ def read_prompt(prompt: str | None, file: Path | None, *, raw: bool) -> str | No
     if file is None and prompt in (None, "-"):
         file = STDIN
     if file and stdin.is_named(file):
-        piped, own = "", text_of(file)
+        piped, text = "", text_of(file)
     else:
-        own = text_of(file) if file else prompt or ""
+        text = text_of(file) if file else prompt or ""
         piped = stdin.read_if_piped()
 
-    whole = piped + own if raw else "\n\n".join(filter(None, map(trimmed, (piped, own))))
+    whole = piped + text if raw else "\n\n".join(filter(None, map(trimmed, (piped, text))))
     if not whole:
         raise RequestError("The prompt is empty. Write one, or leave it out to chat at a terminal.")
     return whole

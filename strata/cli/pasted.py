@@ -12,10 +12,12 @@ from typing import NamedTuple
 from strata.cli.flags import FlagError
 from strata.config import MAX_WINDOW
 
-Translate = Callable[[str], list[str]]  # from a value to our own arguments; to none if it is not needed here
+Translate = Callable[[str], list[str]]  # from a flag's value to Strata's arguments; none if it is not needed
 
 
 class Foreign(NamedTuple):
+    """How to read one flag of another program."""
+
     value: str | None  # a pattern for the next argument, if that can be the flag's value
     translate: Translate
     lacking: Callable[[str], str | None] = lambda value: None  # what this value asks for that Strata does not do
@@ -53,7 +55,7 @@ def _kv(name: str) -> str:
 
 
 def _devices(given: str) -> list[str]:
-    """llama-server's names for them, or ours."""
+    """Takes llama-server's names for devices, or Strata's."""
     if given != "CUDA0" and re.fullmatch(r"CUDA\d+(,CUDA\d+)*", given):
         return ["--devices", given.replace("CUDA", "cuda:")]
     return ["--device", {"CUDA0": "cuda", "none": "cpu"}.get(given, given)]
@@ -68,7 +70,7 @@ def _largest(margins: str) -> str:
     return max(re.split("[,/]", margins), key=lambda margin: (len(margin), margin))
 
 
-def _second_card(experts: str) -> list[str]:
+def _second_gpu(experts: str) -> list[str]:
     return [] if experts in ("0", "off") else ["--devices", "cuda:0,cuda:1"]
 
 
@@ -94,7 +96,7 @@ _FLAGS = {
     "--kv": _to("--kv", _kv),
     "--prefill": _to("--prefill", unless=r"auto(:\d+)?"),  # N is only a ceiling, which a small card cannot reach
     "--mtp": Foreign(_ANY, _head),
-    _SECOND_CACHE: Foreign(_ANY, _second_card),
+    _SECOND_CACHE: Foreign(_ANY, _second_gpu),
     "--pool-workers": _to("--threads", unless="0"),
     "--batch": _to("--parallel"),
     "--slots": Foreign(  # a switch in llama-server
@@ -145,17 +147,8 @@ FLAGS = {name: foreign for names, foreign in _FLAGS.items() for name in names.sp
 
 VARIABLES: Mapping[str, Translate] = {
     "STRATA_SPEC_PROB": lambda given: ["--spec-accept", "reject"] if given == "1" else [],
-    **dict.fromkeys(
-        (
-            "STRATA_IQ_MT_MIN",
-            "STRATA_PCIE_FRAC_DEFAULT",
-            "STRATA_PREFILL_CPU_SHARE",
-            "STRATA_ROUTE_TAIL_SKIP",
-            "STRATA_SPEC_COUPLED",
-            "STRATA_SPEC_PROB_GATE",
-        ),
-        _nothing,
-    ),
+    **dict.fromkeys(("STRATA_IQ_MT_MIN", "STRATA_PCIE_FRAC_DEFAULT", "STRATA_PREFILL_CPU_SHARE"), _nothing),
+    **dict.fromkeys(("STRATA_ROUTE_TAIL_SKIP", "STRATA_SPEC_COUPLED", "STRATA_SPEC_PROB_GATE"), _nothing),
 }
 
 _LLAMA_PREFIX = "LLAMA_ARG_"
@@ -174,16 +167,16 @@ _SHARED_FLAGS = (  # the same in both programs
 
 
 def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """`strata serve`'s own arguments, and the names that are not needed. Of two that set one thing, the later wins.
+    """`strata serve`'s arguments, and the names that are not needed. Of two that set one thing, the later wins.
 
     What asks for a feature that Strata lacks is not among those names, but gets a warning of its own.
     """
-    weak: list[str] = []  # these go first, so that any flag overrides them
-    own: list[str] = []
+    defaults: list[str] = []  # these go first, so that any flag overrides them
+    translated: list[str] = []
     dropped: list[str] = []
     for name, convert in VARIABLES.items():
         if name in environment:
-            weak += (meant := convert(environment[name]))
+            defaults += (meant := convert(environment[name]))
             dropped += [] if meant else [name]
     variables = _llama_variables(environment)
     arguments = [*variables, *arguments]
@@ -191,31 +184,33 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
     while rest:
         argument = rest.popleft()
         name, equals, value = argument.partition("=")
-        free_text = bool(own) and own[-1] in _FREE_TEXT
+        free_text = bool(translated) and translated[-1] in _FREE_TEXT
         if free_text or not (foreign := FLAGS.get(name)):
             if _is_short_flag(name) and not free_text:
                 raise FlagError(f"No such option: {name}. Leave it out.")
-            own.append(argument)
+            translated.append(argument)
             continue
         if not equals and foreign.value and rest and re.fullmatch(foreign.value, rest[0], re.DOTALL):
             value = rest.popleft()
         elif not equals and foreign.value == _ANY:
             raise FlagError(f"{name} needs a value.")
-        (weak if name == "--ple-gguf" else own).extend(meant := foreign.translate(value))
+        (defaults if name == "--ple-gguf" else translated).extend(meant := foreign.translate(value))
         shown = variables.get(argument) or (name if foreign.translate is _nothing else f"{name} {value}".strip())
         if consequence := foreign.lacking(value):
             warnings.warn(f"{shown} is not supported: {consequence}.", stacklevel=1)
         elif not meant:
             dropped.append(shown)
         second_cache = value if name == _SECOND_CACHE and meant else second_cache
-    if _last_value("--pack", arguments) and not _names_model(weak + own):
+    if _last_value("--pack", arguments) and not any(
+        word.startswith(("--model", "-m")) for word in defaults + translated
+    ):
         raise FlagError("--pack is in the C++ Strata's own format. Name the model's GGUF file with --native or -m.")
     shares = _last_value("-ts", arguments) or _last_value("--tensor-split", arguments)
-    if shares and not _names_devices(own):
-        own += ["--devices", ",".join(f"cuda:{index}" for index in range(shares.count(",") + 1))]
+    if shares and not (_last_value("--device", translated) or _last_value("--devices", translated)):
+        translated += ["--devices", ",".join(f"cuda:{index}" for index in range(shares.count(",") + 1))]
     if second_cache:
-        own += ["--expert-cache", f"{_last_value('--expert-cache', own) or 'auto'},{second_cache}"]
-    return weak + own, list(dict.fromkeys(dropped))
+        translated += ["--expert-cache", f"{_last_value('--expert-cache', translated) or 'auto'},{second_cache}"]
+    return defaults + translated, list(dict.fromkeys(dropped))
 
 
 def _llama_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -240,17 +235,9 @@ def _llama_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return arguments
 
 
-def _names_model(arguments: Sequence[str]) -> bool:
-    return any(word.startswith(("--model", "-m")) for word in arguments)
-
-
 def _is_short_flag(word: str) -> bool:
-    """One of llama-server's kind. The parser would read `-mg` as `-m g`, and `-hff` as a call for help."""
+    """Whether it looks like llama-server's `-mg` or `-hff`, which the parser would take for `-m g` and `-h`."""
     return bool(re.fullmatch("-[A-Za-z][a-z]{1,4}", word)) and not (word.startswith("-m") and Path(word[2:]).exists())
-
-
-def _names_devices(arguments: Sequence[str]) -> bool:
-    return any(_last_value(flag, arguments) for flag in ("--device", "--devices"))
 
 
 def _last_value(flag: str, arguments: Sequence[str]) -> str | None:

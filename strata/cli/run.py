@@ -79,9 +79,9 @@ def run(
     if receipt:
         require_writable(receipt)
 
-    def check(outline: "ModelFile") -> None:
+    def check(header_only: "ModelFile") -> None:
         """Before a download, the chat template is tried too, if it will be needed."""
-        template = preflight(outline, config, progress).template
+        template = preflight(header_only, config, progress).template
         if not (raw or tokens_file):
             template.encode([*opening, {"role": "user", "content": given or "Hello"}])
 

@@ -16,7 +16,7 @@ from strata.cli import terminal
 from strata.cli.flags import EngineFlags, FlagError, ModelFlag, refuse_together
 from strata.cli.inputs import name_of, only, text_of, token_ids_of
 from strata.cli.progress import showing_progress
-from strata.errors import ConfigError, RequestError
+from strata.errors import ConfigError, RequestError, write_errors
 from strata.formats.atomic import replacing
 from strata.formats.locate import DEFAULT_MODEL, locate
 
@@ -59,12 +59,12 @@ def score(
         ids = Tokenizer(file.metadata).encode(given, add_bos=True) if isinstance(given, str) else given
         if not 2 <= len(ids) <= longest:
             raise RequestError(
-                f"{name_of(source)} has {len(ids)} token{'s' * (len(ids) != 1)}, "
+                f"{name_of(source)} has {len(ids)} {'token' if len(ids) == 1 else 'tokens'}, "
                 f"and this model can score 2 to {longest}. Give a {'longer' if len(ids) < 2 else 'shorter'} one."
             )
         config = replace(config, max_context=config.max_context or len(ids))
         with Engine(file.paths[0], config, progress=progress) as engine:
-            logprobs = _read(engine, ids, out)
+            logprobs = _logprobs(engine, ids, out)
 
     nll = -math.fsum(logprobs) / len(logprobs)
     perplexity = float(decimal.Context(traps=[]).exp(decimal.Decimal(nll)))  # math.exp's last bit depends on libm
@@ -80,7 +80,7 @@ def score(
         terminal.write(f"perplexity {perplexity:.4f} over {len(ids)} tokens ({nll:.4f} nats a token)\n")
 
 
-def _read(engine: "Engine", ids: list[int], out: BinaryIO | None) -> list[float]:
+def _logprobs(engine: "Engine", ids: list[int], out: BinaryIO | None) -> list[float]:
     """The log-probability of each token but the first. Logits go to `out`, as a .npy file, a step at a time."""
     from numpy.lib.format import write_array_header_1_0
 
@@ -104,12 +104,8 @@ def _read(engine: "Engine", ids: list[int], out: BinaryIO | None) -> list[float]
 @contextmanager
 def _saving(path: Path) -> Iterator[BinaryIO]:
     """A file that becomes `path` once it is whole."""
-    try:
+    with write_errors(path):
         if path.exists() and not (path.is_file() and path.suffix == ".npy"):
             raise ConfigError(f"{path} exists and is not a .npy file. Give --logits another name.")
         with replacing(path) as scratch, scratch.open("wb") as file:
             yield file
-    except OSError as error:
-        raise ConfigError(
-            f"{path} cannot be written: {error.strerror}. Check the folder's permissions and free space."
-        ) from error

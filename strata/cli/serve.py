@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _KEY_VARIABLES = ("STRATA_API_KEY", "LLAMA_API_KEY")
 _KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
 _M_ARENA_MAX = -8  # from malloc.h
-SWITCH_SECONDS = 0.0005  # the longest that the engine waits for Python's lock; the default is ten times that
+SWITCH_SECONDS = 0.0005  # the longest that the engine waits for the GIL; the default is ten times that
 
 _server: Any = functools.partial(typer.Option, rich_help_panel="Server")
 
@@ -59,7 +59,7 @@ def serve(
     from strata.serve.server import Server
 
     Sampling(**sampling)  # to check them before any download
-    _share_heaps_under_a_cap()
+    _limit_malloc_arenas()
     with (
         bind(server_config) as listener,
         showing_progress() as progress,
@@ -71,16 +71,16 @@ def serve(
             terminal.note("warning: --pcie-frac below 1 is much slower here, and the numbers are the same without it.")
         _allow_many_connections()
         server = Server(engine, server_config, listener, _log)
-        with _tending(server):
+        with _handling_signals(server):
             server.run()
 
 
 def _fetch(model: str, config: Config, progress: Progress) -> Path:
-    """A model without a sound chat template still serves completions, so that gets a warning before its download."""
+    """A model without a working chat template still serves completions, so that gets a warning before its download."""
     from strata.engine.preflight import preflight
 
-    def check(outline: "ModelFile") -> None:
-        template = preflight(outline, config, progress).template
+    def check(header_only: "ModelFile") -> None:
+        template = preflight(header_only, config, progress).template
         try:
             template.encode([{"role": "user", "content": "Hello"}])
         except StrataError as error:
@@ -116,7 +116,7 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**16)), hard))
 
 
-def _share_heaps_under_a_cap() -> None:
+def _limit_malloc_arenas() -> None:
     """glibc reserves 64 MiB of addresses for each thread's heap, which alone would use up a `ulimit -v` of some GB."""
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         with suppress(AttributeError):  # another C library
@@ -124,7 +124,7 @@ def _share_heaps_under_a_cap() -> None:
 
 
 @contextmanager
-def _tending(server: "Server") -> Iterator[None]:
+def _handling_signals(server: "Server") -> Iterator[None]:
     """The first signal drains the server. A second, or one during the load, ends it at once, with its exit code."""
 
     def end(number: int, _: object) -> None:

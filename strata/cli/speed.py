@@ -18,21 +18,25 @@ UNIFORM = Sampling(temperature=1e6)  # so hot that all tokens are about equally 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """`streams` requests at once, each reading `prompt` tokens and then decoding `answer` more."""
+    """`streams` requests at once, each with a prompt of `prompt` tokens, and decoding `answer` more."""
 
     prompt: int
     answer: int = 0
     streams: int = 1
 
     @property
-    def context(self) -> int:
-        """What it needs to run with no request waiting. Streams share no page."""
-        own = self.prompt + self.answer + 1  # reading the prompt yields a token too
-        return own + (self.streams - 1) * -(-own // PAGE_TOKENS) * PAGE_TOKENS
+    def length(self) -> int:
+        """The context that one request needs. The prefill yields a token too."""
+        return self.prompt + self.answer + 1
+
+    @property
+    def pool_tokens(self) -> int:
+        """The KV pool that lets all streams run at once. They share no page."""
+        return self.length + (self.streams - 1) * -(-self.length // PAGE_TOKENS) * PAGE_TOKENS
 
 
 @dataclass(slots=True)
-class Stage:
+class Phase:
     """A run of steps. A step may leave work on the GPU for the next, so single ones are not timed."""
 
     tokens: int = 0
@@ -56,23 +60,23 @@ class Speed:
     rounds: Sequence[float] = ()
 
     @classmethod
-    def of(cls, stages: Sequence[Stage]) -> Self:
-        rounds = [stage.tokens / stage.seconds for stage in stages]
-        hits, misses = sum(stage.hits for stage in stages), sum(stage.misses for stage in stages)
+    def of(cls, phases: Sequence[Phase]) -> Self:
+        rounds = [phase.tokens / phase.seconds for phase in phases]
+        hits, misses = sum(phase.hits for phase in phases), sum(phase.misses for phase in phases)
         return cls(
             tokens_per_second=median(rounds),
-            step_ms=median(1000 * stage.seconds / stage.steps for stage in stages),
+            step_ms=median(1000 * phase.seconds / phase.steps for phase in phases),
             hit_rate=hit_rate(hits, misses) if hits or misses else None,
             rounds=rounds,
         )
 
 
 class Run:
-    """A case's requests, timed in stages. Each stage starts when the last one ended, so no work escapes the clock."""
+    """A case's requests, timed in phases. Each phase starts when the last one ended, so no work escapes the clock."""
 
     def __init__(self, engine: Engine, case: Case, seeds: Iterator[int], sampling: Sampling = UNIFORM) -> None:
         self._engine, self._case = engine, case
-        self._unread = {
+        self._prefilling = {
             engine.submit(
                 random_request(engine, case.prompt, case.answer + 1, next(seeds), sampling, cache_prompt=False)
             )
@@ -80,36 +84,37 @@ class Run:
         }
         self._uses, self._clock = engine.expert_uses(), time.perf_counter()
 
-    def read(self, stepped: Callable[[], object] = lambda: None) -> Stage:
-        """Until every stream has its first token."""
-        stage = Stage()
-        while self._unread:
-            self._step(stage)
+    def prefill(self, stepped: Callable[[], object] = lambda: None) -> Phase:
+        """Step until every stream has its first token."""
+        phase = Phase()
+        while self._prefilling:
+            self._step(phase)
             stepped()
-        return self._ended(replace(stage, tokens=self._case.streams * self._case.prompt))
+        return self._ended(replace(phase, tokens=self._case.streams * self._case.prompt))
 
-    def decode(self, tokens: int | None = None) -> Stage:
-        """So many more tokens in all, or the rest of the answers."""
-        stage = Stage()
-        while self._engine.busy and (tokens is None or stage.tokens < tokens):
-            self._step(stage)
-        return self._ended(stage)
+    def decode(self, tokens: int | None = None) -> Phase:
+        """Step until the streams have `tokens` more tokens between them, or else to their end."""
+        phase = Phase()
+        while self._engine.busy and (tokens is None or phase.tokens < tokens):
+            self._step(phase)
+        return self._ended(phase)
 
-    def _step(self, stage: Stage) -> None:
-        stage.steps += 1
+    def _step(self, phase: Phase) -> None:
+        phase.steps += 1
         for update in self._engine.step():
             if update.finish:
                 if update.finish.error:
                     raise update.finish.error
-                stage.drafts += update.finish.timings.draft_n
-            self._unread.discard(update.request_id)
-            stage.tokens += update.choice is not None
+                phase.drafts += update.finish.timings.draft_n
+            self._prefilling.discard(update.request_id)
+            if update.choice:
+                phase.tokens += 1
 
-    def _ended(self, stage: Stage) -> Stage:
+    def _ended(self, phase: Phase) -> Phase:
         now, uses = time.perf_counter(), self._engine.expert_uses()
-        stage.seconds, stage.hits, stage.misses = now - self._clock, uses[0] - self._uses[0], uses[1] - self._uses[1]
+        phase.seconds, phase.hits, phase.misses = now - self._clock, uses[0] - self._uses[0], uses[1] - self._uses[1]
         self._clock, self._uses = now, uses
-        return stage
+        return phase
 
 
 def random_request(
@@ -121,17 +126,17 @@ def random_request(
 
 
 def hit_rate(hits: int, misses: int) -> float:
-    """For decoding, where only a GPU that holds every expert counts neither."""
+    """The hit rate of decoding. A GPU that holds every expert counts nothing, which is a rate of 1."""
     return hits / (hits + misses) if misses else 1
 
 
 def measure(engine: Engine, case: Case, seeds: Iterator[int]) -> tuple[Speed, Speed | None]:
-    """The speeds of reading and of decoding, after a round to warm up. Every request takes a seed of its own."""
+    """The speeds of prefill and decode, after a round to warm up. Every request takes a seed of its own."""
     _round(engine, replace(case, prompt=min(case.prompt, WARM_UP)), seeds)
-    reading, decoding = zip(*(_round(engine, case, seeds) for _ in range(ROUNDS)), strict=True)
-    return Speed.of(reading), Speed.of(decoding) if case.answer else None
+    prefill, decode = zip(*(_round(engine, case, seeds) for _ in range(ROUNDS)), strict=True)
+    return Speed.of(prefill), Speed.of(decode) if case.answer else None
 
 
-def _round(engine: Engine, case: Case, seeds: Iterator[int]) -> tuple[Stage, Stage]:
+def _round(engine: Engine, case: Case, seeds: Iterator[int]) -> tuple[Phase, Phase]:
     run = Run(engine, case, seeds)
-    return run.read(), run.decode()
+    return run.prefill(), run.decode()

@@ -27,7 +27,7 @@ def is_named(path: Path) -> bool:
 
 
 def read(advice: str = "") -> str:
-    """All of standard input, however long it takes to come. If that is long, a note says so and gives the `advice`."""
+    """All of standard input, however long it takes. After a second, a note says that it waits, with the `advice`."""
     if not _is_readable():
         return ""
     with suppress(UnsupportedOperation):

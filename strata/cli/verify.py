@@ -1,4 +1,4 @@
-"""`strata verify`: from flags to the table of spreads, or to a receipt's replay, and their verdicts."""
+"""`strata verify`: print the table of disturbances, or replay a receipt."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,9 +12,7 @@ from strata.config import Config
 from strata.formats.locate import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from strata import Engine
-    from strata.verify.probes import Spread
-    from strata.verify.replay import Difference
+    from strata.verify.probes import Diff
     from strata.verify.table import Row
 
 DIFFERENT = 3  # the exit code, which no error has
@@ -75,8 +73,8 @@ def _line(row: "Row") -> str:
     return _columns(row.name, _largest(row.logits), _largest(row.logprobs), "; ".join(filter(None, notes)))
 
 
-def _largest(spread: "Spread") -> str:
-    return f"{spread.largest:.3g}" if spread.compared else "-"
+def _largest(diff: "Diff") -> str:
+    return f"{diff.largest:.3g}" if diff.compared else "-"
 
 
 def _columns(name: str, logits: str, logprobs: str, note: str) -> str:
@@ -99,27 +97,15 @@ def _replay(path: Path, model: str, config: Config, given: set[str]) -> bool:
             mismatch = replay(engine, receipt, progress)
 
     if mismatch:
-        place = (
-            f" in exchange {mismatch.exchange + 1} of {len(receipt.exchanges)}" if len(receipt.exchanges) > 1 else ""
-        )
-        verdict = f"FAILED{place}: {_describe(engine, mismatch.first)}."
+        index, difference = mismatch
+        place = f" in exchange {index + 1} of {len(receipt.exchanges)}" if len(receipt.exchanges) > 1 else ""
+        verdict = f"FAILED{place}: {difference}."
     else:
-        rows, chosen = sum(own.rows for own in receipt.exchanges), sum(len(own.answer) for own in receipt.exchanges)
+        rows = sum(exchange.rows for exchange in receipt.exchanges)
+        chosen = sum(len(exchange.answer) for exchange in receipt.exchanges)
         drawn = f"Tokens drawn again, all the same: {chosen:,}."
         if receipt.spec_accept == "reject":
             drawn = "Tokens were taken as given, since --spec-accept reject chose them."
-        verdict = f"No bit differs in {rows:,} row{'s' * (rows != 1)} of logits. {drawn}"
+        verdict = f"No bit differs in {rows:,} {'row' if rows == 1 else 'rows'} of logits. {drawn}"
     terminal.write(f"Made on {terminal.one_line(receipt.device[:80])}, replayed on {engine.device}.\n{verdict}\n")
     return not mismatch
-
-
-def _describe(engine: "Engine", first: "Difference | None") -> str:
-    def spelled(token: int) -> str:
-        return f"id {token}" + (f" {engine.tokenizer.decode([token])!r}" if token < engine.tokenizer.size else "")
-
-    if not first:
-        return "every token's mark agrees, but the digest does not. The receipt may have been edited"
-    token = f"token {first.position} ({spelled(first.token)}, in the {'answer' if first.in_answer else 'prompt'})"
-    if first.chosen is None:
-        return f"the logits first differ after {token}"
-    return f"the logits agree up to {token}, but here the sampler chose {spelled(first.chosen)}"

@@ -22,7 +22,7 @@ class Constraint(Protocol):
     """Restricts one request's tokens, as a grammar does. A RequestError from either method fails that request alone."""
 
     def masks(self, drafts: Sequence[int]) -> list[NDArray[np.int32] | None]:
-        """What may come next, then after drafts[:1], after drafts[:2], ..., up to the first that forbids its draft.
+        """The mask for the next token, and one after each draft, up to the first mask that forbids its draft.
 
         A mask has bit i % 32 of word i // 32 set if id i is allowed; None allows all. This changes no state.
         """
@@ -35,14 +35,14 @@ class Constraint(Protocol):
 class Request:
     """A prompt and how to answer it.
 
-    prompt      token ids, or text to encode as it stands: no template, and control tokens' text is control tokens
-    max_new     None, or more than fits, means until the context is full; 0 only reads the prompt
+    prompt      token ids, or text to encode with no template, in which control tokens may be spelled out
+    max_new     None, or more than fits, means until the context is full; 0 only runs the prefill
     sampling    None takes the model's recommendation
     stop        strings that end the answer and are left out of it
     stop_ids    tokens that end the answer as the end of a turn does, even with `ignore_eos`
     ignore_eos  go on past the tokens that end a turn
     logprobs    how many of the likeliest tokens to report beside each chosen one
-    logits      report the logits after every token that is read, prompt and answer alike
+    logits      report the logits after every token, of the prompt and of the answer
     allowed     the only ids that may be chosen. Each choice then names them all, with their log-probabilities
     cache_prompt  whether the prefix cache is read and written
     cache_salt  requests with different salts share no cached prefix
@@ -71,14 +71,14 @@ class Request:
         for name in ("stop_ids", "allowed"):
             if not _is_list(ids := getattr(self, name)):
                 refuse(name, ids, "a list of token ids")
-        for name, kinds, wanted in (
+        for name, kinds, expected in (
             ("sampling", Sampling | None, "a strata.Sampling"),
             ("constraint", Constraint | None, "a strata.Constraint, which has `masks` and `accept`"),
             ("cache_salt", str, "a string"),
             *((flag, int | np.bool_, "True or False") for flag in ("ignore_eos", "logits", "cache_prompt")),
         ):
             if not isinstance(value := getattr(self, name), kinds):
-                refuse(name, value, wanted)
+                refuse(name, value, expected)
 
     def end_ids(self, turn_ends: Iterable[int]) -> frozenset[int]:
         """Every token that ends the answer, given those that end the model's turn."""
@@ -91,10 +91,10 @@ class Request:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:
-    """The prompt's time runs from its first step to the first chosen token, and the answer's from there on.
+    """`prompt_ms` is the prefill, from the first step to the first chosen token, and `predicted_ms` the decoding.
 
-    The prompt is `cache_n` tokens that were reused, and `prompt_n` that were read. Drafts were verified in
-    `draft_rounds` steps, and `accepted_by_position` counts the kept ones by their place in the window.
+    The prompt is `cache_n` tokens that were reused, and `prompt_n` that were computed. Drafts were verified in
+    `draft_rounds` steps, and `accepted_by_position` counts the accepted ones by their place in the window.
     """
 
     prompt_n: int
@@ -108,17 +108,17 @@ class Timings:
     accepted_by_position: tuple[int, ...] = ()
 
     def record(self) -> dict[str, float | None]:
-        """With llama-server's keys."""
+        """The timings as JSON, with llama-server's keys."""
         record: dict[str, float | None] = {"cache_n": self.cache_n}
-        for stage, count, milliseconds, per_second in (
+        for phase, count, milliseconds, per_second in (
             ("prompt", self.prompt_n, self.prompt_ms, self.prompt_per_second),
             ("predicted", self.predicted_n, self.predicted_ms, self.predicted_per_second),
         ):
             record |= {
-                f"{stage}_n": count,
-                f"{stage}_ms": milliseconds,
-                f"{stage}_per_token_ms": per_second and 1000 / per_second,
-                f"{stage}_per_second": per_second,
+                f"{phase}_n": count,
+                f"{phase}_ms": milliseconds,
+                f"{phase}_per_token_ms": per_second and 1000 / per_second,
+                f"{phase}_per_second": per_second,
             }
         return record | ({"draft_n": self.draft_n, "draft_n_accepted": self.draft_n_accepted} if self.draft_n else {})
 
@@ -128,7 +128,7 @@ class Timings:
 
     @property
     def predicted_per_second(self) -> float | None:
-        """Leaves out the first token, which reading the prompt yields."""
+        """Leaves out the first token, which the prefill yields."""
         return 1000 * (self.predicted_n - 1) / self.predicted_ms if self.predicted_n > 1 and self.predicted_ms else None
 
 
@@ -142,7 +142,7 @@ class Finish:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Update:
-    """News of one request, with one token at most. Every request has exactly one update with a `finish`, its last."""
+    """One request's new output, with one token at most. Its last update, and only that, has a `finish`."""
 
     request_id: int
     choice: Choice | None = None
@@ -178,13 +178,13 @@ class Completion:
         )
 
 
-def refuse(name: str, value: object, wanted: str) -> NoReturn:
-    """For a value of the wrong type."""
-    raise RequestError(f"{name} is {' '.join(reprlib.repr(value).split())}; give {wanted}.")
+def refuse(name: str, value: object, expected: str) -> NoReturn:
+    """Raise the error for a value of the wrong type."""
+    raise RequestError(f"{name} is {' '.join(reprlib.repr(value).split())}; give {expected}.")
 
 
 def _is_list(value: object) -> bool:
-    """Tuples, ranges and arrays of one dimension are as good."""
+    """Tuples, ranges and one-dimensional arrays count as lists."""
     if isinstance(value, str | bytes | bytearray | Mapping):
         return False
     return isinstance(value, Collection) and getattr(value, "ndim", 1) == 1

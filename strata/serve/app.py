@@ -39,7 +39,7 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
         "/detokenize": _text_route(llama.detokenize, model, workers),
         "/apply-template": _text_route(llama.apply_template, model, workers),
     }
-    gets: dict[str, Endpoint] = {
+    gets: dict[str, Endpoint | Response] = {
         "/v1/models /models": about.models,
         "/v1/models/{id:path}": about.model,
         "/health /v1/health /api/health": about.health,
@@ -51,7 +51,7 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
         "/page/page.css": _page("page.css", "text/css"),
         "/page/page.js": _page("page.js", "text/javascript"),
     }
-    unsupported = {
+    absent = {
         "/v1/responses/{rest:path}": ApiError(
             404, "Responses are not stored. Keep the reply, and send it back as input."
         ),
@@ -62,8 +62,8 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
     router = Router(
         [
             *(Route(path, posts[paths], methods=["POST"]) for paths in posts for path in paths.split()),
-            *(Route(path, gets[paths]) for paths in gets for path in paths.split()),
-            *(Route(path, _refusing(error), methods=["GET", "POST", "DELETE"]) for path, error in unsupported.items()),
+            *(Route(path, gets[paths], methods=["GET"]) for paths in gets for path in paths.split()),
+            *(Route(path, error.response(path), methods=["GET", "POST", "DELETE"]) for path, error in absent.items()),
         ],
         redirect_slashes=False,
     )
@@ -90,17 +90,6 @@ def _text_route(function: Callable[[ServedModel, bytes], object], model: ServedM
     return endpoint
 
 
-def _page(name: str, media_type: str) -> Endpoint:
+def _page(name: str, media_type: str) -> Response:
     content = resources.files("strata.serve").joinpath("page", name).read_bytes()
-
-    async def endpoint(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return endpoint
-
-
-def _refusing(error: ApiError) -> Endpoint:
-    async def endpoint(request: Request) -> Response:
-        return error.response(request.url.path)
-
-    return endpoint
+    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)

@@ -8,17 +8,8 @@ import reprlib
 from collections.abc import Callable
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
-from pydantic_core import from_json
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic_core import ValidationError, from_json
 
 from strata.serve.config import MAX_BODY_VALUES
 from strata.serve.encoding import Json

@@ -72,9 +72,8 @@ class ServedModel:
         answers: list[Answer] = []
         for (ids, thinking, continued), prompt in zip(prompts, request.prompts, strict=True):
             conversation = prompt if isinstance(prompt, Conversation) else None
-            sampling = self._sampling(
-                given, without_thinking=thinking == "closed" and not (continued and continued.reasoning)
-            )
+            without_thinking = thinking == "closed" and not (continued and continued.reasoning)
+            sampling = self._sampling(given, without_thinking=without_thinking)
             seed = secrets.randbits(31) if sampling.seed is None else sampling.seed
             for i in range(request.n):
                 guide, parser = rules.for_answer(conversation, thinking)

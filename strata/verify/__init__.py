@@ -1,1 +1,1 @@
-"""Checks of the promise that users can run: a table of disturbances, and receipts."""
+"""Two checks that users can run to see that logits never change: a table of disturbances, and receipts."""

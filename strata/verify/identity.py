@@ -1,4 +1,4 @@
-"""A model's hash, and a record of those already taken, by which a model can also be found again."""
+"""A model's hash, and a cache of those already computed, which also serves to find a model by its hash."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def model_bytes(shards: Sequence[Path]) -> int:
 
 
 def model_hash(shards: Sequence[Path], progress: Progress) -> str:
-    """The digest of the SHA-256 of each piece of each shard. It is taken again only when a shard has changed."""
+    """The digest of the SHA-256 of each piece of each shard. It is computed again only when a shard has changed."""
     shards = [shard.absolute() for shard in shards]
     record = _records() / f"{hashlib.sha256(os.fsencode(shards[0])).hexdigest()[:16]}.json"
     state, known = _state(shards), _read(record)
@@ -59,15 +59,16 @@ def _read(record: Path) -> dict[str, str] | None:
 
 
 def _state(shards: Sequence[Path]) -> str:
-    """A copy can keep the size and the modification time, but not the time of change."""
-    return repr([(own.st_size, own.st_mtime_ns, own.st_ctime_ns, own.st_ino) for own in map(Path.stat, shards)])
+    """What changes when a shard is rewritten. A copy can keep the size and mtime, but not the ctime."""
+    return repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(Path.stat, shards)])
 
 
 def _piece_hashes(shards: Sequence[Path], progress: Progress) -> list[str]:
     advance = tally(progress, "Hashing the model", model_bytes(shards))
 
     def hashed(piece: tuple[Path, int]) -> str:
-        (shard, start), hasher, left = piece, hashlib.sha256(), PIECE_BYTES
+        shard, start = piece
+        hasher, left = hashlib.sha256(), PIECE_BYTES
         with shard.open("rb") as file:
             file.seek(start)
             while data := file.read(min(_READ_BYTES, left)):

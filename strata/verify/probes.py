@@ -24,9 +24,10 @@ class Probe(NamedTuple):
 
 
 def make_probes(lengths: Sequence[int], max_new: int, vocabulary: int) -> list[Probe]:
-    """Each prompt with whole logits, unless they are too large, and then as plain decoding, which is another path.
+    """Two probes for each prompt: one that returns all logits, unless they are too large, and one that does not.
 
-    Most answers are held to a few of their prompt's tokens, so that on any model drafts are made, refused and kept.
+    Those take different paths. Most answers may use only a few of their prompt's tokens, so that any model repeats
+    itself, and drafts are both accepted and rejected.
     """
     probes = []
     for index, length in enumerate(lengths):
@@ -48,21 +49,19 @@ def make_probes(lengths: Sequence[int], max_new: int, vocabulary: int) -> list[P
 
 
 @dataclass(frozen=True, slots=True)
-class Spread:
+class Diff:
     """How many values were compared, how many of them differ in any byte, and the largest difference."""
 
     compared: int = 0
     differing: int = 0
     largest: float = 0.0
 
-    def __add__(self, other: "Spread") -> "Spread":
-        return Spread(
-            self.compared + other.compared, self.differing + other.differing, max(self.largest, other.largest)
-        )
+    def __add__(self, other: "Diff") -> "Diff":
+        return Diff(self.compared + other.compared, self.differing + other.differing, max(self.largest, other.largest))
 
     @classmethod
-    def between(cls, found: NDArray[Any], expected: NDArray[Any]) -> "Spread":
-        """Of floats. Zeros of opposite signs differ."""
+    def between(cls, found: NDArray[Any], expected: NDArray[Any]) -> "Diff":
+        """Compare two float arrays by their bytes, so that zeros of opposite signs differ."""
         if found.shape != expected.shape:
             return cls(expected.size, max(found.size, expected.size), math.inf)
         unequal = found.view(f"u{found.itemsize}") != expected.view(f"u{expected.itemsize}")
@@ -70,23 +69,23 @@ class Spread:
         return cls(found.size, len(gaps), float(gaps.max(initial=0)))
 
 
-def compare(request: Request, found: Completion, expected: Completion) -> tuple[Spread, Spread]:
-    """The spreads of the logits and of the log-probabilities. `request` may have asked for a shorter answer.
+def compare(request: Request, found: Completion, expected: Completion) -> tuple[Diff, Diff]:
+    """The diffs of the logits and of the log-probabilities. `request` may have asked for a shorter answer.
 
     Nothing after a token that differs is compared, since the two then read different texts.
     """
     wanted = expected.choices[: request.max_new]
-    parted = (i for i, (a, b) in enumerate(zip(found.choices, wanted, strict=False), 1) if a.token != b.token)
-    count = next(parted, len(wanted))
+    mismatches = (i for i, (a, b) in enumerate(zip(found.choices, wanted, strict=False), 1) if a.token != b.token)
+    count = next(mismatches, len(wanted))
     (ids, values), (wanted_ids, wanted_values) = _columns(found.choices[:count]), _columns(wanted[:count])
-    logprobs = Spread.between(values, wanted_values) + replace(Spread.between(ids, wanted_ids), largest=0.0)
+    logprobs = Diff.between(values, wanted_values) + replace(Diff.between(ids, wanted_ids), largest=0.0)
     if not request.logits:
-        return Spread(), logprobs
+        return Diff(), logprobs
     assert found.logits is not None and expected.logits is not None
     rows = len(request.prompt) + count - 1
-    return Spread.between(found.logits[:rows], expected.logits[:rows]), logprobs
+    return Diff.between(found.logits[:rows], expected.logits[:rows]), logprobs
 
 
 def _columns(choices: Sequence[Choice]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    pairs = np.array([pair for own in choices for pair in ((own.token, own.logprob), *own.alternatives)], np.float64)
+    pairs = np.array([pair for c in choices for pair in ((c.token, c.logprob), *c.alternatives)], np.float64)
     return pairs.reshape(-1, 2)[:, 0], pairs.reshape(-1, 2)[:, 1]

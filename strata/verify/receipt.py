@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Final, Literal, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from strata import ConfigError, RequestError, Sampling
+from strata.errors import write_errors
 from strata.formats.atomic import exclusive, replacing
 from strata.text.files import MOST_BYTES, read_stream
 
@@ -26,39 +27,38 @@ _Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 def row_hashes(logits: NDArray[np.float32] | None) -> list[str]:
-    return (
-        [] if logits is None else [hashlib.sha256(np.ascontiguousarray(row, "<f4").data).hexdigest() for row in logits]
-    )
+    rows = () if logits is None else logits
+    return [hashlib.sha256(np.ascontiguousarray(row, "<f4").data).hexdigest() for row in rows]
 
 
 def mark(row_hash: str) -> str:
-    """Enough of a row's hash to tell which row differs. Whether any does is the digest's to say."""
+    """The start of a row's hash, which locates a difference. The digest is what proves that there is none."""
     return row_hash[:_MARK_DIGITS]
 
 
 def digest(hashes: Sequence[str]) -> str:
     """The SHA-256 of some hashes, written one to a line."""
-    return hashlib.sha256("".join(f"{own}\n" for own in hashes).encode()).hexdigest()
+    return hashlib.sha256("".join(f"{line}\n" for line in hashes).encode()).hexdigest()
 
 
-class _Part(BaseModel):
+class _Strict(BaseModel):
     """Keys that it does not know are ignored, so a later release may add notes without raising the version."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
 
-class _Label(_Part):
+class _Header(_Strict):
     format: Literal["strata-receipt"]
     version: Annotated[_Count, Field(ge=1)]
 
 
-class Model(_Part):
+class Model(_Strict):
     source: _Text
     bytes: _Count
     hash: _Digest
 
 
-class Settings(_Part):
+class RecordedSampling(_Strict):
     """`Sampling`'s fields, spelled out so that a change to that class cannot change the format."""
 
     logit_bias: dict[int, float]
@@ -76,7 +76,7 @@ class Settings(_Part):
         return Sampling(**self.model_dump())
 
     @model_validator(mode="after")
-    def _in_range(self) -> Self:
+    def _check_ranges(self) -> Self:
         try:
             self.sampling()
         except RequestError as error:
@@ -84,23 +84,23 @@ class Settings(_Part):
         return self
 
 
-class Handler(_Part):
+class Exchange(_Strict):
     """A prompt and its answer. The first `shared` tokens and their logits are the last exchange's, and are left out."""
 
     shared: _Count
     prompt: list[_Count]
     answer: list[_Count]
-    sampling: Settings
+    sampling: RecordedSampling
     marks: Annotated[str, Field(pattern="^[0-9a-f]*$")]
     digest: _Digest
 
     @property
     def rows(self) -> int:
-        """Of logits, the shared ones too. An answer's last token is never read."""
+        """Its rows of logits, including the shared ones. An answer's last token has none."""
         return self.shared + len(self.prompt) + len(self.answer[:-1])
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _check_lengths(self) -> Self:
         if not self.shared + len(self.prompt):
             raise ValueError("the prompt is empty")
         if len(self.marks) != (needed := _MARK_DIGITS * (self.rows - self.shared)):
@@ -108,29 +108,29 @@ class Handler(_Part):
         return self
 
 
-class Unfolded(NamedTuple):
+class FullExchange(NamedTuple):
     """An exchange with its whole prompt, and a mark for every row."""
 
-    exchange: Handler
+    exchange: Exchange
     prompt: list[int]
     marks: list[str]
 
 
-class Receipt(_Label):
+class Receipt(_Header):
     strata: _Text
     device: _Text
     numerics: _Count
     kv: Literal["int8", "int16"]
     spec_accept: Literal["match", "reject"]
     model: Model
-    exchanges: Annotated[list[Handler], Field(min_length=1)]
+    exchanges: Annotated[list[Exchange], Field(min_length=1)]
 
     @classmethod
     def read(cls, path: Path) -> "Receipt":
-        label, text = _labelled(path)
-        if label.version > VERSION:
+        header, text = _read_header(path)
+        if header.version > VERSION:
             raise RequestError(
-                f"{path} is a receipt of version {label.version}, and this release reads up to {VERSION}. "
+                f"{path} is a receipt of version {header.version}, and this release reads up to {VERSION}. "
                 "Upgrade Strata."
             )
         try:
@@ -140,35 +140,37 @@ class Receipt(_Label):
             raise RequestError(f"{path} is damaged ({problem}). Get another copy of the receipt.") from None
 
     def write(self, path: Path) -> None:
-        """A key or an exchange to a line."""
+        """Each key and each exchange goes on a line of its exchange."""
         fields = self.model_dump(mode="json")
-        exchanges = ",\n".join(f"  {json.dumps(own, separators=(',', ':'))}" for own in fields.pop("exchanges"))
+        exchanges = ",\n".join(f"  {json.dumps(each, separators=(',', ':'))}" for each in fields.pop("exchanges"))
         head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())
-        with _writing(path), replacing(path) as scratch:
+        with write_errors(path), replacing(path) as scratch:
             scratch.write_text(f'{{\n{head} "exchanges": [\n{exchanges}\n ]\n}}\n', "ascii")
 
-    def unfolded(self) -> Iterator[Unfolded]:
+    def full_exchanges(self) -> Iterator[FullExchange]:
         tokens: list[int] = []
         marks: list[str] = []
-        for own in self.exchanges:
-            prompt = tokens[: own.shared] + own.prompt
-            added = [own.marks[start : start + _MARK_DIGITS] for start in range(0, len(own.marks), _MARK_DIGITS)]
-            tokens, marks = prompt + own.answer, marks[: own.shared] + added
-            yield Unfolded(own, prompt, marks)
+        for exchange in self.exchanges:
+            prompt = tokens[: exchange.shared] + exchange.prompt
+            added = [
+                exchange.marks[start : start + _MARK_DIGITS] for start in range(0, len(exchange.marks), _MARK_DIGITS)
+            ]
+            tokens, marks = prompt + exchange.answer, marks[: exchange.shared] + added
+            yield FullExchange(exchange, prompt, marks)
 
     @model_validator(mode="after")
-    def _linked(self) -> Self:
+    def _check_shared(self) -> Self:
         rows = 0
-        for index, own in enumerate(self.exchanges):
-            if own.shared > rows:
-                raise ValueError(f"exchange {index} shares {own.shared} tokens of the {rows} before it")
-            rows = own.rows
+        for index, exchange in enumerate(self.exchanges):
+            if exchange.shared > rows:
+                raise ValueError(f"exchange {index} shares {exchange.shared} tokens of the {rows} before it")
+            rows = exchange.rows
         return self
 
 
 def require_writable(path: Path) -> None:
     """Refuse, before any work is done, a path that cannot be written or holds something other than a receipt."""
-    with _writing(path):
+    with write_errors(path):
         if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_receipt(path))):
             raise ConfigError(f"{path} exists and is not a receipt. Give --receipt another name.")
         with exclusive(path):
@@ -177,15 +179,15 @@ def require_writable(path: Path) -> None:
 
 def _is_receipt(path: Path) -> bool:
     with suppress(RequestError):
-        return bool(_labelled(path))
+        return bool(_read_header(path))
     return False
 
 
-def _labelled(path: Path) -> tuple[_Label, str]:
+def _read_header(path: Path) -> tuple[_Header, str]:
     try:
         with path.open("rb") as file:
             text = read_stream(file, str(path))
-        return _Label.model_validate_json(text), text
+        return _Header.model_validate_json(text), text
     except OSError as error:
         raise RequestError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
     except RequestError:
@@ -202,13 +204,3 @@ def _first_problem(error: ValidationError) -> str:
     first = error.errors()[0]
     place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
     return f"{place[:80] or 'as a whole'}: {problem[:200]}"
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(
-            f"{path} cannot be written: {error.strerror}. Check the folder's permissions and free space."
-        ) from error

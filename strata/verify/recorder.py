@@ -2,9 +2,8 @@
 
 import secrets
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
-from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 
@@ -12,9 +11,11 @@ from strata import Choice, Engine, Request, Sampling, Update, numerics
 from strata.formats.atomic import unwinding_on_signals
 from strata.formats.progress import Progress
 from strata.verify.identity import model_bytes, model_hash
-from strata.verify.receipt import FORMAT, VERSION, Handler, Model, Receipt, Settings, digest, mark, row_hashes
+from strata.verify.receipt import FORMAT, VERSION, Exchange, Model, Receipt, RecordedSampling, digest, mark, row_hashes
+from strata.version import installed_version
 
-_Seen = list[tuple[list[str], Choice | None]]  # for each update, so that Ctrl-C cannot part a token from its logits
+# Each update's row hashes and token, in one entry so that Ctrl-C cannot leave one without the other.
+_Seen = list[tuple[list[str], Choice | None]]
 
 
 class Recorder:
@@ -28,7 +29,7 @@ class Recorder:
             bytes=model_bytes(engine.file.paths),
             hash=model_hash(engine.file.paths, progress),
         )
-        self._exchanges: list[Handler] = []
+        self._exchanges: list[Exchange] = []
         self._last: list[tuple[int, str]] = []  # each token that the last exchange read, with its row's hash
 
     @contextmanager
@@ -54,29 +55,26 @@ class Recorder:
                 yield replace(update, logits=None)
 
     def _add(self, prompt: list[int], sampling: Sampling, seen: _Seen) -> None:
-        hashes = [own for rows, _ in seen for own in rows]
+        hashes = [row_hash for rows, _ in seen for row_hash in rows]
         prompt, answer = prompt[: len(hashes)], [choice.token for _, choice in seen if choice]
         read = list(zip(prompt + answer, hashes, strict=False))
         alike = takewhile(lambda pair: pair[0] == pair[1], zip(read[: len(prompt)], self._last, strict=False))
         shared = len(list(alike))
-        exchange = Handler(
+        exchange = Exchange(
             shared=shared,
             prompt=prompt[shared:],
             answer=answer,
-            sampling=Settings(**asdict(sampling)),
+            sampling=RecordedSampling(**asdict(sampling)),
             marks="".join(map(mark, hashes[shared:])),
             digest=digest(hashes[shared:]),
         )
         self._exchanges, self._last = [*self._exchanges, exchange], read
 
     def _receipt(self) -> Receipt:
-        release = "unknown"
-        with suppress(metadata.PackageNotFoundError):
-            release = metadata.version("strata")
         return Receipt(
             format=FORMAT,
             version=VERSION,
-            strata=release,
+            strata=installed_version() or "unknown",
             device=self._engine.device,
             numerics=numerics.VERSION,
             kv=self._engine.config.kv,

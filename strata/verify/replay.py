@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,28 +12,7 @@ from strata.formats.gguf import ModelFile
 from strata.formats.locate import locate
 from strata.formats.progress import Progress, tally
 from strata.verify.identity import last_seen, model_bytes, model_hash
-from strata.verify.receipt import Receipt, Unfolded, digest, mark, row_hashes
-
-
-@dataclass(frozen=True, slots=True)
-class Difference:
-    """`position` counts from 0 through the prompt and on through the answer.
-
-    With `chosen`, the same logits gave that token in place of `token`. Without, the logits after `token` differ.
-    """
-
-    position: int
-    token: int
-    in_answer: bool
-    chosen: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Mismatch:
-    """Of the exchange at this index. With no `first`, all its marks agree and its digest does not."""
-
-    exchange: int
-    first: Difference | None
+from strata.verify.receipt import FullExchange, Receipt, digest, mark, row_hashes
 
 
 def require_numerics(receipt: Receipt, path: Path) -> None:
@@ -45,7 +24,7 @@ def require_numerics(receipt: Receipt, path: Path) -> None:
 
 
 def find_model(receipt: Receipt, path: Path, given: str | None, config: Config, progress: Progress) -> Path:
-    """The model that the user has `given`, or else a GGUF file on disk. What a receipt names is never fetched."""
+    """The model that the user has `given`, or else a GGUF file on disk. A receipt never causes a download."""
     wanted = receipt.model
 
     def is_wanted(shards: Sequence[Path]) -> bool:
@@ -65,42 +44,51 @@ def find_model(receipt: Receipt, path: Path, given: str | None, config: Config, 
 
 
 def replay_config(receipt: Receipt, config: Config) -> Config:
-    """The receipt's KV format and room for its tokens. All else is this machine's to choose."""
-    longest = max(own.rows + bool(own.answer) for own in receipt.exchanges)
-    return replace(config, kv=receipt.kv, spec_accept="match", max_context=max(config.max_context or 0, longest))
+    """`config` with the receipt's KV format, and with room for its tokens."""
+    longest = max(exchange.rows + 1 if exchange.answer else exchange.rows for exchange in receipt.exchanges)
+    context = max(config.max_context or 0, longest)
+    pool = max(config.kv_pool or 0, context)
+    return replace(config, kv=receipt.kv, spec_accept="match", max_context=context, kv_pool=pool)
 
 
-def replay(engine: Engine, receipt: Receipt, progress: Progress) -> Mismatch | None:
-    advance = tally(progress, "Replaying", sum(own.rows for own in receipt.exchanges))
-    for index, whole in enumerate(receipt.unfolded()):
-        hashes: list[str] = []
-        if first := _first_difference(engine, whole, _request(receipt, whole), hashes, advance):
-            return Mismatch(index, first)
-        if digest(hashes[whole.exchange.shared :]) != whole.exchange.digest:
-            return Mismatch(index, None)
+def replay(engine: Engine, receipt: Receipt, progress: Progress) -> tuple[int, str] | None:
+    """The index of the first exchange that differs, and a description of how. None if every bit agrees."""
+    advance = tally(progress, "Replaying", sum(exchange.rows for exchange in receipt.exchanges))
+    for index, full in enumerate(receipt.full_exchanges()):
+        if difference := _first_difference(engine, full, _request(receipt, full), advance):
+            return index, difference
     return None
 
 
-def _request(receipt: Receipt, whole: Unfolded) -> Request:
+def _request(receipt: Receipt, full: FullExchange) -> Request:
     """Under `reject` the tokens depend on the drafter too, so they are read as given and not drawn again."""
-    answer = whole.exchange.answer
-    request = Request(prompt=whole.prompt + answer[:-1], max_new=0, ignore_eos=True, logits=True, cache_prompt=False)
+    answer = full.exchange.answer
+    request = Request(prompt=full.prompt + answer[:-1], max_new=0, ignore_eos=True, logits=True, cache_prompt=False)
     if receipt.spec_accept == "reject":
         return request
-    return replace(request, prompt=whole.prompt, max_new=len(answer), sampling=whole.exchange.sampling.sampling())
+    return replace(request, prompt=full.prompt, max_new=len(answer), sampling=full.exchange.sampling.sampling())
 
 
-def _first_difference(
-    engine: Engine, whole: Unfolded, request: Request, hashes: list[str], advance: Callable[[int], None]
-) -> Difference | None:
-    """Fills `hashes` as far as the rows agree."""
-    tokens = whole.prompt + whole.exchange.answer
+def _first_difference(engine: Engine, full: FullExchange, request: Request, advance: Callable[[int], None]) -> str:
+    """Empty if there is none."""
+    tokens = full.prompt + full.exchange.answer
+    hashes: list[str] = []
+
+    def named(token: int) -> str:
+        return f"id {token} {engine.tokenizer.decode([token])!r}" if token < engine.tokenizer.size else f"id {token}"
+
+    def token_at(position: int) -> str:
+        part = "prompt" if position < len(full.prompt) else "answer"
+        return f"token {position} ({named(tokens[position])}, in the {part})"
+
     for update in engine.stream(request):
-        for position, own in enumerate(rows := row_hashes(update.logits), len(hashes)):
-            if mark(own) != whole.marks[position]:
-                return Difference(position, tokens[position], position >= len(whole.prompt))
+        for position, row_hash in enumerate(rows := row_hashes(update.logits), len(hashes)):
+            if mark(row_hash) != full.marks[position]:
+                return f"the logits first differ after {token_at(position)}"
         hashes += rows
-        if update.choice and update.choice.token != tokens[len(hashes)]:
-            return Difference(len(hashes), tokens[len(hashes)], True, update.choice.token)
+        if (choice := update.choice) and choice.token != tokens[len(hashes)]:
+            return f"the logits agree up to {token_at(len(hashes))}, but here the sampler chose {named(choice.token)}"
         advance(len(rows))
-    return None
+    if digest(hashes[full.exchange.shared :]) != full.exchange.digest:
+        return "every token's mark agrees, but the digest does not. The receipt may have been edited"
+    return ""

@@ -1,4 +1,4 @@
-"""The table of spreads: a model's answers under each disturbance, against those that it gives undisturbed."""
+"""The table of `strata verify`: a model's answers under each disturbance, against those that it gives undisturbed."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -8,32 +8,32 @@ from typing import Any
 
 from strata import Completion, Config, ConfigError, Engine
 from strata.formats.progress import Progress, tally
-from strata.verify.probes import Probe, Spread, compare, make_probes
-from strata.verify.trials import Trial, after_prefixes, alone, in_a_crowd
+from strata.verify.probes import Diff, Probe, compare, make_probes
+from strata.verify.scenarios import ProbeRun, after_prefixes, alone, with_other_traffic
 
-# Past a page of keys, and on a GPU past a span of them and an indexer's budget.
+# The longest exceeds a KV page, and on a GPU also a chunk of attention's keys and a sparse indexer's budget.
 CPU_LENGTHS, GPU_LENGTHS = (2, 9, 67), (3, 17, 300, 2500)
 CPU_ANSWER, GPU_ANSWER = 8, 24
 
 _PARALLEL = 4
-_MIXES = (13, 8, 2), (37, 3, 8)  # for one load each: rows in a step, the window, and what the expert cache is cut by
-_BRIEF_PROMPT, _BRIEF_ANSWER = 32, 3  # where numpy stands in for a GPU, which can take seconds a token
-_BRIEF_BYTES = 512 << 30  # a small model affords a longer prompt: its tokens times the weights' size
+_COMBINATIONS = (13, 8, 2), (37, 3, 8)  # one load each: --prefill, --spec, and the expert cache's divisor
+_BRIEF_PROMPT, _BRIEF_ANSWER = 32, 3  # for the rows that run on numpy, which can take seconds a token
+_BRIEF_BYTES = 512 << 30  # a cap on prompt tokens times model bytes, so a small model gets a longer prompt
 
-Way = Callable[[Trial, Sequence[Probe]], None]
-Witness = Callable[[Trial], tuple[bool, str]]
-"""Whether a disturbance happened in a trial, and the evidence."""
+Scenario = Callable[[ProbeRun, Sequence[Probe]], None]
+Evidence = Callable[[ProbeRun], tuple[bool, str]]
+"""Whether a disturbance really happened in a run, and a note that shows it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """A disturbance that cannot apply, or that did not come about, has not `run`. `note` is the evidence or reason."""
+    """`run` is false if the disturbance cannot apply or did not happen. `note` is the evidence, or the reason."""
 
     name: str
     run: bool
     note: str
-    logits: Spread = field(default_factory=Spread)
-    logprobs: Spread = field(default_factory=Spread)
+    logits: Diff = field(default_factory=Diff)
+    logprobs: Diff = field(default_factory=Diff)
 
     @property
     def differing(self) -> int:
@@ -41,13 +41,13 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class _Setting:
-    """A disturbance that needs an engine of its own."""
+class _Variant:
+    """A disturbance that needs an engine of its variant."""
 
     name: str
     changes: dict[str, Any]
-    witness: Witness
-    obstacle: str | None = None
+    evidence: Evidence
+    skip_reason: str | None = None
 
 
 class Table:
@@ -66,14 +66,16 @@ class Table:
         config = replace(config, parallel=_PARALLEL, spec=0, spec_accept="match")
         self._first = engine = Engine(model, config, progress=loading)
         self.device, self.fingerprint = engine.device, engine.fingerprint
-        self._on_gpu = engine.device != "cpu"
-        quick = self._on_gpu and "cpu" not in config.device_names()
-        self._config = config if config.devices else replace(config, device="cuda" if self._on_gpu else "cpu")
+        on_gpu = engine.device != "cpu"
+        self._no_gpu = None if on_gpu else "no GPU is in use"  # reasons to skip a row
+        self._no_experts = None if engine.plan.expert_count else "the model has no experts"
+        all_gpu = on_gpu and "cpu" not in config.device_names()
+        self._config = config if config.devices else replace(config, device="cuda" if on_gpu else "cpu")
         self._loading, self._progress = loading, progress
 
-        self.max_new = max_new or (GPU_ANSWER if quick else CPU_ANSWER)
+        self.max_new = max_new or (GPU_ANSWER if all_gpu else CPU_ANSWER)
         room = engine.plan.max_context - self.max_new
-        usual = (max(min(length, room), 1) for length in (GPU_LENGTHS if quick else CPU_LENGTHS))
+        usual = (max(min(length, room), 1) for length in (GPU_LENGTHS if all_gpu else CPU_LENGTHS))
         self.lengths = sorted({*(lengths or usual)})
         if self.lengths[-1] > room:
             raise ConfigError(
@@ -85,141 +87,137 @@ class Table:
         self._prompt_steps = 0
 
     def rows(self) -> Iterator[Row]:
-        """Each as soon as it is known."""
+        """Yield each row as soon as it is known."""
         yield from self._on_first_engine()
-        for rows, window, cut in _MIXES:
-            yield from self._with([self._chunks(rows), _window(window), self._smaller_cache(cut)], self._probes)
-        yield from self._with([self._cpu_share()], self._brief_probes())
-        yield from self._with([self._numpy()], _firsts(self._brief_probes()))
+        for rows, window, cut in _COMBINATIONS:
+            yield from self._variant_rows([self._chunks(rows), _window(window), self._smaller_cache(cut)], self._probes)
+        yield from self._variant_rows([self._cpu_share()], self._brief_probes())
+        yield from self._variant_rows([self._numpy()], _one_per_prompt(self._brief_probes()))
 
     def _brief_probes(self) -> list[Probe]:
         plan = self._first.plan
         longest = max(self.lengths[0], _BRIEF_PROMPT, _BRIEF_BYTES // (plan.all_weights + plan.all_experts))
         return [
-            Probe(own.prompt, replace(own.request, max_new=min(self.max_new, _BRIEF_ANSWER)))
-            for own in self._probes
-            if len(own.request.prompt) <= longest
+            Probe(probe.prompt, replace(probe.request, max_new=min(self.max_new, _BRIEF_ANSWER)))
+            for probe in self._probes
+            if len(probe.request.prompt) <= longest
         ]
 
     def _on_first_engine(self) -> Iterator[Row]:
         with self._first as engine:
             engine.load()
-            for probe, answer in self._try(engine, "Undisturbed", alone, _firsts(self._probes)).answers:
+            for probe, answer in self._run(engine, "Undisturbed", alone, _one_per_prompt(self._probes)).answers:
                 self._expected[probe.prompt] = answer
-            trial = self._try(engine, "Repeats", alone, self._probes)
-            self._prompt_steps = trial.prompt_steps
-            yield self._row("Repeats", trial, _repeated)
-            del trial  # its logits are large
-            yield self._row("Other traffic", self._try(engine, "Other traffic", in_a_crowd, self._probes), _crowded)
-            plain = [own for own in self._probes if not own.request.logits]  # whole logits must read every token
-            yield self._row("Prefix reuse", self._try(engine, "Prefix reuse", after_prefixes, plain * 2), _reused)
+            run = self._run(engine, "Repeats", alone, self._probes)
+            self._prompt_steps = run.prompt_steps
+            yield self._row("Repeats", run, _repeated)
+            del run  # its logits are large
+            yield self._row(
+                "Other traffic", self._run(engine, "Other traffic", with_other_traffic, self._probes), _batched
+            )
+            plain = [probe for probe in self._probes if not probe.request.logits]  # the others never reuse a prefix
+            yield self._row("Prefix reuse", self._run(engine, "Prefix reuse", after_prefixes, plain * 2), _reused)
 
-    def _with(self, settings: Sequence[_Setting], probes: Sequence[Probe]) -> Iterator[Row]:
-        """Loads are slow, so settings share one. Only if that fails is each tried alone, to see which is at fault."""
-        possible = [own for own in settings if not own.obstacle]
+    def _variant_rows(self, variants: Sequence[_Variant], probes: Sequence[Probe]) -> Iterator[Row]:
+        """Loads are slow, so variants share one. Only if that fails is each tried alone, to find the cause."""
+        possible = [variant for variant in variants if not variant.skip_reason]
         rows = self._on_new_engine(possible, probes) if possible else []
         if len(rows) > 1 and (rows[0].differing or not any(row.run for row in rows)):
             together = replace(rows[0], name=f"Those {len(rows)} at once", note="")
-            for own in possible:
-                yield from self._on_new_engine([own], probes)
+            for variant in possible:
+                yield from self._on_new_engine([variant], probes)
             rows = [together] if together.differing else []
         yield from rows
-        yield from (Row(own.name, False, own.obstacle) for own in settings if own.obstacle)
+        yield from (Row(variant.name, False, variant.skip_reason) for variant in variants if variant.skip_reason)
 
-    def _on_new_engine(self, settings: Sequence[_Setting], probes: Sequence[Probe]) -> list[Row]:
+    def _on_new_engine(self, variants: Sequence[_Variant], probes: Sequence[Probe]) -> list[Row]:
         gc.collect()  # the plan counts free memory, so the last engine's must be back
-        changes = {key: value for own in settings for key, value in own.changes.items()}
+        changes = {key: value for variant in variants for key, value in variant.changes.items()}
         try:
             engine = Engine(self._first.file.paths[0], replace(self._config, **changes), progress=self._loading)
         except ConfigError as error:  # it does not fit this machine
-            return [Row(own.name, False, str(error)) for own in settings]
+            return [Row(variant.name, False, str(error)) for variant in variants]
         with engine:
             engine.load()
-            trial = self._try(engine, ", ".join(own.name for own in settings), alone, probes)
-            return [self._row(own.name, trial, own.witness) for own in settings]
+            run = self._run(engine, ", ".join(variant.name for variant in variants), alone, probes)
+            return [self._row(variant.name, run, variant.evidence) for variant in variants]
 
-    def _try(self, engine: Engine, label: str, way: Way, probes: Sequence[Probe]) -> Trial:
-        trial = Trial(engine, tally(self._progress, label, len(probes)))
-        trial.advance(0)
-        way(trial, probes)
-        assert len(trial.answers) == len(probes)
-        return trial
+    def _run(self, engine: Engine, label: str, scenario: Scenario, probes: Sequence[Probe]) -> ProbeRun:
+        run = ProbeRun(engine, tally(self._progress, label, len(probes)))
+        run.advance(0)
+        scenario(run, probes)
+        assert len(run.answers) == len(probes)
+        return run
 
-    def _row(self, name: str, trial: Trial, witness: Witness) -> Row:
-        spreads = [compare(probe.request, answer, self._expected[probe.prompt]) for probe, answer in trial.answers]
-        logits, logprobs = (sum(column, Spread()) for column in zip(*spreads, strict=True))
-        happened, note = witness(trial)
+    def _row(self, name: str, run: ProbeRun, evidence: Evidence) -> Row:
+        diffs = [compare(probe.request, answer, self._expected[probe.prompt]) for probe, answer in run.answers]
+        logits, logprobs = (sum(column, Diff()) for column in zip(*diffs, strict=True))
+        happened, note = evidence(run)
         return Row(name, happened or bool(logits.differing or logprobs.differing), note, logits, logprobs)
 
-    def _chunks(self, rows: int) -> _Setting:
-        def witness(trial: Trial) -> tuple[bool, str]:
-            if trial.prompt_steps == self._prompt_steps:
+    def _chunks(self, rows: int) -> _Variant:
+        def evidence(run: ProbeRun) -> tuple[bool, str]:
+            if run.prompt_steps == self._prompt_steps:
                 return False, "the prompts took as many steps as before"
-            return True, f"prompts read in {trial.prompt_steps} steps, not {self._prompt_steps}"
+            return True, f"prompts read in {run.prompt_steps} steps, not {self._prompt_steps}"
 
-        return _Setting(f"Chunks of {rows}", {"prefill": rows}, witness)
+        return _Variant(f"Chunks of {rows}", {"prefill": rows}, evidence)
 
-    def _smaller_cache(self, cut: int) -> _Setting:
+    def _smaller_cache(self, cut: int) -> _Variant:
         plan = self._first.plan
 
-        def witness(trial: Trial) -> tuple[bool, str]:
-            misses, slots = trial.engine.expert_uses()[1], trial.engine.plan.expert_slots
+        def evidence(run: ProbeRun) -> tuple[bool, str]:
+            misses, slots = run.engine.expert_uses()[1], run.engine.plan.expert_slots
             return misses > 0, f"{misses:,} misses with room for {slots:,} experts, not {plan.expert_slots:,}"
 
-        obstacle = self._without_experts() or (None if plan.expert_slots else "the cache is empty already")
-        return _Setting(f"Expert cache at 1/{cut}", {"expert_cache": plan.expert_slots // cut}, witness, obstacle)
+        skip_reason = self._no_experts or (None if plan.expert_slots else "the cache is empty already")
+        return _Variant(f"Expert cache at 1/{cut}", {"expert_cache": plan.expert_slots // cut}, evidence, skip_reason)
 
-    def _cpu_share(self) -> _Setting:
+    def _cpu_share(self) -> _Variant:
         share = 0.5 if self._config.pcie_frac != 0.5 else 0.25
 
-        def witness(trial: Trial) -> tuple[bool, str]:
-            misses = trial.engine.expert_uses()[1]
+        def evidence(run: ProbeRun) -> tuple[bool, str]:
+            misses = run.engine.expert_uses()[1]
             return misses > 0, f"{misses:,} misses at --pcie-frac {share}"
 
         changes = {"pcie_frac": share, "expert_cache": self._first.plan.expert_slots // 8}
-        return _Setting("CPU share", changes, witness, self._without_gpu() or self._without_experts())
+        return _Variant("CPU share", changes, evidence, self._no_gpu or self._no_experts)
 
-    def _numpy(self) -> _Setting:
-        """With no expert cache, since filling it would take longer than the few tokens."""
+    def _numpy(self) -> _Variant:
+        """It has no expert cache, since filling one would take longer than its few tokens do."""
 
-        def witness(trial: Trial) -> tuple[bool, str]:
-            tokens = sum(len(probe.request.prompt) + len(answer.choices) for probe, answer in trial.answers)
-            return trial.engine.device == "cpu", f"{tokens} tokens on {trial.engine.device}"
+        def evidence(run: ProbeRun) -> tuple[bool, str]:
+            tokens = sum(len(probe.request.prompt) + len(answer.choices) for probe, answer in run.answers)
+            return run.engine.device == "cpu", f"{tokens} tokens on {run.engine.device}"
 
         changes = {"device": "cpu", "expert_cache": 0, "prompt_cache": 0, "prefill": None, "parallel": 1}
-        return _Setting("CPU against GPU", changes | {"devices": None, "split": None}, witness, self._without_gpu())
-
-    def _without_gpu(self) -> str | None:
-        return None if self._on_gpu else "no GPU is in use"
-
-    def _without_experts(self) -> str | None:
-        return None if self._first.plan.expert_count else "the model has no experts"
+        return _Variant("CPU against GPU", changes | {"devices": None, "split": None}, evidence, self._no_gpu)
 
 
-def _window(size: int) -> _Setting:
+def _window(size: int) -> _Variant:
     changes = {"spec": size, "spec_fixed": True, "spec_min_p": 0.0, "suffix_draft": 1}
-    return _Setting(f"Draft window of {size}", changes, _drafted)
+    return _Variant(f"Draft window of {size}", changes, _drafted)
 
 
-def _firsts(probes: Sequence[Probe]) -> list[Probe]:
+def _one_per_prompt(probes: Sequence[Probe]) -> list[Probe]:
     """For each prompt, the probe that reports the most."""
-    return [own for index, own in enumerate(probes) if not index or own.prompt != probes[index - 1].prompt]
+    return [probe for index, probe in enumerate(probes) if not index or probe.prompt != probes[index - 1].prompt]
 
 
-def _repeated(trial: Trial) -> tuple[bool, str]:
-    return True, f"{len(trial.answers)} requests"
+def _repeated(run: ProbeRun) -> tuple[bool, str]:
+    return True, f"{len(run.answers)} requests"
 
 
-def _crowded(trial: Trial) -> tuple[bool, str]:
-    return trial.shared_steps > 0, f"{trial.shared_steps} steps served several requests"
+def _batched(run: ProbeRun) -> tuple[bool, str]:
+    return run.shared_steps > 0, f"{run.shared_steps} steps served several requests"
 
 
-def _reused(trial: Trial) -> tuple[bool, str]:
-    reused = sum(answer.finish.timings.cache_n for _, answer in trial.answers)
+def _reused(run: ProbeRun) -> tuple[bool, str]:
+    reused = sum(answer.finish.timings.cache_n for _, answer in run.answers)
     return reused > 0, f"{reused:,} tokens reused"
 
 
-def _drafted(trial: Trial) -> tuple[bool, str]:
-    timings = [answer.finish.timings for _, answer in trial.answers]
-    judged, kept = sum(own.draft_n for own in timings), sum(own.draft_n_accepted for own in timings)
-    return judged > 0, f"{judged} drafts judged, {kept} kept"
+def _drafted(run: ProbeRun) -> tuple[bool, str]:
+    timings = [answer.finish.timings for _, answer in run.answers]
+    verified, kept = sum(each.draft_n for each in timings), sum(each.draft_n_accepted for each in timings)
+    return verified > 0, f"{verified} drafts verified, {kept} accepted"

@@ -51,12 +51,12 @@ def test_a_warm_up_is_shorter_than_a_long_prompt(clock, monkeypatch):
     assert [len(own.prompt) for own in requests] == [4, 6, 6, 6]
 
 
-def test_stages_follow_one_prompt_and_no_time_falls_between_them(clock):
+def test_phases_follow_one_prompt_and_no_time_falls_between_them(clock):
     run = speed.Run(tiny_engine(), speed.Case(3, 5), itertools.count())
-    stages = [run.read(), run.decode(2)]
+    phases = [run.prefill(), run.decode(2)]
     clock.now += 10
-    stages.append(run.decode())
-    assert [(own.tokens, own.steps, own.seconds) for own in stages] == [(3, 1, 1), (2, 2, 2), (3, 3, 13)]
+    phases.append(run.decode())
+    assert [(own.tokens, own.steps, own.seconds) for own in phases] == [(3, 1, 1), (2, 2, 2), (3, 3, 13)]
 
 
 def test_a_model_without_experts_shows_no_hit_rate(strata, clock):
@@ -83,6 +83,7 @@ def test_the_usual_rows_are_those_that_fit(strata, clock):
         ("--prompts 4k", "--prompts is '4k'", 2),
         ("--depths 1,0", "--depths is '1,0'", 2),
         ("--depths 30 --max-new 2 --max-context 32", "needs a context of 33", 1),
+        ("--streams 2 --max-new 2 --max-context 64", "needs a KV pool of 68 tokens, not 64", 1),
         ("--streams 2 --prefill 1", "raise --prefill", 1),
     ],
 )

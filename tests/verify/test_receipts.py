@@ -14,7 +14,7 @@ from strata import Request, Sampling, numerics
 from strata.cli import terminal
 from strata.formats.progress import silent
 from strata.verify import identity
-from strata.verify.receipt import Settings
+from strata.verify.receipt import RecordedSampling
 from tests.cli.support import CHECKPOINT, MODEL, PATIENCE_SECONDS, ROOT, TINY, always, on_terminal, tiny_engine
 from tests.fixtures.make_receipts import RUNS
 
@@ -70,7 +70,11 @@ def test_a_receipt_holds_what_the_manual_says_and_changes_no_answer(strata, made
     assert exchange["marks"] == "".join(row[:8] for row in rows)
     assert exchange["digest"] == sha256(("\n".join(rows) + "\n").encode())
     assert saved()["model"]["hash"] == sha256(f"{sha256(MODEL.read_bytes())}\n".encode())
-    assert exchange["sampling"].keys() == Settings.model_fields.keys() == {f.name for f in dataclasses.fields(Sampling)}
+    assert (
+        exchange["sampling"].keys()
+        == RecordedSampling.model_fields.keys()
+        == {f.name for f in dataclasses.fields(Sampling)}
+    )
 
 
 def test_the_digest_is_of_the_run_that_was_made(strata, change_rounding):

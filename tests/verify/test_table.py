@@ -7,7 +7,7 @@ import pytest
 
 from strata import ConfigError, Engine
 from strata.cpu import backend
-from strata.verify.probes import Spread, make_probes
+from strata.verify.probes import Diff, make_probes
 from tests.cli.support import MODEL, ROOT, TINY
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -17,7 +17,7 @@ CACHE_ROWS = ["Expert cache at 1/2", "Expert cache at 1/8"]
 
 
 def table(result):
-    """Each row's name, with its two spreads and its note."""
+    """Each row's name, with its two diffs and its note."""
     lines = result.out.split("\n\n")[1].splitlines()[1:]
     return {line[:20].strip(): (*line[20:].split(maxsplit=2), "")[:3] for line in lines}
 
@@ -47,8 +47,8 @@ def test_every_disturbance_happens_and_changes_nothing(strata, engines):
     for name in rows.keys() - GPU_ROWS:
         assert rows[name][:2] == ("-" if name == "Prefix reuse" else "0", "0")
         assert int(re.search(r"\d+", rows[name][2])[0]) > 0
-    judged, kept = map(int, re.findall(r"\d+", rows["Draft window of 8"][2]))
-    assert 0 < kept < judged
+    verified, accepted = map(int, re.findall(r"\d+", rows["Draft window of 8"][2]))
+    assert 0 < accepted < verified
 
 
 @pytest.mark.gpu
@@ -113,13 +113,13 @@ def test_a_setting_that_does_not_fit_leaves_the_others_to_run(strata, monkeypatc
     )
 
 
-def test_spreads_compare_bytes():
+def test_diffs_compare_bytes():
     values = np.array([0.0, 1.0, math.nan], np.float32)
-    assert Spread.between(values, values.copy()) == Spread(3, 0, 0)
-    assert Spread.between(values * np.float32([-1, 1, 1]), values) == Spread(3, 1, 0)
-    assert Spread.between(np.nextafter(values[:2], np.float32(2)), values[:2]) == Spread(2, 2, 2**-23)
-    assert Spread.between(values[1:2], values[2:]) == Spread(1, 1, math.inf)
-    assert Spread.between(values[:2], values).differing
+    assert Diff.between(values, values.copy()) == Diff(3, 0, 0)
+    assert Diff.between(values * np.float32([-1, 1, 1]), values) == Diff(3, 1, 0)
+    assert Diff.between(np.nextafter(values[:2], np.float32(2)), values[:2]) == Diff(2, 2, 2**-23)
+    assert Diff.between(values[1:2], values[2:]) == Diff(1, 1, math.inf)
+    assert Diff.between(values[:2], values).differing
 
 
 def test_logits_too_large_to_keep_are_not_asked_for():

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 from strata.serve.answer import Answer, PartChange
 from strata.serve.apis.chat import ChatBody
-from strata.serve.apis.openai import token_entry
+from strata.serve.apis.openai import chosen_entry, token_entry
 from strata.serve.body import Body, Integer, Items, aliased
 from strata.serve.encoding import Json, sse_data
 from strata.serve.errors import invalid
@@ -64,13 +64,8 @@ class Completion(Reply[CompletionBody]):
             "stop": False,
         }
         if self.body.n_probs or self.body.allowed_token_ids:
-            fragment["completion_probabilities"] = [self._entry(answer, piece) for piece in pieces]
+            fragment["completion_probabilities"] = [chosen_entry(answer, piece, self._token) for piece in pieces]
         return fragment
-
-    def _entry(self, answer: Answer, piece: Piece) -> Json:
-        choice = answer.choices[piece.position]
-        top = [self._token(*other) for other in dict([*choice.alternatives, *choice.named]).items()]
-        return self._token(choice.token, choice.logprob) | {"token": piece.text, "top_logprobs": top}
 
     def _token(self, token: int, logprob: float) -> Json:
         return {"id": token} | token_entry(self.model, token, logprob)

@@ -1,7 +1,7 @@
 """What OpenAI's completions and chat completions have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, TypeVar
 
 from strata.ops import Choice
@@ -12,6 +12,7 @@ from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, GenerationBody
 from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
+from strata.text.stream import Piece
 
 FINISH_REASONS = {"turn": "stop", "word": "stop", "calls": "tool_calls", "length": "length"}
 
@@ -38,6 +39,13 @@ class ChoicesBody(GenerationBody):
 def token_entry(model: ServedModel, token: int, logprob: float) -> Json:
     data = model.token_bytes(token)
     return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+
+def chosen_entry(answer: Answer, piece: Piece, entry: Callable[[int, float], Json]) -> Json:
+    """A chosen token with its alternatives and the allowed tokens, each of which `entry` describes."""
+    choice = answer.choices[piece.position]
+    top = [entry(*other) for other in dict([*choice.alternatives, *choice.named]).items()]
+    return entry(choice.token, choice.logprob) | {"token": piece.text, "top_logprobs": top}
 
 
 Body = TypeVar("Body", bound=ChoicesBody)

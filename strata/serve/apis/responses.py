@@ -5,12 +5,13 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from strata.serve.answer import Answer, Part, PartChange
-from strata.serve.apis.openai import token_entry
+from strata.serve.apis.openai import chosen_entry, token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, aliased, text_as
 from strata.serve.content import BaseMessage, Content, attachments_of, left_out, result_blocks, text_of, tools_left_out
@@ -306,12 +307,8 @@ class Responses(Reply[ResponsesBody]):
         return content | {"annotations": [], "logprobs": self._logprobs(part.pieces if text else [])}
 
     def _logprobs(self, pieces: Sequence[Piece]) -> list[Json]:
-        return [*map(self._entry, pieces)] if self._wants_logprobs else []
-
-    def _entry(self, piece: Piece) -> Json:
-        choice = self.answers[0].choices[piece.position]
-        top = [token_entry(self.model, *other) for other in dict([*choice.alternatives, *choice.named]).items()]
-        return token_entry(self.model, choice.token, choice.logprob) | {"token": piece.text, "top_logprobs": top}
+        entry = partial(token_entry, self.model)
+        return [chosen_entry(self.answers[0], piece, entry) for piece in pieces] if self._wants_logprobs else []
 
 
 def _item_id(part: Part) -> str:
