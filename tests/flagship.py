@@ -78,8 +78,8 @@ def shapes(experts=512):
     found = {"token_embd.weight": (VOCABULARY, WIDTH), "output.weight": (VOCABULARY, WIDTH)}
     found |= {f"output_hc_{part}.weight": shape for part, shape in connection.items()}
     for layer in range(48):
-        own = every | (attending if layer % 4 == 3 else recurrent) | (ngrams if layer == 1 else {})
-        found |= {f"blk.{layer}.{name}.weight": shape for name, shape in own.items()}
+        tensors = every | (attending if layer % 4 == 3 else recurrent) | (ngrams if layer == 1 else {})
+        found |= {f"blk.{layer}.{name}.weight": shape for name, shape in tensors.items()}
         if layer % 4 != 3:
             found |= {f"blk.{layer}.ssm_a": (48,), f"blk.{layer}.ssm_dt.bias": (48,)}
     return found | {TABLE: (TABLE_ROWS, 160)}

@@ -90,6 +90,7 @@ def test_other_refusals_name_their_key(family, key, value):
         {".rope.scaling.type": "yarn", ".rope.scaling.factor": 1.0, ".rope.scaling.yarn_beta_fast": 32.0},
         {".expert_group_count": 4, ".expert_group_used_count": 4},
         {".attention.head_count_kv": [2, 2], ".feed_forward_length": [96, 96]},
+        {".expert_shared_feed_forward_length": 0},
         {"gemma3.attention.sliding_window": 16, "general.quantized_by": "someone"},
     ],
 )

@@ -22,9 +22,9 @@ _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 def with_head(main: ModelFile, source: str | Path, progress: Progress = silent, check: Check = accept) -> ModelFile:
-    """`main` as if the head of `source`, which is what `--mtp` takes, were its last block, in place of any that it has.
+    """`main` with the head that `source` names (as for `--mtp`) as its last block, replacing any head that it has.
 
-    Every tensor of the head is checked for its shape. Those that `Reader.merged` reads come merged or apart.
+    The shape of every tensor is checked. Tensors that a file may merge, such as `attn_qkv`, stay as the file has them.
     Before a head is downloaded, `check` is given `main` with the header-only head.
     """
     if (architecture := main.metadata.string("general.architecture")) not in FAMILIES_WITH_HEADS:
@@ -37,7 +37,7 @@ def with_head(main: ModelFile, source: str | Path, progress: Progress = silent, 
 
 
 def canonical(main: ModelFile) -> ModelFile:
-    """`main` with its own head as `with_head` would give it. A model with no head that can run is returned as it is."""
+    """`main` with the head inside it renamed as `with_head` names one. A model without a head is returned as it is."""
     if main.metadata.string("general.architecture") not in FAMILIES_WITH_HEADS:
         return main
     if f"blk.{layout.head_layer(main.metadata)}.nextn.enorm.weight" not in main.tensors:

@@ -26,7 +26,8 @@ class Reader:
     """
 
     def __init__(self, file: ModelFile) -> None:
-        self.root, self.layer, self.prefix = self, -1, ""
+        self.layer, self.prefix = -1, ""
+        self._root: Reader | None = None  # not `self`, since a cycle would keep the file mapped
         self.inventory = Inventory()
         self.expert_layers: list[Experts] = []  # of the whole model, as far as it is read
         self._file = file
@@ -35,10 +36,16 @@ class Reader:
         self.width = self.count("embedding_length")
         self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
 
+    @property
+    def root(self) -> "Reader":
+        """The reader of the tensors outside the layers."""
+        return self._root or self
+
     def at(self, layer: int) -> Self:
         """A reader for one layer, with an empty inventory."""
         reader = copy.copy(self)
         reader.layer, reader.prefix, reader.inventory = layer, f"blk.{layer}.", Inventory()
+        reader._root = self.root
         return reader
 
     def count(

@@ -32,14 +32,14 @@ class Model(Network, ABC):
         block_count context_length embedding_length feed_forward_length nextn_predict_layers
         attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon
         attention.scale rope.dimension_count rope.freq_base rope.scale_linear rope.scaling.factor
-        expert_count expert_used_count expert_feed_forward_length
+        expert_count expert_used_count expert_feed_forward_length expert_shared_feed_forward_length
     """
     unsupported: ClassVar[Unsupported] = {}  # beyond those that models/keys.py refuses in all families
-    # A file holds one set of sampling settings. These are the model card's others, for answers without reasoning.
+    # The model card's sampling settings for answers without reasoning. A file has room for only one set.
     sampling_without_thinking: ClassVar[Mapping[str, float]] = {}
 
     model_type: ClassVar[str | None] = None  # in config.json, if the family's checkpoints can be converted
-    config_settings: ClassVar[tuple[str, ...]] = ()  # those that convert/checkpoint.py would refuse, but need not
+    config_settings: ClassVar[tuple[str, ...]] = ()  # settings that it supports, which convert/checkpoint.py refuses
 
     draft_head: ClassVar[Any] = None  # the class of its MTP head
     draft_names: ClassVar[Names] = {}  # the head's tensors, under "blk.N." and "mtp.", both without ".weight"
@@ -66,8 +66,8 @@ class Model(Network, ABC):
         if drafting and self.draft_head and draft.has("nextn.enorm"):
             self.drafter = self.draft_head(draft, type(self))
         self._layer_parts = [layer.inventory for layer in readers]
-        # The family reads its final norm after this, into the reader's own inventory.
-        self._final_parts, self._draft_parts = reader.inventory, draft.inventory
+        self._draft_parts = draft.inventory
+        self._final_parts = reader.inventory  # the subclass goes on to read its final norm into this
 
     @classmethod
     @abstractmethod
@@ -105,7 +105,7 @@ class Model(Network, ABC):
 
     @cached_property
     def inventory(self) -> Inventory:
-        """The parts of this stage's layers in order, and of the ends of the model that it holds."""
+        """The parts of this stage's layers in order, with the embedding and the heads where it needs them."""
         parts = [self._layer_parts[layer] for layer in self.layers]
         if self.closes:
             parts = [Inventory(matrices=[self.head]), *parts, self._final_parts, self._draft_parts]

@@ -10,7 +10,7 @@ from strata.models.base import Model, Unsupported
 
 # Patterns are as in a shell, and leave out the architecture's prefix.
 
-# The tensors' names and shapes say the same, and they are checked.
+# These repeat what the tensors' names and shapes show, and those are checked.
 _IMPLIED_BY_TENSORS = """
     vocab_size attention.value_length ssm.inner_size expert_shared_count
     full_attention_interval attention.recurrent_layers leading_dense_block_count moe_every_n_layers

@@ -13,7 +13,6 @@ DRAFT_EXPERT_NAMES = {
 
 
 class Qwen35Moe(Qwen35):
-    keys = Qwen35.keys + " expert_shared_feed_forward_length"
     draft_names = DRAFT_ATTENTION_NAMES | DRAFT_NORM_NAMES | DRAFT_EXPERT_NAMES
 
     @classmethod

@@ -15,9 +15,8 @@ from strata.models.qwen35moe import DRAFT_EXPERT_NAMES
 from strata.ops import NGRAM_REACH, Batch, Convolution, Ngrams, Ops, Quantized, T
 
 _KEYS = """
-    expert_shared_feed_forward_length hyper_connection.count hyper_connection.low_rank
+    hyper_connection.count hyper_connection.low_rank ple.* embedding_length_per_layer_input
     attention.compress_ratios attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k
-    ple.* embedding_length_per_layer_input
 """
 _CONNECTION_NAMES = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
 _DRAFT_NAMES = {
