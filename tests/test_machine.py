@@ -2,7 +2,7 @@
 
 import ctypes
 import warnings
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -20,7 +20,7 @@ from strata.gpu.device import GpuDevice
 from strata.memory import machine
 from strata.memory.machine import DeviceInfo, find_devices
 from strata.memory.partition import plan_stages
-from strata.memory.plan import input_bytes, make_plan
+from strata.memory.plan import make_plan
 from strata.models import read_network
 from tests import flagship
 
@@ -73,19 +73,40 @@ def test_a_context_of_0_is_the_model_s_own(network):
     assert [plan(network, max_context=count).max_context for count in (None, 0, 100)] == [8192, 262_144, 100]
 
 
-@pytest.mark.parametrize(("parallel", "spec", "vocabulary"), [(8, 4, 248_320), (3, 8, 9000), (1, 0, 300)])
-def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec, vocabulary):
-    capacity = replace(plan(network, parallel=parallel, spec=spec).capacity, step_rows=1)
-    gpu = GpuDevice("host", torch.device("cpu"))
-    taken = sum(own._buffer.device.nbytes for own in (Inputs(gpu, capacity), SamplerInputs(gpu, capacity, vocabulary)))
-    assert 0 <= input_bytes(capacity, vocabulary) - taken + 256 < 4096
+@pytest.mark.parametrize(("parallel", "spec", "pool"), [(8, 4, None), (3, 8, 100_000), (1, 0, None)])
+def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec, pool):
+    """The few words for each row are part of the workspace's slack."""
+    planned = plan(network, parallel=parallel, spec=spec, kv_pool=pool, prefill=1 + spec)
+    gpu, capacity = GpuDevice("host", torch.device("cpu")), planned.capacity
+    buffers = (Inputs(gpu, capacity), SamplerInputs(gpu, capacity, network.head.outputs))
+    assert 0 < sum(inputs._buffer.device.nbytes for inputs in buffers) - planned.inputs < 1024
 
 
 def test_the_sampler_s_buffers_are_in_the_plan(network):
     wide = plan(network, parallel=64, vram=80 * GIB)
     assert wide.inputs // MIB == 183
-    with mock.patch("strata.memory.plan.input_bytes", return_value=0):
+    with mock.patch("strata.ops.Capacity.sampler_words", return_value=-wide.capacity.context_pages):
         assert wide.workspace - plan(network, parallel=64, vram=80 * GIB).workspace == wide.inputs
+
+
+def test_a_larger_pool_takes_only_its_pages(network):
+    one, four = (plan(network, max_context=8192, kv_pool=pool) for pool in (None, 32768))
+    assert four.kv_cache == plan(network, max_context=32768).kv_cache
+    assert (four.workspace, four.capacity.context_pages, four.capacity.pages) == (one.workspace, 128, 512)
+    assert plan(network, max_context=8192, kv_pool=32768, kv_resident=16384).capacity.host_pages == 256
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_pool": 4096}, "--kv-pool is 4096 tokens, .* context of 8192. Raise --kv-pool or lower --max-context"),
+        ({"kv_pool": 1 << 30}, "of KV cache for 1073741824 tokens .* Lower --kv-pool"),
+        ({"kv_pool": 1 << 20, "kv_resident": 64, "pin": "1GiB"}, "--pin leaves 1 GiB. .* or lower --kv-pool"),
+    ],
+)
+def test_a_pool_that_cannot_serve_is_refused(network, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(network, **settings)
 
 
 def test_a_headless_card_loses_nothing(network):

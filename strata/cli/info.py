@@ -61,10 +61,10 @@ def info(
         _print_contents(file, tensors=tensors)
         checked = preflight(file, config, progress)
     if len(checked.stages) == 1:
-        _print(("Memory plan", "", ""), _plan(checked.stages[0], config.kv))
+        _print(("Memory plan", "", ""), _plan(checked.stages[0], config))
         return
     for stage in checked.stages:
-        _print(("Memory plan", stage.site.name, stage.layers), _plan(stage, config.kv))
+        _print(("Memory plan", stage.site.name, stage.layers), _plan(stage, config))
     if checked.plan.prompt_cache is not None:
         _print(("Shared", "", ""), [_prefix_cache(checked.plan.prompt_cache)])
 
@@ -107,14 +107,15 @@ def _tensor(tensor: "StoredTensor") -> Row:
     return tensor.name, tensor.type.name, " x ".join(map(str, tensor.shape)), format_size(tensor.data.nbytes)
 
 
-def _plan(stage: "Stage", kv: str) -> Iterator[Row]:
+def _plan(stage: "Stage", config: Config) -> Iterator[Row]:
     plan, capacity = stage.plan, stage.plan.capacity
-    yield "device", stage.site.title, f"{capacity.threads} CPU thread{'s' * (capacity.threads != 1)}"
+    yield "device", stage.site.title, "1 CPU thread" if capacity.threads == 1 else f"{capacity.threads} CPU threads"
     rest = f"of {format_size(plan.all_weights)}; the rest is decoded at each use"
-    yield "dense weights", format_size(capacity.matrix_bytes), rest * (capacity.matrix_bytes < plan.all_weights)
+    yield "dense weights", format_size(capacity.matrix_bytes), rest if capacity.matrix_bytes < plan.all_weights else ""
     if plan.expert_count:
         yield "expert cache", format_size(capacity.expert_bytes), f"{plan.expert_slots} of {plan.expert_count} experts"
-    yield "KV cache", format_size(plan.kv_cache), f"{plan.max_context} tokens in {kv}"
+    each = f", up to {plan.max_context} for one request" if config.kv_pool else ""
+    yield "KV cache", format_size(plan.kv_cache), f"{config.kv_pool or plan.max_context} tokens in {config.kv}{each}"
     yield "workspace", format_size(plan.workspace), f"steps of {capacity.step_rows} tokens"
     if plan.driver:
         yield "driver", format_size(plan.driver), "its context, kernels, graphs and page tables"

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, exp2, f32, normalize, quantize, rounded, two_to
-from strata.cpu.rotary import rotate
+from strata.cpu.arithmetic import Array, cos_sin, exp2, f32, normalize, quantize, rounded, two_to
 from strata.cpu.workers import Workers
 from strata.numerics import PARTITION, SEGMENT
 from strata.ops import Attention, Span
@@ -99,6 +98,16 @@ def attend(
 
     workers.map(work, _tasks(attention, spans))
     return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
+
+
+def rotate(x: Array, positions: Array, attention: Attention) -> Array:
+    """RoPE of x [rows, heads, width], in place. Returns x."""
+    count = len(attention.rates)
+    cos, sin = (table[:, None] for table in cos_sin(positions, attention.rates))
+    halves = np.s_[: 2 * count : 2, 1 : 2 * count : 2] if attention.interleaved else np.s_[:count, count : 2 * count]
+    a, b = x[..., halves[0]], x[..., halves[1]]
+    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
+    return x
 
 
 def _tasks(attention: Attention, spans: Sequence[Span]) -> list[tuple[slice, slice, Array]]:

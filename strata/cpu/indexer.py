@@ -6,9 +6,8 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu.arithmetic import Array, best, f32, normalize, quantize
-from strata.cpu.attention import join_bytes, split_bytes
+from strata.cpu.attention import join_bytes, rotate, split_bytes
 from strata.cpu.convolution import by_span, convolve
-from strata.cpu.rotary import rotate
 from strata.numerics import PAGE_TOKENS
 from strata.ops import Attention, Span
 

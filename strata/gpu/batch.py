@@ -16,8 +16,7 @@ from strata.gpu.graphs import Pause
 from strata.kernels.attention.paged import BLOCK_ROWS
 from strata.kernels.batch import SPAN_WORDS, BatchMetadata
 from strata.kernels.sampling.records import RECORD_WORDS, pack_lists, pack_record
-from strata.numerics import MAX_DRAFT_TOP_K
-from strata.ops import DRAFTED_EDITS, SPLIT_ROWS, Capacity, SamplingParams, Span
+from strata.ops import SPLIT_ROWS, Capacity, SamplingParams, Span
 
 Embeddings = dict[int, NDArray[np.float32]]  # by row
 
@@ -138,9 +137,7 @@ class SamplerBatch(NamedTuple):
 
 class SamplerInputs:
     def __init__(self, gpu: GpuDevice, capacity: Capacity, vocabulary: int) -> None:
-        window, mask = 1 + capacity.drafts, -(-vocabulary // 32)
-        drafted = window * (3 * min(DRAFTED_EDITS + window, vocabulary) + 2 * MAX_DRAFT_TOP_K + mask)
-        each = _aligned(window) + window * RECORD_WORDS.value + max(drafted, 3 * vocabulary + mask)
+        each = capacity.sampler_words(vocabulary)
         self._buffer, self._vocabulary = _Buffer(gpu, capacity.sequences * each), vocabulary
 
     def send(self, spans: Sequence[Span], rows: Sequence[int]) -> None:

@@ -1,5 +1,10 @@
 """All that a GPU holds for a model: its weights, its KV pool and its sequences' state."""
 
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +45,6 @@ class DeviceState:
         bounce = BounceBuffer(layers, capacity.bounce_bytes, self.allocator) if cached else None
         self.tensors: dict[Stateful, dict[str, Tensor]] = {part: {} for part in inventory.stateful}
         self._host_kv: list[HostBuffer] = []
-        self._offloaded: dict[tuple[Stateful, str], Tensor] = {}
         self.kv = {layer: self._allocate_kv(layer, capacity, gpu) for layer in inventory.attention}
         kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
         loaded = sum(dense.values()) + sum(n * expert_size(layer) for n, layer in zip(kept, layers, strict=True))
@@ -92,12 +96,12 @@ class DeviceState:
                     "--pin, or lower --max-context or --kv-pool."
                 )
             for name, region in zip(arrays, buffer.tensor.split(sizes), strict=True):
-                self._offloaded[layer, name] = region.view(capacity.host_pages, -1)
+                self.tensors[layer][f"host.{name}"] = region.view(capacity.host_pages, -1)
             host = HostPages(capacity.host_pages, buffer.tensor, buffer.address)
         return KvCache(layer, self.tensors[layer], capacity.context_pages * PAGE_TOKENS, host)
 
     def _allocate_rest(self, part: Stateful, capacity: Capacity, gpu: GpuDevice) -> None:
-        for name, values in part.small_weights().items():
+        for name, values in _small_weights(part):
             self.tensors[part][name] = torch.tensor(values, device=gpu.device)
         for name, array in part.state(capacity).items():
             if not array.offloadable:
@@ -107,10 +111,18 @@ class DeviceState:
         """Each array's piece in VRAM, and any in pinned RAM."""
         arrays = []
         for part, name, _ in inventory.state(scope, capacity):
-            arrays.append(pieces := [self.tensors[part][name].flatten(1).view(torch.uint8)])
-            if (part, name) in self._offloaded:
-                pieces.append(self._offloaded[part, name])
+            pieces = [self.tensors[part][key] for key in (name, f"host.{name}") if key in self.tensors[part]]
+            arrays.append([piece.flatten(1).view(torch.uint8) for piece in pieces])
         return arrays
+
+
+def _small_weights(part: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A part's numpy arrays, and those of the parts within it, under names such as "convolution.weight"."""
+    for field in fields(part):
+        if isinstance(value := getattr(part, field.name), np.ndarray):
+            yield prefix + field.name, value
+        elif is_dataclass(value):
+            yield from _small_weights(value, f"{prefix}{field.name}.")
 
 
 def _empty(array: StateArray, entries: int, gpu: GpuDevice) -> Tensor:

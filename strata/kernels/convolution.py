@@ -32,7 +32,7 @@ def convolve_silu(x: Tensor, convolution: Convolution, tensors: Mapping[str, Ten
     _, ring, channels = rings.shape
     shape = {"CHANNELS": channels, "REACH": convolution.reach, "STRIDE": convolution.stride, "RING": ring}
     grid = len(x), triton.cdiv(channels, _COLUMNS)
-    launch(_convolve_silu, grid, x, tensors["conv_weight"], rings, meta, out, **shape, BN=_COLUMNS)
+    launch(_convolve_silu, grid, x, tensors["weight"], rings, meta, out, **shape, BN=_COLUMNS)
     write_rings(x, rings, meta)
     return out
 

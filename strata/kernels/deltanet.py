@@ -38,7 +38,7 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
     by_row["warps"] = warps_for(block * layer.width, 4)
 
     grid = (rows, triton.cdiv(layer.convolution.channels, block * layer.width))
-    weights = (tensors["conv_weight"], tensors["decay_rates"], tensors["time_biases"])
+    weights = (tensors["convolution.weight"], tensors["decay_rates"], tensors["time_biases"])
     arguments = (projected, rings, meta, inputs, draft_inputs, *weights, layer.unit_epsilon, *layer.unit_weights)
     launch(_prepare, grid, *arguments, **layout, REACH=layer.convolution.reach, **by_row)
 

@@ -29,13 +29,13 @@ WSL_REMEDY = (
 
 @dataclass(frozen=True, slots=True)
 class DeviceInfo:
-    """Where layers can run: numpy, or a card with `free_vram` bytes beside the `overhead` that the process holds."""
+    """Where layers can run: numpy, or a GPU with `free_vram` bytes beside the `overhead` that the process holds."""
 
     name: str  # as --devices has it
     gpu: "GpuDevice | None" = None
     free_vram: int | None = None
     overhead: int = 0
-    desktop: bool = False  # whether a desktop shares the card
+    desktop: bool = False  # whether a desktop shares the GPU
 
     @property
     def title(self) -> str:
@@ -52,17 +52,17 @@ def find_devices(config: Config) -> list[DeviceInfo]:
     """One for each of `devices`, or else the one that `device` means."""
     if not (names := config.device_names()):
         gpu = find_gpu(config.device)
-        if not gpu and config.device == "auto" and (idle := config.gpu_flags()):
-            warnings.warn(f"No GPU is in use, so these do nothing: {', '.join(idle)}.", stacklevel=1)
+        if not gpu and config.device == "auto" and (unused := config.gpu_flags()):
+            warnings.warn(f"No GPU is in use, so these do nothing: {', '.join(unused)}.", stacklevel=1)
         return [_measure("cuda:0" if gpu else "cpu", gpu)]
     gpus = {name: None if name == "cpu" else _open_gpu(int(name.removeprefix("cuda:"))) for name in names}
-    sites = {name: _measure(name, gpu) for name, gpu in gpus.items()}
-    return [sites[name] for name in names]
+    devices = {name: _measure(name, gpu) for name, gpu in gpus.items()}
+    return [devices[name] for name in names]
 
 
-def with_pin_reserve(config: Config, sites: Sequence[DeviceInfo], free_ram: int) -> Config:
+def with_pin_reserve(config: Config, devices: Sequence[DeviceInfo], free_ram: int) -> Config:
     """Beside a desktop, and without `--pin`, part of the free RAM stays unpinned: 4 GiB, or half if that is less."""
-    if config.pin is not None or not any(site.desktop for site in sites):
+    if config.pin is not None or not any(device.desktop for device in devices):
         return config
     return replace(config, pin=free_ram - min(_DESKTOP_RAM_BYTES, free_ram // 2))
 

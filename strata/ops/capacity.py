@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from strata.formats.rows import TableIo
-from strata.ops.steps import CHAIN_ROWS
+from strata.numerics import MAX_DRAFT_TOP_K
+from strata.ops.steps import CHAIN_ROWS, DRAFTED_EDITS
+
+_ROW_WORDS = 32  # a bound on a sampled row's number and record of parameters
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,10 +18,10 @@ class Capacity:
     context_pages: int  # the most that one sequence holds
     sequences: int
     step_rows: int
-    matrix_bytes: int  # for dense weights, in the back end's own form
-    expert_bytes: int  # for the expert cache
     pcie_frac: float
     threads: int
+    matrix_bytes: int = 0  # for dense weights, in the back end's own form
+    expert_bytes: int = 0  # for the expert cache
     table_io: TableIo = "mmap"
     drafts: int = 0  # the most in one span
     draft_ranges: tuple[range, ...] = ()  # the ids that a draft head scores, in whole tiles; by default all
@@ -28,7 +31,7 @@ class Capacity:
     ram_bytes: int | None = None  # for the experts behind a GPU's cache, if not for all. The rest stay in the file
     pin_bytes: int | None = None  # a cap on pinned memory
     bounce_bytes: int = 0  # of each of the two buffers for experts that are not pinned; they hold one at least
-    host_pages: int = 0  # how many of the KV cache's pages, the last, a GPU keeps in pinned memory
+    host_pages: int = 0  # how many of the pool's pages, the last, a GPU keeps in pinned memory
     decoded_bytes: int = 0  # for the dense weights that a long product decodes first; with 0, none does
     graph_rows: int = 0  # up to here a GPU pads a step to one of its `buckets`, and replays a CUDA graph
 
@@ -44,3 +47,13 @@ class Capacity:
     def chain_buckets(self) -> list[int]:
         """The same for a draft head's chains, which have one row for each sequence."""
         return sorted({min(rows, self.sequences, CHAIN_ROWS) for rows in self.buckets})
+
+    def sampler_words(self, vocabulary: int) -> int:
+        """The int32 words that a GPU sets aside for one sequence's inputs to the sampler.
+
+        They are a token mask, and up to one edit (id, bias and count) for each token of the vocabulary. A sequence with
+        drafts has fewer edits, but has them, a mask and a draft distribution for each of its rows.
+        """
+        rows, mask = 1 + self.drafts, -(-vocabulary // 32)
+        drafted = rows * (3 * min(DRAFTED_EDITS + rows, vocabulary) + 2 * MAX_DRAFT_TOP_K + mask)
+        return rows * _ROW_WORDS + max(drafted, 3 * vocabulary + mask)

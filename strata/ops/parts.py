@@ -1,12 +1,11 @@
 """The parts of a model, as the memory plan and the back ends see them.
 
 A part that remembers earlier tokens declares its `state` (see state.py), in the layout that the kernels are tuned for.
-Its `small_weights` are what a GPU holds beside that state.
+A GPU also gets a copy of each numpy array among that part's fields.
 """
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,9 +77,6 @@ class Convolution:
         """The ring has room for drafts too, so that rejected ones overwrite nothing that is still needed."""
         return {"conv_inputs": ring(self.reach + capacity.drafts, self.channels)}
 
-    def small_weights(self) -> dict[str, NDArray[Any]]:
-        return {"conv_weight": self.weight}
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Delay:
@@ -90,9 +86,6 @@ class Delay:
 
     def state(self, capacity: Capacity) -> dict[str, StateArray]:
         return {"rows": ring(1 + capacity.drafts, self.width)}
-
-    def small_weights(self) -> dict[str, NDArray[Any]]:
-        return {}
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -108,10 +101,10 @@ class Indexer:
     ratio: int
     blocks: int
     norm_weight: NDArray[np.float32]
+    pooling: Convolution = field(init=False)  # takes the mean
 
-    @property
-    def pooling(self) -> Convolution:
-        return Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pooling", Convolution(np.full((self.ratio, self.width), 1 / self.ratio, np.float32)))
 
     def state(self, capacity: Capacity) -> dict[str, StateArray]:
         """An int16 key (high bytes, then low) and a scale for each complete block, and the latest raw keys.
@@ -122,7 +115,7 @@ class Indexer:
         return {
             "index_codes": StateArray("page", (blocks, 2, self.width), "int8"),
             "index_scales": StateArray("page", (blocks,)),
-            "index_raw_keys": ring(self.ratio - 1 + 2 * capacity.drafts, self.width),
+            "index_raw_keys": ring(self.pooling.reach + 2 * capacity.drafts, self.width),
         }
 
 
@@ -196,14 +189,6 @@ class Attention:
         """Of one page."""
         return sum(array.entry_bytes for array in self.state(capacity).values() if array.offloadable)
 
-    def small_weights(self) -> dict[str, NDArray[Any]]:
-        weights: dict[str, NDArray[Any]] = {"rates": self.rates}
-        if self.norm_weight is not None:
-            weights["norm_weight"] = self.norm_weight
-        if self.indexer:
-            weights |= {"index_norm_weight": self.indexer.norm_weight, "index_pooling": self.indexer.pooling.weight}
-        return weights
-
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class DeltaNet:
@@ -258,10 +243,6 @@ class DeltaNet:
             "matrices": StateArray("sequence", (self.value_heads, keys, self.width, self.lanes)),
             "draft_inputs": ring(2 * capacity.drafts + 1, self.inputs),
         } | self.convolution.state(capacity)
-
-    def small_weights(self) -> dict[str, NDArray[Any]]:
-        weights = {"decay_rates": self.decay_rates, "time_biases": self.time_biases, "norm_weight": self.norm_weight}
-        return weights | self.convolution.small_weights()
 
 
 Stateful = Attention | DeltaNet | Convolution | Delay

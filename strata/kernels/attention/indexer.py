@@ -29,7 +29,7 @@ def store_blocks(projected: Tensor, cache: KvCache, meta: BatchMetadata) -> Tens
     queries = projected.new_empty((len(projected), indexer.heads, 2, indexer.width), dtype=torch.int8)
     rings = tensors["index_raw_keys"]
     state = (tensors["index_codes"], tensors["index_scales"], rings)
-    weights = (tensors["index_pooling"], tensors["index_norm_weight"], tensors["rates"], attention.epsilon)
+    weights = (tensors["indexer.pooling.weight"], tensors["indexer.norm_weight"], tensors["rates"], attention.epsilon)
     shape = {"HEADS": indexer.heads, "D": indexer.width, "RATIO": indexer.ratio, "RING": rings.shape[1]}
     shape |= {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved}
     launch(_index, (len(projected),), projected, meta, queries, *state, *weights, **shape)

@@ -16,7 +16,8 @@ from strata.kernels.launch import launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Attention
 
-_TILE = 512
+HOST_ARGUMENTS = ["resident", "codes_shift", "scales_shift"]
+_TILE = 512  # values for each program, of a row's heads
 _COPIERS, _COPY_WORDS = 64, 4096
 
 
@@ -42,18 +43,19 @@ class KvCache:
         """Of its codes, and of its scales."""
         return self.tensors["codes"].stride(0), 4 * self.tensors["scales"].stride(0)
 
-    def host_arguments(self) -> dict[str, Any]:
-        """For `host_shifts`. A shift is the distance from where a host page would lie in VRAM, in 16s of elements."""
-        if not self.host:
-            return {"resident": 0, "codes_shift": 0, "scales_shift": 0, "OFFLOADED": False}
+    def layout(self) -> dict[str, Any]:
+        """A kernel's arguments for finding a page.
+
+        A shift is the distance from where a host page would lie in VRAM to where it is, in units of 16 elements.
+        """
         codes, scales = self.tensors["codes"], self.tensors["scales"]
-        host_scales = self.host.address + self.host.pages * self.page_bytes[0]
-        return {
-            "resident": len(codes),
-            "codes_shift": (self.host.address - codes.data_ptr() - codes.nbytes) // 16,
-            "scales_shift": (host_scales - scales.data_ptr() - scales.nbytes) // 64,
-            "OFFLOADED": True,
-        }
+        arguments = {"BYTES": codes.shape[2], "OFFLOADED": self.host is not None} | dict.fromkeys(HOST_ARGUMENTS, 0)
+        if self.host:
+            host_scales = self.host.address + self.host.pages * self.page_bytes[0]
+            arguments["resident"] = len(codes)
+            arguments["codes_shift"] = (self.host.address - codes.data_ptr() - codes.nbytes) // 16
+            arguments["scales_shift"] = (host_scales - scales.data_ptr() - scales.nbytes) // 64
+        return arguments
 
 
 def fetch_host_pages(cache: KvCache, meta: BatchMetadata) -> KvCache:
@@ -73,39 +75,19 @@ def store_kv(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Tensor, 
     Returns the queries: int8 [rows, heads, 2, padded width], and f32 [rows, heads] with the score's scale in it.
     Sums: the norm's is an integer, and each butterfly adds two values.
     """
-    attention, rows = cache.attention, len(qkv)
+    attention, tensors = cache.attention, cache.tensors
     padded, block = attention.padded_width, _TILE // attention.padded_width
-    codes = qkv.new_empty((rows, attention.heads, 2, padded), dtype=torch.int8)
-    scales = qkv.new_empty((rows, attention.heads))
-    launch(
-        _store_kv,
-        (rows, triton.cdiv(attention.heads + 2 * attention.kv_heads, block)),
-        qkv,
-        meta,
-        cache.tensors["rates"],
-        cache.tensors.get("norm_weight"),
-        codes,
-        scales,
-        cache.tensors["codes"],
-        cache.tensors["scales"],
-        attention.epsilon,
-        attention.score_scale,
-        **cache.host_arguments(),
-        HEADS=attention.heads,
-        KV_HEADS=attention.kv_heads,
-        WIDTH=attention.width,
-        PAIRS=len(attention.rates),
-        INTERLEAVED=attention.interleaved,
-        GATED=attention.gated,
-        BYTES=cache.tensors["codes"].shape[2],
-        BH=block,
-        STAGES=padded.bit_length() - 1,
-        warps=warps_for(_TILE, 4),
-    )
+    codes = qkv.new_empty((len(qkv), attention.heads, 2, padded), dtype=torch.int8)
+    scales = qkv.new_empty((len(qkv), attention.heads))
+    inputs = (qkv, meta, tensors["rates"], tensors.get("norm_weight"))
+    outputs = (codes, scales, tensors["codes"], tensors["scales"])
+    shape = {"HEADS": attention.heads, "KV_HEADS": attention.kv_heads, "WIDTH": attention.width}
+    shape |= {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved, "GATED": attention.gated}
+    tile = {"BH": block, "STAGES": padded.bit_length() - 1, "warps": warps_for(_TILE, 4)}
+    grid = (len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, block))
+    factors = (attention.epsilon, attention.score_scale)
+    launch(_store_kv, grid, *inputs, *outputs, *factors, **cache.layout(), **shape, **tile)
     return codes, scales
-
-
-HOST_ARGUMENTS = ["resident", "codes_shift", "scales_shift"]
 
 
 @triton.jit

@@ -50,26 +50,10 @@ def attend(
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
     shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
     shape |= {"TOP_K": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
-    launch(
-        _attend,
-        grid,
-        *queries,
-        cache.tensors["codes"],
-        cache.tensors["scales"],
-        meta,
-        blocks,
-        chosen,
-        partials,
-        out,
-        partitions,
-        **cache.host_arguments(),
-        **shape,
-        KV_HEADS=attention.kv_heads,
-        BYTES=cache.tensors["codes"].shape[2],
-        BM=tile,
-        TILES=grid[0] // (rows if blocks is None else len(blocks)),
-        warps=4,  # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows
-    )
+    inputs = (*queries, cache.tensors["codes"], cache.tensors["scales"], meta, blocks, chosen)
+    tiling = {"KV_HEADS": attention.kv_heads, "BM": tile, "TILES": grid[0] // (rows if blocks is None else len(blocks))}
+    # Four warps, since Triton 3.6 miscompiles P V on Hopper when eight share 64 rows.
+    launch(_attend, grid, *inputs, partials, out, partitions, **cache.layout(), **shape, **tiling, warps=4)
     if partials is not None:
         arguments = (partials, meta.positions, out, partitions)
         launch(_fold, (rows, attention.heads), *arguments, **shape, AHEAD=_FOLD_AHEAD, warps=1)
