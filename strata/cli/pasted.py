@@ -201,9 +201,8 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple
         elif not meant:
             dropped.append(shown)
         second_cache = value if name == _SECOND_CACHE and meant else second_cache
-    if _last_value("--pack", arguments) and not any(
-        word.startswith(("--model", "-m")) for word in defaults + translated
-    ):
+    names_model = any(word.startswith(("--model", "-m")) for word in defaults + translated)
+    if _last_value("--pack", arguments) and not names_model:
         raise FlagError("--pack is in the C++ Strata's own format. Name the model's GGUF file with --native or -m.")
     shares = _last_value("-ts", arguments) or _last_value("--tensor-split", arguments)
     if shares and not (_last_value("--device", translated) or _last_value("--devices", translated)):

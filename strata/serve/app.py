@@ -52,21 +52,14 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
         "/page/page.js": _page("page.js", "text/javascript"),
     }
     absent = {
-        "/v1/responses/{rest:path}": ApiError(
-            404, "Responses are not stored. Keep the reply, and send it back as input."
-        ),
-        "/slots/{id}": ApiError(
-            501, "Slots cannot be saved or restored. The prompt cache lasts as long as the server."
-        ),
+        "/v1/responses/{rest:path}": (404, "Responses are not stored. Keep the reply, and send it back as input."),
+        "/slots/{id}": (501, "Slots cannot be saved or restored. The prompt cache lasts as long as the server."),
     }
-    router = Router(
-        [
-            *(Route(path, posts[paths], methods=["POST"]) for paths in posts for path in paths.split()),
-            *(Route(path, gets[paths], methods=["GET"]) for paths in gets for path in paths.split()),
-            *(Route(path, error.response(path), methods=["GET", "POST", "DELETE"]) for path, error in absent.items()),
-        ],
-        redirect_slashes=False,
-    )
+    routes = [Route(path, posts[paths], methods=["POST"]) for paths in posts for path in paths.split()]
+    routes += [Route(path, gets[paths], methods=["GET"]) for paths in gets for path in paths.split()]
+    for path, (status, message) in absent.items():
+        routes.append(Route(path, ApiError(status, message).response(path), methods=["GET", "POST", "DELETE"]))
+    router = Router(routes, redirect_slashes=False)
 
     async def routed(scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -59,9 +59,8 @@ class OutputCollector:
         if not self._error:
             await self._arrived.wait()
             self._arrived.clear()
-        updates = {
-            answer: self._updates.pop(answer) for answer in [*self._updates] if not answer.prompt_logprobs.pending
-        }
+        ready = [answer for answer in self._updates if not answer.prompt_logprobs.pending]
+        updates = {answer: self._updates.pop(answer) for answer in ready}
         if self._error and not updates:
             raise self._error
         for answer in updates:
@@ -147,7 +146,7 @@ class AsyncEngine:
         self.loaded = True
 
     def run(self) -> None:
-        """PartChange the engine while it has work. Raises FatalError if it cannot go on, or fails again and again."""
+        """Step the engine while it has work. Raises FatalError if it cannot go on, or fails again and again."""
         failures = 0
         while True:
             try:

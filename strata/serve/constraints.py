@@ -86,9 +86,7 @@ class ReplyRules:
             if request.gbnf is not None or request.regex is not None or request.choices:
                 raise invalid("tool_choice", "forces a call, which a grammar, regex or choice forbids. Keep one.")
             if not tools:
-                raise ApiError(
-                    400, "tool_choice asks for a tool that is not in tools. Declare it.", param="tool_choice"
-                )
+                raise invalid("tool_choice", "asks for a tool that is not in tools. Declare it.")
             many = conversation.many_calls and conversation.must_call is True
             return self._compile(partial(grammar, many_calls=many), tools)
         if request.gbnf is not None:

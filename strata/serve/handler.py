@@ -2,12 +2,11 @@
 
 import asyncio
 import hashlib
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
@@ -28,7 +27,7 @@ T = TypeVar("T")
 UpdateBatch = Mapping[Answer, Sequence[Update]]
 
 _TOKEN_BYTES = 64  # about what a token, or one of its alternatives, takes in a reply
-_INLINE_BYTES = 16 << 10  # so little is quicker to write on the event loop than to hand to a thread
+_INLINE_BYTES = 16 << 10  # a reply this small is quicker to write on the event loop than to hand to a thread
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -88,8 +87,8 @@ class Handler:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = (await receive())["body"]
-        reply, request = await self._workers.run("text", len(body), partial(self._read, scope["path"], body))
-        prepare = partial(self._prepare, request, scope["tenant"], scope["cancelled"])
+        reply, request = await self._workers.run("text", len(body), partial(self._read, scope, body))
+        prepare = partial(self._model.prepare, request, scope["cancelled"])
         reply.answers = await self._workers.run(_kind_of(request), len(body), prepare)
         async with self._engine.generate(reply.answers) as collector:
             if reply.body.stream:
@@ -101,27 +100,15 @@ class Handler:
         response = await self._format(size, lambda: json_response(reply.whole()))
         return await response(scope, receive, send)
 
-    def _read(self, path: str, body: bytes) -> tuple[Reply[Any], GenerationRequest]:
-        reply = self._api(self._model, path, body)
-        return reply, reply.body.to_request()
-
-    def _prepare(self, generation: GenerationRequest, tenant: int, cancelled: threading.Event) -> list[Answer]:
-        """Keep each API key's cached prefixes apart, and score a prompt only once for all of its answers."""
-
-        @cache
-        def salted(salt: str) -> str:
-            return hashlib.sha256(f"{tenant} {salt}".encode(errors="surrogatepass")).hexdigest()
-
-        answers = self._model.prepare(generation, cancelled)
-        for index, answer in enumerate(answers):
-            request, first = answer.request, answers[index - index % generation.n]
-            if request.logits and answer is not first:
-                request, answer.prompt_logprobs = replace(request, logits=False), first.prompt_logprobs
-            answer.request = replace(request, cache_salt=salted(request.cache_salt))
-        return answers
+    def _read(self, scope: Scope, body: bytes) -> tuple[Reply[Any], GenerationRequest]:
+        """The API key's number goes into the cache salt, so that keys share no cached prefix."""
+        reply = self._api(self._model, scope["path"], body)
+        request = reply.body.to_request()
+        salt = hashlib.sha256(f"{scope['tenant']} {request.options.cache_salt}".encode(errors="surrogatepass"))
+        return reply, replace(request, options=replace(request.options, cache_salt=salt.hexdigest()))
 
     async def _format(self, size: int, work: Callable[[], T]) -> T:
-        """Do `work`, which yields about `size` bytes of a reply, on a thread if that is much."""
+        """Do `work`, which yields about `size` bytes of a reply, on a thread unless it is small."""
         return work() if size <= _INLINE_BYTES else await self._workers.run("reply", size, work)
 
     async def _stream(self, reply: Reply[Body], collector: OutputCollector, send: Send) -> None:
@@ -181,7 +168,7 @@ def _kind_of(request: GenerationRequest) -> Kind:
 
 
 def _size(answer: Answer, tokens: int, *, whole: bool = False) -> int:
-    """About how many bytes it takes to report so many tokens. A `whole` report may repeat the prompt and its scores."""
+    """About how many bytes a report of `tokens` tokens takes. A `whole` one may repeat the prompt and its scores."""
     each = _TOKEN_BYTES * (1 + answer.request.logprobs + len(answer.request.allowed))
     return tokens * each + (len(answer.prompt) + len(answer.prompt_logprobs.choices) * each if whole else 0)
 

@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
 
 
 class ServedModel:
-    """Safe to share between threads."""
+    """What the routes need to know of the model. It is safe to share between threads."""
 
     def __init__(self, engine: Engine, config: ServerConfig, log: Callable[[str], None]) -> None:
         self.path = str(engine.file.paths[0]).encode(errors="replace").decode()
@@ -78,8 +78,10 @@ class ServedModel:
             for i in range(request.n):
                 guide, parser = rules.for_answer(conversation, thinking)
                 seeded = replace(sampling, seed=(seed + i) % 2**64)
-                engine_request = replace(options, prompt=ids, sampling=seeded, constraint=guide)
+                logits = options.logits and i == 0  # the first answer scores the prompt for all `n`
+                engine_request = replace(options, prompt=ids, sampling=seeded, constraint=guide, logits=logits)
                 answers.append(Answer(len(answers), ids, engine_request, self.tokenizer, parser))
+                answers[-1].prompt_logprobs = answers[-1 - i].prompt_logprobs
         return answers
 
     def encode(self, conversation: Conversation, field: str = "messages") -> Prompt:
@@ -112,9 +114,7 @@ class ServedModel:
     def _inputs(self, conversation: Conversation, field: str) -> tuple[Json, Turn]:
         self.check_size(sum(len(turn.text) for turn in conversation.turns), field)  # before any copy is made
         inputs, continued = template_inputs(conversation, self.dialect, field)
-        self.check_size(
-            len(json.dumps(inputs, ensure_ascii=False)) + len(continued.reasoning) + len(continued.text), field
-        )
+        self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(continued.reasoning + continued.text), field)
         return inputs, continued
 
     def _prompts(self, request: GenerationRequest, cancelled: threading.Event) -> list[Prompt]:
@@ -133,9 +133,8 @@ class ServedModel:
         self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), request.prompt_field)
         ids: list[int] = []
         for index, item in enumerate(prompt):
-            ids += (
-                self.tokenizer.encode(item, add_bos=request.add_bos and not index) if isinstance(item, str) else [item]
-            )
+            add_bos = request.add_bos and index == 0
+            ids += self.tokenizer.encode(item, add_bos=add_bos) if isinstance(item, str) else [item]
         self.check_ids(request.prompt_field, ids)
         return Prompt(ids)
 
@@ -157,8 +156,8 @@ class ServedModel:
 
     def _cap(self, request: GenerationRequest, prompts: list[Prompt]) -> int | None:
         """The most tokens for an answer. A reply that could grow too large is refused, or capped if it names no cap."""
-        max_new, lengths = self._max_new(request), [len(prompt.ids) for prompt in prompts]
-        options = request.options
+        options, max_new = request.options, self._max_new(request)
+        lengths = [len(prompt.ids) for prompt in prompts]
         per_echoed_token = 1 + options.logprobs if options.logits else 1
         echoed = request.n * sum(lengths) * per_echoed_token if request.echo else 0
         per_token = request.n * len(prompts) * (options.logprobs + len(options.allowed))

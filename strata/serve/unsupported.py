@@ -140,4 +140,6 @@ class UnknownKeys:
             full = len(self._logged) == MAX_LOGGED_KEYS
         if fresh:
             ending = " No more will be named." if full else ""
-            self._log(f"Ignoring the request key{'s' if fresh[1:] else ''} {', '.join(map(ascii, fresh))}.{ending}")
+            self._log(
+                f"Ignoring the request key{'s' if len(fresh) > 1 else ''} {', '.join(map(ascii, fresh))}.{ending}"
+            )

@@ -140,7 +140,7 @@ class Receipt(_Header):
             raise RequestError(f"{path} is damaged ({problem}). Get another copy of the receipt.") from None
 
     def write(self, path: Path) -> None:
-        """Each key and each exchange goes on a line of its exchange."""
+        """Each key and each exchange goes on a line of its own."""
         fields = self.model_dump(mode="json")
         exchanges = ",\n".join(f"  {json.dumps(each, separators=(',', ':'))}" for each in fields.pop("exchanges"))
         head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())

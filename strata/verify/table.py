@@ -42,7 +42,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class _Variant:
-    """A disturbance that needs an engine of its variant."""
+    """A disturbance that needs an engine of its own."""
 
     name: str
     changes: dict[str, Any]
@@ -51,7 +51,7 @@ class _Variant:
 
 
 class Table:
-    """Making one checks the model and the settings. `loading` counts bytes, and `progress` answers."""
+    """Making one checks the model and the settings. `loading` is told of bytes, and `progress` of answers."""
 
     def __init__(
         self,
@@ -112,9 +112,8 @@ class Table:
             self._prompt_steps = run.prompt_steps
             yield self._row("Repeats", run, _repeated)
             del run  # its logits are large
-            yield self._row(
-                "Other traffic", self._run(engine, "Other traffic", with_other_traffic, self._probes), _batched
-            )
+            label = "Other traffic"
+            yield self._row(label, self._run(engine, label, with_other_traffic, self._probes), _batched)
             plain = [probe for probe in self._probes if not probe.request.logits]  # the others never reuse a prefix
             yield self._row("Prefix reuse", self._run(engine, "Prefix reuse", after_prefixes, plain * 2), _reused)
 
@@ -219,5 +218,5 @@ def _reused(run: ProbeRun) -> tuple[bool, str]:
 
 def _drafted(run: ProbeRun) -> tuple[bool, str]:
     timings = [answer.finish.timings for _, answer in run.answers]
-    verified, kept = sum(each.draft_n for each in timings), sum(each.draft_n_accepted for each in timings)
-    return verified > 0, f"{verified} drafts verified, {kept} accepted"
+    verified, accepted = sum(each.draft_n for each in timings), sum(each.draft_n_accepted for each in timings)
+    return verified > 0, f"{verified} drafts verified, {accepted} accepted"

@@ -14,14 +14,15 @@ RUN = (*COMMAND, "run", *TINY, "Hello", "--max-new", "3")
 
 
 @pytest.mark.parametrize(
-    "line", ["", "--version", "run --help", "score --help", "verify --help", "info --help", "convert -h"]
+    "line",
+    ["", "--version", "run --help", "serve --help", "score --help", "verify --help", "info --help", "convert -h"],
 )
 def test_help_imports_nothing_heavy(line):
     command = [sys.executable, "-X", "importtime", "-m", "strata", *line.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     packages = set(re.findall(r"\| +(\w+)", done.stderr))
     assert "strata" in done.stdout and "typer" in packages
-    assert not packages & {"torch", "triton", "numpy", "tokenizers", "huggingface_hub", "gguf", "jinja2"}
+    assert not packages & {"torch", "triton", "numpy", "tokenizers", "huggingface_hub", "gguf", "jinja2", "pydantic"}
 
 
 def test_a_closed_pipe_is_quiet():
