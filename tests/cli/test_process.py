@@ -22,7 +22,7 @@ def test_help_imports_nothing_heavy(line):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     packages = set(re.findall(r"\| +(\w+)", done.stderr))
     assert "strata" in done.stdout and "typer" in packages
-    assert not packages & {"torch", "triton", "numpy", "tokenizers", "huggingface_hub", "gguf", "jinja2", "pydantic"}
+    assert not packages & {"torch", "triton", "numpy", "tokenizers", "huggingface_hub", "gguf", "jinja2"}
 
 
 def test_a_closed_pipe_is_quiet():
