@@ -47,25 +47,31 @@ def _regroup(inputs: Array, channels: int, outer: int, inner: int) -> Array:
 
 def _recur(layer: DeltaNet, matrices: Array, span: Span, tokens: Array, out: Array, heads: slice) -> None:
     """Advance some heads by the replayed tokens and the span's. The matrices are stored before the span's drafts."""
-    channels, key_heads = layer.convolution.channels, layer.key_of_value[heads]
-    qkv = tokens[:, :channels].reshape(len(tokens), -1, layer.width)
-    q, k, v = np.split(qkv, [layer.key_heads, 2 * layer.key_heads], axis=1)
-    q, k, v = q[:, key_heads, :, None], k[:, key_heads, :, None], v[:, heads, None]
+    channels, width, lanes = layer.convolution.channels, layer.width, layer.lanes
+    # With a lane's keys in bit-reversed order, neighbours lie in opposite halves, which numpy adds fastest.
+    order = np.arange(width // lanes).reshape([2] * int(np.log2(width // lanes))).T.ravel()
+    stored = matrices[span.slot, heads].swapaxes(0, 1)
+    matrix = stored[order] if span.start else np.zeros(stored.shape, f32)  # [key, head, value, lane]
+    q, k, v = np.split(tokens[:, :channels].reshape(len(tokens), -1, width), [layer.key_heads, 2 * layer.key_heads], 1)
+    q, k = (x[:, layer.key_of_value[heads]].reshape(len(tokens), -1, 1, lanes, len(order)) for x in (q, k))
+    q, k = (x.transpose(0, 4, 1, 2, 3).take(order, axis=1) for x in (q, k))
     gates = tokens[:, channels : channels + 2 * layer.value_heads].reshape(len(tokens), 2, -1, 1, 1)[:, :, heads]
-    stored = matrices[span.slot, heads].transpose(0, 3, 1, 2)
-    matrix = stored.copy() if span.start else np.zeros(stored.shape, f32)
-    matrix = matrix.reshape(-1, layer.width, layer.width)  # [head, key, value]
     for row, (decay, strength) in enumerate(gates):
+        key = k[row].repeat(width, axis=2)  # numpy is slow to broadcast an axis as short as the lanes
         matrix *= decay
-        matrix += (v[row] - _pair_sum(matrix * k[row])) * strength * k[row]
+        key *= ((v[row, heads, :, None] - _sum_keys(matrix * key)) * strength).repeat(lanes, axis=2)
+        matrix += key
         if row >= span.replay:
-            out[row - span.replay, heads] = _pair_sum(matrix * q[row])[:, 0]
+            query = q[row].repeat(width, axis=2)
+            out[row - span.replay, heads] = _sum_keys(np.multiply(matrix, query, out=query))[..., 0]
         if row == len(tokens) - span.drafts - 1:
-            stored[...] = matrix.reshape(stored.shape)
+            stored[order] = matrix
 
 
-def _pair_sum(x: Array) -> Array:
-    """Add neighbours along axis 1, then neighbouring sums, until one is left."""
-    while x.shape[1] > 1:
-        x = x[:, ::2] + x[:, 1::2]
-    return x
+def _sum_keys(x: Array) -> Array:
+    """[head, value, 1], spoiling x. Order: neighbouring keys, then neighbouring sums, in each lane and then across."""
+    while half := len(x) // 2:
+        x = np.add(x[:half], x[half:], out=x[:half])
+    while x.shape[-1] > 1:
+        x = x[..., ::2] + x[..., 1::2]
+    return np.asarray(x[0])
