@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from strata.gpu.store import GpuStore
 from strata.gpu.weights import WeightLoader
 from strata.kernels.attention.kv import HostPages, KvCache
 from strata.numerics import PAGE_TOKENS
-from strata.ops import Attention, Capacity, Convolution, Delay, DeltaNet, Inventory
+from strata.ops import Attention, Capacity, Inventory
 from strata.ops.parts import Stateful
 from strata.ops.state import Scope, StateArray
 from strata.quant.tiles import tiled_bytes
@@ -68,7 +68,7 @@ class DeviceState:
         torch.cuda.empty_cache()  # otherwise later tensors would land in the loader's freed blocks, and strand them
         self.decoded = torch.empty(capacity.decoded_bytes, dtype=torch.uint8, device=gpu.device)
         self.vectors = {vector: torch.tensor(vector.values, device=gpu.device) for vector in inventory.vectors}
-        for kind in (DeltaNet, Attention, Convolution, Delay):  # torch wastes least on arrays of one size in a row
+        for kind in get_args(Stateful):  # torch wastes least when arrays of one size are allocated in a row
             for part in inventory.stateful:
                 if isinstance(part, kind):
                     self._allocate_rest(part, capacity, gpu)
@@ -82,7 +82,7 @@ class DeviceState:
             rows.reader.close()
 
     def _allocate_kv(self, layer: Attention, capacity: Capacity, gpu: GpuDevice) -> KvCache:
-        """The arrays whose last pages may be in pinned RAM."""
+        """The arrays whose last pages may be in pinned RAM. Those pages are kept as bytes, under "host." + name."""
         arrays = {name: array for name, array in layer.state(capacity).items() if array.offloadable}
         for name, array in arrays.items():
             self.tensors[layer][name] = _empty(array, capacity.pages - capacity.host_pages, gpu)

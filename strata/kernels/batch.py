@@ -13,11 +13,10 @@ _SPAN_WORDS = tl.constexpr(SPAN_WORDS)
 class BatchMetadata(NamedTuple):
     """Where a step's rows stand, all int32.
 
-    positions  [rows]
-    tables     [rows]  where in `pages` the row's sequence has its page table
-    owners     [rows]  the row's span
-    spans      [spans, SPAN_WORDS]  first row, length, first position, the slot of the sequence's recurrent state,
-                                    its drafts, and the earlier drafts to replay
+    positions    [rows]  the row's index in its sequence's KV cache
+    tables       [rows]  where in `pages` the row's sequence has its page table
+    owners       [rows]  the row's span
+    spans        [spans, SPAN_WORDS]  first row, length, first position, and the Span's `slot`, `drafts` and `replay`
     rope_deltas  [rows]  the position by which RoPE rotates the row, minus its position in the cache
 
     A row of padding has position -1. A span of padding is empty and starts after the last row, and one such owns those

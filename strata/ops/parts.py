@@ -245,7 +245,7 @@ class DeltaNet:
         } | self.convolution.state(capacity)
 
 
-Stateful = Attention | DeltaNet | Convolution | Delay
+Stateful = DeltaNet | Attention | Convolution | Delay
 
 
 @dataclass(slots=True)
