@@ -45,7 +45,7 @@ def ring(tokens: int, width: int) -> StateArray:
 class ArrayStore:
     """Saves and loads entries of the state arrays of one scope.
 
-    Each array is given as pieces of uint8 [entries, bytes], whose entries count on from one piece to the next.
+    Each array is given as a list: uint8 [entries, bytes], and then likewise its last entries, if they are offloaded.
     """
 
     def __init__(self, arrays: Sequence[Sequence[Any]]) -> None:
@@ -62,9 +62,4 @@ class ArrayStore:
             entry[:], data = data[:size], data[size:]
 
     def _entries(self, index: int) -> list[Any]:
-        return [_entry(pieces, index) for pieces in self._arrays]
-
-
-def _entry(pieces: Sequence[Any], index: int) -> Any:
-    first, *rest = pieces
-    return first[index] if index < len(first) else _entry(rest, index - len(first))
+        return [near[index] if index < len(near) else far[0][index - len(near)] for near, *far in self._arrays]
