@@ -53,8 +53,7 @@ def _recur(layer: DeltaNet, matrices: Array, span: Span, tokens: Array, out: Arr
     stored = matrices[span.slot, heads].swapaxes(0, 1)
     matrix = stored[order] if span.start else np.zeros(stored.shape, f32)  # [key, head, value, lane]
     q, k, v = np.split(tokens[:, :channels].reshape(len(tokens), -1, width), [layer.key_heads, 2 * layer.key_heads], 1)
-    key_heads = np.arange(layer.value_heads)[heads] % layer.key_heads
-    q, k = (x[:, key_heads].reshape(len(tokens), -1, 1, lanes, len(order)) for x in (q, k))
+    q, k = (x[:, layer.key_of_value[heads]].reshape(len(tokens), -1, 1, lanes, len(order)) for x in (q, k))
     q, k = (x.transpose(0, 4, 1, 2, 3).take(order, axis=1) for x in (q, k))
     gates = tokens[:, channels : channels + 2 * layer.value_heads].reshape(len(tokens), 2, -1, 1, 1)[:, :, heads]
     for row, (decay, strength) in enumerate(gates):

@@ -209,6 +209,10 @@ class DeltaNet:
     sigmoid_gate: bool
 
     @property
+    def key_of_value(self) -> NDArray[np.intp]:
+        return np.arange(self.value_heads) % self.key_heads
+
+    @property
     def unit_epsilon(self) -> float:
         """With `unit_weights`, makes an RMSNorm scale keys to length 1 and queries to 1 / sqrt(width)."""
         return float(np.float32(1e-6 / self.width))
