@@ -104,11 +104,11 @@ def exercise(pdl=False):
                     ops.embed(matrix, batch)
                     ops.matmul(normed, matrix)
                 ops.previous(x, delay, batch)
-                drawn = sample(logits := torch.zeros(1, 248320), drawing.records, drawing.lists)
-                verify(drawn, logits, drawing.records, drawing.lists)
+                drawn = sample(torch.zeros(1, 248320), drawing.records, drawing.lists)
+                verify(drawn)
                 skip_accepted(drawn.results, batch.tokens, batch.meta, drawing.records)
                 next_position(batch.meta, drawing.records)
-                propose(drawn, drawing.records, batch.tokens)
+                propose(drawn, batch.tokens)
         # Every type has the smallest tile of the tensor cores. The others are tried on one type for each kind of term.
         products = [(8, large), (40, large), *((rows, long) for rows in (1, 4, 16, 40, 600, 4096))]
         products += [(16, matrix) for matrix in matrices]

@@ -1,1 +1,1 @@
-"""The KV cache's pages, and the prefix cache that shares them among requests."""
+"""The KV pool's pages, and the prefix cache that shares them among requests."""

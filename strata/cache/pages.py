@@ -1,4 +1,4 @@
-"""Who holds each page of the KV cache."""
+"""Who holds each page of the KV pool."""
 
 import bisect
 import operator

@@ -7,7 +7,6 @@ Finding or adding a sequence takes time in proportion to its length, however man
 """
 
 import bisect
-import heapq
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -57,38 +56,8 @@ class _Checkpoint:
     position: int
     state: Bytes
     replay: int
+    serial: int  # among equal priorities, the oldest is evicted first
     priority: int = 0
-
-
-class _Checkpoints:
-    """All checkpoints, in a heap by priority and then by age. Stale entries are skipped when they come up."""
-
-    def __init__(self) -> None:
-        self._by_serial: dict[int, _Checkpoint] = {}
-        self._serials: dict[_Checkpoint, int] = {}
-        self._heap: list[tuple[int, int]] = []
-        self._counter = itertools.count()
-
-    def __iter__(self) -> Iterator[_Checkpoint]:
-        return iter(self._serials)
-
-    def put(self, checkpoint: _Checkpoint, priority: int) -> None:
-        """Add a checkpoint, or change its priority."""
-        serial = self._serials.setdefault(checkpoint, next(self._counter))
-        self._by_serial[serial], checkpoint.priority = checkpoint, priority
-        heapq.heappush(self._heap, (priority, serial))
-        if len(self._heap) > 2 * len(self._serials):
-            self._heap = sorted((kept.priority, number) for kept, number in self._serials.items())
-
-    def remove(self, checkpoint: _Checkpoint) -> None:
-        del self._by_serial[self._serials.pop(checkpoint)]
-
-    def lowest(self) -> _Checkpoint:
-        while True:
-            priority, serial = self._heap[0]
-            if (checkpoint := self._by_serial.get(serial)) and checkpoint.priority == priority:
-                return checkpoint
-            heapq.heappop(self._heap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +91,8 @@ class PrefixCache:
         self._backend = backend
         self._roots: dict[str, _Node] = {}  # by salt
         self._pooled: OrderedDict[_Node, None] = OrderedDict()  # the least recently used first
-        self._checkpoints = _Checkpoints()
+        self._checkpoints: list[tuple[int, int, _Checkpoint]] = []  # sorted, by priority and serial
+        self._serials = itertools.count()
         self._clock = 0
 
     def find(self, salt: str, tokens: Sequence[int]) -> Match:
@@ -172,7 +142,7 @@ class PrefixCache:
         if checkpoint := match.checkpoint:
             backend.states.load(slot, checkpoint.state)
             if checkpoint.position in checkpoint.node.checkpoints:  # unless making room has just evicted it
-                self._checkpoints.put(checkpoint, self._clock + checkpoint.position)
+                self._prioritise(checkpoint, self._clock + checkpoint.position)
         self._touch(match.path)
         self._trim()
         return pages, checkpoint.replay if checkpoint else 0
@@ -192,27 +162,37 @@ class PrefixCache:
         parent, last = path[-2:]
         if not (checkpoint := last.checkpoints.get(len(tokens))):
             try:
-                checkpoint = _Checkpoint(last, len(tokens), self._backend().states.save(slot), replay)
+                state = self._backend().states.save(slot)
             except OutOfMemoryError:
                 self._prune(last)
                 return
+            checkpoint = _Checkpoint(last, len(tokens), state, replay, next(self._serials))
+            bisect.insort(self._checkpoints, (0, checkpoint.serial, checkpoint))
             last.checkpoints[len(tokens)] = parent.below[_last_page_tokens(checkpoint)] = checkpoint
             self.bytes += checkpoint.state.nbytes
-        self._checkpoints.put(checkpoint, self._clock + len(tokens))
+        self._prioritise(checkpoint, self._clock + len(tokens))
         # A client may send the last answer back changed, so the last two count in full. Others save only their gap.
         lineage = [node.checkpoints[at] for node in path for at in sorted(node.checkpoints) if at <= len(tokens)]
         before = 0
         for earlier in lineage[:-2]:
             if (priority := self._clock + earlier.position - before) < earlier.priority:
-                self._checkpoints.put(earlier, priority)
+                self._prioritise(earlier, priority)
             before = earlier.position
         self._touch(path)
         self._trim()
 
     def clear(self) -> None:
         """Forget every sequence. Sequences keep the pages that they hold."""
-        for checkpoint in [*self._checkpoints]:
+        for *_, checkpoint in self._checkpoints[::-1]:
             self._evict(checkpoint)
+
+    def _prioritise(self, checkpoint: _Checkpoint, priority: int) -> None:
+        self._unlist(checkpoint)
+        checkpoint.priority = priority
+        bisect.insort(self._checkpoints, (priority, checkpoint.serial, checkpoint))
+
+    def _unlist(self, checkpoint: _Checkpoint) -> None:
+        del self._checkpoints[bisect.bisect_left(self._checkpoints, (checkpoint.priority, checkpoint.serial))]
 
     def _extend(self, parent: _Node, chunk: Chunk, page: int) -> _Node:
         """The child for these tokens, which are in `page`. One that had only the first of them gets the rest."""
@@ -222,9 +202,7 @@ class PrefixCache:
         else:
             index = bisect.bisect_left(parent.children, chunk, key=_TOKENS)
             neighbours = parent.children[max(index - 1, 0) : index + 1]
-            node = next(
-                (other for other in neighbours if other.tokens[: len(chunk)] == chunk[: len(other.tokens)]), None
-            )
+            node = next((near for near in neighbours if near.tokens[: len(chunk)] == chunk[: len(near.tokens)]), None)
             if not node:
                 parent.children.insert(index, node := _Node(chunk, parent))
         if len(chunk) > len(node.tokens) or (chunk == node.tokens and node.page is None):
@@ -264,9 +242,9 @@ class PrefixCache:
 
     def _trim(self) -> None:
         while self.bytes > self._budget:
-            evicted = self._checkpoints.lowest()
-            self._clock = max(evicted.priority, self._clock)
-            self._evict(evicted)
+            priority, _, lowest = self._checkpoints[0]
+            self._clock = max(priority, self._clock)
+            self._evict(lowest)
 
     def _drop(self, top: _Node) -> None:
         """Evict every checkpoint that needs a node, and so the node."""
@@ -280,7 +258,7 @@ class PrefixCache:
         node = checkpoint.node
         assert node.parent
         self.bytes -= checkpoint.state.nbytes
-        self._checkpoints.remove(checkpoint)
+        self._unlist(checkpoint)
         del node.checkpoints[checkpoint.position], node.parent.below[_last_page_tokens(checkpoint)]
         self._prune(node)
 

@@ -1,20 +1,20 @@
 """Steps on numpy, which does the work at launch."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.cpu.activations import take_rows
-from strata.cpu.arithmetic import Array, require_ieee
+from strata.cpu.arithmetic import require_ieee
 from strata.cpu.ops import CpuOps
-from strata.cpu.speculation import propose, until_failure, verify
+from strata.cpu.speculation import propose, token_ids, until_failure, verify_span
 from strata.cpu.workers import Workers
 from strata.errors import ram_errors
 from strata.formats.progress import Progress, silent
-from strata.ops import Capacity, Choice, Drafted, Forward, Network, Outcome, Pending, Proposal, Residual, Sampled, Span
+from strata.ops import Capacity, Drafted, Forward, Network, Outcome, Pending, Residual, Sampled, Span
 
 
 class CpuBackend:
@@ -54,8 +54,8 @@ class CpuBackend:
                 logits = self._ops.matmul(take_rows(forward.quantized, np.array(rows)), self._network.head)
             for span, part in zip(spans, np.split(logits, np.cumsum([*map(len, wanted)])), strict=False):
                 hidden = forward.hidden[forward.rows(span)] if span.wants_hidden else None
-                outcomes.append(Outcome([*_choices(span, part)], part if span.wants_logits else None, hidden))
-        return Pending(lambda: outcomes, lambda: [_tokens(outcome.choices) for outcome in outcomes])
+                outcomes.append(Outcome(verify_span(span, part), part if span.wants_logits else None, hidden))
+        return Pending(lambda: outcomes, lambda: [token_ids(outcome.choices) for outcome in outcomes])
 
     @ram_errors()
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
@@ -76,10 +76,10 @@ class CpuBackend:
                 x, hidden = drafter.draft(self._ops, spans, hidden)
                 logits = self._ops.score(x, self._network.head, self._ranges)
                 drafts = [propose(row, span.sampling[0], span.stop) for row, span in zip(logits, spans, strict=True)]
-                spans = [_moved(span, token, 1) for span, token in zip(spans, _tokens(drafts), strict=True)]
+                spans = [_moved(span, token, 1) for span, token in zip(spans, token_ids(drafts), strict=True)]
                 rounds.append(drafts)
         chains = list(zip(*rounds, strict=True))
-        return Pending(lambda: [*map(until_failure, chains)], lambda: [*map(_tokens, chains)])
+        return Pending(lambda: [*map(until_failure, chains)], lambda: [*map(token_ids, chains)])
 
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses
@@ -92,18 +92,6 @@ class CpuBackend:
         for reader in self._ops.ngrams.values():
             reader.close()
         self._workers.close()
-
-
-def _choices(span: Span, logits: Array) -> Iterator[Choice | None]:
-    """From the logits of a span's last rows, up to the first choice that is not an accepted draft."""
-    for position, params in span.samples:
-        yield (choice := verify(logits[position - span.stop - 1], params, position))
-        if not choice or choice.token != params.draft:
-            return
-
-
-def _tokens(sampled: Sequence[Choice | Proposal | None]) -> list[int]:
-    return [each.token if each else -1 for each in sampled]
 
 
 def _moved(span: Span, token: int, distance: int) -> Span:

@@ -70,8 +70,6 @@ def winner(tokens: Array, noisy: Array) -> int:
 
 def describe(logits: Array, params: SamplingParams, token: int) -> Choice:
     logprobs = log_softmax(logits)
-    alternatives, named = (
-        tuple((int(other), float(logprobs[other])) for other in others)
-        for others in (best(logits, params.alternatives), params.named)
-    )
+    alternatives = tuple((int(other), float(logprobs[other])) for other in best(logits, params.alternatives))
+    named = tuple((other, float(logprobs[other])) for other in params.named)
     return Choice(token, float(logprobs[token]), alternatives, named)

@@ -8,7 +8,7 @@ import numpy as np
 from strata import numerics
 from strata.cpu.arithmetic import Array, exp, f32, fixed, log
 from strata.cpu.sampling import describe, gumbel, philox, sample, survivors, winner
-from strata.ops import Choice, Proposal, SamplingParams
+from strata.ops import Choice, Proposal, SamplingParams, Span
 
 
 def probabilities(logits: Array, params: SamplingParams) -> tuple[Array, Array]:
@@ -52,6 +52,20 @@ def verify(logits: Array, params: SamplingParams, position: int) -> Choice | Non
         return choice
     noisy = log((p - q)[tokens]) + gumbel(params.seed, position, tokens, numerics.PURPOSE_RESIDUAL)
     return describe(logits, params, winner(tokens, noisy))
+
+
+def verify_span(span: Span, logits: Array) -> list[Choice | None]:
+    """From the logits of a span's last rows, up to the first choice that is not an accepted draft."""
+    choices = []
+    for position, params in span.samples:
+        choices.append(choice := verify(logits[position - span.stop - 1], params, position))
+        if not choice or choice.token != params.draft:
+            break
+    return choices
+
+
+def token_ids(sampled: Iterable[Choice | Proposal | None]) -> list[int]:
+    return [each.token if each else -1 for each in sampled]
 
 
 def until_failure(chain: Iterable[Proposal | None]) -> list[Proposal]:

@@ -92,7 +92,7 @@ class Engine:
 
     @property
     def free_pages(self) -> int:
-        """Pages of the KV cache that no request holds, though the prefix cache may be using them."""
+        """Pages of the KV pool that no request holds, though the prefix cache may be using them."""
         return self._allocator.cache.pages.spare
 
     def expert_uses(self) -> tuple[int, int]:

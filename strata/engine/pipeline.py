@@ -43,8 +43,7 @@ class Pipeline:
         self.states = JoinedStore([stage.states for stage in self.stages])
 
     def launch(self, spans: Sequence[Span], source: Sampled | Drafted | None = None) -> Forward:
-        if source:
-            source.fill(spans)
+        assert not source
         residual = None
         for stage in self.stages[:-1]:
             residual = stage.carry(spans, residual)

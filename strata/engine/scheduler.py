@@ -94,12 +94,10 @@ class Scheduler:
 
     def _tiny_prompt_has_come(self) -> bool:
         """Since the last long step, and while a sequence of that step is still running."""
-        allocator = self._allocator
-        if allocator.newest_id == self._newest_id or all(seq.id > self._newest_id for seq in allocator.running):
+        allocator, newest = self._allocator, self._newest_id
+        if allocator.newest_id == newest or all(seq.id > newest for seq in allocator.running):
             return False
-        return any(
-            seq.id > self._newest_id and allocator.uncomputed(seq) <= _TINY_ROWS for seq in allocator.prefilling()
-        )
+        return any(seq.id > newest and allocator.uncomputed(seq) <= _TINY_ROWS for seq in allocator.prefilling())
 
     def _book_prefill(self, budget: _Budget, longest: int) -> None:
         """Book those that have at most `longest` tokens left to prefill."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,9 +49,7 @@ class Sequence:
     share is checked once.
     """
 
-    def __init__(
-        self, request_id: int, request: Request, config: SequenceConfig, sibling: "Sequence | None" = None
-    ) -> None:
+    def __init__(self, request_id: int, request: Request, config: SequenceConfig, sibling: Self | None = None) -> None:
         tokenizer, context = config.tokenizer, config.context
         sampling = (request.sampling or config.sampling).banning(tokenizer.suppressed_ids)
         if sibling and sibling.request.prompt is request.prompt:
@@ -145,10 +143,8 @@ class Sequence:
         A chat goes on from the end of its last turn. Any other prompt may come again, and must compute its last token.
         """
         last, ends = len(self.tokens) - 1, self._config.tokenizer.stop_ids
-        turn = next(
-            (position for position in range(last, max(last - PAGE_TOKENS, 0), -1) if self.tokens[position - 1] in ends),
-            last,
-        )
+        recent = range(last, max(last - PAGE_TOKENS, 0), -1)
+        turn = next((position for position in recent if self.tokens[position - 1] in ends), last)
         return [seen, turn] if self.confirmed + PAGE_TOKENS < seen < turn - PAGE_TOKENS else [turn]
 
     def start_clock(self) -> None:
@@ -213,7 +209,8 @@ class Sequence:
         return Update(request_id=self.id, text=self._text.flush(), finish=self._finish(reason, error))
 
     def _span(self, tokens: list[int], start: int, **others: Any) -> Span:
-        before, replay = self.tokens[max(start - NGRAM_REACH, 0) : start], self.replay if start == self.confirmed else 0
+        before = self.tokens[max(start - NGRAM_REACH, 0) : start]
+        replay = self.replay if start == self.confirmed else 0  # or else the step in flight replays them
         return Span(tokens, start, self.pages, slot=self.slot, replay=replay, before=before, **others)
 
     def _update(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:
@@ -229,9 +226,8 @@ class Sequence:
             reason = "stop"
         if not (choice or reason or logits is not None):
             return None
-        return Update(
-            request_id=self.id, choice=choice, text=text, logits=logits, finish=reason and self._finish(reason)
-        )
+        finish = self._finish(reason) if reason else None
+        return Update(request_id=self.id, choice=choice, text=text, logits=logits, finish=finish)
 
     def _append(self, choice: Choice | None) -> FinishReason | None:
         self._answered = self._answered or time.perf_counter()

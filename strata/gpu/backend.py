@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
-from strata.gpu.batch import Embeddings, Inputs, SamplerInputs, Shape
+from strata.gpu.batch import Batch, Embeddings, Inputs, SamplerInputs, Shape
 from strata.gpu.device import GpuDevice, made_current, vram_errors
 from strata.gpu.drafts import Drafter
 from strata.gpu.events import Event, Results
@@ -43,6 +44,8 @@ from strata.ops import (
     Span,
     given_embeddings,
 )
+
+_Layers = Callable[[GpuOps, Batch, Tensor | None], Result]  # one of the network's methods
 
 
 class GpuBackend:
@@ -85,21 +88,21 @@ class GpuBackend:
     ) -> Forward:
         with self._stepping():
             if any(span.wants_hidden for span in spans):
-                hidden = self._forward(self._network.hidden_rows, spans, source, residual, graph=False)
+                hidden = self._forward(self._network.hidden_rows, spans, source, residual)
                 return Forward(spans, self._ops.quantize(hidden), hidden)
             return Forward(spans, self._forward(self._network.forward, spans, source, residual))
 
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
         with self._stepping():
-            carried: Tensor = self._forward(self._network.carry, spans, None, residual)
+            carried = self._forward(self._network.carry, spans, None, residual)
             return carried[: sum(len(span.tokens) for span in spans)].cpu().numpy()
 
     def sample(self, forward: Forward, spans: Sequence[Span]) -> Sampled:
         with self._stepping():
             self._results.send(results := self._sample(forward, spans))
-            result: Callable[[], list[Outcome]] = partial(self._outcomes, forward, spans)
+            result = cache(lambda: self._outcomes(forward, spans))
             if any(span.wants_logits or span.wants_hidden or any(row.named for row in span.sampling) for span in spans):
-                result = result().copy  # read now, since the next graph overwrites the rows that these come from
+                result()  # now, since the next graph overwrites the rows that these come from
             return Pending(result, lambda: self._results.read()[:, :1].tolist(), results[:, None])
 
     def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
@@ -160,7 +163,7 @@ class GpuBackend:
         layers = self._network.forward if self._network.closes else self._network.carry
         for rows in reversed(self._buckets):  # the largest first, since the others fit in its memory
             shape = self._inputs.bucket_shape(rows)
-            self._graphs.capture(shape, partial(self._model, layers, shape))
+            self._graphs.capture(shape, partial(self._model, layers, shape, {}))
         if self._network.closes and self._network.drafter:
             self._drafter.capture()
 
@@ -183,9 +186,9 @@ class GpuBackend:
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
                 shape = self._inputs.send(spans := [make_span(rows)], self._buckets)
                 if not network.closes:
-                    self._model(network.carry, shape, lambda: None)
+                    self._model(network.carry, shape, {}, lambda: None)
                     continue
-                forward = Forward(spans, self._model(network.forward, shape, lambda: None))
+                forward = Forward(spans, self._model(network.forward, shape, {}, lambda: None))
                 self._sample(forward, spans)
                 self._logits(forward, range(min(rows, LOGIT_ROWS)))
                 del forward  # it would split the scratch block
@@ -194,15 +197,9 @@ class GpuBackend:
                     self._drafter.warm_up([make_span(1, slot) for slot in range(rows)], min(capacity.drafts + 1, 2))
 
     def _forward(
-        self,
-        layers: Callable[..., Result],
-        spans: Sequence[Span],
-        source: Sampled | Drafted | None,
-        residual: Residual | None,
-        *,
-        graph: bool = True,
+        self, layers: _Layers[Result], spans: Sequence[Span], source: Pending[Any] | None, residual: Residual | None
     ) -> Result:
-        """Launch one of the network's methods. The host reads the n-gram rows while the first layers run."""
+        """The host reads the n-gram rows while the first layers run."""
         if residual is not None:
             self._received[: len(residual)].copy_(torch.from_numpy(residual))
         shape = self._inputs.send(spans, self._buckets)
@@ -221,14 +218,13 @@ class GpuBackend:
                 table.send(spans)
 
         embeddings = given_embeddings(spans)
-        work = partial(self._model, layers, shape, embeddings=embeddings)
-        result = self._graphs.run(shape, work, read_ngram_rows) if graph and not embeddings else work(read_ngram_rows)
+        work = partial(self._model, layers, shape, embeddings)
+        eager = embeddings or any(span.wants_hidden for span in spans)  # no graph holds these
+        result = work(read_ngram_rows) if eager else self._graphs.run(shape, work, read_ngram_rows)
         self._forward_done.record()
         return result
 
-    def _model(
-        self, layers: Callable[..., Result], shape: Shape, pause: Pause, embeddings: Embeddings | None = None
-    ) -> Result:
+    def _model(self, layers: _Layers[Result], shape: Shape, embeddings: Embeddings, pause: Pause) -> Result:
         residual = None if self._network.opens else self._received[: shape.rows]
         with self._ops.dependent_launch(shape.rows), self._state.experts.step(shape.rows):
             return layers(self._ops, self._inputs.batch(shape, pause, embeddings), residual)
@@ -244,7 +240,7 @@ class GpuBackend:
         with self._ops.dependent_launch(1):
             samples = sample(logits, batch.records, batch.lists)
             if any(span.drafts for span in spans):
-                verify(samples, logits, batch.records, batch.lists)
+                verify(samples)
         return samples.results
 
     @vram_errors()

@@ -104,7 +104,7 @@ class Inputs:
             positions += range(span.start, span.stop)
             tables += [end] * count
             owners += [index] * count
-            deltas += span.rope_deltas if len(span.rope_deltas) else [0] * count
+            deltas.extend(span.rope_deltas if len(span.rope_deltas) else [0] * count)
             described += (first, count, span.start, span.slot, span.drafts, span.replay)
             words[end : end + pages] = span.pages
             end += pages

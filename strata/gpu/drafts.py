@@ -83,7 +83,7 @@ class Drafter:
             for _ in range(length):
                 x, hidden = head.draft(self._ops, batch, hidden)
                 samples = sample(self._ops.score(x, self._network.head, self._ranges), records, lists)
-                propose(samples, records, batch.tokens)
+                propose(samples, batch.tokens)
                 next_position(batch.meta, records)
                 results.append(samples.results)
                 del samples  # its lists are large

@@ -251,7 +251,7 @@ class Kernels:
             records[:, 0] = to_gpu(self.gpu, seeds[first : first + GRID_ROWS])  # the low word of the seed
             drawn = sample(logits, records, lists)
             if drafting:
-                propose(drawn, records, records.new_empty(len(records)))
+                propose(drawn, records.new_empty(len(records)))
             else:
-                verify(drawn, logits, records, lists)
+                verify(drawn)
             yield drawn.results

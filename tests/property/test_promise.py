@@ -42,7 +42,7 @@ SAMPLINGS = (
     Sampling(temperature=0, seed=0),
     Sampling(seed=1),
     Sampling(top_k=20, top_p=0.9, min_p=0.02, temperature=0.7, repeat_penalty=1.3, logit_bias={7: 3.0}, seed=2),
-    Sampling(temperature=3, frequency_penalty=0.2, logit_bias={7: 60.0, 8: 60.0}, seed=3),  # lookups often hit
+    Sampling(temperature=3, frequency_penalty=0.2, logit_bias={7: 60.0, 8: 60.0}, seed=17),  # lookups often hit
 )
 
 
@@ -51,12 +51,12 @@ def model(tmp_path_factory):
     return MODEL.write(tmp_path_factory.mktemp("promise") / "model.gguf")
 
 
-def make_request(length, max_new, chain, logits, fork=0):
+def make_request(length, max_new, sampling, logits, fork=0):
     """All prompts share their first `fork` tokens."""
     shared, own = (np.random.default_rng(seed).integers(0, MODEL.vocabulary, length).tolist() for seed in (0, length))
     prompt = shared[:fork] + own[fork:]
     return Request(
-        prompt=prompt, max_new=max_new, sampling=SAMPLINGS[chain], ignore_eos=True, logprobs=2, logits=logits
+        prompt=prompt, max_new=max_new, sampling=SAMPLINGS[sampling], ignore_eos=True, logprobs=2, logits=logits
     )
 
 
@@ -72,8 +72,8 @@ def token_by_token(model, kv, length, fork):
 
 
 @functools.cache
-def alone(model, kv, length, max_new, chain, fork=0):
-    answer = plainly(model, kv, CONTEXT, make_request(length, max_new, chain, True, fork))
+def alone(model, kv, length, max_new, sampling, fork=0):
+    answer = plainly(model, kv, CONTEXT, make_request(length, max_new, sampling, True, fork))
     assert answer.logits[:length].tobytes() == token_by_token(model, kv, length, fork).tobytes()
     return answer
 
@@ -108,22 +108,24 @@ class Traffic(RuleBasedStateMachine):
         if overlap:
             overlapping(self.engine)
         self.submit_one(self.lengths[0], 5, 3, True, CONTEXT)
+        self.step()
+        self.submit_one(self.lengths[0], 1, 1, False, CONTEXT)  # so that even the shortest run can reuse a prefix
 
     @rule(
         data=st.data(),
         max_new=st.sampled_from([5, 0, 1]),
-        chain=st.sampled_from([3, 0, 1, 2]),
+        sampling=st.sampled_from([3, 0, 1, 2]),
         logits=st.booleans(),
         forks=st.booleans(),
         copies=st.sampled_from([1, 1, 3]),
     )
-    def submit(self, data, max_new, chain, logits, forks, copies):
+    def submit(self, data, max_new, sampling, logits, forks, copies):
         length = data.draw(st.sampled_from(self.lengths))
-        self.submit_one(length, max_new, chain, logits, length * 2 // 3 if forks else CONTEXT, copies)
+        self.submit_one(length, max_new, sampling, logits, length * 2 // 3 if forks else CONTEXT, copies)
 
-    def submit_one(self, length, max_new, chain, logits, fork, copies=1):
-        want = alone(self.model, self.engine.config.kv, length, max_new, chain, fork)
-        for request_id in self.engine.submit_group([make_request(length, max_new, chain, logits, fork)] * copies):
+    def submit_one(self, length, max_new, sampling, logits, fork, copies=1):
+        want = alone(self.model, self.engine.config.kv, length, max_new, sampling, fork)
+        for request_id in self.engine.submit_group([make_request(length, max_new, sampling, logits, fork)] * copies):
             self.pending[request_id] = want, logits, []
 
     @precondition(lambda self: self.pending)
@@ -155,7 +157,7 @@ class Traffic(RuleBasedStateMachine):
 
     def compare(self, got, want, logits):
         timings = got.finish.timings
-        self.seen.update(reused=timings.cache_n, drafted=timings.draft_n, kept=timings.draft_n_accepted)
+        self.seen.update(reused=timings.cache_n, drafted=timings.draft_n, accepted=timings.draft_n_accepted)
         got_logits = b"" if got.logits is None else got.logits.tobytes()
         if got.finish.reason == "cancelled":
             assert repr(got.choices) == repr(want.choices[: len(got.choices)])
@@ -179,24 +181,23 @@ class Traffic(RuleBasedStateMachine):
 
 
 def run(model, device, lengths, runs, steps, windows=(4, 2, 8, 0)):
+    """Prefixes must really have been reused, and drafts both accepted and rejected."""
     machine = functools.partial(Traffic, model, device, lengths, windows, seen := Counter())
     run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
-    return seen
+    assert seen["reused"] and 0 < seen["accepted"] < seen["drafted"], seen
 
 
 def test_on_numpy(model):
-    seen = run(model, "cpu", LENGTHS, 30, 25)
-    assert seen["reused"] and 0 < seen["kept"] < seen["drafted"]
+    run(model, "cpu", LENGTHS, 30, 25)
 
 
 def test_recurrent_state_on_numpy():
-    seen = run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
-    assert seen["reused"] and 0 < seen["kept"] < seen["drafted"]
+    run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
 
 
 def test_on_kernels(model, gpu):
     """The interpreter takes seconds for a step, so it gets less traffic."""
-    run(model, "cuda", *((LENGTHS, 60, 30, [4, 0]) if COMPILED else ([3, 1, 18], 1, 5, [2])))
+    run(model, "cuda", *((LENGTHS, 60, 30, [4, 0]) if COMPILED else ([3, 1, 18], 1, 5, [3])))
 
 
 def test_across_a_page_on_kernels(model, gpu):
@@ -228,17 +229,17 @@ def test_no_request_compiles_a_kernel_or_captures_a_graph(monkeypatch, cache):
 
 @pytest.mark.gpu
 def test_ctrl_c_while_a_graph_is_captured(monkeypatch):
-    from strata.gpu import ops
+    from strata.gpu import moe
 
-    def route(*args, usual=ops.route, **options):
-        if ops.torch.cuda.is_current_stream_capturing():
+    def route(*args, usual=moe.route, **options):
+        if moe.torch.cuda.is_current_stream_capturing():
             signal.raise_signal(signal.SIGINT)
         return usual(*args, **options)
 
     request, usual = make_request(5, 3, 1, logits=True), signal.signal(signal.SIGINT, signal.default_int_handler)
     with Engine(HYBRID, Config(device="cuda", expert_cache=9, prompt_cache=0)) as engine:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(ops, "route", route)
+            patch.setattr(moe, "route", route)
             engine.load()
         signal.signal(signal.SIGINT, usual)
         for _ in range(2):

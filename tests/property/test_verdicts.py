@@ -99,7 +99,7 @@ def same_proposals(gpu, logits, draws, positions):
     records, lists = pack_records(gpu, draws, positions, logits.shape[1])
     drawn = sample(to_gpu(gpu, logits), records, lists)
     tokens = torch.full((len(draws),), -1, dtype=torch.int32, device=gpu.device)
-    propose(drawn, records, tokens)
+    propose(drawn, tokens)
     want = [oracle.propose(*row) for row in zip(logits, draws, positions, strict=True)]
     assert [spelt(unpack_proposal(result)) for result in drawn.results.cpu().numpy()] == [*map(spelt, want)]
     assert tokens.tolist() == [draft.token if draft else 0 for draft in want]
@@ -114,7 +114,7 @@ def same_verdicts(gpu, logits, draws, positions):
     records, lists = pack_records(gpu, draws, positions, logits.shape[1])
     on_device = to_gpu(gpu, logits)
     drawn = sample(on_device, records, lists)
-    verify(drawn, on_device, records, lists)
+    verify(drawn)
     results, want = [*drawn.results.cpu().numpy()], []
     for result, row, draw, position in zip(results, logits, draws, positions, strict=True):
         got, choice = unpack_choice(result, draw, row[list(draw.named)]), oracle.verify(row, draw, position)

@@ -166,6 +166,7 @@ def audit(engine):
     pooled = [node for node in nodes if node.page is not None]
     checkpoints = [own for node in nodes for own in node.checkpoints.values()]
     assert sorted(node.page for node in pooled) == sorted(pages.kept)
-    assert ({*pooled}, {*checkpoints}) == ({*cache._pooled}, {*cache._checkpoints})
+    assert {*pooled} == {*cache._pooled}
+    assert cache._checkpoints == sorted((own.priority, own.serial, own) for own in checkpoints)
     copies = [node.stored for node in nodes if node.stored is not None] + [own.state for own in checkpoints]
     assert cache.bytes == sum(own.nbytes for own in copies) <= (engine.plan.prompt_cache or 0)

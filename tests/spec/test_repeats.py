@@ -60,7 +60,7 @@ def test_a_shared_page_does_not_depend_on_the_token_after_it(engines, monkeypatc
 def test_drafts_after_a_checkpoint_that_has_drafts_to_replay(engines, monkeypatch):
     engine = engines()
     first = engine.generate(ask(LOOP, 21))
-    assert any(checkpoint.replay for checkpoint in engine._allocator.cache._checkpoints)
+    assert any(checkpoint.replay for *_, checkpoint in engine._allocator.cache._checkpoints)
     request = ask([*engine.tokenizer.encode(LOOP), *first.token_ids[:-1], 300], 5, SEEDED)
     want, drafts = on_numpy(engine, request, monkeypatch)
     rounds = watch_drafts(engine, monkeypatch)

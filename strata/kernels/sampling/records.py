@@ -14,9 +14,8 @@ from strata.ops import Choice, Proposal, SamplingParams
 
 _RECORD = struct.Struct("<Q10i6f8x")
 RECORD_WORDS = tl.constexpr(_RECORD.size // 4)
-POSITION, PURPOSE, TOP_K, TOP_P, ALTERNATIVES, LISTS_AT, EDITS, DRAFT_IDS, MASKED, DRAFT = map(
-    tl.constexpr, range(2, 12)
-)
+POSITION, PURPOSE, TOP_K, TOP_P, ALTERNATIVES = map(tl.constexpr, range(2, 7))
+LISTS_AT, EDITS, DRAFT_IDS, MASKED, DRAFT = map(tl.constexpr, range(7, 12))
 LOG_MIN_P, LIST_CUTOFF, INVERSE_TEMPERATURE, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
 
 # A result starts with a token (-1 on failure) and its log-probability. It ends in pairs of a token and a number.
@@ -47,21 +46,12 @@ def pack_record(params: SamplingParams, position: int, lists_at: int, vocabulary
     dropped = 1 - params.top_p / 2**numerics.SHARE_BITS
     light = math.log(dropped / vocabulary / 2) if dropped else -math.inf
     list_cutoff = max(light, params.log_min_p) if params.top_k == vocabulary else -math.inf
-    counts = (position, params.purpose, params.top_k, params.top_p, params.alternatives)
-    lists = (
-        lists_at,
-        len(params.edited),
-        len(params.distribution.tokens) if params.distribution else 0,
-        params.mask is not None,
-    )
-    numbers = (
-        params.log_min_p,
-        list_cutoff,
-        params.inverse_temperature,
-        params.repeat_penalty,
-        params.frequency_penalty,
-    )
-    return _RECORD.pack(params.seed, *counts, *lists, params.draft, *numbers, params.presence_penalty)
+    counts = position, params.purpose, params.top_k, params.top_p, params.alternatives
+    draft_ids = len(params.distribution.tokens) if params.distribution else 0
+    lists = lists_at, len(params.edited), draft_ids, params.mask is not None
+    scales = params.log_min_p, list_cutoff, params.inverse_temperature
+    penalties = params.repeat_penalty, params.frequency_penalty, params.presence_penalty
+    return _RECORD.pack(params.seed, *counts, *lists, params.draft, *scales, *penalties)
 
 
 def unpack_choice(

@@ -57,50 +57,37 @@ from strata.kernels.sampling.records import (
 from strata.kernels.sampling.speculation import Samples
 
 _MAX_CHUNKS = 128
-_BLOCK = 1024
+_BLOCK = tl.constexpr(1024)
 
 
-def sample(logits: Tensor, records: Tensor, edits: Tensor) -> Samples:
-    """From f32 logits [rows, vocabulary], int32 records [rows, RECORD_WORDS], and the words that those point into."""
+def sample(logits: Tensor, records: Tensor, lists: Tensor) -> Samples:
     rows, vocabulary = logits.shape
     chunk = max(numerics.power_of_two(triton.cdiv(vocabulary, _MAX_CHUNKS)), 128)
     chunks = triton.cdiv(vocabulary, chunk)
     scores, results = torch.empty_like(logits), records.new_empty((rows, RESULT_WORDS.value))
-    summary = logits.new_empty((rows, 5, chunks), dtype=torch.int64)  # best logit and score, their sums, winner
-    listed, lengths = logits.new_empty((rows, 3, vocabulary), dtype=torch.int64), records.new_empty(rows)
-    samples = Samples(results, listed, lengths, listed.new_empty((rows, 2)))
+    summary = logits.new_empty((rows, 5, chunks), dtype=torch.int64)
+    listed, lengths = summary.new_empty((rows, 3, vocabulary)), records.new_empty(rows)
+    samples = Samples(logits, records, lists, scores, summary, listed, lengths, summary.new_empty((rows, 2)), results)
     sizes = {"V": vocabulary, "CHUNK": chunk, "CHUNKS": chunks}
     width, warps = numerics.power_of_two(chunks), max(warps_for(chunk, 4), 4)
-    launch(_edit, (chunks, rows), logits, records, edits, scores, summary, lengths, **sizes, warps=warps)
-    launch(
-        _shortlist, (chunks, rows), logits, records, scores, summary, listed, lengths, **sizes, BC=width, warps=warps
-    )
-    launch(_choose, (rows,), logits, records, summary, samples, **sizes, BC=width, BLOCK=_BLOCK, warps=8)
+    launch(_edit, (chunks, rows), samples, **sizes, warps=warps)
+    launch(_shortlist, (chunks, rows), samples, **sizes, BC=width, warps=warps)
+    launch(_choose, (rows,), samples, **sizes, BC=width, warps=8)
     return samples
 
 
 @triton.jit
-def _edit(
-    logits: tl.tensor,
-    records: tl.tensor,
-    edits: tl.tensor,
-    scores: tl.tensor,
-    summary: tl.tensor,
-    lengths: tl.tensor,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
+def _edit(samples: tl.tuple, V: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr) -> None:
     wait_for_inputs(PDL)
     chunk, row = tl.program_id(0), tl.program_id(1)
-    record, token = records + row * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK)
-    logits, scores, summary = logits + row * V, scores + row * V, summary + row * 5 * CHUNKS + chunk
+    record, token = samples.records + row * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK)
+    logits, scores = samples.logits + row * V, samples.scores + row * V
+    summary = samples.summary + row * 5 * CHUNKS + chunk
     raw = tl.load(logits + token, token < V, 0.0)
     tl.store(scores + token, raw, token < V)
     tl.debug_barrier()
 
-    count, edits = tl.load(record + EDITS), edits + tl.load(record + LISTS_AT)
+    count, edits = tl.load(record + EDITS), samples.lists + tl.load(record + LISTS_AT)
     for first in range(0, count, CHUNK):
         index = first + tl.arange(0, CHUNK)
         edited = tl.load(edits + index, index < count, V)
@@ -123,31 +110,21 @@ def _edit(
     score_keys = ranking_key(score, token)
     tl.store(summary, tl.max(tl.where(token < V, raw_keys, LEAST_KEY), 0))
     tl.store(summary + CHUNKS, tl.max(tl.where(token < V, score_keys, LEAST_KEY), 0))
-    tl.store(lengths + row, 0, chunk == 0)
+    tl.store(samples.lengths + row, 0, chunk == 0)
 
 
 @triton.jit
 def _shortlist(
-    logits: tl.tensor,
-    records: tl.tensor,
-    scores: tl.tensor,
-    summary: tl.tensor,
-    listed: tl.tensor,
-    lengths: tl.tensor,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    BC: tl.constexpr,
-    PDL: tl.constexpr,
+    samples: tl.tuple, V: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_inputs(PDL)
     chunk, row = tl.program_id(0), tl.program_id(1)
-    record, token, other = records + row * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, BC)
-    summary, listed = summary + row * 5 * CHUNKS, listed + row.to(tl.int64) * 3 * V
+    record, token, other = samples.records + row * RECORD_WORDS, chunk * CHUNK + tl.arange(0, CHUNK), tl.arange(0, BC)
+    summary, listed = samples.summary + row * 5 * CHUNKS, samples.listed + row.to(tl.int64) * 3 * V
     top = key_value(tl.max(tl.load(summary + other, other < CHUNKS, LEAST_KEY), 0))
     bests = tl.load(summary + CHUNKS + other, other < CHUNKS, LEAST_KEY)
-    raw = tl.load(logits + row * V + token, token < V, -INFINITY)
-    score = tl.load(scores + row * V + token, token < V, -INFINITY)
+    raw = tl.load(samples.logits + row * V + token, token < V, -INFINITY)
+    score = tl.load(samples.scores + row * V + token, token < V, -INFINITY)
     shifted = score - key_value(tl.max(bests, 0))
     weight = fixed(exp(shifted))
     tl.store(summary + 2 * CHUNKS + chunk, tl.sum(fixed(exp(raw - top)), 0))
@@ -161,7 +138,7 @@ def _shortlist(
     count = tl.sum(kept.to(tl.int32), 0)
     winner = tl.full((), LEAST_KEY, tl.int64)
     if count > 0:
-        place = tl.atomic_add(lengths + row, count, sem="relaxed") + tl.cumsum(kept.to(tl.int32), 0) - 1
+        place = tl.atomic_add(samples.lengths + row, count, sem="relaxed") + tl.cumsum(kept.to(tl.int32), 0) - 1
         noise = gumbel(seed_of(record), tl.load(record + POSITION), token, tl.load(record + PURPOSE))
         noisy = ranking_key(shifted * load_float(record, INVERSE_TEMPERATURE) + noise, token)
         tl.store(listed + place, ranking_key(score, token), kept)
@@ -174,22 +151,13 @@ def _shortlist(
 
 @triton.jit
 def _choose(
-    logits: tl.tensor,
-    records: tl.tensor,
-    summary: tl.tensor,
-    samples: tl.tuple,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    BC: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    samples: tl.tuple, V: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_inputs(PDL)
     row, chunk = tl.program_id(0), tl.arange(0, BC)
-    record, result = records + row * RECORD_WORDS, samples.results + row * RESULT_WORDS
+    record, result = samples.records + row * RECORD_WORDS, samples.results + row * RESULT_WORDS
     listed, length = samples.listed + row.to(tl.int64) * 3 * V, tl.load(samples.lengths + row)
-    logits, summary = logits + row * V, summary + row * 5 * CHUNKS + chunk
+    logits, summary = samples.logits + row * V, samples.summary + row * 5 * CHUNKS + chunk
     raw_bests = tl.load(summary, chunk < CHUNKS, LEAST_KEY)
     if tl.max(raw_bests, 0) == GREATEST_KEY:
         tl.store(result, -1)
@@ -198,19 +166,19 @@ def _choose(
     top_k, top_p = tl.load(record + TOP_K), tl.load(record + TOP_P).to(tl.int64)
     cut, best = tl.full((), LEAST_KEY, tl.int64), tl.max(tl.load(summary + CHUNKS, chunk < CHUNKS, LEAST_KEY), 0)
     if top_k < length:
-        cut = bisect(listed, None, length, cut, best, top_k, BLOCK)
+        cut = bisect(listed, None, length, cut, best, top_k, _BLOCK)
     if (top_p < WHOLE_SHARE) & (length > 1):
         total = tl.sum(tl.load(summary + 3 * CHUNKS, chunk < CHUNKS, 0), 0)
         if top_k < V:
-            total = scan_cut(listed, listed + V, length, cut, BLOCK)[0]
+            total = scan_cut(listed, listed + V, length, cut, _BLOCK)[0]
         target = (total >> SHARE_BITS) * top_p + (total % WHOLE_SHARE * top_p >> SHARE_BITS)
-        cut = bisect(listed, listed + V, length, cut, best, target, BLOCK)
+        cut = bisect(listed, listed + V, length, cut, best, target, _BLOCK)
     tl.store(samples.cuts + 2 * row, cut)
     tl.store(samples.cuts + 2 * row + 1, best)
     uncut = tl.max(tl.load(summary + 4 * CHUNKS, (chunk < CHUNKS) & (cut == LEAST_KEY), LEAST_KEY), 0)
-    winners = tl.zeros((BLOCK,), tl.int64) + uncut
-    for first in range(0, tl.where(cut == LEAST_KEY, 0, length), BLOCK):
-        index = first + tl.arange(0, BLOCK)
+    winners = tl.zeros((_BLOCK,), tl.int64) + uncut
+    for first in range(0, tl.where(cut == LEAST_KEY, 0, length), _BLOCK):
+        index = first + tl.arange(0, _BLOCK)
         keys = tl.load(listed + index, index < length, 0)
         noisy = tl.load(listed + 2 * V + index, index < length, LEAST_KEY)
         winners = tl.where(keys >= cut, tl.maximum(winners, noisy), winners)
