@@ -182,7 +182,7 @@ class PrefixCache:
         self._trim()
 
     def clear(self) -> None:
-        """Forget every sequence. Sequences keep the pages that they hold."""
+        """Forget every prefix. Running sequences keep the pages that they hold."""
         for *_, checkpoint in self._checkpoints[::-1]:
             self._evict(checkpoint)
 

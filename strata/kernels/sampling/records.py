@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from strata import numerics
-from strata.kernels.arithmetic import as_float
+from strata.kernels.arithmetic import as_bits, as_float
 from strata.ops import Choice, Proposal, SamplingParams
 
 _RECORD = struct.Struct("<Q10i6f8x")
@@ -26,6 +26,11 @@ RESULT_WORDS = tl.constexpr(PAIRS.value + 2 * numerics.MAX_ALTERNATIVES)
 @triton.jit
 def load_float(record: tl.tensor, field: tl.constexpr) -> tl.tensor:
     return as_float(tl.load(record + field))
+
+
+@triton.jit
+def store_float(word: tl.tensor, value: tl.tensor) -> None:
+    tl.store(word, as_bits(value))
 
 
 @triton.jit

@@ -13,18 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.arithmetic import (
-    as_bits,
-    as_float,
-    exp,
-    fixed,
-    key_index,
-    key_value,
-    log,
-    ordered,
-    ranking_key,
-    unfixed,
-)
+from strata.kernels.arithmetic import as_float, exp, fixed, key_index, key_value, log, ordered, ranking_key, unfixed
 from strata.kernels.constants import GREATEST_KEY, INFINITY, LEAST_KEY, LOGIT_LIMIT, SHARE_BITS, WHOLE_SHARE
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
@@ -53,6 +42,7 @@ from strata.kernels.sampling.records import (
     TOP_P,
     load_float,
     seed_of,
+    store_float,
 )
 from strata.kernels.sampling.speculation import Samples
 
@@ -186,8 +176,8 @@ def _choose(
     top = key_value(tl.max(raw_bests, 0))
     log_total = log(unfixed(tl.sum(tl.load(summary + 2 * CHUNKS, chunk < CHUNKS, 0), 0)))
     _report(result, key_index(tl.max(winners, 0)), logits, top, log_total)
-    tl.store(result + TOP, as_bits(top))
-    tl.store(result + LOG_TOTAL, as_bits(log_total))
+    store_float(result + TOP, top)
+    store_float(result + LOG_TOTAL, log_total)
     for rank in range(tl.load(record + ALTERNATIVES)):
         key = tl.max(raw_bests, 0)
         _report(result + PAIRS + 2 * rank, key_index(key), logits, top, log_total)
@@ -200,4 +190,4 @@ def _choose(
 @triton.jit
 def _report(pair: tl.tensor, token: tl.tensor, logits: tl.tensor, top: tl.tensor, log_total: tl.tensor) -> None:
     tl.store(pair, token)
-    tl.store(pair + 1, as_bits(tl.load(logits + token) - top - log_total + 0.0))
+    store_float(pair + 1, tl.load(logits + token) - top - log_total + 0.0)

@@ -33,6 +33,7 @@ from strata.kernels.sampling.records import (
     TOP_K,
     load_float,
     seed_of,
+    store_float,
 )
 
 _BLOCK = tl.constexpr(8 * numerics.MAX_DRAFT_TOP_K)
@@ -99,7 +100,7 @@ def _propose(samples: tl.tuple, tokens: tl.tensor, V: tl.constexpr, PDL: tl.cons
         count, likeliest = count + tl.sum(kept.to(tl.int32), 0), tl.maximum(likeliest, tl.max(probabilities, 0))
     tl.store(result + PAIR_COUNT, count)
     greedy = tl.load(record + TOP_K) == 1
-    tl.store(result + CONFIDENCE, as_bits(tl.where(greedy, exp(load_float(result, 1)), likeliest)))
+    store_float(result + CONFIDENCE, tl.where(greedy, exp(load_float(result, 1)), likeliest))
 
 
 @triton.jit
@@ -128,5 +129,5 @@ def _verify(samples: tl.tuple, V: tl.constexpr, PDL: tl.constexpr) -> None:
         logit = tl.load(samples.logits + row.to(tl.int64) * V + token)
         tl.debug_barrier()
         tl.store(result, token)
-        tl.store(result + 1, as_bits(logit - load_float(result, TOP) - load_float(result, LOG_TOTAL) + 0.0))
+        store_float(result + 1, logit - load_float(result, TOP) - load_float(result, LOG_TOTAL) + 0.0)
     tl.store(result + ACCEPTED, ((token == draft) & (token >= 0)).to(tl.int32))
