@@ -58,8 +58,9 @@ class Runner:
         """Draft, run the model and sample. A sequence whose constraint raises an error is given to `fail`."""
         windows = {seq: rows - 1 for seq, rows in step.items() if seq.decoding}
         decode_only, chain = len(windows) == len(step), None
-        if any(seq.in_flight for seq in step):  # too late for drafts, but the next step may want some
-            plan = replace(self.speculator.plan({seq: seq.window for seq in step}), drafts={})
+        if any(seq.in_flight for seq in step):
+            plan = self.speculator.plan({seq: seq.window for seq in step})
+            plan.drafts.clear()  # it is too late for them, but the plan tells whether the next step wants some
             forward = self._next_forward
         else:
             plan = self.speculator.plan(windows)

@@ -112,8 +112,7 @@ class Inputs:
                 runs += (first + start, min(BLOCK_ROWS, count - start))
         described += (shape.rows, 0, 0, 0, 0, 0) * (shape.spans + 1 - len(spans))
         for section, column, padding in zip(sections, columns, (0, -1, 0, shape.spans, 0, 0, 0), strict=True):
-            words[section] = padding
-            words[section][: len(column)] = column
+            words[section] = column + [padding] * (section.stop - section.start - len(column))
         self._buffer.send(end)
         return shape
 
