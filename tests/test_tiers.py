@@ -144,7 +144,7 @@ def test_graphs_stop_for_the_host_to_send_experts(limits):
             assert answer(engine, 5, 30, seed, **options) == on_numpy(path, 5, 30, seed, **options)
         graphs = engine._backend._graphs._captured  # of steps and of chains
         assert len(graphs) > len(engine.plan.capacity.buckets)
-        assert all(any(piece.errand for piece in pieces) for pieces, _ in graphs.values())
+        assert all(any(piece.host_work for piece in pieces) for pieces, _ in graphs.values())
 
 
 def test_the_plan_leaves_in_the_file_what_ram_cannot_hold(small):
