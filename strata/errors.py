@@ -57,13 +57,23 @@ def ram_errors() -> Iterator[None]:
 
 
 @contextmanager
-def write_errors(path: object) -> Iterator[None]:
+def read_errors(path: object, kind: type[StrataError] = ModelError) -> Iterator[None]:
+    """Explain a failure to read a file that the user named, or one in a folder that they named."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Check the path and its permissions."
+        raise kind(f"{error.filename or path} cannot be read: {error.strerror or error}. {advice}") from error
+
+
+@contextmanager
+def write_errors(path: object, kind: type[StrataError] = ConfigError) -> Iterator[None]:
     """Explain a failure to write a file that the user named."""
     try:
         yield
     except OSError as error:
         advice = "Check the folder's permissions and free space."
-        raise ConfigError(f"{path} cannot be written: {error.strerror}. {advice}") from error
+        raise kind(f"{path} cannot be written: {error.strerror}. {advice}") from error
 
 
 def out_of_ram() -> OutOfMemoryError:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from strata.gpu.toolchain import can_build_launchers
+from strata.gpu.driver import can_build_launchers
 
 if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0) and can_build_launchers()):
     os.environ.setdefault("TRITON_INTERPRET", "1")

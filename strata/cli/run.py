@@ -54,7 +54,8 @@ def run(
     system = only("--system", systems)
     refuse_together({"PROMPT": prompt, "--prompt-file": prompt_file, "--tokens-file": tokens_file})
     refuse_together({"--system": system, "--tokens-file" if tokens_file else "--raw": tokens_file or raw})
-    if prompt and not raw and model == DEFAULT_MODEL and _is_model_file(prompt):
+    names_model = prompt and prompt.endswith(".gguf") and os.path.isfile(prompt)  # noqa: PTH113 (is_file can raise)
+    if names_model and not raw and model == DEFAULT_MODEL:
         raise FlagError(f"The prompt {prompt!r} is a model's file. A model goes after -m.")
 
     from strata import Engine, Request, Sampling
@@ -100,7 +101,3 @@ def run(
             answerer.answer(engine.tokenizer.encode(given, add_bos=True))
         else:
             answerer.answer(engine.template.encode([*opening, {"role": "user", "content": given}]))
-
-
-def _is_model_file(prompt: str) -> bool:
-    return prompt.endswith(".gguf") and os.path.isfile(prompt)  # noqa: PTH113 (Path.is_file raises for a bad name)

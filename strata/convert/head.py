@@ -12,8 +12,9 @@ from strata.convert.head_layout import checkpoint_parts, fit, in_head
 from strata.convert.writer import Target, Typed, header_only_model, write_gguf
 from strata.errors import ModelError
 from strata.formats.checkpoint import INDEX, Checkpoint, SourceTensor, gather, list_tensors, reading
+from strata.formats.disk import DiskSpace, require_disk_space
 from strata.formats.gguf import Check
-from strata.formats.hub.cache import CachedFile, DiskSpace, download, require_disk_space
+from strata.formats.hub.cache import CachedFile, download
 from strata.formats.hub.client import Revision
 from strata.formats.hub.tensors import RemoteTensor, SpooledTensor, list_remote_tensors
 from strata.formats.metadata import Metadata

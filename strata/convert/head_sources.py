@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from strata.errors import ModelError
+from strata.errors import ModelError, read_errors
 from strata.formats import cache
 from strata.formats.gguf import Check
 from strata.formats.hub.catalog import on_offer, quant_of
-from strata.formats.locate import HubName, examining, parse_source
+from strata.formats.locate import HubName, parse_source
 from strata.formats.metadata import Metadata
 from strata.formats.progress import Progress
 from strata.formats.shards import shard_names
@@ -18,7 +18,7 @@ _HEAD_FILE = re.compile(r"(?!.*(MMPROJ|IMATRIX)).*(?<![A-Z0-9])MTP(?![A-Z0-9]).*
 
 def locate_head(source: str | Path, model: Metadata, progress: Progress, check: Check) -> Path:
     """The head's file. Only a head that fits `model` is converted, and only one that passes `check` is downloaded."""
-    with examining(source):
+    with read_errors(source):
         parsed = parse_source(source, head=True)
         if isinstance(parsed, HubName):
             return _remote(parsed.repo, parsed.choice, model, progress, check)

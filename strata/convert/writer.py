@@ -1,10 +1,9 @@
 """Write a GGUF file from tensors that are read a few rows at a time."""
 
 import math
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +12,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.errors import ModelError
+from strata.errors import ModelError, write_errors
 from strata.formats.atomic import replacing
+from strata.formats.disk import DiskSpace, require_disk_space
 from strata.formats.gguf import ModelFile
 from strata.formats.header import read_header
 from strata.formats.progress import Progress
@@ -48,41 +48,23 @@ def write_gguf(
     out: Path, architecture: str, keys: Mapping[str, Any], targets: Typed, label: str, progress: Progress
 ) -> None:
     """Write each target in its type to `out`, which is replaced whole or left as it was."""
-    with _writing(out), replacing(out) as scratch:
-        _check_room(targets, scratch.parent)
+    with write_errors(out, ModelError), replacing(out) as scratch:
+        size = sum(starmap(_size_bytes, targets))
+        require_disk_space(DiskSpace("the converted model", size, scratch.parent, "use a folder on another disk"))
         _write_header(scratch, architecture, keys, targets)
         _append_tensors(scratch, targets, label, progress)
 
 
 def check_output(out: Path) -> None:
     """Refuse a path that cannot be written, or that holds anything but a .gguf file. Nothing is created."""
-    with _writing(out):
+    with write_errors(out, ModelError):
         if out.exists() and not (out.is_file() and out.suffix.lower() == ".gguf"):
             raise ModelError(f"{out} cannot be replaced by the converted model. Give the name of a new .gguf file.")
         tempfile.TemporaryFile(dir=next(folder for folder in out.absolute().parents if folder.exists())).close()
 
 
-@contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(
-            f"{out} cannot be written: {error.strerror}. Check the folder's permissions and free space."
-        ) from error
-
-
 def _size_bytes(target: Target, kind: WeightType) -> int:
     return math.prod(target.shape[:-1]) * kind.row_bytes(target.shape[-1])
-
-
-def _check_room(targets: Typed, folder: Path) -> None:
-    needed, free = sum(starmap(_size_bytes, targets)), shutil.disk_usage(folder).free
-    if free < needed:
-        raise ModelError(
-            f"The converted model needs {needed / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. "
-            "Make room there, or use a folder on another disk."
-        )
 
 
 def _write_header(path: Path, architecture: str, keys: Mapping[str, Any], targets: Typed) -> None:

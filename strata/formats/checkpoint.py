@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from strata.errors import ModelError
+from strata.errors import ModelError, read_errors
 from strata.formats.metadata import Metadata
 
 INDEX = "model.safetensors.index.json"
@@ -183,13 +183,10 @@ def _opening(path: Path) -> Iterator[Any]:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Blame `path` for a failed read, or for contents without the expected structure."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise ModelError(f"{path} is missing. Download the whole checkpoint into one folder.") from error
-    except OSError as error:
-        raise ModelError(
-            f"{path} cannot be read: {error.strerror or error}. Check the path and its permissions."
-        ) from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ModelError(f"{path} is corrupt ({type(error).__name__}: {error}). Download it again.") from error
+    with read_errors(path):
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise ModelError(f"{path} is missing. Download the whole checkpoint into one folder.") from error
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ModelError(f"{path} is corrupt ({type(error).__name__}: {error}). Download it again.") from error

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from strata.errors import ModelError
+from strata.errors import ModelError, read_errors
 from strata.formats.header import Header, TensorEntry, parse_header
 from strata.formats.metadata import Metadata
 from strata.formats.shards import shard_names
@@ -104,7 +104,7 @@ def _placeholder(entry: TensorEntry) -> StoredTensor:
 
 
 def _map(path: Path) -> MappedFile:
-    try:
+    with read_errors(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
@@ -112,8 +112,6 @@ def _map(path: Path) -> MappedFile:
         if status.st_size == 0:
             raise ModelError(f"{path} is empty. Download or convert it again.")
         return MappedFile.open(path)
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
 
 
 def _open_sibling(path: Path, count: int) -> _Shard:

@@ -5,13 +5,11 @@ The command line imports this module even to print its help, so numpy and the Hu
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from strata.errors import ModelError
+from strata.errors import ModelError, read_errors
 from strata.formats.hub.catalog import list_models
 from strata.formats.progress import Progress, silent
 
@@ -42,7 +40,7 @@ def locate(model: str | Path, progress: Progress = silent, check: "Check" = acce
     """
     from strata.convert import cache
 
-    with examining(model):
+    with read_errors(model):
         source = parse_source(model)
         if isinstance(source, HubName):
             if not source.choice:
@@ -57,7 +55,7 @@ def locate(model: str | Path, progress: Progress = silent, check: "Check" = acce
 
 def locate_checkpoint(model: str | Path, progress: Progress = silent, out: Path = Path("model.gguf")) -> Path:
     """A checkpoint's folder, for a path or `owner/repo`. It is downloaded if there is room to convert it to `out`."""
-    with examining(model):
+    with read_errors(model):
         source = parse_source(model)
         if isinstance(source, HubName) and not source.choice:
             return _download(source.repo, progress, accept, out)
@@ -105,13 +103,3 @@ def _only_model(folder: Path) -> Path:
     if len(models) > 1:
         raise ModelError(f"{folder} holds several models. Give the path of one of {', '.join(models)}.")
     return folder / models[0]
-
-
-@contextmanager
-def examining(model: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(
-            f"{error.filename or model} cannot be read: {error.strerror}. Check the path and its permissions."
-        ) from error

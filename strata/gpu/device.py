@@ -10,7 +10,6 @@ import torch
 
 from strata.errors import NO_ROOM, ConfigError, FatalError, OutOfMemoryError, out_of_ram, ram_errors
 from strata.gpu import driver
-from strata.gpu.toolchain import can_build_launchers
 from strata.kernels.launch import INTERPRETED
 
 _CONTEXT_BYTES, _STACK_BYTES = 320 << 20, 1 << 10
@@ -38,7 +37,7 @@ class GpuDevice:
         name = torch.cuda.get_device_name(index)
         if torch.cuda.get_device_capability(index) < (8, 0):
             raise ConfigError(f"The {name} is too old for Triton. Use an RTX 30 series or newer, or pass --device cpu.")
-        if not can_build_launchers():
+        if not driver.can_build_launchers():
             raise ConfigError(
                 "Triton needs a C compiler and Python's headers to reach the GPU. Install them (gcc and python3-dev on "
                 "Debian), or pass --device cpu."
@@ -118,7 +117,7 @@ def vram_errors() -> Iterator[None]:
         if cuda:
             raise FatalError(
                 f"The GPU failed ({cuda[1].strip()}), and this process cannot use it again. "
-                "Start again; if it recurs, check the driver and the card, or pass --device cpu."
+                "Start again; if it recurs, check the driver and the GPU, or pass --device cpu."
             ) from error
         if "DefaultCPUAllocator" in str(error):
             raise out_of_ram() from error

@@ -1,6 +1,10 @@
-"""What NVIDIA's driver says about itself and its GPUs. It is asked directly, so torch need not be imported."""
+"""Whether NVIDIA's driver and a GPU can be reached. Neither torch nor Triton is imported to find that out."""
 
 import ctypes
+import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 _CUDA, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 _NO_DEVICE = 100
@@ -35,6 +39,12 @@ def why_no_gpu(torch_version: str, torch_cuda: str | None) -> str:
         f"The NVIDIA driver is too old: it supports CUDA {major}.{minor}, and torch {torch_version} needs CUDA "
         f"{needed}. Update the driver{release}, or install a build of torch for CUDA {major} from pytorch.org"
     )
+
+
+def can_build_launchers() -> bool:
+    """Triton builds a small C extension to call the driver."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def drives_display(uuid: str) -> bool:

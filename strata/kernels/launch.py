@@ -18,8 +18,8 @@ from strata.formats.progress import Progress
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_compiled: ContextVar[dict[Hashable, Any] | None] = ContextVar("rehearsed", default=None)
-_dependent = ContextVar("chained", default=False)
+_compiled: ContextVar[dict[Hashable, Any] | None] = ContextVar("compiled", default=None)
+_dependent = ContextVar("dependent", default=False)
 
 
 def launch(
@@ -76,10 +76,8 @@ def warm_up(threads: int, progress: Progress) -> Iterator[None]:
     progress("Preparing kernels", 0, 1)
     token, pool = _compiled.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
     try:
-        with (
-            collector_paused(),
-            triton.AsyncCompileMode(pool) as mode,
-        ):  # a garbage collection can crash another thread's parser
+        # A garbage collection can crash another thread's parser.
+        with collector_paused(), triton.AsyncCompileMode(pool) as mode:
             try:
                 yield
                 for done, future in enumerate(mode.raw_futures):

@@ -22,7 +22,6 @@ from strata.ops.parts import (
 from strata.ops.primitives import Batch, Quantized, T
 from strata.ops.steps import (
     ADMISSION_ROWS,
-    CHAIN_ROWS,
     DRAFTED_EDITS,
     LOGIT_ROWS,
     MIN_GRAPH_ROWS,

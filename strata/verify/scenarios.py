@@ -52,11 +52,10 @@ def alone(run: ProbeRun, probes: Sequence[Probe]) -> None:
 
 def with_other_traffic(run: ProbeRun, probes: Sequence[Probe]) -> None:
     """The probes arrive a step apart, beside one request that is cancelled midway and one that joins later."""
+    longer = min(_OTHER_PROMPT_TOKENS, max(len(probe.request.prompt) for probe in probes))
     others = [
         Request(prompt=[token] * length, max_new=2 * len(probes), ignore_eos=True, cache_prompt=False)
-        for token, length in enumerate(
-            (1, min(_OTHER_PROMPT_TOKENS, max(len(probe.request.prompt) for probe in probes)))
-        )
+        for token, length in enumerate((1, longer))
     ]
     first = run.engine.submit(others[0])
     for index, probe in enumerate(reversed(probes)):

@@ -495,7 +495,7 @@ def test_a_full_disk_keeps_the_old_file(out, monkeypatch):
     with refused(out, "No space left"):
         convert(LLAMA, out, fill)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
-    with refused(out.parent, "MB free"):
+    with refused(out.parent, "MB is free"):
         convert(LLAMA, out)
     assert [path.read_bytes() for path in out.parent.iterdir()] == [b"old"]
 

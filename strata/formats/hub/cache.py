@@ -8,30 +8,20 @@ models--owner--repo/snapshots/COMMIT/NAME     a link to them
 import errno
 import glob
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
 from strata.errors import ModelError
+from strata.formats.disk import DiskSpace, require_disk_space
 from strata.formats.hub import partial
 from strata.formats.hub.client import DownloadError, RemoteFile, Revision
 from strata.formats.progress import Progress, tally
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # exFAT, and some network shares
-
-
-class DiskSpace(NamedTuple):
-    """The bytes that something needs in a folder. `remedy` tells the user how to choose another folder."""
-
-    what: str
-    size: int
-    folder: Path
-    remedy: str
 
 
 def snapshots(repo: str) -> list[Path]:
@@ -157,25 +147,6 @@ def remove_outdated(revision: Revision) -> None:
 def space_needed(files: Sequence[CachedFile]) -> DiskSpace:
     size = sum(file.missing_bytes() for file in files)
     return DiskSpace("the download", size, Path(constants.HF_HUB_CACHE), "set HF_HUB_CACHE to a folder on another disk")
-
-
-def require_disk_space(*needs: DiskSpace) -> None:
-    """Raise unless the disks have room for all of `needs`. Those on the same disk add up."""
-    disks: dict[int, list[DiskSpace]] = {}
-    for need in needs:
-        disks.setdefault(_nearest_existing(need.folder).stat().st_dev, []).append(need)
-    for sharing in disks.values():
-        if (free := shutil.disk_usage(_nearest_existing(sharing[0].folder)).free) < sum(need.size for need in sharing):
-            parts = " and ".join(f"{need.size / 1e6:,.1f} MB for {need.what} in {need.folder}" for need in sharing)
-            remedies = ", or ".join(dict.fromkeys(need.remedy for need in sharing))
-            raise ModelError(
-                f"There is not enough disk space: {free / 1e6:,.1f} MB is free, and it takes {parts}. "
-                f"Make room, or {remedies}."
-            )
-
-
-def _nearest_existing(folder: Path) -> Path:
-    return next(filter(Path.exists, (folder.absolute(), *folder.absolute().parents)))
 
 
 def _folder(repo: str) -> Path:

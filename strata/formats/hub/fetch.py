@@ -8,10 +8,11 @@ from pathlib import Path
 
 from strata.errors import ModelError, StrataError
 from strata.formats.checkpoint import INDEX, TOOL_TEMPLATE, Checkpoint, SourceTensor, gather
+from strata.formats.disk import DiskSpace, require_disk_space
 from strata.formats.gguf import Check, ModelFile
 from strata.formats.header import read_header
 from strata.formats.hub import cache as hub_cache
-from strata.formats.hub.cache import CachedFile, DiskSpace
+from strata.formats.hub.cache import CachedFile
 from strata.formats.hub.catalog import choose_model, list_models, on_offer
 from strata.formats.hub.client import DownloadError, Revision
 from strata.formats.hub.tensors import list_remote_tensors
@@ -49,7 +50,7 @@ def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: 
             for file in _with_progress(repo, files, progress)
         }
         header_only = ModelFile.from_headers(headers)
-        hub_cache.require_disk_space(hub_cache.space_needed(files))
+        require_disk_space(hub_cache.space_needed(files))
         check(header_only)
     hub_cache.download(files, f"Downloading {repo}:{quant}", progress)
     return files[0].path
@@ -97,7 +98,7 @@ def fetch_checkpoint(
         header_only = preview(_ListedCheckpoint(folder, tensors), Path(repo))
         remedy = "convert to another disk (STRATA_CACHE)"
         conversion = DiskSpace("its conversion", header_only.weight_bytes, out.parent, remedy)
-        hub_cache.require_disk_space(hub_cache.space_needed(files), conversion)
+        require_disk_space(hub_cache.space_needed(files), conversion)
         check(header_only)
     hub_cache.download(files, f"Downloading {repo}", progress)
     return folder
