@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}. Check the paths, their permissions and the free space.")
     except MemoryError:
-        return _fail("Out of memory. Close other programs, or lower --ram, --max-context or --prefill.")
+        return _fail("Out of memory. Close other programs, or lower --ram, --kv-pool, --max-context or --prefill.")
     except (KeyboardInterrupt, typer.Abort):
         return 130
 

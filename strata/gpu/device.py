@@ -112,7 +112,7 @@ def vram_errors() -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError) or (cuda and "out of memory" in cuda[1]):
             raise OutOfMemoryError(
                 "The GPU ran out of memory; another program may have taken some. Close it, or lower --vram, "
-                "--expert-cache, --max-context or --prefill."
+                "--expert-cache, --kv-pool, --max-context or --prefill."
             ) from error
         if cuda:
             raise FatalError(

@@ -47,7 +47,7 @@ def replay_config(receipt: Receipt, config: Config) -> Config:
     """`config` with the receipt's KV format, and with room for its tokens."""
     longest = max(exchange.rows + 1 if exchange.answer else exchange.rows for exchange in receipt.exchanges)
     context = max(config.max_context or 0, longest)
-    pool = max(config.kv_pool or 0, context)
+    pool = max(config.kv_pool, context) if config.kv_pool else None
     return replace(config, kv=receipt.kv, spec_accept="match", max_context=context, kv_pool=pool)
 
 

@@ -183,14 +183,15 @@ class Table:
         return _Variant("CPU share", changes, evidence, self._no_gpu or self._no_experts)
 
     def _numpy(self) -> _Variant:
-        """It has no expert cache, since filling one would take longer than its few tokens do."""
+        """Its few tokens need no larger KV pool, and filling an expert cache would take longer than they do."""
 
         def evidence(run: ProbeRun) -> tuple[bool, str]:
             tokens = sum(len(probe.request.prompt) + len(answer.choices) for probe, answer in run.answers)
             return run.engine.device == "cpu", f"{tokens} tokens on {run.engine.device}"
 
-        changes = {"device": "cpu", "expert_cache": 0, "prompt_cache": 0, "prefill": None, "parallel": 1}
-        return _Variant("CPU against GPU", changes | {"devices": None, "split": None}, evidence, self._no_gpu)
+        changes = {"device": "cpu", "expert_cache": 0, "prompt_cache": 0, "parallel": 1}
+        unset = dict.fromkeys(("devices", "split", "prefill", "kv_pool"))
+        return _Variant("CPU against GPU", changes | unset, evidence, self._no_gpu)
 
 
 def _window(size: int) -> _Variant:

@@ -101,6 +101,11 @@ def test_round_trip(strata, flags):
     assert strata(*VERIFY, "--prefill", 3).code == 0
 
 
+def test_a_replay_widens_a_kv_pool_and_blames_none_that_was_not_given(strata, made):
+    assert strata(*VERIFY, "--kv-pool", 2).code == 0
+    assert strata(*VERIFY, "--ram", "1MiB").refused("Lower --max-context")
+
+
 def test_tokens_of_rejection_sampling_are_taken_as_given(strata):
     flags = "-m", ROOT / "tests/fixtures/trained/model.gguf", "--device", "cpu", "--spec-accept", "reject"
     assert strata(*RUN, *flags, "--seed", 1, "--temperature", 2, "--json").record["timings"]["draft_n"]
