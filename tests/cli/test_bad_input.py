@@ -119,7 +119,10 @@ def test_flags_and_files_are_checked_before_the_model_is_looked_for(strata, line
 
 @pytest.mark.parametrize(
     ("error", "phrase"),
-    [(MemoryError(), "lower --ram, --kv-pool"), (OSError(errno.EIO, "Input/output error", "a\nb\x1b"), r"a b\x1b: Input")],
+    [
+        (MemoryError(), "lower --ram, --kv-pool"),
+        (OSError(errno.EIO, "Input/output error", "a\nb\x1b"), r"a b\x1b: Input"),
+    ],
 )
 def test_the_systems_errors_and_warnings_are_one_line_each(strata, monkeypatch, error, phrase):
     def load(*_):

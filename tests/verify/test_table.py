@@ -86,9 +86,10 @@ def test_a_device_that_rounds_otherwise_is_caught(strata, monkeypatch, change_ro
 
     monkeypatch.setattr("strata.verify.table.Engine", make)
     change_rounding(lambda rows: made[-1].device != "cpu")
-    result = strata("verify", "-m", MODEL, *SHORT)
+    result = strata("verify", "-m", MODEL, *SHORT, "--kv-pool", 16384)
     assert result.code == 3 and having(result, "DIFFER") == ["CPU against GPU"] and not having(result, "not run")
     assert [config.pcie_frac for config in made] == [1, 1, 1, 0.5, 1]
+    assert [config.kv_pool for config in made] == [16384] * 4 + [None]
     assert table(result)["CPU against GPU"][2].endswith("; 48 tokens on cpu")
 
 
