@@ -15,7 +15,7 @@ from strata.sizes import parse_size
 
 TableIo = Literal["mmap", "direct", "ram"]
 Device = Literal["auto", "cuda", "cpu"]
-Acceptance = Literal["match", "reject"]
+AcceptRule = Literal["match", "reject"]
 KvFormat = Literal["int8", "int16"]
 
 DEFAULT_CONTEXT = 8192
@@ -65,7 +65,7 @@ class Config:
     mtp: str | Path | None = _speculation(None, "HEAD", "A draft head: a GGUF file, or a Hugging Face checkpoint.")
     spec: int = _speculation(4, "N", f"A token and its drafts, up to {MAX_WINDOW}; 0 or 1 is off.", (0, MAX_WINDOW))
     spec_min_p: float = _speculation(0.0, "P", "The head drafts only at this confidence; over 1 is off.", (0, math.inf))
-    spec_accept: Acceptance = _speculation("match", "RULE", "match keeps a seed's text; reject only its distribution.")
+    spec_accept: AcceptRule = _speculation("match", "RULE", "match keeps a seed's text; reject only its distribution.")
     spec_fixed: bool = _speculation(False, None, "Always draft the whole window, even where that is slower.")
     suffix_draft: int = _speculation(3, "N", "Draft from the text after a repeat of N tokens; 0 is off.", (0, 64))
 

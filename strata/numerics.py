@@ -43,7 +43,7 @@ PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 PURPOSE_TARGET, PURPOSE_DRAFT, PURPOSE_ACCEPT, PURPOSE_RESIDUAL = range(4)  # a word of the counter, for each use
 
-MAX_DRAFT_TOP_K = 32  # a draft is drawn from this many tokens at most
+MAX_DRAFT_TOP_K = 32  # a draft is sampled from this many tokens at most
 UNSCORED = -(2.0**60)  # a draft's logit for a token outside the reduced vocabulary
 LEAST_SHARE = 2.0**-100  # below this, nothing is left of a probability
 

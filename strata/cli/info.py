@@ -50,11 +50,11 @@ def info(
 
     with showing_progress() as progress:
 
-        def check(outline: ModelFile) -> None:
+        def check(header_only: ModelFile) -> None:
             try:
-                preflight(outline, config, progress)
+                preflight(header_only, config, progress)
             except StrataError:
-                _print_contents(outline, tensors=tensors)
+                _print_contents(header_only, tensors=tensors)
                 raise
 
         file = ModelFile.open(locate(model if named is None else named, progress, check))

@@ -66,7 +66,7 @@ def _cache_ram(mib: str) -> list[str]:
 
 
 def _largest(margins: str) -> str:
-    """llama-server takes a margin for each card, and Strata one for all."""
+    """llama-server takes a margin for each GPU, and Strata one for all."""
     return max(re.split("[,/]", margins), key=lambda margin: (len(margin), margin))
 
 
@@ -94,7 +94,7 @@ _FLAGS = {
     "--native": _to("--model"),
     "--ple-gguf": _to("--model"),  # any shard opens all of them
     "--kv": _to("--kv", _kv),
-    "--prefill": _to("--prefill", unless=r"auto(:\d+)?"),  # N is only a ceiling, which a small card cannot reach
+    "--prefill": _to("--prefill", unless=r"auto(:\d+)?"),  # N is only a ceiling, which a small GPU cannot reach
     "--mtp": Foreign(_ANY, _head),
     _SECOND_CACHE: Foreign(_ANY, _second_gpu),
     "--pool-workers": _to("--threads", unless="0"),

@@ -248,5 +248,5 @@ def _pages_for(tokens: int) -> int:
 
 
 def _promised(seqs: list[Sequence], uncomputed: int) -> int:
-    """The pages that these sequences have yet to fill, and that one with so much to prefill must leave to them."""
+    """The pages that `seqs` have yet to fill, which a new sequence must leave free unless its prefill is short."""
     return sum(max(seq.pages_needed - len(seq.pages), 0) for seq in seqs) if uncomputed > _BORROWER_TOKENS else 0

@@ -206,7 +206,7 @@ class Engine:
         """Schedule a step, run it, and confirm its outcomes."""
         try:
             step = self._scheduler.next_step()
-        except OutOfMemoryError:  # in resuming from the prefix cache. That is now empty, so the next step recomputes
+        except OutOfMemoryError:  # while resuming from the prefix cache, which is now empty: the next step recomputes
             return
         except StrataError as error:  # the prefix cache could not be reached
             self._fail([*self._sequences.values()], error)

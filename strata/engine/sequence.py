@@ -210,7 +210,7 @@ class Sequence:
 
     def _span(self, tokens: list[int], start: int, **others: Any) -> Span:
         before = self.tokens[max(start - NGRAM_REACH, 0) : start]
-        replay = self.replay if start == self.confirmed else 0  # or else the step in flight replays them
+        replay = self.replay if start == self.confirmed else 0  # a later span follows the step that replays them
         return Span(tokens, start, self.pages, slot=self.slot, replay=replay, before=before, **others)
 
     def _update(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from strata.errors import ModelError, read_errors
 from strata.formats.metadata import Metadata
+
+if TYPE_CHECKING:
+    from strata.formats.hub.tensors import RemoteTensor
+
+T = TypeVar("T", "SourceTensor", "RemoteTensor")
 
 INDEX = "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -63,17 +68,6 @@ class SourceTensor:
                     for start in starts[first : first + _CHUNKS_PER_OPENING]
                 ]
             yield from (widen(part, self.name, self.path) for part in parts)
-
-
-class Located(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def path(self) -> Path: ...
-
-
-T = TypeVar("T", bound=Located)
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,9 +31,9 @@ def most_ungrouped_rows(experts: Experts) -> int:
 
 
 class GpuMoe:
-    def __init__(self, state: DeviceState, gpu: GpuDevice, workers: Workers, overlap_rows: int) -> None:
+    def __init__(self, state: DeviceState, gpu: GpuDevice, workers: Workers, concurrent_rows: int) -> None:
         self._panels, self._store = state.panels, state.experts
-        self._overlap_rows = overlap_rows
+        self._concurrent_rows = concurrent_rows
         self._before_graph_breaks = {ngrams.follows for ngrams in state.ngrams}
         self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda and not self._store.needs_host else None
         self._workers = workers
@@ -42,8 +42,8 @@ class GpuMoe:
     def __call__(
         self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, shared: Callable[[], Tensor] | None, batch: Batch
     ) -> Tensor:
-        """A short step leaves the card half idle, so the shared expert and the next layer's router run beside it."""
-        short = len(x.codes) <= self._overlap_rows
+        """A short step leaves the GPU half idle, so the shared expert and the next layer's router run beside it."""
+        short = len(x.codes) <= self._concurrent_rows
         following = self._store.following(experts, len(x.codes))
         if short and experts in self._before_graph_breaks:  # a graph cannot end while a prefetch is running
             following = None

@@ -45,7 +45,7 @@ from strata.ops import (
 )
 from strata.quant.schemes import WIDE, Scheme
 
-OVERLAP_ROWS = 256  # up to here a step leaves the GPU partly idle, so its kernels run side by side
+CONCURRENT_ROWS = 256  # up to here a step leaves the GPU partly idle, so its kernels run side by side
 
 
 def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
@@ -64,14 +64,14 @@ class GpuOps(Ops[Tensor, Batch]):
 
     def __init__(self, state: DeviceState, gpu: GpuDevice, workers: Workers, graph_rows: int = 0) -> None:
         self._state = state
-        self._overlap_rows = min(OVERLAP_ROWS, graph_rows)
+        self._concurrent_rows = min(CONCURRENT_ROWS, graph_rows)
         self._forms = _forms_by_groups(panel for panels in state.panels.values() for panel in panels)
         self._has_pdl = gpu.is_cuda and torch.cuda.get_device_capability(gpu.device) >= (9, 0)
-        self._moe = GpuMoe(state, gpu, workers, self._overlap_rows)
+        self._moe = GpuMoe(state, gpu, workers, self._concurrent_rows)
 
     def dependent_launch(self, rows: int) -> AbstractContextManager[None]:
-        """Overlap a short step's kernels. A long kernel that started early would crowd onto the first free cores."""
-        return dependent_launch(self._has_pdl and rows <= self._overlap_rows)
+        """PDL for a short step. A long kernel that started early would crowd onto the first free multiprocessors."""
+        return dependent_launch(self._has_pdl and rows <= self._concurrent_rows)
 
     add = staticmethod(partial(elementwise, "add"))
     multiply = staticmethod(partial(elementwise, "multiply"))

@@ -159,7 +159,7 @@ def split_bytes(codes: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def norm_factors(x: tl.tensor, axis: tl.constexpr, epsilon: tl.tensor, length: tl.constexpr) -> tl.tuple:
-    """The RMS norm of `length` values, padded with zeros, is x * first * second * gain."""
+    """The RMSNorm of `length` values, padded with zeros, is x * first * second * weight."""
     return norm_factors_of_parts((x,), axis, epsilon, length)
 
 

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch (PDL), by which the kernels of a short step overlap.
+"""Programmatic dependent launch (PDL), by which the kernels of a short step run concurrently.
 
 Such a step is a thousand kernels of a few microseconds, so starting one costs as much as running it. With PDL, a
 kernel starts as soon as the one before it has its inputs. The rules:

@@ -80,7 +80,7 @@ class AsyncEngine:
         self._engine = engine
         self._loop = loop
         self._log = log
-        self._capacity = self._free_slots = engine.config.parallel + config.max_queue
+        self._capacity = self._room = engine.config.parallel + config.max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._requests: dict[int, tuple[OutputCollector, Answer]] = {}
         self._outbox: deque[tuple[OutputCollector, Output]] = deque()
@@ -91,7 +91,7 @@ class AsyncEngine:
         self._collectors: set[OutputCollector] = set()
 
     @property
-    def in_flight(self) -> bool:
+    def has_requests(self) -> bool:
         return bool(self._collectors) and not self.final_error
 
     @contextlib.asynccontextmanager
@@ -101,17 +101,17 @@ class AsyncEngine:
             raise self.final_error
         if len(answers) > self._capacity:
             raise ApiError(400, f"The request asks for {len(answers)} answers, and the queue holds {self._capacity}.")
-        if len(answers) > self._free_slots:
+        if len(answers) > self._room:
             raise ApiError(429, "The queue is full. Try again shortly, or raise --max-queue.", code="queue_full")
         collector = OutputCollector()
-        self._free_slots -= len(answers)
+        self._room -= len(answers)
         self._collectors.add(collector)
         self._commands.put(partial(self._submit, collector, answers))
         try:
             await collector.accepted()
             yield collector
         finally:
-            self._free_slots += len(answers)
+            self._room += len(answers)
             self._collectors.remove(collector)
             for answer in answers:
                 answer.prompt_logprobs.cancelled = True

@@ -106,7 +106,7 @@ def prometheus(totals: Totals, gauges: Gauges) -> str:
         "llamacpp:requests_processing": ("Answers that are running", gauges.running),
         "llamacpp:requests_deferred": ("Answers that are waiting", gauges.waiting),
         "llamacpp:kv_cache_usage_ratio": ("Share of the KV pool in use", 1 - gauges.free_pages / gauges.pages),
-        "llamacpp:spec_decode_num_draft_tokens_total": ("Drafts offered", sums["draft_n"]),
+        "llamacpp:spec_decode_num_draft_tokens_total": ("Drafts verified", sums["draft_n"]),
         "llamacpp:spec_decode_num_accepted_tokens_total": ("Drafts accepted", sums["draft_n_accepted"]),
         "llamacpp:spec_decode_num_drafts_total": ("Rounds that verified drafts", sums["draft_rounds"]),
         "llamacpp:spec_decode_num_accepted_tokens_per_pos_total": (

@@ -81,7 +81,7 @@ class Server:
             accepting = tasks.create_task(self._listener.accept(self._app))
             await self._draining.wait()
             accepting.cancel()
-        if self._engine.in_flight:
+        if self._engine.has_requests:
             self._log(f"Finishing the open requests, for up to {DRAIN_SECONDS:g} seconds. Ctrl-C ends them now.")
         self._loop.call_later(DRAIN_SECONDS, self._abort_requests)
         self._loop.call_later(DRAIN_SECONDS + _LAST_WRITE_SECONDS, self._engine.stop)
