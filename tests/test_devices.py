@@ -48,7 +48,7 @@ def converse(engine, max_new=4):
     answers = together(engine, [first, ask(noise(5, 1), max_new, logits=True, ignore_eos=True)])
     answers += [engine.generate(request) for request in (ask(noise(130, 2), 1), first)]
     assert reused(answers[-1]) >= 64
-    return [(said(own), counts(own)) for own in answers]
+    return [(said(answer), counts(answer)) for answer in answers]
 
 
 @functools.cache

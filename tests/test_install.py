@@ -42,7 +42,7 @@ def wheel(source):
     (path,) = source.parent.glob("strata-*-py3-none-any.whl")
     with zipfile.ZipFile(path) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == files >= {"strata/py.typed"}
-        (about,) = (own for own in zipfile.Path(archive).iterdir() if own.name.endswith(".dist-info"))
+        (about,) = (entry for entry in zipfile.Path(archive).iterdir() if entry.name.endswith(".dist-info"))
         assert "License-Expression: MIT\n" in (about / "METADATA").read_text("utf-8")
         assert "The Strata authors" in (about / "licenses/LICENSE").read_text("utf-8")
     return path

@@ -110,14 +110,19 @@ def test_a_pool_that_cannot_serve_is_refused(network, settings, message):
 
 
 def test_a_headless_card_loses_nothing(network):
-    own = plan(network)
-    assert (own.budget, own.reserve, own.capacity.vram, own.capacity.pin_bytes) == (24 * GIB, 0, None, None)
+    planned = plan(network)
+    assert (planned.budget, planned.reserve, planned.capacity.vram, planned.capacity.pin_bytes) == (
+        24 * GIB,
+        0,
+        None,
+        None,
+    )
 
 
 def test_a_desktop_keeps_vram_and_unpinned_ram(network):
-    own = plan(network, desktop=True)
-    assert own.total == own.budget == 24 * GIB - 1536 * MIB
-    assert (own.capacity.vram, own.capacity.pin_bytes) == (own.budget - own.driver, 124 * GIB)
+    planned = plan(network, desktop=True)
+    assert planned.total == planned.budget == 24 * GIB - 1536 * MIB
+    assert (planned.capacity.vram, planned.capacity.pin_bytes) == (planned.budget - planned.driver, 124 * GIB)
     assert plan(network, desktop=True, vram=40 * GIB, names=["cuda:0"] * 2).budget == 40 * GIB - 1536 * MIB
     assert plan(network, desktop=True, names=["cuda:0", "cuda:1"]).budget == 48 * GIB - 2 * 1536 * MIB
 

@@ -42,8 +42,8 @@ def test_an_ngram_starts_again_after_a_separator_and_goes_on_across_spans():
 
 
 def metadata(**changes):
-    own = {f"qwen4exp.{name}": value for name, value in (SETTINGS | changes).items()}
-    return {"general.architecture": "qwen4exp", **own}
+    keys = {f"qwen4exp.{name}": value for name, value in (SETTINGS | changes).items()}
+    return {"general.architecture": "qwen4exp", **keys}
 
 
 def write_last_row(path, end):

@@ -32,10 +32,10 @@ def test_every_kernel(architectures):
     assert {kernel["name"] for kernel in kernels} == launched
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
     for architecture in map(int, architectures.split()):
-        own = [kernel for kernel in kernels if kernel["architecture"] == architecture]
-        assert {"_matmul", "_attend"} <= {kernel["name"] for kernel in own}
-        assert [kernel for kernel in own if kernel["starts early"] != kernel["waits"]] == []
-        assert any(kernel["starts early"] for kernel in own) == (architecture >= 90)
+        compiled = [kernel for kernel in kernels if kernel["architecture"] == architecture]
+        assert {"_matmul", "_attend"} <= {kernel["name"] for kernel in compiled}
+        assert [kernel for kernel in compiled if kernel["starts early"] != kernel["waits"]] == []
+        assert any(kernel["starts early"] for kernel in compiled) == (architecture >= 90)
 
 
 def test_the_audit_sees_inexact_instructions(tmp_path):

@@ -64,7 +64,7 @@ def test_hidden_rows_times_the_head_are_the_logits(oracle):
 def assert_equals_numpy(oracle, engine, *steps):
     fields = {"embeddings": dict(enumerate(table_rows(oracle, [3, 4]), 2)), "rope_deltas": [0, 0, -1, -2, 40]}
     for wants_hidden in steps:
-        got, want = (step(own, wants_hidden=wants_hidden, **fields) for own in (engine, oracle))
+        got, want = (step(runner, wants_hidden=wants_hidden, **fields) for runner in (engine, oracle))
         assert got.logits.tobytes() == want.logits.tobytes()
         assert not wants_hidden or got.hidden.tobytes() == want.hidden.tobytes()
 

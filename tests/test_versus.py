@@ -59,7 +59,7 @@ def test_llama_cpp_runs_no_more_than_its_rows_need_and_warm_ups_are_left_out(pee
     for load in Comparison(args).loads:
         if load.engine == "llama.cpp":
             lines = subprocess.check_output([*map(str, theirs.command(args, MODEL, load))], text=True).splitlines()
-            found.append({probe: own["rounds"] for probe, own in theirs.read(lines, load)})
+            found.append({probe: figures["rounds"] for probe, figures in theirs.read(lines, load)})
     assert found == [
         {
             "decode 1x1": [1, 2, 3],

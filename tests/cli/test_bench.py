@@ -27,7 +27,9 @@ def clock(monkeypatch):
 def test_each_row_counts_its_own_tokens_and_steps(strata, clock):
     flags = "--prompts 8,12 --depths 12 --streams 2 --max-new 2 --prefill 8 --spec 0 --json"
     results = strata("bench", *TINY, *flags.split()).record["results"]
-    assert [(own["kind"], own["tokens"], own["streams"], own["tokens_per_second"]) for own in results] == [
+    assert [
+        (result["kind"], result["tokens"], result["streams"], result["tokens_per_second"]) for result in results
+    ] == [
         ("prompt", 8, 1, 8),
         ("prompt", 12, 1, 6),
         ("decode", 12, 1, 1),
@@ -37,18 +39,20 @@ def test_each_row_counts_its_own_tokens_and_steps(strata, clock):
 
 def test_the_median_leaves_out_the_warm_up_and_no_prompt_is_reused(clock, monkeypatch):
     clock.costs, engine, requests = iter([100, 1, 8, 2]), tiny_engine(), []
-    monkeypatch.setattr(engine, "submit", lambda own: requests.append(own) or Engine.submit(engine, own))
+    monkeypatch.setattr(engine, "submit", lambda request: requests.append(request) or Engine.submit(engine, request))
     reading, decoding = speed.measure(engine, speed.Case(6), itertools.count())
     assert (reading.tokens_per_second, reading.step_ms, decoding) == (3, 2000, None)
-    assert len({tuple(own.prompt) for own in requests}) == 4 and not any(own.cache_prompt for own in requests)
+    assert len({tuple(request.prompt) for request in requests}) == 4 and not any(
+        request.cache_prompt for request in requests
+    )
 
 
 def test_a_warm_up_is_shorter_than_a_long_prompt(clock, monkeypatch):
     engine, requests = tiny_engine(), []
     monkeypatch.setattr(speed, "WARM_UP", 4)
-    monkeypatch.setattr(engine, "submit", lambda own: requests.append(own) or Engine.submit(engine, own))
+    monkeypatch.setattr(engine, "submit", lambda request: requests.append(request) or Engine.submit(engine, request))
     speed.measure(engine, speed.Case(6), itertools.count())
-    assert [len(own.prompt) for own in requests] == [4, 6, 6, 6]
+    assert [len(request.prompt) for request in requests] == [4, 6, 6, 6]
 
 
 def test_phases_follow_one_prompt_and_no_time_falls_between_them(clock):
@@ -56,7 +60,7 @@ def test_phases_follow_one_prompt_and_no_time_falls_between_them(clock):
     phases = [run.prefill(), run.decode(2)]
     clock.now += 10
     phases.append(run.decode())
-    assert [(own.tokens, own.steps, own.seconds) for own in phases] == [(3, 1, 1), (2, 2, 2), (3, 3, 13)]
+    assert [(phase.tokens, phase.steps, phase.seconds) for phase in phases] == [(3, 1, 1), (2, 2, 2), (3, 3, 13)]
 
 
 def test_a_model_without_experts_shows_no_hit_rate(strata, clock):

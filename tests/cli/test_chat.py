@@ -68,7 +68,9 @@ def chat(strata, monkeypatch):
         sent, encode, unread = [], ChatTemplate.encode, iter(lines)
         monkeypatch.setattr("strata.cli.stdin.is_terminal", lambda: True)
         monkeypatch.setattr("builtins.input", lambda _: next(unread))
-        monkeypatch.setattr(ChatTemplate, "encode", lambda self, own: sent.append(own) or encode(self, own))
+        monkeypatch.setattr(
+            ChatTemplate, "encode", lambda self, messages: sent.append(messages) or encode(self, messages)
+        )
         return strata("run", *TINY, *flags), sent[-1]
 
     return call
@@ -88,7 +90,9 @@ def test_commands_stay_out_of_the_conversation_and_other_lines_go_in_whole(chat,
 def test_reasoning_returns_to_the_template_as_reasoning(chat, monkeypatch, opened, written):
     tokenizer, encode = tiny_engine().tokenizer, ChatTemplate.encode
     ids = tokenizer.encode(written + "<|im_end|>")
-    monkeypatch.setattr(ChatTemplate, "encode", lambda self, own: encode(self, own) + tokenizer.encode(opened))
+    monkeypatch.setattr(
+        ChatTemplate, "encode", lambda self, messages: encode(self, messages) + tokenizer.encode(opened)
+    )
     draw = Sampling.params
 
     def scripted(sampling, seed, answer, *rest):

@@ -28,7 +28,9 @@ def opened(path, device, **settings):
 def table_of(engine):
     backend = engine._backend
     readers = (
-        [own.reader for own in backend._state.ngrams.values()] if engine.plan.on_gpu else backend._ops.ngrams.values()
+        [table.reader for table in backend._state.ngrams.values()]
+        if engine.plan.on_gpu
+        else backend._ops.ngrams.values()
     )
     return next(iter(readers))._table
 
@@ -73,20 +75,20 @@ def test_loading_the_n_gram_table_into_ram_fails(monkeypatch, device):
 
 @every_device
 def test_a_read_of_the_weights_fails(monkeypatch, device):
-    own = request()  # making the first one reads the model too
+    asked = request()  # making the first one reads the model too
     with opened(TRAINED, device) as engine:
         fail(monkeypatch, os, "preadv", BAD_DISK, [5])
-        assert failure(*together(engine, [own]), ModelError, TRAINED, BAD_DISK.strerror)
-        assert_plain(engine, [own])
+        assert failure(*together(engine, [asked]), ModelError, TRAINED, BAD_DISK.strerror)
+        assert_plain(engine, [asked])
 
 
 def test_a_read_of_an_expert_that_numpy_does_not_keep_fails(monkeypatch):
-    own = ask(noise(9, 1), 4)
+    asked = ask(noise(9, 1), 4)
     with opened(STATELESS, "cpu", expert_cache=0) as engine:
         engine.load()
-        fail(monkeypatch, os, "preadv", BAD_DISK, [len(own.prompt) + 2])
-        assert failure(*together(engine, [own]), ModelError, STATELESS, BAD_DISK.strerror)
-        assert_plain(engine, [own], STATELESS)
+        fail(monkeypatch, os, "preadv", BAD_DISK, [len(asked.prompt) + 2])
+        assert failure(*together(engine, [asked]), ModelError, STATELESS, BAD_DISK.strerror)
+        assert_plain(engine, [asked], STATELESS)
 
 
 @every_device

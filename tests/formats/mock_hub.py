@@ -65,7 +65,7 @@ class MockHub:
         return {"rfilename": name, "size": size, "blobId": "0" * 40, "lfs": lfs}
 
     def sent_bytes(self, name=None):
-        return sum(len(span) for own, span in self.sent if name in (None, own))
+        return sum(len(span) for file, span in self.sent if name in (None, file))
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -121,7 +121,7 @@ def change_scheme(random, keys, tensors):
 def change_token(random, keys, tensors):
     """Its spelling and its type, with a merge that leads to it."""
     lists = [keys.get(f"tokenizer.ggml.{name}") for name in ("tokens", "token_type", "merges")]
-    if all(isinstance(own, list) and own for own in lists):
+    if all(isinstance(items, list) and items for items in lists):
         tokens, types, merges = map(list, lists)
         pair = [str(random.choice([random.choice(tokens), random.choice(mutations.WORDS)])) for _ in range(2)]
         index = random.randrange(min(len(tokens), len(types)))
@@ -168,7 +168,7 @@ CHANGES = {change_key: 10, change_tensor: 6, change_size: 4, change_token: 3, ch
 
 
 def damaged(random, path):
-    keys, tensors = (own.copy() for own in parts(path))
+    keys, tensors = (part.copy() for part in parts(path))
     if random.random() < 0.15:
         data = path.read_bytes()
         header = len(data) - sum(len(tensor.data) for tensor in tensors)
@@ -211,7 +211,7 @@ def use(model, head, thorough):
 def target(folder):
     def attempt(random):
         model, path = FIXTURES / random.choice(FAMILIES) / "model.gguf", folder / "damaged.gguf"
-        head = own if (own := model.with_name("mtp.gguf")).exists() and random.random() < 0.5 else None
+        head = beside if (beside := model.with_name("mtp.gguf")).exists() and random.random() < 0.5 else None
         victim = head if head and random.random() < 0.5 else model
         path.unlink(missing_ok=True)
         path.write_bytes(damaged(random, victim))
@@ -220,7 +220,7 @@ def target(folder):
                 name
             )
             thorough |= random.random() < 0.1
-            return use(*(path if own is victim else own for own in (model, head)), thorough)
+            return use(*(path if file is victim else file for file in (model, head)), thorough)
         return use(path, None, thorough=False)
 
     yield attempt

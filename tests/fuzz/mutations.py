@@ -80,7 +80,7 @@ def value(random, old, donors):
 
 
 def donors_of(*values):
-    return [(key, owner[key]) for own in values for owner, key in members(own) if isinstance(key, str)]
+    return [(key, owner[key]) for value in values for owner, key in members(value) if isinstance(key, str)]
 
 
 def tree(random, old, donors):
@@ -90,7 +90,7 @@ def tree(random, old, donors):
         if not new:
             break
         owner, key = random.choice([*members(new)])
-        namesakes, roll = [own for name, own in donors if name == key], random.random()
+        namesakes, roll = [donated for name, donated in donors if name == key], random.random()
         if roll < 0.15:
             del owner[key]
         elif roll < 0.3 and namesakes:

@@ -82,7 +82,9 @@ def decode(case, sampler, count):
     speculator, waiting = Speculator(rules), defaultdict(list, {(): [np.arange(count)]})
     for done in range(case.length):
         ready = [
-            (sequence_after(case, own), np.concatenate(parts)) for own, parts in waiting.items() if len(own) == done
+            (sequence_after(case, prefix), np.concatenate(parts))
+            for prefix, parts in waiting.items()
+            if len(prefix) == done
         ]
         rounds = [
             (tuple(seq.tokens[len(PROMPT) + 1 :]), seq.schedule(1, drafts), seeds)

@@ -9,7 +9,7 @@ from tests.property.support import to_gpu
 def pack_records(gpu, draws, positions, vocabulary):
     """The records, and the words that they point into."""
     lists = [np.zeros(1, np.int32), *map(pack_lists, draws)]  # an empty tensor has no address
-    starts = np.cumsum([len(own) for own in lists[:-1]]).tolist()
+    starts = np.cumsum([len(packed) for packed in lists[:-1]]).tolist()
     records = [pack_record(*row, vocabulary) for row in zip(draws, positions, starts, strict=True)]
     return (
         to_gpu(gpu, np.frombuffer(b"".join(records), np.int32).reshape(len(draws), -1)),

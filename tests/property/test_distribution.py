@@ -46,7 +46,9 @@ named_cases = {
     "ids": ["penalised", "constrained", "looked up", "constrained match"],
 }
 
-probabilities = st.lists(st.integers(1, 100), min_size=3, max_size=3).map(lambda row: [own / sum(row) for own in row])
+probabilities = st.lists(st.integers(1, 100), min_size=3, max_size=3).map(
+    lambda row: [weight / sum(row) for weight in row]
+)
 chains = st.lists(probabilities, min_size=3, max_size=3)
 cases = st.builds(
     Case,
@@ -119,7 +121,7 @@ def events(joint):
     axes = range(joint.ndim)
     beginnings = [joint.sum(tuple(axes[length + 1 :])) for length in axes]
     tokens = [joint.sum(tuple(other for other in axes if other != axis)) for axis in axes]
-    return np.concatenate([own.ravel() for own in beginnings + tokens])
+    return np.concatenate([table.ravel() for table in beginnings + tokens])
 
 
 def surprise(answers, want):
@@ -153,7 +155,7 @@ def test_answers_follow_the_target_where_many_drafts_are_kept_and_many_are_not(s
 
 
 def test_match_gives_each_seed_its_plain_answer(sampler):
-    plain, drafted = (decode(replace(PENALISED, reject=False, window=own), sampler, SAMPLES)[0] for own in (0, 3))
+    plain, drafted = (decode(replace(PENALISED, reject=False, window=window), sampler, SAMPLES)[0] for window in (0, 3))
     assert (plain == drafted).all()
 
 

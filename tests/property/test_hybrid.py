@@ -99,13 +99,15 @@ def check_delta(gpu, layer, steps, seed):
 
 def check_indexer(gpu, attention, indexer, steps, seed):
     attention = dataclasses.replace(attention, gated=True, indexer=indexer)
-    own = 2 * (attention.heads + attention.kv_heads) * attention.width
+    qkv_width = 2 * (attention.heads + attention.kv_heads) * attention.width
 
     def apply(ops, x, batch, whole):
-        heads = ops.attend(qkv := whole(x[:, :own]), whole(x[:, own:]), attention, batch)
+        heads = ops.attend(qkv := whole(x[:, :qkv_width]), whole(x[:, qkv_width:]), attention, batch)
         return ops.gate_heads(heads, qkv.reshape(len(x), -1, 2, attention.width)[:, : attention.heads, 1])
 
-    check_steps(gpu, Inventory(stateful=[attention]), steps, own + (indexer.heads + 1) * indexer.width, seed, apply)
+    check_steps(
+        gpu, Inventory(stateful=[attention]), steps, qkv_width + (indexer.heads + 1) * indexer.width, seed, apply
+    )
 
 
 short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=2, max_size=3)
@@ -208,11 +210,11 @@ def test_hyper_connection(gpu, streams, groups, rank, rows, seed):
             ops.inject_norm(x, None, norm_weight, 1.0, streams),
         )
         merged = ops.merge_streams(x, low[:, :rank], up, streams)
-        return [*(own[:2] for own in results), *(own[2] for own in results), merged]
+        return [*(result[:2] for result in results), *(result[2] for result in results), merged]
 
     with np.errstate(all="ignore"):
         for got, want in zip(
-            apply(gpu_ops, *(to_gpu(gpu, own) for own in (x, y, low))), apply(cpu_ops, x, y, low), strict=True
+            apply(gpu_ops, *(to_gpu(gpu, array) for array in (x, y, low))), apply(cpu_ops, x, y, low), strict=True
         ):
             if isinstance(want, Quantized) and want.scales.shape[1] == whole_groups(rank):
                 assert not got.codes.numel()

@@ -53,8 +53,10 @@ def model(tmp_path_factory):
 
 def make_request(length, max_new, sampling, logits, fork=0):
     """All prompts share their first `fork` tokens."""
-    shared, own = (np.random.default_rng(seed).integers(0, MODEL.vocabulary, length).tolist() for seed in (0, length))
-    prompt = shared[:fork] + own[fork:]
+    shared, private = (
+        np.random.default_rng(seed).integers(0, MODEL.vocabulary, length).tolist() for seed in (0, length)
+    )
+    prompt = shared[:fork] + private[fork:]
     return Request(
         prompt=prompt, max_new=max_new, sampling=SAMPLINGS[sampling], ignore_eos=True, logprobs=2, logits=logits
     )

@@ -161,6 +161,6 @@ def test_a_residual_is_drawn_from_the_whole_of_a_long_list(gpu):
 def test_unusable_logits_fail_their_row_alone(gpu):
     draw = Sampling().params(0, [], 5, 0)
     rows = [*product([np.nan, np.inf, 0.0], [draw, replace(draw, draft=0, distribution=Proposal.sure(0))])]
-    logits, draws = np.array([[0, 0, 0, value, 0] for value, _ in rows], np.float32), [own for _, own in rows]
+    logits, draws = np.array([[0, 0, 0, value, 0] for value, _ in rows], np.float32), [params for _, params in rows]
     for same in (same_proposals, same_verdicts):
-        assert [own is None for own in same(gpu, logits, draws, [1] * 6)] == [True] * 4 + [False] * 2
+        assert [choice is None for choice in same(gpu, logits, draws, [1] * 6)] == [True] * 4 + [False] * 2

@@ -17,7 +17,7 @@ def compute_on_numpy(engine, twin, patch):
     backend, ops, network = engine._loaded(), twin._loaded()._ops, twin._network
 
     def spans(batch):
-        tokens, (_, tables, pages, _, described, _) = batch.tokens.tolist(), (own.numpy() for own in batch.meta)
+        tokens, (_, tables, pages, _, described, _) = batch.tokens.tolist(), (field.numpy() for field in batch.meta)
         return [
             Span(
                 tokens[first : first + count],
@@ -49,7 +49,7 @@ def compute_on_numpy(engine, twin, patch):
         batch.pause()
         pairs = list(zip(spans(batch), looked_up.pop(), strict=True))
         assert all(on_device.tokens == on_host.tokens for on_device, on_host in pairs)
-        return padded(network.forward(ops, [replace(own, before=other.before) for own, other in pairs]), batch)
+        return padded(network.forward(ops, [replace(span, before=other.before) for span, other in pairs]), batch)
 
     (table,), looked_up = backend._state.ngrams.values(), []
     patch.setattr(table, "send", looked_up.append)

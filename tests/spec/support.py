@@ -80,7 +80,7 @@ def together(engine, requests, between=lambda: None):
         for update in engine.step():
             updates[update.request_id].append(update)
         between()
-    return [Completion.gather(own) for own in updates.values()]
+    return [Completion.gather(received) for received in updates.values()]
 
 
 def assert_plain(engine, requests, model=TRAINED, **options):
@@ -115,8 +115,10 @@ def watch_drafts(engine, patch):
 
     def watched(backend, plan, **options):
         launched = draft(backend, plan, **options)
-        for seq, own in plan.drafts.items():
-            rounds[seq.id].append([(x.token, x.confidence, x.tokens.tobytes(), x.probabilities.tobytes()) for x in own])
+        for seq, drafts in plan.drafts.items():
+            rounds[seq.id].append(
+                [(x.token, x.confidence, x.tokens.tobytes(), x.probabilities.tobytes()) for x in drafts]
+            )
         return launched
 
     patch.setattr(engine._runner, "_draft", watched)
@@ -156,17 +158,23 @@ def audit(engine):
         assert (node.page is None) != (node.stored is None)
         assert len(node.tokens) == 64 if node.children else node.checkpoints
         assert all(start < position <= start + len(node.tokens) for position in node.checkpoints)
-        assert [own for own in node.parent.children if own.tokens[: len(node.tokens)] == node.tokens] == [node]
+        assert [child for child in node.parent.children if child.tokens[: len(node.tokens)] == node.tokens] == [node]
     for node in [*cache._roots.values(), *nodes]:
-        assert (node.parent or node.children) and node.children == sorted(node.children, key=lambda own: own.tokens)
+        assert (node.parent or node.children) and node.children == sorted(node.children, key=lambda child: child.tokens)
         below = [
-            (own.tokens[: (at - 1) % 64 + 1], own.checkpoints[at]) for own in node.children for at in own.checkpoints
+            (child.tokens[: (at - 1) % 64 + 1], child.checkpoints[at])
+            for child in node.children
+            for at in child.checkpoints
         ]
         assert node.below == dict(below) and len(node.below) == len(below)
     pooled = [node for node in nodes if node.page is not None]
-    checkpoints = [own for node in nodes for own in node.checkpoints.values()]
+    checkpoints = [checkpoint for node in nodes for checkpoint in node.checkpoints.values()]
     assert sorted(node.page for node in pooled) == sorted(pages.kept)
     assert {*pooled} == {*cache._pooled}
-    assert cache._checkpoints == sorted((own.priority, own.serial, own) for own in checkpoints)
-    copies = [node.stored for node in nodes if node.stored is not None] + [own.state for own in checkpoints]
-    assert cache.bytes == sum(own.nbytes for own in copies) <= (engine.plan.prompt_cache or 0)
+    assert cache._checkpoints == sorted(
+        (checkpoint.priority, checkpoint.serial, checkpoint) for checkpoint in checkpoints
+    )
+    copies = [node.stored for node in nodes if node.stored is not None] + [
+        checkpoint.state for checkpoint in checkpoints
+    ]
+    assert cache.bytes == sum(copy.nbytes for copy in copies) <= (engine.plan.prompt_cache or 0)

@@ -53,7 +53,7 @@ def test_every_window(engines, monkeypatch, place, window):
     monkeypatch.setattr(engine, "plan", replace(engine.plan, capacity=replace(engine.plan.capacity, drafts=window - 1)))
     rounds = watch_drafts(engine, monkeypatch)
     answers = assert_plain(engine, batch())
-    assert max((len(drafts) for own in rounds.values() for drafts in own), default=0) == window - 1
+    assert max((len(drafts) for history in rounds.values() for drafts in history), default=0) == window - 1
     assert all(0 < kept <= drafted for drafted, kept in map(counts, answers)) or window == 1
 
 
@@ -62,7 +62,7 @@ def test_every_gate(engines, monkeypatch, gate):
     engine = engines(spec_min_p=gate, suffix_draft=0)
     rounds = watch_drafts(engine, monkeypatch)
     assert_plain(engine, batch()[:2])
-    seen = [drafts for own in rounds.values() for drafts in own[:-3]]  # those that had room for a whole window
+    seen = [drafts for history in rounds.values() for drafts in history[:-3]]  # those that had room for a whole window
     assert any(len(drafts) < 3 for drafts in seen) and (any(seen) or gate == 1)
     assert all(confidence >= gate for drafts in seen for _, confidence, *_ in drafts)
 
@@ -114,7 +114,7 @@ def test_a_random_clock(engines, monkeypatch):
     rounds = watch_drafts(engine, monkeypatch)
     for _ in range(2):
         assert_plain(engine, [ask(chat(), None), *batch()[:2]])
-    assert len({len(drafts) for own in rounds.values() for drafts in own}) >= 3
+    assert len({len(drafts) for history in rounds.values() for drafts in history}) >= 3
 
 
 @pytest.mark.parametrize("ending", ["end-token", "end-token-at-the-cap", "stop-string", "max-new"])
@@ -158,5 +158,5 @@ def test_too_many_edits_for_a_window_mean_no_drafts(engines, monkeypatch):
     engine = engines()
     rounds = watch_drafts(engine, monkeypatch)
     assert_plain(engine, [ask(LOOP, 12, replace(GREEDY, frequency_penalty=0.01, penalty_last_n=-1))])
-    (own,) = rounds.values()
-    assert own[0] and not any(own[3:]) and len(own) > 4
+    (history,) = rounds.values()
+    assert history[0] and not any(history[3:]) and len(history) > 4

@@ -154,7 +154,7 @@ def watch_launches(engine):
 def test_from_drafts_to_their_verification_and_on_to_the_next_drafts(request, where, monkeypatch):
     engine, oracle = request.getfixturevalue(where), Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS))
     requests, launches = [ask(code(20), 14, SEEDED, ignore_eos=True), ask(LOOP, 14)], watch_launches(engine)
-    got, want = (watch_drafts(own, monkeypatch) for own in (engine, oracle))
+    got, want = (watch_drafts(watched, monkeypatch) for watched in (engine, oracle))
     answers = assert_plain(engine, requests)
     assert_plain(oracle, requests)
     assert got == want and all(counts(answer)[1] for answer in answers)
@@ -172,7 +172,7 @@ def test_an_early_chain_serves_sequences_that_were_preempted_since(on_numpy, mon
     requests = [ask(code(20), 14, SEEDED, ignore_eos=True), ask(LOOP, 14)]
     monkeypatch.setattr("strata.engine.allocator._FEW_TOKENS", 0)
     with overlapping(Engine(TRAINED, config)) as engine:
-        got, want = (watch_drafts(own, monkeypatch) for own in (engine, on_numpy))
+        got, want = (watch_drafts(watched, monkeypatch) for watched in (engine, on_numpy))
         launches = watch_launches(engine)
         assert_plain(engine, requests, between=lambda: preempt_all(engine))
         assert_plain(on_numpy, requests)

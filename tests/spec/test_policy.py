@@ -71,7 +71,7 @@ class Simulation:
         plan = self.speculator.plan(dict.fromkeys(self.writers, 7))
         for length, writers in plan.chains.items():
             self.now += self.head * length
-            chains = [[Proposal.sure(self.guess(len(own.tokens) + i)) for i in range(length)] for own in writers]
+            chains = [[Proposal.sure(self.guess(len(writer.tokens) + i)) for i in range(length)] for writer in writers]
             self.speculator.receive(plan, length, chains)
         return list(plan.drafts.values())
 
@@ -84,10 +84,12 @@ class Simulation:
         for _ in range(rounds):
             drafts = self.draft()
             self.now += (1 + self.row * sum(map(len, drafts))) * self.rng.uniform(0.97, 1.03)
-            self.speculator.stepped([Span([], 0, None, drafts=len(own)) for own in drafts], decode_only=True)
+            self.speculator.stepped(
+                [Span([], 0, None, drafts=len(proposals)) for proposals in drafts], decode_only=True
+            )
             self.now, drafted = self.now + self.host * any(drafts), drafted + sum(map(len, drafts))
-            for writer, own in zip(self.writers, drafts, strict=True):
-                for draft in [*own, None]:
+            for writer, proposals in zip(self.writers, drafts, strict=True):
+                for draft in [*proposals, None]:
                     writer.tokens.append(self.text(len(writer.tokens)))
                     written += 1
                     if not draft or draft.token != writer.tokens[-1]:

@@ -125,7 +125,7 @@ def test_diffs_compare_bytes():
 
 def test_logits_too_large_to_keep_are_not_asked_for():
     probes = make_probes([300, 2500], 24, 248_320)
-    assert [(own.prompt, own.request.logits) for own in probes] == [(0, True), (0, False), (1, False)]
+    assert [(probe.prompt, probe.request.logits) for probe in probes] == [(0, True), (0, False), (1, False)]
 
 
 def test_bad_flags(strata):
