@@ -40,6 +40,9 @@ def float_tensor(kind, values, name="weight"):
 
 def set_scales(kind, blocks, scales):
     """Give uint8 [blocks, bytes] the f16 scales [blocks, 2]: the scale, then the offset's where there is one."""
+    if kind is WeightType.MXFP4:  # the power of two at or below the magnitude
+        blocks[:, 0] = scales[:, 0].astype(np.float32).view(np.uint32) >> 23 & 255
+        return
     if kind is WeightType.IQ1_M:
         nibbles = scales[:, :1].view(np.uint16) >> np.arange(0, 16, 4) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | (nibbles << 4).astype(np.uint8)

@@ -13,7 +13,8 @@ from strata.quant.types import WeightType
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
 
-MODEL = Model(types=tuple(WeightType), embedding=WeightType.Q6_K, layers=4, experts=8, top_k=3, vocabulary=1000)
+FIRST_TYPES = tuple(WeightType)[:22]  # the model of a hash must not change when a type is added
+MODEL = Model(types=FIRST_TYPES, embedding=WeightType.Q6_K, layers=4, experts=8, top_k=3, vocabulary=1000)
 REQUEST = Request(
     prompt=[i * i % 1000 for i in range(300)],
     max_new=24,

@@ -1,6 +1,6 @@
 """The numpy decoder of every weight type: planes to integer codes and f32 scales."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from strata import numerics
 from strata.errors import ModelError
-from strata.quant.codebooks import IQ4_LEVELS, codebook
-from strata.quant.planes import Planes, read_planes
+from strata.quant.codebooks import codebook
+from strata.quant.planes import Planes, read_planes, scale_values
 from strata.quant.schemes import SCHEMES, WIDE, Scheme
 from strata.quant.types import StoredTensor
 
@@ -42,7 +42,11 @@ class Groups:
 
 def decode(matrix: StoredTensor) -> Groups:
     """Decode a [rows, inputs] matrix."""
-    planes, scheme = read_planes(matrix), SCHEMES[matrix.type]
+    return _decode_planes(read_planes(matrix))
+
+
+def _decode_planes(planes: Planes) -> Groups:
+    scheme = SCHEMES[planes.type]
     units = np.ldexp(np.float32(1), planes.exponents)
     words = [plane.T for plane in planes.words]
     if scheme is WIDE:
@@ -52,7 +56,7 @@ def decode(matrix: StoredTensor) -> Groups:
     groups = len(words[0])
     small = [plane.T.repeat(groups // plane.shape[1], axis=0) for plane in planes.bytes]
     scales: list[Array] = [
-        (plane.T.astype(np.float32) / units).repeat(groups // plane.shape[1], axis=0) for plane in planes.scales
+        (scale_values(scheme, plane.T) / units).repeat(groups // plane.shape[1], axis=0) for plane in planes.scales
     ]
     scale: Array = scales[0] * scheme.factor
     offset_scale = scales[1] if scheme.offset_reach else None
@@ -69,7 +73,10 @@ def decode(matrix: StoredTensor) -> Groups:
 
 def dequantize(matrix: StoredTensor) -> Floats:
     """f32 [rows, inputs]: the weights as the engine sees them."""
-    groups = decode(matrix)
+    planes = read_planes(matrix)
+    if matrix.type.quantized:  # only products need a row's unit, in which its smallest e8m0 scales can underflow
+        planes = replace(planes, exponents=np.zeros_like(planes.exponents))
+    groups = _decode_planes(planes)
     values = groups.codes.astype(np.float32)
     if groups.scales is not None:
         values *= groups.scales[..., None]
@@ -105,7 +112,7 @@ def _sliced(scheme: Scheme, words: list[Array]) -> NDArray[np.int8]:
 
     codes = field(0, scheme.low)
     if scheme.codes == "levels":
-        return np.array(IQ4_LEVELS, np.int8).take(codes)
+        return np.array(scheme.levels, np.int8).take(codes)
     if scheme.high:
         codes |= field(scheme.low, scheme.high) << scheme.low
     return codes - np.int8(scheme.zero)

@@ -29,7 +29,7 @@ _WEIGHT_TYPES = {weight_type.ggml_id: weight_type for weight_type in WeightType}
 _OTHER_GGML_TYPES = {
     4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 15: "Q8_K", 19: "IQ1_S", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
     31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8",
-    38: "IQ4_NL_8_8", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 43: "F8_E4M3",
+    38: "IQ4_NL_8_8", 40: "NVFP4", 41: "Q1_0", 43: "F8_E4M3",
 }  # fmt: skip
 
 

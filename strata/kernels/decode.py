@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from strata.kernels.arithmetic import column_of, two_to
+from strata.kernels.arithmetic import as_float, column_of, two_to
 from strata.kernels.constants import TILE_ROWS
 from strata.kernels.ptx import gather, pick4, stream
-from strata.quant.codebooks import IQ1_LEVELS, IQ2_LEVELS, IQ4_LEVELS, codebook
+from strata.quant.codebooks import IQ1_LEVELS, IQ2_LEVELS, codebook
 from strata.quant.schemes import SCHEMES, Scheme
 from strata.quant.types import WeightType
 
@@ -22,7 +22,6 @@ def _as_words(*runs: tuple[int, ...]) -> tl.constexpr:
     return tl.constexpr(tuple(np.array(runs, np.int8).view(np.int32).ravel().tolist()))
 
 
-_IQ4 = _as_words(IQ4_LEVELS)
 _IQ2 = _as_words((*IQ2_LEVELS, 0), (*(-level for level in IQ2_LEVELS), 0))
 _IQ1 = _as_words((*IQ1_LEVELS, 0), (*(level - 2 for level in IQ1_LEVELS), 0))
 _ONES, _SIGNS = tl.constexpr(0x01010101), tl.constexpr(~0x7F7F7F7F)
@@ -37,6 +36,11 @@ def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
         return book.view(np.int32).ravel()
     levels = np.searchsorted(IQ1_LEVELS if kind is WeightType.IQ1_M else IQ2_LEVELS, book)
     return np.asarray((levels << 4 * np.arange(8)).sum(axis=1), np.int32)
+
+
+@triton.constexpr_function
+def _scale_type(scheme: Scheme) -> tl.dtype:
+    return tl.uint8 if scheme.scale == "e8m0" else tl.float16
 
 
 @triton.jit
@@ -64,7 +68,7 @@ def fetch(base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexp
     for i in tl.static_range(len(layout.words)):
         words += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32),)
     for i in tl.static_range(len(layout.scales)):
-        scales += (_load(base, row, group, layout, tl.constexpr(layout.scales[i]), tl.float16),)
+        scales += (_load(base, row, group, layout, tl.constexpr(layout.scales[i]), _scale_type(layout.scheme)),)
     for i in tl.static_range(len(layout.bytes)):
         small += (_load(base, row, group, layout, tl.constexpr(layout.bytes[i]), tl.uint8),)
     return words, scales, small
@@ -160,7 +164,7 @@ def fetch_quarters(
             at = tile.to(tl.pointer_type(tl.int32)) + (row + distance * PLANE) + tl.cast(group, tl.uint32) * TILE_ROWS
             words += (stream(at + (_quarter_plane(scheme, 0, i) * PLANE + u * TILE_ROWS), ROWS),)
         for i in tl.static_range(len(layout.scales)):
-            scales += (_neighbours(tile, row, group, u, tl.constexpr(layout.scales[i]), tl.float16, ROWS),)
+            scales += (_neighbours(tile, row, group, u, tl.constexpr(layout.scales[i]), _scale_type(scheme), ROWS),)
         for i in tl.static_range(len(layout.bytes)):
             small += (_neighbours(tile, row, group, u, tl.constexpr(layout.bytes[i]), tl.uint8, ROWS),)
         rows: tl.tuple = ()
@@ -198,12 +202,24 @@ def _bit_codes(words: tl.tuple, quarter: tl.tensor, scheme: tl.constexpr, centre
     return quads
 
 
+@triton.constexpr_function
+def _four_levels(scheme: Scheme, first: int) -> int:
+    """As the bytes of an int32. Triton allows no call to numpy here."""
+    return int.from_bytes([level & 255 for level in scheme.levels[first : first + 4]], "little", signed=True)
+
+
 @triton.jit
-def _level_codes(word: tl.tensor) -> tl.tuple:
+def _eight_levels(scheme: tl.constexpr, FIRST: tl.constexpr, selector: tl.tensor) -> tl.tensor:
+    """The quad that a selector picks from the eight levels that start at FIRST."""
+    return pick4(_four_levels(scheme, FIRST), _four_levels(scheme, FIRST + 4), selector)
+
+
+@triton.jit
+def _level_codes(word: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
     """Look each nibble up in both halves of the table, choose by its top bit, and part low nibbles from high ones."""
     within, side = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-    a = pick4(pick4(_IQ4[0], _IQ4[1], within), pick4(_IQ4[2], _IQ4[3], within), side)
-    b = pick4(pick4(_IQ4[0], _IQ4[1], within >> 16), pick4(_IQ4[2], _IQ4[3], within >> 16), side >> 16)
+    a = pick4(_eight_levels(scheme, 0, within), _eight_levels(scheme, 8, within), side)
+    b = pick4(_eight_levels(scheme, 0, within >> 16), _eight_levels(scheme, 8, within >> 16), side >> 16)
     return _pick(a, b, 0x6420), _pick(a, b, 0x7531)
 
 
@@ -266,7 +282,7 @@ def decode_quarter(
     elif scheme.codes == "bits":
         quads = _bit_codes(stored[0], quarter, scheme, centred)
     elif scheme.codes == "levels":
-        quads = _level_codes(stored[0][0])
+        quads = _level_codes(stored[0][0], scheme)
     elif scheme.codes == "quads":
         quads = _quad_codes(stored, quarter, book, scheme)
     else:
@@ -320,15 +336,23 @@ def _steps(stored: tl.tuple, group: tl.tensor, layout: tl.constexpr, offsets: tl
 
 
 @triton.jit
+def _from_e8m0(byte: tl.tensor) -> tl.tensor:
+    """The byte is an f32's exponent field, except that 0 stands for the subnormal 2**-127."""
+    return as_float(tl.maximum(byte.to(tl.int32) << 23, 1 << 22))
+
+
+@triton.jit
 def decode_scale(
     stored: tl.tuple, group: tl.tensor, exponent: tl.tensor, layout: tl.constexpr, offsets: tl.constexpr
 ) -> tl.tuple:
     """The steps of both halves, and the scale in the row's unit. Without `halves` the scale includes the step.
 
-    With `offsets`, the same for the group's offset. Every product here is exact.
+    With `offsets`, the same for the group's offset. Every product here is exact, unless it is too small for an f32.
     """
     first, second = _steps(stored, group, layout, offsets)
-    scale = stored[1][1 if offsets else 0].to(tl.float32) * (two_to(-exponent) * layout.scheme.factor)
+    raw = stored[1][1 if offsets else 0]
+    scale = _from_e8m0(raw) if layout.scheme.scale == "e8m0" else raw.to(tl.float32)
+    scale *= two_to(-exponent) * layout.scheme.factor
     if not layout.scheme.halves:
         scale *= first.to(tl.float32)
     return first, second, scale

@@ -35,18 +35,18 @@ def _embed(
     token = tl.load(tokens + tl.program_id(0))
     wanted = tl.program_id(1) * BG + tl.arange(0, BG)[:, None]
     group, within = tl.minimum(wanted, layout.groups - 1), tl.arange(0, GROUP)[None, :]
-    exponent = row_exponents(weights, token, layout)
     raw = fetch(weights, token, group, layout)
     quads = decode_codes(raw, codebook, layout)
     if layout.scheme.codes == "wide":
-        values = _wide(quads)
+        values = _wide(quads) * two_to(row_exponents(weights, token, layout))
     else:
+        exponent = tl.zeros_like(token)  # only products need a row's unit, in which e8m0 scales can underflow
         values = _scaled(quads, decode_scale(raw, group, exponent, layout, False), layout.scheme.halves)
         if layout.scheme.offset_reach:
             ones = (tl.full(group.shape, 0x01010101, tl.int32),) * 8
             values += _scaled(ones, decode_scale(raw, group, exponent, layout, True), layout.scheme.halves)
     column = wanted * GROUP + within
-    tl.store(out + tl.program_id(0) * WIDTH + column, values * two_to(exponent), column < WIDTH)
+    tl.store(out + tl.program_id(0) * WIDTH + column, values, column < WIDTH)
 
 
 @triton.jit

@@ -49,7 +49,8 @@ class Repacker:
         grid = (triton.cdiv(rows, TILE_ROWS.value), matrices)
         common = (stored, out, damaged, rows, out.stride(0), layout.size, layout.exponents.start)
         if self.tables:
-            scales = (layout.scales[0].start, len(layout.scales), layout.groups // layout.scales[0].span)
+            first = layout.scales[0]
+            scales = (first.start, len(layout.scales), layout.groups // first.span, layout.scheme.scale_bytes)
             launch(
                 _rewire,
                 grid,
@@ -81,7 +82,7 @@ def _tile(out: tl.tensor, rows: tl.tensor, pitch: tl.tensor, size: tl.tensor) ->
     return out + matrix * pitch + tile * size, within, matrix * rows + row, row < rows
 
 
-@triton.jit(do_not_specialize=[*_PLACE, "row_bytes", "count", "scales_at", "planes", "scales", "blank"])
+@triton.jit(do_not_specialize=[*_PLACE, "row_bytes", "count", "scales_at", "planes", "scales", "scale_bytes", "blank"])
 def _rewire(
     stored: tl.tensor,
     out: tl.tensor,
@@ -99,6 +100,7 @@ def _rewire(
     scales_at: tl.int32,
     planes: tl.int32,
     scales: tl.int32,
+    scale_bytes: tl.int32,
     blank: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -116,11 +118,13 @@ def _rewire(
 
     exponent = tl.full((TILE_ROWS, 1), _NO_EXPONENT, tl.int32)
     for plane in range(planes):
-        halves, top = (tile + scales_at).to(tl.pointer_type(tl.int16)), tl.zeros((TILE_ROWS, 1), tl.int32)
+        top = tl.zeros((TILE_ROWS, 1), tl.int32)
         for first in range(0, scales, BLOCK):
             item = first + tl.arange(0, BLOCK)[None, :]
-            scale = tl.load(halves + (item + plane * scales) * TILE_ROWS + within, item < scales, 0).to(tl.int32)
-            top = tl.maximum(top, tl.max(scale & 0x7FFF, 1, keep_dims=True))
+            at = tile + scales_at + ((item + plane * scales) * TILE_ROWS + within) * scale_bytes
+            low = tl.load(at, item < scales, 0).to(tl.int32)
+            high = tl.load(at + 1, (item < scales) & (scale_bytes == 2), 0).to(tl.int32) & 0x7F  # without the sign
+            top = tl.maximum(top, tl.max(high << 8 | low, 1, keep_dims=True))
         exponent = tl.maximum(exponent, tl.load(exponents + top + _MAGNITUDES.value * plane).to(tl.int32))
     tl.store(tile + exponents_at + within, tl.where(exponent == _NO_EXPONENT, blank, exponent).to(tl.uint8))
     tl.store(damaged, 1, tl.max(exponent) == _DAMAGED)

@@ -29,12 +29,25 @@ class Fields(NamedTuple):
 
     words: Sequence[Array]
     bytes: Sequence[Array]
-    scales: Sequence[Array]  # f16: the scale, then the offset's scale if there is one
+    scales: Sequence[Array]  # f16, or uint8 for e8m0: the scale, then the offset's scale if there is one
 
 
 def split_blocks(kind: WeightType, blocks: Bytes) -> Fields:
     """Take uint8 [blocks, kind.block_bytes] apart."""
     return _SPLITTERS[kind](blocks)
+
+
+def mxfp4_rows(pairs: Bytes, scales: Bytes) -> Bytes:
+    """Rows of ggml's MXFP4 blocks, from a Hugging Face checkpoint's `*_blocks` and `*_scales`. No value changes.
+
+    pairs   uint8 [..., groups, 16]  byte j holds weights 2j and 2j + 1, where ggml's holds weights j and j + 16
+    scales  uint8 [..., groups]
+
+    Returns uint8 [..., groups * 17].
+    """
+    codes = _parts(pairs, 4).reshape(*scales.shape, 32)
+    blocks = np.concatenate([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], axis=-1)
+    return blocks.reshape(*scales.shape[:-1], -1)
 
 
 def _cut(blocks: Bytes, *sizes: int) -> list[Bytes]:
@@ -190,6 +203,11 @@ def _iq1_m(blocks: Bytes) -> Fields:
     return Fields([indices.view(np.uint32)], [tops[:, ::2], tops[:, 1::2], steps[..., 0] | steps[..., 1] << 4], [scale])
 
 
+def _mxfp4(blocks: Bytes) -> Fields:
+    scale, codes = _cut(blocks, 1, 16)
+    return Fields(_words(codes, 4), [], [scale])
+
+
 _SPLITTERS: Mapping[WeightType, Callable[[Bytes], Fields]] = {
     WeightType.Q8_0: _q8_0,
     WeightType.Q4_0: _q4,
@@ -210,4 +228,5 @@ _SPLITTERS: Mapping[WeightType, Callable[[Bytes], Fields]] = {
     WeightType.IQ2_XS: _iq2_xs,
     WeightType.IQ2_XXS: _iq2_xxs,
     WeightType.IQ1_M: _iq1_m,
+    WeightType.MXFP4: _mxfp4,
 }

@@ -1,4 +1,4 @@
-"""The codebooks of the IQ types, from the `gguf` package."""
+"""The codebooks of the IQ types and MXFP4, from the `gguf` package."""
 
 from functools import cache
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from strata.quant.types import WeightType
 
 IQ4_LEVELS: tuple[int, ...] = quants.IQ4_NL.kvalues
+MXFP4_LEVELS: tuple[int, ...] = quants.MXFP4.kvalues  # twice the 4-bit floats, which makes them integers
 IQ2_LEVELS = (8, 25, 43)
 IQ1_LEVELS = (-7, 1, 9)  # eight times -1, 0 and 1, plus the eighth by which IQ1_M shifts them
 

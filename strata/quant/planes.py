@@ -8,18 +8,20 @@ from numpy.typing import NDArray
 from strata import numerics
 from strata.errors import ModelError
 from strata.mapping import in_memory
-from strata.quant.blocks import split_blocks
+from strata.quant.blocks import Array, split_blocks
 from strata.quant.schemes import SCHEMES, Scheme
 from strata.quant.types import StoredTensor, WeightType
 
 LEAST_EXPONENT = -100  # keeps a row's unit and its inverse normal numbers
 _MARGIN = 1.01  # room for the roundings in a term's scale
+_E8M0 = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Planes:
     """Every plane is [rows, groups / span], with a span of 1, 2 or 8 groups.
 
+    scales     as they are stored: see `scale_values`
     exponents  int8 [rows]. A row's products are added as integer multiples of 2**exponent.
                In a row of floats re-coded as int16, 2**exponent is also the codes' scale.
     """
@@ -27,7 +29,7 @@ class Planes:
     type: WeightType
     words: list[NDArray[np.uint32]]
     bytes: list[NDArray[np.uint8]]
-    scales: list[NDArray[np.float16]]
+    scales: list[Array]
     exponents: NDArray[np.int8]
 
 
@@ -53,11 +55,24 @@ def read_planes(matrix: StoredTensor) -> Planes:
     rows = matrix.shape[0]
     fields = split_blocks(matrix.type, in_memory(matrix.data).reshape(-1, matrix.type.block_bytes))
     words, byte_planes, scales = ([plane.reshape(rows, -1) for plane in planes] for planes in fields)
-    # Magnitudes order like their bit patterns, with infinities and NaNs on top; numpy's f16 maximum is far slower.
-    peaks = np.array([(plane.view(np.uint16) & 0x7FFF).max(axis=1) for plane in scales]).view(np.float16)
+    scheme = SCHEMES[matrix.type]
+    peaks = scale_values(scheme, np.array([_largest_scales(scheme, plane) for plane in scales]))
     _require_finite(matrix, peaks)
-    exponents = term_exponents(SCHEMES[matrix.type], peaks.astype(np.float64), matrix.shape[1] // numerics.GROUP)
+    exponents = term_exponents(scheme, peaks.astype(np.float64), matrix.shape[1] // numerics.GROUP)
     return Planes(matrix.type, words, byte_planes, scales, exponents)
+
+
+def scale_values(scheme: Scheme, stored: Array) -> NDArray[np.float32]:
+    """Stored scales as f32, which holds all of them exactly."""
+    return _E8M0.take(stored) if scheme.scale == "e8m0" else stored.astype(np.float32)
+
+
+def _largest_scales(scheme: Scheme, plane: Array) -> Array:
+    """Each row's largest magnitude, as it is stored. An infinity or a NaN counts as the largest."""
+    if scheme.scale == "e8m0":
+        return np.asarray(plane.max(axis=1))
+    # Magnitudes order like their bit patterns, and numpy's f16 maximum is far slower.
+    return np.asarray((plane.view(np.uint16) & 0x7FFF).max(axis=1)).view(np.float16)
 
 
 def term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> NDArray[np.int8]:
@@ -65,7 +80,7 @@ def term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> N
     reach = np.array([scheme.reach * scheme.factor, scheme.offset_reach])[: len(peaks), None]
     bound = (peaks * reach).max(axis=0) * (numerics.GROUP * 2 * _MARGIN)  # normalised activations are below 2
     bits = min(numerics.TERM_BITS, 31 - (groups * len(peaks) - 1).bit_length())
-    return np.asarray(np.frexp(bound)[1] - bits, np.int8)
+    return np.asarray(np.maximum(np.frexp(bound)[1] - bits, LEAST_EXPONENT), np.int8)
 
 
 def _widen(matrix: StoredTensor) -> Planes:

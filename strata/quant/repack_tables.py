@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.quant.blocks import split_blocks
-from strata.quant.planes import term_exponents
+from strata.quant.planes import scale_values, term_exponents
 from strata.quant.tiles import TILE_ROWS, tile_layout
 from strata.quant.types import WeightType
 
 NO_EXPONENT, DAMAGED = -128, 127
-MAGNITUDES = 1 << 15  # of an f16
+MAGNITUDES = 1 << 15  # of an f16. An e8m0 has 256
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,8 +26,8 @@ class RepackTables:
     flips      int32 [bytes]     the bits that are then inverted
     places     int32 [2, bytes]  where in the tile the first row's byte lies, and how far the next row's is from it
 
-    exponents  int8 [scale planes, MAGNITUDES]  the exponent for a plane's largest scale. A row takes the greatest of
-               these, or `blank` if all its scales are 0 (NO_EXPONENT). An infinity or a NaN gives DAMAGED.
+    exponents  int8 [scale planes, magnitudes]  the exponent for a plane's largest scale. A row takes the greatest of
+               these, or `blank` if all those have no bit set (NO_EXPONENT). An infinity or a NaN gives DAMAGED.
     """
 
     sources: NDArray[np.int32]
@@ -52,7 +52,10 @@ def find_repack_tables(kind: WeightType, inputs: int) -> RepackTables:
         item, byte = np.divmod(np.arange(plane[0].nbytes), plane.itemsize)
         places.append([where.start + item * TILE_ROWS * plane.itemsize + byte, np.full_like(byte, plane.itemsize)])
 
-    magnitudes = np.arange(MAGNITUDES, dtype=np.uint16).view(np.float16)
+    if layout.scheme.scale == "e8m0":
+        magnitudes = scale_values(layout.scheme, np.arange(256, dtype=np.uint8))
+    else:
+        magnitudes = scale_values(layout.scheme, np.arange(MAGNITUDES, dtype=np.uint16).view(np.float16))
     finite = np.isfinite(magnitudes)
     alone = np.eye(len(layout.scales))[..., None] * np.where(finite, magnitudes, 0).astype(np.float64)
     exponents = np.array([term_exponents(layout.scheme, peaks, layout.groups) for peaks in alone])

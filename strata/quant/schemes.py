@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from strata.quant.codebooks import IQ4_LEVELS, MXFP4_LEVELS
 from strata.quant.types import WeightType
 
 
@@ -18,7 +19,7 @@ from strata.quant.types import WeightType
 class Scheme:
     """How a type's codes and steps are stored, and how large they get.
 
-    codes   "bits": `low` bits and then `high` more, less `zero`; "levels": four bits that pick one of IQ4_LEVELS;
+    codes   "bits": `low` bits and then `high` more, less `zero`; "levels": four bits that pick one of `levels`;
             "quads", "octets": indices into a codebook of runs of 4 or 8; "wide": a high and a low signed byte
     signs   of a codebook type. "stored": a word of 32; "parity": 28, each octet's eighth making its count even;
             "shift": one for each octet, which moves it down by two
@@ -26,6 +27,7 @@ class Scheme:
     steps   "bytes": a signed byte each; "nibbles": two to a byte; "signs": the sign word's top nibble
     odd     a stored step s stands for 2s + 1
     fine    int8 activations would cause most of the error, so products also add the activations' rounding residuals
+    scale   how a scale is stored. "f16"; "e8m0": a byte e for 2**(e - 127), except that 255 is NaN
     factor  a power of two that multiplies the stored scale
     reach   the largest |code * step|
     offset_reach  the largest offset step; 0 for a type without offsets
@@ -36,17 +38,24 @@ class Scheme:
     low: int = 0
     high: int = 0
     zero: int = 0
+    levels: tuple[int, ...] = ()
     signs: str = ""
     index: str = ""
     steps: str = ""
     odd: bool = False
     halves: bool = False
     fine: bool = False
+    scale: str = "f16"
     factor: float = 1.0
     offset_reach: int = 0
 
+    @property
+    def scale_bytes(self) -> int:
+        return 1 if self.scale == "e8m0" else 2
+
 
 _bits = partial(Scheme, codes="bits")
+_levels = partial(Scheme, codes="levels", low=4)
 _quads = partial(Scheme, codes="quads", odd=True)
 _octets = partial(Scheme, codes="octets", odd=True, factor=0.125)
 
@@ -67,12 +76,13 @@ SCHEMES: Mapping[WeightType, Scheme] = {
     WeightType.Q4_K: _bits(low=4, steps="bytes", reach=15 * 63, offset_reach=63),
     WeightType.Q5_K: _bits(low=4, high=1, steps="bytes", reach=31 * 63, offset_reach=63),
     WeightType.Q6_K: _bits(low=4, high=2, zero=32, steps="bytes", halves=True, reach=32 * 128),
-    WeightType.IQ4_NL: Scheme(codes="levels", low=4, reach=127),
-    WeightType.IQ4_XS: Scheme(codes="levels", low=4, steps="bytes", reach=127 * 32),
+    WeightType.IQ4_NL: _levels(levels=IQ4_LEVELS, reach=127),
+    WeightType.IQ4_XS: _levels(levels=IQ4_LEVELS, steps="bytes", reach=127 * 32),
     WeightType.IQ3_S: _quads(signs="stored", index="bytes", steps="nibbles", reach=15 * 31),
     WeightType.IQ3_XXS: _quads(signs="parity", steps="signs", factor=0.25, reach=62 * 31),
     WeightType.IQ2_S: _octets(signs="stored", index="bytes", steps="nibbles", halves=True, reach=43 * 31),
     WeightType.IQ2_XS: _octets(signs="parity", index="signs", steps="nibbles", halves=True, reach=43 * 31),
     WeightType.IQ2_XXS: _octets(signs="parity", steps="signs", reach=43 * 31),
     WeightType.IQ1_M: _octets(signs="shift", index="bytes", steps="nibbles", halves=True, reach=9 * 15),
+    WeightType.MXFP4: _levels(levels=MXFP4_LEVELS, scale="e8m0", factor=0.5, reach=12),
 }

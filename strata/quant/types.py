@@ -34,6 +34,7 @@ class WeightType(Enum):
     IQ2_XS = (17, 256, 74)
     IQ2_XXS = (16, 256, 66)
     IQ1_M = (29, 256, 56)
+    MXFP4 = (39, 32, 17)
 
     def __init__(self, ggml_id: int, block_values: int, block_bytes: int) -> None:
         self.ggml_id = ggml_id

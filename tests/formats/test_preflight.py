@@ -44,9 +44,9 @@ def swap(old, new):
     return edit
 
 
-def as_mxfp4(data):
+def as_nvfp4(data):
     at = data.index(name := text("token_embd.weight")) + len(name) + 4 + 2 * 8
-    return data[:at] + struct.pack("<I", 39) + data[at + 4 :]
+    return data[:at] + struct.pack("<I", 40) + data[at + 4 :]
 
 
 def assert_refused_early(hub, model, cause, **settings):
@@ -59,7 +59,7 @@ def assert_refused_early(hub, model, cause, **settings):
 @pytest.mark.parametrize(
     ("edit", "settings", "cause"),
     [
-        (as_mxfp4, {}, "as MXFP4"),
+        (as_nvfp4, {}, "as NVFP4 .* made of F32, .*MXFP4"),
         (swap(b"qwen3moe", b"deepseek"), {}, "architecture 'deepseek'"),
         (swap(b".block_count\4\0\0\0\2", b".block_count\4\0\0\0\0"), {}, "sets qwen3moe.block_count to 0"),
         (swap(b"blk.1.attn_k_norm", b"blk.1.attn_x_norm"), {}, "lacks the tensor blk.1.attn_k_norm"),
