@@ -26,6 +26,7 @@ FLAGSHIP = {
     "Q2_0",
     "Q8_0",
 }
+LEAST_GB_PER_SECOND = dict.fromkeys(FLAGSHIP, 1800) | {"IQ3_S": 2000, "MXFP4": 2500}  # for one row, on an H100
 INPUTS, LAUNCHES, COPIES = 2560, 24, 3
 pytestmark = pytest.mark.regression
 every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
@@ -66,8 +67,8 @@ def test_one_row(benchmark, report, gpu, kind):
     """The shape of the flagship's output head: 139 MB or more."""
     size = replay(benchmark, gpu, kind, 1, 248320)
     figures = report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
-    if figures and kind.name in FLAGSHIP and ("H100" in gpu.name or "H200" in gpu.name):
-        assert figures["gb_per_second"] >= (2000 if kind is WeightType.IQ3_S else 1800)
+    if figures and kind.name in LEAST_GB_PER_SECOND and ("H100" in gpu.name or "H200" in gpu.name):
+        assert figures["gb_per_second"] >= LEAST_GB_PER_SECOND[kind.name]
 
 
 @pytest.mark.parametrize("rows", [4, 8])

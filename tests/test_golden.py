@@ -13,8 +13,10 @@ from strata.quant.types import WeightType
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
 
-FIRST_TYPES = tuple(WeightType)[:22]  # the model of a hash must not change when a type is added
-MODEL = Model(types=FIRST_TYPES, embedding=WeightType.Q6_K, layers=4, experts=8, top_k=3, vocabulary=1000)
+# The model of a hash must not change when a weight type is added, so later types get a model of their own.
+MODEL = Model(types=tuple(WeightType)[:22], embedding=WeightType.Q6_K, layers=4, experts=8, top_k=3, vocabulary=1000)
+LATER_TYPES = (WeightType.MXFP4, WeightType.IQ1_S, WeightType.TQ1_0, WeightType.TQ2_0)
+LATER_MODEL = dataclasses.replace(MODEL, types=LATER_TYPES, embedding=WeightType.MXFP4, layers=2)
 REQUEST = Request(
     prompt=[i * i % 1000 for i in range(300)],
     max_new=24,
@@ -29,6 +31,7 @@ HASHES = {
 }
 
 
+LATER_HASHES = {1: "fa6ddaab90b8ead891a1a229ced83e55e9e09a80b5e10228b4164c9d6a301126"}
 HYBRID_HASHES = {1: "c68a1cff248349a541fc98453713a6b047d6c1f70fee681789bfa290e70b9e95"}
 QWEN2_HASHES = {1: "6866c1b7276ef971dbbdf494a39dbade15a3ad15b623842464a72f04260a8f77"}
 CUDA = [{}, {"expert_cache": 28}, {"expert_cache": 0, "prefill": 40}, {"expert_cache": 9, "pcie_frac": 0.5}]
@@ -51,10 +54,23 @@ def digest(model, request, config):
 @pytest.mark.parametrize("kv", ["int8", "int16"])
 @every_placement
 def test_hash(tmp_path, config, kv):
-    """A model with every weight type, past the first span of attention."""
+    """A model with 22 weight types, past the first span of attention."""
     assert (
         digest(MODEL.write(tmp_path / "model.gguf"), REQUEST, Config(kv=kv, **config)) == HASHES[numerics.VERSION, kv]
     )
+
+
+@every_placement
+def test_hash_of_later_types(tmp_path, config):
+    model = LATER_MODEL.write(tmp_path / "model.gguf")
+    assert digest(model, REQUEST, Config(**config)) == LATER_HASHES[numerics.VERSION]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Of the experts")
+def test_hash_of_later_types_with_experts_read_from_the_file(tmp_path):
+    config = Config(device="cuda", expert_cache=9, ram="1B")
+    assert digest(LATER_MODEL.write(tmp_path / "model.gguf"), REQUEST, config) == LATER_HASHES[numerics.VERSION]
 
 
 @every_placement

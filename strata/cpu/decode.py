@@ -124,10 +124,10 @@ def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[A
     indices = _join(words[: runs // 4]).view(np.uint8).astype(np.uint16)
     order = np.arange(runs, dtype=np.uint8)
     if scheme.signs == "shift":
-        tops = np.stack(small[:2], axis=-1).repeat(2, axis=-1) >> order % 2 * 4
-        codes = (
-            book.take(indices | (tops & 7).astype(np.uint16) << 8, axis=0) - (tops >> 2 & 2).view(np.int8)[..., None]
-        )
+        top = (small[0] | small[1].astype(np.uint16) << 8)[..., None]
+        tops = top >> order * (4 if scheme.index == "nibbles" else 3)
+        shifts = tops >> 3 & 1 if scheme.index == "nibbles" else top >> 15
+        codes = book.take(indices | (tops & 7) << 8, axis=0) - 2 * shifts.astype(np.int8)[..., None]
         return np.asarray(codes, np.int8).reshape(*indices.shape[:2], -1)
 
     signs = words[-1]
@@ -161,6 +161,8 @@ def _steps(scheme: Scheme, words: list[Array], small: list[Array]) -> tuple[Arra
         return nibbles(small[0]), nibbles(small[1])
     if scheme.steps == "signs":
         steps = (words[-1] >> 28).astype(np.int8)
+    elif scheme.steps == "triples":
+        steps = (small[1] >> 4 & 7).view(np.int8)
     elif scheme.halves:
         steps = nibbles(small[-1])
     else:  # two groups share a byte

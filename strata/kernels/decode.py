@@ -34,7 +34,7 @@ def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
     book = codebook(kind)
     if book.shape[1] == 4:
         return book.view(np.int32).ravel()
-    levels = np.searchsorted(IQ1_LEVELS if kind is WeightType.IQ1_M else IQ2_LEVELS, book)
+    levels = np.searchsorted(IQ1_LEVELS if SCHEMES[kind].signs == "shift" else IQ2_LEVELS, book)
     return np.asarray((levels << 4 * np.arange(8)).sum(axis=1), np.int32)
 
 
@@ -256,8 +256,10 @@ def _octet_codes(stored: tl.tuple, octet: tl.tensor, book: tl.tensor, scheme: tl
     words = stored[0]
     index = _pick(words[0], 0, octet + 0x4440)
     if scheme.signs == "shift":
-        top = (_byte(stored, 0) | _byte(stored, 1) << 8) >> octet * 4
-        levels = gather(book, index | (top & 7) << 8) | (top >> 3 & 1) * 0x44444444
+        top = (_byte(stored, 0) | _byte(stored, 1) << 8) >> octet * (4 if scheme.index == "nibbles" else 3)
+        entry = gather(book, index | (top & 7) << 8)
+        shift = top >> 3 & 1 if scheme.index == "nibbles" else _byte(stored, 1) >> 7
+        levels = entry | shift * 0x44444444
         quads = pick4(_IQ1[0], _IQ1[1], levels), pick4(_IQ1[0], _IQ1[1], levels >> 16)
     else:
         if scheme.index == "bytes":
@@ -321,6 +323,9 @@ def _steps(stored: tl.tuple, group: tl.tensor, layout: tl.constexpr, offsets: tl
         first = _byte(stored, plane - 1 if scheme.halves else plane) << 24 >> 24
     elif scheme.steps == "signs":
         first = stored[0][len(stored[0]) - 1] >> 28 & 15
+        second = first
+    elif scheme.steps == "triples":
+        first = _byte(stored, plane) >> 4 & 7
         second = first
     elif scheme.halves:
         first, second = _byte(stored, plane) & 15, _byte(stored, plane) >> 4

@@ -11,6 +11,7 @@ from strata.kernels.arithmetic import as_bits, as_float, rounded, split_bytes, t
 from strata.kernels.constants import GROUP, TILE_ROWS, WIDE
 from strata.kernels.launch import launch
 from strata.quant import planes, repack_tables
+from strata.quant.blocks import EXPANSIONS
 from strata.quant.tiles import TileLayout, tile_layout
 from strata.quant.types import WeightType
 
@@ -23,13 +24,18 @@ _BLOCK = 128
 
 @dataclass(frozen=True, slots=True)
 class Repacker:
-    """For rows of one type and length. `tables` are those of `RepackTables`; float types need none."""
+    """For rows of one type and length.
+
+    tables     those of `RepackTables`; float types need none
+    expansion  the type's table in `EXPANSIONS`, if it has one
+    """
 
     kind: WeightType
     inputs: int
     layout: TileLayout
     tables: tuple[Tensor, ...] = ()
     blank: int = 0
+    expansion: Tensor | None = None
 
     @classmethod
     def make(cls, kind: WeightType, inputs: int, device: torch.device) -> "Repacker":
@@ -38,7 +44,8 @@ class Repacker:
         found = repack_tables.find_repack_tables(kind, inputs)
         tables = (found.sources, found.flips, found.places, found.exponents)
         on_device = tuple(torch.tensor(table, device=device) for table in tables)
-        return cls(kind, inputs, tile_layout(kind, inputs), on_device, found.blank)
+        expansion = torch.tensor(EXPANSIONS[kind], device=device) if kind in EXPANSIONS else None
+        return cls(kind, inputs, tile_layout(kind, inputs), on_device, found.blank, expansion)
 
     def __call__(self, stored: Tensor, out: Tensor, damaged: Tensor) -> None:
         """Write uint8 [matrices, rows, row bytes] as tiles to out [matrices, bytes]. Rows past the last are zeros.
@@ -56,10 +63,12 @@ class Repacker:
                 grid,
                 *common,
                 *self.tables,
+                self.expansion,
                 row_bytes,
                 len(self.tables[1]),
                 *scales,
                 self.blank,
+                GROWTH=1 if self.expansion is None else self.expansion.shape[1],
                 BLOCK=_BLOCK,
                 warps=8,
             )
@@ -95,6 +104,7 @@ def _rewire(
     flips: tl.tensor,
     places: tl.tensor,
     exponents: tl.tensor,
+    expansion: tl.tensor,
     row_bytes: tl.int32,
     count: tl.int32,
     scales_at: tl.int32,
@@ -102,6 +112,7 @@ def _rewire(
     scales: tl.int32,
     scale_bytes: tl.int32,
     blank: tl.int32,
+    GROWTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     tile, within, row, exists = _tile(out, rows, pitch, size)
@@ -110,7 +121,11 @@ def _rewire(
         index = first + tl.arange(0, BLOCK)[None, :]
         inside = index < count
         source = tl.load(sources + bit * count + index[None, :, :], inside[None, :, :], -1)
-        found = tl.load((stored + row * row_bytes)[None, :, :] + (source >> 3), exists[None, :, :] & (source >= 0), 0)
+        at = (stored + row * row_bytes)[None, :, :] + (source >> 3) // GROWTH
+        wanted = exists[None, :, :] & (source >= 0)
+        found = tl.load(at, wanted, 0)
+        if expansion is not None:
+            found = tl.load(expansion + (found.to(tl.int32) * GROWTH + (source >> 3) % GROWTH), wanted, 0)
         byte = tl.sum((found.to(tl.int32) >> (source & 7) & 1) << bit, 0) ^ tl.load(flips + index, inside, 0)
         place = tl.load(places + index, inside, 0) + within * tl.load(places + count + index, inside, 0)
         tl.store(tile + place, byte.to(tl.uint8), inside)
@@ -118,16 +133,26 @@ def _rewire(
 
     exponent = tl.full((TILE_ROWS, 1), _NO_EXPONENT, tl.int32)
     for plane in range(planes):
-        top = tl.zeros((TILE_ROWS, 1), tl.int32)
-        for first in range(0, scales, BLOCK):
-            item = first + tl.arange(0, BLOCK)[None, :]
-            at = tile + scales_at + ((item + plane * scales) * TILE_ROWS + within) * scale_bytes
-            low = tl.load(at, item < scales, 0).to(tl.int32)
-            high = tl.load(at + 1, (item < scales) & (scale_bytes == 2), 0).to(tl.int32) & 0x7F  # without the sign
-            top = tl.maximum(top, tl.max(high << 8 | low, 1, keep_dims=True))
+        if scale_bytes == 1:  # no constexpr, so that MXFP4 needs no kernel of its own
+            top = _largest_scales(tile + scales_at, plane, scales, within, BLOCK)
+        else:
+            top = _largest_scales((tile + scales_at).to(tl.pointer_type(tl.int16)), plane, scales, within, BLOCK)
         exponent = tl.maximum(exponent, tl.load(exponents + top + _MAGNITUDES.value * plane).to(tl.int32))
     tl.store(tile + exponents_at + within, tl.where(exponent == _NO_EXPONENT, blank, exponent).to(tl.uint8))
     tl.store(damaged, 1, tl.max(exponent) == _DAMAGED)
+
+
+@triton.jit
+def _largest_scales(
+    planes: tl.tensor, plane: tl.tensor, scales: tl.tensor, within: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The bits of each row's largest magnitude, in one of a tile's planes of `scales` scales a row."""
+    top = tl.zeros((TILE_ROWS, 1), tl.int32)
+    for first in range(0, scales, BLOCK):
+        item = first + tl.arange(0, BLOCK)[None, :]
+        scale = tl.load(planes + (item + plane * scales) * TILE_ROWS + within, item < scales, 0).to(tl.int32)
+        top = tl.maximum(top, tl.max(scale & 0x7FFF, 1, keep_dims=True))
+    return top
 
 
 @triton.jit

@@ -32,9 +32,24 @@ class Fields(NamedTuple):
     scales: Sequence[Array]  # f16, or uint8 for e8m0: the scale, then the offset's scale if there is one
 
 
+def _with_ternary_digits() -> Bytes:
+    """uint8 [256, 6]: each byte, and then the first five base-3 digits of the fraction byte / 256."""
+    byte = np.arange(256)[:, None]
+    return np.hstack([byte, byte * 3 ** np.arange(1, 6) // 256 % 3]).astype(np.uint8)
+
+
+# For a type whose codes are not plain bits: a table that replaces each stored byte with several that spell them out.
+EXPANSIONS: Mapping[WeightType, Bytes] = {WeightType.TQ1_0: _with_ternary_digits()}
+
+
 def split_blocks(kind: WeightType, blocks: Bytes) -> Fields:
     """Take uint8 [blocks, kind.block_bytes] apart."""
-    return _SPLITTERS[kind](blocks)
+    return split_expanded(kind, EXPANSIONS[kind].take(blocks, axis=0) if kind in EXPANSIONS else blocks)
+
+
+def split_expanded(kind: WeightType, expanded: Bytes) -> Fields:
+    """The same, after the type's table in EXPANSIONS, if any. This only moves, repeats and inverts bits."""
+    return _SPLITTERS[kind](expanded.reshape(len(expanded), -1))
 
 
 def mxfp4_rows(pairs: Bytes, scales: Bytes) -> Bytes:
@@ -208,6 +223,27 @@ def _mxfp4(blocks: Bytes) -> Fields:
     return Fields(_words(codes, 4), [], [scale])
 
 
+def _iq1_s(blocks: Bytes) -> Fields:
+    scale, indices, tops = _cut(blocks, 2, 32, 16)
+    return Fields([indices.view(np.uint32)], [tops[:, ::2], tops[:, 1::2]], [_f16(scale)])
+
+
+def _tq1_0(expanded: Bytes) -> Fields:
+    """The codes are stored in runs of 32, 16 and 4 bytes, and each byte is now followed by its five digits.
+
+    A run's weights are the first digits of all its bytes, then the second digits, and so on.
+    """
+    *runs, scale = _cut(expanded.reshape(len(expanded), -1, 6), 32, 16, 4, 2)
+    digits = np.hstack([run[..., 1:].swapaxes(1, 2).reshape(len(run), -1) for run in runs])
+    codes = np.asarray(digits[:, :256] & 3, np.uint8)  # the last run's fifth digits are spare; a digit has two bits
+    return Fields(_field(codes, 2), [], [_f16(np.ascontiguousarray(scale[..., 0]))])
+
+
+def _tq2_0(blocks: Bytes) -> Fields:
+    codes, scale = _cut(blocks, 64, 2)
+    return Fields(_field(_interleaved(codes, 2, 32), 2), [], [_f16(scale)])
+
+
 _SPLITTERS: Mapping[WeightType, Callable[[Bytes], Fields]] = {
     WeightType.Q8_0: _q8_0,
     WeightType.Q4_0: _q4,
@@ -229,4 +265,7 @@ _SPLITTERS: Mapping[WeightType, Callable[[Bytes], Fields]] = {
     WeightType.IQ2_XXS: _iq2_xxs,
     WeightType.IQ1_M: _iq1_m,
     WeightType.MXFP4: _mxfp4,
+    WeightType.IQ1_S: _iq1_s,
+    WeightType.TQ1_0: _tq1_0,
+    WeightType.TQ2_0: _tq2_0,
 }

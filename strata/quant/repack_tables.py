@@ -1,7 +1,8 @@
 """Tables that tell the repacking kernel where each bit of a quantized row goes in its tile.
 
-Splitting blocks into planes only moves, repeats and inverts bits. So the tables are found by running `split_blocks` on
-a few probe rows, and `blocks` stays the only module that knows a block's layout.
+Splitting blocks into planes only moves, repeats and inverts bits, once a type's expansion has been applied, if it has
+one. So the tables are found by running `split_expanded` on a few probe rows, and `blocks` stays the only module that
+knows a block's layout.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.quant.blocks import split_blocks
+from strata.quant.blocks import EXPANSIONS, split_expanded
 from strata.quant.planes import scale_values, term_exponents
 from strata.quant.tiles import TILE_ROWS, tile_layout
 from strata.quant.types import WeightType
@@ -22,12 +23,12 @@ MAGNITUDES = 1 << 15  # of an f16. An e8m0 has 256
 class RepackTables:
     """For each byte of a row's planes:
 
-    sources    int32 [8, bytes]  for each bit, the bit of the stored row that it repeats; -1 for none
+    sources    int32 [8, bytes]  for each bit, the bit of the stored row, once expanded, that it repeats; -1 for none
     flips      int32 [bytes]     the bits that are then inverted
     places     int32 [2, bytes]  where in the tile the first row's byte lies, and how far the next row's is from it
 
     exponents  int8 [scale planes, magnitudes]  the exponent for a plane's largest scale. A row takes the greatest of
-               these, or `blank` if all those have no bit set (NO_EXPONENT). An infinity or a NaN gives DAMAGED.
+               these, or `blank` if each magnitude is stored as 0 (NO_EXPONENT). An infinity or a NaN gives DAMAGED.
     """
 
     sources: NDArray[np.int32]
@@ -38,11 +39,13 @@ class RepackTables:
 
 
 def find_repack_tables(kind: WeightType, inputs: int) -> RepackTables:
-    layout, bits = tile_layout(kind, inputs), 8 * kind.row_bytes(inputs)
+    layout = tile_layout(kind, inputs)
+    growth = EXPANSIONS[kind].shape[1] if kind in EXPANSIONS else 1
+    bits = 8 * growth * kind.row_bytes(inputs)
     # Probe k sets each bit whose index, counted from 1, has bit k set. The last probe is all zeros.
     digits = np.arange(bits.bit_length() + 1)[:, None]
     probes = np.packbits(np.arange(1, bits + 1) >> digits & 1, axis=1, bitorder="little")
-    words, byte_planes, scales = split_blocks(kind, probes.reshape(-1, kind.block_bytes))
+    words, byte_planes, scales = split_expanded(kind, probes.reshape(-1, growth * kind.block_bytes))
     planes = [np.ascontiguousarray(plane.reshape(len(probes), -1)) for plane in (*words, *scales, *byte_planes)]
     seen = np.hstack([plane.view(np.uint8) for plane in planes])
     numbers = (np.unpackbits(seen ^ seen[-1], axis=1, bitorder="little").astype(np.int32) << digits).sum(axis=0)

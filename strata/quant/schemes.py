@@ -22,9 +22,12 @@ class Scheme:
     codes   "bits": `low` bits and then `high` more, less `zero`; "levels": four bits that pick one of `levels`;
             "quads", "octets": indices into a codebook of runs of 4 or 8; "wide": a high and a low signed byte
     signs   of a codebook type. "stored": a word of 32; "parity": 28, each octet's eighth making its count even;
-            "shift": one for each octet, which moves it down by two
-    index   where a codebook index has its bits beyond 8. "bytes": the first byte planes; "signs": the sign word's top
-    steps   "bytes": a signed byte each; "nibbles": two to a byte; "signs": the sign word's top nibble
+            "shift": a bit that moves an octet's codes down by two, stored beside the index
+    index   where a codebook index has its bits beyond 8. "bytes": the first byte plane; "signs": the sign word's top.
+            With shifts, the first two byte planes make 16 bits. "nibbles": three bits and a shift for each octet;
+            "triples": three bits for each octet, three for the step, and one shift for the whole group
+    steps   "bytes": a signed byte each; "nibbles": two to a byte; "signs": the sign word's top nibble;
+            "triples": with the index
     odd     a stored step s stands for 2s + 1
     fine    int8 activations would cause most of the error, so products also add the activations' rounding residuals
     scale   how a scale is stored. "f16"; "e8m0": a byte e for 2**(e - 127), except that 255 is NaN
@@ -83,6 +86,9 @@ SCHEMES: Mapping[WeightType, Scheme] = {
     WeightType.IQ2_S: _octets(signs="stored", index="bytes", steps="nibbles", halves=True, reach=43 * 31),
     WeightType.IQ2_XS: _octets(signs="parity", index="signs", steps="nibbles", halves=True, reach=43 * 31),
     WeightType.IQ2_XXS: _octets(signs="parity", steps="signs", reach=43 * 31),
-    WeightType.IQ1_M: _octets(signs="shift", index="bytes", steps="nibbles", halves=True, reach=9 * 15),
+    WeightType.IQ1_M: _octets(signs="shift", index="nibbles", steps="nibbles", halves=True, reach=9 * 15),
     WeightType.MXFP4: _levels(levels=MXFP4_LEVELS, scale="e8m0", factor=0.5, reach=12),
+    WeightType.IQ1_S: _octets(signs="shift", index="triples", steps="triples", reach=9 * 15),
+    WeightType.TQ1_0: _bits(low=2, zero=1, reach=2),  # its planes are TQ2_0's
+    WeightType.TQ2_0: _bits(low=2, zero=1, reach=2),
 }

@@ -35,6 +35,9 @@ class WeightType(Enum):
     IQ2_XXS = (16, 256, 66)
     IQ1_M = (29, 256, 56)
     MXFP4 = (39, 32, 17)
+    IQ1_S = (19, 256, 50)
+    TQ1_0 = (34, 256, 54)
+    TQ2_0 = (35, 256, 66)
 
     def __init__(self, ggml_id: int, block_values: int, block_bytes: int) -> None:
         self.ggml_id = ggml_id

@@ -8,12 +8,23 @@ from hypothesis import strategies as st
 from strata.cpu.workers import Workers
 from strata.gpu.weights import WeightLoader
 from strata.ops import Quantized
-from strata.quant.tiles import tiled_bytes
+from strata.quant.tiles import tile_layout, tiled_bytes
 from strata.quant.types import WeightType
 from tests.synthetic import float_tensor, random_tensor, set_scales
 
 seeds = st.integers(0, 2**32 - 1)
 every_type = {"argnames": "kind", "argvalues": list(WeightType), "ids": lambda kind: kind.name}
+
+
+def _one_type_for_each_layout():
+    """Types with the same tiles run the same kernels, so the first stands for the rest, as F32 does for the floats."""
+    kinds = {}
+    for kind in WeightType:
+        kinds.setdefault(tile_layout(kind, 256), kind)
+    return list(kinds.values())
+
+
+every_layout = every_type | {"argvalues": _one_type_for_each_layout()}
 
 
 def examples(count):

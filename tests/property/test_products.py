@@ -25,7 +25,17 @@ from strata.numerics import power_of_two
 from strata.ops import Matrix
 from strata.quant.tiles import tile_layout, tiled_bytes
 from strata.quant.types import WeightType
-from tests.property.support import activations, assert_same, awkward_tensor, every_type, examples, pack, seeds, to_gpu
+from tests.property.support import (
+    activations,
+    assert_same,
+    awkward_tensor,
+    every_layout,
+    every_type,
+    examples,
+    pack,
+    seeds,
+    to_gpu,
+)
 from tests.synthetic import random_tensor
 
 matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 8, 64], [2, 4])))
@@ -62,7 +72,14 @@ def test_decoder_equals_gguf(kind, seed, blocks):
     assert (np.abs(dequantize(tensor) - want) <= slack).all()
 
 
-@pytest.mark.parametrize(**every_type)
+def test_every_ternary_byte_decodes_as_in_gguf():
+    """Also the 13 bytes that no quantizer writes."""
+    tensor = random_tensor(WeightType.TQ1_0, (256, 256), 0)
+    tensor.data[:, :52] = np.arange(256)[:, None]
+    assert np.array_equal(dequantize(tensor), reference_values(tensor))
+
+
+@pytest.mark.parametrize(**every_layout)
 @pytest.mark.parametrize("inputs", [256, 17408, 65536])
 def test_product_is_right_and_cannot_overflow(kind, inputs):
     """Against float64 on the same quantized activations, with saturated rows and past 512 groups."""
@@ -91,8 +108,10 @@ def test_product_keeps_its_precision(kind):
 
 @pytest.mark.parametrize(**every_type)
 def test_tiles_stay_packed(kind):
+    """TQ1_0's base-3 digits take two bits each in a tile, as in TQ2_0."""
     tensor = random_tensor(kind, (640, 512), 0)
-    assert tiled_bytes([tensor]) <= 1.05 * tensor.data.size
+    stored = 640 * WeightType.TQ2_0.row_bytes(512) if kind is WeightType.TQ1_0 else tensor.data.size
+    assert tiled_bytes([tensor]) <= 1.05 * stored
 
 
 @pytest.mark.parametrize(**every_type)
@@ -120,7 +139,7 @@ def check_dense(gpu, kernel, tensor, rows, seed, tiling):
         assert_same(out, product(x, tensor))
 
 
-@pytest.mark.parametrize(**every_type)
+@pytest.mark.parametrize(**every_layout)
 @examples(3)
 @given(seed=seeds, rows=st.integers(1, 7), outputs=st.integers(1, 50), blocks=st.integers(1, 5), tiling=matvec_tilings)
 @example(seed=0, rows=8, outputs=37, blocks=3, tiling=MatvecTiling(8, 16, 32, 4))
@@ -129,7 +148,7 @@ def test_matvec(gpu, kind, seed, rows, outputs, blocks, tiling):
     check_dense(gpu, matvec, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
 
 
-@pytest.mark.parametrize(**every_type)
+@pytest.mark.parametrize(**every_layout)
 @examples(3)
 @given(seed=seeds, rows=st.integers(1, 40), outputs=st.integers(1, 70), turns=st.integers(1, 2), tiling=matmul_tilings)
 @example(seed=0, rows=35, outputs=131, turns=2, tiling=MatmulTiling(32, 32, 4, 4))
@@ -138,7 +157,7 @@ def test_matmul(gpu, kind, seed, rows, outputs, turns, tiling):
     check_dense(gpu, matmul, awkward_tensor(kind, (outputs, inputs), seed), rows, seed, tiling)
 
 
-@pytest.mark.parametrize(**every_type)
+@pytest.mark.parametrize(**every_layout)
 @examples(2)
 @given(seed=seeds, rows=st.integers(1, 70), outputs=st.integers(1, 70), blocks=st.integers(1, 2))
 @example(seed=0, rows=67, outputs=131, blocks=1)

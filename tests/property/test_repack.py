@@ -35,7 +35,9 @@ def test_tiles_equal_numpy(gpu, kind, seed, matrices, rows, blocks):
     check(gpu, awkward_tensor(kind, (matrices, rows, blocks * (kind.block_values if kind.quantized else 29)), seed))
 
 
-@pytest.mark.parametrize("kind", [WeightType.Q4_K, WeightType.IQ1_M, WeightType.MXFP4, WeightType.BF16])
+@pytest.mark.parametrize(
+    "kind", [WeightType.Q4_K, WeightType.IQ1_M, WeightType.MXFP4, WeightType.TQ1_0, WeightType.BF16]
+)
 def test_a_damaged_tensor_is_named(gpu, kind, monkeypatch):
     monkeypatch.setattr(Repacker, "__call__", KERNELS)
     sound, damaged = (random_tensor(kind, (2, 3, 256), 0, name=name) for name in ("sound", "damaged"))
