@@ -24,6 +24,14 @@ def tune_interpreter(patch):
         spread = splat(self, kind, scalar)
         return interpreter.TensorHandle(spread.data != 0, tl.int1) if scalar.data.dtype == bool else spread
 
+    def remembered_numpy_type(kind):
+        """The original builds its whole table for each operation."""
+        if (name := kind.scalar.name) not in numpy_types:
+            numpy_types[name] = numpy_type(kind)
+        return numpy_types[name]
+
+    numpy_type, numpy_types = interpreter._get_np_dtype, {}
+    patch.setattr(interpreter, "_get_np_dtype", remembered_numpy_type)
     splat = interpreter.InterpreterBuilder.create_splat
     patch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_keeping_truth)
     patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_index)
