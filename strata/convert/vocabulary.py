@@ -8,10 +8,10 @@ from gguf import TokenType
 
 from strata.convert.generation import generation_keys, generation_settings
 from strata.errors import ModelError
+from strata.formats import splits
 from strata.formats.checkpoint import REMEDY, TOOL_TEMPLATE, Checkpoint, reading, section
+from strata.formats.markers import END_OF_TURN, GEMMA4
 from strata.formats.metadata import Metadata, unsupported
-from strata.formats.splits import LLAMA3, QWEN2, QWEN35
-from strata.formats.stops import END_OF_TURN
 
 Json = dict[str, Any]
 
@@ -20,16 +20,26 @@ Json = dict[str, Any]
 _PRE_TOKENIZERS = {
     ("words and bytes",): "gpt-2",
     ("digits", "words and bytes"): "smollm",
-    (LLAMA3, "bytes", "whole words"): "llama-bpe",
-    (LLAMA3, "bytes"): "dbrx",
-    ("NFC", QWEN2, "bytes"): "qwen2",
-    ("NFC", QWEN35, "bytes"): "qwen35",
+    ("punctuation", "words and bytes", "numbers", splits.THREE_DIGITS): "falcon",
+    (*splits.DEEPSEEK_CODER, "digits", "bytes"): "deepseek-coder",
+    (*splits.DEEPSEEK_LLM, "digits", "bytes"): "deepseek-llm",
+    (splits.LLAMA3, "bytes", "whole words"): "llama-bpe",
+    (splits.LLAMA3, "bytes"): "dbrx",
+    ("NFC", splits.QWEN2, "bytes"): "qwen2",
+    (splits.QWEN2, "bytes"): "stablelm2",
+    ("NFC", splits.QWEN35, "bytes"): "qwen35",
+    (splits.TEKKEN, "bytes", "whole words"): "tekken",
+    (splits.GPT4O, "bytes", "whole words"): "gpt-4o",
+    (splits.GPT4O, "bytes"): "minimax-m2",
+    ("NFC", "words and bytes"): "mpt",
+    ("NFC", "digits", "words and bytes"): "command-r",
 }
 # The same for SentencePiece-style BPE, where all that varies is whether the text gains a leading space.
 _SPACE_PREFIXES = {
     ("leading space", "mark spaces", "byte fallback"): True,
     ("mark spaces", "byte fallback"): False,
 }
+_GEMMA4_STEPS = ("mark spaces", "split at spaces", "byte fallback")  # no space is left to split at
 _BPE_OPTIONS = {
     "ignore_merges": "whole words",
     "byte_fallback": "byte fallback",
@@ -52,9 +62,11 @@ def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
     with reading(checkpoint.folder / "tokenizer.json"):
         keys = _algorithm(tokenizer, settings)
         tokens, types = _tokens(tokenizer, settings, vocab_size)
-        keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer["model"], tokens)
+        keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer["model"], keys["model"], tokens)
         keys |= _special_ids(tokens, settings, generation, config)
         keys |= _framing(tokenizer, settings, keys)
+        if keys["model"] == "gemma4":
+            keys |= _gemma4_keys(tokens, types, settings)
         keys |= _marker_options(tokenizer, settings, keys)
     return (
         {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
@@ -82,9 +94,11 @@ def _algorithm(tokenizer: Metadata, settings: Metadata) -> Json:
         if prefixed and any(stage.get("prepend_scheme") == "first" for stage in stages):
             keys["metaspace.prepend_scheme"] = "first"
         return keys
+    if steps == _GEMMA4_STEPS:
+        return {"model": "gemma4", "add_space_prefix": False}
     raise ModelError(
         f"{tokenizer.source} tokenizes in a way that Strata cannot convert: {list(steps)}. It converts "
-        f"SentencePiece-style BPE and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. "
+        f"SentencePiece-style BPE, Gemma 4's, and the byte-level kinds {', '.join(_PRE_TOKENIZERS.values())}. "
         "Use a ready-made GGUF of this model."
     )
 
@@ -103,6 +117,19 @@ def _framing(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
         if wanted and added not in ([], [keys.get(f"{role}_token_id")]):
             raise unsupported(tokenizer, "post_processor", f"adding tokens other than the {role}_token", REMEDY)
     return flags
+
+
+def _gemma4_keys(tokens: list[str], types: list[TokenType], settings: Metadata) -> Json:
+    """What llama.cpp writes for Gemma 4. The model needs BOS, though not every tokenizer.json of it adds one."""
+    retyped = dict.fromkeys((*GEMMA4.shown, "<|tool_response>", "<tool_response|>"), TokenType.USER_DEFINED)
+    retyped["<unk>"] = TokenType.CONTROL
+    keys = {
+        "token_type": [retyped.get(token, kind) for token, kind in zip(tokens, types, strict=True)],
+        "scores": [-1000.0] * len(tokens),  # unused, since the merges are listed
+        "add_bos_token": True,
+    }
+    mask = settings.get("mask_token")
+    return keys | {"mask_token_id": tokens.index(mask)} if mask in tokens else keys
 
 
 def _marker_options(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
@@ -149,6 +176,12 @@ def _describe(step: Json) -> list[str]:
             return ["words and bytes" if step.get("use_regex", True) else "bytes"]
         case {"type": "Digits", "individual_digits": True}:
             return ["digits"]
+        case {"type": "Digits"}:
+            return ["numbers"]
+        case {"type": "Punctuation", "behavior": "Contiguous"}:
+            return ["punctuation"]
+        case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}:
+            return ["split at spaces"]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [pattern]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
@@ -185,10 +218,10 @@ def _tokens(tokenizer: Metadata, settings: Metadata, vocab_size: int) -> tuple[l
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def _merge_order(model: Json, tokens: list[str]) -> Json:
-    """Byte-level BPE lists its merges. SentencePiece always makes the token with the highest score."""
+def _merge_order(model: Json, kind: str, tokens: list[str]) -> Json:
+    """SentencePiece always makes the token with the highest score. The other kinds list their merges."""
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    if not model.get("byte_fallback"):
+    if kind != "llama":
         return {"merges": [f"{left} {right}" for left, right in merges]}
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     return {"scores": [float(-ranks.get(token, len(merges))) for token in tokens]}

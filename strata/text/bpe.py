@@ -1,4 +1,4 @@
-"""The two kinds of vocabulary in GGUF files, as `tokenizers` pipelines for ordinary text."""
+"""The three kinds of vocabulary in GGUF files, as `tokenizers` pipelines for ordinary text."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import tokenizers
 
 from strata.errors import ModelError
+from strata.formats import splits
 from strata.formats.metadata import Metadata, unsupported
-from strata.formats.splits import DIGIT, GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,7 @@ class PreTokenizer:
     """The settings that a name in `tokenizer.ggml.pre` stands for."""
 
     splits: tuple[str, ...]  # applied in turn; no merge crosses a split
+    byte_splits: tuple[str, ...] = ()  # applied after those, to the characters that spell the bytes
     nfc: bool = False
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
     wants_bos: bool = False  # for files without add_bos_token
@@ -24,19 +25,32 @@ class PreTokenizer:
 
 RECIPES: Mapping[str, PreTokenizer] = {
     name: pre
-    for names, pre in {
+    for names, pre in [
         # Granite's files say "refact". llama.cpp splits digits first under that name, but Granite's tokenizer does not.
-        "gpt-2 refact": PreTokenizer((GPT2,)),
-        "smollm starcoder": PreTokenizer((DIGIT, GPT2)),
-        "command-r": PreTokenizer((DIGIT, GPT2), nfc=True),
-        "mpt olmo": PreTokenizer((GPT2,), nfc=True),
-        "llama-bpe llama3 llama-v3": PreTokenizer((LLAMA3,), whole_words=True, wants_bos=True),
-        "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
-        "qwen2 deepseek-r1-qwen": PreTokenizer((QWEN2,), nfc=True),
-        "qwen35": PreTokenizer((QWEN35,), nfc=True),
-        "tekken": PreTokenizer((TEKKEN,), whole_words=True, wants_bos=True),
-        "gpt-4o": PreTokenizer((GPT4O,)),
-    }.items()
+        (
+            "gpt-2 refact phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling modern-bert roberta-bpe "
+            "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
+            PreTokenizer((splits.GPT2,)),
+        ),
+        ("mpt olmo", PreTokenizer((splits.GPT2,), nfc=True)),
+        ("smollm starcoder codeshell exaone minerva-7b mellum2", PreTokenizer((splits.DIGIT, splits.GPT2))),
+        ("command-r", PreTokenizer((splits.DIGIT, splits.GPT2), nfc=True)),
+        ("falcon", PreTokenizer((splits.PUNCTUATION, splits.GPT2), (splits.NUMBER, splits.THREE_DIGITS))),
+        ("deepseek-coder", PreTokenizer((*splits.DEEPSEEK_CODER, splits.DIGIT))),
+        ("deepseek-llm", PreTokenizer((*splits.DEEPSEEK_LLM, splits.DIGIT))),
+        (
+            "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
+            PreTokenizer((splits.LLAMA3,), whole_words=True, wants_bos=True),
+        ),
+        ("glm4 glm5", PreTokenizer((splits.LLAMA3,), whole_words=True)),
+        ("dbrx smaug-bpe chatglm-bpe", PreTokenizer((splits.LLAMA3,))),
+        ("qwen2 deepseek-r1-qwen", PreTokenizer((splits.QWEN2,), nfc=True)),
+        ("stablelm2 hunyuan solar-open grok-2 megrez kormo f2llmv2 domyn-edge", PreTokenizer((splits.QWEN2,))),
+        ("qwen35", PreTokenizer((splits.QWEN35,), nfc=True)),
+        ("tekken pixtral", PreTokenizer((splits.TEKKEN,), whole_words=True, wants_bos=True)),
+        ("gpt-4o inkling2", PreTokenizer((splits.GPT4O,), whole_words=True)),
+        ("llama4 minimax-m2 kanana2 talkie", PreTokenizer((splits.GPT4O,))),
+    ]
     for name in names.split()
 }
 
@@ -68,22 +82,16 @@ class ByteLevel:
                 f"{metadata.source} needs the pre-tokenizer {name!r}, and Strata has {', '.join(sorted(RECIPES))}. "
                 "Use another model, or convert this one again if the file is old."
             )
-        if metadata.flag(_SPACE_PREFIX, False):
-            raise unsupported(metadata, _SPACE_PREFIX, "a leading space in byte-level BPE")
-        if metadata.string(_PREPEND_SCHEME, "never") != "never":
-            raise unsupported(metadata, _PREPEND_SCHEME, "a leading space in byte-level BPE")
+        _refuse_leading_space(metadata, "byte-level BPE")
         pre = RECIPES[name]
         # No merge leads to an entry stored as plain text, but `tokenizers` 1.x would prefer it to its byte-level twin.
         vocabulary = {token: token_id for token, token_id in vocabulary.items() if _READABLE.fullmatch(token)}
-        pairs = (merge.partition(" ") for merge in metadata.strings("tokenizer.ggml.merges"))
-        merges = [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+        merges = _listed_merges(metadata, vocabulary)
         self.wants_bos = pre.wants_bos
         steps = [
-            *(
-                {"type": "Split", "pattern": {"Regex": split}, "behavior": "Isolated", "invert": False}
-                for split in pre.splits
-            ),
+            *map(_split_step, pre.splits),
             {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+            *map(_split_step, pre.byte_splits),
         ]
         # Some vocabularies add runs of whitespace as plain text, which are matched before anything is split.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
@@ -135,10 +143,30 @@ class SentencePiece:
         return self._encode(text.replace(" ", _SPACE))
 
     def token_bytes(self, token: str) -> bytes:
-        return _BYTE_TOKENS.get(token) or token.replace(_SPACE, " ").encode()
+        return _piece_bytes(token)
 
 
-def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | SentencePiece:
+class Gemma4:
+    """SentencePiece's tokens, but with a list of merges in place of scores, and no space before the text."""
+
+    wants_bos = True
+
+    def __init__(self, metadata: Metadata, vocabulary: dict[str, int]) -> None:
+        _refuse_leading_space(metadata, "Gemma 4's BPE")
+        merges = _listed_merges(metadata, vocabulary)
+        self._encode = _pipeline(
+            model={"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
+            normalizer=_normalizer(metadata, nfc=False),
+        )
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        return self._encode(text.replace(" ", _SPACE))
+
+    def token_bytes(self, token: str) -> bytes:
+        return _piece_bytes(token)
+
+
+def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | SentencePiece | Gemma4:
     """The encoder that the file names, over the ordinary tokens. It has no markers, so no text can produce one."""
     for key, feature in _UNSUPPORTED_KEYS.items():
         if metadata.get(key):
@@ -148,16 +176,40 @@ def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | Sen
             return ByteLevel(metadata, vocabulary)
         case "llama":
             return SentencePiece(metadata, vocabulary)
+        case "gemma4":
+            return Gemma4(metadata, vocabulary)
         case other:
             raise ModelError(
-                f"{metadata.source} has a tokenizer of kind {other!r}, and Strata has 'gpt2' (byte-level BPE) "
-                "and 'llama' (SentencePiece BPE). Use another model."
+                f"{metadata.source} has a tokenizer of kind {other!r}, and Strata has 'gpt2' (byte-level BPE), "
+                "'llama' (SentencePiece BPE) and 'gemma4'. Use another model."
             )
 
 
 def _normalizer(metadata: Metadata, *, nfc: bool) -> dict[str, str] | None:
     """`nfc` is for files that do not say."""
     return {"type": "NFC"} if metadata.flag("tokenizer.ggml.normalizer.nfc", nfc) else None
+
+
+def _split_step(pattern: str) -> dict[str, object]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _refuse_leading_space(metadata: Metadata, kind: str) -> None:
+    if metadata.flag(_SPACE_PREFIX, False):
+        raise unsupported(metadata, _SPACE_PREFIX, f"a leading space in {kind}")
+    if metadata.string(_PREPEND_SCHEME, "never") != "never":
+        raise unsupported(metadata, _PREPEND_SCHEME, f"a leading space in {kind}")
+
+
+def _piece_bytes(token: str) -> bytes:
+    """The bytes of a token in SentencePiece's spelling."""
+    return _BYTE_TOKENS.get(token) or token.replace(_SPACE, " ").encode()
+
+
+def _listed_merges(metadata: Metadata, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
+    """The file's merges, without those that involve a marker."""
+    pairs = (merge.partition(" ") for merge in metadata.strings("tokenizer.ggml.merges"))
+    return [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
 
 
 def _implied_merges(vocabulary: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from strata.errors import ModelError, RequestError
+from strata.formats.markers import roles_of
 from strata.formats.metadata import Metadata
-from strata.formats.stops import END_OF_TURN
 from strata.text.bpe import SentencePiece, build_bpe
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
@@ -43,15 +43,16 @@ class Tokenizer:
             elif kind != _UNUSED:
                 ordinary.setdefault(token, token_id)
 
+        roles = roles_of(self.markers)
+        shown = {self.markers[marker] for marker in roles.shown}
         ends = [named_id(metadata, role, self.size) for role in _ENDING_ROLES]
         ends += self._listed_ids(metadata, "eos_token_ids")
         stops = metadata.strings("tokenizer.stop_strings", [])
-        ends += map(self.markers.get, [*END_OF_TURN, *stops])
+        ends += map(self.markers.get, [*roles.stops, *stops])
         self.stop_strings = tuple(stop for stop in stops if stop not in self.markers)
-        self.stop_ids = frozenset(token_id for token_id in ends if token_id is not None)
-        self.control_ids = frozenset(
-            token_id for token_id in self.markers.values() if types[token_id] != _USER_DEFINED or token_id in ends
-        )
+        self.stop_ids = frozenset(token_id for token_id in ends if token_id is not None) - shown
+        hidden = (token for token in self.markers.values() if types[token] != _USER_DEFINED or token in ends)
+        self.control_ids = frozenset(hidden) - shown
         self._tokens, self._types = tokens, types
         self._bpe = build_bpe(metadata, ordinary)
         if self.bos_id is None and isinstance(self._bpe, SentencePiece):

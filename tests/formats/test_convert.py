@@ -16,9 +16,11 @@ import pytest
 import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import pre_tokenizers
 
 from strata import Config, Engine, Request
 from strata.convert.checkpoint import convert
+from strata.formats import splits
 from strata.formats.gguf import ModelFile
 from strata.quant.types import WeightType
 from strata.text.tokenizer import Tokenizer
@@ -222,6 +224,40 @@ def test_named_templates_and_tokens_that_only_the_settings_list(copy_of, out):
     assert (metadata["tokenizer.chat_template"], metadata["tokenizer.chat_template.tool_use"]) == ("D", "T")
     assert metadata["tokenizer.ggml.tokens"][316:319] == ["<tool>", "<|fim|>", "[PAD318]"]
     assert metadata["tokenizer.ggml.token_type"][316:319] == [4, 3, 5]
+
+
+def split_by(*patterns):
+    return [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+
+
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+FALCON = [pre_tokenizers.Punctuation("contiguous"), pre_tokenizers.ByteLevel(False), pre_tokenizers.Digits(False)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [
+        ("gpt-4o", [*split_by(splits.GPT4O), BYTES]),
+        ("falcon", [*FALCON, *split_by("[0-9][0-9][0-9]")]),
+        ("deepseek-coder", [*split_by(*splits.DEEPSEEK_CODER), pre_tokenizers.Digits(True), BYTES]),
+        ("deepseek-llm", [*split_by(*splits.DEEPSEEK_LLM), pre_tokenizers.Digits(True), BYTES]),
+        ("gemma4", [pre_tokenizers.Split(" ", "merged_with_previous")]),
+    ],
+)
+def test_a_tokenizer_is_known_by_its_steps_and_keeps_its_ids(kind, steps, copy_of, out):
+    text = "It's getURL(x) + 12345 ½, мир 中文  \n\n  a`b"
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=kind == "gpt-4o"))
+    theirs.pre_tokenizer = BYTES  # merges are learned across words, so that a missing split changes the ids
+    if kind == "gemma4":
+        theirs = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>"))
+        theirs.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    theirs.train_from_iterator([text], tokenizers.trainers.BpeTrainer(special_tokens=["<unk>"], show_progress=False))
+    theirs.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    checkpoint = copy_of("llama")
+    theirs.save(str(checkpoint / "tokenizer.json"))
+    metadata = converted(checkpoint, out).metadata
+    assert metadata.get("tokenizer.ggml.pre", metadata["tokenizer.ggml.model"]) == kind
+    assert Tokenizer(metadata).encode(text) == theirs.encode(text).ids
 
 
 @pytest.mark.parametrize("style", ["normalizer", "always", "first", "never"])

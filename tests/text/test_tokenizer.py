@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 from strata.errors import ModelError, RequestError
+from strata.formats.markers import GEMMA4
 from strata.text.bpe import RECIPES
 from strata.text.tokenizer import Tokenizer
 from tests.text.vocabularies import GRANITE, SMOLLM, byte_level, metadata, published, published_files
@@ -51,6 +52,9 @@ def test_ids_equal_the_published_tokenizers(repo, special):
         ("qwen2", "12 कि", ["1", "2", " क", "ि"]),
         ("qwen35", "12 कि", ["1", "2", " कि"]),
         ("tekken", "getURL it's 12", ["get", "URL", " it", "'s", " ", "1", "2"]),
+        ("falcon", "a.b$ 12345", ["a", ".", "b", "$", " ", "123", "45"]),
+        ("deepseek-coder", "it's +12 a中\n\n", ["it", "'", "s", " +", "1", "2", " a", "中", "\n", "\n"]),
+        ("deepseek-llm", "aé+b 中  ", ["a", "é", "+", "b", " ", "中", "  "]),
         ("gpt-4o", "getURL it's 1234", ["get", "URL", " it's", " ", "123", "4"]),
     ],
 )
@@ -168,6 +172,31 @@ def test_stop_ids_are_the_named_and_the_well_known_markers():
     tokenizer = Tokenizer(byte_level(words=[b"</s>"], eot_token_id=10))
     assert Tokenizer(byte_level(fim_sep_token_id=10)).stop_ids == Tokenizer(byte_level()).stop_ids | {10}
     assert {tokenizer.decode([stop]) for stop in tokenizer.stop_ids} == {"<|im_end|>", "<|endoftext|>", "\n"}
+
+
+def test_harmonys_end_of_a_message_is_markup_and_not_a_stop():
+    markers = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+
+    def having(tokens):
+        keys = {"tokens": tokens, "token_type": [3] * len(tokens), "eot_token_id": tokens.index("<|end|>")}
+        return Tokenizer(metadata(model="gpt2", pre="gpt-4o", merges=[], **keys))
+
+    assert having(markers).stop_ids == having(markers).control_ids == {5, 6}
+    assert having(markers[4:]).stop_ids == {0}
+
+
+def test_gemma4_merges_by_its_list_and_across_words():
+    ordinary = ["▁", "a", "b", "\n", "ab", "b▁", "b▁a", "\n\n", "</s>"]
+    markers = ["<bos>", "<eos>", "<turn|>", "<|tool_response>", *GEMMA4.shown]
+    keys = {
+        "tokens": [*markers, *(f"<0x{byte:02X}>" for byte in range(256)), *ordinary],
+        "token_type": [3] * len(markers) + [6] * 256 + [1] * len(ordinary),
+        "merges": ["b ▁", "a b", "b▁ a", "\n \n"],
+    }
+    tokenizer = Tokenizer(metadata(model="gemma4", bos_token_id=0, **keys))
+    assert pieces(tokenizer, "ab a\n\nab<turn|>a", add_bos=True) == ["<bos>", "a", "b a", "\n\n", "ab", "<turn|>", "a"]
+    assert tokenizer.decode(tokenizer.encode(" é<0x41><turn|>", special=False), special=False) == " é<0x41><turn|>"
+    assert tokenizer.stop_ids == {1, 2, 3} and tokenizer.control_ids == {0, 1, 2, 3}
 
 
 def sentencepiece(**keys):

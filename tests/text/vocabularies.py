@@ -2,11 +2,13 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
 
+from strata.formats.header import parse_header
 from strata.formats.metadata import Metadata
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -72,3 +74,15 @@ def published(repo):
         bos_token_id=ids[config["bos_token"]],
         eos_token_id=ids[config["eos_token"]],
     )
+
+
+def llama_cpp_file(name):
+    """The path of one of llama.cpp's `ggml-vocab-*` files. Skips the test if their folder is not given."""
+    if not (folder := os.environ.get("STRATA_TEST_LLAMA_VOCABULARIES")):
+        pytest.skip("set STRATA_TEST_LLAMA_VOCABULARIES to llama.cpp's models folder")
+    return Path(folder) / f"ggml-vocab-{name}"
+
+
+def llama_cpp_vocabulary(name):
+    path = llama_cpp_file(f"{name}.gguf")
+    return parse_header(path.read_bytes(), path.name).metadata
