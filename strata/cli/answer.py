@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 
 from strata import Choice, Completion, Engine, Finish, Request, Update
 from strata.cli import terminal
+from strata.cli.reply import ReplyReader
 from strata.verify.recorder import Recorder
 
 
 @dataclass(frozen=True, slots=True)
 class Answerer:
-    """Answers any prompt with the other settings of `request`."""
+    """Answers any prompt with the other settings of `request`. `raw` prompts did not go through the chat template."""
 
     engine: Engine
     request: Request
     as_json: bool
     list_tokens: bool
+    raw: bool
     recorder: Recorder | None = None
 
     def answer(self, prompt: list[int], updates: list[Update] | None = None) -> None:
@@ -30,25 +32,30 @@ class Answerer:
 
     def _show(self, prompt: list[int], stream: Iterator[Update], updates: list[Update]) -> None:
         hits, misses = self.engine.expert_uses()
+        reply = None if self.raw else ReplyReader(self.engine, self.request, prompt)
+        if reply and not reply.has_channels:  # only their headers are hard to read as the model writes them
+            reply = None
+        texts = []
         try:
             for update in stream:
                 updates.append(update)
+                texts.append(reply.take(update) if reply else update.text)
                 if not self.as_json:
-                    terminal.write(update.text)
+                    terminal.write(texts[-1])
         finally:
             if updates and not self.as_json:
                 terminal.write("\n")
         completion = Completion.gather(updates)
         if self.as_json:
-            terminal.write(json.dumps(self._record(prompt, completion)) + "\n")
+            terminal.write(json.dumps(self._record(prompt, completion, "".join(texts))) + "\n")
         elif self.list_tokens:
             terminal.write("".join(f"\n{self._token_line(choice)}" for choice in completion.choices) + "\n")
         all_hits, all_misses = self.engine.expert_uses()
         terminal.note(self._speeds(completion.finish, all_hits - hits, all_misses - misses))
 
-    def _record(self, prompt: list[int], completion: Completion) -> dict[str, object]:
+    def _record(self, prompt: list[int], completion: Completion, text: str) -> dict[str, object]:
         return {
-            "text": completion.text,
+            "text": text,
             "token_ids": completion.token_ids,
             "logprobs": [
                 self._token_record(choice.token, choice.logprob)

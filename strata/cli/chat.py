@@ -8,9 +8,7 @@ from strata import RequestError, Update
 from strata.cli import terminal
 from strata.cli.answer import Answerer
 from strata.cli.inputs import trimmed
-from strata.text.dialect import Dialect
-from strata.text.reply import ReplyParser
-from strata.text.stream import PieceStream
+from strata.cli.reply import ReplyReader
 from strata.text.template import Message
 
 _HELP = "Ctrl-C stops an answer, /undo takes back the last exchange, /clear starts afresh, and Ctrl-D leaves."
@@ -66,14 +64,13 @@ def _ask(answerer: Answerer, opening: Sequence[Message], turns: list[Message], q
 
 def _as_message(answerer: Answerer, prompt: list[int], updates: list[Update]) -> Message:
     """An answer with its reasoning apart, so that the model does not later take it for something that it said."""
-    tokenizer, request = answerer.engine.tokenizer, answerer.request
-    dialect = Dialect.of(answerer.engine.template.source, tokenizer)
-    stream = PieceStream(tokenizer, request.end_strings(tokenizer.stop_strings), request.end_ids(tokenizer.stop_ids))
-    pieces = [piece for update in updates if update.choice for piece in stream.push(update.choice.token)]
-    parser = ReplyParser(dialect, dialect.thinking_after(prompt, tokenizer), {})
-    events = [event for piece in pieces + stream.flush() for event in parser.push(piece)] + parser.flush()
-    content, reasoning = ("".join(e.text for e in events if e.kind == kind) for kind in ("content", "reasoning"))
-    return {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
+    reply = ReplyReader(answerer.engine, answerer.request, prompt)
+    for update in updates:
+        reply.take(update)
+    if not updates[-1].finish:
+        reply.flush()
+    reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+    return {"role": "assistant", "content": reply.content} | reasoning
 
 
 def _enable_line_editing() -> None:

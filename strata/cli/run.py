@@ -92,7 +92,14 @@ def run(
     ):
         request = replace(request, sampling=replace(engine.sampling, **sampling))
         recorder = Recorder(engine, model, receipt, progress) if receipt else None
-        answerer = Answerer(engine, request, as_json=as_json, list_tokens=logprobs is not None, recorder=recorder)
+        answerer = Answerer(
+            engine,
+            request,
+            as_json=as_json,
+            list_tokens=logprobs is not None,
+            raw=raw or bool(tokens_file),
+            recorder=recorder,
+        )
         if given is None:
             chat(answerer, opening)
         elif isinstance(given, list):

@@ -89,13 +89,15 @@ class ReplyRules:
                 raise invalid("tool_choice", "asks for a tool that is not in tools. Declare it.")
             many = conversation.many_calls and conversation.must_call is True
             return self._compile(partial(grammar, many_calls=many), tools)
+        lead = self._dialect.calls.answer_opening if conversation else ""
         if request.gbnf is not None:
-            return self._backend.compile(self._backend.from_gbnf(request.gbnf, self._cancelled), self._cancelled)
+            source = self._backend.from_gbnf(request.gbnf, self._cancelled)
+            return self._backend.compile(grammar(grammar=source, lead=lead) if lead else source, self._cancelled)
         if request.schema is None and request.regex is None and not request.choices:
             return None
         grammar = partial(grammar, schema=request.schema, regex=request.regex, choices=request.choices)
         if conversation:
-            grammar = partial(grammar, many_calls=conversation.many_calls, lead=self._dialect.calls.answer_opening)
+            grammar = partial(grammar, many_calls=conversation.many_calls, lead=lead)
         return self._compile(grammar, tools)
 
     def _optional_calls(self, conversation: Conversation) -> LLMatcher | None:

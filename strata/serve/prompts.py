@@ -53,15 +53,17 @@ def continuation(
     def text(words: str) -> list[int]:
         return tokenizer.encode(words, special=False)
 
-    if dialect.open_thought is None or dialect.close_thought is None:
-        return text("\n\n".join(filter(None, [continued.reasoning, continued.text]))), thinking
+    markup, form = tokenizer.encode, dialect.reasoning
+    lead = markup(dialect.calls.answer_opening) if continued.text else []
+    if form is None:
+        return lead + text("\n\n".join(filter(None, [continued.reasoning, continued.text]))), thinking
     if not continued.reasoning and not (continued.text and thinking == "open"):
-        return text(continued.text), "never" if continued.text and thinking == "possible" else thinking
-    opening, gap = ([], "") if thinking == "open" else ([dialect.open_thought], "\n")
+        return lead + text(continued.text), "never" if continued.text and thinking == "possible" else thinking
+    opening, padding = ([], "") if thinking == "open" else (markup(form.opening), form.padding)
     if not continued.text:
-        return opening + text(gap + continued.reasoning), "open"
-    reasoning = text(gap + continued.reasoning.rstrip("\n") + "\n")
-    return [*opening, *reasoning, dialect.close_thought, *text("\n\n" + continued.text)], "closed"
+        return opening + text(padding + continued.reasoning), "open"
+    reasoning = text(padding + continued.reasoning.rstrip("\n") + form.padding)
+    return [*opening, *reasoning, *markup(form.close + form.bridge), *lead, *text(form.gap + continued.text)], "closed"
 
 
 def _check(conversation: Conversation, field: str) -> None:

@@ -2,21 +2,31 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
-from strata.text.calls import deepseek, functionary, hermes, json_list, llama3, minicpm, mistral, qwen_xml
-from strata.text.calls.base import CallFormat
+from strata.text.calls import (
+    deepseek,
+    functionary,
+    gemma4,
+    harmony,
+    hermes,
+    json_list,
+    llama3,
+    minicpm,
+    mistral,
+    qwen_xml,
+)
+from strata.text.calls.base import CallFormat, ReasoningFormat
 from strata.text.json_values import quote
 from strata.text.tokenizer import Tokenizer
 
 Thinking = Literal["open", "possible", "closed", "never"]
 
-_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dialect:
-    """A model's tool call format and reasoning markers. A token id is None if the vocabulary has no such marker.
+    """A model's tool call format and reasoning format. Without reasoning, its two markers' ids are None too.
 
     markers      the vocabulary's markers that occur in the call format's tags
     hidden       the text of those that are control tokens, which streamed text leaves out, by token id
@@ -28,6 +38,7 @@ class Dialect:
     markers: Mapping[str, int]
     hidden: Mapping[int, str]
     marker_only: Collection[str]
+    reasoning: ReasoningFormat | None
     open_thought: int | None
     close_thought: int | None
     top_effort: str
@@ -36,25 +47,35 @@ class Dialect:
     def of(cls, template: str, tokenizer: Tokenizer) -> "Dialect":
         calls = _call_format(template, tokenizer.markers)
         markers = {text: token for text, token in tokenizer.markers.items() if any(text in tag for tag in calls.tags)}
-        thought = next((pair for pair in _THOUGHT_MARKERS if all(text in tokenizer.markers for text in pair)), None)
+        reasoning = next(
+            (form for form in calls.reasoning if {form.open, form.close} <= tokenizer.markers.keys()), None
+        )
         writes_calls = "tools" in template and "tool_calls" in template
         return cls(
             calls=calls,
             markers=markers,
             hidden={token: text for text, token in markers.items() if token in tokenizer.control_ids},
             # Otherwise tools are described in a message, whose tags are ordinary tokens that the model may copy.
-            marker_only=markers.keys() & calls.openings if writes_calls else (),
-            open_thought=tokenizer.markers[thought[0]] if thought else None,
-            close_thought=tokenizer.markers[thought[1]] if thought else None,
+            marker_only=markers.keys() & calls.openings if writes_calls or not calls.quotable else (),
+            reasoning=reasoning,
+            open_thought=tokenizer.markers[reasoning.open] if reasoning else None,
+            close_thought=tokenizer.markers[reasoning.close] if reasoning else None,
             top_effort="xhigh" if "xhigh" in template else "high",
         )
 
     def thinking_after(self, prompt: Sequence[int], tokenizer: Tokenizer) -> Thinking:
         """Whether a reply starts inside its reasoning, may open some, follows a closed block, or can have none."""
-        if self.open_thought is None:
+        if self.reasoning is None:
             return "never"
-        last = next((token for token in reversed(prompt) if tokenizer.token_bytes(token).strip()), None)
-        return "open" if last == self.open_thought else "closed" if last == self.close_thought else "possible"
+
+        def ends_with(markup: str) -> bool:
+            ids = tokenizer.encode(markup)
+            last = (token for token in reversed(prompt) if tokenizer.token_bytes(token).strip())
+            return list(islice(last, len(ids))) == ids[::-1]
+
+        if ends_with(self.reasoning.opening):
+            return "open"
+        return "closed" if ends_with(self.reasoning.skipped or self.reasoning.close) else "possible"
 
     def describe_tools(self, tools: Sequence[Mapping[str, Any]]) -> str:
         """Text for the system message, for a template that does not support tools."""
@@ -65,6 +86,9 @@ class Dialect:
 
 def _call_format(template: str, markers: Collection[str]) -> CallFormat:
     """The format that the template writes, or else the one that the vocabulary has markers for."""
+    for calls in (harmony.Harmony(), gemma4.Gemma4()):
+        if calls.openings[0] in template and all(tag in markers for tag in calls.tags):
+            return calls
     if qwen_xml.FUNCTION in template:
         return qwen_xml.QwenXml() if qwen_xml.PARAMETER in template else functionary.FunctionTags()
     if minicpm.FUNCTION in template:

@@ -18,12 +18,16 @@ def reply_grammar(
     schema: Schema | None = None,
     regex: str | None = None,
     choices: Sequence[str] = (),
+    grammar: str | None = None,
     tools: Mapping[str, Signature] | None = None,
     many_calls: bool = False,
     lead: str = "",
     after_thought: bool = False,
 ) -> str:
-    """A Lark grammar for `lead` and then JSON of `schema`, a match of `regex` or a choice; or for calls of `tools`."""
+    """A Lark grammar for `lead` and then an answer, or for calls of `tools`.
+
+    The answer is JSON of `schema`, a match of `regex`, one of `choices`, or a sentence of the Lark `grammar`.
+    """
     lark, forms = Lark(dialect.markers), []
     with _refusing_complex_schemas():
         if schema is not None:
@@ -32,11 +36,15 @@ def reply_grammar(
             forms.append(lark.terminal(whole_match(regex)))
         if choices:
             forms.append(lark.terminal(" | ".join(map(quote, choices))))
+        if grammar is not None:
+            forms.append(lark.nested(grammar))
         forms = [f"{lark.tag(lead)} {form}" for form in forms]
         if tools:
             forms.append(dialect.calls.grammar(lark, tools, many=many_calls, free=False))
-    blank = r"/\n\n?/? " if after_thought else ""
-    return "\n".join([f"start: {blank}({' | '.join(forms)})", *lark.lines])
+    before = ""
+    if after_thought and dialect.reasoning:
+        before = f"({lark.tag(dialect.reasoning.bridge)})?" if dialect.reasoning.bridge else r"/\n\n?/?"
+    return "\n".join([f"start: {before} ({' | '.join(forms)})", *lark.lines])
 
 
 def free_calls_grammar(

@@ -66,6 +66,8 @@ class _State(NamedTuple):
     reasoning: ReasoningState
     grammar: Literal["waiting", "on", "off", "ended"]
     reasoning_tokens: int = 0
+    may_reason: bool = True  # the first block of reasoning is still to come, so a grammar allows it to open
+    held: tuple[int, ...] = ()  # the opening marker and its label so far, which may yet turn out to begin the answer
     forced: tuple[int, ...] = ()  # tokens that must come next, to close reasoning that is over its budget
     recent: tuple[int, ...] = ()  # the last tokens, as many as bad words look back
     window: str = ""  # the end of the unconstrained text, in which a call's trigger is looked for
@@ -85,7 +87,12 @@ class Guide:
         self._trigger = dialect.calls.trigger
         self._matcher_copy: LLMatcher | None = None
         self._stop_mask = backend.mask(backend.tokenizer.stop_ids)
-        state = _State(ReasoningState.first(thinking), "off", window=dialect.calls.prompt_ending)
+        state = _State(
+            ReasoningState.first(thinking, dialect),
+            "off",
+            may_reason=thinking == "possible",
+            window=dialect.calls.prompt_ending,
+        )
         if restrictions.matcher:
             state = state._replace(grammar="on" if restrictions.free_calls is None else "waiting")
         self._state = self._enforce_budget(state)
@@ -118,6 +125,8 @@ class Guide:
         if state.forced:
             return self._backend.mask(state.forced[:1])
         mask = self._grammar_mask(state)
+        if (reopening := self._banned_reopening(state)) is not None:
+            mask = (self._backend.all_tokens if mask is None else mask) & ~self._backend.mask([reopening])
         if not self._restrictions.bad_words:
             return mask
         permitted = self._restrictions.bad_words.mask(state.recent)
@@ -130,29 +139,65 @@ class Guide:
             return self._backend.all_tokens & ~self._stop_mask  # or the turn could end before the grammar starts
         if state.grammar != "on":
             return None
-        bits = self._restrictions.mask_time.compute(self._matcher())
-        mask = np.frombuffer(bits, np.int32)[: len(self._stop_mask)].copy()
-        self._raise_if_failed()
-        if state.reasoning.phase == "start" and self._dialect.open_thought is not None:
-            mask |= self._backend.mask([self._dialect.open_thought])
+        mask = self._mask_after(list(state.held))
+        if state.may_reason and (opening := self._next_of_opening(state.reasoning)) is not None:
+            mask |= self._backend.mask([opening])
         if state.reasoning.phase == "maybe_closed":
             mask |= self._backend.quotation_tokens
         return mask
 
+    def _mask_after(self, tokens: list[int]) -> Mask:
+        """What the grammar would allow after `tokens`, which it does not keep."""
+        matcher = self._matcher()
+        if tokens:
+            if matcher.validate_tokens(tokens) < len(tokens):
+                return self._backend.mask(())
+            matcher.consume_tokens(tokens)
+        bits = self._restrictions.mask_time.compute(matcher)
+        self._raise_if_failed()
+        if tokens:
+            matcher.rollback(len(tokens))
+        return np.frombuffer(bits, np.int32)[: len(self._stop_mask)].copy()
+
+    def _next_of_opening(self, reasoning: ReasoningState) -> int | None:
+        """The token that would begin to open the reasoning here, or go on with its usual label."""
+        if rest := reasoning.rest_of_label(self._dialect):
+            return self._backend.tokenizer.encode(rest)[0]
+        return self._dialect.open_thought if reasoning.may_open(self._dialect) else None
+
+    def _banned_reopening(self, state: _State) -> int | None:
+        """Once the budget is spent, the token with which the model would choose to reason again."""
+        budget, form = self._restrictions.budget, self._dialect.reasoning
+        if budget is None or form is None or state.may_reason or state.reasoning_tokens < budget:
+            return None
+        shared = 1 if self._dialect.calls.answer_opening.startswith(form.open) else 0  # the answer needs the marker too
+        return self._next_of_opening(state.reasoning) if len(state.held) == shared else None
+
     def _advance(self, state: _State, token: int) -> tuple[_State, int]:
         """The state after `token`, and how many tokens the matcher consumed."""
-        before, text = state.reasoning.phase, self._backend.text(token)
+        before, text = state.reasoning, self._backend.text(token)
         state = state._replace(reasoning=state.reasoning.after(token, text, self._dialect), forced=state.forced[1:])
         if self._restrictions.bad_words and self._restrictions.bad_words.lookback:
             state = state._replace(recent=(*state.recent, token)[-self._restrictions.bad_words.lookback :])
 
         if token in self._backend.tokenizer.stop_ids and state.grammar in ("on", "ended"):
             return state._replace(grammar="ended", reasoning=ReasoningState("answer")), 0
-        if state.reasoning.phase != "answer" or before == "reasoning":
-            reasoning_tokens = state.reasoning_tokens if before == "start" else state.reasoning_tokens + 1
-            return self._enforce_budget(state._replace(reasoning_tokens=reasoning_tokens)), 0
+        if state.reasoning.phase == "label":
+            return state._replace(held=(*state.held, token)), 0
+        tokens, state = (*state.held, token), state._replace(held=(), may_reason=False)
+        if state.reasoning.in_reasoning or before.phase == "reasoning":
+            if before.in_reasoning:
+                state = state._replace(reasoning_tokens=state.reasoning_tokens + 1)
+            return self._enforce_budget(state), 0
+        consumed = 0
+        for answer_token in tokens:
+            state, count = self._advance_answer(state, answer_token)
+            consumed += count
+        return state, consumed
+
+    def _advance_answer(self, state: _State, token: int) -> tuple[_State, int]:
         if state.grammar == "waiting":
-            return self._watch_for_call(state, token, self._dialect.hidden.get(token, text))
+            return self._watch_for_call(state, token, self._dialect.hidden.get(token, self._backend.text(token)))
         if state.grammar != "on":
             return state, 0
         self._matcher().consume_token(token)
@@ -173,15 +218,19 @@ class Guide:
         if state.opening:
             return self._start_call(state, state.opening + text)
         window = state.window + text
+        for tag in self._dialect.marker_only:
+            if token != self._dialect.markers[tag]:  # ordinary tokens that spell it only quote it
+                start = max(len(state.window) - len(tag) + 1, 0)
+                window = window[:start] + window[start:].replace(tag, "?" * len(tag))
+        quotable = self._dialect.calls.quotable
         for found in self._trigger.finditer(window):
             name = found.groupdict().get("name")
             if (
                 found.end() > len(state.window)
                 and (name is None or name in (self._restrictions.free_calls or ()))
-                and (found[0] not in self._dialect.marker_only or token == self._dialect.markers[found[0]])
-                and not state.markdown.after(window[: found.start()]).in_code
+                and not (quotable and state.markdown.after(window[: found.start()]).in_code)
             ):
-                if window[: found.start()].endswith((" ", "(", '"', "'")):
+                if quotable and window[: found.start()].endswith((" ", "(", '"', "'")):
                     # A sentence may only be naming the tag, so leave the next token unconstrained.
                     return state._replace(opening=window[found.start() :]), 0
                 return self._start_call(state, window[found.start() :])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from strata.text.dialect import Dialect, Thinking
 from strata.text.json_values import Schema
-from strata.text.parsing.pending import Event, Section
+from strata.text.parsing.pending import Event
 from strata.text.parsing.reasoning import ReasoningState
 from strata.text.parsing.tool_parser import ToolCallParser
 from strata.text.schema import ValueSchema
@@ -26,40 +26,47 @@ class ReplyParser:
         accept_calls: Callable[[int], bool] = lambda count: True,
     ) -> None:
         self._dialect = dialect
-        self._tools = {name: ValueSchema.of(schema) for name, schema in tools.items()}
         self._accept_calls = accept_calls
-        self._reasoning = ReasoningState.first(thinking)
-        self._start_section("reasoning" if thinking == "open" else "content", after_markup=False)
-        self._undecided: list[Piece] = []  # a closing marker that may be a quotation, and what follows it
+        self._state = ReasoningState.first(thinking, dialect)
+        schemas = {name: ValueSchema.of(schema) for name, schema in tools.items()}
+        self._reasoning = ToolCallParser("reasoning", dialect, schemas)
+        self._content = ToolCallParser("content", dialect, schemas)
+        self._undecided: list[Piece] = []  # a marker that may open or close the reasoning, and what follows it
         self._turn_over = False
 
     def push(self, piece: Piece) -> list[Event]:
         if piece.outside:
             self._turn_over = True
             return []
-        before = self._reasoning.phase
-        self._reasoning = self._reasoning.after(piece.token, piece.text, self._dialect)
-        if before == "start" and self._reasoning.phase == "reasoning":
-            self._start_section("reasoning", after_markup=True)
-            return []
+        was_reasoning = self._state.in_reasoning
+        self._state = self._state.after(piece.token, piece.text, self._dialect)
         self._undecided.append(piece)
-        if self._reasoning.phase == "maybe_closed":
+        if self._state.phase in ("label", "maybe_closed"):
             return []
-        return self._parse(
-            closes_reasoning=before in ("reasoning", "maybe_closed") and self._reasoning.phase == "answer"
-        )
+        pieces, self._undecided = self._undecided, []
+        if not self._state.in_reasoning:
+            return self._close_reasoning(pieces) if was_reasoning else _pushed(self._content, pieces)
+        if not was_reasoning:
+            self._reasoning.note_markup()
+            pieces = [piece._replace(text=self._state.written)] if self._state.written else []
+        return _pushed(self._reasoning, pieces)
 
     def flush(self) -> list[Event]:
-        """End the reply, and return what was held back."""
-        events = self._parse(closes_reasoning=self._reasoning.phase == "maybe_closed")
-        return events + self._tool_parser.finish(turn_over=self._turn_over, accept=self._accept_calls)
+        """End the reply, and return what was held back. The opening of reasoning is dropped even if it is cut short."""
+        events = []
+        if self._state.phase == "maybe_closed":
+            events = self._close_reasoning(self._undecided)
+        elif not self._state.rest_of_label(self._dialect):
+            events = _pushed(self._content, self._undecided)
+        for parser in (self._reasoning, self._content):
+            events += parser.finish(turn_over=self._turn_over, accept=self._accept_calls)
+        return events
 
-    def _start_section(self, kind: Section, *, after_markup: bool) -> None:
-        self._tool_parser = ToolCallParser(kind, self._dialect, self._tools, after_markup=after_markup)
+    def _close_reasoning(self, pieces: list[Piece]) -> list[Event]:
+        """`pieces` start with the closing marker."""
+        self._content.note_markup()
+        return self._reasoning.finish_at_marker() + _pushed(self._content, pieces[1:])
 
-    def _parse(self, *, closes_reasoning: bool) -> list[Event]:
-        pieces, self._undecided, events = self._undecided, [], []
-        if closes_reasoning:
-            events, pieces = self._tool_parser.finish_at_marker(), pieces[1:]
-            self._start_section("content", after_markup=True)
-        return events + [event for piece in pieces for event in self._tool_parser.push(piece)]
+
+def _pushed(parser: ToolCallParser, pieces: list[Piece]) -> list[Event]:
+    return [event for piece in pieces for event in parser.push(piece)]

@@ -5,7 +5,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -87,7 +87,7 @@ class ChatTemplate:
         if "functools[" in template:  # FireFunction's template expects the tools as text, and the date
             functions = json.dumps(inputs.get("tools") or [], ensure_ascii=False, indent=2)
             variables = {"functions": functions, "datetime": time.strftime("%b %d %Y")} | variables
-        return self._sandbox.render(template, variables)
+        return self._dialect.calls.prompt(partial(self._sandbox.render, template), variables)
 
 
 class _MarkerEscaper:

@@ -7,7 +7,7 @@ from strata.text.json_values import parse
 from strata.text.reply import ReplyParser
 from strata.text.stream import PieceStream
 from tests.fuzz import mutations
-from tests.text.reading import SPEAKER
+from tests.text.reading import SPEAKER, THOUGHTS
 from tests.text.speakers import FAMILIES, SHIP, SPEAKERS, xml_call
 
 SCHEMA = {
@@ -26,6 +26,7 @@ SCHEMA = {
 ARGUMENTS = {"zip": "02134", "count": 5, "note": 'a "b"\n\\ é', "mode": "air", "box": [[], None], "weight": 1.5}
 MARKUP = ["<function=ship>", "</function>", "<parameter=zip>", "<parameter=count>", "</parameter>", '"name"', "5.0"]
 MARKUP += ['"arguments":', '"name": "ship",', '"arguments": "{}",', "\\ud83e", "9" * 20, "x" * 200]
+MARKUP += ["<|start|>assistant", "<|channel|>", "analysis<|message|>", "<|end|>", " to=", "<|channel>thought", '<|"|>']
 DONORS = mutations.donors_of(SCHEMA, ARGUMENTS, {"name": "ping", "parameters": {}, "arguments": '{"count": 5}'})
 
 
@@ -46,7 +47,7 @@ def call(random, style):
 
 
 def reply(random, style):
-    parts = [random.choice(["", "Well.\n", "Hm</think>\n\n", "<think>Hm</think>"])]
+    parts = [random.choice(["", "Well.\n", "Hm</think>\n\n", "<think>Hm</think>", THOUGHTS.get(style, "")])]
     parts += [call(random, random.choice([style] * 30 + [*FAMILIES])) for _ in range(random.randint(1, 2))]
     text = "\n".join(parts)
     for _ in range(random.choice([0, 0, 1, 1, 2, 5])):

@@ -12,6 +12,7 @@ from tests.formats.samples import FIXTURES
 from tests.fuzz import calls, mutations
 from tests.serve.scripted import ScriptedEngine, saying
 from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, serving
+from tests.text.reading import THOUGHTS
 from tests.text.speakers import SHIP, SPEAKERS
 
 SCRIPT = "[reply]"  # becomes a damaged reply for a scripted model to give
@@ -170,7 +171,7 @@ def judged(result):
 @contextmanager
 def target(folder):
     with ExitStack() as stack:
-        engines = {style: ScriptedEngine(style, Config(max_context=4096)) for style in SPEAKERS}
+        engines = {style: ScriptedEngine(style, Config(max_context=4096)) for style in (*SPEAKERS, *THOUGHTS)}
         real = Engine(FIXTURES / "qwen3moe/model.gguf", Config(device="cpu", threads=1, max_context=256))
         clients = {
             style: stack.enter_context(serving(engine, max_queue=4, max_new=400 if style else 3))

@@ -7,12 +7,17 @@ from strata.text.stream import PieceStream
 from tests.text.speakers import FAMILIES, SHIP, Speaker
 
 SPEAKER = {style: Speaker(style) for style in FAMILIES}
+QUOTABLE = [style for style in FAMILIES if SPEAKER[style].dialect.calls.quotable]
 END = "<|im_end|>"
 TOOLS = {"ship": SHIP, "ping": {}}
 SHIPPED = ("ship", {"zip": "02134", "count": 5})
 JSON_CALL = '{"name": "ship", "arguments": {"zip": "02134", "count": 5}}'
 CALLS = {style: speaker.reply([SHIPPED]) for style, speaker in SPEAKER.items()}
 CALLS["json"] = CALLS["untrained"]
+THOUGHTS = {  # the reasoning "Hm." in the formats that have channels, up to where the answer begins
+    "harmony": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+    "gemma4": "<|channel>thought\nHm.\n<channel|>",
+}
 
 _ZIP, _COUNT = ({"properties": {key: SHIP["properties"][key]}, "required": [key]} for key in ("zip", "count"))
 ROOTS = {  # each allows what SHIP allows

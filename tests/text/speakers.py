@@ -50,6 +50,21 @@ _MINICPM_CALL = """<function name="NAME">{% for key, value in call.function.argu
   {{- '<![CDATA[' + value + ']]>' if value is string and ('<' in value or '\\n' in value) else value -}}
 </param>{% endfor %}</function>"""
 
+HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+_GEMMA = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>", "<tool_response|>"]
+_GEMMA_VALUE = """{% macro value(v) %}
+  {%- if v is string %}<|"|>{{ v }}<|"|>
+  {%- elif v is mapping %}{{ '{' }}{% for k in v | sort %}{{ k }}:{{ value(v[k]) }}{{ ',' * (not loop.last) }}
+  {%- endfor %}}
+  {%- elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' * (not loop.last) }}{% endfor %}]
+  {%- else %}{{ v | tojson }}{% endif %}{% endmacro %}"""
+
+
+def _harmony(header):
+    call = f"<|end|><|start|>assistant{header}<|message|>VALUES"
+    return _writing(call, opening="<|start|>assistant"), HARMONY, []
+
+
 SPEAKERS = {  # the template, more control markers, and the markup markers
     "xml": (_TURNS.replace("CALLS", _XML_CALLS).replace("OPENING", _THINKS), [], THOUGHT + CALLS),
     "json": (_TURNS.replace("CALLS", _JSON_CALLS).replace("OPENING", ""), [], THOUGHT + CALLS),
@@ -73,6 +88,13 @@ FAMILIES = (
         "apriel": (_writing(_OBJECT, ", ", "<tool_calls>[", "]</tool_calls>"), [], []),
         "firefunction": (_writing(_OBJECT, ", ", " functools[", "]"), [], []),
         "minicpm": (_writing(_MINICPM_CALL, "\n"), ["<function", "</function>", "<param", "</param>"], THOUGHT),
+        "harmony": _harmony("<|channel|>commentary to=functions.NAME <|constrain|>json"),
+        "harmony, recipient first": _harmony(" to=functions.NAME<|channel|>commentary json"),
+        "gemma4": (
+            _GEMMA_VALUE + _writing("<|tool_call>call:NAME{{ value(call.function.arguments) }}<tool_call|>"),
+            ["<|turn>", "<turn|>", "<|tool>", "<tool|>", "<|think|>"],
+            _GEMMA,
+        ),
     }
 )
 
@@ -111,7 +133,7 @@ class Speaker:
             written = self.dialect.calls.write(calls).replace("<tool_call>[", "<|tool_call|>[")
         if text:
             return self.dialect.calls.answer_opening + text + written
-        return written.removeprefix(self.dialect.calls.prompt_ending)
+        return written.removeprefix("<|end|>").removeprefix(self.dialect.calls.prompt_ending)
 
 
 def xml_call(name, **arguments):

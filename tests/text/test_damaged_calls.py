@@ -16,7 +16,8 @@ from tests.text.speakers import FAMILIES
 
 PROPERTIES = {"path": "string", "text": "string", "count": "integer", "tags": "array"}
 TOOLS = {"edit": {"properties": {key: {"type": kind} for key, kind in PROPERTIES.items()}}, "ping": {}}
-TAG = re.compile(r"(</?(?:tool|func|param|[|｜])[^<>]*>|<!\[CDATA\[|\]\]>|\[[A-Z_]+\]|>>>|functools)")
+# Gemma's <|"|> is a quote and no tag: like JSON's, it can move so as to leave a valid call with another value.
+TAG = re.compile(r"(</?(?:tool|func|param|[|｜](?!\"))[^<>]*>|<!\[CDATA\[|\]\]>|\[[A-Z_]+\]|>>>|functools)")
 
 # A tag that moves past a line break at its value's edge leaves a valid call with a blank line, so no value has one.
 SHORT = st.text('ab5 \n"`{}<é', max_size=6).map(lambda text: text.strip("\n"))
@@ -70,7 +71,10 @@ def test_one_damaged_tag_gives_the_intended_calls_or_the_whole_text(
     style, calls, text, thinking, change, index, place, random
 ):
     speaker = SPEAKER[style]
-    thinking = "never" if speaker.dialect.open_thought is None else thinking
+    if speaker.dialect.reasoning is None:
+        thinking = "never"
+    elif speaker.dialect.calls.prompt_ending:  # a header's start is in the prompt, so no call follows open reasoning
+        thinking = "possible"
 
     def read(reply):
         pieces = pieces_of(reply + END, speaker.tokenizer, lambda position: random.random() < 0.6)

@@ -20,7 +20,7 @@ from strata.text.structured.backend import GrammarBackend
 from strata.text.structured.lark import MAX_PROPERTIES
 from strata.text.structured.lark_regex import as_regex
 from strata.text.tokenizer import Tokenizer
-from tests.text.reading import CALLS, ROOTS, SHIPPED, SPEAKER, read
+from tests.text.reading import CALLS, QUOTABLE, ROOTS, SHIPPED, SPEAKER, read
 from tests.text.speakers import FAMILIES, SHIP, xml_call
 from tests.text.vocabularies import metadata
 
@@ -94,7 +94,8 @@ def wander(guide, tokenizer, seed):
     return ids
 
 
-def admits(guide, text, tokenizer=TOKENIZER):
+def admits(guide, text):
+    tokenizer = guide._backend.tokenizer
     ids = [*tokenizer.encode(text), tokenizer.eos_id]
     return len(guide.masks(ids)) == len(ids) + 1
 
@@ -119,15 +120,16 @@ def test_random_tokens_make_a_valid_call_or_valid_json(style):
 
 @pytest.mark.parametrize("style", FAMILIES)
 def test_a_models_own_way_to_call_is_allowed(style):
-    tokenizer, call = SPEAKER[style].tokenizer, CALLS[style].lstrip()
+    call = CALLS[style].replace(" functools", "functools")
     one, many = forced(style, ship=SHIP, ping={}), forced(style, True, ship=SHIP, ping={})
-    assert admits(one, call, tokenizer)
+    assert admits(one, call)
     for wrong in (call.replace("ship", "sink"), call.replace("5", "x"), call[: call.index("5")], "Hello", ""):
-        assert not admits(one, wrong, tokenizer)
+        assert not admits(one, wrong)
     speaker = SPEAKER["untrained" if style == "json" else style]  # with the line breaks of Qwen3's own template
-    two = speaker.reply([("ship", {"zip": "a\n<b>", "count": 1}), ("ping", {})]).lstrip()
+    two = speaker.reply([("ship", {"zip": "a\n<b>", "count": 1}), ("ping", {})]).replace(" functools", "functools")
     two = two.replace("</tool_call><tool_call>", "</tool_call>\n<tool_call>")
-    assert admits(many, two, tokenizer) == (style != "llama3") and not admits(one, two, tokenizer)
+    one_a_turn = style == "llama3" or "harmony" in style
+    assert admits(many, two) != one_a_turn and not admits(one, two)
 
 
 @pytest.mark.parametrize("style", FAMILIES)
@@ -140,8 +142,8 @@ def test_a_strict_tool_is_constrained_in_a_free_call(style):
     assert steered(answer(), reply([SHIPPED]), style) == ("", [SHIPPED])  # another tool's arguments are free
 
     quotation = reply([("send", {"speed": "owl"})], "Like so:\n```\n") + "\n```"
-    for text in (reply([], '{"name": "Ann"}\n>>> 1 + 1').partition("+ 1")[0], quotation):
-        assert admits(answer()[0], text, SPEAKER[style].tokenizer)
+    assert admits(answer()[0], quotation) == (style in QUOTABLE)
+    assert admits(answer()[0], reply([], '{"name": "Ann"}\n>>> 1 + 1').partition("+ 1")[0])
 
 
 @pytest.mark.parametrize("style", FAMILIES)
@@ -160,13 +162,18 @@ def test_a_sentence_that_names_the_tag_is_not_forced_into_a_call():
     assert steered(answer(), f"Sure. {CALLS['xml']}") == ("Sure.", [SHIPPED])
 
 
-@pytest.mark.parametrize("style", ["xml", "untrained", "llama3"])
+@pytest.mark.parametrize("style", ["xml", "untrained", "llama3", "harmony", "gemma4"])
 def test_drafts_may_span_the_start_of_a_free_call(style):
     answer, tokenizer = (
         answers(style, tools=[Tool(name="ship", parameters=SHIP, strict=True)]),
         SPEAKER[style].tokenizer,
     )
-    ids, plain, drafting, expected = tokenizer.encode(f"Now.\n{CALLS[style]}"), answer()[0], answer()[0], []
+    ids, plain, drafting, expected = (
+        tokenizer.encode(SPEAKER[style].reply([SHIPPED], "Now.\n")),
+        answer()[0],
+        answer()[0],
+        [],
+    )
     for token in ids:
         expected += [mask if mask is None else allowed(mask) for mask in plain.masks([])]
         plain.accept(token)
@@ -185,22 +192,22 @@ def test_a_call_that_slips_past_the_grammar_stays_text():
     assert steered(answers(tools=[Tool(name="ship", parameters=SHIP, strict=True)])(), bare) == ("", [SHIPPED])
 
 
-@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("style", ["xml", "json", "gemma4"])
 @pytest.mark.parametrize("schema", ROOTS.values(), ids=ROOTS)
 def test_a_root_that_refers_on_or_offers_a_choice_is_constrained_like_a_plain_one(style, schema):
     constraint = forced(style, ship=schema)
     assert admits(constraint, CALLS[style]) and not admits(constraint, CALLS[style].replace("5", '"x"'))
-    assert not admits(constraint, SPEAKER["xml" if style == "xml" else "untrained"].reply([("ship", {})]))
+    assert not admits(constraint, SPEAKER["untrained" if style == "json" else style].reply([("ship", {})]))
 
 
-@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("style", ["xml", "json", "gemma4"])
 @pytest.mark.parametrize("fields", [{"must_call": True}, {"schema": {"type": "integer"}}])
 def test_a_pattern_that_no_grammar_can_express_is_passed_over_alone(style, fields):
     patterns = {"to": r"^(?!\.)(?!.*\.\.)\S+@\S+$", "word": r"\b(a)\1", "zip": r"^\d{5}$|^none$"}
     schema = {"properties": {key: {"type": "string", "pattern": pattern} for key, pattern in patterns.items()}}
     constraint = guide(style, tools=[Tool(name="mail", parameters=schema)], **fields)
     for code, fits in (("02134", True), ("none", True), ("021345", False)):
-        call = SPEAKER["xml" if style == "xml" else "untrained"].reply(
+        call = SPEAKER["untrained" if style == "json" else style].reply(
             [("mail", {"to": "a", "word": "b", "zip": code})]
         )
         assert admits(constraint, call) == fits
@@ -220,7 +227,7 @@ def test_bare_values_are_held_to_their_schema(schema, good, bad):
     assert admits(constraint, xml_call("f", x=good)) and not admits(constraint, xml_call("f", x=bad))
 
 
-@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("style", ["xml", "json", "gemma4"])
 def test_a_tool_whose_schema_does_not_compile_takes_any_arguments_unless_it_is_strict(style):
     broken, call = {"properties": {"n": {"type": "float"}}}, CALLS[style]
     constraint = forced(style, send=broken, ship=SHIP)
@@ -229,7 +236,7 @@ def test_a_tool_whose_schema_does_not_compile_takes_any_arguments_unless_it_is_s
         guide(style, tools=[PING, Tool(name="send", parameters=broken, strict=True)])
 
 
-@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("style", ["xml", "json", "gemma4"])
 def test_a_tool_that_names_no_keys_takes_those_that_its_schema_allows(style):
     def call(**arguments):
         return SPEAKER[style].dialect.calls.write([{"name": "f", "arguments": arguments}])
@@ -272,6 +279,8 @@ SOURCE: /[\s\S]+/
         ("llama3", "lark", SCRIPT, "// run: a/b.\nx = 1\ny", "// run: a/bc\nx"),
         ("xml", "lark", SCRIPT, "// run: A/B.\nx = 1\ny", "x"),
         ("xml", "lark", 'start: "(" start ")" | /[a-z\\n]+/', "a\nb", "(a"),
+        ("gemma4", "lark", PATCH, '*** Begin\n+"a" \\\n*** End', "*** Begin\n-a\n*** End"),
+        ("gemma4", "lark", 'start: "(" start ")" | "a"', "((a))", "(a"),
         ("minicpm", "lark", 'start: "(" start ")" | "a"', "((a))", "(a"),
     ],
 )
@@ -333,12 +342,12 @@ def test_a_slow_grammar_holds_up_no_other_and_ends_when_its_client_leaves():
     assert faults == [499] and not any(process.is_running() for process in working)
 
 
-@pytest.mark.parametrize("style", ["xml", "json"])
+@pytest.mark.parametrize("style", ["xml", "json", "gemma4"])
 def test_wide_grammars_work_or_are_refused_at_once(style):
     def optional(count):
         return {"properties": {f"p{i}": {"type": "integer"} for i in range(count)}}
 
-    reply = SPEAKER["xml" if style == "xml" else "untrained"].reply
+    reply = SPEAKER["untrained" if style == "json" else style].reply
     assert admits(forced(style, f=optional(510)), reply([("f", {"p0": 1, "p509": 2})]))
     assert admits(forced(style, **{f"t{i}": SHIP for i in range(2000)}), reply([("t1999", SHIPPED[1])]))
     with pytest.raises(RequestError, match="1,001 properties"):

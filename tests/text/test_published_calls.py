@@ -32,6 +32,8 @@ VOCABULARIES = {
     "deepseek-r1|R1-Distill": "deepseek",
     "Apriel|Nemotron-Nano": "apriel",
     "MiniCPM5": "minicpm",
+    "gpt-oss": "harmony",
+    "google-gemma-4": "gemma4",
 }
 WRITES_NO_CALLS = "SmolLM3|granite-3"  # so the format is the one that their makers document
 TEMPLATES = [
@@ -76,18 +78,21 @@ def test_a_templates_own_calls_are_read_back_and_allowed(path, style):
     source, tokenizer = path.read_text(), Speaker(style).tokenizer
     dialect = Dialect.of(source, tokenizer)
     openings = "|".join(map(re.escape, dialect.calls.openings + dialect.calls.line_openings))
-    ends = r"</s>|<\|(im_end|eo[tm]_id|end_of_text|end)\|>|<｜end▁of|<sep>|<SPECIAL_12>"
+    ends = r"</s>|<\|(im_end|eo[tm]_id|end_of_text|end)\|>|<｜end▁of|<sep>|<SPECIAL_12>|<\|call\|>|<\|tool_response>"
 
     def reply(calls):
         if re.search(WRITES_NO_CALLS, path.stem):
             return Speaker("list" if style == "list" else "untrained").reply(calls)
         turn = assistants_turn(source, calls)
+        turn = turn and turn.removeprefix("<|end|>")  # of the question
         turn = turn and re.split(ends, turn[re.search(openings, turn).start() :])[0].rstrip()
         return turn and turn.removeprefix(dialect.calls.prompt_ending)
 
     for calls in ([PLAIN], [RICH], [PLAIN, RICH]):
         if len(calls) > 1 and "meta-llama" in path.stem:
             assert reply(calls) is None
+            continue
+        if len(calls) > 1 and style == "harmony":  # its template writes only the first
             continue
         assert parse(pieces_of(reply(calls) + END, tokenizer), dialect, tools={"ship": SCHEMA}) == ("", "", calls)
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,7 @@ from strata.text.calls.cursor import Cursor
 from strata.text.parsing import tool_parser
 from strata.text.reply import ReplyParser
 from strata.text.stream import Piece, PieceStream, TextStream
-from tests.text.reading import CALLS, END, JSON_CALL, ROOTS, SHIPPED, SPEAKER, TOOLS, read, shown
+from tests.text.reading import CALLS, END, JSON_CALL, QUOTABLE, ROOTS, SHIPPED, SPEAKER, TOOLS, read, shown
 from tests.text.speakers import FAMILIES, xml_call
 
 PING = ("ping", {})
@@ -116,14 +117,15 @@ def test_one_call_that_cannot_be_given_leaves_all_as_text(style):
 def test_calls_cut_anywhere_are_whole_or_text(style):
     tokenizer = SPEAKER[style].tokenizer
     ids, whole = tokenizer.encode(SPEAKER[style].reply([SHIPPED, PING], "Now.\n")), 0
-    for cut in range(len(tokenizer.encode("all\nNow.")), len(ids) + 1):
+    for cut in range(len(tokenizer.encode(SPEAKER[style].dialect.calls.answer_opening + "Now.\n")), len(ids) + 1):
         _, content, calls = read(ids[:cut], style, widths=[1])
         whole += bool(calls)
-        assert (content, calls) in [("Now.", [SHIPPED]), ("Now.", [SHIPPED, PING]), (shown(ids[:cut], style), [])]
-    assert 0 < whole < 14
+        text = re.sub(r"<\|end\|>(<\|start\|>[a-z]*(<\|channel\|>)?)?$", "", shown(ids[:cut], style))  # a bare header
+        assert (content, calls) in [("Now.", [SHIPPED]), ("Now.", [SHIPPED, PING]), (text, [])]
+    assert 0 < whole < (15 if "harmony" in style else 14)
 
 
-@pytest.mark.parametrize("style", FAMILIES)
+@pytest.mark.parametrize("style", QUOTABLE)
 def test_a_call_in_code_is_a_quotation(style):
     call = SPEAKER[style].reply([SHIPPED], "Like so:\n").partition("Like so:\n")
     for before, after in (("```\n", "\n```"), ("~~~~ xml\n", "\n~~~~"), ("````\n```\n", "")):

@@ -37,18 +37,19 @@ class BareParameters:
             value = self._value(variant.member(key)) if grammar is None else self._custom(grammar)
             step = self._lark.rule(f"{self._head(quote(key))} {value}")
             steps.append(step if key in variant.required else f"{step}?")
-        if keys := _other_keys(variant):
+        if keys := other_keys(variant, ANY_KEY):
             steps.append(f"({self._head(self._lark.terminal(keys))} {self._value(variant.member(None))})*")
         return " ".join(steps) or '""'
 
     def _custom(self, grammar: str) -> str:
         """The grammar's last terminal may swallow the line break before the closing tag."""
-        nested = self._lark.rule("%lark {\n" + grammar + "\n}")
-        return f"{nested} ({self._end} | {self._last_tag})"
+        return f"{self._lark.nested(grammar)} ({self._end} | {self._last_tag})"
 
     def _value(self, value: ValueSchema) -> str:
         variants = value.variants()
-        strings = [_string(variant) for variant in variants if variant.types is None or "string" in variant.types]
+        strings = [
+            string_pattern(variant) for variant in variants if variant.types is None or "string" in variant.types
+        ]
         others = sorted({name for variant in variants for name in variant.types or ()} - {"string"})
         choices = [self._text(" | ".join(strings))] if strings else []
         if others or not strings:
@@ -62,17 +63,18 @@ def without(strings: str, *unwanted: str) -> str:
     return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {ANYTHING}))"
 
 
-def _other_keys(variant: Variant) -> str | None:
+def other_keys(variant: Variant, any_key: str) -> str | None:
     """The keys that an object may have beside those that it names. If it names some, it has to allow others."""
     others = variant.each("additionalProperties", bool) + variant.each("additionalProperties", dict)
     patterns = [pattern for by_pattern in variant.each("patternProperties", dict) for pattern in by_pattern]
-    keys = ANY_KEY + (f" & ~({' | '.join(map(quote, variant.keys))})" if variant.keys else "")
+    keys = any_key + (f" & ~({' | '.join(map(quote, variant.keys))})" if variant.keys else "")
     if False not in others and (others or not variant.each("properties", dict)):
         return keys
     return f"{keys} & ({' | '.join(map(any_match, patterns))})" if patterns else None
 
 
-def _string(variant: Variant) -> str:
+def string_pattern(variant: Variant) -> str:
+    """The strings that a schema allows, as a regular expression in Lark's notation."""
     if variant.values is not None:
         return " | ".join(quote(value) if value else "/x{0}/" for value in variant.values if isinstance(value, str))
     least = max(variant.each("minLength", int), default=0)

@@ -1,11 +1,13 @@
 """The scanner that all call formats parse with, including a lenient JSON parser."""
 
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 
 from strata.text.json_values import Number, Value, is_json, parse
 
 LONGEST_NAME = 256
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 
 _BLANKS = re.compile(r"\s*")
 _WORD = re.compile(r"[\w.+-]*")
@@ -30,14 +32,18 @@ class Cursor:
 
     final      no more text will come
     turn_over  and that is because the model ended its turn, not because it was cut off
+    markers    the offsets at which the model wrote a marker token of the call format, in order
     repaired   set by a format that has read past a missing tag
     """
 
-    def __init__(self, text: str, at: int = 0, *, final: bool = True, turn_over: bool = False) -> None:
+    def __init__(
+        self, text: str, at: int = 0, *, final: bool = True, turn_over: bool = False, markers: Sequence[int] = ()
+    ) -> None:
         self.text = text
         self.at = at
         self.final = final
         self.turn_over = turn_over
+        self.markers = markers
         self.repaired = False
 
     def peek(self, *words: str) -> str | None:
@@ -95,6 +101,11 @@ class Cursor:
         self.at = end + len(tag)
         return self.text[start:end]
 
+    def next_marker(self, start: int) -> int:
+        """The offset of the first marker token from `start` on, or else the text's length."""
+        index = bisect_left(self.markers, start)
+        return self.markers[index] if index < len(self.markers) else len(self.text)
+
     def rest(self) -> str:
         """The text up to the end of the turn."""
         if not self.turn_over:
@@ -107,7 +118,7 @@ class Cursor:
 
         These are Python's quotes and constants, a trailing comma, and an unescaped line break or backslash.
         """
-        if depth > _MAX_DEPTH:
+        if depth > MAX_DEPTH:
             raise Malformed
         if self.take("{"):
             return self._members(depth + 1)

@@ -42,6 +42,7 @@ class Recipients(CallFormat):
     openings = (_TO,)
     prompt_ending = _TO
     answer_opening = "all\n"
+    frames_text = True
 
     @property
     def trigger(self) -> re.Pattern[str]:

@@ -20,14 +20,17 @@ class Event(NamedTuple):
 class PendingText:
     """The tokens that are not yet shown, by their offsets in the text.
 
-    Line breaks right after markup are dropped, unless they separate the text before it from the text after it.
+    Line breaks right after markup are dropped, unless they separate the text before it from the text after it. Where
+    nothing but markup separates two passages, such as two messages, a blank line is put between them.
     """
 
-    def __init__(self, kind: Section, after_markup: bool) -> None:
+    def __init__(self, kind: Section) -> None:
         self.end = 0
         self._kind = kind
-        self._after_markup = after_markup
+        self._after_markup = False
         self._has_text = False
+        self._ends_in_word = False  # the text that was shown ends without whitespace
+        self._needs_gap = False
         self._pieces: deque[tuple[int, int, Piece]] = deque()  # with its start and its end
         self._events: list[Event] = []
 
@@ -54,12 +57,22 @@ class PendingText:
             if piece_end > end:
                 self._pieces.appendleft((end, piece_end, piece._replace(text=piece.text[end - piece_start :])))
         self._events += events
+        self.note_markup()
+        self._needs_gap &= not events
+
+    def note_markup(self) -> None:
+        """Markup was left out after the text that has been shown."""
         self._after_markup = not self._has_text
+        self._needs_gap = self._ends_in_word
 
     def _show(self, piece: Piece) -> None:
         if self._after_markup and piece.text:
             if not (text := piece.text.lstrip("\n")):
                 return
             piece, self._after_markup = piece._replace(text=text), False
+        if piece.text:
+            if self._needs_gap and not piece.text[0].isspace():
+                self._events.append(Event(self._kind, "\n\n"))
+            self._needs_gap, self._ends_in_word = False, not piece.text[-1].isspace()
         self._has_text |= bool(piece.text.strip())
         self._events.append(Event(self._kind, piece.text, piece))

@@ -34,15 +34,15 @@ class ToolCallParser:
     line and nothing else follows. The result depends on the tokens alone, and takes time linear in their number.
     """
 
-    def __init__(self, kind: Section, dialect: Dialect, tools: Mapping[str, ValueSchema], after_markup: bool) -> None:
+    def __init__(self, kind: Section, dialect: Dialect, tools: Mapping[str, ValueSchema]) -> None:
         self._kind = kind
         self._dialect = dialect
         self._format = calls = dialect.calls
         self._tools = tools
-        self._reads_calls = bool(tools or calls.prompt_ending)
+        self._reads_calls = bool(tools) or (kind == "content" and calls.frames_text)
 
-        self._pending = PendingText(kind, after_markup)
-        self._marker_offsets: set[int] = set()
+        self._pending = PendingText(kind)
+        self._marker_offsets: list[int] = []  # in the undecided text
         self._thought_markers: deque[tuple[int, bool]] = deque()  # in the undecided text: (offset, whether it opens)
         self._line_ended = True
         self._undecided: list[str] = []  # the text that may still turn out to be markup
@@ -59,14 +59,15 @@ class ToolCallParser:
         self._unclosed = False  # the last call ends with its JSON, and no tag
         self._repaired = False  # a call lacks a tag
         self._quotes_tag = False  # a call has a tag within its arguments
-        if calls.prompt_ending:
+        if calls.prompt_ending and kind == "content":
+            self._marker_offsets.append(0)
             self._undecided.append(calls.prompt_ending)
             self._pending.end = len(calls.prompt_ending)
 
     def push(self, piece: Piece) -> list[Event]:
         text = self._dialect.hidden.get(piece.token, "") + piece.text
         if self._dialect.markers.get(text) == piece.token:
-            self._marker_offsets.add(self._pending.end)
+            self._marker_offsets.append(self._pending.end)
         opens_thought = piece.token == self._dialect.open_thought and self._line_ended and self._kind == "content"
         if opens_thought or piece.token == self._dialect.close_thought:
             self._thought_markers.append((self._pending.end, opens_thought))
@@ -81,6 +82,10 @@ class ToolCallParser:
         elif not self._call_markup:  # hold back trailing whitespace, since markup may follow it
             self._pending.show_whole(self._blanks_start())
         return self._pending.events()
+
+    def note_markup(self) -> None:
+        """The markup of reasoning was left out here."""
+        self._pending.note_markup()
 
     def finish(self, *, turn_over: bool, accept: Callable[[int], bool]) -> list[Event]:
         """Flush. Calls are returned if `accept` allows their number, and in reasoning only if the turn is over."""
@@ -97,6 +102,7 @@ class ToolCallParser:
     def finish_at_marker(self) -> list[Event]:
         """Flush reasoning that ends at its closing marker. Calls in it were only thoughts, so they stay text."""
         self._read(final=True, turn_over=False)
+        self._discard_calls()
         self._pending.replace(self._blanks_start(), self._decided, [])
         self._pending.show_whole(self._decided)
         return self._pending.events()
@@ -104,10 +110,12 @@ class ToolCallParser:
     def _read(self, *, final: bool, turn_over: bool) -> None:
         """Classify as much of the undecided text as possible."""
         text, start, at = "".join(self._undecided), self._decided, 0
+        self._marker_offsets = [offset for offset in self._marker_offsets if offset >= start]
+        markers = [offset - start for offset in self._marker_offsets]
         try:
             while self._reads_calls and (tag := self._format.any_tag.search(text, at)):
                 self._take_text(text[at : tag.start()])
-                self._take_tag(tag[0], Cursor(text, tag.start(), final=final, turn_over=turn_over))
+                self._take_tag(tag[0], Cursor(text, tag.start(), final=final, turn_over=turn_over, markers=markers))
                 at = self._decided - start
         except Incomplete:
             pass
@@ -128,7 +136,8 @@ class ToolCallParser:
         following = cursor.text[start + len(tag) : start + len(tag) + 1]
         if not following and not cursor.final:
             raise Incomplete
-        if self._may_open(tag):
+        is_marker = cursor.next_marker(start) == start
+        if self._may_open(tag, is_marker=is_marker):
             try:
                 calls = self._format.read(cursor)
                 self._check(calls)
@@ -140,21 +149,25 @@ class ToolCallParser:
                 self._failed_at = self._decided + cursor.at - start
             else:
                 return self._take_calls(calls, cursor.text[start : cursor.at], cursor.repaired)
+        elif not (self._format.quotable or is_marker):
+            return self._take_text(tag)
 
         # A stray tag is a sign of a malformed call, unless the text only mentions it.
         in_sentence = self._markdown.last in " (\"'" and following != "" and following in " .,:;)\"'"
         mentioned = in_sentence or (following == " " and tag in self._format.openings)
         harmless = tag in self._format.line_openings or mentioned or self._markdown.in_code or self._in_thought
-        if self._call_markup or (self._kind == "content" and not harmless):
+        if self._call_markup or not self._format.quotable or (self._kind == "content" and not harmless):
             self._discard_calls()
         return self._take_text(tag)
 
-    def _may_open(self, tag: str) -> bool:
-        if self._decided < self._failed_at or self._markdown.in_code or self._in_thought:
+    def _may_open(self, tag: str, *, is_marker: bool) -> bool:
+        if self._decided < self._failed_at or (tag in self._dialect.marker_only and not is_marker):
+            return False
+        if not self._format.quotable:
+            return tag in self._format.openings
+        if self._markdown.in_code or self._in_thought:
             return False
         if self._format.final_tag.search(self._recent):  # this tag continues markup that was not a call
-            return False
-        if tag in self._dialect.marker_only and self._decided not in self._marker_offsets:
             return False
         starts_line = self._markdown.last == "\n" or (bool(self._call_markup) and not self._recent)
         if tag in self._format.line_openings:
@@ -180,7 +193,7 @@ class ToolCallParser:
         follows_json = self._unclosed and self._recent.rstrip(";,]").endswith("}")
         # If one call lacks a tag and some argument contains one, the tag was probably misplaced.
         written = "".join(dump(dict(call.arguments)) + quote(call.code) for call in calls)
-        self._quotes_tag |= any(tag in written for tag in self._format.tags)
+        self._quotes_tag |= self._format.quotable and any(tag in written for tag in self._format.tags)
         self._repaired |= repaired
 
         self._decided = self._text_end = found.end
@@ -204,9 +217,9 @@ class ToolCallParser:
             self._markdown = self._markdown.after(text)
 
     def _discard_calls(self) -> None:
-        """Treat the calls so far as text. Content is not searched again, but reasoning may still end in calls."""
+        """Treat the calls so far as text. Only reasoning that may have quoted them is searched again."""
         self._call_markup, self._repaired, self._quotes_tag = [], False, False
-        if self._kind == "content":
+        if self._kind == "content" or not self._format.quotable:
             self._reads_calls = False
 
     def _blanks_start(self) -> int:

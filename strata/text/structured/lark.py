@@ -45,6 +45,18 @@ class Lark:
         """A regular expression, which the lexer matches as a whole."""
         return self._add("TERMINAL", body)
 
+    def nested(self, grammar: str) -> str:
+        """A whole Lark grammar, with rules of its own."""
+        return self.rule("%lark {\n" + grammar + "\n}")
+
+    def reserve(self) -> str:
+        """The name of a rule that may refer to itself. `define` gives it its body."""
+        self.lines.append("")
+        return f"rule{len(self.lines) - 1}"
+
+    def define(self, name: str, body: str) -> None:
+        self.lines[int(name.removeprefix("rule"))] = f"{name}: {self.rule(body)}"
+
     def tag(self, text: str) -> str:
         """Literal markup, with the vocabulary's own token for each marker in it."""
         parts = self._marker.split(text)
@@ -52,7 +64,7 @@ class Lark:
 
     def json(self, schema: Schema, *, lenient: bool) -> str:
         """`lenient` ignores the keywords that no grammar can express, which agents' tools often have."""
-        map_schemas(schema, _check_properties)
+        map_schemas(schema, check_properties)
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}")
 
     def arguments(self, signature: Signature) -> str:
@@ -85,7 +97,7 @@ def object_variants(schema: Schema) -> list[Variant]:
     variants = ValueSchema.of(schema).variants()
     variants = [variant for variant in variants if variant.types is None or "object" in variant.types] or variants
     for variant in variants:
-        _check_properties({"properties": variant.keys})
+        check_properties({"properties": variant.keys})
     return variants
 
 
@@ -102,7 +114,7 @@ def _as_object(variant: Variant) -> dict[str, Any]:
     return {"additionalProperties": False} | merged | {"properties": properties, "required": list(variant.required)}
 
 
-def _check_properties(schema: dict[str, Any]) -> dict[str, Any]:
+def check_properties(schema: dict[str, Any]) -> dict[str, Any]:
     if isinstance(properties := schema.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
         raise RequestError(
             f"A schema has an object of {len(properties):,} properties, and a reply can be held to {MAX_PROPERTIES:,} "
