@@ -260,7 +260,8 @@ def test_the_expert_cache_takes_what_is_asked_or_what_is_left(path):
     assert plan(path, GIB, expert_cache=3).expert_slots == 3
     assert plan(path, GIB, expert_cache="9KiB").capacity.expert_bytes == 9216
     tight = plan(path, roomy.total - 1)
-    assert (tight.total, tight.expert_slots, tight.pinned) == (roomy.total - 1, 7, roomy.all_experts)
+    assert (tight.total, tight.pinned) == (roomy.total - 1, roomy.all_experts)
+    assert tight.capacity.expert_bytes == roomy.all_experts - 1
 
 
 @pytest.mark.parametrize(
@@ -288,8 +289,9 @@ def test_vram_caps_the_whole_process(path):
     network, roomy = read_network(ModelFile.open(path)), snug(path)
     cap = roomy.total + 5000 - 1
     capped = make_plan(network, Config(prefill=512, vram=f"{cap}B"), GIB, GIB, 5000)
-    assert (capped.total, capped.expert_slots, capped.capacity.vram) == (cap, 7, cap - capped.driver)
-    assert plan(path, roomy.total - 1, vram="1TiB").expert_slots == 7  # no more than is free
+    assert (capped.total, capped.capacity.vram) == (cap, cap - capped.driver)
+    uncapped = plan(path, roomy.total - 1, vram="1TiB")  # it takes no more than is free
+    assert capped.capacity.expert_bytes == uncapped.capacity.expert_bytes == roomy.all_experts - 1
 
 
 def test_steps_get_shorter_before_experts_are_crowded_out(path):

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
 from strata import Config, Engine
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
 from strata.gpu.state import DeviceState, _small_weights
+from strata.gpu.store import GpuStore
 from strata.models import FAMILIES
 from strata.ops import SamplingParams, Span
 from tests.spec.support import SEEDED, ask, noise, said, together, watch_steps
@@ -47,6 +49,16 @@ def test_the_kernels_allocate_what_is_planned(gpu, family):
     assert sum(weights.nbytes for weights in state.weights.values()) == plan.capacity.matrix_bytes
     assert state.experts._memory.nbytes == plan.capacity.expert_bytes
     state.close()
+
+
+def test_a_saved_entry_crosses_in_pieces(gpu, monkeypatch):
+    monkeypatch.setattr("strata.gpu.store.STORE_BYTES", 10)
+    data = np.arange(27, dtype=np.uint8)
+    arrays = [torch.zeros((2, size), dtype=torch.uint8, device=gpu.device) for size in (4, 8, 12, 3)]
+    store = GpuStore([[array] for array in arrays], gpu, Workers(1))
+    store.load(1, data)
+    assert torch.cat(arrays, 1).tolist() == [[0] * 27, data.tolist()]
+    assert store.save(1).tolist() == data.tolist()
 
 
 def logits_of(backend, step, pages=PAGES, slot=0):

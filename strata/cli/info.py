@@ -113,7 +113,9 @@ def _plan(stage: "Stage", config: Config) -> Iterator[Row]:
     rest = f"of {format_size(plan.all_weights)}; the rest is decoded at each use"
     yield "dense weights", format_size(capacity.matrix_bytes), rest if capacity.matrix_bytes < plan.all_weights else ""
     if plan.expert_count:
-        yield "expert cache", format_size(capacity.expert_bytes), f"{plan.expert_slots} of {plan.expert_count} experts"
+        lent = f", with {format_size(capacity.lent_bytes)} of idle workspace" if capacity.lent_bytes else ""
+        slots = f"{plan.expert_slots} of {plan.expert_count} experts{lent}"
+        yield "expert cache", format_size(capacity.expert_bytes), slots
     each = f", up to {plan.max_context} for one request" if config.kv_pool else ""
     yield "KV cache", format_size(plan.kv_cache), f"{config.kv_pool or plan.max_context} tokens in {config.kv}{each}"
     yield "workspace", format_size(plan.workspace), f"steps of {capacity.step_rows} tokens"

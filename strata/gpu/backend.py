@@ -5,7 +5,7 @@ In a pipeline, a stage's residual rows come from the host, or go there, outside 
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
+from strata.errors import OutOfMemoryError
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Batch, Embeddings, Inputs, SamplerInputs, Shape
 from strata.gpu.device import GpuDevice, made_current, vram_errors
@@ -30,6 +31,7 @@ from strata.kernels.sampling.records import ACCEPTED, unpack_choice
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import verify
 from strata.ops import (
+    ADMISSION_ROWS,
     LOGIT_ROWS,
     Capacity,
     Drafted,
@@ -107,6 +109,7 @@ class GpuBackend:
 
     def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
         with self._stepping():
+            self._make_room(len(spans))
             return self._drafter.launch(spans, length, after)
 
     @vram_errors()
@@ -116,7 +119,9 @@ class GpuBackend:
         Emptying torch's cache frees it, on every GPU at once.
         """
         if self._gpu.is_cuda:
-            torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._gpu.device)
+            torch.empty(
+                self._scratch_bytes - self._state.experts.lent_bytes, dtype=torch.uint8, device=self._gpu.device
+            )
 
     @vram_errors()
     def expert_uses(self) -> tuple[int, int]:
@@ -185,6 +190,7 @@ class GpuBackend:
         with warm_up(capacity.threads, progress):
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
                 shape = self._inputs.send(spans := [make_span(rows)], self._buckets)
+                self._make_room(shape.rows)
                 if not network.closes:
                     self._model(network.carry, shape, {}, lambda: None)
                     continue
@@ -203,6 +209,7 @@ class GpuBackend:
         if residual is not None:
             self._received[: len(residual)].copy_(torch.from_numpy(residual))
         shape = self._inputs.send(spans, self._buckets)
+        self._make_room(shape.rows)
         if source:
             count, length, _ = source.on_device.shape
             rows = self._inputs.tokens(shape)[: count * len(spans[0].tokens)].view(count, -1)
@@ -224,9 +231,16 @@ class GpuBackend:
         self._forward_done.record()
         return result
 
+    def _make_room(self, rows: int) -> None:
+        """An expert cache empties torch's cache whenever it changes size, so a stage may have lost its block."""
+        self._state.experts.make_room(rows)
+        if rows > ADMISSION_ROWS and not (self._network.opens and self._network.closes):
+            with suppress(OutOfMemoryError):  # the block is there, with something in it
+                self.reserve()
+
     def _model(self, layers: _Layers[Result], shape: Shape, embeddings: Embeddings, pause: Pause) -> Result:
         residual = None if self._network.opens else self._received[: shape.rows]
-        with self._ops.dependent_launch(shape.rows), self._state.experts.step(shape.rows):
+        with self._ops.dependent_launch(shape.rows), self._state.decoded_weights(shape.rows):
             return layers(self._ops, self._inputs.batch(shape, pause, embeddings), residual)
 
     def _sample(self, forward: Forward, spans: Sequence[Span]) -> Tensor:

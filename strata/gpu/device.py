@@ -1,9 +1,11 @@
 """A GPU that the kernels run on."""
 
+import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 import torch
@@ -87,6 +89,12 @@ class GpuDevice:
             with suppress(RuntimeError):  # systems word that in many ways, and any other fault will show again
                 return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
         return torch.zeros(shape, dtype=dtype, device="cpu")
+
+    def copier(self) -> Callable[[int, int, int], object]:
+        """A function of (target, source, bytes) that starts a copy between raw addresses on the current stream."""
+        if not self.is_cuda:
+            return ctypes.memmove
+        return partial(driver.copy, torch.cuda.current_stream(self.device).cuda_stream)
 
     def wait(self) -> None:
         if self.is_cuda:

@@ -1,9 +1,11 @@
-"""Whether NVIDIA's driver and a GPU can be reached. Neither torch nor Triton is imported to find that out."""
+"""Whether NVIDIA's driver and a GPU can be reached, and the driver's own copy. Neither torch nor Triton is imported."""
 
 import ctypes
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 _CUDA, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
@@ -62,6 +64,19 @@ def drives_display(uuid: str) -> bool:
         return not nvml.nvmlDeviceGetDisplayActive(handle, ctypes.byref(active)) and bool(active.value)
     finally:
         nvml.nvmlShutdown()
+
+
+def copy(stream: int, target: int, source: int, size: int) -> None:
+    """Start a copy. The driver knows from each address whether it is in VRAM or in RAM."""
+    if status := _memcpy()(target, source, size, stream):
+        raise RuntimeError(f"CUDA driver error: a copy failed with status {status}")
+
+
+@cache
+def _memcpy() -> Callable[[int, int, int, int], int]:
+    function = ctypes.CDLL(_CUDA).cuMemcpyAsync
+    function.argtypes = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_void_p
+    return function
 
 
 def _start() -> int | None:

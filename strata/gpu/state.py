@@ -1,6 +1,7 @@
 """All that a GPU holds for a model: its weights, its KV pool and its sequences' state."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from typing import Any, get_args
 
@@ -21,7 +22,7 @@ from strata.gpu.store import GpuStore
 from strata.gpu.weights import WeightLoader
 from strata.kernels.attention.kv import HostPages, KvCache
 from strata.numerics import PAGE_TOKENS
-from strata.ops import Attention, Capacity, Inventory
+from strata.ops import ADMISSION_ROWS, Attention, Capacity, Inventory
 from strata.ops.parts import Stateful
 from strata.ops.state import Scope, StateArray
 from strata.quant.tiles import tiled_bytes
@@ -66,7 +67,8 @@ class DeviceState:
             else ResidentExperts(layers, gpu, loader)
         )
         torch.cuda.empty_cache()  # otherwise later tensors would land in the loader's freed blocks, and strand them
-        self.decoded = torch.empty(capacity.decoded_bytes, dtype=torch.uint8, device=gpu.device)
+        self._decoded_bytes = capacity.decoded_bytes
+        self.decoded = torch.empty(0 if cached else capacity.decoded_bytes, dtype=torch.uint8, device=gpu.device)
         self.vectors = {vector: torch.tensor(vector.values, device=gpu.device) for vector in inventory.vectors}
         for kind in get_args(Stateful):  # torch wastes least when arrays of one size are allocated in a row
             for part in inventory.stateful:
@@ -75,6 +77,17 @@ class DeviceState:
         self.pages = GpuStore(self._as_bytes(inventory, "page", capacity), gpu, workers)
         self.states = GpuStore(self._as_bytes(inventory, "sequence", capacity), gpu, workers)
         self.ngrams = {part: NgramRows(part, capacity, gpu, loader, progress) for part in inventory.ngrams}
+
+    @contextmanager
+    def decoded_weights(self, rows: int) -> Iterator[None]:
+        """Around a step. Beside an expert cache, `decoded` is cut from the scratch memory, and only for long steps."""
+        usual = self.decoded
+        if self.host_experts and rows > ADMISSION_ROWS:
+            self.decoded = usual.new_empty(self._decoded_bytes)
+        try:
+            yield
+        finally:
+            self.decoded = usual
 
     def close(self) -> None:
         self.experts.close()

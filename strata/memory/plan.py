@@ -7,7 +7,7 @@ from strata.config import Config
 from strata.cpu.weights import decoded_bytes
 from strata.cpu.workers import available_cores
 from strata.errors import ConfigError
-from strata.memory.workspace import cpu_workspace, gpu_workspace, graph_bytes
+from strata.memory.workspace import beside_expert_cache, cpu_workspace, gpu_workspace, graph_bytes
 from strata.numerics import PAGE_TOKENS
 from strata.ops import MIN_GRAPH_ROWS, Capacity, Inventory, Network
 from strata.quant.tiles import tiled_bytes
@@ -36,7 +36,7 @@ class Plan:
     all_weights: int  # dense; `capacity.matrix_bytes` of them are kept
     all_experts: int  # `capacity.expert_bytes` of them are cached
     expert_count: int
-    expert_slots: int = 0  # how many experts the cache holds
+    expert_slots: int = 0  # how many experts the cache holds while one request decodes
     pinned: int = 0  # RAM for the experts behind a GPU's cache. It is pinned as far as it can be
     on_file: int = 0  # experts that a GPU has to read from the model's file, for lack of RAM
     driver: int = 0  # VRAM that torch does not see
@@ -85,13 +85,16 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     plan = _with_weights(plan, config)
     if plan.on_gpu and plan.capacity.expert_bytes < plan.all_experts:
         plan = _with_host_experts(plan, network.inventory, config, ram - plan.tables - plan.host_kv)
+        auto = config.expert_cache_bytes(0, 1) is None
+        plan = replace(plan, capacity=beside_expert_cache(plan.capacity, lending=auto))
     elif plan.on_gpu:  # longer graphs take only what no expert needs
         candidates = (_with_steps(plan, network, plan.capacity.step_rows, rows) for rows in _GRAPH_ROWS)
         plan = next((longer for longer in candidates if longer.left_for_experts >= plan.all_experts), plan)
     if plan.on_gpu and (config.vram_bytes() is not None or plan.reserve):
         plan = plan.with_capacity(vram=plan.budget - plan.driver)
     plan = _with_prompt_cache(plan, network.inventory, config, ram)
-    return replace(plan, expert_slots=plan.expert_count * plan.capacity.expert_bytes // max(plan.all_experts, 1))
+    cached = min(plan.capacity.expert_bytes + plan.capacity.lent_bytes, plan.all_experts)
+    return replace(plan, expert_slots=plan.expert_count * cached // max(plan.all_experts, 1))
 
 
 def estimate(network: Network, config: Config, ram: int, free_vram: int | None, overhead: int) -> Plan:

@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from strata import numerics
-from strata.ops import LOGIT_ROWS, PACKED_ROWS, PAIRED_ROWS, SCORED_ROWS, SPLIT_ROWS, Capacity, Matrix, Network
+from strata.ops import (
+    ADMISSION_ROWS,
+    LOGIT_ROWS,
+    PACKED_ROWS,
+    PAIRED_ROWS,
+    SCORED_ROWS,
+    SPLIT_ROWS,
+    STORE_BYTES,
+    Capacity,
+    Matrix,
+    Network,
+)
 
 _PROCESS_BYTES = 256 << 20  # the interpreter, its libraries and the tokenizer
 _THREAD_BYTES = 32 << 20  # the temporaries of one numpy task
@@ -16,7 +27,7 @@ _SAMPLER_COPIES = 8  # the sampler's temporaries, in multiples of the logits tha
 
 def cpu_workspace(network: Network, capacity: Capacity) -> int:
     rows = capacity.step_rows
-    step = 2 * (rows * _row_bytes(network) + _sampler_bytes(network, capacity))
+    step = 2 * (rows * _row_bytes(network) + _sampler_bytes(network, capacity, rows))
     step += _logit_bytes(network, min(rows, LOGIT_ROWS)) + _received_bytes(network, rows)
     return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
 
@@ -30,7 +41,8 @@ def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[C
         fetched = max(fetched, capacity.host_pages * layer.offloadable_bytes(capacity))
         if layer.indexer:
             scores = max(scores, 8 * context // layer.indexer.ratio)
-    saved_state = inventory.entry_bytes("sequence", capacity)  # it is gathered in VRAM on its way to the prefix cache
+    arrays = [array.entry_bytes for *_, array in inventory.state("sequence", capacity)]
+    saved_state = min(sum(arrays), STORE_BYTES + max(arrays, default=0))  # on its way to or from the prefix cache
 
     def forward(count: int) -> int:
         """The most that a step of up to so many rows holds while its layers run."""
@@ -40,8 +52,8 @@ def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[C
         return short if count <= SPLIT_ROWS else max(short, long)
 
     def scratch(count: int) -> int:
-        sampling = _logit_bytes(network, min(count, LOGIT_ROWS)) + _sampler_bytes(network, capacity) + count * row // 8
-        return max(forward(count), sampling, saved_state)
+        sampling = _logit_bytes(network, min(count, LOGIT_ROWS)) + _sampler_bytes(network, capacity, count)
+        return max(forward(count), sampling + count * row // 8, saved_state)
 
     # Graphs have a memory pool of their own, in which each also keeps its result.
     graphs = forward(capacity.graph_rows) + 4 * sum(capacity.buckets) * network.residual_width
@@ -53,6 +65,15 @@ def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[C
     idle = tuple(scratch(rows) - scratch(1 << power) for power in range(rows.bit_length()))
     capacity = replace(capacity, scratch_bytes=scratch(rows), idle_scratch=idle, decoded_bytes=decoded)
     return capacity, scratch(rows) + graphs + decoded + _received_bytes(network, rows) + _SLACK_BYTES
+
+
+def beside_expert_cache(capacity: Capacity, *, lending: bool) -> Capacity:
+    """The buffer for decoded weights joins the scratch memory. With `lending`, the cache uses all that lies idle."""
+    idle = list(capacity.idle_scratch)
+    for power in range(min(ADMISSION_ROWS.bit_length(), len(idle))):
+        idle[power] += capacity.decoded_bytes
+    scratch = capacity.scratch_bytes + capacity.decoded_bytes
+    return replace(capacity, scratch_bytes=scratch, idle_scratch=tuple(idle), lent_bytes=idle[0] if lending else 0)
 
 
 def graph_bytes(network: Network, capacity: Capacity) -> int:
@@ -76,8 +97,8 @@ def _logit_bytes(network: Network, rows: int) -> int:
     return 4 * rows * network.head.outputs if network.closes else 0
 
 
-def _sampler_bytes(network: Network, capacity: Capacity) -> int:
-    return _SAMPLER_COPIES * _logit_bytes(network, min(capacity.sequences * (1 + capacity.drafts), capacity.step_rows))
+def _sampler_bytes(network: Network, capacity: Capacity, rows: int) -> int:
+    return _SAMPLER_COPIES * _logit_bytes(network, min(capacity.sequences * (1 + capacity.drafts), rows))
 
 
 def _received_bytes(network: Network, rows: int) -> int:

@@ -30,6 +30,7 @@ from strata.ops.steps import (
     PAIRED_ROWS,
     SCORED_ROWS,
     SPLIT_ROWS,
+    STORE_BYTES,
     Choice,
     Outcome,
     Proposal,

@@ -27,6 +27,7 @@ class Capacity:
     draft_ranges: tuple[range, ...] = ()  # the ids that a draft head scores, in whole tiles; by default all
     scratch_bytes: int = 0  # for a long step's temporaries
     idle_scratch: tuple[int, ...] = ()  # the bytes of it that a step of up to 1, 2, 4, ... rows leaves alone
+    lent_bytes: int = 0  # the most of that which the expert cache adds to `expert_bytes`, until a step needs it
     vram: int | None = None  # a cap on all that torch takes
     ram_bytes: int | None = None  # for the experts behind a GPU's cache, if not for all. The rest stay in the file
     pin_bytes: int | None = None  # a cap on pinned memory

@@ -14,6 +14,7 @@ MIN_GRAPH_ROWS = 32  # up to here a step is a CUDA graph, however little VRAM th
 SPLIT_ROWS = 32  # up to here attention splits each row's keys among programs, and reads host pages in place
 CHAIN_ROWS = 16  # the most sequences for which a draft chain is a CUDA graph
 PACKED_ROWS = 512  # up to here a GPU multiplies by dense weights as stored. For more rows it may decode them first
+STORE_BYTES = 16 << 20  # a GPU gathers about so much of a saved state at a time
 LOGIT_ROWS = 256  # the most rows of one step whose logits are reported
 SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
 DRAFTED_EDITS = 8192  # a sequence with this many biased and penalised tokens gets no drafts

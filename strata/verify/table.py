@@ -170,7 +170,12 @@ class Table:
             return misses > 0, f"{misses:,} misses with room for {slots:,} experts, not {plan.expert_slots:,}"
 
         skip_reason = self._no_experts or (None if plan.expert_slots else "the cache is empty already")
-        return _Variant(f"Expert cache at 1/{cut}", {"expert_cache": plan.expert_slots // cut}, evidence, skip_reason)
+        return _Variant(f"Expert cache at 1/{cut}", {"expert_cache": self._slots() // cut}, evidence, skip_reason)
+
+    def _slots(self) -> int:
+        """The most experts that `--expert-cache` can ask for, since a given size borrows no other memory."""
+        plan = self._first.plan
+        return plan.expert_count * plan.capacity.expert_bytes // max(plan.all_experts, 1)
 
     def _cpu_share(self) -> _Variant:
         share = 0.5 if self._config.pcie_frac != 0.5 else 0.25
@@ -179,7 +184,7 @@ class Table:
             misses = run.engine.expert_uses()[1]
             return misses > 0, f"{misses:,} misses at --pcie-frac {share}"
 
-        changes = {"pcie_frac": share, "expert_cache": self._first.plan.expert_slots // 8}
+        changes = {"pcie_frac": share, "expert_cache": self._slots() // 8}
         return _Variant("CPU share", changes, evidence, self._no_gpu or self._no_experts)
 
     def _numpy(self) -> _Variant:

@@ -24,7 +24,8 @@ from strata.quant.types import WeightType
 from tests.conftest import COMPILED
 from tests.property.support import examples, pack, seeds, to_gpu
 from tests.synthetic import Model, capacity, random_tensor
-from tests.test_engine import GIB, plan
+from tests.test_engine import GIB, plan, snug
+from tests.test_families import FIXTURES
 
 COUNT, TOP_K = 6, 2
 REQUEST = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
@@ -39,7 +40,9 @@ WHOLE = sum(COUNT * expert_size(experts) for experts in LAYERS)
 
 
 def make_cache(gpu, layers, budget, pcie_frac=1.0, idle=0, **limits):
-    limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, idle_scratch=(idle,) * 7, **limits), Workers(2)
+    """Steps of up to 32 rows leave `idle` bytes of scratch memory to the cache, and longer ones need it all."""
+    scratch = {"scratch_bytes": idle, "idle_scratch": (idle,) * 6, "lent_bytes": idle}
+    limits, workers = capacity(expert_bytes=budget, pcie_frac=pcie_frac, **scratch | limits), Workers(2)
     allocator, loader = (
         PinnedAllocator(gpu, workers, limits.pin_bytes),
         WeightLoader(gpu.device, workers, lambda size: None),
@@ -83,33 +86,27 @@ def test_addresses_hold_their_experts(gpu, seed, budget, idle, pcie_frac, steps)
     assert abs(left - (1 - pcie_frac) * cache.uses()[1]) <= (pcie_frac == 0.5)  # each of two pools rounds
 
 
-def test_the_largest_expert_fits_across_the_split(gpu):
-    cache = make_cache(gpu, LAYERS, WHOLE - 1, idle=2 * expert_size(LAYERS[1]) - 16)
-    cache.clear()
-    assert check_addresses(gpu, cache, 0, [33]) == 0
-
-
 def check_addresses(gpu, cache, seed, steps):
     """Returns how many experts were left to the CPU, in the steps that count towards the hit rate."""
     rng, left = np.random.default_rng(seed), 0
     packed = [pack(gpu, experts.gate_up.parts + experts.down.parts)[0].cpu().numpy() for experts in LAYERS]
     for rows in steps:
-        with cache.step(rows):
-            for experts, want in zip(LAYERS, packed, strict=True):
-                choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
-                addresses, some_on_cpu = cache.place(experts, routes_to(gpu, choices))
-                addresses = addresses.tolist()
-                if cache.following(experts, rows):  # a guess must not evict what is in use
-                    prefetch(gpu, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
-                for expert in np.unique(choices):
-                    if addresses[expert] or not some_on_cpu:
-                        assert addresses[expert] == cache._host[experts].sources[expert] != 0 or any(
-                            0 <= addresses[expert] - block.data_ptr() <= len(block) - want.shape[1]
-                            for block in (cache._memory, cache._scratch)
-                        )
-                        assert read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes()
-                    else:
-                        left += rows < 48
+        cache.make_room(rows)
+        for experts, want in zip(LAYERS, packed, strict=True):
+            choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
+            addresses, some_on_cpu = cache.place(experts, routes_to(gpu, choices))
+            addresses = addresses.tolist()
+            if cache.following(experts, rows):  # a guess must not evict what is in use
+                prefetch(gpu, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
+            for expert in np.unique(choices):
+                if addresses[expert] or not some_on_cpu:
+                    assert addresses[expert] == cache._host[experts].sources[expert] != 0 or any(
+                        0 <= addresses[expert] - block.data_ptr() <= len(block) - want.shape[1]
+                        for block in (*cache._slots.blocks, cache._staging)
+                    )
+                    assert read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes()
+                else:
+                    left += rows < 48
     return left
 
 
@@ -171,30 +168,73 @@ def test_favourites_outlive_a_run_of_strangers(gpu):
     assert misses == [1, *[0] * 7, 1, 1, 1, 1, 0, 0, 1]
 
 
-@pytest.mark.parametrize(("idle", "held"), [(0, [0, 1]), (4, [0, 1]), (6, [0, 1, 2]), (7, [0, 1, 2, 3])])
-def test_a_long_step_costs_the_cache_only_what_the_idle_scratch_lacks(gpu, idle, held):
-    """It lends half of itself at most. Of the scratch, one expert's room is for the split."""
-    size = expert_size(LAYERS[0])
-    cache = make_cache(gpu, LAYERS[:1], 4 * size, idle=idle * size)
-    assert misses_of(gpu, cache, [[0, 1], [2, 3]]) == 0  # it starts full
-    with cache.step(34):
-        assert misses_of(gpu, cache, [[4, 5], [0, 1]] * 17) == 2
-    assert np.flatnonzero(cache.held()).tolist() == held
-    assert misses_of(gpu, cache, [[0, 1], [2, 3]]) == 4 - len(held)
-
-
-def test_a_long_step_refills_what_a_dense_one_borrowed_with_its_busiest_misses(gpu):
-    size = expert_size(LAYERS[0])
-    cache = make_cache(gpu, LAYERS[:1], 3 * size, idle=COUNT * size)  # so the staging buffer still takes the first slot
-    cache.place(LAYERS[0], routes_to(gpu, [[0, 1]] * 48))
-    assert not cache.held().any()
-    with cache.step(33):
-        assert misses_of(gpu, cache, [[2, 4]] * 16 + [[3, 5]] * 16 + [[0, 1]]) == 6
-    assert np.flatnonzero(cache.held()).tolist() == [2, 3]
+def assert_all_hit(gpu, cache, experts):
     before, want = cache.uses(), pack(gpu, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy()
-    addresses = cache.place(LAYERS[0], routes_to(gpu, [[2, 3]])).addresses.tolist()
-    assert cache.uses() == (before[0] + 2, before[1])
-    assert all(read(gpu, addresses[expert], size) == want[expert].tobytes() for expert in (2, 3))
+    addresses = cache.place(LAYERS[0], routes_to(gpu, [experts])).addresses.tolist()
+    assert cache.uses() == (before[0] + len(experts), before[1])
+    assert all(read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes() for expert in experts)
+
+
+def test_a_longer_step_takes_only_its_share_and_the_least_used_experts_go(gpu):
+    """The favourites lie in the last slots, so they have to move."""
+    size = expert_size(LAYERS[0])
+    idle = (3 * size, 3 * size, 2 * size, size)
+    cache = make_cache(gpu, LAYERS[:1], 2 * size, idle=3 * size, idle_scratch=idle)
+    assert np.flatnonzero(cache.held()).tolist() == [0, 1, 2, 3, 4]
+    for choices in ([1, 2, 3, 4], [2, 3, 4], [3, 4]):
+        misses_of(gpu, cache, [choices])
+    for rows, held in ((2, [0, 1, 2, 3, 4]), (4, [1, 2, 3, 4]), (8, [2, 3, 4]), (16, [3, 4])):
+        cache.make_room(rows)
+        assert np.flatnonzero(cache.held()).tolist() == held and cache._slots.size == len(held) * size
+    assert_all_hit(gpu, cache, [3, 4])
+
+
+def test_the_cache_grows_back_soon_after_a_long_step_and_late_after_a_short_one(gpu):
+    size = expert_size(LAYERS[0])
+    cache = make_cache(gpu, LAYERS[:1], 3 * size, idle=2 * size, idle_scratch=(2 * size, size))
+
+    def slots(*steps):
+        return [cache.make_room(rows) or cache._slots.size // size for rows in steps]
+
+    assert slots(1, 48, 1, 1) == [5, 0, 0, 5]
+    assert slots(2, *[1] * 64) == [4] * 64 + [5]
+    assert misses_of(gpu, cache, [[0, 1, 2, 3, 4]]) == 5
+    assert_all_hit(gpu, cache, [0, 1, 2, 3, 4])
+
+
+def test_the_cache_makes_up_for_memory_that_a_step_cannot_get(gpu, monkeypatch):
+    size = expert_size(LAYERS[0])
+    cache = make_cache(gpu, LAYERS[:1], 3 * size, idle=2 * size, idle_scratch=(2 * size, size))
+    new_empty = torch.Tensor.new_empty
+
+    def scarce(tensor, length, **options):
+        if length and cache._slots.size > 3 * size:
+            raise torch.OutOfMemoryError
+        return new_empty(tensor, length, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", scarce)
+    monkeypatch.setattr(cache._slots, "grow", lambda size: None)  # as if it found no memory either
+    cache.make_room(2)
+    assert_all_hit(gpu, cache, [0, 1, 2])
+    assert cache.held().sum() == 3
+
+
+def test_a_long_step_fills_free_slots_with_its_busiest_misses(gpu):
+    size = expert_size(LAYERS[0])
+    cache = make_cache(gpu, LAYERS[:1], 2 * size, idle=COUNT * size, idle_scratch=(COUNT * size,) * 7, step_rows=33)
+    cache.make_room(33)
+    cache.clear()
+    assert misses_of(gpu, cache, [[2, 4]] * 16 + [[3, 5]] * 16 + [[0, 1]]) == 6
+    assert np.flatnonzero(cache.held()).tolist() == [2, 3]
+    assert_all_hit(gpu, cache, [2, 3])
+
+
+def test_layers_get_slots_by_their_use(gpu, tmp_path, monkeypatch):
+    """The first and the last share a pool. The second, of another size, keeps a quarter of an equal share."""
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
+    assert make_cache(gpu, LAYERS, WHOLE * 2 // 3).held().sum(1).tolist() == [4, 4, 4]
+    save_usage(LAYERS, np.array([[9] * COUNT, [0] * COUNT, [1] * COUNT]))
+    assert make_cache(gpu, LAYERS, WHOLE * 2 // 3).held().sum(1).tolist() == [6, 1, 5]
 
 
 @pytest.mark.parametrize("drift", [0.5, 1.0])
@@ -224,7 +264,9 @@ def test_a_guess_fetches_early_and_counts_as_a_miss(gpu):
 
 def test_a_long_step_stages_early_what_its_guess_is_sure_of(gpu):
     layers = [LAYERS[0], LAYERS[2], layer(WeightType.Q4_0, 3)]
-    cache, size = make_cache(gpu, layers, 3 * COUNT * expert_size(LAYERS[0]) - 1), expert_size(LAYERS[0])
+    size = expert_size(LAYERS[0])
+    cache = make_cache(gpu, layers, 3 * COUNT * size - 1, step_rows=33)
+    cache.make_room(33)
     cache.clear()
 
     def moved(experts):
@@ -252,22 +294,22 @@ def test_copies_keep_their_turn_behind_a_slow_gpu(gpu, slow):
         expert_size(LAYERS[0]),
         np.random.default_rng(0),
     )
-    cache, seen = make_cache(gpu, layers, 0, idle=COUNT * 2 * size), []
+    cache, seen = make_cache(gpu, layers, 0, idle=COUNT * size, idle_scratch=(COUNT * size,) * 7), []
     choices = [np.tile(rng.permutation(COUNT)[:TOP_K], (33, 1)) for _ in layers]
     routes, guesses = ([routes_to(gpu, chosen) for chosen in choices] for _ in range(2))
     counts, places = [route.counts.clone() for route in routes], torch.arange(size, device=gpu.device)
     for guess in guesses:
         guess.counts.zero_()
-    with cache.step(33):
-        for index, experts in enumerate(layers):
-            torch.cuda._sleep(10**7 * (slow == "routes"))
-            if following := cache.following(experts, 33):
-                guesses[index + 1].counts.copy_(counts[index + 1])
-            addresses = cache.place(experts, routes[index]).addresses
-            if following:
-                cache.prefetch(following, guesses[index + 1], None)
-            torch.cuda._sleep(10**7 * (slow == "products"))
-            seen.append(cache._scratch[addresses[int(choices[index][0, 0])] - cache._scratch.data_ptr() + places])
+    cache.make_room(33)
+    for index, experts in enumerate(layers):
+        torch.cuda._sleep(10**7 * (slow == "routes"))
+        if following := cache.following(experts, 33):
+            guesses[index + 1].counts.copy_(counts[index + 1])
+        addresses = cache.place(experts, routes[index]).addresses
+        if following:
+            cache.prefetch(following, guesses[index + 1], None)
+        torch.cuda._sleep(10**7 * (slow == "products"))
+        seen.append(cache._staging[addresses[int(choices[index][0, 0])] - cache._staging.data_ptr() + places])
     for experts, chosen, got in zip(layers, choices, seen, strict=True):
         assert torch.equal(got, pack(gpu, experts.gate_up.parts + experts.down.parts)[0][chosen[0, 0]])
     assert [int(cache._caches[experts].moves[0]) for experts in layers] == [
@@ -320,11 +362,10 @@ def test_torchs_default_type_does_not_reach_the_logits(gpu, path):
 
 
 def test_a_prompt_that_leaves_scratch_idle_keeps_the_cache(gpu, path):
-    request = replace(REQUEST, prompt=list(range(33)), max_new=0)
     with Engine(path, Config(device="cuda", expert_cache=7, prefill=512)) as engine:
         engine.load()
         before = engine.expert_map()
-        assert_answers_as_numpy(engine, path, request)
+        engine._backend._state.experts.make_room(33)
         assert 0 < before.mean() < 1 and (engine.expert_map() == before).all()
 
 
@@ -332,6 +373,48 @@ def test_idle_scratch_is_what_a_plan_for_shorter_steps_would_save(path):
     whole = plan(path, GIB, prefill=512).capacity
     needs = [plan(path, GIB, prefill=rows).capacity.scratch_bytes for rows in (64, 128, 256, 512)]
     assert [whole.scratch_bytes - idle for idle in whole.idle_scratch[6:]] == needs and needs[0] < needs[-1]
+
+
+def tight_plan(path, **config):
+    """With room for a quarter of the experts beside the longest step."""
+    whole = snug(path, **config)
+    return plan(path, whole.total - whole.all_experts * 3 // 4, **config)
+
+
+def test_an_automatic_cache_gets_all_that_one_row_leaves_idle(path):
+    tight = tight_plan(path, prefill=1024)
+    lent, one_row = tight.capacity.lent_bytes, plan(path, GIB, prefill=1).capacity.scratch_bytes
+    assert lent == tight.capacity.scratch_bytes - one_row > tight.capacity.decoded_bytes > 0
+    assert tight.expert_slots == tight.expert_count and tight.total <= tight.budget
+    assert plan(path, tight.budget, prefill=1024, expert_cache=1).expert_slots == 1
+
+
+def tight_engine(gpu, path, **config):
+    """Planned for too little VRAM, but with no cap, since other tests' tensors share the GPU."""
+    engine = Engine(path, Config(device="cuda", **{"prefill": 512} | config))
+    engine.stages = [replace(engine.stages[0], plan=tight_plan(path, **config))]
+    return engine
+
+
+def test_a_prompt_takes_back_its_memory_and_decoding_fills_it_again(gpu, path):
+    request = replace(REQUEST, prompt=list(range(33)), max_new=3)
+    with tight_engine(gpu, path, prefill=64) as engine:
+        engine.load()
+        slots, sizes = engine._backend._state.experts._slots, []
+        shrink, full = slots.shrink, slots.size
+        slots.shrink = lambda size: (shrink(size), sizes.append(slots.size))
+        assert_answers_as_numpy(engine, path, request)
+        assert sizes[0] < slots.size == full > engine.stages[0].plan.capacity.expert_bytes
+
+
+@pytest.mark.gpu
+def test_graphs_find_slots_that_have_moved(gpu):
+    path = FIXTURES / "qwen4exp/model.gguf"
+    with tight_engine(gpu, path, max_context=384, prefill=256) as engine:
+        for length in (1, 300, 40, 5, 256):
+            prompt = [(length + i * i) % 256 for i in range(length)]
+            assert_answers_as_numpy(engine, path, replace(REQUEST, prompt=prompt, max_new=12))
+        assert engine.expert_uses()[1] > 0
 
 
 def test_ctrl_c_between_choosing_slots_and_filling_them(gpu, path, monkeypatch):

@@ -1,12 +1,11 @@
 """Experts on the host, with a cache in VRAM."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +15,19 @@ from torch import Tensor
 from strata.gpu.device import GpuDevice
 from strata.gpu.events import Event
 from strata.gpu.experts.host import HostExperts, expert_size
+from strata.gpu.experts.slots import Slots
 from strata.gpu.experts.store import ExpertStore, Placement
 from strata.gpu.experts.usage import load_usage, save_usage
 from strata.gpu.graphs import on_host
 from strata.kernels.launch import warming_up
 from strata.kernels.matmul.panels import Routes
 from strata.kernels.moe.placement import (
+    CAPACITY,
+    CLOCK,
     HALF_LIFE,
     SHARE_ONE,
     LayerCache,
     Pool,
-    StagingBuffer,
     admit,
     admit_staged,
     fetch,
@@ -35,77 +36,82 @@ from strata.kernels.moe.placement import (
 )
 from strata.ops import ADMISSION_ROWS, Capacity, Experts
 
-_POOL_EXPERTS = 4096  # one program looks at all of a pool's slots
 _DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
+_RECENT_STEPS = 64  # a short step keeps its memory for so many more, so that steps of changing size move nothing
+_LEAST_BLOCK = 16 << 20  # torch packs smaller blocks together, and could then not free one alone
+
+
+class Division(NamedTuple):
+    """How the memory that the cache shares with the steps is divided, in bytes."""
+
+    slots: int
+    staging: int
+    scratch: int
 
 
 class CachedExperts(ExpertStore):
-    """Layers whose experts are of one size share pools of slots, and every layer has the same number of slots.
-
-    A short step admits its misses to the cache. A long one uses so many experts that it would flush the cache, so its
-    misses pass through a staging buffer: the scratch memory that it leaves idle, and then the cache's first slots.
-    Both prefetch the next layer's predicted misses on a second stream, a long step by the copy engine.
+    """A short step admits its misses to the cache. A long one uses so many experts that it would flush the cache, so
+    its misses pass through a staging buffer. Both prefetch the next layer's predicted misses on a second stream.
 
     Kernels fetch the misses of a pinned layer, or read them in place if there is no room. The host copies those of
-    other layers, so the staging buffer must then hold all that a layer can need, and serves small pools too.
+    other layers, so the staging buffer then holds all that a layer can need, also in a short step.
+
+    The slots, the staging buffer and the scratch memory share one budget, which `make_room` divides for each step.
     """
 
     counts_routes = True
 
     def __init__(self, layers: Sequence[Experts], host: HostExperts, gpu: GpuDevice, capacity: Capacity) -> None:
         self._layers = list(layers)
-        self._host = host
+        self._host, self._gpu = host, gpu
         self._next = dict(pairwise(layer for layer in layers if not layer.drafting))
         self._predicted: Routes | None = None  # held for as long as the second stream may read it
         self._share = round(capacity.pcie_frac * SHARE_ONE)
-        self._sizes = {layer: expert_size(layer) for layer in layers}
-        least = 0 if host.all_pinned else max(self._needs(max(capacity.step_rows, capacity.sequences)))
-        budget = max(capacity.expert_bytes, least)  # the plan allows for that, unless the system refused to pin
-        self._memory = torch.empty(budget, dtype=torch.uint8, device=gpu.device)
-        self._idle, self._scratch = capacity.idle_scratch, self._memory[:0]
-        filled = torch.zeros(2, dtype=torch.int64, device=gpu.device)
-        self._staging = StagingBuffer(0, self._memory.data_ptr(), 0, 0, filled)
         self._staged, self._fetched = Event(gpu), Event(gpu)
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
         self.needs_host = not host.all_pinned or self._share < SHARE_ONE
 
+        self._scratch_bytes = capacity.scratch_bytes
+        self._divisions = self._divide(capacity)
+        self._division: Division | None = None
+        self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
+        self._last_rows = 0
+        self._slots = Slots(layers, load_usage(layers), [division.slots for division in self._divisions], gpu)
+        self._staging = torch.empty(0, dtype=torch.uint8, device=gpu.device)
+        self._staging_table = torch.zeros(4, dtype=torch.int64, device=gpu.device)
         self._caches: dict[Experts, LayerCache] = {}
-        self._members = _pool_members(layers)
-        base, whole = self._memory.data_ptr(), sum(layer.count * expert_size(layer) for layer in layers)
-        for members in self._members:
-            count, size = members[0].count, expert_size(members[0])
-            slots = len(members) * count * budget // whole
-            pool = _empty_pool(slots, len(members) * count, gpu.device)
-            for i, layer in enumerate(members):
+        for pool, members in zip(self._slots.pools, self._slots.members, strict=True):
+            for index, layer in enumerate(members):
                 sources = torch.from_numpy(host[layer].sources).to(gpu.device)
-                outputs = pool.last.new_zeros(count), pool.slots.new_zeros(1 + count)
-                self._caches[layer] = LayerCache(pool, i * count, size, sources, base, slots, *outputs)
-            base += slots * size
-        self._pools = [self._caches[members[0]] for members in self._members]
+                outputs = pool.last.new_zeros(layer.count), pool.slots.new_zeros(1 + layer.count)
+                self._caches[layer] = LayerCache(
+                    pool, index * layer.count, expert_size(layer), sources, self._staging_table, *outputs
+                )
 
         if not host.all_pinned:
             pinned, pageable, file = (round(size / 2**20) for size in host.tiers().values())
             warnings.warn(
                 f"Of the experts, {pinned} MiB could be pinned, {pageable} MiB are in other RAM and {file} MiB are "
-                f"read from the model's file; VRAM caches {budget >> 20} MiB. The answers are the same, but slower.",
+                f"read from the model's file; VRAM caches {self._divisions[0].slots >> 20} MiB. The answers are the "
+                "same, but slower.",
                 stacklevel=2,
             )
 
-    @contextmanager
-    def step(self, rows: int) -> Iterator[None]:
-        """Idle scratch memory is taken first, so that the temporaries still get one unbroken block."""
-        if rows > ADMISSION_ROWS and (power := (rows - 1).bit_length()) < len(self._idle):
-            with suppress(torch.OutOfMemoryError):  # the staging buffer then lies wholly in the cache
-                self._scratch = self._memory.new_empty(min(self._idle[power], 2 * max(self._needs(rows))))
-        try:
-            yield
-        finally:
-            self._scratch = self._memory[:0]
+    def make_room(self, rows: int) -> None:
+        """The cache grows one step late, since the last step's rows may still lie in its scratch memory."""
+        if rows <= ADMISSION_ROWS:
+            self._recent.append(rows)
+        most, self._last_rows = max(rows, self._last_rows, *self._recent), rows
+        if (division := self._divisions[(most - 1).bit_length()]) != self._division:
+            self._division = None  # so that the next step starts over if this is interrupted
+            self._apply(division)
+            self._division, self.lent_bytes = division, self._scratch_bytes - division.scratch
 
     def place(self, experts: Experts, routes: Routes) -> Placement:
         assert routes.counts is not None
-        cache, rows, all_pinned = self._caches[experts], len(routes.choices), self._host[experts].all_pinned
-        prefetched = self._predicted is not None and len(self._predicted.choices) > ADMISSION_ROWS
+        cache, all_pinned = self._caches[experts], self._host[experts].all_pinned
+        long = len(routes.choices) > ADMISSION_ROWS
+        prefetched = long and self._predicted is not None
         if prefetched:  # only now, so that the GPU computes the layer before while the host waits
             with torch.cuda.stream(self._stream):
                 self._send_misses(experts, after=self._fetched)
@@ -113,21 +119,17 @@ class CachedExperts(ExpertStore):
             torch.cuda.current_stream().wait_stream(self._stream)
         self._predicted = None
         dense = routes.choices.numel() >= _DENSE_USES * experts.count
-        if rows > ADMISSION_ROWS or not (all_pinned or cache.capacity >= min(experts.count, routes.choices.numel())):
-            if not prefetched:
-                self._size_staging(rows, dense=dense)
-            end = self._layers.index(experts) % 2
-            stage(cache, routes.counts, self._share, self._staging, end, prefetched=prefetched, recorded=not dense)
-        else:
-            admit(cache, routes.counts, self._share)
-        if rows > ADMISSION_ROWS:
+        if long:
+            stage(cache, routes.counts, self._share, self._end(experts), prefetched=prefetched, recorded=not dense)
             self._staged.record()
+        else:
+            admit(cache, routes.counts, self._share, spill=not all_pinned)
         if all_pinned:
             fetch(cache)
         else:
             on_host(partial(self._send_misses, experts))
-        if rows > ADMISSION_ROWS and not dense:
-            admit_staged(cache, routes.counts, self._staging_slots(cache))
+        if long and not dense:
+            admit_staged(cache, routes.counts)
         return Placement(cache.addresses, some_on_cpu=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
@@ -144,49 +146,48 @@ class CachedExperts(ExpertStore):
                 self._stream.wait_stream(source)
             if len(predicted.choices) > ADMISSION_ROWS:  # the host reads the list while this layer's misses are copied
                 self._staged.wait_on_stream()
-                stage_predicted(cache, predicted.counts, self._staging, self._layers.index(experts) % 2)
+                stage_predicted(cache, predicted.counts, self._end(experts))
             else:
                 self._fetched.wait_on_stream()
                 admit(cache, predicted.counts, SHARE_ONE, speculative=True)
                 fetch(cache)
 
     def uses(self) -> tuple[int, int]:
-        hits, misses, _ = torch.stack([cache.pool.counters for cache in self._pools]).sum(0).tolist()
+        hits, misses, *_ = torch.stack([pool.counters for pool in self._slots.pools]).sum(0).tolist()
         return hits, misses
 
     def clear(self) -> None:
         if self._stream:
             self._stream.synchronize()
         self._predicted = None
-        for cache in self._pools:
-            cache.pool.owners.fill_(-1)
-            cache.pool.slots.fill_(-1)
+        for pool in self._slots.pools:
+            pool.owners.fill_(-1)
+            pool.slots.fill_(-1)
 
     def held(self) -> NDArray[np.bool_]:
         return np.asarray(self._by_layer(lambda pool, layers: pool.slots) >= 0)
 
     def open(self) -> None:
-        """The most used go last, since staging borrows from the front. With no record, a layer gets its first ones."""
-        usage = load_usage(self._layers)
+        """With no record of usage, each layer gets its first experts."""
+        usage = dict(zip(self._layers, load_usage(self._layers), strict=True))
         self.clear()
-        for cache, members in zip(self._pools, self._members, strict=True):
-            uses, pool = usage[[self._layers.index(layer) for layer in members]], cache.pool
-            experts, layers = np.divmod(
-                np.argsort(-uses.T.ravel(), kind="stable")[: cache.capacity][::-1], len(members)
-            )
-            for index, layer in enumerate(members):
-                slots = np.flatnonzero(layers == index)
-                self._send(layer, experts[slots].tolist(), (cache.base + slots * cache.size).tolist())
-            owners = torch.from_numpy(layers * uses.shape[1] + experts).to(pool.owners)
-            pool.owners[: len(owners)] = owners
-            pool.slots[owners] = torch.arange(len(owners)).to(owners)
+        self._recent.clear()  # of the warm-up
+        self._last_rows = 0
+        self.make_room(1)
+        for index, (pool, members) in enumerate(zip(self._slots.pools, self._slots.members, strict=True)):
+            uses, addresses = np.array([usage[layer] for layer in members]), self._slots.addresses(index)
+            experts, layers = np.divmod(np.argsort(-uses.T.ravel(), kind="stable")[: len(addresses)], len(members))
+            for member, layer in enumerate(members):
+                slots = layers == member
+                self._host.send(layer, zip(experts[slots].tolist(), addresses[slots].tolist(), strict=True))
+            pool.assign(layers * uses.shape[1] + experts)
             pool.uses.copy_(torch.from_numpy(uses.ravel()))
             pool.last.zero_()
-            pool.counters.zero_()
+            pool.counters[: CAPACITY.value].zero_()
 
     def close(self) -> None:
         def decayed(pool: Pool, layers: int) -> Tensor:
-            return pool.uses * 0.5 ** ((pool.counters[2] - pool.last).float() / (layers * HALF_LIFE))
+            return pool.uses * 0.5 ** ((pool.counters[CLOCK.value] - pool.last).float() / (layers * HALF_LIFE))
 
         if any(self.uses()):
             save_usage(self._layers, self._by_layer(decayed))
@@ -194,31 +195,65 @@ class CachedExperts(ExpertStore):
     def _by_layer(self, read: Callable[[Pool, int], Tensor]) -> NDArray[Any]:
         """[layers, experts], from a value for each expert of a pool with so many layers."""
         rows: dict[Experts, NDArray[Any]] = {}
-        for cache, members in zip(self._pools, self._members, strict=True):
-            rows.update(zip(members, read(cache.pool, len(members)).view(len(members), -1).cpu().numpy(), strict=True))
+        for pool, members in zip(self._slots.pools, self._slots.members, strict=True):
+            rows.update(zip(members, read(pool, len(members)).view(len(members), -1).cpu().numpy(), strict=True))
         return np.array([rows[layer] for layer in self._layers])
 
-    def _needs(self, rows: int) -> list[int]:
-        """The most bytes of experts that each layer can need."""
-        return [min(layer.count, rows * layer.top_k) * size for layer, size in self._sizes.items()]
+    def _end(self, layer: Experts) -> int:
+        """Layers fill the staging buffer from its two ends in turn."""
+        return self._layers.index(layer) % 2
 
-    def _size_staging(self, rows: int, *, dense: bool) -> None:
-        """Room for one layer's experts, and in a dense step half as much again for prefetching the next layer's."""
-        needs, split = self._needs(rows), max(len(self._scratch) - max(self._sizes.values()), 0) // 16 * 16
-        wanted, available = max(needs) * (3 if dense else 2) // 2, len(self._memory)
-        if self._host.all_pinned and not dense:  # a layer seldom needs all, and can then read the rest in place
-            wanted, available = sum(needs) // len(needs), available // 2
-        borrowed = min(max(wanted - split, 0), available) // 16 * 16
-        self._staging = self._staging._replace(first=self._scratch.data_ptr(), split=split, size=split + borrowed)
-        for cache in self._pools:
-            if count := self._staging_slots(cache):
-                cache.pool.slots.masked_fill_(cache.pool.slots < count, -1)
-                cache.pool.owners[:count] = -1
+    def _divide(self, capacity: Capacity) -> list[Division]:
+        """For steps of up to 1, 2, 4, ... rows."""
+        most_rows = max(capacity.step_rows, capacity.sequences)
+        budget = max(capacity.expert_bytes, self._staging_bytes(most_rows)[0])  # more only if pinning was refused
+        total, full = budget + capacity.scratch_bytes, budget + capacity.lent_bytes
+        block = _LEAST_BLOCK if full > 4 * _LEAST_BLOCK else 1
+        divisions = []
+        for power in range((most_rows - 1).bit_length() + 1):
+            idle = capacity.idle_scratch[power] if power < len(capacity.idle_scratch) else 0
+            least, usual, dense = self._staging_bytes(min(1 << power, most_rows))
+            staging = max(least, min(usual, idle + budget // 2), min(dense, idle + budget)) // 16 * 16
+            given_up = max(full - (budget + idle - staging), 0)
+            slots = max(full - -(-given_up // block) * block, 0)
+            divisions.append(Division(slots, staging, total - slots - staging))
+        return divisions
 
-    def _staging_slots(self, cache: LayerCache) -> int:
-        """How many of its pool's first slots the staging buffer covers; maybe more than there are."""
-        end = self._staging.second + self._staging.size - self._staging.split
-        return max(-((cache.base - end) // cache.size), 0)
+    def _staging_bytes(self, rows: int) -> tuple[int, int, int]:
+        """What a step must have, what it can use if that leaves half the cache, and what it can use at any price.
+
+        A layer seldom needs all that it might, and can read the rest in place if it is pinned. In a dense step it does,
+        and half as much again lets the next layer's be prefetched.
+        """
+        needs = {layer: min(layer.count, rows * layer.top_k) * expert_size(layer) for layer in self._layers}
+        least = max((need for layer, need in needs.items() if not self._host[layer].all_pinned), default=0)
+        if rows <= ADMISSION_ROWS:
+            return least, 0, 0
+        dense = any(rows * layer.top_k >= _DENSE_USES * layer.count for layer in self._layers)
+        return least, sum(needs.values()) // len(needs), max(needs.values()) * 3 // 2 if dense else 0
+
+    def _apply(self, division: Division) -> None:
+        """Memory changes hands through the driver, so the scratch memory is always one new, unfragmented block.
+
+        It is freed at once: torch keeps it, and cuts the step's temporaries from it.
+        """
+        self._slots.shrink(division.slots)
+        self._staging = self._staging.new_empty(0)
+        torch.cuda.empty_cache()
+        scratch, self._staging = self._allocate(division.scratch), self._allocate(division.staging)
+        self._staging_table.copy_(torch.tensor([self._staging.data_ptr(), division.staging, 0, 0], device="cpu"))
+        self._slots.grow(division.slots)
+        del scratch
+
+    def _allocate(self, size: int) -> Tensor:
+        """If a live tensor has kept an old block from being freed, the cache makes up for it."""
+        while True:
+            try:
+                return self._staging.new_empty(size)
+            except torch.OutOfMemoryError:
+                if not self._slots.blocks:
+                    raise
+            self._slots.shrink(self._slots.size - 1)
 
     def _send_misses(self, layer: Experts, after: Event | None = None) -> None:
         """Wait for the layer's list of misses, and start copying them to their addresses."""
@@ -229,29 +264,4 @@ class CachedExperts(ExpertStore):
         experts = moves[1 : 1 + moves[0]]
         if after:
             after.wait_on_stream()
-        self._send(layer, experts.tolist(), addresses[experts].tolist())
-
-    def _send(self, layer: Experts, experts: list[int], addresses: list[int]) -> None:
-        def target(address: int) -> Tensor:
-            block = self._memory if 0 <= address - self._memory.data_ptr() < len(self._memory) else self._scratch
-            return block.narrow(0, address - block.data_ptr(), self._caches[layer].size)
-
-        self._host.send(layer, zip(experts, map(target, addresses), strict=True))
-
-
-def _pool_members(layers: Sequence[Experts]) -> list[list[Experts]]:
-    alike: defaultdict[tuple[int, int], list[Experts]] = defaultdict(list)
-    for layer in layers:
-        alike[layer.count, expert_size(layer)].append(layer)
-    pools = {key: -(-len(same) * key[0] // _POOL_EXPERTS) for key, same in alike.items()}
-    return [same[i :: pools[key]] for key, same in alike.items() for i in range(pools[key])]
-
-
-def _empty_pool(capacity: int, experts: int, device: torch.device) -> Pool:
-    return Pool(
-        owners=torch.full((max(capacity, 1),), -1, dtype=torch.int32, device=device),
-        slots=torch.full((experts,), -1, dtype=torch.int32, device=device),
-        uses=torch.zeros(experts, dtype=torch.float32, device=device),
-        last=torch.zeros(experts, dtype=torch.int64, device=device),
-        counters=torch.zeros(3, dtype=torch.int64, device=device),
-    )
+        self._host.send(layer, zip(experts.tolist(), addresses[experts].tolist(), strict=True))

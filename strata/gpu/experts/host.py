@@ -59,6 +59,7 @@ class BounceBuffer:
 
     def __init__(self, layers: Sequence[Experts], size: int, pinned: PinnedAllocator) -> None:
         self.size = max(size, *map(_bounced_bytes, layers))
+        self._gpu = pinned.gpu
         self._memory = pinned.buffer(2 * aligned(self.size))
         self.pinned = self._memory.address != 0
         self._buffers = itertools.cycle([(buffer, Event(pinned.gpu)) for buffer in self._memory.tensor.view(2, -1)])
@@ -73,12 +74,13 @@ class BounceBuffer:
         finally:
             drained.record()
 
-    def copy(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Pairs of source and target. torch's threads fill the buffer, since ours take too long to wake."""
+    def send(self, sources: Tensor, rows: Sequence[tuple[int, int]]) -> None:
+        """Pairs of a row and its target's address. torch's threads fill the buffer: ours take too long to wake."""
+        copy, size = self._gpu.copier(), sources.shape[1]
         with self.next_buffer() as buffer:
-            for index, (source, target) in enumerate(copies):
-                piece = buffer.narrow(0, index * len(source), len(source))
-                target.copy_(piece.copy_(source), non_blocking=True)
+            for index, (row, target) in enumerate(rows):
+                piece = buffer.narrow(0, index * size, size).copy_(sources[row])
+                copy(target, piece.data_ptr(), size)
 
 
 class HostExperts:
@@ -92,7 +94,7 @@ class HostExperts:
         bounce: BounceBuffer,
         loader: WeightLoader,
     ) -> None:
-        self._workers = loader.workers
+        self._gpu, self._workers = pinned.gpu, loader.workers
         self._layers: dict[Experts, HostLayer] = {}
         self._buffers = []  # they stay pinned while they live
         for layer, kept, usage in zip(layers, kept_in_ram(layers, capacity.ram_bytes), load_usage(layers), strict=True):
@@ -124,30 +126,31 @@ class HostExperts:
             tiers["file"] += (len(rows) - len(tiles)) * tiles.shape[1]
         return tiers
 
-    def send(self, layer: Experts, targets: Iterable[tuple[int, Tensor]]) -> None:
-        """Start copying each of some experts to uint8 [bytes] on the GPU. Raises ModelError if the file is bad."""
+    def send(self, layer: Experts, targets: Iterable[tuple[int, int]]) -> None:
+        """Start copying each of some experts to an address in VRAM. Raises ModelError if the file is bad."""
         stored, bounce, kept, on_file = self._layers[layer], self._bounce, [], []
+        copy, size = self._gpu.copier(), stored.tiles.shape[1]
         for expert, target in targets:
             if (row := int(stored.rows[expert])) < 0:
                 on_file.append((expert, target))
             elif stored.address or not (bounce and bounce.pinned):
-                target.copy_(stored.tiles[row], non_blocking=True)
+                copy(target, stored.tiles.data_ptr() + row * size, size)
             else:
-                kept.append((stored.tiles[row], target))
+                kept.append((row, target))
         if not bounce:
             return
         count = bounce.size // _bounced_bytes(layer)
         for first in range(0, len(kept), count):
-            bounce.copy(kept[first : first + count])
+            bounce.send(stored.tiles, kept[first : first + count])
         if on_file:
-            on_file.sort(key=lambda pair: pair[0])  # the order of the file
+            on_file.sort()  # the order of the file
             damaged = torch.zeros(len(_parts(layer)), dtype=torch.int32, device=self._tiles.device)
             for first in range(0, len(on_file), count):
                 self._send_on_file(bounce, layer, dict(on_file[first : first + count]), damaged)
             for part in itertools.compress(_parts(layer), damaged.tolist()):
                 raise damage(part)
 
-    def _send_on_file(self, bounce: BounceBuffer, layer: Experts, targets: dict[int, Tensor], damaged: Tensor) -> None:
+    def _send_on_file(self, bounce: BounceBuffer, layer: Experts, targets: dict[int, int], damaged: Tensor) -> None:
         """The file's rows are copied as they are, part after part, and the GPU makes the tiles."""
         parts = _parts(layer)
         sizes = [len(targets) * part.data[0].size for part in parts]
@@ -165,8 +168,9 @@ class HostExperts:
         for i, part in enumerate(parts):
             rows = self._file_rows.narrow(0, starts[i], sizes[i]).view(len(targets), *part.data.shape[1:])
             self._repackers[part](rows, outs[i], damaged[i:])
+        copy = self._gpu.copier()
         for expert, target in zip(tiles, targets.values(), strict=True):
-            target.copy_(expert)
+            copy(target, expert.data_ptr(), len(expert))
 
 
 def _parts(layer: Experts) -> tuple[StoredTensor, ...]:

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +28,10 @@ class ExpertStore:
 
     counts_routes: bool = False  # whether `place` needs the routes' counts
     needs_host: bool = False  # whether `place` may stop a short step for the host; no second stream may then be busy
+    lent_bytes: int = 0  # of the scratch memory, which it holds just now
 
-    def step(self, rows: int) -> AbstractContextManager[None]:
-        """Around all the layers of a step, and all its temporaries."""
-        return nullcontext()
+    def make_room(self, rows: int) -> None:
+        """Before each step, outside its graph: give up the memory that it needs, or take what it leaves idle."""
 
     @abstractmethod
     def place(self, experts: Experts, routes: Routes) -> Placement:

@@ -5,9 +5,11 @@ Nothing here reaches the logits: it only settles from which address a kernel rea
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from strata.kernels.arithmetic import exp2
@@ -22,23 +24,45 @@ _HALF_LIFE = tl.constexpr(HALF_LIFE)
 _SPECULATIVE_MOVES = tl.constexpr(4)  # about what PCIe carries during a layer; more could delay real misses
 _SURE_ROUTES = tl.constexpr(2)  # an expert with so many predicted routes is nearly sure to be needed
 _COPIERS, _COPY_WORDS = 32, 4096
+HITS, MISSES, CLOCK, CAPACITY = map(tl.constexpr, range(4))
 
 
 class Pool(NamedTuple):
-    """Slots of one size, and the record of the experts that compete for them: those of a few layers, end to end.
+    """Slots of one size, and the record of the experts that compete for them: those of some layers, end to end.
 
-    owners    int32 [slots]    the expert in each, or -1
-    slots     int32 [experts]  -1 if not cached
-    uses      f32   [experts]  a decaying count, as of the last use
-    last      int64 [experts]  the clock at the last use
-    counters  int64 [3]        hits, misses, and the clock, which ticks once a layer
+    addresses  int64 [slots]    of the first `counters[CAPACITY]` slots. The others have no memory just now
+    owners     int32 [slots]    the expert in each, or -1
+    slots      int32 [experts]  -1 if not cached
+    uses       f32   [experts]  a decaying count, as of the last use
+    last       int64 [experts]  the clock at the last use
+    counters   int64 [4]        HITS, MISSES, the CLOCK, which ticks once a layer, and the CAPACITY
     """
 
+    addresses: Tensor
     owners: Tensor
     slots: Tensor
     uses: Tensor
     last: Tensor
     counters: Tensor
+
+    @classmethod
+    def empty(cls, slots: int, layers: int, experts: int, device: torch.device) -> "Pool":
+        return cls(
+            addresses=torch.zeros(max(slots, 1), dtype=torch.int64, device=device),
+            owners=torch.full((max(slots, 1),), -1, dtype=torch.int32, device=device),
+            slots=torch.full((layers * experts,), -1, dtype=torch.int32, device=device),
+            uses=torch.zeros(layers * experts, dtype=torch.float32, device=device),
+            last=torch.zeros(layers * experts, dtype=torch.int64, device=device),
+            counters=torch.zeros(4, dtype=torch.int64, device=device),
+        )
+
+    def assign(self, first_owners: NDArray[np.integer]) -> None:
+        """Say which experts the first slots hold, with -1 for none. All other slots are free."""
+        owners, slots = np.full(len(self.owners), -1, np.int32), np.full(len(self.slots), -1, np.int32)
+        owners[: len(first_owners)] = first_owners
+        slots[owners[owners >= 0]] = np.flatnonzero(owners >= 0)
+        self.owners.copy_(torch.from_numpy(owners))
+        self.slots.copy_(torch.from_numpy(slots))
 
 
 class LayerCache(NamedTuple):
@@ -47,7 +71,7 @@ class LayerCache(NamedTuple):
     first      its first expert, counted in the pool
     size       of an expert, in bytes
     sources    int64 [experts]      where each lies in pinned memory; 0 if the host must send it
-    base       the address of the pool's first slot, and `capacity` how many there are
+    staging    int64 [4]            the staging buffer's address and size, and the bytes in use at each of its ends
     addresses  int64 [experts]      out: where to read each needed expert, or 0 to leave it to the CPU
     moves      int32 [1 + experts]  out: how many experts must first be copied there, and which
     """
@@ -56,73 +80,53 @@ class LayerCache(NamedTuple):
     first: int
     size: int
     sources: Tensor
-    base: int
-    capacity: int
+    staging: Tensor
     addresses: Tensor
     moves: Tensor
 
 
-class StagingBuffer(NamedTuple):
-    """Memory through which a long step passes its misses. Layers take turns to fill it from its two ends.
-
-    It lies in two blocks. An expert that starts before `split` is in the first, which has room for it to end beyond.
-
-    filled  int64 [2]  the bytes in use at each end
-    """
-
-    first: int
-    second: int
-    split: int
-    size: int
-    filled: Tensor
-
-
-def admit(cache: LayerCache, counts: Tensor, share: int, *, speculative: bool = False) -> None:
+def admit(cache: LayerCache, counts: Tensor, share: int, *, spill: bool = False, speculative: bool = False) -> None:
     """Find an address for each expert with a count above 0.
 
     Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1).
-    Any that find no room are read where they lie, in pinned memory.
+    Any that find no room are read in place from pinned memory, or with `spill` go to the staging buffer.
 
     `speculative` counts are predicted. Only a few misses are admitted, and they evict none of the running layer's.
     """
     tile = power_of_two(max(len(counts), len(cache.pool.owners)))
-    _launch(_admit, cache, counts, share, cache.capacity, SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
+    _launch(_admit, cache, counts, share, int(spill), SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
 
 
-def stage(
-    cache: LayerCache, counts: Tensor, share: int, staging: StagingBuffer, end: int, *, prefetched: bool, recorded: bool
-) -> None:
+def stage(cache: LayerCache, counts: Tensor, share: int, end: int, *, prefetched: bool, recorded: bool) -> None:
     """As `admit`, but the misses go to one end of the staging buffer, and the cache is left alone.
 
     prefetched  whether `stage_predicted` has put some there already
     recorded    whether the step counts towards the experts' uses and the hit rate
     """
-    _launch(_stage, cache, counts, share, *staging, end, int(prefetched), int(recorded), SPECULATIVE=False)
+    _launch(_stage, cache, counts, share, end, int(prefetched), int(recorded), SPECULATIVE=False)
 
 
-def stage_predicted(cache: LayerCache, predicted: Tensor, staging: StagingBuffer, end: int) -> None:
+def stage_predicted(cache: LayerCache, predicted: Tensor, end: int) -> None:
     """Before `stage`: stage the likeliest misses, as far as the layer at the other end leaves room."""
-    _launch(_stage, cache, predicted, SHARE_ONE, *staging, end, 0, 0, SPECULATIVE=True)
+    _launch(_stage, cache, predicted, SHARE_ONE, end, 0, 0, SPECULATIVE=True)
 
 
-def admit_staged(cache: LayerCache, counts: Tensor, first_slot: int) -> None:
-    """Once a layer's staged misses have arrived: copy those with many routes to free slots from `first_slot` on.
+def admit_staged(cache: LayerCache, counts: Tensor) -> None:
+    """Once a layer's staged misses have arrived: copy those with many routes to free slots.
 
-    So the slots that a longer step borrowed fill again. Only a miss that is read in place crosses PCIe for that.
-    The layer's outputs stay as they are.
+    Only a miss that is read in place crosses PCIe for that. The layer's outputs stay as they are.
     """
     addresses, moves = torch.empty_like(cache.addresses), torch.empty_like(cache.moves)
     staged = cache._replace(sources=cache.addresses, addresses=addresses, moves=moves)
     tile = power_of_two(max(len(counts), len(cache.pool.owners)))
-    _launch(_admit_staged, staged, counts, first_slot, cache.capacity, BS=tile, warps=warps_for(tile, 8))
+    _launch(_admit_staged, staged, counts, BS=tile, warps=warps_for(tile, 8))
     fetch(staged)
 
 
 def _launch(kernel: Any, cache: LayerCache, counts: Tensor, *args: object, warps: int = 4, **constants: Any) -> None:
     experts = len(cache.addresses)
-    where = cache.first, cache.size, cache.sources, cache.base, len(cache.pool.slots) // experts
     constants.update(EXPERTS=experts, BE=power_of_two(experts))
-    launch(kernel, (1,), cache.pool, cache.addresses, cache.moves, *where, counts, *args, warps=warps, **constants)
+    launch(kernel, (1,), *cache, len(cache.pool.slots) // experts, counts, *args, warps=warps, **constants)
 
 
 def fetch(cache: LayerCache) -> None:
@@ -130,23 +134,22 @@ def fetch(cache: LayerCache) -> None:
     launch(_fetch, (_COPIERS,), cache.addresses, cache.moves, cache.sources, cache.size, BLOCK=_COPY_WORDS, warps=8)
 
 
-_SCALARS = ["first", "size", "base", "layers", "share", "capacity", "first_slot"]
-_SCALARS += ["first_block", "second_block", "split", "staging_size", "end", "prefetched", "recorded"]
+_SCALARS = ["first", "size", "layers", "share", "spill", "end", "prefetched", "recorded"]
 
 
 @triton.jit(do_not_specialize=_SCALARS)
 def _admit(
     pool: tl.tuple,
-    addresses: tl.tensor,
-    moves: tl.tensor,
     first: tl.int32,
     size: tl.int64,
     sources: tl.tensor,
-    base: tl.int64,
+    staging: tl.tensor,
+    addresses: tl.tensor,
+    moves: tl.tensor,
     layers: tl.int32,
     counts: tl.tensor,
     share: tl.int32,
-    capacity: tl.int32,
+    spill: tl.int32,
     SPECULATIVE: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
@@ -155,43 +158,43 @@ def _admit(
     expert = tl.arange(0, BE)
     index, exists = first + expert, expert < EXPERTS
     slot, needed = tl.load(pool.slots + index, exists, -1), tl.load(counts + expert, exists, 0) > 0
+    source, spilled = tl.load(sources + expert, exists, 0), tl.load(staging)
+    capacity = tl.load(pool.counters + CAPACITY).to(tl.int32)
+    address = tl.load(pool.addresses + slot, slot >= 0, 0)
     hits, misses, clock = _record(pool, index, needed, slot, layers, 1 - SPECULATIVE)
 
     fetched, rank, wanted = _share_of(needed & (slot < 0), misses, share)
-    into, moved = rank, tl.minimum(wanted, tl.minimum(capacity, _SPECULATIVE_MOVES) if SPECULATIVE else capacity)
+    moved = tl.minimum(wanted, tl.minimum(capacity, _SPECULATIVE_MOVES) if SPECULATIVE else capacity)
     if moved > 0:
         tl.debug_barrier()
         into, moved = _evict(pool, rank, moved, clock, capacity, layers, BS)
-        tl.store(pool.slots + index, into, fetched & (rank < moved))
-        tl.store(pool.owners + into, index, fetched & (rank < moved))
+        admitted = fetched & (rank < moved)
+        address = tl.where(admitted, tl.load(pool.addresses + into, admitted, 0), address)
+        tl.store(pool.slots + index, into, admitted)
+        tl.store(pool.owners + into, index, admitted)
 
     if SPECULATIVE:  # every copy counts as a miss, whether or not it is then used
-        tl.store(pool.counters, hits - moved)
-        tl.store(pool.counters + 1, misses + moved)
-    slot = tl.where(fetched & (rank < moved), into, slot)
-    address = tl.load(sources + expert, fetched, 0)
-    tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
-    tl.store(moves, moved)
-    tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
+        tl.store(pool.counters + HITS, hits - moved)
+        tl.store(pool.counters + MISSES, misses + moved)
+    elsewhere = tl.where(spill != 0, spilled + (rank - moved).to(tl.int64) * size, source)
+    tl.store(addresses + expert, tl.where(fetched & (rank >= moved), elsewhere, address), exists)
+    listed = tl.where(spill != 0, wanted, moved)
+    tl.store(moves, listed)
+    tl.store(moves + 1 + rank, expert, fetched & (rank < listed))
 
 
 @triton.jit(do_not_specialize=_SCALARS)
 def _stage(
     pool: tl.tuple,
-    addresses: tl.tensor,
-    moves: tl.tensor,
     first: tl.int32,
     size: tl.int64,
     sources: tl.tensor,
-    base: tl.int64,
+    staging: tl.tensor,
+    addresses: tl.tensor,
+    moves: tl.tensor,
     layers: tl.int32,
     counts: tl.tensor,
     share: tl.int32,
-    first_block: tl.int64,
-    second_block: tl.int64,
-    split: tl.int64,
-    staging_size: tl.int64,
-    filled: tl.tensor,
     end: tl.int32,
     prefetched: tl.int32,
     recorded: tl.int32,
@@ -204,9 +207,10 @@ def _stage(
     slot = tl.load(pool.slots + index, exists, -1)
     needed = tl.load(counts + expert, exists, 0) >= (_SURE_ROUTES if SPECULATIVE else 1)
     address = tl.load(addresses + expert, exists & (prefetched != 0), 0)
+    start, staging_size, filled = tl.load(staging), tl.load(staging + 1), staging + 2
     taken = tl.where(prefetched != 0, tl.load(filled + end), 0)
     room = (staging_size - (tl.load(filled + 1 - end) if SPECULATIVE else taken)) // size
-    misses = tl.load(pool.counters + 1)
+    misses = tl.load(pool.counters + MISSES)
     tl.debug_barrier()
     if recorded != 0:  # a wrong prediction was copied too, and so counts as a miss
         _record(pool, index, needed | ((address != 0) & (slot < 0)), slot, layers, 1)
@@ -216,10 +220,8 @@ def _stage(
     offset = tl.where(end == 0, taken, staging_size - taken - moved.to(tl.int64) * size) + rank.to(tl.int64) * size
     if not SPECULATIVE:
         address = tl.where(fetched, tl.load(sources + expert, exists, 0), address)
-    address = tl.where(
-        fetched & (rank < moved), offset + tl.where(offset < split, first_block, second_block - split), address
-    )
-    tl.store(addresses + expert, tl.where(slot >= 0, base + slot.to(tl.int64) * size, address), exists)
+    address = tl.where(fetched & (rank < moved), start + offset, address)
+    tl.store(addresses + expert, tl.where(slot >= 0, tl.load(pool.addresses + slot, slot >= 0, 0), address), exists)
     tl.store(filled + end, taken + moved.to(tl.int64) * size)
     tl.store(moves, moved)
     tl.store(moves + 1 + rank, expert, fetched & (rank < moved))
@@ -228,16 +230,14 @@ def _stage(
 @triton.jit(do_not_specialize=_SCALARS)
 def _admit_staged(
     pool: tl.tuple,
-    addresses: tl.tensor,
-    moves: tl.tensor,
     first: tl.int32,
     size: tl.int64,
     sources: tl.tensor,
-    base: tl.int64,
+    staging: tl.tensor,
+    addresses: tl.tensor,
+    moves: tl.tensor,
     layers: tl.int32,
     counts: tl.tensor,
-    first_slot: tl.int32,
-    capacity: tl.int32,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     BS: tl.constexpr,
@@ -248,7 +248,7 @@ def _admit_staged(
     missed = (tl.load(pool.slots + index, exists, 0) < 0) & (tl.load(sources + expert, exists, 0) != 0)
     routes = tl.load(counts + expert, missed, 0)
     busy = (routes > 0) & (routes * tl.sum((routes > 0).to(tl.int32), 0) >= tl.sum(routes, 0))
-    free = tl.load(pool.owners + slot, (slot >= first_slot) & (slot < capacity), 0) < 0
+    free = tl.load(pool.owners + slot, slot < tl.load(pool.counters + CAPACITY), 0) < 0
     rank, turn = tl.cumsum(busy.to(tl.int32), 0) - 1, tl.cumsum(free.to(tl.int32), 0) - 1
     moved = tl.minimum(tl.sum(busy.to(tl.int32), 0), tl.sum(free.to(tl.int32), 0))
     tl.store(moves + 1 + turn, slot, free & (turn < moved))
@@ -258,7 +258,7 @@ def _admit_staged(
     tl.debug_barrier()
     tl.store(pool.slots + index, into, kept)
     tl.store(pool.owners + into, index, kept)
-    tl.store(addresses + expert, base + into.to(tl.int64) * size, kept)
+    tl.store(addresses + expert, tl.load(pool.addresses + into, kept, 0), kept)
     tl.store(moves, moved)
     tl.store(moves + 1 + rank, expert, kept)
 
@@ -268,16 +268,17 @@ def _record(
     pool: tl.tuple, index: tl.tensor, needed: tl.tensor, slot: tl.tensor, layers: tl.tensor, USES: tl.constexpr
 ) -> tl.tuple:
     """Count a use of the needed experts, or with USES = 0 only keep them from eviction. Returns the counters."""
-    hits, misses, clock = tl.load(pool.counters), tl.load(pool.counters + 1), tl.load(pool.counters + 2) + USES
+    hits, misses = tl.load(pool.counters + HITS), tl.load(pool.counters + MISSES)
+    clock = tl.load(pool.counters + CLOCK) + USES
     age = (clock - tl.load(pool.last + index, needed, 0)).to(tl.float32)
     uses = tl.load(pool.uses + index, needed, 0.0) * exp2(-tl.div_rn(age, (layers * _HALF_LIFE).to(tl.float32)))
     tl.debug_barrier()
     tl.store(pool.uses + index, uses + USES, needed)
     tl.store(pool.last + index, clock, needed)
     if USES:
-        tl.store(pool.counters, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
-        tl.store(pool.counters + 1, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
-        tl.store(pool.counters + 2, clock)
+        tl.store(pool.counters + HITS, hits + tl.sum((needed & (slot >= 0)).to(tl.int32), 0))
+        tl.store(pool.counters + MISSES, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
+        tl.store(pool.counters + CLOCK, clock)
     return hits, misses, clock
 
 
