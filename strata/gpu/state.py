@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
@@ -37,7 +37,9 @@ class DeviceState:
         self, inventory: Inventory, capacity: Capacity, gpu: GpuDevice, workers: Workers, progress: Progress
     ) -> None:
         dense = {matrix: tiled_bytes(matrix.parts) for matrix in (*inventory.tables, *inventory.matrices)}
-        strides = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in dense.values()]
+        on_host = inventory.lookup_tables if capacity.host_embedding else []
+        in_vram = {matrix: size for matrix, size in dense.items() if matrix not in on_host}
+        strides = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in in_vram.values()]
         memory = torch.empty(sum(strides), dtype=torch.uint8, device=gpu.device).split(strides)
 
         # Pinned in the order of need. The loader's buffers come before the experts, and leave room for a step's inputs.
@@ -45,13 +47,20 @@ class DeviceState:
         cached = capacity.expert_bytes < sum(layer.count * expert_size(layer) for layer in layers)
         bounce = BounceBuffer(layers, capacity.bounce_bytes, self.allocator) if cached else None
         self.tensors: dict[Stateful, dict[str, Tensor]] = {part: {} for part in inventory.stateful}
-        self._host_kv: list[HostBuffer] = []
+        self._pinned: list[HostBuffer] = []
         self.kv = {layer: self._allocate_kv(layer, capacity, gpu) for layer in inventory.attention}
+        self.weights = {matrix: room[:size] for (matrix, size), room in zip(in_vram.items(), memory, strict=True)}
+        for table in on_host:
+            if (buffer := self.allocator.buffer(dense[table])).address:
+                self._pinned.append(buffer)
+                self.weights[table] = buffer.tensor
+            else:  # the system refuses, so the table takes its VRAM back from the experts
+                self.weights[table] = torch.empty(dense[table], dtype=torch.uint8, device=gpu.device)
+                capacity = replace(capacity, expert_bytes=capacity.expert_bytes - dense[table])
         kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
         loaded = sum(dense.values()) + sum(n * expert_size(layer) for n, layer in zip(kept, layers, strict=True))
         loader = WeightLoader(gpu.device, workers, tally(progress, "Loading", loaded), self.allocator)
 
-        self.weights = {matrix: room[:size] for (matrix, size), room in zip(dense.items(), memory, strict=True)}
         self.panels = {matrix: loader.panels(matrix.parts) for matrix in dense}
         for matrix, weights in self.weights.items():
             loader.add(matrix.parts, weights)
@@ -102,7 +111,7 @@ class DeviceState:
         host = None
         if capacity.host_pages:
             sizes = [capacity.host_pages * array.entry_bytes for array in arrays.values()]
-            self._host_kv.append(buffer := self.allocator.buffer(sum(sizes)))
+            self._pinned.append(buffer := self.allocator.buffer(sum(sizes)))
             if not buffer.address:
                 raise ConfigError(
                     "The part of the KV cache beyond --kv-resident could not be pinned in RAM. Raise --kv-resident or "

@@ -43,6 +43,7 @@ class Plan:
     reserve: int = 0  # free VRAM that is left to other programs. It is no part of `budget`
     inputs: int = 0  # of `workspace` on a GPU: a step's page tables and sampler inputs. RAM holds two more copies
     host_kv: int = 0  # pinned RAM for the pages that are not in `kv_cache`
+    host_embedding: int = 0  # pinned RAM for the token embedding, which is then not in `all_weights`
     tables: int = 0  # RAM for n-gram tables
     state: int = 0  # of one sequence, beside its pages
     prompt_cache: int | None = None  # RAM for the prefix cache; None if it is off
@@ -87,6 +88,8 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
         plan = _with_host_experts(plan, network.inventory, config, ram - plan.tables - plan.host_kv)
         auto = config.expert_cache_bytes(0, 1) is None
         plan = replace(plan, capacity=beside_expert_cache(plan.capacity, lending=auto))
+        if auto:
+            plan = _with_host_embedding(plan, network.inventory, config, ram - plan.tables - plan.host_kv)
     elif plan.on_gpu:  # longer graphs take only what no expert needs
         candidates = (_with_steps(plan, network, plan.capacity.step_rows, rows) for rows in _GRAPH_ROWS)
         plan = next((longer for longer in candidates if longer.left_for_experts >= plan.all_experts), plan)
@@ -260,9 +263,21 @@ def _with_host_experts(plan: Plan, inventory: Inventory, config: Config, ram: in
     return plan
 
 
+def _with_host_embedding(plan: Plan, inventory: Inventory, config: Config, ram: int) -> Plan:
+    """A step reads one row of the embedding for each token, so experts make better use of its VRAM."""
+    size, capacity = sum(tiled_bytes(table.parts) for table in inventory.lookup_tables), plan.capacity
+    spare_ram = ram - plan.all_experts - (asked_prompt_cache(config, inventory, capacity) or 0)
+    pin = _NO_LIMIT if capacity.pin_bytes is None else capacity.pin_bytes - plan.host_kv
+    if size > min(spare_ram, pin // 2) or capacity.expert_bytes + size >= plan.all_experts:
+        return plan
+    weights, experts = plan.all_weights - size, capacity.expert_bytes + size
+    plan = plan.with_capacity(host_embedding=True, matrix_bytes=weights, expert_bytes=experts)
+    return replace(plan, all_weights=weights, host_embedding=size)
+
+
 def _with_prompt_cache(plan: Plan, inventory: Inventory, config: Config, ram: int) -> Plan:
     """It gets the RAM that is left. numpy's expert cache, if "auto", shrinks to leave it a quarter or what is asked."""
-    left = max(ram - plan.tables - (plan.pinned + plan.host_kv if plan.on_gpu else plan.total), 0)
+    left = max(ram - plan.tables - (plan.pinned + plan.host_kv + plan.host_embedding if plan.on_gpu else plan.total), 0)
     most = left
     if not plan.on_gpu and config.expert_cache_bytes(0, 1) is None:
         most += plan.capacity.expert_bytes

@@ -33,6 +33,7 @@ class Capacity:
     pin_bytes: int | None = None  # a cap on pinned memory
     bounce_bytes: int = 0  # of each of the two buffers for experts that are not pinned; they hold one at least
     host_pages: int = 0  # how many of the pool's pages, the last, a GPU keeps in pinned memory
+    host_embedding: bool = False  # whether kernels read the `lookup_tables` from pinned RAM
     decoded_bytes: int = 0  # for the dense weights that a long product decodes first; with 0, none does
     graph_rows: int = 0  # up to here a GPU pads a step to one of its `buckets`, and replays a CUDA graph
 

@@ -260,6 +260,11 @@ class Inventory:
     ngrams: list[Ngrams] = field(default_factory=list)
 
     @property
+    def lookup_tables(self) -> list[Matrix]:
+        """The tables that no product reads, as a tied output head does."""
+        return [table for table in dict.fromkeys(self.tables) if table not in self.matrices]
+
+    @property
     def attention(self) -> list[Attention]:
         return [part for part in self.stateful if isinstance(part, Attention)]
 

@@ -175,7 +175,7 @@ class Table:
     def _slots(self) -> int:
         """The most experts that `--expert-cache` can ask for, since a given size borrows no other memory."""
         plan = self._first.plan
-        return plan.expert_count * plan.capacity.expert_bytes // max(plan.all_experts, 1)
+        return plan.expert_count * max(plan.capacity.expert_bytes - plan.host_embedding, 0) // max(plan.all_experts, 1)
 
     def _cpu_share(self) -> _Variant:
         share = 0.5 if self._config.pcie_frac != 0.5 else 0.25

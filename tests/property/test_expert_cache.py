@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.workers import Workers
+from strata.formats.progress import silent
 from strata.gpu.experts.cache import CachedExperts
 from strata.gpu.experts.host import BounceBuffer, HostExperts, expert_size
 from strata.gpu.experts.usage import save_usage
 from strata.gpu.pinned import PinnedAllocator
+from strata.gpu.state import DeviceState
 from strata.gpu.weights import WeightLoader
 from strata.kernels.matmul.panels import Routes
 from strata.ops import ADMISSION_ROWS, Experts, Matrix
@@ -28,6 +30,7 @@ from tests.test_engine import GIB, plan, snug
 from tests.test_families import FIXTURES
 
 COUNT, TOP_K = 6, 2
+UNTIED = FIXTURES / "qwen4exp/model.gguf"  # its output head is not its embedding
 REQUEST = Request(prompt=[5, 6, 7], max_new=2, sampling=Sampling(seed=0), ignore_eos=True, logits=True)
 
 
@@ -376,7 +379,7 @@ def test_idle_scratch_is_what_a_plan_for_shorter_steps_would_save(path):
 
 
 def tight_plan(path, **config):
-    """With room for a quarter of the experts beside the longest step."""
+    """With room for a quarter of the experts beside the longest step and the embedding."""
     whole = snug(path, **config)
     return plan(path, whole.total - whole.all_experts * 3 // 4, **config)
 
@@ -387,6 +390,29 @@ def test_an_automatic_cache_gets_all_that_one_row_leaves_idle(path):
     assert lent == tight.capacity.scratch_bytes - one_row > tight.capacity.decoded_bytes > 0
     assert tight.expert_slots == tight.expert_count and tight.total <= tight.budget
     assert plan(path, tight.budget, prefill=1024, expert_cache=1).expert_slots == 1
+
+
+def test_the_embedding_leaves_vram_only_if_ram_can_pin_it():
+    tight = tight_plan(UNTIED)
+    size = tight.host_embedding
+    assert size > 0 and tight.total == tight.budget
+    for flags in ({"pin": f"{size}B"}, {"ram": f"{tight.all_experts + size - 1}B"}, {"expert_cache": 0}):
+        kept = plan(UNTIED, tight.budget + tight.all_experts // 2, **flags)
+        assert (kept.host_embedding, kept.all_weights) == (0, tight.all_weights + size)
+
+
+@pytest.mark.filterwarnings("ignore:Of the experts")
+@pytest.mark.parametrize("refused", [False, True])
+def test_an_embedding_that_cannot_be_pinned_takes_its_vram_back(gpu, monkeypatch, refused):
+    if refused:
+        monkeypatch.setattr("strata.gpu.pinned.HostBuffer.pin", lambda self, gpu: 0)
+    tight, inventory = tight_plan(UNTIED), Engine(UNTIED, Config(device="cpu")).stages[0].network.inventory
+    state, (table,) = DeviceState(inventory, tight.capacity, gpu, Workers(1), silent), inventory.lookup_tables
+    assert torch.equal(state.weights[table].cpu(), pack(gpu, table.parts)[0].cpu().ravel())
+    assert state.weights[table].is_cuda == (refused and gpu.is_cuda)
+    budget = sum(state.experts._divisions[0]) - tight.capacity.scratch_bytes
+    assert budget == tight.capacity.expert_bytes - (tight.host_embedding if refused else 0)
+    state.close()
 
 
 def tight_engine(gpu, path, **config):
@@ -409,12 +435,12 @@ def test_a_prompt_takes_back_its_memory_and_decoding_fills_it_again(gpu, path):
 
 @pytest.mark.gpu
 def test_graphs_find_slots_that_have_moved(gpu):
-    path = FIXTURES / "qwen4exp/model.gguf"
+    path = UNTIED
     with tight_engine(gpu, path, max_context=384, prefill=256) as engine:
         for length in (1, 300, 40, 5, 256):
             prompt = [(length + i * i) % 256 for i in range(length)]
             assert_answers_as_numpy(engine, path, replace(REQUEST, prompt=prompt, max_new=12))
-        assert engine.expert_uses()[1] > 0
+        assert engine.expert_uses()[1] > 0 and engine.stages[0].plan.host_embedding
 
 
 def test_ctrl_c_between_choosing_slots_and_filling_them(gpu, path, monkeypatch):
