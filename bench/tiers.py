@@ -1,10 +1,11 @@
 """Measure a model of the flagship's size on a GPU with little pinned memory, little RAM, or a long context in RAM.
 
-    python -m bench.tiers twin-00001-of-00002.gguf --cases resident pinned ram kv
+    python -m bench.tiers twin-00001-of-00002.gguf --cases resident cached pinned short ram kv
 
 Each case is a process of its own, and prints a line of JSON. Fails unless every case's digests equal those of
 `resident`. With --log, the lines are added to a file and compared with those already there, so cases can run apart.
-`ram` reads the file through the page cache: with RAM to spare it shows the engine's cost, and not a disk's.
+`cached` pins every expert and `pinned` only 1 GiB. `short` has RAM for nine tenths of them, and `ram` for half.
+Those two read the file through the page cache: with RAM to spare they show the engine's cost, and not a disk's.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from strata.cli.speed import hit_rate
 from strata.cli.speed import random_request as request
 
 CONTEXT, LONG_PROMPT, PROMPT, ANSWER = 131072, 131000, 4096, 32
-CASES = ("resident", "pinned", "ram", "kv")
+CASES = ("resident", "cached", "pinned", "short", "ram", "kv")
 
 
 def settings(model, case):
@@ -35,13 +36,17 @@ def settings(model, case):
         return Config(**common, max_context=CONTEXT, vram="11GiB", kv_resident=32768)
     if case == "pinned":
         return Config(**common, vram="11GiB", pin="1GiB")
-    return Config(**common, vram="11GiB", ram=f"{Engine(model, Config(**common)).plan.all_experts // 2}B")
+    if case == "cached":
+        return Config(**common, vram="11GiB")
+    experts = Engine(model, Config(**common)).plan.all_experts
+    return Config(**common, vram="11GiB", ram=f"{experts * 9 // 10 if case == 'short' else experts // 2}B")
 
 
 def tiers(engine):
     """In GB."""
     plan, host_experts = engine.plan, engine._backend._state.host_experts
-    sizes = {"experts_vram": plan.capacity.expert_bytes, "kv_vram": plan.kv_cache, "kv_pinned": plan.host_kv}
+    sizes = {"experts_vram": plan.capacity.expert_bytes + plan.capacity.lent_bytes}
+    sizes |= {"kv_vram": plan.kv_cache, "kv_pinned": plan.host_kv}
     sizes |= {f"experts_{tier}": size for tier, size in (host_experts.tiers() if host_experts else {}).items()}
     return {name: round(size / 1e9, 2) for name, size in sizes.items()}
 

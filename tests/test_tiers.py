@@ -116,13 +116,16 @@ def test_sparse_attention_with_half_its_pages_on_the_host(gpu, monkeypatch, shap
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tier", ["no pinning", "capped pinning", "half the RAM", "no RAM", "KV on the host"])
+@pytest.mark.parametrize(
+    "tier", ["no pinning", "capped pinning", "short RAM", "half the RAM", "no RAM", "KV on the host"]
+)
 def test_long_prompts_and_answers(larger, tier):
     """The third request pushes the first one's pages out to the prefix cache, and the fourth takes them back."""
     whole, count = experts_bytes(larger), plan(larger, GIB).expert_count
     limits = {
         "no pinning": {"pin": "0"},
         "capped pinning": {"pin": f"{whole * 3 // 4}B", "threads": 1},
+        "short RAM": {"ram": f"{whole * 9 // 10}B", "prompt_cache": 0},
         "half the RAM": {"ram": f"{whole // 2}B", "prompt_cache": 0},
         "no RAM": {"ram": "1B"},
         "KV on the host": {"kv_resident": 128},
@@ -145,6 +148,26 @@ def test_graphs_stop_for_the_host_to_send_experts(limits):
         graphs = engine._backend._graphs._captured  # of steps and of chains
         assert len(graphs) > len(engine.plan.capacity.buckets)
         assert all(any(piece.host_work for piece in pieces) for pieces, _ in graphs.values())
+
+
+@pytest.mark.gpu
+def test_steps_with_drafts_overlap_though_their_first_layers_stop_for_the_host():
+    path, options = FIXTURES / "qwen4exp/model.gguf", {"logits": False, "logprobs": 8}
+    config = Config(device="cuda", max_context=384, mtp=test_promise.HEAD, spec_fixed=True, prompt_cache=0)
+    whole = Engine(path, config).plan
+    config = replace(config, expert_cache=whole.expert_count // 4, ram=f"{whole.all_experts * 9 // 10}B")
+    with Engine(path, config) as engine:
+        for length in (5, 70):
+            assert answer(engine, length, 30, **options) == on_numpy(path, length, 30, **options)
+        assert engine._backend.overlap_rows and engine._backend._state.host_experts.tiers()["file"]
+
+
+def test_a_small_shortage_of_ram_leaves_steps_overlapping(gpu, small):
+    ram = f"{experts_bytes(small) - 1}B"
+    with Engine(small, Config(device="cuda", expert_cache=4, ram=ram, prompt_cache=0)) as engine:
+        assert answer(engine, 1, 3, logits=False, logprobs=4) == on_numpy(small, 1, 3, logits=False, logprobs=4)
+        store, layers = engine._backend._state.experts, engine.stages[0].network.inventory.experts
+        assert [*map(store.stops_for_host, layers)] == [True, False] and engine._backend.overlap_rows
 
 
 def test_the_plan_leaves_in_the_file_what_ram_cannot_hold(small):

@@ -82,8 +82,9 @@ class GpuBackend:
             self._release()
             raise
         self.pages, self.states = self._state.pages, self._state.states
-        # A step that stops for the host's experts would only delay the result of the step before it.
-        self.overlap_rows = 0 if self._state.experts.needs_host else max(self._buckets, default=0)
+        # A step that keeps the host busy until its last layer would only delay the result of the step before it.
+        last = [layer for layer in network.inventory.experts if not layer.drafting][-1:]
+        self.overlap_rows = 0 if any(map(self._state.experts.stops_for_host, last)) else max(self._buckets, default=0)
 
     def launch(
         self, spans: Sequence[Span], source: Sampled | Drafted | None = None, residual: Residual | None = None

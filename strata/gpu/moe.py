@@ -35,7 +35,7 @@ class GpuMoe:
         self._panels, self._store = state.panels, state.experts
         self._concurrent_rows = concurrent_rows
         self._before_graph_breaks = {ngrams.follows for ngrams in state.ngrams}
-        self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda and not self._store.needs_host else None
+        self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda else None
         self._workers = workers
         self._cpu_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
 
@@ -56,6 +56,9 @@ class GpuMoe:
 
         scores = ops.matmul(x, experts.router)
         routes = self.route(scores[:, : experts.count], experts, batch)
+        if side and self._store.stops_for_host(experts):
+            torch.cuda.current_stream().wait_stream(side)
+            side = None
         placed = self._store.place(experts, routes)
         if following and predicted:
             self._store.prefetch(following, predicted, side)

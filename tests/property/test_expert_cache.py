@@ -15,7 +15,7 @@ from strata import Config, Engine, Request, Sampling
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
 from strata.gpu.experts.cache import CachedExperts
-from strata.gpu.experts.host import BounceBuffer, HostExperts, expert_size
+from strata.gpu.experts.host import BounceBuffer, HostExperts, expert_size, kept_in_ram
 from strata.gpu.experts.usage import save_usage
 from strata.gpu.pinned import PinnedAllocator
 from strata.gpu.state import DeviceState
@@ -119,9 +119,8 @@ def prefetch(gpu, cache, experts, guess):
     if gpu.is_cuda:
         torch.cuda.synchronize()
     cache.prefetch(following := cache.following(experts, len(guess)), routes, None)
-    with torch.cuda.stream(cache._stream):
-        if len(guess) > ADMISSION_ROWS:
-            cache._send_misses(following)
+    if len(guess) > ADMISSION_ROWS:
+        cache._send_predicted(following)
     if gpu.is_cuda:
         torch.cuda.synchronize()
 
@@ -136,11 +135,20 @@ SIZES = [COUNT * expert_size(experts) for experts in LAYERS]
         (0, None, (0, WHOLE, 0)),
         (2 * BOUNCE, None, (0, WHOLE, 0)),
         (2 * BOUNCE + SIZES[0], None, (SIZES[0], WHOLE - SIZES[0], 0)),
+        (None, WHOLE - 1, (WHOLE - SIZES[0] // COUNT, 0, SIZES[0] // COUNT)),
         (None, WHOLE // 2, (WHOLE // 2, 0, WHOLE // 2)),
         (2 * BOUNCE, WHOLE // 2, (0, WHOLE // 2, WHOLE // 2)),
         (0, 1, (0, 0, WHOLE)),
     ],
-    ids=["no pinning", "only the bounce buffer", "one layer", "half the RAM", "half the RAM, unpinned", "no RAM"],
+    ids=[
+        "no pinning",
+        "only the bounce buffer",
+        "one layer",
+        "short RAM",
+        "half the RAM",
+        "half the RAM, unpinned",
+        "no RAM",
+    ],
 )
 @examples(10 if COMPILED else 1)
 @given(seed=seeds, budget=st.integers(0, WHOLE - 1), idle=st.integers(0, WHOLE))
@@ -161,6 +169,38 @@ def misses_of(gpu, cache, choices):
     before = cache.uses()[1]
     cache.place(LAYERS[0], routes_to(gpu, choices))
     return cache.uses()[1] - before
+
+
+def test_a_small_shortage_of_ram_falls_on_the_first_layers_and_a_large_one_on_all():
+    layers = [Experts(*(Matrix((random_tensor(WeightType.Q4_0, (8, 16, 32), 0),)),) * 2, 4, None) for _ in range(4)]
+    size = expert_size(layers[0])
+    kept = [kept_in_ram(layers, experts * size + 1) for experts in (40, 29, 16, 0)]
+    assert kept == [[8, 8, 8, 8], [6, 7, 8, 8], [4, 4, 4, 4], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("pin", [None, 0])
+def test_ram_keeps_the_experts_that_are_used_and_the_host_sends_only_what_is_not_pinned(gpu, monkeypatch, pin):
+    """The cache is cleared, so every use is a miss. Experts 4 and 5 start in the file."""
+    cache, sent = make_cache(gpu, LAYERS[:1], 0, ram_bytes=4 * expert_size(LAYERS[0]), pin_bytes=pin), []
+    want, send = pack(gpu, LAYERS[0].gate_up.parts + LAYERS[0].down.parts)[0].cpu().numpy(), cache._host.send
+    monkeypatch.setattr(cache._host, "send", lambda layer, misses: (sent.extend(dict(misses)), send(layer, misses)))
+    steps = [0, 5], [0, 5], [3, 4], [4, 5], [0, 3]
+    for chosen in steps:
+        cache.make_room(1)
+        cache.clear()
+        addresses = cache.place(LAYERS[0], routes_to(gpu, [chosen])).addresses.tolist()
+        assert all(read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes() for expert in chosen)
+    assert np.flatnonzero(cache._host[LAYERS[0]].rows >= 0).tolist() == [0, 3, 4, 5]
+    assert sent == ([5, 4] if pin is None else np.ravel(steps).tolist())
+
+
+def test_a_guess_fetches_only_what_is_pinned(gpu):
+    layers = [LAYERS[0], LAYERS[2]]
+    cache = make_cache(gpu, layers, 8 * expert_size(LAYERS[0]), ram_bytes=SIZES[0])
+    cache.clear()
+    cache.place(layers[0], routes_to(gpu, [[0, 1]]))
+    prefetch(gpu, cache, layers[0], [[2, 5]])
+    assert np.flatnonzero(cache.held()).tolist() == [0, 1, COUNT + 2]
 
 
 def test_favourites_outlive_a_run_of_strangers(gpu):

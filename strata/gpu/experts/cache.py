@@ -53,8 +53,8 @@ class CachedExperts(ExpertStore):
     """A short step admits its misses to the cache. A long one uses so many experts that it would flush the cache, so
     its misses pass through a staging buffer. Both prefetch the next layer's predicted misses on a second stream.
 
-    Kernels fetch the misses of a pinned layer, or read them in place if there is no room. The host copies those of
-    other layers, so the staging buffer then holds all that a layer can need, also in a short step.
+    Kernels fetch the misses that are pinned. If all of a layer's are, those that find no room are read in place.
+    The host sends the others, so the staging buffer holds all that their layers can need, also in a short step.
 
     The slots, the staging buffer and the scratch memory share one budget, which `make_room` divides for each step.
     """
@@ -69,7 +69,6 @@ class CachedExperts(ExpertStore):
         self._share = round(capacity.pcie_frac * SHARE_ONE)
         self._staged, self._fetched = Event(gpu), Event(gpu)
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
-        self.needs_host = not host.all_pinned or self._share < SHARE_ONE
 
         self._scratch_bytes = capacity.scratch_bytes
         self._divisions = self._divide(capacity)
@@ -80,12 +79,13 @@ class CachedExperts(ExpertStore):
         self._staging = torch.empty(0, dtype=torch.uint8, device=gpu.device)
         self._staging_table = torch.zeros(4, dtype=torch.int64, device=gpu.device)
         self._caches: dict[Experts, LayerCache] = {}
+        self._outputs: dict[Experts, Tensor] = {}
         for pool, members in zip(self._slots.pools, self._slots.members, strict=True):
             for index, layer in enumerate(members):
-                sources = torch.from_numpy(host[layer].sources).to(gpu.device)
-                outputs = pool.last.new_zeros(layer.count), pool.slots.new_zeros(1 + layer.count)
+                both = self._outputs[layer] = pool.last.new_zeros(2 * layer.count + 1)  # so that one copy reads them
+                outputs = both[: layer.count], both[layer.count :].view(torch.int32)
                 self._caches[layer] = LayerCache(
-                    pool, index * layer.count, expert_size(layer), sources, self._staging_table, *outputs
+                    pool, index * layer.count, expert_size(layer), host[layer].sources, self._staging_table, *outputs
                 )
 
         if not host.all_pinned:
@@ -107,14 +107,16 @@ class CachedExperts(ExpertStore):
             self._apply(division)
             self._division, self.lent_bytes = division, self._scratch_bytes - division.scratch
 
+    def stops_for_host(self, experts: Experts) -> bool:
+        return not self._host[experts].all_pinned or self._share < SHARE_ONE
+
     def place(self, experts: Experts, routes: Routes) -> Placement:
         assert routes.counts is not None
         cache, all_pinned = self._caches[experts], self._host[experts].all_pinned
         long = len(routes.choices) > ADMISSION_ROWS
         prefetched = long and self._predicted is not None
         if prefetched:  # only now, so that the GPU computes the layer before while the host waits
-            with torch.cuda.stream(self._stream):
-                self._send_misses(experts, after=self._fetched)
+            self._send_predicted(experts)
         if self._predicted and self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
         self._predicted = None
@@ -127,15 +129,19 @@ class CachedExperts(ExpertStore):
         if all_pinned:
             fetch(cache)
         else:
-            on_host(partial(self._send_misses, experts))
+            on_host(partial(self._send_misses, experts, routes.counts))
         if long and not dense:
             admit_staged(cache, routes.counts)
         return Placement(cache.addresses, some_on_cpu=self._share < SHARE_ONE)
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
+        following = self._next.get(experts)
+        if following is None or self._share < SHARE_ONE:
+            return None
+        if rows <= ADMISSION_ROWS:  # a kernel prefetches, and so only what is pinned
+            return following if self._host[following].address else None
         # A wrong prediction must not take the room of an expert that the host has to send.
-        helps = self._host.all_pinned or (rows > ADMISSION_ROWS and rows * experts.top_k >= experts.count)
-        return self._next.get(experts) if helps and self._share == SHARE_ONE else None
+        return following if self._host[following].all_pinned or rows * experts.top_k >= experts.count else None
 
     def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
         assert predicted.counts is not None
@@ -163,6 +169,8 @@ class CachedExperts(ExpertStore):
         for pool in self._slots.pools:
             pool.owners.fill_(-1)
             pool.slots.fill_(-1)
+        for layer in self._layers:
+            self._host[layer].publish()
 
     def held(self) -> NDArray[np.bool_]:
         return np.asarray(self._by_layer(lambda pool, layers: pool.slots) >= 0)
@@ -255,13 +263,35 @@ class CachedExperts(ExpertStore):
                     raise
             self._slots.shrink(self._slots.size - 1)
 
-    def _send_misses(self, layer: Experts, after: Event | None = None) -> None:
-        """Wait for the layer's list of misses, and start copying them to their addresses."""
+    def _send_misses(self, layer: Experts, counts: Tensor) -> None:
+        """While a kernel fetches the pinned misses, the host looks for others. Only those hold up the GPU."""
+        stored = self._host[layer]
+        if stored.address:
+            self._staged.record()
+            fetch(self._caches[layer])
+            with torch.cuda.stream(self._stream):
+                self._staged.wait_on_stream()
+                misses = [miss for miss in self._read_misses(layer, counts) if stored.rows[miss[0]] < 0]
+        else:
+            misses = self._read_misses(layer, counts)
+        if misses:
+            self._host.send(layer, misses)
+
+    def _send_predicted(self, layer: Experts) -> None:
+        """By the copy engine, which takes no cores from a long step's products."""
+        assert self._predicted and self._predicted.counts is not None
+        with torch.cuda.stream(self._stream):
+            misses = self._read_misses(layer, self._predicted.counts)
+            self._fetched.wait_on_stream()
+            self._host.send(layer, misses)
+
+    def _read_misses(self, layer: Experts, counts: Tensor) -> list[tuple[int, int]]:
+        """Wait for the current stream. Returns the experts that the layer's last kernel listed, and their addresses."""
         if warming_up():
-            return
-        cache = self._caches[layer]
-        moves, addresses = np.split(torch.cat([cache.moves, cache.addresses]).cpu().numpy(), [len(cache.moves)])
+            return []
+        if len(self._host[layer].tiles) < layer.count:
+            self._host.count_routes(layer, counts.cpu().numpy())
+        outputs = self._outputs[layer].cpu().numpy()
+        moves = outputs[layer.count :].view(np.int32)
         experts = moves[1 : 1 + moves[0]]
-        if after:
-            after.wait_on_stream()
-        self._host.send(layer, zip(experts.tolist(), addresses[experts].tolist(), strict=True))
+        return list(zip(experts.tolist(), outputs[experts].tolist(), strict=True))

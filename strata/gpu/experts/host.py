@@ -1,8 +1,10 @@
 """Where experts lie when they are not in VRAM, and how the host sends them there."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -20,23 +22,30 @@ from strata.quant.planes import damage
 from strata.quant.tiles import tiled_bytes
 from strata.quant.types import StoredTensor
 
+_SHARE_ON_FILE = Fraction(1, 4)  # a layer's least used quarter gets very few routes
+_HALF_LIFE = 2048  # tokens after which a route counts half towards a place in RAM
+
 
 class HostLayer(NamedTuple):
     """A layer's experts in RAM, as tiles.
 
     tiles    uint8 [kept, bytes]
     rows     int64 [experts]  each one's row there, or -1 if it is only in the file
+    routes   f32   [experts]  a decaying count, which decides who has a row
+    sources  int64 [experts]  in VRAM: where kernels read each one, or 0 if they cannot
     address  where the GPU reads `tiles`, or 0 if they are not pinned
     """
 
     tiles: Tensor
     rows: NDArray[np.int64]
+    routes: NDArray[np.float32]
+    sources: Tensor
     address: int
 
-    @property
-    def sources(self) -> NDArray[np.int64]:
-        """Where the GPU reads each expert, or 0 if it cannot."""
-        return np.where((self.rows >= 0) & (self.address != 0), self.address + self.rows * self.tiles.shape[1], 0)
+    def publish(self) -> None:
+        """Bring `sources` up to date with `rows`, after all the work so far on the current stream."""
+        pinned = (self.rows >= 0) & (self.address != 0)
+        self.sources.copy_(torch.from_numpy(np.where(pinned, self.address + self.rows * self.tiles.shape[1], 0)))
 
     @property
     def all_pinned(self) -> bool:
@@ -49,9 +58,19 @@ def expert_size(layer: Experts) -> int:
 
 
 def kept_in_ram(layers: Sequence[Experts], ram: int | None) -> list[int]:
-    """How many of each layer's experts `ram` bytes hold: the same share of all."""
+    """How many of each layer's experts `ram` bytes hold.
+
+    A layer that lacks any stops the step for the host, so a small shortage falls on few layers. They are the first,
+    which lets the host get ahead of the GPU again afterwards. A large shortage falls on all alike.
+    """
     whole = sum(layer.count * expert_size(layer) for layer in layers)
-    return [layer.count if ram is None else layer.count * min(ram, whole) // whole for layer in layers]
+    shortage = 0 if ram is None else max(whole - ram, 0)
+    share, kept = max(Fraction(shortage, whole or 1), _SHARE_ON_FILE), []
+    for layer in layers:
+        on_file = min(math.ceil(layer.count * share), -(-shortage // expert_size(layer)))
+        shortage = max(shortage - on_file * expert_size(layer), 0)
+        kept.append(layer.count - on_file)
+    return kept
 
 
 class BounceBuffer:
@@ -84,7 +103,7 @@ class BounceBuffer:
 
 
 class HostExperts:
-    """The experts that earlier runs used most are in RAM, which is pinned layer by layer as far as it can be."""
+    """The most used experts are in RAM, which is pinned from the last layer backwards as far as it can be."""
 
     def __init__(
         self,
@@ -97,14 +116,18 @@ class HostExperts:
         self._gpu, self._workers = pinned.gpu, loader.workers
         self._layers: dict[Experts, HostLayer] = {}
         self._buffers = []  # they stay pinned while they live
-        for layer, kept, usage in zip(layers, kept_in_ram(layers, capacity.ram_bytes), load_usage(layers), strict=True):
+        shares = zip(layers, kept_in_ram(layers, capacity.ram_bytes), load_usage(layers), strict=True)
+        for layer, kept, usage in reversed(list(shares)):
             self._buffers.append(buffer := pinned.buffer(kept * expert_size(layer)))
             experts, rows = np.sort(np.argsort(-usage, kind="stable")[:kept]), np.full(layer.count, -1)
             rows[experts] = range(kept)
-            stored = self._layers[layer] = HostLayer(buffer.tensor.view(kept, expert_size(layer)), rows, buffer.address)
+            tiles = buffer.tensor.view(kept, expert_size(layer))
+            sources = torch.zeros(layer.count, dtype=torch.int64, device=self._gpu.device)
+            stored = self._layers[layer] = HostLayer(tiles, rows, usage, sources, buffer.address)
+            stored.publish()
             for run in np.split(experts, np.flatnonzero(np.diff(experts) > 1) + 1) if kept else ():
                 parts = [part.rows(slice(run[0], run[-1] + 1)) for part in _parts(layer)]
-                loader.add(parts, stored.tiles.narrow(0, int(rows[run[0]]), len(run)))
+                loader.add(parts, tiles.narrow(0, int(rows[run[0]]), len(run)))
             loader.flush()
 
         self.all_pinned = all(stored.all_pinned for stored in self._layers.values())
@@ -121,10 +144,15 @@ class HostExperts:
     def tiers(self) -> dict[str, int]:
         """The experts' bytes that are pinned, in other RAM, and only in the file."""
         tiers = dict.fromkeys(("pinned", "pageable", "file"), 0)
-        for tiles, rows, address in self._layers.values():
+        for tiles, rows, *_, address in self._layers.values():
             tiers["pinned" if address else "pageable"] += tiles.numel()
             tiers["file"] += (len(rows) - len(tiles)) * tiles.shape[1]
         return tiers
+
+    def count_routes(self, layer: Experts, counts: NDArray[np.int32]) -> None:
+        routes = self._layers[layer].routes
+        routes *= 0.5 ** (int(counts.sum()) / (layer.top_k * _HALF_LIFE))
+        routes += counts
 
     def send(self, layer: Experts, targets: Iterable[tuple[int, int]]) -> None:
         """Start copying each of some experts to an address in VRAM. Raises ModelError if the file is bad."""
@@ -149,6 +177,21 @@ class HostExperts:
                 self._send_on_file(bounce, layer, dict(on_file[first : first + count]), damaged)
             for part in itertools.compress(_parts(layer), damaged.tolist()):
                 raise damage(part)
+            self._promote(stored, dict(on_file))
+
+    def _promote(self, stored: HostLayer, targets: dict[int, int]) -> None:
+        """Experts that were just read from the file to these addresses take the rows of any with fewer routes."""
+        kept = np.flatnonzero(stored.rows >= 0)
+        victims = kept[np.argsort(stored.routes[kept], kind="stable")].tolist()
+        candidates = sorted(targets, key=lambda expert: -stored.routes[expert])
+        copy, size = self._gpu.copier(), stored.tiles.shape[1]
+        for expert, victim in zip(candidates, victims, strict=False):
+            if stored.routes[expert] <= stored.routes[victim]:
+                break
+            row, stored.rows[victim] = int(stored.rows[victim]), -1
+            copy(stored.tiles.data_ptr() + row * size, targets[expert], size)
+            stored.rows[expert] = row
+        stored.publish()
 
     def _send_on_file(self, bounce: BounceBuffer, layer: Experts, targets: dict[int, int], damaged: Tensor) -> None:
         """The file's rows are copied as they are, part after part, and the GPU makes the tiles."""

@@ -27,11 +27,14 @@ class ExpertStore:
     """The defaults suit experts that never move."""
 
     counts_routes: bool = False  # whether `place` needs the routes' counts
-    needs_host: bool = False  # whether `place` may stop a short step for the host; no second stream may then be busy
     lent_bytes: int = 0  # of the scratch memory, which it holds just now
 
     def make_room(self, rows: int) -> None:
         """Before each step, outside its graph: give up the memory that it needs, or take what it leaves idle."""
+
+    def stops_for_host(self, experts: Experts) -> bool:
+        """Whether `place` cuts a graph at this layer. No second stream may then be busy."""
+        return False
 
     @abstractmethod
     def place(self, experts: Experts, routes: Routes) -> Placement:

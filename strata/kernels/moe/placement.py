@@ -91,7 +91,7 @@ def admit(cache: LayerCache, counts: Tensor, share: int, *, spill: bool = False,
     Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1).
     Any that find no room are read in place from pinned memory, or with `spill` go to the staging buffer.
 
-    `speculative` counts are predicted. Only a few misses are admitted, and they evict none of the running layer's.
+    `speculative` counts are predicted. A few pinned misses are admitted, and evict none of the running layer's.
     """
     tile = power_of_two(max(len(counts), len(cache.pool.owners)))
     _launch(_admit, cache, counts, share, int(spill), SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
@@ -130,7 +130,7 @@ def _launch(kernel: Any, cache: LayerCache, counts: Tensor, *args: object, warps
 
 
 def fetch(cache: LayerCache) -> None:
-    """Copy the experts that `cache.moves` lists from their sources."""
+    """Copy the experts that `cache.moves` lists from their sources. Those that have none are left to the host."""
     launch(_fetch, (_COPIERS,), cache.addresses, cache.moves, cache.sources, cache.size, BLOCK=_COPY_WORDS, warps=8)
 
 
@@ -163,6 +163,8 @@ def _admit(
     address = tl.load(pool.addresses + slot, slot >= 0, 0)
     hits, misses, clock = _record(pool, index, needed, slot, layers, 1 - SPECULATIVE)
 
+    if SPECULATIVE:
+        needed &= source != 0
     fetched, rank, wanted = _share_of(needed & (slot < 0), misses, share)
     moved = tl.minimum(wanted, tl.minimum(capacity, _SPECULATIVE_MOVES) if SPECULATIVE else capacity)
     if moved > 0:
@@ -322,7 +324,8 @@ def _fetch(addresses: tl.tensor, moves: tl.tensor, sources: tl.tensor, size: tl.
     pieces = tl.cdiv(words, BLOCK)
     for piece in range(tl.program_id(0), tl.load(moves) * pieces, tl.num_programs(0)):
         expert = tl.load(moves + 1 + piece // pieces)
-        source = tl.multiple_of(tl.load(sources + expert).to(tl.pointer_type(tl.int32)), 16)
-        target = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.int32)), 16)
-        word = piece % pieces * BLOCK + tl.arange(0, BLOCK)
-        tl.store(target + word, tl.load(source + word, word < words), word < words)
+        source, target = tl.load(sources + expert), tl.load(addresses + expert)
+        if source != 0:
+            word = piece % pieces * BLOCK + tl.arange(0, BLOCK)
+            values = tl.load(tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16) + word, word < words)
+            tl.store(tl.multiple_of(target.to(tl.pointer_type(tl.int32)), 16) + word, values, word < words)
