@@ -51,7 +51,7 @@ class GpuMoe:
         if side:
             side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            predicted = following and self._predict(ops, x, following, batch)
+            predicted = self._predict(ops, x, following, batch) if following else None
             shared_output = shared() if shared else None
 
         scores = ops.matmul(x, experts.router)
@@ -59,7 +59,7 @@ class GpuMoe:
         if side and self._store.stops_for_host(experts):
             torch.cuda.current_stream().wait_stream(side)
             side = None
-        placed = self._store.place(experts, routes)
+        placed = self._store.place(experts, routes, predicted)
         if following and predicted:
             self._store.prefetch(following, predicted, side)
         outputs = self.compute(ops, x, experts, routes, placed)

@@ -97,10 +97,12 @@ def check_addresses(gpu, cache, seed, steps):
         cache.make_room(rows)
         for experts, want in zip(LAYERS, packed, strict=True):
             choices = np.argsort(rng.random((rows, COUNT)), axis=1)[:, :TOP_K]
-            addresses, some_on_cpu = cache.place(experts, routes_to(gpu, choices))
+            guess = rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K))
+            predicted = cache.following(experts, rows) and routes_to(gpu, guess)
+            addresses, some_on_cpu = cache.place(experts, routes_to(gpu, choices), predicted)
             addresses = addresses.tolist()
-            if cache.following(experts, rows):  # a guess must not evict what is in use
-                prefetch(gpu, cache, experts, rng.integers(0, rng.integers(1, COUNT + 1), (rows, TOP_K)))
+            if predicted:  # a guess must not evict what is in use
+                prefetch(gpu, cache, experts, guess)
             for expert in np.unique(choices):
                 if addresses[expert] or not some_on_cpu:
                     assert addresses[expert] == cache._host[experts].sources[expert] != 0 or any(
@@ -201,6 +203,20 @@ def test_a_guess_fetches_only_what_is_pinned(gpu):
     cache.place(layers[0], routes_to(gpu, [[0, 1]]))
     prefetch(gpu, cache, layers[0], [[2, 5]])
     assert np.flatnonzero(cache.held()).tolist() == [0, 1, COUNT + 2]
+
+
+def test_the_host_prefetches_from_ram_that_is_not_pinned(gpu):
+    """Of the guesses, 4 is right. 5 is wrong, and its slot goes to a real miss while its copy is still due."""
+    layers = [LAYERS[0], LAYERS[2]]
+    cache = make_cache(gpu, layers, 6 * expert_size(LAYERS[0]), pin_bytes=0)
+    cache.clear()
+    assert cache.following(layers[0]) is layers[1] and cache._slots.size == 4 * expert_size(LAYERS[0])
+    cache.place(layers[0], routes_to(gpu, [[0, 1]]), routes_to(gpu, [[4, 5]]))
+    assert [expert for expert, _ in cache._unsent] == [4, 5]
+    addresses = cache.place(layers[1], routes_to(gpu, [[4, 3]])).addresses.tolist()
+    want = pack(gpu, layers[1].gate_up.parts + layers[1].down.parts)[0].cpu().numpy()
+    assert all(read(gpu, addresses[expert], want.shape[1]) == want[expert].tobytes() for expert in (3, 4))
+    assert np.flatnonzero(cache.held()).tolist() == [0, 1, COUNT + 3, COUNT + 4] and not cache._unsent
 
 
 def test_favourites_outlive_a_run_of_strangers(gpu):

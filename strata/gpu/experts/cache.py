@@ -66,8 +66,9 @@ class CachedExperts(ExpertStore):
         self._host, self._gpu = host, gpu
         self._next = dict(pairwise(layer for layer in layers if not layer.drafting))
         self._predicted: Routes | None = None  # held for as long as the second stream may read it
+        self._unsent: list[tuple[int, int]] = []  # predicted misses that have slots, for the host to send
         self._share = round(capacity.pcie_frac * SHARE_ONE)
-        self._staged, self._fetched = Event(gpu), Event(gpu)
+        self._staged, self._fetched, self._prefetched = Event(gpu), Event(gpu), Event(gpu)
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
 
         self._scratch_bytes = capacity.scratch_bytes
@@ -110,7 +111,7 @@ class CachedExperts(ExpertStore):
     def stops_for_host(self, experts: Experts) -> bool:
         return not self._host[experts].all_pinned or self._share < SHARE_ONE
 
-    def place(self, experts: Experts, routes: Routes) -> Placement:
+    def place(self, experts: Experts, routes: Routes, predicted: Routes | None = None) -> Placement:
         assert routes.counts is not None
         cache, all_pinned = self._caches[experts], self._host[experts].all_pinned
         long = len(routes.choices) > ADMISSION_ROWS
@@ -125,9 +126,13 @@ class CachedExperts(ExpertStore):
             stage(cache, routes.counts, self._share, self._end(experts), prefetched=prefetched, recorded=not dense)
             self._staged.record()
         else:
-            admit(cache, routes.counts, self._share, spill=not all_pinned)
+            admit(cache, routes.counts, self._share, by_host=not all_pinned)
         if all_pinned:
             fetch(cache)
+        elif predicted and not long and not self._host[following := self._next[experts]].address:
+            assert predicted.counts is not None
+            admit(self._caches[following], predicted.counts, SHARE_ONE, by_host=True, speculative=True)
+            on_host(partial(self._send_misses, experts, routes.counts, following))
         else:
             on_host(partial(self._send_misses, experts, routes.counts))
         if long and not dense:
@@ -138,13 +143,18 @@ class CachedExperts(ExpertStore):
         following = self._next.get(experts)
         if following is None or self._share < SHARE_ONE:
             return None
-        if rows <= ADMISSION_ROWS:  # a kernel prefetches, and so only what is pinned
-            return following if self._host[following].address else None
+        if (
+            rows <= ADMISSION_ROWS
+        ):  # a kernel prefetches from pinned RAM, and the host from other RAM if it stops anyway
+            by_host = self.stops_for_host(experts) and not self._host[following].on_file
+            return following if self._host[following].address or by_host else None
         # A wrong prediction must not take the room of an expert that the host has to send.
         return following if self._host[following].all_pinned or rows * experts.top_k >= experts.count else None
 
     def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
         assert predicted.counts is not None
+        if len(predicted.choices) <= ADMISSION_ROWS and not self._host[experts].address:
+            return  # `place` has left it to the host
         self._predicted, cache = predicted, self._caches[experts]
         self._fetched.record()  # this layer's own misses go first
         with torch.cuda.stream(self._stream):
@@ -165,7 +175,7 @@ class CachedExperts(ExpertStore):
     def clear(self) -> None:
         if self._stream:
             self._stream.synchronize()
-        self._predicted = None
+        self._predicted, self._unsent = None, []
         for pool in self._slots.pools:
             pool.owners.fill_(-1)
             pool.slots.fill_(-1)
@@ -263,10 +273,16 @@ class CachedExperts(ExpertStore):
                     raise
             self._slots.shrink(self._slots.size - 1)
 
-    def _send_misses(self, layer: Experts, counts: Tensor) -> None:
-        """While a kernel fetches the pinned misses, the host looks for others. Only those hold up the GPU."""
-        stored = self._host[layer]
-        if stored.address:
+    def _send_misses(self, layer: Experts, counts: Tensor, following: Experts | None = None) -> None:
+        """The host gets here while the GPU still computes the layer before, and uses that time for predicted misses.
+
+        Then a kernel fetches the pinned misses while the host looks for others. Only those hold up the GPU.
+        """
+        if self._unsent:
+            with torch.cuda.stream(self._stream):
+                self._host.send(layer, self._unsent)
+                self._prefetched.record()
+        if (stored := self._host[layer]).address:
             self._staged.record()
             fetch(self._caches[layer])
             with torch.cuda.stream(self._stream):
@@ -274,6 +290,10 @@ class CachedExperts(ExpertStore):
                 misses = [miss for miss in self._read_misses(layer, counts) if stored.rows[miss[0]] < 0]
         else:
             misses = self._read_misses(layer, counts)
+        unsent = self._read_misses(following) if following else []
+        if self._unsent:  # a wrong prediction's slot may have been given to one of the misses
+            self._prefetched.wait_on_stream()
+        self._unsent = unsent
         if misses:
             self._host.send(layer, misses)
 
@@ -285,11 +305,11 @@ class CachedExperts(ExpertStore):
             self._fetched.wait_on_stream()
             self._host.send(layer, misses)
 
-    def _read_misses(self, layer: Experts, counts: Tensor) -> list[tuple[int, int]]:
+    def _read_misses(self, layer: Experts, counts: Tensor | None = None) -> list[tuple[int, int]]:
         """Wait for the current stream. Returns the experts that the layer's last kernel listed, and their addresses."""
         if warming_up():
             return []
-        if len(self._host[layer].tiles) < layer.count:
+        if counts is not None and self._host[layer].on_file:
             self._host.count_routes(layer, counts.cpu().numpy())
         outputs = self._outputs[layer].cpu().numpy()
         moves = outputs[layer.count :].view(np.int32)

@@ -48,9 +48,14 @@ class HostLayer(NamedTuple):
         self.sources.copy_(torch.from_numpy(np.where(pinned, self.address + self.rows * self.tiles.shape[1], 0)))
 
     @property
+    def on_file(self) -> bool:
+        """Whether any expert is only in the file."""
+        return len(self.tiles) < len(self.rows)
+
+    @property
     def all_pinned(self) -> bool:
         """Whether the GPU can fetch every expert without the host."""
-        return self.address != 0 and len(self.tiles) == len(self.rows)
+        return self.address != 0 and not self.on_file
 
 
 def expert_size(layer: Experts) -> int:
@@ -132,7 +137,7 @@ class HostExperts:
 
         self.all_pinned = all(stored.all_pinned for stored in self._layers.values())
         self._bounce = None if self.all_pinned else bounce
-        on_file = [layer for layer, stored in self._layers.items() if len(stored.tiles) < layer.count]
+        on_file = [layer for layer, stored in self._layers.items() if stored.on_file]
         self._repackers = {part: loader.repacker(part) for layer in on_file for part in _parts(layer)}
         self._file_rows, self._tiles = (
             torch.empty(bounce.size if on_file else 0, dtype=torch.uint8, device=pinned.gpu.device) for _ in range(2)

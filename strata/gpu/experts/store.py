@@ -37,8 +37,11 @@ class ExpertStore:
         return False
 
     @abstractmethod
-    def place(self, experts: Experts, routes: Routes) -> Placement:
-        """Make a layer's experts readable by the kernels that follow. Layers come in order."""
+    def place(self, experts: Experts, routes: Routes, predicted: Routes | None = None) -> Placement:
+        """Make a layer's experts readable by the kernels that follow. Layers come in order.
+
+        `predicted` are the routes of the `following` layer, if any.
+        """
 
     def following(self, experts: Experts, rows: int = 1) -> Experts | None:
         """The next layer, if predicting its routes would help a step of so many rows."""
@@ -76,7 +79,7 @@ class ResidentExperts(ExpertStore):
             self._addresses[layer] = memory.data_ptr() + offsets
         loader.flush()
 
-    def place(self, experts: Experts, routes: Routes) -> Placement:
+    def place(self, experts: Experts, routes: Routes, predicted: Routes | None = None) -> Placement:
         return Placement(self._addresses[experts], some_on_cpu=False)
 
     def held(self) -> NDArray[np.bool_]:

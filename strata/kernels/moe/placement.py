@@ -85,16 +85,17 @@ class LayerCache(NamedTuple):
     moves: Tensor
 
 
-def admit(cache: LayerCache, counts: Tensor, share: int, *, spill: bool = False, speculative: bool = False) -> None:
+def admit(cache: LayerCache, counts: Tensor, share: int, *, by_host: bool = False, speculative: bool = False) -> None:
     """Find an address for each expert with a count above 0.
 
     Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1).
-    Any that find no room are read in place from pinned memory, or with `spill` go to the staging buffer.
+    Any that find no room are read in place from pinned memory, or go to the staging buffer if sent `by_host`.
 
-    `speculative` counts are predicted. A few pinned misses are admitted, and evict none of the running layer's.
+    `speculative` counts are predicted. A few misses are admitted, which evict none of the running layer's. They must
+    be pinned, unless sent `by_host`.
     """
     tile = power_of_two(max(len(counts), len(cache.pool.owners)))
-    _launch(_admit, cache, counts, share, int(spill), SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
+    _launch(_admit, cache, counts, share, int(by_host), SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
 
 
 def stage(cache: LayerCache, counts: Tensor, share: int, end: int, *, prefetched: bool, recorded: bool) -> None:
@@ -134,7 +135,7 @@ def fetch(cache: LayerCache) -> None:
     launch(_fetch, (_COPIERS,), cache.addresses, cache.moves, cache.sources, cache.size, BLOCK=_COPY_WORDS, warps=8)
 
 
-_SCALARS = ["first", "size", "layers", "share", "spill", "end", "prefetched", "recorded"]
+_SCALARS = ["first", "size", "layers", "share", "by_host", "end", "prefetched", "recorded"]
 
 
 @triton.jit(do_not_specialize=_SCALARS)
@@ -149,7 +150,7 @@ def _admit(
     layers: tl.int32,
     counts: tl.tensor,
     share: tl.int32,
-    spill: tl.int32,
+    by_host: tl.int32,
     SPECULATIVE: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
@@ -164,7 +165,7 @@ def _admit(
     hits, misses, clock = _record(pool, index, needed, slot, layers, 1 - SPECULATIVE)
 
     if SPECULATIVE:
-        needed &= source != 0
+        needed &= (source != 0) | (by_host != 0)
     fetched, rank, wanted = _share_of(needed & (slot < 0), misses, share)
     moved = tl.minimum(wanted, tl.minimum(capacity, _SPECULATIVE_MOVES) if SPECULATIVE else capacity)
     if moved > 0:
@@ -178,9 +179,9 @@ def _admit(
     if SPECULATIVE:  # every copy counts as a miss, whether or not it is then used
         tl.store(pool.counters + HITS, hits - moved)
         tl.store(pool.counters + MISSES, misses + moved)
-    elsewhere = tl.where(spill != 0, spilled + (rank - moved).to(tl.int64) * size, source)
+    elsewhere = tl.where(by_host != 0, spilled + (rank - moved).to(tl.int64) * size, source)
     tl.store(addresses + expert, tl.where(fetched & (rank >= moved), elsewhere, address), exists)
-    listed = tl.where(spill != 0, wanted, moved)
+    listed = moved if SPECULATIVE else tl.where(by_host != 0, wanted, moved)
     tl.store(moves, listed)
     tl.store(moves + 1 + rank, expert, fetched & (rank < listed))
 
