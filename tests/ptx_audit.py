@@ -67,10 +67,11 @@ def exercise(pdl=False):
     ]
     router, large = matrices[0], Matrix((random_tensor(WeightType.IQ3_S, (1024, 512), 0),))
     long = Matrix((random_tensor(WeightType.BF16, (16, 10240), 0),))
+    down, up = (Matrix((random_tensor(WeightType.BF16, shape, 0),)) for shape in ((100, 512), (512, 96)))
     inventory = Inventory(
         [norm_weight := Vector(np.ones(512, np.float32))],
         matrices,
-        [*matrices, large, long, up := Matrix((random_tensor(WeightType.BF16, (512, 96), 0),))],
+        [*matrices, large, long, down, up],
         [Experts(*stacks, 2, router) for _ in range(2)],
         attention,
     )
@@ -98,7 +99,9 @@ def exercise(pdl=False):
                 ops.gate_heads(x, x.view(rows, 4, 128))
                 ops.delta_net(torch.zeros(rows, 16480), recurrent, batch)
                 ops.inject(ops.rms_norm(x, norm_weight, 1e-6, 4), part := torch.zeros(rows, 128), x[:, -4:])
-                ops.merge_streams(ops.inject_norm(x, (part, x[:, -4:]), norm_weight, 1e-6, 4)[1], x[:, :96], up, 4)
+                ops.inject_norm(x, (part, x[:, -4:]), norm_weight, 1e-6, 4)
+                for count in (rows, 4):
+                    ops.merge_streams(x.new_zeros(count, 512), ops.quantize(x.new_zeros(count, 512)), down, up, 4)
                 ops.silu(ops.convolve_silu(ops.similarity_gate(x, x, part), convolution, batch))
                 for matrix in matrices if rows == 1 else ():
                     ops.embed(matrix, batch)

@@ -43,6 +43,7 @@ class GpuMoe:
         self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, shared: Callable[[], Tensor] | None, batch: Batch
     ) -> Tensor:
         """A short step leaves the GPU half idle, so the shared expert and the next layer's router run beside it."""
+        scores = ops.matmul(x, experts.router)  # first, so that the side stream does not slow it
         short = len(x.codes) <= self._concurrent_rows
         following = self._store.following(experts, len(x.codes))
         if short and experts in self._before_graph_breaks:  # a graph cannot end while a prefetch is running
@@ -54,7 +55,6 @@ class GpuMoe:
             predicted = self._predict(ops, x, following, batch) if following else None
             shared_output = shared() if shared else None
 
-        scores = ops.matmul(x, experts.router)
         routes = self.route(scores[:, : experts.count], experts, batch)
         if side and self._store.stops_for_host(experts):
             torch.cuda.current_stream().wait_stream(side)

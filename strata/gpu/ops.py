@@ -16,7 +16,7 @@ from strata.gpu.batch import Batch
 from strata.gpu.device import GpuDevice
 from strata.gpu.moe import GpuMoe
 from strata.gpu.state import DeviceState
-from strata.kernels import activations, norms
+from strata.kernels import activations, low_rank, norms
 from strata.kernels.activations import EVERY_FORM, Forms
 from strata.kernels.attention.indexer import select, store_blocks
 from strata.kernels.attention.kv import store_kv
@@ -157,10 +157,19 @@ class GpuOps(Ops[Tensor, Batch]):
     ) -> tuple[Tensor, Tensor, Quantized[Tensor]]:
         return activations.inject_norm(x, update, self.vector(weight), epsilon, streams, self._wanted(x.shape[1]))
 
-    def merge_streams(self, x: Tensor, low_rank: Tensor, up: Matrix, streams: int) -> Quantized[Tensor]:
-        activated = activations.scaled_silu(low_rank, 1 / streams, self._wanted(up.inputs))
-        gated = self._multiply(activated, up, self._state.panels[up], torch.empty_like(x), x)
-        return activations.mean_of_streams(gated, streams, self._wanted(x.shape[1] // streams))
+    def merge_streams(
+        self, x: Tensor, quantized: Quantized[Tensor], down: Matrix, up: Matrix, streams: int
+    ) -> tuple[Quantized[Tensor], Tensor]:
+        weights, panels = self._state.weights, self._state.panels
+        if low_rank.fits(len(x), panels[down], panels[up], up.inputs):
+            projected = low_rank.project_down(quantized, weights[down], panels[down][0], up.inputs, 1 / streams)
+            gated = low_rank.gate_up(projected, weights[up], panels[up][0], x)
+        else:
+            projected = self.matmul(quantized, down)
+            activated = activations.scaled_silu(projected[:, : up.inputs], 1 / streams, self._wanted(up.inputs))
+            gated = self._multiply(activated, up, panels[up], torch.empty_like(x), x)
+        mixed = activations.mean_of_streams(gated, streams, self._wanted(x.shape[1] // streams))
+        return mixed, projected[:, up.inputs :]
 
     def multiply_pairs(self, first: Tensor, streams: Tensor, matrix: Matrix) -> Tensor:
         """PAIRED_ROWS at a time, since the pairs are twice as large as the streams."""

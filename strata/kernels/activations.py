@@ -18,6 +18,7 @@ from strata.kernels.arithmetic import (
     norm_factors,
     norm_factors_of_parts,
     over,
+    over_binade,
     peak,
     quantize,
     rounded,
@@ -31,6 +32,7 @@ from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Quantized
 
 _STREAM_TILE = 2048
+_SPLIT_ROWS = 8  # up to here the GPU has idle cores, so several programs share the work of storing a row
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +61,7 @@ def swiglu(gate_up: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
 
 
 def gate_heads(x: Tensor, logits: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
-    """x times the sigmoid of logits [rows, heads, head width]."""
+    """x times the sigmoid of logits [rows, heads, head width], which the launch before this one must not write."""
     return _produce(_gate_heads, x, x.shape[1], forms, logits, *logits.stride()[:2], logits.shape[2])
 
 
@@ -74,14 +76,23 @@ def add_norm(
 def inject_norm(
     x: Tensor, update: tuple[Tensor, Tensor] | None, weight: Tensor, epsilon: float, streams: int, forms: Forms
 ) -> tuple[Tensor, Tensor, Quantized[Tensor]]:
-    """As `Ops.inject_norm`."""
+    """As `Ops.inject_norm`. With an update, the launch before this one must have written neither x nor the logits."""
     y, logits = update or (None, None)
     total, normed, out = torch.empty_like(x) if update else x, torch.empty_like(x), _allocate(x, x.shape[1], forms)
     width, tall = x.shape[1] // streams, numerics.power_of_two(streams)
     wide, pitch = min(_STREAM_TILE // tall, numerics.power_of_two(width)), 0 if logits is None else logits.stride(0)
     shape = {"PITCH": pitch, "WIDTH": width, "STREAMS": streams, "BS": tall, "BN": wide}
     arguments = out, x, y, logits, total, normed, weight, epsilon
-    launch(_inject_norm, (len(x),), *arguments, **shape, FORMS=forms, warps=warps_for(tall * wide, 4))
+    programs = triton.cdiv(width, wide) if len(x) <= _SPLIT_ROWS else 1
+    launch(
+        _inject_norm,
+        (len(x), programs),
+        *arguments,
+        **shape,
+        FORMS=forms,
+        SPLIT=programs > 1,
+        warps=warps_for(tall * wide, 4),
+    )
     return total, normed, out
 
 
@@ -141,7 +152,7 @@ def _store_groups(
         # Two int16 in a word. The bias stops a negative first sum from borrowing from the second.
         sums = tl.sum(tl.where(within < GROUP // 2, codes, codes << 16), 1, keep_dims=True) + 0x8000 ^ 0x8000
         tl.store(out.codes + row * G * GROUP + column, codes.to(tl.int8), real)
-        tl.store(out.scales + row * G + group, steps * over(1.0, binade(top)), real)
+        tl.store(out.scales + row * G + group, steps * over_binade(top), real)
         tl.store(out.sums.to(tl.pointer_type(tl.int32)) + row * G + group, sums, real)
         if FORMS.fine:
             rests = rounded((x * over(NARROW, tops) - codes.to(tl.float32)) * FINE)
@@ -199,9 +210,10 @@ def _gate_heads(
     PDL: tl.constexpr,
 ) -> None:
     row, column, inside = _row_tile(WIDTH, BG)
+    at = logits + row * PITCH + column // HEAD * HEAD_PITCH + column % HEAD
+    gate = sigmoid(tl.load(at, inside, 0.0, cache_modifier=".cg"))
     wait_for_inputs(PDL)
-    logit = tl.load(logits + row * PITCH + column // HEAD * HEAD_PITCH + column % HEAD, inside, 0.0)
-    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * sigmoid(logit), WIDTH, FORMS)
+    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * gate, WIDTH, FORMS)
 
 
 @triton.jit
@@ -245,9 +257,13 @@ def _inject_norm(
     FORMS: tl.constexpr,
     BS: tl.constexpr,
     BN: tl.constexpr,
+    SPLIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The row is held as parts of [streams, BN], so that little of it is padding. A stream is whole groups."""
+    """The row is held as parts of [streams, BN], so that little of it is padding. A stream is whole groups.
+
+    With SPLIT, each program computes the whole row and stores one part.
+    """
     PARTS: tl.constexpr = (WIDTH + BN - 1) // BN
     row, stream, column = tl.program_id(0).to(tl.int64), tl.arange(0, BS)[:, None], tl.arange(0, BN)[None, :]
     at, start = stream * WIDTH + column, row * STREAMS * WIDTH
@@ -256,32 +272,36 @@ def _inject_norm(
     for i in tl.static_range(PARTS):
         inside += ((stream < STREAMS) & (column + i * BN < WIDTH),)
         weights += (tl.load(norm_weight + at + i * BN, inside[i], 0.0),)
-    wait_for_inputs(PDL)
-
+    if y is None:
+        wait_for_inputs(PDL)
     parts: tl.tuple = ()
     for i in tl.static_range(PARTS):
-        parts += (tl.load(x + start + at + i * BN, inside[i], 0.0),)
+        parts += (tl.load(x + start + at + i * BN, inside[i], 0.0, cache_modifier=".cg"),)
     if y is not None:
-        updates: tl.tuple = ()
-        for i in tl.static_range(PARTS):
-            updates += (tl.load(y + row * WIDTH + stream * 0 + column + i * BN, inside[i], 0.0),)
-        share = sigmoid(tl.load(logits + row * PITCH + tl.minimum(stream, STREAMS - 1)) * (1 / STREAMS)) * 2.0
+        logit = tl.load(logits + row * PITCH + tl.minimum(stream, STREAMS - 1), cache_modifier=".cg")
+        share = sigmoid(logit * (1 / STREAMS)) * 2.0
+        wait_for_inputs(PDL)
         sums: tl.tuple = ()
         for i in tl.static_range(PARTS):
-            sums += (parts[i] + share * updates[i],)
-            tl.store(totals + start + at + i * BN, sums[i], inside[i])
+            sums += (parts[i] + share * tl.load(y + row * WIDTH + stream * 0 + column + i * BN, inside[i], 0.0),)
         parts = sums
 
     shrink, inverse = norm_factors_of_parts(parts, 1, epsilon, WIDTH)
     norms: tl.tuple = ()
     for i in tl.static_range(PARTS):
         norms += (parts[i] * shrink * inverse * weights[i],)
-        tl.store(normed + start + at + i * BN, norms[i], inside[i])
     top, index = peak(largest(norms), None), tl.arange(0, BS * BN // GROUP)[:, None]
     for i in tl.static_range(PARTS):
-        owner, group = index // (BN // GROUP), index % (BN // GROUP) + i * BN // GROUP
-        real, grouped = (owner < STREAMS) & (group < WIDTH // GROUP), tl.reshape(norms[i], (BS * BN // GROUP, GROUP))
-        _store_groups(out, grouped, top, owner * (WIDTH // GROUP) + group, real, STREAMS * WIDTH // GROUP, FORMS)
+        if not SPLIT or tl.program_id(1) == i:
+            owner, group = index // (BN // GROUP), index % (BN // GROUP) + i * BN // GROUP
+            real, grouped = (
+                (owner < STREAMS) & (group < WIDTH // GROUP),
+                tl.reshape(norms[i], (BS * BN // GROUP, GROUP)),
+            )
+            _store_groups(out, grouped, top, owner * (WIDTH // GROUP) + group, real, STREAMS * WIDTH // GROUP, FORMS)
+            tl.store(normed + start + at + i * BN, norms[i], inside[i])
+            if y is not None:
+                tl.store(totals + start + at + i * BN, parts[i], inside[i])
     _store_units(out, top)
 
 

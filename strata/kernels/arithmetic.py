@@ -146,6 +146,12 @@ def binade(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def over_binade(x: tl.tensor) -> tl.tensor:
+    """1 / binade(x) for x >= TINY, exactly and without the latency of a division."""
+    return as_float(0x7F800000 - (as_bits(x) & 0x7F800000)) * 0.5
+
+
+@triton.jit
 def quantize(x: tl.tensor, top: tl.tensor, limit: tl.constexpr) -> tl.tuple:
     """int32 codes and their step, given the peak of x."""
     return rounded(x * over(limit, top)), top * (1 / limit)
@@ -165,7 +171,7 @@ def norm_factors(x: tl.tensor, axis: tl.constexpr, epsilon: tl.tensor, length: t
 
 @triton.jit
 def norm_factors_of_parts(parts: tl.tuple, axis: tl.constexpr, epsilon: tl.tensor, length: tl.constexpr) -> tl.tuple:
-    shrink = over(1.0, binade(peak(largest(parts), axis, NORM_TINY)))
+    shrink = over_binade(peak(largest(parts), axis, NORM_TINY))
     squares = tl.zeros(parts[0].shape, tl.int64)
     for i in tl.static_range(len(parts)):
         y = parts[i] * shrink

@@ -45,13 +45,19 @@ def _scale_type(scheme: Scheme) -> tl.dtype:
 
 @triton.jit
 def _load(
-    base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr, plane: tl.constexpr, kind: tl.constexpr
+    base: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    layout: tl.constexpr,
+    plane: tl.constexpr,
+    kind: tl.constexpr,
+    READ_ONCE: tl.constexpr = False,
 ) -> tl.tensor:
-    """Weights are read once, so they bypass L1, which is left to the codebook and the activations."""
+    """Weights bypass L1 or leave it first, so that it keeps the codebook and the activations."""
     size: tl.constexpr = kind.primitive_bitwidth // 8
     tile = base.to(tl.pointer_type(kind)) + (row // TILE_ROWS).to(tl.int64) * (layout.size // size) + row % TILE_ROWS
     at = tile + group // plane.value.span * TILE_ROWS + plane.value.start // size
-    return tl.load(at, cache_modifier=".cg")
+    return tl.load(at, eviction_policy="evict_first") if READ_ONCE else tl.load(at, cache_modifier=".cg")
 
 
 @triton.jit
@@ -60,13 +66,15 @@ def row_exponents(base: tl.tensor, row: tl.tensor, layout: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def fetch(base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr) -> tl.tuple:
+def fetch(
+    base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr, READ_ONCE: tl.constexpr = False
+) -> tl.tuple:
     """What is stored of some groups: a tuple of their words, one of their scales and one of their bytes."""
     words: tl.tuple = ()
     scales: tl.tuple = ()
     small: tl.tuple = ()
     for i in tl.static_range(len(layout.words)):
-        words += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32),)
+        words += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32, READ_ONCE),)
     for i in tl.static_range(len(layout.scales)):
         scales += (_load(base, row, group, layout, tl.constexpr(layout.scales[i]), _scale_type(layout.scheme)),)
     for i in tl.static_range(len(layout.bytes)):

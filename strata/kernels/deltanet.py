@@ -20,6 +20,7 @@ from strata.ops import DeltaNet
 
 _TILE = 512  # values for each program, of a row's heads
 _THREADS = 128  # in a program, which reads each query and key from L2 once
+_SHORT_ROWS = 32  # up to here the recurrence does not look ahead, since more programs then fit on the GPU at once
 _WARM_AHEAD = tl.constexpr(16)  # how many tokens ahead the inputs are prefetched
 
 
@@ -29,7 +30,7 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
     `tensors` is the layer's state and small weights.
     """
     rows, rings, draft_inputs = len(projected), tensors["conv_inputs"], tensors["draft_inputs"]
-    inputs = projected.new_empty((rows, layer.inputs))
+    inputs = projected.new_empty((rows + 1, layer.inputs))  # the recurrence may load one token beyond the last
     out = projected.new_empty((rows, layer.value_heads * layer.width))
     block = min(_TILE // layer.width, layer.width)
     shape = {"KEY_HEADS": layer.key_heads, "HEADS": layer.value_heads, "D": layer.width}
@@ -44,7 +45,7 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
 
     values = min(_THREADS // layer.lanes, layer.width)
     sweep = (layer.width // values, layer.value_heads, len(meta.spans))
-    tile = {"BLOCK": values, "warps": warps_for(values * layer.lanes, 1)}
+    tile = {"LOOKAHEAD": rows > _SHORT_ROWS, "BLOCK": values, "warps": warps_for(values * layer.lanes, 1)}
     launch(_recur, sweep, inputs, draft_inputs, tensors["matrices"], meta, out, **shape, **layout, **tile)
 
     grid, norm = (rows, triton.cdiv(layer.value_heads, block)), (tensors["norm_weight"], layer.epsilon)
@@ -179,11 +180,12 @@ def _recur(
     INPUTS: tl.constexpr,
     DRAFT_RING: tl.constexpr,
     LANES: tl.constexpr,
+    LOOKAHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Advance by the last step's accepted drafts and this span's tokens. The matrix is stored before the drafts.
 
-    Each element of a tensor is a thread, and LANES of them share a value row. A token is loaded during the one before.
+    Each element of a tensor is a thread, and LANES of them share a value row.
     """
     head, thread = tl.program_id(1), tl.program_id(0) * BLOCK * LANES + tl.arange(0, BLOCK * LANES)
     first, length, start, slot = load_span(meta, tl.program_id(2))
@@ -201,18 +203,30 @@ def _recur(
 
     inputs += first.to(tl.int64) * INPUTS + wait_for_inputs(PDL)
     out += (first.to(tl.int64) * HEADS + head) * D + thread // LANES
-    share = (head * tl.num_programs(0) + tl.program_id(0)) * 32 % INPUTS  # between them, the programs cover a row
-    following = _token(inputs, thread, KEY_HEADS, HEADS, D, LANES)
-    for drafted in range(2):  # one loop body serves the tokens before the drafts, and then the drafts
-        for offset in range((length - drafts) * drafted, length - drafts * (1 - drafted)):
-            warm_line(inputs + tl.minimum(offset + _WARM_AHEAD, length - 1) * INPUTS + share)
-            token = following
-            following = _token(inputs + tl.minimum(offset + 1, length - 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
-            matrix, output = _advance(matrix, token, LANES)
-            tl.store(out + offset * (HEADS * D), output, thread % LANES == 0)
-        if drafted == 0:
+    remaining = length - drafts
+    if LOOKAHEAD:  # a token is loaded during the one before. In pairs, their registers alternate without being copied
+        line = (head * tl.num_programs(0) + tl.program_id(0)) * 32 % INPUTS  # between them, the programs cover a row
+        token = _token(inputs, thread, KEY_HEADS, HEADS, D, LANES)
+        for _ in range(remaining // 2):
+            for i in tl.static_range(2):
+                warm_line(inputs + (_WARM_AHEAD + i) * INPUTS + line)
+                following = _token(inputs + (i + 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+                matrix, output = _advance(matrix, token, LANES)
+                tl.store(out + i * HEADS * D, output, thread % LANES == 0)
+                token = following
+            inputs += 2 * INPUTS
+            out += 2 * HEADS * D
+        remaining %= 2
+    for part in range(2):  # one loop body serves the tokens before the drafts, and then the drafts
+        for _ in range(remaining):
+            matrix, output = _advance(matrix, _token(inputs, thread, KEY_HEADS, HEADS, D, LANES), LANES)
+            tl.store(out, output, thread % LANES == 0)
+            inputs += INPUTS
+            out += HEADS * D
+        if part == 0:
             for key in tl.static_range(D // LANES):
                 tl.store(stored + key * D * LANES, matrix[key])
+        remaining = drafts
 
 
 @triton.jit

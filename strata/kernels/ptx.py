@@ -83,11 +83,24 @@ def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def shuffle(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """The f32 x of another thread of the same warp. Both tensors have one element for each thread of the program."""
+    if _INLINE:
+        x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0,$1,$2,31,-1;", "=r,r,r", [x, lane], tl.float32, False, 1)
+    else:
+        x = tl.gather(x, tl.arange(0, x.numel) // 32 * 32 + lane, 0)
+    return x
+
+
+@triton.jit
 def gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
     """words[index], of int32 that no running kernel writes. A tl.load would move the indices to another layout."""
     if _INLINE:
-        at = words + index.to(tl.uint32)  # unsigned, it takes one instruction
-        word = tl.inline_asm_elementwise("ld.global.nc.b32 $0,[$1];", "=r,l", [at], tl.int32, True, 1)
+        # With a 32-bit offset, the carry into the address's high word leaves the integer unit, which bounds decoding.
+        CODE: tl.constexpr = (
+            "{.reg .b32 o; .reg .b64 a; shl.b32 o,$2,2; cvt.u64.u32 a,o; add.s64 a,a,$1; ld.global.nc.b32 $0,[a];}"
+        )
+        word = tl.inline_asm_elementwise(CODE, "=r,l,r", [words, index], tl.int32, True, 1)
     else:
         word = tl.load(words + index)
     return word
@@ -117,7 +130,7 @@ def read4(pointers: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def stream(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
-    """Two or four int32 that no running kernel writes, from an address that is a multiple of their size.
+    """Two or four int32 from an address that is a multiple of their size.
 
     They bypass L1, and L2 fetches the 256 bytes around them.
     """

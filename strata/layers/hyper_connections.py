@@ -38,23 +38,23 @@ class HyperConnection:
     """Mixes the streams into one block's input. If that block `writes` to them, it also computes the gates for that."""
 
     def __init__(self, reader: Reader, name: str, *, writes: bool = True) -> None:
-        self.streams, self.rank = stream_count(reader), reader.count("hyper_connection.low_rank")
+        self.streams, rank = stream_count(reader), reader.count("hyper_connection.low_rank")
         width = self.streams * reader.width
         self.norm = RMSNorm(reader, f"{name}_norm", width)
-        outputs = {f"{name}_down": self.rank} | ({f"{name}_inject": self.streams} if writes else {})
+        outputs = {f"{name}_down": rank} | ({f"{name}_inject": self.streams} if writes else {})
         self.down = reader.matrix(width, reader.merged(f"{name}_down_inject", outputs))
-        self.up = reader.matrix(self.rank, {f"{name}_up": width})
+        self.up = reader.matrix(rank, {f"{name}_up": width})
 
     def read(self, ops: Ops[T, Batch], x: Streams[T]) -> Quantized[T]:
-        return ops.merge_streams(*self._project(ops, x), self.up, self.streams)
+        mixed, x.gate_logits = ops.merge_streams(*self._norm(ops, x), self.down, self.up, self.streams)
+        return mixed
 
     def read_unquantized(self, ops: Ops[T, Batch], x: Streams[T]) -> T:
-        return ops.mix_streams(*self._project(ops, x), self.up, self.streams)
+        mixed, x.gate_logits = ops.mix_streams(*self._norm(ops, x), self.down, self.up, self.streams)
+        return mixed
 
-    def _project(self, ops: Ops[T, Batch], x: Streams[T]) -> tuple[T, T]:
-        """Add the pending update. Returns the normed streams and their low-rank projection."""
+    def _norm(self, ops: Ops[T, Batch], x: Streams[T]) -> tuple[T, Quantized[T]]:
+        """Add the pending update. Returns the normed streams, as values and quantized."""
         x.rows, normed, quantized = ops.inject_norm(x.rows, x.update, self.norm.weight, self.norm.epsilon, self.streams)
-        x.update = None
-        projected = ops.matmul(quantized, self.down)
-        x.gate_logits = projected[:, self.rank :]
-        return normed, projected[:, : self.rank]
+        x.update = x.gate_logits = None
+        return normed, quantized

@@ -53,14 +53,23 @@ class Ops(Primitives[T, Batch]):
         normed = self.rms_norm(x, weight, epsilon, streams)
         return x, normed, self.quantize(normed)
 
-    def mix_streams(self, x: T, low_rank: T, up: Matrix, streams: int) -> T:
-        """A hyper-connection's read: the mean of x's streams, each gated by `up` of the `low_rank` rows (a slice)."""
-        gates = self.sigmoid(self.matmul(self.quantize(self.silu(self.multiply(low_rank, 1 / streams))), up))
-        total = self._sum_in_order(self.multiply(gates, x).reshape(len(x), streams, -1))
-        return self.multiply(total, 1 / streams)
+    def mix_streams(self, x: T, quantized: Quantized[T], down: Matrix, up: Matrix, streams: int) -> tuple[T, T]:
+        """A hyper-connection's read: the mean of x's streams, each gated by a low-rank function of x.
 
-    def merge_streams(self, x: T, low_rank: T, up: Matrix, streams: int) -> Quantized[T]:
-        return self.quantize(self.mix_streams(x, low_rank, up, streams))
+        `down` may have more outputs than `up` has inputs. Those are returned too, as a slice.
+        """
+        projected = self.matmul(quantized, down)
+        low_rank = self.silu(self.multiply(projected[:, : up.inputs], 1 / streams))
+        gated = self.multiply(self.sigmoid(self.matmul(self.quantize(low_rank), up)), x)
+        total = self._sum_in_order(gated.reshape(len(x), streams, -1))
+        return self.multiply(total, 1 / streams), projected[:, up.inputs :]
+
+    def merge_streams(
+        self, x: T, quantized: Quantized[T], down: Matrix, up: Matrix, streams: int
+    ) -> tuple[Quantized[T], T]:
+        """As `mix_streams`, with the mean quantized."""
+        mixed, rest = self.mix_streams(x, quantized, down, up, streams)
+        return self.quantize(mixed), rest
 
     def multiply_pairs(self, first: T, streams: T, matrix: Matrix) -> T:
         """[first | stream] times the matrix's transpose, for each stream of first's width."""

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from strata.gpu.ops import GpuOps
 from strata.ops import Experts, Inventory, Matrix, Ops, Span, Vector
 from strata.quant.types import WeightType
-from tests.property.support import activations, assert_same, examples, seeds, to_gpu
+from tests.property.support import activations, assert_same, awkward_tensor, examples, seeds, to_gpu
 from tests.property.test_attention import both
 from tests.synthetic import random_tensor
 
@@ -90,14 +90,28 @@ def test_inject_norm(gpu):
     check(gpu, "inject_norm", call, *arrays, inventory=Inventory(vectors=[weight]))
 
 
-def test_merge_streams(gpu):
-    up = matrix(192, 32)
+@pytest.mark.parametrize(
+    ("kind", "rows", "width", "rank"),
+    [
+        (WeightType.Q8_0, 1, 32, 32),
+        (WeightType.BF16, 5, 32, 32),
+        *(pytest.param(WeightType.BF16, rows, 2560, 320, marks=pytest.mark.gpu) for rows in (1, 2, 4, 8, 9)),
+        pytest.param(WeightType.F32, 7, 608, 96, marks=pytest.mark.gpu),
+    ],
+)
+def test_merge_streams(gpu, kind, rows, width, rank):
+    """A few rows of float weights have kernels of their own."""
+    streams = 3 if width < 1024 else 4
+    down, up = (
+        Matrix((awkward_tensor(kind, shape, 0),))
+        for shape in ((rank + streams, streams * width), (streams * width, rank))
+    )
 
-    def call(fusion, _, __, x, low):
-        return fusion(x, low[:, :32], up, 3)
+    def call(fusion, ops, _, x):
+        return fusion(x, ops.quantize(x), down, up, streams)
 
-    arrays = (activations(1, (3, width), huge=30) for width in (192, 35))
-    check(gpu, "merge_streams", call, *arrays, inventory=Inventory(matrices=[up]))
+    x = activations(0, (rows, streams * width), huge=30)
+    check(gpu, "merge_streams", call, x, inventory=Inventory(matrices=[down, up]))
 
 
 def test_multiply_pairs(gpu):

@@ -197,11 +197,10 @@ def test_streams(gpu, streams, width, steps, seed):
 def test_hyper_connection(gpu, streams, groups, rank, rows, seed):
     """Each result has only the forms that the model's matrices of its width read."""
     width = 32 * groups
-    norm_weight, up = (
-        Vector(random(0, streams * width)),
-        Matrix((random_tensor(WeightType.BF16, (streams * width, rank), 0),)),
-    )
-    gpu_ops, cpu_ops, _ = both(gpu, Inventory([norm_weight], matrices=[up]))
+    norm_weight = Vector(random(0, streams * width))
+    shapes = (rank + streams, streams * width), (streams * width, rank)
+    down, up = (Matrix((random_tensor(WeightType.BF16, shape, 0),)) for shape in shapes)
+    gpu_ops, cpu_ops, _ = both(gpu, Inventory([norm_weight], matrices=[down, up]))
     x, y, low = (activations(seed, (rows, size), huge=30) for size in (streams * width, width, rank + streams))
 
     def apply(ops, x, y, low):
@@ -209,14 +208,14 @@ def test_hyper_connection(gpu, streams, groups, rank, rows, seed):
             ops.inject_norm(x, (y, low[:, rank:]), norm_weight, 2.0**-20, streams),
             ops.inject_norm(x, None, norm_weight, 1.0, streams),
         )
-        merged = ops.merge_streams(x, low[:, :rank], up, streams)
-        return [*(result[:2] for result in results), *(result[2] for result in results), merged]
+        merged = ops.merge_streams(x, results[0][2], down, up, streams)
+        return [*(result[:2] for result in results), *(result[2] for result in results), *merged]
 
     with np.errstate(all="ignore"):
         for got, want in zip(
             apply(gpu_ops, *(to_gpu(gpu, array) for array in (x, y, low))), apply(cpu_ops, x, y, low), strict=True
         ):
-            if isinstance(want, Quantized) and want.scales.shape[1] == whole_groups(rank):
+            if isinstance(want, Quantized) and want.scales.shape[1] in (whole_groups(rank), streams * groups):
                 assert not got.codes.numel()
                 got, want = got[-2:], want[-2:]
             assert_same(got, want)

@@ -49,7 +49,8 @@ class MatvecTiling:
         def threads(groups: int) -> int:
             return copies * -(-rows // 4) * panel.outputs * groups // 4
 
-        groups, most = min(max(whole, 8), 64), _BUSY_THREADS // min(rows, 3)
+        groups = min(max(whole, 8), 64)
+        most = _BUSY_THREADS // (2 if copies > 1 else min(rows, 3))  # more registers, fewer threads
         while groups > (16 if whole > 32 else 8) and (
             threads(groups) > most or (-count % groups > count // 4 and threads(groups // 2) >= _ENOUGH_THREADS)
         ):
@@ -71,9 +72,9 @@ def matvec(
 ) -> None:
     """Write a panel's columns of out [rows, outputs] = x times the weights' transpose. See terms.py for the sum.
 
-    Without choices, `weights` is the matrix's bytes. With int32 choices [routes], it is each expert's int64 address
-    (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share x's
-    rows equally.
+    Without choices, `weights` is the matrix's bytes. With int32 choices [rows, top_k], it is each expert's int64
+    address (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share
+    x's rows equally.
 
     gated         shaped as `out`, which then gets these values times the products' sigmoids
     beside        the launch before this one is for another panel of the same product (see kernels/pdl.py)
@@ -98,6 +99,8 @@ def matvec(
         BM=tiling.rows,
         BN=tiling.outputs,
         BG=tiling.groups,
+        LOOKAHEAD=choices is not None and tiling.groups < panel.layout.groups,
+        READ_ONCE=len(out if choices is None else choices) == 1,
         warps=tiling.warps,
     )
 
@@ -141,9 +144,15 @@ def _matvec(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BG: tl.constexpr,
+    LOOKAHEAD: tl.constexpr,
+    READ_ONCE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """It starts to load its weights before it waits for the activations."""
+    """It starts to load its weights before it waits for the activations.
+
+    LOOKAHEAD  load the next weights before the arithmetic on these, at the cost of registers
+    READ_ONCE  no other program needs the same weights, so they are the first to leave the caches
+    """
     G: tl.constexpr = layout.groups
     scheme: tl.constexpr = layout.scheme
     SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
@@ -167,13 +176,17 @@ def _matvec(
         else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
     )
     exponent = row_exponents(base, row, layout)
-    raw = fetch(base, row, _groups(0, G, BG)[0], layout)
+    raw = fetch(base, row, _groups(0, G, BG)[0], layout, READ_ONCE)
     after_wait = wait_unless_beside(beside != 0, PDL)
 
     zero = tl.zeros((BG, BN), tl.int32)
     totals = (zero,) * (BM * SUMS)
     for start in range(0, G, BG):
         group, real = _groups(start, G, BG)
+        following = raw
+        if LOOKAHEAD:  # noqa: SIM102  (the outer test is settled at compile time)
+            if start + BG < G:
+                following = fetch(base, row, _groups(start + BG, G, BG)[0], layout, READ_ONCE)
         w = decode_codes(raw, codebook, layout, False)
         updated: tl.tuple = ()
         for m in tl.static_range(BM):
@@ -206,8 +219,10 @@ def _matvec(
                     total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
                 updated += (total,)
         totals = updated
-        if start + BG < G:
-            raw = fetch(base, row, _groups(start + BG, G, BG)[0], layout)
+        if LOOKAHEAD:
+            raw = following
+        elif start + BG < G:
+            raw = fetch(base, row, _groups(start + BG, G, BG)[0], layout, READ_ONCE)
 
     target = first + tl.arange(0, BM)[None, :]
     column, exponent = tl.reshape(column, (BN, 1)), tl.reshape(exponent, (BN, 1))
