@@ -7,7 +7,7 @@ from torch import Tensor
 
 from strata import numerics
 from strata.kernels.arithmetic import norm_factors, ordered, peak, quantize, split_bytes
-from strata.kernels.attention.kv import KvCache, rotate
+from strata.kernels.attention.kv import KvCache, rope_factors, rotate
 from strata.kernels.batch import BatchMetadata
 from strata.kernels.constants import SEGMENT, WIDE
 from strata.kernels.convolution import convolve, load_history, write_rings
@@ -32,7 +32,7 @@ def store_blocks(projected: Tensor, cache: KvCache, meta: BatchMetadata) -> Tens
     weights = (tensors["indexer.pooling.weight"], tensors["indexer.norm_weight"], tensors["rates"], attention.epsilon)
     shape = {"HEADS": indexer.heads, "D": indexer.width, "RATIO": indexer.ratio, "RING": rings.shape[1]}
     shape |= {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved}
-    launch(_index, (len(projected),), projected, meta, queries, *state, *weights, **shape)
+    launch(_index, (len(projected), 2), projected, meta, queries, *state, *weights, **shape)
     write_rings(projected[:, -indexer.width :], rings, meta)
     return queries
 
@@ -87,30 +87,41 @@ def _index(
     INTERLEAVED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """One program makes a row's queries, and another the key of the block that the row completes, if any."""
     PITCH: tl.constexpr = (HEADS + 1) * D
-    wait_for_inputs(PDL)
-    row, head, i = tl.program_id(0), tl.arange(0, _HEADS)[:, None], tl.arange(0, D)[None, :]
+    row, i = tl.program_id(0), tl.arange(0, D)[None, :]
     position = tl.load(meta.positions + row)
     rope_position = position + tl.load(meta.rope_deltas + row)
-    x = tl.load(projected + row * PITCH + head * D + i, head < HEADS, 0.0)
-    shrink, inverse = norm_factors(x, 1, epsilon, D)
-    x = rotate(x * shrink * inverse * tl.load(norm_weight + i), rope_position, rates, PAIRS, INTERLEAVED)
-    high, low = split_bytes(quantize(x, peak(x, None), WIDE)[0])
-    tl.store(queries + (row * HEADS + head) * 2 * D + i, high, head < HEADS)
-    tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
-
-    if position % RATIO == RATIO - 1:
+    if tl.program_id(1) == 0:
+        head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+        weight, rope = tl.load(norm_weight + i), rope_factors(rope_position, rates, D, PAIRS, INTERLEAVED)
+        wait_for_inputs(PDL)
+        x = tl.load(projected + row * PITCH + head * D + i, head < HEADS, 0.0)
+        high, low, _ = _prepare_heads(x, weight, epsilon, rope)
+        tl.store(queries + (row * HEADS + head) * 2 * D + i, high, head < HEADS)
+        tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
+    elif position % RATIO == RATIO - 1:
+        weight = tl.load(norm_weight + D + i)
+        rope = rope_factors(rope_position - (RATIO - 1), rates, D, PAIRS, INTERLEAVED)
         history = load_history(pooling, rings, meta, row, i, D, RATIO - 1, 1, RING)
-        key = convolve(projected + HEADS * D, history, i, PITCH, D)
-        key_shrink, key_inverse = norm_factors(key, None, epsilon, D)
-        key = key * key_shrink * key_inverse * tl.load(norm_weight + D + i)
-        key = rotate(key, rope_position - (RATIO - 1), rates, PAIRS, INTERLEAVED)
-        whole, step = quantize(key, peak(key, None), WIDE)
-        key_high, key_low = split_bytes(whole)
         entry = _entry(meta.pages + tl.load(meta.tables + row), position // RATIO, RATIO)
-        tl.store(codes + entry * 2 * D + i, key_high)
-        tl.store(codes + entry * 2 * D + D + i, key_low)
-        tl.store(scales + entry, step)
+        wait_for_inputs(PDL)
+        key = _prepare_heads(convolve(projected + HEADS * D, history, i, PITCH, D), weight, epsilon, rope)
+        tl.store(codes + entry * 2 * D + i, key[0])
+        tl.store(codes + entry * 2 * D + D + i, key[1])
+        tl.store(scales + entry, key[2])
+    else:
+        wait_for_inputs(PDL)
+
+
+@triton.jit
+def _prepare_heads(x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, rope: tl.tuple) -> tl.tuple:
+    """Norm, rotate and quantize x [heads, D]. Returns the high bytes, the low bytes, and one scale for all."""
+    shrink, inverse = norm_factors(x, 1, epsilon, x.shape[1])
+    x = rotate(x * shrink * inverse * weight, rope)
+    codes, scale = quantize(x, peak(x, None), WIDE)
+    high, low = split_bytes(codes)
+    return high, low, scale
 
 
 @triton.jit(do_not_specialize=["first"])

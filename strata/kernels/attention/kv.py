@@ -127,18 +127,24 @@ def _copy(source: tl.tensor, target: tl.tensor, offset: tl.tensor, WORDS: tl.con
 
 
 @triton.jit
-def rotate(
-    x: tl.tensor, position: tl.tensor, rates: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
-) -> tl.tensor:
-    """RoPE of x [heads, width]."""
-    i = tl.arange(0, x.shape[1])
+def rope_factors(
+    position: tl.tensor, rates: tl.tensor, D: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tuple:
+    """For each of a head's D values: its cosine and signed sine, its partner's index, and whether it is rotated."""
+    i = tl.arange(0, D)[None, :]
     if INTERLEAVED:
         pair, leads, partner = i // 2, i % 2 == 0, i ^ 1
     else:
         pair, leads, partner = i % PAIRS, i < PAIRS, tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
     cos, sin = cos_sin(position, tl.load(rates + pair, i < 2 * PAIRS, 0))
-    other = tl.gather(x, tl.broadcast_to(partner[None, :], x.shape), 1)
-    return tl.where(i[None, :] < 2 * PAIRS, x * cos[None, :] + other * tl.where(leads, -sin, sin)[None, :], x)
+    return cos, tl.where(leads, -sin, sin), partner, i < 2 * PAIRS
+
+
+@triton.jit
+def rotate(x: tl.tensor, factors: tl.tuple) -> tl.tensor:
+    """RoPE of x [heads, D]."""
+    cos, sin, partner, rotated = factors
+    return tl.where(rotated, x * cos + tl.gather(x, tl.broadcast_to(partner, x.shape), 1) * sin, x)
 
 
 @triton.jit
@@ -180,13 +186,15 @@ def _store_kv(
     PDL: tl.constexpr,
 ) -> None:
     D: tl.constexpr = 1 << STAGES
-    wait_for_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(meta.positions + row)
-    rope_position = position + tl.load(meta.rope_deltas + row)
+    rope = rope_factors(position + tl.load(meta.rope_deltas + row), rates, D, PAIRS, INTERLEAVED)
     page = tl.load(meta.pages + tl.load(meta.tables + row) + position // SEGMENT).to(tl.int64)
     head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
     is_query, is_value, exists = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
+    if norm_weight is not None:
+        weight = tl.load(norm_weight + tl.where(is_query, 0, WIDTH) + i, i < WIDTH, 0.0)
+    wait_for_inputs(PDL)
 
     source = row * (HEADS + 2 * KV_HEADS) + head
     if GATED:
@@ -195,8 +203,8 @@ def _store_kv(
     x = stored
     if norm_weight is not None:
         shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)
-        x = x * shrink * inverse * tl.load(norm_weight + tl.where(is_query, 0, WIDTH) + i, i < WIDTH, 0.0)
-    x = rotate(x, rope_position, rates, PAIRS, INTERLEAVED)
+        x = x * shrink * inverse * weight
+    x = rotate(x, rope)
     x = tl.where(is_value, stored, _hadamard(x, STAGES))
 
     top = peak(x, 1)
