@@ -10,6 +10,8 @@ NARROW = 127  # the largest int8 code
 FINE = 32  # parts that a narrow step is cut into for 8-bit weights; a group's sum then still fits 24 bits
 WIDE = 127 * 256  # the largest int16 code; it splits into two signed bytes
 MAX_INPUTS = 65536  # the longest row whose byte products still add up in an int32
+MAX_ATTENTION_WIDTH = 512  # the widest head whose products of int16 codes and bytes still add up in an int32
+MAX_CONTEXT = 2**31 - 1  # positions are int32
 
 ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves round-half-even of any |x| <= 2**22 in the low bits
 ROUNDER_BITS = 0x4B400000

@@ -60,7 +60,7 @@ def preview(checkpoint: Checkpoint, name: Path) -> ModelFile:
     return header_only_model(name, *_plan(checkpoint))
 
 
-def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, int | float]]:
+def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, Any]]:
     """A checkpoint's architecture, its config.json, and the GGUF keys for that. What they cannot express is refused."""
     settings = checkpoint.settings("config.json", required=True)
     config = HfConfig(settings, settings.source)
@@ -75,7 +75,8 @@ def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, int | 
         for key, (assumed, meaning) in _FIXED_SETTINGS.items():
             if section.get(key, assumed) != assumed and key not in family.config_settings:
                 raise section.unsupported(key, meaning)
-    keys = {f"{architecture}.{key}": value for key, value in family.convert_config(config).items()}
+    converted = {**family.convert_config(config), **config.yarn_keys()}
+    keys = {f"{architecture}.{key}": value for key, value in converted.items()}
     if config.get("rope_scaling") and config.get("rope_parameters", config["rope_scaling"]) != config["rope_scaling"]:
         raise config.unsupported("rope_scaling", "different rope_parameters beside it")
     return architecture, config, keys

@@ -7,6 +7,7 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu.arithmetic import Array, cos_sin, exp2, f32, normalize, quantize, rounded, two_to
+from strata.cpu.window import first_segment, slide
 from strata.cpu.workers import Workers
 from strata.numerics import PARTITION, SEGMENT
 from strata.ops import Attention, Span
@@ -47,17 +48,20 @@ def kv_views(state: Mapping[str, Array]) -> tuple[Array, Array]:
 
 def store_kv(
     qkv: Array, attention: Attention, state: Mapping[str, Array], spans: Sequence[Span]
-) -> tuple[Array, Array]:
-    """Cache each row's key and value. Returns the queries, and the rows' positions."""
-    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-    pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
+) -> tuple[Array, Mapping[str, Array], list[Array]]:
+    """Cache each row's key and value. Returns the queries, the pages that they see, and each span's page table."""
     queries, pairs = _prepare(qkv, attention, np.concatenate([span.rope_positions for span in spans]))
     is_int8 = state["codes"].shape[2] == 1
     codes, scales = quantize(pairs, numerics.NARROW if is_int8 else numerics.WIDE)
     planes = codes[None] if is_int8 else split_bytes(codes)
-    state["codes"][pages, :, :, positions % SEGMENT] = planes.transpose(1, 2, 0, 3)
-    state["scales"][pages, :, positions % SEGMENT] = scales[..., 0]
-    return queries, positions
+    entries = {"codes": planes.transpose(1, 2, 0, 3), "scales": scales[..., 0]}
+    if attention.window:
+        return queries, *slide(entries, state, spans, attention.window)
+    pages = np.concatenate([span.pages[np.arange(span.start, span.stop) // SEGMENT] for span in spans])
+    tokens = _positions(spans) % SEGMENT
+    state["codes"][pages, :, :, tokens] = entries["codes"]
+    state["scales"][pages, :, tokens] = entries["scales"]
+    return queries, state, [span.pages for span in spans]
 
 
 def attend(
@@ -68,12 +72,13 @@ def attend(
     workers: Workers,
     selected: Sequence[Array] | None = None,
 ) -> Array:
-    """f32 [rows, heads * width] from qkv [rows, (heads + 2 * kv_heads) * width], whose rows are the spans' tokens.
+    """f32 [rows, heads * width] from the queries, keys and values in qkv, whose rows are the spans' tokens.
 
     With `selected`, a row attends only to the positions listed for it, which are cut into segments by rank.
     """
-    queries, positions = store_kv(qkv, attention, state, spans)
-    codes, scales = kv_views(state)
+    queries, pages, tables = store_kv(qkv, attention, state, spans)
+    codes, scales = kv_views(pages)
+    positions, window = _positions(spans), attention.window
     query_codes, query_scales = quantize(queries, numerics.WIDE)
     query_scales *= f32(attention.score_scale)
     out = np.empty(queries.shape, f32)
@@ -82,7 +87,7 @@ def attend(
         rows, heads, table = task
         reach = positions[rows] if selected is None else np.array([len(selected[rows.start]) - 1])
         segments, partitions = reach[-1] // SEGMENT + 1, []
-        for first in range(0, segments, _RUN):
+        for first in range(first_segment(reach[0], window), segments, _RUN):
             ranks = np.arange(first * SEGMENT, min(first + _RUN, segments) * SEGMENT).reshape(-1, SEGMENT)
             if selected is None:
                 place: tuple[Array, Array | slice] = table[ranks[:, 0] // SEGMENT], slice(None)
@@ -90,37 +95,48 @@ def attend(
                 tokens = selected[rows.start].take(ranks, mode="clip")
                 place = table[tokens // SEGMENT], tokens % SEGMENT
             cached = join_bytes(codes[:, :, heads, *place]), scales[:, heads, *place]
-            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], reach - first * SEGMENT, *cached)
+            distances = reach[:, None] - ranks[:, None]
+            visible = (distances >= 0) & (distances < window) if window else distances >= 0
+            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], visible, *cached)
             partitions.append(_fold(parts, PARTITION))
         whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*partitions, strict=True))), segments)
         result = out[rows, heads].swapaxes(0, 1)
-        result[...] = (whole.value / whole.weight + f32(0)).reshape(result.shape)
+        top, weight, value = (field.reshape(*result.shape[:-1], -1) for field in whole)
+        if attention.sinks is not None:
+            sinks = attention.sinks.reshape(attention.kv_heads, 1, -1, 1)[heads]
+            weight = weight + exp2(sinks * f32(numerics.LOG2_E) - top)
+        result[...] = value / weight + f32(0)
 
-    workers.map(work, _tasks(attention, spans))
+    workers.map(work, _tasks(attention, spans, tables))
     return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
 
 
 def rotate(x: Array, positions: Array, attention: Attention) -> Array:
     """RoPE of x [rows, heads, width], in place. Returns x."""
     count = len(attention.rates)
-    cos, sin = (table[:, None] for table in cos_sin(positions, attention.rates))
+    cos, sin = (table[:, None] * f32(attention.magnitude) for table in cos_sin(positions, attention.rates))
     halves = np.s_[: 2 * count : 2, 1 : 2 * count : 2] if attention.interleaved else np.s_[:count, count : 2 * count]
     a, b = x[..., halves[0]], x[..., halves[1]]
     a[...], b[...] = a * cos - b * sin, b * cos + a * sin
     return x
 
 
-def _tasks(attention: Attention, spans: Sequence[Span]) -> list[tuple[slice, slice, Array]]:
-    """Blocks of one span's rows and of KV heads, each with the span's pages."""
+def _positions(spans: Sequence[Span]) -> Array:
+    return np.concatenate([np.arange(span.start, span.stop) for span in spans])
+
+
+def _tasks(attention: Attention, spans: Sequence[Span], tables: Sequence[Array]) -> list[tuple[slice, slice, Array]]:
+    """Blocks of one span's rows and of KV heads, each with the span's page table."""
     tasks, row = [], 0
-    for span in spans:
-        scores = span.stop * (attention.heads // attention.kv_heads)
+    for span, table in zip(spans, tables, strict=True):
+        keys = min(span.stop, attention.window + PARTITION * SEGMENT) if attention.window else span.stop
+        scores = keys * (attention.heads // attention.kv_heads)
         rows = 1 if attention.indexer else min(max(_BLOCK_SCORES // scores, 8), len(span.tokens))
-        heads = max(_BLOCK_SCORES // max(scores * rows, span.stop * attention.width), 1)
+        heads = max(_BLOCK_SCORES // max(scores * rows, keys * attention.width), 1)
         end = row + len(span.tokens)
         for first in range(row, end, rows):
             block = slice(first, min(first + rows, end))
-            tasks += [(block, slice(head, head + heads), span.pages) for head in range(0, attention.kv_heads, heads)]
+            tasks += [(block, slice(head, head + heads), table) for head in range(0, attention.kv_heads, heads)]
         row = end
     return tasks[::-1]
 
@@ -130,11 +146,18 @@ def _prepare(qkv: Array, attention: Attention, rope_positions: Array) -> tuple[A
     rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
     x = np.zeros((rows, heads + 2 * kv_heads, attention.padded_width), f32)
     stored = qkv.reshape(rows, -1, attention.width)
-    x[..., : attention.width] = np.delete(stored, np.s_[1 : 2 * heads : 2], axis=1) if attention.gated else stored
+    if attention.gated:
+        stored = np.delete(stored, np.s_[1 : 2 * heads : 2], axis=1)
+    if attention.keys_as_values:
+        stored = np.concatenate([stored, stored[:, heads:]], axis=1)
+    x[..., : attention.width] = stored
     rotated = x[:, : heads + kv_heads]
     if attention.norm_weight is not None:
         weight = attention.norm_weight.repeat((heads, kv_heads), axis=0)
         rotated[..., : attention.width] = normalize(rotated[..., : attention.width], weight, attention.epsilon)
+    if attention.value_norm:
+        values = x[:, heads + kv_heads :, : attention.width]
+        values[...] = normalize(values, np.ones(1, f32), attention.epsilon)
 
     rotated[...] = _hadamard(rotate(rotated, rope_positions, attention))
     return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:]
@@ -147,15 +170,15 @@ def _hadamard(x: Array) -> Array:
     return x
 
 
-def _segments(queries: Array, query_scales: Array, reach: Array, codes: Array, scales: Array) -> Partial:
+def _segments(queries: Array, query_scales: Array, visible: Array, codes: Array, scales: Array) -> Partial:
     """queries [rows, kv_heads, group, padded] over codes [2, kv_heads, segments, SEGMENT, padded].
 
-    A row sees the keys up to its `reach`. The result is [kv_heads, segments, rows * group, 1 or padded].
+    `visible` is [segments, rows, SEGMENT]. The result is [kv_heads, segments, rows * group, 1 or padded].
     """
     rows, kv_heads, group, _ = queries.shape
     queries, query_scales = (x.swapaxes(0, 1).reshape(kv_heads, 1, rows * group, -1) for x in (queries, query_scales))
     (keys, values), (key_scales, value_scales) = codes.astype(np.float64), scales[:, :, :, None]
-    visible = np.arange(keys.shape[1] * SEGMENT).reshape(-1, 1, SEGMENT) <= reach.repeat(group)[:, None]
+    visible = visible.repeat(group, axis=1)
 
     scores = (queries.astype(np.float64) @ keys.swapaxes(-1, -2)).astype(f32) * key_scales * query_scales
     scores = np.where(visible, scores, f32(-np.inf))

@@ -33,6 +33,24 @@ class HfConfig(Metadata):
         defaults = {"rope_theta": self.get("rope_theta", 10000.0), "rope_type": given.get("type", "default")}
         return HfConfig({**defaults, **given}, self.source)
 
+    def yarn_keys(self) -> dict[str, int | float | str]:
+        """The GGUF keys of YaRN, if RoPE has that type."""
+        rope = self.rope
+        if rope["rope_type"] != "yarn":
+            return {}
+        for key in ("attention_factor", "attn_factor", "mscale_all_dim", "extrapolation_factor"):
+            if rope.get(key) is not None:
+                raise rope.unsupported(key, "this variant of YaRN")
+        original = rope.size("original_max_position_embeddings", self.size("max_position_embeddings"))
+        keys: dict[str, int | float | str] = {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": rope.scale("factor"),
+            "rope.scaling.original_context_length": original,
+        }
+        if "truncate" in rope:
+            keys["rope.scaling.yarn_truncate"] = rope.flag("truncate")
+        return keys | {f"rope.scaling.yarn_{key}": rope.scale(key) for key in ("beta_fast", "beta_slow") if key in rope}
+
     def expert_keys(self, width_key: str) -> dict[str, int | float]:
         """The GGUF keys of a mixture of experts, whose hidden width is under `width_key`."""
         if not self.flag("norm_topk_prob", True):

@@ -14,35 +14,60 @@ _DEFAULT_RATIO = 4  # Qwen3.8-Flash-Next's
 
 
 class SelfAttention:
-    """Attention over all earlier tokens, unless the layer has tensors for an indexer, which chooses among them.
+    """Attention over earlier tokens: all, those in a window, or those that the layer's indexer chooses, if it has one.
 
-    qkv_bias  the projections to queries, keys and values have biases
-    qk_norm   each head's query and key get an RMSNorm before RoPE
-    gated     the query projection also gives logits, whose sigmoid scales the heads' output
+    qkv_bias        the projections to queries, keys and values have biases
+    output_bias     so has the projection of the heads' output
+    qk_norm         each head's query and key get an RMSNorm before RoPE
+    value_norm      with `qk_norm`, each value gets one too, without a weight
+    keys_as_values  one projection gives both
+    gated           the query projection also gives logits, whose sigmoid scales the heads' output
+    window          a token sees only so many keys, counting its own
+    sinks           each head has a learned logit that joins its softmax's denominator
+    scale           of the scores, unless the file gives one. By default 1 / sqrt(head width)
     """
 
     def __init__(
-        self, reader: Reader, rope: Rope, *, qkv_bias: bool = False, qk_norm: bool = False, gated: bool = False
+        self,
+        reader: Reader,
+        rope: Rope,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+        value_norm: bool = False,
+        keys_as_values: bool = False,
+        gated: bool = False,
+        window: int | None = None,
+        sinks: bool = False,
+        scale: float | None = None,
     ) -> None:
         width, heads = rope.head_width, reader.count("attention.head_count", per_layer=True)
         kv_heads = reader.count("attention.head_count_kv", heads, most=heads, per_layer=True)
         if heads % kv_heads:
             reader.damaged(f"has {heads} query heads, which its {kv_heads} key heads do not divide")
         queries = 2 * heads * width if gated else heads * width
-        outputs = {"attn_q": queries, "attn_k": kv_heads * width, "attn_v": kv_heads * width}
+        outputs = {"attn_q": queries, "attn_k": kv_heads * width}
+        if not keys_as_values:
+            outputs["attn_v"] = kv_heads * width
         self.qkv = Linear(reader, reader.width, reader.merged("attn_qkv", outputs), bias=qkv_bias)
-        self.output = Linear(reader, heads * width, {"attn_output": reader.width})
-        indexer, self.index = _read_indexer(reader, rope)
+        self.output = Linear(reader, heads * width, {"attn_output": reader.width}, bias=output_bias)
+        indexer, self.index = (None, None) if window else _read_indexer(reader, rope)
         self.attention = Attention(
             heads=heads,
             kv_heads=kv_heads,
             width=width,
-            scale=reader.positive("attention.scale", 1 / math.sqrt(width)),
+            scale=reader.positive("attention.scale", scale or 1 / math.sqrt(width)),
             rates=rope.rates,
             interleaved=rope.interleaved,
             norm_weight=np.stack([reader.floats(f"attn_{role}_norm", width) for role in "qk"]) if qk_norm else None,
             epsilon=reader.epsilon,
+            magnitude=rope.magnitude,
+            value_norm=value_norm,
+            keys_as_values=keys_as_values,
             gated=gated,
+            window=window,
+            sinks=reader.floats("attn_sinks", heads) if sinks else None,
             indexer=indexer,
         )
         reader.inventory.stateful.append(self.attention)

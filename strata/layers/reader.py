@@ -80,6 +80,9 @@ class Reader:
     def string(self, key: str, default: str) -> str:
         return self._file.metadata.string(self._key(key), default)
 
+    def flag(self, key: str, default: bool) -> bool:
+        return self._file.metadata.flag(self._key(key), default)
+
     def integers(self, key: str) -> list[int]:
         """Empty if the file lacks the key."""
         return self._file.metadata.integers(self._key(key), [])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata.formats.hf_config import HfConfig
 from strata.layers.reader import Reader
+from strata.layers.rope import read_context
 from strata.ops import Inventory, Network
 
 Unsupported = Mapping[str, Mapping[str, tuple[Any, ...]]]
@@ -32,6 +33,7 @@ class Model(Network, ABC):
         block_count context_length embedding_length feed_forward_length nextn_predict_layers
         attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_rms_epsilon
         attention.scale rope.dimension_count rope.freq_base rope.scale_linear rope.scaling.factor
+        rope.scaling.original_context_length rope.scaling.yarn_beta_* rope.scaling.yarn_truncate
         expert_count expert_used_count expert_feed_forward_length expert_shared_feed_forward_length
     """
     unsupported: ClassVar[Unsupported] = {}  # beyond those that models/keys.py refuses in all families
@@ -48,7 +50,7 @@ class Model(Network, ABC):
     drafter: Any = None
 
     def __init__(self, reader: Reader, *, drafting: bool = False) -> None:
-        self.trained_context = reader.count("context_length", most=2**31 - 1)
+        self.trained_context = read_context(reader)
         self.residual_width = reader.width
         self.embedding = self.head = reader.embedding  # tied, unless the file has `output`
         if reader.has("output"):

@@ -21,7 +21,7 @@ _NOT_FOR_TEXT_LOGITS = """
     tensor_data_layout pooling_type embedding_length_out classifier.* decision.* vision.* n_deepstack_layers
     deepstack_mapping rope.dimension_sections rope.section_order rope.freq_base_spatial
     attention.layer_norm_epsilon attention.sliding_window_pattern *_swa expert_group_used_count
-    rope.scaling.original_context_length rope.scaling.finetuned rope.scaling.yarn_*
+    rope.scaling.finetuned
 """
 _OTHER_BLOCKS = "kda.* mudd.* engram.* *_latent_* ssm.dt_b_c_rms attention.group_* attention.value_expert_*"
 _IGNORED = (_IMPLIED_BY_TENSORS + _NOT_FOR_TEXT_LOGITS).split()
@@ -33,10 +33,16 @@ _UNSUPPORTED: Unsupported = {
     "ALiBi": {"attention.max_alibi_bias": (0,)},
     "relative position biases": {"attention.relative_*": (0,)},
     "layers without RoPE": {"attention.rope_pattern": (True,)},
-    "RoPE scaling other than linear and Llama 3": {
-        "rope.scaling.type": ("none", "linear"),
+    "RoPE scaling other than linear, YaRN and Llama 3's": {
+        "rope.scaling.type": ("none", "linear", "yarn"),
         "rope.scaling.attn_factor": (0, 1),
         "rope.scaling.alpha": (0, 1),
+    },
+    # The converter writes both a magnitude and a multiplier of the magnitude as yarn_attn_factor.
+    "this variant of YaRN": {
+        "rope.scaling.yarn_attn_factor": (),
+        "rope.scaling.yarn_ext_factor": (-1, 1),
+        "rope.scaling.yarn_log_multiplier": (0,),
     },
     "such a scale in this family": dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
     "soft caps on logits": {"*_softcapping": (0,), "final_logit_sigmoid_capping": (0,)},
@@ -110,7 +116,7 @@ def _has_no_effect(key: str, metadata: Metadata, prefix: str) -> bool:
             return bool(value == metadata.get(f"{prefix}vocab_size"))
         case "ssm.norm_epsilon":
             return bool(value == metadata.get(f"{prefix}attention.layer_norm_rms_epsilon"))
-        case "rope.scaling.type":
-            magnitude = metadata.get(f"{prefix}rope.scaling.yarn_attn_factor", 1)
-            return bool(value == "yarn" and metadata.get(f"{prefix}rope.scaling.factor") == magnitude == 1)
+        case _ if key.startswith("rope.scaling.yarn_"):
+            is_yarn = metadata.get(f"{prefix}rope.scaling.type") == "yarn"
+            return not is_yarn or bool(value == metadata.get(f"{prefix}rope.scaling.factor") == 1)
     return False

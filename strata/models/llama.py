@@ -91,7 +91,7 @@ class Llama(Model):
     @classmethod
     def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
         rope_type = config.rope.string("rope_type")
-        if rope_type != "default" and (cls.model_type, rope_type) != ("llama", "llama3"):
+        if rope_type not in ("default", "yarn") and (cls.model_type, rope_type) != ("llama", "llama3"):
             raise config.rope.unsupported("rope_type", "this RoPE scaling")
         if cls.has_sliding_window(config):
             key = "sliding_window" if "sliding_window" in config else "use_sliding_window"

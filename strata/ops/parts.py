@@ -142,12 +142,17 @@ class Ngrams:
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Attention:
-    """A layer of causal attention, which owns its share of every page of the KV cache.
+    """A layer of causal attention, which owns its share of every page of the KV cache, unless it has a window.
 
-    rates        int64 [rotated values / 2]: RoPE's rotation of each pair for one position, in 2**-64 turns
-    interleaved  pair i is values 2i and 2i + 1, rather than i and i + len(rates)
-    norm_weight  f32 [2, width]: of the RMSNorm of each query and of each key, before the rotation
-    gated        each query is followed by as many logits, whose sigmoid scales the head's output
+    rates           int64 [rotated values / 2]: RoPE's rotation of each pair for one position, in 2**-64 turns
+    interleaved     pair i is values 2i and 2i + 1, rather than i and i + len(rates)
+    magnitude       an f32 that multiplies RoPE's cosines and sines, for YaRN
+    norm_weight     f32 [2, width]: of the RMSNorm of each query and of each key, before the rotation
+    value_norm      each value gets an RMSNorm too, without a weight. Only beside `norm_weight`
+    keys_as_values  the projection gives no values. They are the keys, before their norm and rotation
+    gated           each query is followed by as many logits, whose sigmoid scales the head's output
+    window          a token sees only so many keys, counting its own. Never beside an indexer
+    sinks           f32 [heads]: a logit for each head that joins its softmax's denominator, and has no value
     """
 
     heads: int
@@ -158,13 +163,21 @@ class Attention:
     interleaved: bool
     norm_weight: NDArray[np.float32] | None
     epsilon: float
+    magnitude: float = 1.0
+    value_norm: bool = False
+    keys_as_values: bool = False
     gated: bool = False
+    window: int | None = None
+    sinks: NDArray[np.float32] | None = None
     indexer: Indexer | None = None
 
     def partitions(self, context: int) -> int:
         """How many partitions hold all the keys that one query can see."""
         keys = min(context, (self.indexer.blocks + 1) * self.indexer.ratio) if self.indexer else context
-        return -(-keys // (numerics.PARTITION * numerics.SEGMENT))
+        size = numerics.PARTITION * numerics.SEGMENT
+        if self.window:
+            keys = min(context, self.window + size - 1)  # a window may start at the last key of a partition
+        return -(-keys // size)
 
     @property
     def padded_width(self) -> int:
@@ -176,8 +189,17 @@ class Attention:
         return float(np.float32(self.scale * numerics.LOG2_E / self.padded_width))
 
     def state(self, capacity: Capacity) -> dict[str, StateArray]:
-        """Keys, then values, with a scale for each token and head. Of int16 codes, the high bytes come first."""
+        """Keys, then values, with a scale for each token and head. Of int16 codes, the high bytes come first.
+
+        A window's are in rings, with room for drafts, so that rejected ones overwrite nothing that is still needed.
+        """
         heads, tokens = 2 * self.kv_heads, numerics.PAGE_TOKENS
+        if self.window:
+            kept = self.window + capacity.drafts
+            return {
+                "codes": StateArray("sequence", (kept, heads, capacity.kv_bytes, self.padded_width), "int8", ring=True),
+                "scales": ring(kept, heads),
+            }
         codes = (heads, capacity.kv_bytes, tokens, self.padded_width)
         kv = {
             "codes": StateArray("page", codes, "int8", offloadable=True),

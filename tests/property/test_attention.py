@@ -19,11 +19,20 @@ from tests.property.support import activations, assert_same, examples, seeds, to
 from tests.synthetic import capacity
 
 
-def layer(kv_heads=2, group=2, width=64, pairs=32, interleaved=False, normed=False):
+def layer(kv_heads=2, group=2, width=64, pairs=32, interleaved=False, normed=False, sinks=False, **options):
     rates = (2.0**64 / (2 * np.pi) * 1e4 ** -np.linspace(0, 1, min(pairs, width // 2))).astype(np.int64)
     norm_weight = np.random.default_rng(0).uniform(0.5, 2, (2, width)).astype(np.float32) if normed else None
     shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "width": width, "scale": width**-0.5}
-    return Attention(**shape, rates=rates, interleaved=interleaved, norm_weight=norm_weight, epsilon=2.0**-20)
+    options["sinks"] = np.random.default_rng(1).normal(2, 3, kv_heads * group).astype(np.float32) if sinks else None
+    return Attention(**shape, **options, rates=rates, interleaved=interleaved, norm_weight=norm_weight, epsilon=2**-20)
+
+
+def projected_heads(attention):
+    return attention.heads + attention.kv_heads * (1 if attention.keys_as_values else 2)
+
+
+GEMMA = {"normed": True, "value_norm": True}
+GPT_OSS = {"sinks": True, "magnitude": float(np.float32(1.3465736))}
 
 
 layers = st.builds(
@@ -137,11 +146,16 @@ def test_the_last_pages_of_a_pool_beyond_32_bits(gpu, rows):
 @pytest.mark.parametrize(("kv_bytes", "tolerance"), [(1, 0.02), (2, 2e-4)])
 @examples(10)
 @given(seed=seeds, attention=layers)
+@example(seed=0, attention=layer(2, 3, 64, 8, window=20, **GPT_OSS))
+@example(seed=0, attention=layer(2, 2, 48, 24, window=1, **GEMMA))
+@example(seed=0, attention=layer(1, 2, 512, 256, keys_as_values=True, **GEMMA))
 def test_numpy_is_attention(kv_bytes, tolerance, seed, attention):
     tokens, heads, kv_heads, pairs = 300, attention.heads, attention.kv_heads, len(attention.rates)
-    qkv = np.random.default_rng(seed).standard_normal((tokens, heads + 2 * kv_heads, attention.width), np.float32)
-    q, k, v = np.split(qkv.astype(float), [heads, heads + kv_heads], axis=1)
-    turn = np.exp(2j * np.pi * np.arange(tokens)[:, None, None] * (attention.rates / 2**64))
+    qkv = np.random.default_rng(seed).standard_normal((tokens, projected_heads(attention), attention.width), np.float32)
+    q, k, v = (qkv[:, part].astype(float) for part in np.s_[:heads, heads : heads + kv_heads, -kv_heads:])
+    if attention.value_norm:
+        v /= np.sqrt((v * v).mean(axis=-1, keepdims=True) + attention.epsilon)
+    turn = attention.magnitude * np.exp(2j * np.pi * np.arange(tokens)[:, None, None] * (attention.rates / 2**64))
     real, imaginary = (
         np.arange(2 * pairs).reshape(-1, 2).T if attention.interleaved else np.arange(2 * pairs).reshape(2, -1)
     )
@@ -152,7 +166,9 @@ def test_numpy_is_attention(kv_bytes, tolerance, seed, attention):
         x[..., real], x[..., imaginary] = turned.real, turned.imag
     q, k, v = (x.repeat(heads // x.shape[1], axis=1).swapaxes(0, 1) for x in (q, k, v))
     weights = np.tril(np.exp(q @ k.swapaxes(1, 2) * attention.scale))
-    want = (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(0, 1).reshape(tokens, -1)
+    weights = np.triu(weights, 1 - (attention.window or tokens))
+    sinks = 0 if attention.sinks is None else np.exp(attention.sinks)[:, None, None]
+    want = (weights @ v / (weights.sum(axis=-1, keepdims=True) + sinks)).swapaxes(0, 1).reshape(tokens, -1)
 
     spans = [Span([0] * tokens, 0, np.arange(5, dtype=np.int32))]
     ops = CpuOps(Inventory(stateful=[attention]), capacity(kv_bytes=kv_bytes), Workers(2), silent)
