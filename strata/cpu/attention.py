@@ -51,7 +51,7 @@ def store_kv(
 ) -> tuple[Array, Mapping[str, Array], list[Array]]:
     """Cache each row's key and value. Returns the queries, the pages that they see, and each span's page table."""
     queries, pairs = _prepare(qkv, attention, np.concatenate([span.rope_positions for span in spans]))
-    is_int8 = state["codes"].shape[2] == 1
+    is_int8 = state["codes"].shape[-2 if attention.window else -3] == 1
     codes, scales = quantize(pairs, numerics.NARROW if is_int8 else numerics.WIDE)
     planes = codes[None] if is_int8 else split_bytes(codes)
     entries = {"codes": planes.transpose(1, 2, 0, 3), "scales": scales[..., 0]}
