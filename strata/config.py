@@ -19,6 +19,8 @@ AcceptRule = Literal["match", "reject"]
 KvFormat = Literal["int8", "int16"]
 
 DEFAULT_CONTEXT = 8192
+MAX_ROPE_SCALE = 128
+MAX_TOKENS = 2**24  # that a setting may give as a context
 MAX_WINDOW = 8  # a token and its drafts
 
 _speculation = partial(setting, panel="Speculation")
@@ -26,8 +28,9 @@ _speculation = partial(setting, panel="Speculation")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
-    """An engine's settings. Only `kv` changes the logits, and only that and `spec_accept` change a seed's tokens.
+    """An engine's settings.
 
+    Only `kv`, `rope_scale` and `yarn_orig_ctx` change the logits. Only those and `spec_accept` change a seed's tokens.
     A size is a string with a unit. For `ram`, `vram` and `pin` it may also be a number of bytes.
     """
 
@@ -39,7 +42,16 @@ class Config:
         None,
         "N",
         f"A request's most tokens; 0 is the model's limit. Unset: up to {DEFAULT_CONTEXT}; for score, the input's.",
-        (0, 2**24),
+        (0, MAX_TOKENS),
+    )
+    rope_scale: float | None = setting(
+        None,
+        "F",
+        "Stretch the model's limit F times by YaRN; 1 is off. It changes the logits. Unset: as the model's file says.",
+        (1, MAX_ROPE_SCALE),
+    )
+    yarn_orig_ctx: int | None = setting(
+        None, "N", "The context that --rope-scale stretches. Unset: as the model's file says.", (1, MAX_TOKENS)
     )
     kv_pool: int | None = setting(
         None, "N", "Tokens in the KV cache, which running requests share. Unset or 0: one context.", (0, 2**30)
@@ -73,6 +85,8 @@ class Config:
         if str(self.device).startswith("cuda:"):
             raise ConfigError(f"--device is {self.device!r}; choose auto, cuda or cpu, or pass it to --devices.")
         check_settings(self, ConfigError, by_flag=True)
+        if self.yarn_orig_ctx and not self.rope_scale:
+            raise ConfigError("--yarn-orig-ctx has no effect without --rope-scale. Give both, or neither.")
         # Parse every size and list now, so that a bad one is refused before a model is fetched.
         self.ram_bytes()
         self.pin_bytes()

@@ -33,6 +33,8 @@ from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
 from strata.quant.types import WeightType
+from tests.property.test_attention import GEMMA, GPT_OSS
+from tests.property.test_attention import layer as attention_layer
 from tests.property.test_hybrid import delta_net
 from tests.synthetic import capacity, random_tensor
 
@@ -77,6 +79,11 @@ def exercise(pdl=False):
     )
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=np.ones((2, 128), np.float32))
     attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
+    attention += [
+        attention_layer(2, 8, 64, window=128, **GPT_OSS),
+        attention_layer(2, 2, 256, 128, window=1024, **GEMMA),
+        attention_layer(2, 8, 512, 256, keys_as_values=True, **GEMMA),
+    ]
     inventory.stateful.append(recurrent := delta_net(16, 3, 128, 4, True))
     inventory.stateful.append(convolution := Convolution(np.ones((4, 512), np.float32), 3))
     inventory.stateful.append(delay := Delay(512))

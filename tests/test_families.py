@@ -257,7 +257,7 @@ def test_gpu_equals_cpu(family):
         ({"granitemoe.attention.head_count_kv": 3}, "do not divide"),
         ({"granitemoe.expert_used_count": 5}, "expert_used_count to 5, where 1 to 4"),
         ({"granitemoe.feed_forward_length": 64}, "ffn_gate_exps"),
-        ({"granitemoe.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"granitemoe.rope.scaling.type": "longrope"}, "'longrope'"),
         ({"granitemoe.rope.scaling.attn_factor": 1.2}, "attn_factor"),
         ({"granitemoe.rope.dimension_count": 7}, "even number"),
         ({"granitemoe.logit_scale": -1.0}, "positive number"),

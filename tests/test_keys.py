@@ -50,7 +50,6 @@ def edited(family, keys):
         (".use_parallel_residual", False, True),
         (".num_loops", 1, 2),
         (".ssm.dt_b_c_rms", False, True),
-        (".rope.scaling.type", "none", "yarn"),
         (".rope.scaling.type", "linear", "longrope"),
         (".rope.scaling.attn_factor", 1.0, 1.2),
         (".rope.scaling.alpha", 1.0, 1000.0),

@@ -22,6 +22,7 @@ from strata.memory.machine import DeviceInfo, find_devices
 from strata.memory.partition import plan_stages
 from strata.memory.plan import make_plan
 from strata.models import read_network
+from strata.models.yarn import with_rope_scale
 from tests import flagship
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -29,12 +30,17 @@ ODD_VALUES = [None, True, 0, -1, 3, 8 << 30, 10**30, 0.5, float("nan"), float("i
 
 
 @pytest.fixture(scope="module")
-def network(tmp_path_factory):
+def file(tmp_path_factory):
     metadata = {f"qwen4exp.{name}": value for name, value in flagship.SETTINGS.items()}
     tensors = flagship.typed(flagship.shapes(), {"conv1d": "F32", "exps": "IQ4_NL", "": "Q8_0"})
     folder = tmp_path_factory.mktemp("flagship")
     paths = flagship.write_pack(folder, metadata | {"general.architecture": "qwen4exp"}, [tensors[:-1], tensors[-1:]])
-    return read_network(ModelFile.open(paths[0]))
+    return ModelFile.open(paths[0])
+
+
+@pytest.fixture(scope="module")
+def network(file):
+    return read_network(file)
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +52,12 @@ def _native_linux(monkeypatch):
 def plan(network, *, desktop=False, vram=24 * GIB, ram=128 * GIB, names=("cuda:0",), **settings):
     sites = [DeviceInfo(name, mock.Mock(), vram, 0, desktop) for name in names]
     return plan_stages(network, Config(devices=",".join(names), **settings), sites, ram)[0]
+
+
+def test_yarn_takes_the_flagship_to_a_million_tokens_on_a_small_card(file):
+    network = read_network(with_rope_scale(file, Config(rope_scale=4)))
+    planned = plan(network, vram=16 * GIB, max_context=0, kv_resident=32768, parallel=1)
+    assert planned.max_context == 1 << 20 and planned.total <= 16 * GIB and planned.expert_slots > 512
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(Config)])

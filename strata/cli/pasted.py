@@ -29,6 +29,7 @@ def _nothing(value: str) -> list[str]:
 
 _ANY = ".*"
 _SECOND_CACHE = "--expert-cache-device1"
+_YARN_DETAILS = "YaRN keeps the ramp and the magnitude that the model's file implies"
 _SWITCH = Foreign(None, _nothing)
 _UNNEEDED = Foreign(_ANY, _nothing)
 _FREE_TEXT = ("--alias", "--api-key")  # our flags whose value may look like a flag
@@ -52,6 +53,21 @@ def _kv(name: str) -> str:
     if re.fullmatch(r"b?fp?(16|32)", name):
         return "int16"
     return "int8" if re.fullmatch(r"i?q[458]_(0|1|nl)|k8v4", name) else name
+
+
+def _rope_scaling(kind: str) -> list[str]:
+    return ["--rope-scale", "1"] if kind == "none" else []
+
+
+def _other_than_yarn(kind: str) -> str | None:
+    return None if kind in ("none", "yarn") else "--rope-scale always stretches the context by YaRN"
+
+
+def _reciprocal(number: str) -> str:
+    try:
+        return str(1 / float(number))
+    except (ValueError, ZeroDivisionError):
+        return number
 
 
 def _devices(given: str) -> list[str]:
@@ -120,6 +136,11 @@ _FLAGS = {
     "-ctxcp --ctx-checkpoints": _to("--prompt-cache"),
     "-cram --cache-ram": Foreign(_ANY, _cache_ram),
     "-c --ctx-size": _to("--max-context"),
+    "--rope-scaling": Foreign(_ANY, _rope_scaling, _other_than_yarn),
+    "--rope-freq-scale": _to("--rope-scale", _reciprocal, unless=r"0(\.0*)?"),
+    "--yarn-orig-ctx": _to("--yarn-orig-ctx", unless="0"),
+    "--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow": _lacks(_YARN_DETAILS, unless=r"-?1(\.0*)?"),
+    "--yarn-beta-fast": _lacks(_YARN_DETAILS, unless=r"(-1|32)(\.0*)?"),
     "-ub --ubatch-size": _to("--prefill"),
     "-ctk -ctv --cache-type-k --cache-type-v": _to("--kv", _kv),
     "-dev --device": Foreign(_ANY, _devices),
@@ -158,11 +179,12 @@ _LLAMA_FLAGS = {
     "UBATCH": "--ubatch-size",
     "N_PARALLEL": "--parallel",
     "THINK": "--reasoning-format",
+    "ROPE_SCALING_TYPE": "--rope-scaling",
     "ENDPOINT_METRICS": "--metrics",
 }
 _SHARED_FLAGS = (  # the same in both programs
     *("--model", "--alias", "--port", "--temperature", "--top-k", "--top-p", "--min-p"),
-    *("--repeat-penalty", "--presence-penalty", "--frequency-penalty"),
+    *("--repeat-penalty", "--presence-penalty", "--frequency-penalty", "--rope-scale"),
 )
 
 

@@ -50,12 +50,13 @@ def score(
     from strata.engine.preflight import preflight
     from strata.formats.gguf import ModelFile
     from strata.models import read_network
+    from strata.models.yarn import with_rope_scale
     from strata.text.tokenizer import Tokenizer
 
     with _saving(logits) if logits else nullcontext() as out, showing_progress() as progress:
         least = replace(config, max_context=config.max_context or 2)  # the input's length is not known yet
         file = ModelFile.open(locate(model, progress, partial(preflight, config=least, progress=progress)))
-        longest = read_network(file).trained_context
+        longest = read_network(with_rope_scale(file, config)).trained_context
         ids = Tokenizer(file.metadata).encode(given, add_bos=True) if isinstance(given, str) else given
         if not 2 <= len(ids) <= longest:
             raise RequestError(

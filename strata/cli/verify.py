@@ -39,7 +39,7 @@ def verify(
     The exit code is 3 if any bit differs.
     """
     refuse_together({"RECEIPT": receipt, "--length" if length else "--max-new": length or max_new})
-    given = {name for name in ("model", "kv") if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
+    given = {name for name in context.params if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
     if not (_replay(receipt, model, config, given) if receipt else _tabulate(model, config, length or [], max_new)):
         raise typer.Exit(DIFFERENT)
 
@@ -84,12 +84,15 @@ def _columns(name: str, logits: str, logprobs: str, note: str) -> str:
 def _replay(path: Path, model: str, config: Config, given: set[str]) -> bool:
     from strata import Engine
     from strata.verify.receipt import Receipt
-    from strata.verify.replay import find_model, replay, replay_config, require_numerics
+    from strata.verify.replay import RECORDED_SETTINGS, find_model, replay, replay_config, require_numerics
 
     receipt = Receipt.read(path)
     require_numerics(receipt, path)
-    if "kv" in given and config.kv != receipt.kv:
-        raise FlagError(f"--kv is {config.kv}, but {path} was made with {receipt.kv}. Leave it out.")
+    for name in RECORDED_SETTINGS:
+        asked, recorded = getattr(config, name), getattr(receipt, name)
+        if name in given and asked != recorded:
+            made = f"with {recorded}" if recorded else "without it"
+            raise FlagError(f"--{name.replace('_', '-')} is {asked}, but {path} was made {made}. Leave it out.")
     with showing_progress() as loading, showing_progress("{:,}".format) as progress:
         config = replay_config(receipt, config)
         found = find_model(receipt, path, model if "model" in given else None, config, loading)

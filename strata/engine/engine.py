@@ -74,7 +74,7 @@ class Engine:
     @property
     def fingerprint(self) -> str:
         """With the weights and the token ids, all that the logits depend on."""
-        return f"strata-n{numerics.VERSION}-kv-{self.config.kv}"
+        return f"strata-n{numerics.VERSION}-kv-{self.config.kv}{self._network.yarn_suffix}"
 
     @property
     def busy(self) -> bool:

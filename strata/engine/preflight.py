@@ -11,6 +11,7 @@ from strata.memory.machine import find_devices, free_ram
 from strata.memory.partition import Stage, plan_stages
 from strata.memory.plan import Plan
 from strata.models import read_network
+from strata.models.yarn import with_rope_scale
 from strata.ops import Network
 from strata.text.template import ChatTemplate
 from strata.text.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
     """Check a model and its draft head, and plan their memory. A head is fetched only if its own header passes."""
 
     def check(headed: ModelFile) -> Checked:
-        network = read_network(headed, drafting=config.uses_head)
+        network = read_network(with_rope_scale(headed, config), drafting=config.uses_head)
         tokenizer = Tokenizer(file.metadata)
         template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
         plan, stages = plan_stages(network, config, find_devices(config), free_ram())

@@ -109,7 +109,7 @@ class DeviceState:
         for name, array in arrays.items():
             self.tensors[layer][name] = _empty(array, capacity.pages - capacity.host_pages, gpu)
         host = None
-        if capacity.host_pages:
+        if capacity.host_pages and arrays:
             sizes = [capacity.host_pages * array.entry_bytes for array in arrays.values()]
             self._pinned.append(buffer := self.allocator.buffer(sum(sizes)))
             if not buffer.address:

@@ -41,7 +41,12 @@ class Yarn(NamedTuple):
 
     @property
     def context(self) -> int:
-        return int(self.original_context * self.factor)
+        return min(round(self.original_context * self.factor), numerics.MAX_CONTEXT)
+
+    @property
+    def suffix(self) -> str:
+        """For the fingerprint: the two settings that a user can change."""
+        return f"-yarn-{np.format_float_positional(np.float32(self.factor), trim='-')}x{self.original_context}"
 
     @property
     def magnitude(self) -> float:
@@ -75,7 +80,7 @@ def read_rope(reader: Reader, *, interleaved: bool = False, truncate: bool = Tru
     if divisors.min() <= 0:
         reader.damaged("has a divisor in rope_freqs.weight that is not positive")
     base = reader.positive("rope.freq_base", 10000.0)
-    yarn = _read_yarn(reader, truncate=truncate)
+    yarn = read_yarn(reader, truncate=truncate)
     if yarn and reader.root.has("rope_freqs"):
         reader.refuse("scales its RoPE by rope_freqs.weight, which cannot be combined with YaRN")
     if yarn and base <= 1:
@@ -90,23 +95,17 @@ def read_window_rope(reader: Reader) -> Rope:
     return Rope(width, rotation_rates(reader.positive("rope.freq_base_swa", 10000.0), (1.0,) * pairs))
 
 
-def read_context(reader: Reader) -> int:
-    """The most tokens of a sequence. Files with YaRN may state either the original context or the stretched one."""
-    trained = reader.count("context_length", most=numerics.MAX_CONTEXT)
-    yarn = _read_yarn(reader)
-    return min(max(trained, yarn.context), numerics.MAX_CONTEXT) if yarn else trained
-
-
-def _read_yarn(reader: Reader, *, truncate: bool = True) -> Yarn | None:
+def read_yarn(reader: Reader, *, truncate: bool = True) -> Yarn | None:
     factor = reader.positive("rope.scaling.factor", 1.0)
     if reader.string("rope.scaling.type", "linear") != "yarn" or factor == 1:
         return None
     if factor < 1:
         reader.damaged(f"has a YaRN factor of {factor}, where at least 1 is needed")
     trained = reader.count("context_length", most=numerics.MAX_CONTEXT)
+    original = reader.count("rope.scaling.original_context_length", 0, least=0, most=numerics.MAX_CONTEXT)
     return Yarn(
         factor=factor,
-        original_context=reader.count("rope.scaling.original_context_length", 0, least=0, most=2**32) or trained,
+        original_context=original or trained,
         beta_fast=reader.positive("rope.scaling.yarn_beta_fast", 32.0),
         beta_slow=reader.positive("rope.scaling.yarn_beta_slow", 1.0),
         truncate=reader.flag("rope.scaling.yarn_truncate", truncate),

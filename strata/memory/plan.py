@@ -170,7 +170,8 @@ def _capacity(network: Network, config: Config, context: int, *, on_gpu: bool) -
     """All that follows from the settings alone."""
     if context > network.trained_context:
         raise ConfigError(
-            f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or less."
+            f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or "
+            "less, or stretch the model's context with --rope-scale."
         )
     if (pool := config.kv_pool or context) < context:
         raise ConfigError(

@@ -11,6 +11,7 @@ from strata.ops import (
     SCORED_ROWS,
     SPLIT_ROWS,
     STORE_BYTES,
+    Attention,
     Capacity,
     Matrix,
     Network,
@@ -29,6 +30,7 @@ def cpu_workspace(network: Network, capacity: Capacity) -> int:
     rows = capacity.step_rows
     step = 2 * (rows * _row_bytes(network) + _sampler_bytes(network, capacity, rows))
     step += _logit_bytes(network, min(rows, LOGIT_ROWS)) + _received_bytes(network, rows)
+    step += max((_unrolled_bytes(layer, capacity) for layer in network.inventory.attention), default=0)
     return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
 
 
@@ -90,6 +92,15 @@ def _row_bytes(network: Network) -> int:
     for layer in network.inventory.experts:
         widths.append(layer.top_k * (layer.gate_up.outputs + layer.down.inputs + layer.down.outputs))
     return 4 * max(widths) + 10 * max(matrix.inputs for matrix in dense)
+
+
+def _unrolled_bytes(layer: Attention, capacity: Capacity) -> int:
+    """numpy copies each sequence's window into whole partitions, and then joins those."""
+    if not layer.window:
+        return 0
+    tokens = layer.window + (numerics.PARTITION + 1) * numerics.SEGMENT
+    token_bytes = sum(ring.entry_bytes // ring.shape[0] for ring in layer.state(capacity).values())
+    return 2 * min(capacity.sequences, capacity.step_rows) * tokens * token_bytes
 
 
 def _logit_bytes(network: Network, rows: int) -> int:

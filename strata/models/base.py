@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from strata.formats.hf_config import HfConfig
 from strata.layers.reader import Reader
-from strata.layers.rope import read_context
+from strata.layers.rope import read_yarn
+from strata.numerics import MAX_CONTEXT
 from strata.ops import Inventory, Network
 
 Unsupported = Mapping[str, Mapping[str, tuple[Any, ...]]]
@@ -50,7 +51,10 @@ class Model(Network, ABC):
     drafter: Any = None
 
     def __init__(self, reader: Reader, *, drafting: bool = False) -> None:
-        self.trained_context = read_context(reader)
+        trained, yarn = reader.count("context_length", most=MAX_CONTEXT), read_yarn(reader)
+        # A file with YaRN may state either the original context or the stretched one.
+        self.trained_context = max(trained, yarn.context) if yarn else trained
+        self.yarn_suffix = yarn.suffix if yarn else ""
         self.residual_width = reader.width
         self.embedding = self.head = reader.embedding  # tied, unless the file has `output`
         if reader.has("output"):

@@ -25,7 +25,8 @@ class Network(Protocol):
     """
 
     head: Matrix
-    trained_context: int
+    trained_context: int  # as stretched by YaRN
+    yarn_suffix: str  # what YaRN adds to the fingerprint, if it is on
     layers: range
     residual_width: int
 

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from strata import ConfigError, RequestError, Sampling
+from strata.config import MAX_ROPE_SCALE, MAX_TOKENS
 from strata.errors import write_errors
 from strata.formats.atomic import exclusive, replacing
 from strata.text.files import MOST_BYTES, read_stream
 
 FORMAT: Final = "strata-receipt"
-VERSION = 1
+VERSION = 2  # which adds `rope_scale` and `yarn_orig_ctx`. A receipt without them is still written as version 1
 
 _MARK_DIGITS = 8
 
@@ -121,6 +122,8 @@ class Receipt(_Header):
     device: _Text
     numerics: _Count
     kv: Literal["int8", "int16"]
+    rope_scale: Annotated[float, Field(ge=1, le=MAX_ROPE_SCALE)] | None = None
+    yarn_orig_ctx: Annotated[int, Field(ge=1, le=MAX_TOKENS)] | None = None
     spec_accept: Literal["match", "reject"]
     model: Model
     exchanges: Annotated[list[Exchange], Field(min_length=1)]
@@ -141,7 +144,7 @@ class Receipt(_Header):
 
     def write(self, path: Path) -> None:
         """Each key and each exchange goes on a line of its own."""
-        fields = self.model_dump(mode="json")
+        fields = self.model_dump(mode="json", exclude_none=True)
         exchanges = ",\n".join(f"  {json.dumps(each, separators=(',', ':'))}" for each in fields.pop("exchanges"))
         head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())
         with write_errors(path), replacing(path) as scratch:
@@ -157,6 +160,12 @@ class Receipt(_Header):
             ]
             tokens, marks = prompt + exchange.answer, marks[: exchange.shared] + added
             yield FullExchange(exchange, prompt, marks)
+
+    @model_validator(mode="after")
+    def _check_yarn(self) -> Self:
+        if self.yarn_orig_ctx and not self.rope_scale:
+            raise ValueError("it has yarn_orig_ctx without rope_scale")
+        return self
 
     @model_validator(mode="after")
     def _check_shared(self) -> Self:

@@ -71,14 +71,17 @@ class Recorder:
         self._exchanges, self._last = [*self._exchanges, exchange], read
 
     def _receipt(self) -> Receipt:
+        config = self._engine.config
         return Receipt(
             format=FORMAT,
-            version=VERSION,
+            version=VERSION if config.rope_scale else 1,
             strata=installed_version() or "unknown",
             device=self._engine.device,
             numerics=numerics.VERSION,
-            kv=self._engine.config.kv,
-            spec_accept=self._engine.config.spec_accept,
+            kv=config.kv,
+            rope_scale=config.rope_scale,
+            yarn_orig_ctx=config.yarn_orig_ctx,
+            spec_accept=config.spec_accept,
             model=self._model,
             exchanges=self._exchanges,
         )

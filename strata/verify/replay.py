@@ -14,6 +14,8 @@ from strata.formats.progress import Progress, tally
 from strata.verify.identity import last_seen, model_bytes, model_hash
 from strata.verify.receipt import FullExchange, Receipt, digest, mark, row_hashes
 
+RECORDED_SETTINGS = ("kv", "rope_scale", "yarn_orig_ctx")  # those that change the logits
+
 
 def require_numerics(receipt: Receipt, path: Path) -> None:
     if receipt.numerics != numerics.VERSION:
@@ -44,11 +46,12 @@ def find_model(receipt: Receipt, path: Path, given: str | None, config: Config, 
 
 
 def replay_config(receipt: Receipt, config: Config) -> Config:
-    """`config` with the receipt's KV format, and with room for its tokens."""
+    """`config` with the receipt's RECORDED_SETTINGS, and with room for its tokens."""
     longest = max(exchange.rows + 1 if exchange.answer else exchange.rows for exchange in receipt.exchanges)
     context = max(config.max_context or 0, longest)
     pool = max(config.kv_pool, context) if config.kv_pool else None
-    return replace(config, kv=receipt.kv, spec_accept="match", max_context=context, kv_pool=pool)
+    recorded = {name: getattr(receipt, name) for name in RECORDED_SETTINGS}
+    return replace(config, **recorded, spec_accept="match", max_context=context, kv_pool=pool)
 
 
 def replay(engine: Engine, receipt: Receipt, progress: Progress) -> tuple[int, str] | None:

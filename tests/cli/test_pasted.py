@@ -54,6 +54,9 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
     ("line", "own"),
     [
         ("--native a --ple-gguf b", "--model b --model a"),
+        ("--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32768", "--rope-scale 4 --yarn-orig-ctx 32768"),
+        ("--rope-freq-scale 0.25 --yarn-orig-ctx 0 --yarn-beta-fast 32.0 --yarn-ext-factor -1", "--rope-scale 4.0"),
+        ("--rope-scaling none", "--rope-scale 1"),
         ("--spec-draft-n-max=3 --draft-max 16 --spec-type none", "--spec 4 --spec 8 --spec 1"),
         ("--prefill auto -c 0 --kv k8v4 --kv int16", "--max-context 0 --kv int8 --kv int16"),
         ("--mtp owner/repo --spec-min-p 2 --prefill 64", "--mtp owner/repo --spec-min-p 2 --prefill 64"),
@@ -84,7 +87,7 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
     assert main(["serve", "--help"]) == 0
     shown = set(capsys.readouterr().out.replace(",", " ").split())
     targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
-    shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads"}
+    shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads", "--yarn-orig-ctx"}
     assert targets | set(pasted._SHARED_FLAGS) <= shown and shown & set(pasted.FLAGS) == shared
 
 

@@ -86,6 +86,36 @@ def test_pages_on_the_host(gpu, kv_bytes, longest):
     check_two_steps(gpu, kv_bytes, longest, 0, layer(), [250, 126], resident=20)
 
 
+@pytest.mark.parametrize("longest", [2, 33], ids=["few", "many"])
+def test_sinks_yarn_and_normed_keys_as_values(gpu, longest):
+    attention = layer(2, 2, 32, 8, keys_as_values=True, **GPT_OSS, **GEMMA)
+    check_two_steps(gpu, 1, longest, 0, attention, [250])
+
+
+@pytest.mark.parametrize("kv_bytes", [1, 2])
+def test_the_widest_heads_products_fit_an_int32(gpu, kv_bytes):
+    """One value in each head becomes 512 equal ones under the Hadamard rotation, so that every code is the largest."""
+    attention, spans = layer(1, 1, 512), [Span([0, 0], 0, np.zeros(1, np.int32))]
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]), kv_bytes=kv_bytes)
+    qkv = np.zeros((2, 3, 512), np.float32)
+    qkv[:, :, 256] = [[9, 9, 1], [9, -9, 2]]
+    want = cpu_ops.attend(qkv := qkv.reshape(2, -1), None, attention, spans)
+    assert want[1, 256] == pytest.approx(1, abs=0.01)
+    assert_same(gpu_ops.attend(to_gpu(gpu, qkv), None, attention, inputs.batch(inputs.send(spans))), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_bytes", [1, 2])
+@pytest.mark.parametrize("longest", [2, 200], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "attention",
+    [layer(8, 8, 64, **GPT_OSS), layer(2, 8, 512, 256, keys_as_values=True, **GEMMA)],
+    ids=["gpt-oss", "gemma4"],
+)
+def test_full_layers_of_published_sizes(gpu, attention, kv_bytes, longest):
+    check_two_steps(gpu, kv_bytes, longest, 0, attention, [1100, 3])
+
+
 def check_two_steps(gpu, kv_bytes, longest, seed, attention, starts, resident=None):
     """The second reads what the first stored."""
     rng = np.random.default_rng(seed)
@@ -98,7 +128,7 @@ def check_two_steps(gpu, kv_bytes, longest, seed, attention, starts, resident=No
         assert {page < resident for span in spans for page in span.pages[: span.start // 64]} == {True, False}
     for step in (spans, [Span([0], span.stop, span.pages) for span in spans]):
         rows = sum(len(span.tokens) for span in step)
-        qkv = activations(seed, (rows * (attention.heads + 2 * attention.kv_heads), attention.width), huge=1e3)
+        qkv = activations(seed, (rows * projected_heads(attention), attention.width), huge=1e3)
         qkv, batch = qkv.reshape(rows, -1), inputs.batch(inputs.send(step))
         got = gpu_ops.attend(to_gpu(gpu, qkv), None, attention, batch)
         with np.errstate(all="ignore"):

@@ -137,7 +137,7 @@ def test_delta_net_of_the_flagships_size(gpu):
 @example(heads=4, ratio=4, blocks=2, steps=[(15, 2), (1, 1), (3, 0)], seed=1)
 def test_sparse_attention(gpu, heads, ratio, blocks, steps, seed):
     indexer = Indexer(heads=heads, width=32, ratio=ratio, blocks=blocks, norm_weight=random(0, 2, 32))
-    check_indexer(gpu, attention_layer(1, 2, 32, 8, False, True), indexer, steps, seed)
+    check_indexer(gpu, attention_layer(1, 2, 32, 8, False, True, magnitude=1 + seed % 2 / 8), indexer, steps, seed)
 
 
 @pytest.mark.parametrize("position", [767, 770])
@@ -159,6 +159,24 @@ def test_sparse_attention_far_past_its_budget(gpu, position):
 def test_sparse_attention_of_the_flagships_size(gpu, blocks, chunks):
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=blocks, norm_weight=random(0, 2, 128))
     check_indexer(gpu, attention_layer(2, 12, 256, 32, False, True), indexer, [(459, 3)] * chunks + [(1, 1), (7, 2)], 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 40], ids=["few", "many"])
+def test_sparse_attention_with_yarn_at_a_million_tokens(gpu, rows, context=1 << 20):
+    """The history is a few pages, each listed many times."""
+    indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=random(0, 2, 128))
+    attention = dataclasses.replace(attention_layer(2, 12, 256, 32, False, True, magnitude=1.125), indexer=indexer)
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]), pages=500, context_pages=context // 64)
+    rng = np.random.default_rng(0)
+    for array in cpu_ops.state[attention].values():
+        array[...] = rng.integers(-127, 128, array.shape) if array.dtype == np.int8 else rng.random(array.shape) / 64
+    for name, array in cpu_ops.state[attention].items():
+        gpu_ops._state.tensors[attention][name].copy_(to_gpu(gpu, array))
+    table = np.append(rng.integers(1, 500, context // 64 - 1), 0).astype(np.int32)
+    spans, qkv, projected = [Span([0] * rows, context - rows, table)], random(1, rows, 28 * 256), random(2, rows, 640)
+    got = gpu_ops.attend(to_gpu(gpu, qkv), to_gpu(gpu, projected), attention, inputs.batch(inputs.send(spans)))
+    assert_same(got, cpu_ops.attend(qkv, projected, attention, spans))
 
 
 @examples(3)

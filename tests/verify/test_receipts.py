@@ -61,6 +61,21 @@ def test_a_gpus_receipt_verifies_on_a_cpu_until_a_rounding_changes(name, strata,
     assert result.code == 3 and "the logits first differ after token" in result.out
 
 
+def test_only_a_receipt_with_yarn_has_its_keys_and_version_2(strata, made):
+    assert saved()["version"] == 1 and not saved().keys() & {"rope_scale", "yarn_orig_ctx"}
+    assert "was made without it" in strata(*VERIFY, "--rope-scale", 2).err
+
+    assert strata(*RUN, *TINY, "--rope-scale", 2.5, "--yarn-orig-ctx", 64).code == 0
+    assert [saved()[key] for key in ("version", "rope_scale", "yarn_orig_ctx")] == [2, 2.5, 64]
+    assert strata(*VERIFY).code == 0
+    assert "was made with 2.5" in strata(*VERIFY, "--rope-scale", 2).err
+    edit("rope_scale", to=2.0)
+    assert strata(*VERIFY).code == 3
+    for damage in (0.5, None):
+        edit("rope_scale", to=damage)
+        assert "is damaged" in strata(*VERIFY).err
+
+
 def test_a_receipt_holds_what_the_manual_says_and_changes_no_answer(strata, made):
     assert strata(*RUN[:-2], *TINY, "--seed", 5, "--json").record["logprobs"] == made["logprobs"]
     read = made["prompt_token_ids"] + made["token_ids"][:-1]
@@ -131,7 +146,7 @@ def test_an_edit_is_found(strata, made, path, to, words):
     ("path", "to", "words"),
     [
         (("format",), "other", "is not a receipt"),
-        (("version",), 2, "Upgrade Strata"),
+        (("version",), 3, "Upgrade Strata"),
         (("numerics",), numerics.VERSION + 1, f"numerics version {numerics.VERSION + 1}"),
         (("kv",), "\x1b[2J", "damaged (kv"),
         (("model", "hash"), "0" * 64, "not found here"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from strata import numerics
 from strata.kernels.arithmetic import norm_factors, ordered, peak, quantize, split_bytes
-from strata.kernels.attention.kv import KvCache, rope_factors, rotate
+from strata.kernels.attention.kv import KvCache, rope_constants, rope_factors, rotate
 from strata.kernels.batch import BatchMetadata
 from strata.kernels.constants import SEGMENT, WIDE
 from strata.kernels.convolution import convolve, load_history, write_rings
@@ -31,8 +31,9 @@ def store_blocks(projected: Tensor, cache: KvCache, meta: BatchMetadata) -> Tens
     state = (tensors["index_codes"], tensors["index_scales"], rings)
     weights = (tensors["indexer.pooling.weight"], tensors["indexer.norm_weight"], tensors["rates"], attention.epsilon)
     shape = {"HEADS": indexer.heads, "D": indexer.width, "RATIO": indexer.ratio, "RING": rings.shape[1]}
-    shape |= {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved}
-    launch(_index, (len(projected), 2), projected, meta, queries, *state, *weights, **shape)
+    launch(
+        _index, (len(projected), 2), projected, meta, queries, *state, *weights, **shape, **rope_constants(attention)
+    )
     write_rings(projected[:, -indexer.width :], rings, meta)
     return queries
 
@@ -85,6 +86,7 @@ def _index(
     RING: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program makes a row's queries, and another the key of the block that the row completes, if any."""
@@ -94,7 +96,7 @@ def _index(
     rope_position = position + tl.load(meta.rope_deltas + row)
     if tl.program_id(1) == 0:
         head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-        weight, rope = tl.load(norm_weight + i), rope_factors(rope_position, rates, D, PAIRS, INTERLEAVED)
+        weight, rope = tl.load(norm_weight + i), rope_factors(rope_position, rates, D, PAIRS, INTERLEAVED, MAGNITUDE)
         wait_for_inputs(PDL)
         x = tl.load(projected + row * PITCH + head * D + i, head < HEADS, 0.0)
         high, low, _ = _prepare_heads(x, weight, epsilon, rope)
@@ -102,7 +104,7 @@ def _index(
         tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
     elif position % RATIO == RATIO - 1:
         weight = tl.load(norm_weight + D + i)
-        rope = rope_factors(rope_position - (RATIO - 1), rates, D, PAIRS, INTERLEAVED)
+        rope = rope_factors(rope_position - (RATIO - 1), rates, D, PAIRS, INTERLEAVED, MAGNITUDE)
         history = load_history(pooling, rings, meta, row, i, D, RATIO - 1, 1, RING)
         entry = _entry(meta.pages + tl.load(meta.tables + row), position // RATIO, RATIO)
         wait_for_inputs(PDL)

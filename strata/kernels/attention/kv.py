@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, peak, quantize, split_bytes
+from strata.kernels.attention.window import Entries, slide, step_entries
 from strata.kernels.batch import BatchMetadata, load_span
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
 from strata.kernels.launch import launch, warps_for
@@ -39,6 +40,11 @@ class KvCache:
     host: HostPages | None = None
 
     @property
+    def entries(self) -> Entries:
+        """The pages in VRAM, or the rings of a layer with a window."""
+        return Entries(self.tensors["codes"], self.tensors["scales"])
+
+    @property
     def page_bytes(self) -> tuple[int, int]:
         """Of its codes, and of its scales."""
         return self.tensors["codes"].stride(0), 4 * self.tensors["scales"].stride(0)
@@ -48,8 +54,9 @@ class KvCache:
 
         A shift is the distance from where a host page would lie in VRAM to where it is, in units of 16 elements.
         """
-        codes, scales = self.tensors["codes"], self.tensors["scales"]
-        arguments = {"BYTES": codes.shape[2], "OFFLOADED": self.host is not None} | dict.fromkeys(HOST_ARGUMENTS, 0)
+        codes, scales = self.entries
+        arguments = {"BYTES": codes.shape[3 if self.attention.window else 2], "OFFLOADED": self.host is not None}
+        arguments |= dict.fromkeys(HOST_ARGUMENTS, 0)
         if self.host:
             host_scales = self.host.address + self.host.pages * self.page_bytes[0]
             arguments["resident"] = len(codes)
@@ -69,10 +76,17 @@ def fetch_host_pages(cache: KvCache, meta: BatchMetadata) -> KvCache:
     return replace(cache, host=HostPages(cache.host.pages, copy, copy.data_ptr()))
 
 
-def store_kv(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Tensor, Tensor]:
-    """Norm, rotate and quantize each head of qkv [rows, (heads + 2 * kv_heads) * width]; cache the keys and values.
+def store_kv(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> None:
+    """Only cache the rows' keys and values."""
+    if step := prepare_heads(qkv, cache, meta)[2]:
+        slide(step, cache.entries, meta)
+
+
+def prepare_heads(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Tensor, Tensor, Entries | None]:
+    """Norm, rotate and quantize each head of qkv [rows, queries | keys | values], and put keys and values in pages.
 
     Returns the queries: int8 [rows, heads, 2, padded width], and f32 [rows, heads] with the score's scale in it.
+    A layer with a window has no pages, so its keys and values are returned too, for `slide`.
     Sums: the norm's is an integer, and each butterfly adds two values.
     """
     attention, tensors = cache.attention, cache.tensors
@@ -80,14 +94,21 @@ def store_kv(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Tensor, 
     codes = qkv.new_empty((len(qkv), attention.heads, 2, padded), dtype=torch.int8)
     scales = qkv.new_empty((len(qkv), attention.heads))
     inputs = (qkv, meta, tensors["rates"], tensors.get("norm_weight"))
-    outputs = (codes, scales, tensors["codes"], tensors["scales"])
+    step = step_entries(cache.entries, len(qkv)) if attention.window else None
+    outputs = (codes, scales, *(step or cache.entries))
     shape = {"HEADS": attention.heads, "KV_HEADS": attention.kv_heads, "WIDTH": attention.width}
-    shape |= {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved, "GATED": attention.gated}
+    shape |= {"GATED": attention.gated, "VALUE_NORM": attention.value_norm, "KEYS_AS_VALUES": attention.keys_as_values}
+    shape |= {"PAGED": step is None, **rope_constants(attention)}
     tile = {"BH": block, "STAGES": padded.bit_length() - 1, "warps": warps_for(_TILE, 4)}
     grid = (len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, block))
     factors = (attention.epsilon, attention.score_scale)
     launch(_store_kv, grid, *inputs, *outputs, *factors, **cache.layout(), **shape, **tile)
-    return codes, scales
+    return codes, scales, step
+
+
+def rope_constants(attention: Attention) -> dict[str, Any]:
+    """A kernel's arguments for `rope_factors`."""
+    return {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved, "MAGNITUDE": attention.magnitude}
 
 
 @triton.jit
@@ -128,7 +149,12 @@ def _copy(source: tl.tensor, target: tl.tensor, offset: tl.tensor, WORDS: tl.con
 
 @triton.jit
 def rope_factors(
-    position: tl.tensor, rates: tl.tensor, D: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+    position: tl.tensor,
+    rates: tl.tensor,
+    D: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
 ) -> tl.tuple:
     """For each of a head's D values: its cosine and signed sine, its partner's index, and whether it is rotated."""
     i = tl.arange(0, D)[None, :]
@@ -137,6 +163,8 @@ def rope_factors(
     else:
         pair, leads, partner = i % PAIRS, i < PAIRS, tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
     cos, sin = cos_sin(position, tl.load(rates + pair, i < 2 * PAIRS, 0))
+    if MAGNITUDE != 1:
+        cos, sin = cos * MAGNITUDE, sin * MAGNITUDE
     return cos, tl.where(leads, -sin, sin), partner, i < 2 * PAIRS
 
 
@@ -179,7 +207,11 @@ def _store_kv(
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
     GATED: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
+    PAGED: tl.constexpr,
     BYTES: tl.constexpr,
     BH: tl.constexpr,
     STAGES: tl.constexpr,
@@ -188,8 +220,9 @@ def _store_kv(
     D: tl.constexpr = 1 << STAGES
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(meta.positions + row)
-    rope = rope_factors(position + tl.load(meta.rope_deltas + row), rates, D, PAIRS, INTERLEAVED)
-    page = tl.load(meta.pages + tl.load(meta.tables + row) + position // SEGMENT).to(tl.int64)
+    rope = rope_factors(position + tl.load(meta.rope_deltas + row), rates, D, PAIRS, INTERLEAVED, MAGNITUDE)
+    TOKENS: tl.constexpr = SEGMENT if PAGED else 1  # a window's temporary is like a page of one token for each row
+    page = tl.load(meta.pages + tl.load(meta.tables + row) + position // SEGMENT).to(tl.int64) if PAGED else row
     head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
     is_query, is_value, exists = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
     if norm_weight is not None:
@@ -197,15 +230,20 @@ def _store_kv(
     wait_for_inputs(PDL)
 
     source = row * (HEADS + 2 * KV_HEADS) + head
+    if KEYS_AS_VALUES:
+        source -= tl.where(is_value, row + 1, row) * KV_HEADS
     if GATED:
         source += row * HEADS + tl.minimum(head, HEADS)
-    stored = tl.load(qkv + source * WIDTH + i, exists & (i < WIDTH), 0.0)
-    x = stored
+    x = tl.load(qkv + source * WIDTH + i, exists & (i < WIDTH), 0.0)
+    value = x
     if norm_weight is not None:
         shrink, inverse = norm_factors(x, 1, epsilon, WIDTH)
-        x = x * shrink * inverse * weight
+        normed = x * shrink * inverse
+        x = normed * weight
+        if VALUE_NORM:
+            value = normed
     x = rotate(x, rope)
-    x = tl.where(is_value, stored, _hadamard(x, STAGES))
+    x = tl.where(is_value, value, _hadamard(x, STAGES))
 
     top = peak(x, 1)
     wide, step = quantize(x, top, WIDE)
@@ -220,11 +258,11 @@ def _store_kv(
     if OFFLOADED:
         shifts = host_shifts(page, (resident, codes_shift, scales_shift))
         codes, scales = codes + shifts[0], scales + shifts[1]
-    entry = codes + (page_head * BYTES * SEGMENT + position % SEGMENT) * D + i
+    entry = codes + (page_head * BYTES * TOKENS + position % TOKENS) * D + i
     if BYTES == 1:
         narrow, step = quantize(x, top, NARROW)
         tl.store(entry, narrow.to(tl.int8), cached)
     else:
         tl.store(entry, high, cached)
-        tl.store(entry + SEGMENT * D, low, cached)
-    tl.store(scales + page_head * SEGMENT + position % SEGMENT, step, cached)
+        tl.store(entry + TOKENS * D, low, cached)
+    tl.store(scales + page_head * TOKENS + position % TOKENS, step, cached)

@@ -3,7 +3,7 @@
 Order: a query's keys are cut into segments of SEGMENT by position, and within one all sums are integers. Segments are
 merged from left to right into partitions of PARTITION, and those from left to right into the whole. Merging with a
 segment that has no visible key changes nothing, so a row's result depends neither on the tile's other rows nor on which
-program computes a partition.
+program computes a partition, and the segments before a window can be skipped.
 """
 
 import triton
@@ -11,14 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import exp2, peak, quantize, rounded, split_bytes, two_to
-from strata.kernels.attention.kv import HOST_ARGUMENTS, KvCache, fetch_host_pages, host_shifts, store_kv
-from strata.kernels.batch import BatchMetadata
-from strata.kernels.constants import INFINITY, NO_SCORE, PARTITION, SEGMENT, TERM_ONE, WIDE
+from strata.kernels.attention.kv import HOST_ARGUMENTS, KvCache, fetch_host_pages, host_shifts, prepare_heads
+from strata.kernels.attention.window import first_key, locate_in_window, slide
+from strata.kernels.batch import BatchMetadata, load_span
+from strata.kernels.constants import INFINITY, LOG2_E, NO_SCORE, PARTITION, SEGMENT, TERM_ONE, WIDE
 from strata.kernels.launch import launch
 from strata.kernels.pdl import wait_for_inputs
 
 BLOCK_ROWS = 64
 _SPLITS = 32  # programs that share the partitions of one row and KV head
+_EARLY_TILE = tl.constexpr(64 * 256)  # up to so many codes, a segment's keys and values are loaded together
 _FOLD_AHEAD = 4  # partitions whose loads are in flight together
 
 
@@ -33,11 +35,12 @@ def attend(
     chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
 
     Few rows read the cache's host pages where they lie. Many would each cross PCIe for them, and so read a copy.
+    With a window, the cache is a ring for each sequence (see window.py).
     """
     attention, indexer, rows = cache.attention, cache.attention.indexer, len(qkv)
     group, padded = attention.heads // attention.kv_heads, attention.padded_width
     partitions = attention.partitions(cache.context)
-    queries = store_kv(qkv, cache, meta)
+    *queries, step = prepare_heads(qkv, cache, meta)
     cache = cache if blocks is None else fetch_host_pages(cache, meta)
     out = qkv.new_empty((rows, attention.heads * attention.width))
     partials = qkv.new_empty((rows, attention.heads, partitions, padded + 2)) if blocks is None else None
@@ -46,17 +49,22 @@ def attend(
         splits = 1 if partials is None else min(partitions, _SPLITS)
         grid = (rows * triton.cdiv(group, tile), attention.kv_heads, splits)
     else:
-        tile = min(64, 4096 // padded)
+        tile = min(max(4096 // padded, 16), 64)
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
-    shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded}
+    shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded, "WINDOW": attention.window or 0}
     shape |= {"TOP_K": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
-    inputs = (*queries, cache.tensors["codes"], cache.tensors["scales"], meta, blocks, chosen)
+    sinks = cache.tensors.get("sinks")
+    inputs = (*queries, cache.entries, step, sinks, meta, blocks, chosen)
     tiling = {"KV_HEADS": attention.kv_heads, "BM": tile, "TILES": grid[0] // (rows if blocks is None else len(blocks))}
-    # Four warps, since Triton 3.6 miscompiles P V on Hopper when eight share 64 rows.
-    launch(_attend, grid, *inputs, partials, out, partitions, **cache.layout(), **shape, **tiling, warps=4)
+    tiling["RING"] = cache.entries.codes.shape[1] if step else 0
+    # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows. Wide heads have 16, and need the registers.
+    tiling["warps"] = 8 if padded > 256 else 4
+    launch(_attend, grid, *inputs, partials, out, partitions, **cache.layout(), **shape, **tiling)
     if partials is not None:
-        arguments = (partials, meta.positions, out, partitions)
+        arguments = (partials, sinks, meta.positions, out, partitions)
         launch(_fold, (rows, attention.heads), *arguments, **shape, AHEAD=_FOLD_AHEAD, warps=1)
+    if step:
+        slide(step, cache.entries, meta, beside=partials is not None)
     return out
 
 
@@ -83,48 +91,77 @@ def _merge(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _finish(whole: tl.tuple) -> tl.tensor:
-    return tl.div_rn(whole[2], whole[1]) + 0.0
+def _finish(whole: tl.tuple, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    top, weight, value = whole
+    if sinks is not None:
+        weight += exp2(tl.load(sinks + head) * LOG2_E - top)
+    return tl.div_rn(value, weight) + 0.0
 
 
 @triton.jit
-def _load_page(first: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+def _load_page(first: tl.tensor, BYTES: tl.constexpr, PLANE: tl.constexpr) -> tl.tuple:
+    """A tile for each byte of the codes. Large ones stay pointers, and are loaded in turn to save shared memory."""
     page: tl.tuple = ()
     for byte in tl.static_range(BYTES):
-        page += (tl.load(first + byte * first.numel),)
+        pointers = first + byte * PLANE
+        page += (tl.load(pointers) if first.numel <= _EARLY_TILE else pointers,)
     return page
+
+
+@triton.jit
+def _byte_dot(high: tl.tensor, low: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    if tile.dtype.is_ptr():
+        tile = tl.load(tile)
+    return tl.dot(low, tile, tl.dot(high, tile, out_dtype=tl.int32) << 8, out_dtype=tl.int32)
 
 
 @triton.jit
 def _wide_dot(high: tl.tensor, low: tl.tensor, page: tl.tuple) -> tl.tensor:
     """The exact product of int16 rows, given as two bytes, and a page of the cache, rounded once to f32."""
-    total = tl.dot(low, page[0], tl.dot(high, page[0], out_dtype=tl.int32) << 8, out_dtype=tl.int32)
+    total = _byte_dot(high, low, page[0])
     if len(page) == 2:
-        rest = tl.dot(low, page[1], tl.dot(high, page[1], out_dtype=tl.int32) << 8, out_dtype=tl.int32)
+        rest = _byte_dot(high, low, page[1])
         total = (total.to(tl.int64) << 8) + rest.to(tl.int64)
     return total.to(tl.float32)
+
+
+@triton.jit
+def _locate_in_pages(
+    host: tl.tuple,
+    page: tl.tensor,
+    token: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BYTES: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tuple:
+    """The offsets of some tokens' key codes and key scales, for this program's KV head."""
+    page_head = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
+    entry, scale = (page_head * (BYTES * SEGMENT) + token) * D, page_head * SEGMENT + token
+    if host is not None:
+        shifts = host_shifts(page, host)
+        entry, scale = entry + shifts[0], scale + shifts[1]
+    return entry, scale
 
 
 @triton.jit
 def _segment(
     query: tl.tuple,
     visible: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    page_head: tl.tensor,
-    token: tl.tensor,
-    shifts: tl.tuple,
+    cache: tl.tuple,
+    offsets: tl.tuple,
     KV_HEADS: tl.constexpr,
     BYTES: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> tl.tuple:
+    """`offsets` are those of each key's codes and scale. In the cache, so many TOKENS of a head lie side by side."""
     D: tl.constexpr = query[0].shape[1]
-    i, entry, scale = tl.arange(0, D), (page_head * (BYTES * SEGMENT) + token) * D, page_head * SEGMENT + token
-    if shifts is not None:
-        entry, scale = entry + shifts[0], scale + shifts[1]
-    keys = _load_page(codes + entry[None, :] + i[:, None], BYTES)
-    values = _load_page(codes + (entry[:, None] + KV_HEADS * BYTES * SEGMENT * D) + i[None, :], BYTES)
-    scale = scales + scale[None, :]
-    key_scales, value_scales = tl.load(scale), tl.load(scale + KV_HEADS * SEGMENT)
+    PLANE: tl.constexpr = TOKENS * D  # from a code's high byte to its low one
+    i = tl.arange(0, D)
+    entry, scale = offsets
+    keys = _load_page(cache.codes + entry[None, :] + i[:, None], BYTES, PLANE)
+    values = _load_page(cache.codes + (entry[:, None] + KV_HEADS * BYTES * PLANE) + i[None, :], BYTES, PLANE)
+    scales = cache.scales + scale[None, :]
+    key_scales, value_scales = tl.load(scales), tl.load(scales + KV_HEADS * TOKENS)
 
     scores = tl.where(visible, _wide_dot(query[0], query[1], keys) * key_scales * query[2], -INFINITY)
     top = tl.maximum(tl.ceil(tl.max(scores, 1, keep_dims=True)), NO_SCORE)
@@ -140,8 +177,9 @@ def _segment(
 def _attend(
     query_codes: tl.tensor,
     query_scales: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    cache: tl.tuple,
+    step: tl.tuple,
+    sinks: tl.tensor,
     meta: tl.tuple,
     blocks: tl.tensor,
     chosen: tl.tensor,
@@ -159,6 +197,8 @@ def _attend(
     BYTES: tl.constexpr,
     TOP_K: tl.constexpr,
     RATIO: tl.constexpr,
+    WINDOW: tl.constexpr,
+    RING: tl.constexpr,
     BM: tl.constexpr,
     TILES: tl.constexpr,
     PDL: tl.constexpr,
@@ -175,7 +215,9 @@ def _attend(
     origin = _last_rank(tl.load(meta.positions + first), TOP_K, RATIO)
     table = meta.pages + tl.load(meta.tables + first)
     last = origin + (tl.minimum(start + BM, length * GROUP) - 1) // GROUP
-    if (start >= length * GROUP) | (tl.program_id(2) * PARTITION * SEGMENT > last):
+    first_segment = first_key(origin + start // GROUP, WINDOW) // SEGMENT if WINDOW else 0
+    skipped = first_segment // PARTITION  # partitions before the window
+    if (start >= length * GROUP) | ((skipped + tl.program_id(2)) * PARTITION * SEGMENT > last):
         return
 
     wanted, i = start + tl.arange(0, BM)[:, None], tl.arange(0, D)[None, :]
@@ -184,36 +226,46 @@ def _attend(
     at = query_codes + 2 * head * D + i
     query = tl.load(at), tl.load(at + D), tl.load(query_scales + head)
     segments = last // SEGMENT + 1
+    if WINDOW:
+        span = load_span(meta, tl.load(meta.owners + first))
 
     whole = _empty_partial(BM, D)
-    for partition in range(tl.program_id(2), tl.cdiv(segments, PARTITION), tl.num_programs(2)):
+    for partition in range(skipped + tl.program_id(2), tl.cdiv(segments, PARTITION), tl.num_programs(2)):
         part = _empty_partial(BM, D)
-        for segment in range(partition * PARTITION, tl.minimum(partition * PARTITION + PARTITION, segments)):
+        begin = tl.maximum(partition * PARTITION, first_segment) if WINDOW else partition * PARTITION
+        for segment in range(begin, tl.minimum(partition * PARTITION + PARTITION, segments)):
             token = tl.arange(0, SEGMENT)
             visible = segment * SEGMENT + token[None, :] <= origin + pair // GROUP
-            if chosen is not None:
-                rank = tl.minimum(token + segment * SEGMENT, last)
-                position = tl.load(chosen + first * (TOP_K + 1) + rank // RATIO) * RATIO + rank % RATIO
-                page, token = tl.load(table + position // SEGMENT), position % SEGMENT
+            if WINDOW:
+                position = segment * SEGMENT + token
+                visible &= position[None, :] >= first_key(origin + pair // GROUP, WINDOW)
+                offsets = locate_in_window(step, cache, span, position, tl.program_id(1), KV_HEADS, BYTES * D, RING)
             else:
-                page = tl.load(table + segment)
-            page_head = page.to(tl.int64) * (2 * KV_HEADS) + tl.program_id(1)
-            shifts = host_shifts(page, (resident, codes_shift, scales_shift)) if OFFLOADED else None
-            part = _merge(part, _segment(query, visible, codes, scales, page_head, token, shifts, KV_HEADS, BYTES))
+                if chosen is not None:
+                    rank = tl.minimum(token + segment * SEGMENT, last)
+                    position = tl.load(chosen + first * (TOP_K + 1) + rank // RATIO) * RATIO + rank % RATIO
+                    page, token = tl.load(table + position // SEGMENT), position % SEGMENT
+                else:
+                    page = tl.load(table + segment)
+                host = (resident, codes_shift, scales_shift) if OFFLOADED else None
+                offsets = _locate_in_pages(host, page, token, KV_HEADS, BYTES, D)
+            part = _merge(part, _segment(query, visible, cache, offsets, KV_HEADS, BYTES, 1 if WINDOW else SEGMENT))
         if partials is not None:
-            entry = partials + (head * partitions + partition) * (D + 2)
+            entry = partials + (head * partitions + (partition - skipped)) * (D + 2)
             tl.store(entry + D, part[0], exists)
             tl.store(entry + D + 1, part[1], exists)
             tl.store(entry + i, part[2], exists)
         else:
             whole = _merge(whole, part)
     if partials is None:
-        tl.store(out + head * WIDTH + i, _finish(whole), exists & (i < WIDTH))
+        result = _finish(whole, sinks, tl.program_id(1) * GROUP + pair % GROUP)
+        tl.store(out + head * WIDTH + i, result, exists & (i < WIDTH))
 
 
 @triton.jit(do_not_specialize=["partitions"])
 def _fold(
     partials: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     partitions: tl.tensor,
@@ -222,16 +274,20 @@ def _fold(
     D: tl.constexpr,
     TOP_K: tl.constexpr,
     RATIO: tl.constexpr,
+    WINDOW: tl.constexpr,
     AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
     head, i = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1), tl.arange(0, D)[None, :]
-    used = _last_rank(tl.load(positions + tl.program_id(0)), TOP_K, RATIO) // (PARTITION * SEGMENT) + 1
+    position = tl.load(positions + tl.program_id(0))
+    used = _last_rank(position, TOP_K, RATIO) // (PARTITION * SEGMENT) + 1
+    if WINDOW:
+        used -= first_key(position, WINDOW) // (PARTITION * SEGMENT)
     whole = _empty_partial(1, D)
     for first in range(0, used, AHEAD):
         for ahead in tl.static_range(AHEAD):
             entry, exists = partials + (head * partitions + first + ahead) * (D + 2), first + ahead < used
             top, weight = tl.load(entry + D, exists, NO_SCORE), tl.load(entry + D + 1, exists, 0.0)
             whole = _merge(whole, (top, weight, tl.load(entry + i, exists, 0.0)))
-    tl.store(out + head * WIDTH + i, _finish(whole), i < WIDTH)
+    tl.store(out + head * WIDTH + i, _finish(whole, sinks, tl.program_id(1)), i < WIDTH)
