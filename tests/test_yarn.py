@@ -109,6 +109,12 @@ def test_other_variants_are_refused_from_the_header(key):
         check_keys(edited("qwen3", KEYS | {f".rope.scaling.{key}": 0.5}).metadata)
 
 
+def test_a_window_as_long_as_the_context_matters_once_that_is_stretched():
+    read_network(file := edited("qwen3", {".attention.sliding_window": 512}))
+    with pytest.raises(ModelError, match="sliding_window"):
+        read_network(with_rope_scale(file, Config(rope_scale=2)))
+
+
 @pytest.mark.parametrize("change", [{".rope.scaling.factor": 0.5}, {".rope.freq_base": 1.0}])
 def test_impossible_keys_are_named(change):
     with pytest.raises(ModelError, match="YaRN"):

@@ -107,16 +107,19 @@ def check_family_keys(metadata: Metadata, architecture: str, family: type[Model]
 def _has_no_effect(key: str, metadata: Metadata, prefix: str) -> bool:
     """Whether other keys make a feature that is switched on change nothing."""
     value = metadata[prefix + key]
+    is_yarn = metadata.get(f"{prefix}rope.scaling.type") == "yarn"
+    stretched = is_yarn and metadata.get(f"{prefix}rope.scaling.factor", 1) not in (0, 1)
     match key:
         case "attention.sliding_window":
-            return metadata.integer(prefix + key) >= metadata.integer(f"{prefix}context_length")
+            return not stretched and metadata.integer(prefix + key) >= metadata.integer(f"{prefix}context_length")
         case "expert_group_count":
             return bool(value == metadata.get(f"{prefix}expert_group_used_count"))
         case "vocab_size_unpadded":
             return bool(value == metadata.get(f"{prefix}vocab_size"))
         case "ssm.norm_epsilon":
             return bool(value == metadata.get(f"{prefix}attention.layer_norm_rms_epsilon"))
-        case _ if key.startswith("rope.scaling.yarn_"):
-            is_yarn = metadata.get(f"{prefix}rope.scaling.type") == "yarn"
-            return not is_yarn or bool(value == metadata.get(f"{prefix}rope.scaling.factor") == 1)
+        case "rope.scaling.yarn_attn_factor":
+            return not is_yarn or (value == 1 and not stretched)
+        case "rope.scaling.yarn_ext_factor" | "rope.scaling.yarn_log_multiplier":
+            return not stretched
     return False

@@ -230,7 +230,7 @@ def _store_kv(
     wait_for_inputs(PDL)
 
     source = row * (HEADS + 2 * KV_HEADS) + head
-    if KEYS_AS_VALUES:
+    if KEYS_AS_VALUES:  # each row is shorter by its values, which are read where its keys are
         source -= tl.where(is_value, row + 1, row) * KV_HEADS
     if GATED:
         source += row * HEADS + tl.minimum(head, HEADS)
