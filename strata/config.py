@@ -17,6 +17,7 @@ TableIo = Literal["mmap", "direct", "ram"]
 Device = Literal["auto", "cuda", "cpu"]
 AcceptRule = Literal["match", "reject"]
 KvFormat = Literal["int8", "int16"]
+PoolingSetting = Literal["auto", "last", "mean", "first", "rank"]
 
 DEFAULT_CONTEXT = 8192
 MAX_ROPE_SCALE = 128
@@ -73,6 +74,9 @@ class Config:
     threads: int | None = setting(None, "N", "CPU threads. Unset: one for each core.", (1, 1024))
     prompt_cache: int | str = setting(
         "auto", "SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off."
+    )
+    pooling: PoolingSetting = setting(
+        "auto", "KIND", "last, mean or first for embeddings, or rank to rerank. auto: the file's, or else last."
     )
     mtp: str | Path | None = _speculation(None, "HEAD", "A draft head: a GGUF file, or a Hugging Face checkpoint.")
     spec: int = _speculation(4, "N", f"A token and its drafts, up to {MAX_WINDOW}; 0 or 1 is off.", (0, MAX_WINDOW))

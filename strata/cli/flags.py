@@ -114,5 +114,5 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 _MODEL_HELP = "A GGUF file, owner/repo:QUANT, or a Hugging Face checkpoint's folder or id."
 
 ModelFlag = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=_MODEL_HELP, rich_help_panel="Engine")]
-EngineFlags = Annotated[Config, flag_group(Config, "Engine", without=["parallel"], parallel=1)]
+EngineFlags = Annotated[Config, flag_group(Config, "Engine", without=["parallel", "pooling"], parallel=1)]
 SamplerFlags = Annotated[dict[str, Any], _sampler_flags()]  # the fields of `Sampling` that were given

@@ -86,6 +86,15 @@ def _largest(margins: str) -> str:
     return max(re.split("[,/]", margins), key=lambda margin: (len(margin), margin))
 
 
+def _pooling(kind: str) -> list[str]:
+    return [] if kind == "none" else ["--pooling", "first" if kind == "cls" else kind]
+
+
+def _reranking(switch: str) -> list[str]:
+    """As a variable, the switch has a value."""
+    return [] if switch.lower() in ("0", "false", "off", "disabled") else ["--pooling", "rank"]
+
+
 def _second_gpu(experts: str) -> list[str]:
     return [] if experts in ("0", "off") else ["--devices", "cuda:0,cuda:1"]
 
@@ -153,6 +162,10 @@ _FLAGS = {
     "--repeat-last-n": _to("--penalty-last-n"),
     "-a": _to("--alias"),
     "-fitt --fit-target": _to("--vram-reserve-mib", _largest),
+    "--pooling": Foreign(_ANY, _pooling, lambda kind: "a text gets one vector" if kind == "none" else None),
+    "--rerank --reranking": Foreign(None, _reranking),
+    "--embedding --embeddings": _SWITCH,
+    "--embd-normalize": _lacks("a vector always has a length of 1", unless="2"),
     "--slot-save-path": _lacks("no conversation is saved to disk, so each is read again after a restart"),
     "--reasoning-format": _lacks("reasoning is always apart from the content", unless="auto|deepseek"),
     "--no-ui --no-webui": _lacks("the chat page is always served", value=None),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from strata.errors import ModelError
 from strata.formats.cache import digest, is_sound, kept, state_of
+from strata.formats.checkpoint import POOLING_FOLDERS, Checkpoint
 from strata.formats.gguf import ModelFile
 from strata.formats.progress import Progress
 
@@ -18,7 +19,8 @@ def converted_folder(folder: Path, progress: Progress) -> Path:
     """The conversion of a local checkpoint. It is redone when a file's size or modification time changes."""
     folder = folder.resolve()
     path = _converted(folder.name, str(folder), state_of(folder), lambda out: folder, progress)
-    return _with_current_keys(path, state_of(folder / "additional_chat_templates"), lambda: folder, progress)
+    subfolders = [folder / "additional_chat_templates", *sorted(folder.glob(POOLING_FOLDERS))]
+    return _with_current_keys(path, "".join(map(state_of, subfolders)), lambda: folder, progress)
 
 
 def converted_repo(repo: str, fetch: Callable[[Path], Path], progress: Progress) -> Path:
@@ -59,7 +61,6 @@ def _with_current_keys(path: Path, state: str, on_disk: Callable[[], Path | None
     if checked.exists():
         return path
     from strata.convert.checkpoint import convert, preview
-    from strata.formats.checkpoint import Checkpoint
 
     try:
         if (folder := on_disk()) and preview(Checkpoint(folder), path).metadata != ModelFile.open(path).metadata:

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.convert.sentence_transformers import pooling_keys, with_model_prefix
 from strata.convert.vocabulary import text_keys
 from strata.convert.writer import Target, Typed, check_output, header_only_model, write_gguf
 from strata.errors import ModelError
@@ -90,6 +91,7 @@ def _plan(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], Typed]:
             f"{checkpoint.folder} has an adapter_config.json, and Strata does not apply adapters. "
             "Merge the adapter into the weights, or remove that file if it is merged already."
         )
+    model_keys |= pooling_keys(checkpoint, architecture)
     metadata = Metadata({"general.architecture": architecture, **model_keys}, config.source)
     targets = [(target, _weight_type(target)) for target in _targets(checkpoint, config, metadata)]
     keys = {
@@ -103,7 +105,7 @@ def _plan(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], Typed]:
 
 
 def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> Iterator[Target]:
-    family, tensors = FAMILIES[metadata["general.architecture"]], checkpoint.tensors()
+    family, tensors = FAMILIES[metadata["general.architecture"]], with_model_prefix(checkpoint.tensors())
     used: set[str] = set()
 
     def take(source: str, shape: Shape) -> SourceTensor:
@@ -117,11 +119,12 @@ def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> It
         used.add(source)
         return tensor
 
+    only_embeds = any(key.endswith(".pooling_type") for key in metadata)
     sources: dict[str, str] = {}
     for name, spellings in family.checkpoint_names(config):
         if found := [source for source in spellings.split(" or ") if source.format(expert=0) in tensors]:
             sources[name] = found[0]
-        elif name != "output.weight" or not config.flag("tie_word_embeddings", False):
+        elif name != "output.weight" or not (only_embeds or config.flag("tie_word_embeddings", False)):
             raise ModelError(f"{checkpoint.folder} lacks the tensor {spellings.format(expert=0)}. Download it again.")
 
     recorder = ShapeRecorder(metadata, set(sources))

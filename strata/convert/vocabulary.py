@@ -63,7 +63,7 @@ def text_keys(checkpoint: Checkpoint, vocab_size: int) -> Json:
         keys = _algorithm(tokenizer, settings)
         tokens, types = _tokens(tokenizer, settings, vocab_size)
         keys |= {"tokens": tokens, "token_type": types} | _merge_order(tokenizer["model"], keys["model"], tokens)
-        keys |= _special_ids(tokens, settings, generation, config)
+        keys |= _special_ids(tokens, _with_appended_eos(tokenizer, settings, tokens), generation, config)
         keys |= _framing(tokenizer, settings, keys)
         if keys["model"] == "gemma4":
             keys |= _gemma4_keys(tokens, types, settings)
@@ -103,16 +103,31 @@ def _algorithm(tokenizer: Metadata, settings: Metadata) -> Json:
     )
 
 
-def _framing(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
-    """Whether a text gains BOS and EOS. GGUF can describe nothing else that a post-processor adds."""
+def _framing_ids(tokenizer: Metadata) -> dict[str, list[int]]:
+    """The ids that the post-processor puts before a text ("bos") and after it ("eos")."""
     steps = [step for step in _steps(tokenizer.get("post_processor")) if step["type"] != "ByteLevel"]
     if len(steps) > 1 or any(step["type"] != "TemplateProcessing" for step in steps):
         raise unsupported(tokenizer, "post_processor", "converting that kind", REMEDY)
     template = steps[0]["single"] if steps else [{"Sequence": {}}]
     text = next((place for place, item in enumerate(template) if "Sequence" in item), len(template))
+    return {
+        role: [index for item in items for index in steps[0]["special_tokens"][item["SpecialToken"]["id"]]["ids"]]
+        for role, items in (("bos", template[:text]), ("eos", template[text + 1 :]))
+    }
+
+
+def _with_appended_eos(tokenizer: Metadata, settings: Metadata, tokens: list[str]) -> Metadata:
+    """GGUF can append only EOS to a text, so a token that is appended becomes EOS. Qwen3-Embedding needs that."""
+    appended = _framing_ids(tokenizer)["eos"]
+    if len(appended) != 1 or not settings.flag("add_eos_token", True):
+        return settings
+    return Metadata({**settings, "eos_token": tokens[appended[0]]}, settings.source)
+
+
+def _framing(tokenizer: Metadata, settings: Metadata, keys: Json) -> Json:
+    """Whether a text gains BOS and EOS. GGUF can describe nothing else that a post-processor adds."""
     flags = {}
-    for role, items in (("bos", template[:text]), ("eos", template[text + 1 :])):
-        added = [index for item in items for index in steps[0]["special_tokens"][item["SpecialToken"]["id"]]["ids"]]
+    for role, added in _framing_ids(tokenizer).items():
         flags[f"add_{role}_token"] = wanted = settings.flag(f"add_{role}_token", bool(added))
         if wanted and added not in ([], [keys.get(f"{role}_token_id")]):
             raise unsupported(tokenizer, "post_processor", f"adding tokens other than the {role}_token", REMEDY)

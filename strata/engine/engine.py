@@ -1,14 +1,13 @@
 """The engine: submit, cancel and step, and the blocking calls built on them."""
 
 import itertools
-import operator
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +28,13 @@ from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
 from strata.memory.partition import Stage, describe
 from strata.ops import Backend, Outcome, Span, StageBackend
+from strata.settings import checked
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
+
+T = TypeVar("T")
+
+_POOLED_AT_ONCE = 1024  # inputs of one call that are queued together. Each takes memory while it waits
 
 
 class Engine:
@@ -50,7 +54,8 @@ class Engine:
         self.config = config or Config()
         check = partial(preflight, config=self.config, progress=progress)
         self.file = ModelFile.open(locate(model, progress, check))
-        self._network, self.tokenizer, self.template, self.sampling, self.plan, self.stages = check(self.file)
+        parts = check(self.file)
+        self._network, self.tokenizer, self.template, self.sampling, self.retrieval, self.plan, self.stages = parts
         self.vocabulary = self._network.head.outputs
         self.device = describe(self.stages)
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
@@ -115,8 +120,7 @@ class Engine:
 
     def submit_group(self, requests: Iterable[Request]) -> list[int]:
         """Queue one client's requests, all or none. They take turns with other groups, so many do not crowd out few."""
-        if isinstance(requests, str) or not isinstance(requests, Iterable):
-            refuse("The group", requests, "a list of strata.Request")
+        requests = _listed("The group", requests, "a list of strata.Request")
         config = SequenceConfig(
             tokenizer=self.tokenizer,
             sampling=self.sampling,
@@ -152,25 +156,33 @@ class Engine:
 
         Submitted requests advance too, and their updates wait for `step`.
         """
-        request_id = self.submit(request)
-        mine = partial(operator.eq, request_id)
-        self._streamed.add(request_id)
-        try:
-            while (updates := self._take(mine)) or request_id in self._sequences:
-                if not updates:
-                    self._advance()
-                for update in updates:
-                    if update.finish and update.finish.error:
-                        raise update.finish.error
-                    yield update
-        finally:
-            self.cancel(request_id)
-            self._take(mine)
-            self._streamed.remove(request_id)
+        yield from self._follow({self.submit(request)})
 
     def generate(self, request: Request) -> Completion:
         """One request's whole answer."""
         return Completion.gather(self.stream(request))
+
+    def embed(self, inputs: Iterable[str | list[int]], *, dimensions: int | None = None) -> NDArray[np.float32]:
+        """[inputs, dimensions]: a vector of length 1 for each text or list of token ids."""
+        embedder = self.retrieval.embedder()
+        size = embedder.dimensions(dimensions)
+        requests = [*map(embedder.request, _listed("inputs", inputs, "a list of texts, or of lists of token ids"))]
+        vectors = np.empty((len(requests), size), np.float32)
+        for index, row in self._pooled("inputs", requests):
+            vectors[index] = embedder.vector(row, size)
+        return vectors
+
+    def rerank(self, query: str, documents: Iterable[str], *, instruction: str | None = None) -> list[float]:
+        """Each document's relevance to the query, from 0 to 1, in the documents' order."""
+        reranker, documents = self.retrieval.reranker(), _listed("documents", documents, "a list of texts")
+        texts = {"query": query} | {f"documents[{index}]": text for index, text in enumerate(documents)}
+        for name, text in texts.items():
+            if not (isinstance(text, str) and text):
+                refuse(name, text, "text that is not empty")
+        checked("instruction", instruction, str | None, None, RequestError)
+        requests = [reranker.request(query, document, instruction) for document in documents]
+        scores = {index: reranker.score(row) for index, row in self._pooled("documents", requests)}
+        return [scores[index] for index in range(len(requests))]
 
     def close(self) -> None:
         """Cancel every request and free the weights. A later step would load them again."""
@@ -187,6 +199,41 @@ class Engine:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _pooled(self, name: str, requests: list[Request]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Each request's index and pooled row, as they finish. `name` is what the caller calls its list."""
+        context = self.plan.max_context
+        for index, request in enumerate(requests):
+            if len(request.prompt) == 0:
+                raise RequestError(f"{name}[{index}] is empty. Give at least one token.")
+            if len(request.prompt) > context:
+                raise RequestError(
+                    f"{name}[{index}] makes a prompt of {len(request.prompt)} tokens, which exceeds the context window "
+                    f"of {context}. Split it, or raise --max-context as far as the model allows."
+                )
+        for start in range(0, len(requests), _POOLED_AT_ONCE):
+            ids = self.submit_group(requests[start : start + _POOLED_AT_ONCE])
+            indices = {request_id: index for index, request_id in enumerate(ids, start)}
+            for update in self._follow(set(ids)):
+                assert update.pooled is not None
+                yield indices[update.request_id], update.pooled
+
+    def _follow(self, ids: set[int]) -> Iterator[Update]:
+        """Step until these requests end, and yield their updates. An error, or closing, cancels the rest of them."""
+        self._streamed |= ids
+        try:
+            while (updates := self._take(ids.__contains__)) or not ids.isdisjoint(self._sequences):
+                if not updates:
+                    self._advance()
+                for update in updates:
+                    if update.finish and update.finish.error:
+                        raise update.finish.error
+                    yield update
+        finally:
+            for request_id in ids:
+                self.cancel(request_id)
+            self._take(ids.__contains__)
+            self._streamed -= ids
 
     def _loaded(self) -> Backend:
         if self._backend is None:
@@ -258,3 +305,9 @@ class Engine:
         taken = [update for update in self._undelivered if wanted(update.request_id)]
         self._undelivered = [update for update in self._undelivered if not wanted(update.request_id)]
         return taken
+
+
+def _listed(name: str, given: Iterable[T], expected: str) -> list[T]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        refuse(name, given, expected)
+    return list(given)

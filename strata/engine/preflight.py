@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from strata.config import Config
+from strata.engine.retrieval import Retrieval
 from strata.engine.sampling import Sampling
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
@@ -22,6 +23,7 @@ class Checked(NamedTuple):
     tokenizer: Tokenizer
     template: ChatTemplate
     sampling: Sampling
+    retrieval: Retrieval
     plan: Plan
     stages: list[Stage]
 
@@ -33,8 +35,9 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
         network = read_network(with_rope_scale(headed, config), drafting=config.uses_head)
         tokenizer = Tokenizer(file.metadata)
         template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
+        retrieval = Retrieval(file.metadata, network, tokenizer, config.pooling)
         plan, stages = plan_stages(network, config, find_devices(config), free_ram())
-        return Checked(network, tokenizer, template, sampling, plan, stages)
+        return Checked(network, tokenizer, template, sampling, retrieval, plan, stages)
 
     if not config.uses_head:
         return check(file)

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Literal, NoReturn, Protocol, runtime_checkable
+from typing import Literal, NoReturn, Protocol, get_args, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from strata.ops import Choice
 from strata.settings import checked
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+Pooling = Literal["last", "mean", "first"]
 
 
 @runtime_checkable
@@ -46,6 +47,7 @@ class Request:
     allowed     the only ids that may be chosen. Each choice then names them all, with their log-probabilities
     cache_prompt  whether the prefix cache is read and written
     cache_salt  requests with different salts share no cached prefix
+    pooling     in place of an answer, report the last or the first of the prompt's hidden rows, or their mean
     """
 
     prompt: str | Sequence[int]
@@ -60,6 +62,7 @@ class Request:
     constraint: Constraint | None = None
     cache_prompt: bool = True
     cache_salt: str = ""
+    pooling: Pooling | None = None
 
     def __post_init__(self) -> None:
         checked("max_new", self.max_new, int | None, (0, 2**63 - 1), RequestError)
@@ -79,6 +82,10 @@ class Request:
         ):
             if not isinstance(value := getattr(self, name), kinds):
                 refuse(name, value, expected)
+        if self.pooling is not None and not (isinstance(self.pooling, str) and self.pooling in get_args(Pooling)):
+            refuse("pooling", self.pooling, '"last", "mean" or "first"')
+        if self.pooling and self.max_new:
+            raise RequestError("A request with pooling gets no answer. Leave out max_new.")
 
     def end_ids(self, turn_ends: Iterable[int]) -> frozenset[int]:
         """Every token that ends the answer, given those that end the model's turn."""
@@ -148,6 +155,7 @@ class Update:
     choice: Choice | None = None
     text: str = ""
     logits: NDArray[np.float32] | None = None  # the next rows of [tokens, vocabulary]
+    pooled: NDArray[np.float32] | None = None  # [width], in the last update of a request with `pooling`
     finish: Finish | None = None
 
 
@@ -158,6 +166,7 @@ class Completion:
     text: str
     choices: tuple[Choice, ...]
     logits: NDArray[np.float32] | None
+    pooled: NDArray[np.float32] | None = None
     finish: Finish
 
     @property
@@ -174,6 +183,7 @@ class Completion:
             text="".join(update.text for update in seen),
             choices=tuple(update.choice for update in seen if update.choice is not None),
             logits=np.concatenate(logits) if logits else None,
+            pooled=seen[-1].pooled,
             finish=seen[-1].finish,
         )
 

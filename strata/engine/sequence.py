@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.cpu.sampling import usable
+from strata.engine.pooler import Pooler
 from strata.engine.requests import Finish, FinishReason, Request, Timings, Update
 from strata.engine.sampler import SamplerState
 from strata.engine.sampling import Sampling
@@ -58,7 +59,8 @@ class Sequence:
             prompt = tokenizer.encode(request.prompt, add_bos=True)
         else:
             prompt = _checked_ids("The prompt", request.prompt, config.vocabulary)
-        _check_length(len(prompt), request.max_new, context)
+        max_new = 0 if request.pooling else request.max_new
+        _check_length(len(prompt), max_new, context)
         self._id_lists: dict[str, Iterable[int]] = {
             "The logit bias": sampling.logit_bias,
             "The list of allowed tokens": request.allowed,
@@ -77,7 +79,8 @@ class Sequence:
         self._config = config
         self._sampler = SamplerState(request, sampling, config.vocabulary, reject=config.reject)
         self._answer: list[int] = []
-        self._max_new = min(context - len(prompt), context if request.max_new is None else request.max_new)
+        self._max_new = min(context - len(prompt), context if max_new is None else max_new)
+        self._pooler = Pooler(request.pooling, len(prompt)) if request.pooling else None
         self._reported = 0  # rows of logits; a preempted sequence computes them again
         self._reused: int | None = None
         self._drafts = self._rounds = 0
@@ -130,8 +133,13 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """The most tokens that it may take from the prefix cache."""
-        return min(len(self.tokens) - 1, self._reported) if self.request.logits else len(self.tokens) - 1
+        """The most tokens that it may take from the prefix cache, which holds neither logits nor hidden rows."""
+        most = len(self.tokens) - 1
+        if self.request.logits:
+            most = min(most, self._reported)
+        if self._pooler and self._pooler.missing:
+            most = min(most, self._pooler.missing.start)
+        return most
 
     def will_checkpoint_at(self, stop: int) -> bool:
         """Whether it is running, and has a checkpoint to come at this length."""
@@ -175,7 +183,10 @@ class Sequence:
         guessed = [params.draft for params in sampling[:-1]]
         tokens, after = self.tokens[start:stop] + guessed, self.tokens[stop : stop + count]
         logits = self.request.logits and stop > self._reported
-        return self._span(tokens, start, sampling=sampling, drafts=len(guessed), after=after, wants_logits=logits)
+        hidden = self._pooler is not None and self._pooler.wants(stop)
+        return self._span(
+            tokens, start, sampling=sampling, drafts=len(guessed), after=after, wants_logits=logits, wants_hidden=hidden
+        )
 
     def schedule_next(self) -> Span:
         """A placeholder for the token that is still being sampled."""
@@ -194,8 +205,10 @@ class Sequence:
                 logits = logits[self._reported - span.start : self.confirmed - span.start]
                 self._reported = self.confirmed
             if (span.sampling and not choice) or (logits is not None and not usable(logits)):
-                where = f"The logits are not finite by position {self.confirmed - 1}."
-                yield self.end("error", NumericsError(f"{where} Fetch the model again: it may be damaged."))
+                yield self._end_as_not_finite("logits")
+                return
+            if self._pooler and outcome.hidden is not None and not self._pooler.add(span.start, outcome.hidden):
+                yield self._end_as_not_finite("hidden rows")
                 return
             if choice and choice.token == span.sampling[index].draft:
                 self._accepted[index] += 1
@@ -207,6 +220,10 @@ class Sequence:
     def end(self, reason: FinishReason, error: StrataError | None = None) -> Update:
         """The last update of a sequence that is cut short."""
         return Update(request_id=self.id, text=self._text.flush(), finish=self._finish(reason, error))
+
+    def _end_as_not_finite(self, what: str) -> Update:
+        where = f"The {what} are not finite by position {self.confirmed - 1}."
+        return self.end("error", NumericsError(f"{where} Fetch the model again: it may be damaged."))
 
     def _span(self, tokens: list[int], start: int, **others: Any) -> Span:
         before = self.tokens[max(start - NGRAM_REACH, 0) : start]
@@ -227,10 +244,13 @@ class Sequence:
         if not (choice or reason or logits is not None):
             return None
         finish = self._finish(reason) if reason else None
-        return Update(request_id=self.id, choice=choice, text=text, logits=logits, finish=finish)
+        pooled = self._pooler.result() if self._pooler and finish else None
+        return Update(request_id=self.id, choice=choice, text=text, logits=logits, pooled=pooled, finish=finish)
 
     def _append(self, choice: Choice | None) -> FinishReason | None:
         self._answered = self._answered or time.perf_counter()
+        if self._pooler:
+            return "stop"
         if choice:
             if self.request.constraint:
                 self.request.constraint.accept(choice.token)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 T = TypeVar("T", "SourceTensor", "RemoteTensor")
 
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # sentence-transformers' list, which names a folder such as 1_Pooling
+POOLING_FOLDERS = "*Pooling"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 REMEDY = "Remove that from a local copy of the checkpoint if you can do without it, or use a ready-made GGUF."
 

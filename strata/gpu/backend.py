@@ -199,6 +199,7 @@ class GpuBackend:
                 self._sample(forward, spans)
                 self._logits(forward, range(min(rows, LOGIT_ROWS)))
                 del forward  # it would split the scratch block
+                self._ops.quantize(self._model(network.hidden_rows, shape, {}, lambda: None))  # as `launch` does
             if network.closes and network.drafter:
                 for rows in sorted({min(count, capacity.sequences) for count in counts}):
                     self._drafter.warm_up([make_span(1, slot) for slot in range(rows)], min(capacity.drafts + 1, 2))

@@ -83,6 +83,10 @@ class Reader:
     def flag(self, key: str, default: bool) -> bool:
         return self._file.metadata.flag(self._key(key), default)
 
+    def strings(self, key: str) -> list[str]:
+        """Empty if the file lacks the key."""
+        return self._file.metadata.strings(self._key(key), [])
+
     def integers(self, key: str) -> list[int]:
         """Empty if the file lacks the key."""
         return self._file.metadata.integers(self._key(key), [])

@@ -59,6 +59,10 @@ class Model(Network, ABC):
         self.embedding = self.head = reader.embedding  # tied, unless the file has `output`
         if reader.has("output"):
             self.head = reader.unlisted_matrix(reader.width, {"output": self.embedding.outputs})
+        self.classifier = None
+        if reader.has("cls.output"):
+            labels = reader.strings("classifier.output_labels")
+            self.classifier = reader.unlisted_matrix(reader.width, {"cls.output": len(labels) or 1})
 
         blocks = reader.count("block_count")  # which counts the draft layers too
         self.layers = range(blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1))

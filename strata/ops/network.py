@@ -25,6 +25,7 @@ class Network(Protocol):
     """
 
     head: Matrix
+    classifier: Matrix | None  # a reranker's. The host applies it, so it is in no inventory
     trained_context: int  # as stretched by YaRN
     yarn_suffix: str  # what YaRN adds to the fingerprint, if it is on
     layers: range

@@ -9,13 +9,14 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from strata.serve.apis import chat, completions, llama, messages, responses
+from strata.serve.apis import chat, completions, embeddings, llama, messages, rerank, responses
 from strata.serve.apis.about import About
 from strata.serve.async_engine import AsyncEngine
 from strata.serve.encoding import json_response
 from strata.serve.errors import ApiError
 from strata.serve.handler import Handler
 from strata.serve.model import ServedModel
+from strata.serve.pooling import PoolingHandler
 from strata.serve.workers import Workers
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -28,12 +29,15 @@ _PAGE_HEADERS = {
 
 def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIApp:
     about = About(model, engine)
-    posts: dict[str, Endpoint | Handler] = {
+    posts: dict[str, Endpoint | Handler | PoolingHandler] = {
         "/v1/completions": Handler(completions.Completions, model, engine, workers),
         "/v1/chat/completions /chat/completions": Handler(chat.Chat, model, engine, workers),
         "/v1/messages": Handler(messages.Messages, model, engine, workers),
         "/v1/responses /responses": Handler(responses.Responses, model, engine, workers),
         "/completion /completions": Handler(llama.Completion, model, engine, workers),
+        "/v1/embeddings": PoolingHandler(embeddings.Embeddings, model, engine, workers),
+        "/embeddings /embedding": PoolingHandler(embeddings.LlamaEmbeddings, model, engine, workers),
+        "/v1/rerank /v2/rerank /rerank /v1/reranking /reranking": PoolingHandler(rerank.Rerank, model, engine, workers),
         "/v1/messages/count_tokens": _text_route(messages.count_tokens, model, workers),
         "/tokenize": _text_route(llama.tokenize, model, workers),
         "/detokenize": _text_route(llama.detokenize, model, workers),

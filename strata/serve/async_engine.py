@@ -80,7 +80,7 @@ class AsyncEngine:
         self._engine = engine
         self._loop = loop
         self._log = log
-        self._capacity = self._room = engine.config.parallel + config.max_queue
+        self.capacity = self._room = engine.config.parallel + config.max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._requests: dict[int, tuple[OutputCollector, Answer]] = {}
         self._outbox: deque[tuple[OutputCollector, Output]] = deque()
@@ -99,8 +99,8 @@ class AsyncEngine:
         """Queue the answers' requests, all or none. Whatever is unfinished on leaving is cancelled."""
         if self.final_error:
             raise self.final_error
-        if len(answers) > self._capacity:
-            raise ApiError(400, f"The request asks for {len(answers)} answers, and the queue holds {self._capacity}.")
+        if len(answers) > self.capacity:
+            raise ApiError(400, f"The request asks for {len(answers)} answers, and the queue holds {self.capacity}.")
         if len(answers) > self._room:
             raise ApiError(429, "The queue is full. Try again shortly, or raise --max-queue.", code="queue_full")
         collector = OutputCollector()
@@ -157,7 +157,7 @@ class AsyncEngine:
                 updates = self._engine.step()
                 for update in updates:
                     self._dispatch(update)
-                if any(update.choice for update in updates):
+                if any(update.choice or update.pooled is not None for update in updates):
                     failures = 0
             except FatalError as error:
                 self.abort_all(ApiError.of(error))

@@ -111,6 +111,11 @@ class Body(Fields):
         fields._extra_keys = frozenset(extra_keys)
         return fields
 
+    @property
+    def extra_keys(self) -> frozenset[str]:
+        """The keys, at any depth, that it has no field for."""
+        return self._extra_keys
+
     @classmethod
     def _check_keys(cls, given: Json) -> None:
         """Refuse keys that this body has no field for and that would change the answer."""

@@ -30,7 +30,12 @@ def sse_event(data: Json) -> bytes:
 
 def _chunks(value: object, depth: int = 0) -> Iterator[bytes]:
     """The JSON of a value, a little at a time. The encoder holds the GIL, so this lets other threads run."""
-    if isinstance(value, list) and len(value) > (_CHUNK_ITEMS if depth > 1 else MAX_ANSWERS):
+    if isinstance(value, Iterator):  # its items are made one at a time, so they need not all be in memory
+        yield b"["
+        for index, item in enumerate(value):
+            yield (b"," if index else b"") + _encoded(item)
+        yield b"]"
+    elif isinstance(value, list) and len(value) > (_CHUNK_ITEMS if depth > 1 else MAX_ANSWERS):
         for start in range(0, len(value), _CHUNK_ITEMS):
             yield (b"," if start else b"[") + _encoded(value[start : start + _CHUNK_ITEMS])[1:-1]
         yield b"]"

@@ -101,11 +101,10 @@ class Handler:
         return await response(scope, receive, send)
 
     def _read(self, scope: Scope, body: bytes) -> tuple[Reply[Any], GenerationRequest]:
-        """The API key's number goes into the cache salt, so that keys share no cached prefix."""
         reply = self._api(self._model, scope["path"], body)
         request = reply.body.to_request()
-        salt = hashlib.sha256(f"{scope['tenant']} {request.options.cache_salt}".encode(errors="surrogatepass"))
-        return reply, replace(request, options=replace(request.options, cache_salt=salt.hexdigest()))
+        salt = tenant_salt(scope["tenant"], request.options.cache_salt)
+        return reply, replace(request, options=replace(request.options, cache_salt=salt))
 
     async def _format(self, size: int, work: Callable[[], T]) -> T:
         """Do `work`, which yields about `size` bytes of a reply, on a thread unless it is small."""
@@ -143,6 +142,11 @@ class Handler:
             await write(last, more=False)
         finally:
             waking.cancel()
+
+
+def tenant_salt(tenant: int, cache_salt: str) -> str:
+    """The API key's number goes into the cache salt, so that keys share no cached prefix."""
+    return hashlib.sha256(f"{tenant} {cache_salt}".encode(errors="surrogatepass")).hexdigest()
 
 
 def _take(batch: UpdateBatch) -> None:

@@ -41,6 +41,7 @@ class ServedModel:
         self.name = config.alias or re.sub(r".*/|(-\d{5}-of-\d{5})?\.gguf$", "", without_digests(self.path))
         self.tokenizer = engine.tokenizer
         self.template = engine.template
+        self.retrieval = engine.retrieval
         self.context = engine.plan.max_context
         self.parallel = engine.config.parallel
         self.device = engine.device
@@ -49,7 +50,7 @@ class ServedModel:
         self.dialect = Dialect.of(engine.template.source, engine.tokenizer)
         self.sampling = replace(engine.sampling, **config.sampling)
         self._config = config
-        self._unknown_keys = UnknownKeys(log)
+        self.unknown_keys = UnknownKeys(log)
         self._grammar_backend = GrammarBackend(engine.tokenizer, engine.vocabulary)
         family = FAMILIES.get(engine.file.metadata.string("general.architecture", ""))
         self._without_thinking = family.sampling_without_thinking if family else {}
@@ -62,7 +63,7 @@ class ServedModel:
         """
         if len(request.prompts) * request.n > MAX_ANSWERS:
             raise invalid(request.prompt_field, f"and n ask for more than {MAX_ANSWERS} answers. Send fewer at once.")
-        self._unknown_keys.report(request.extra_keys)
+        self.unknown_keys.report(request.extra_keys)
         self.check_ids("allowed_token_ids", request.options.allowed)
         self.check_ids("stop_token_ids", request.options.stop_ids)
         given = {**request.sampling, **self._biases(request)}

@@ -223,6 +223,7 @@ def test_no_request_compiles_a_kernel_or_captures_a_graph(monkeypatch, cache):
         monkeypatch.setattr("strata.gpu.graphs.Graphs.capture", lambda _, shape, work: pytest.fail(f"{shape} is new"))
         for length in (*range(1, 70), 129, 257, 301, 500):
             engine.generate(make_request(length, 2, length % 3, logits=length % 2 == 0))
+            engine.embed([[1] * length])
         for length in range(1, 21):
             engine.submit(make_request(length, length, 1, logits=False))
         while engine.busy:

@@ -110,7 +110,7 @@ def test_a_reply_is_json_whatever_it_repeats(scripted):
 
 
 def test_unknown_routes_have_their_apis_shape(scripted):
-    assert scripted.call("/v1/embeddings", {"input": "a" * 2**21}).refused(404, "POST '/v1/embeddings'")
+    assert scripted.call("/v1/moderations", {"input": "a" * 2**21}).refused(404, "POST '/v1/moderations'")
     assert scripted.call(MESSAGES).json["type"] == "error" and scripted.call(CHAT).refused(405, "GET")
     assert scripted.call(CHAT).refused(405, "takes POST")
     assert scripted.call("/slots/0?action=save", {"filename": "a.bin"}).refused(501, "cannot be saved")

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from strata.errors import ModelError, StrataError
-from strata.formats.checkpoint import INDEX, TOOL_TEMPLATE, Checkpoint, SourceTensor, gather
+from strata.formats.checkpoint import INDEX, MODULES, POOLING_FOLDERS, TOOL_TEMPLATE, Checkpoint, SourceTensor, gather
 from strata.formats.disk import DiskSpace, require_disk_space
 from strata.formats.gguf import Check, ModelFile
 from strata.formats.header import read_header
@@ -18,7 +18,7 @@ from strata.formats.hub.client import DownloadError, Revision
 from strata.formats.hub.tensors import list_remote_tensors
 from strata.formats.progress import Progress
 
-_SETTINGS_FILES = (
+_SETTINGS_FILES = (  # as shell patterns
     "config.json",
     "adapter_config.json",
     "generation_config.json",
@@ -28,6 +28,8 @@ _SETTINGS_FILES = (
     "chat_template.jinja",
     TOOL_TEMPLATE,
     INDEX,
+    MODULES,
+    f"{POOLING_FOLDERS}/config.json",
 )
 
 ShardChooser = Callable[[Iterable[str], str, str], list[str]]
@@ -81,7 +83,7 @@ def fetch_checkpoint(
             raise ModelError(f"{repo} holds GGUF models. Give {repo}:QUANT, where QUANT is one of {on_offer(models)}.")
         raise ModelError(f"{repo} holds neither a safetensors checkpoint nor a GGUF model. Choose another repository.")
     hub_cache.remove_outdated(revision)
-    settings = [name for name in listing if name in _SETTINGS_FILES]
+    settings = [name for name in listing if any(fnmatchcase(name, pattern) for pattern in _SETTINGS_FILES)]
     hub_cache.download(_files(revision, settings, progress), f"Downloading the settings of {repo}", progress)
     check_config(Checkpoint(folder))
 
