@@ -17,8 +17,10 @@ from bench.versus.idle import Replay, idle_share
 from bench.versus.profile import charges
 from bench.versus.report import tables
 from bench.versus.rows import Probe
-from strata import Engine
+from bench.versus.script import scripted_drafts
+from strata import Config, Engine, Sampling
 from tests.cli.support import tiny_engine
+from tests.spec.support import ask, overlapping, plain, said
 
 FIXTURES = Path(__file__).with_name("fixtures")
 MODEL = FIXTURES / "trained/model.gguf"
@@ -103,6 +105,18 @@ def test_a_failed_load_costs_only_its_own_results_and_can_be_resumed(peer, tmp_p
     assert "| Decode in 14.3GiB | 3.0 |" in capsys.readouterr().out
     saved = json.loads(file.read_text())
     assert [load["run"] for load in saved["loads"]] == [0] * 5 + [2] and saved["runs"][0]["llama.cpp"] == "version: 7"
+
+
+def test_scripted_drafts_are_right_four_times_in_five_and_change_no_token():
+    request = ask([5], 60, Sampling(temperature=1e6, seed=1), ignore_eos=True)
+    answer = plain(request)
+    config = Config(device="cpu", max_context=128, threads=1, spec_fixed=True, suffix_draft=0)
+    tokens = [5, *(choice.token for choice in answer.choices)]
+    with overlapping(Engine(MODEL, config)) as engine, scripted_drafts(engine, tokens, seed=0):
+        drafted = engine.generate(request)
+    timings = drafted.finish.timings
+    assert said(drafted) == said(answer)
+    assert 0.65 < timings.accepted_by_position[0] / timings.draft_rounds < 0.95
 
 
 def test_the_tables_ratios():

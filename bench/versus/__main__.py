@@ -17,7 +17,7 @@ from pathlib import Path
 
 from bench.versus import machine, ours, theirs
 from bench.versus.report import distinct_hashes, tables
-from bench.versus.rows import DRAFTS, PLOTTED, RESIDENT, ROWS, loads, results, shrunk
+from bench.versus.rows import CAPPED_DRAFTS, DRAFTS, PLOTTED, RESIDENT, ROWS, loads, results, shrunk
 from strata import Config
 from strata.errors import StrataError
 from strata.formats.atomic import replacing, unwinding_on_signals
@@ -79,7 +79,7 @@ class Comparison:
                 model = Path(machine.output(sys.executable, args.twin, folder).rpartition("\n")[2]).absolute()
                 self.saved["twin"] = str(model)
                 self.save()
-        if not args.mtp and any(load.placement == DRAFTS for load in self.lacking()):
+        if not args.mtp and any(load.placement in (DRAFTS, CAPPED_DRAFTS) for load in self.lacking()):
             args.mtp = folder / "twin-mtp.gguf"
             self.say(f"Writing {args.mtp}")
             machine.output(sys.executable, "-m", "bench.twin_head", model, args.mtp)
@@ -129,7 +129,7 @@ def parse(words):
     add("--json", type=Path, metavar="FILE", help="save the results, with the card, the versions and the flags")
     add("--resume", action="store_true", help="measure only what that file lacks")
     add("--minutes", type=float, metavar="N", help="start no load after so long")
-    add("--mtp", type=Path, help="a head for the row `round` (default: write one with random weights)")
+    add("--mtp", type=Path, help="a head for the rows with drafts (default: write one with random weights)")
     add("--keep", type=Path, metavar="FOLDER", help="write the twin and its head here, and keep them")
     add("--vram", default="14.3GiB", help="Strata's cap in the small rows (default: %(default)s)")
     add(

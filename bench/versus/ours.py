@@ -15,15 +15,16 @@ import typer
 from bench.flagship import LENGTHS, age, hashes, private_bytes
 from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
-from bench.versus.rows import DRAFTS, RESIDENT, Probe
+from bench.versus.rows import CAPPED_DRAFTS, DRAFTS, DRAFTS_CAP, RESIDENT, Probe
+from bench.versus.script import scripted_drafts
 from strata import Config, Engine, Sampling
 from strata.cli.flags import EngineFlags, ModelFlag, with_flag_groups
-from strata.cli.speed import ROUNDS, Case, Run, Speed, measure
+from strata.cli.speed import ROUNDS, Case, Run, Speed, measure, random_request
 from strata.config import DEFAULT_CONTEXT
 from strata.errors import ConfigError, StrataError
 from strata.spec.speculator import Speculator
 
-WINDOW = 4
+WINDOW = Config().spec
 FORCED_IDS, FORCED_ANSWERS = 40, 3  # the head offers 32 of so many equally likely ids; answers are so many times longer
 CONTEXT_UNIT = 1024  # Triton compiles other code for an odd stride
 
@@ -37,7 +38,8 @@ def command(args, model, load, alike):
     )
     flags = {
         RESIDENT: ["--spec", 0],
-        DRAFTS: ["--spec", WINDOW, "--spec-fixed", "--suffix-draft", 0, "--mtp", args.mtp],
+        DRAFTS: ["--mtp", args.mtp],
+        CAPPED_DRAFTS: ["--mtp", args.mtp, "--vram", DRAFTS_CAP],
     }.get(load.placement, ["--spec", 0, "--vram", load.placement])
     flags += ["--device", args.device, "--max-context", context, "--parallel", max(own.streams for own in cases)]
     flags += ["--max-new", args.max_new, *["--resident"] * whole, *shlex.split(args.strata_flags)]
@@ -57,6 +59,7 @@ def case(probe, answer):
         "decode": Case(probe.tokens, answer, probe.streams),
         "policy": Case(1, answer),
         "forced": Case(1, FORCED_ANSWERS * answer, probe.streams),
+        "scripted": Case(1, FORCED_ANSWERS * answer),
         "round": Case(1, answer + WINDOW),
         "hashes": Case(max(LENGTHS), WINDOW),
     }.get(probe.kind, Case(probe.tokens, (1 + ROUNDS) * answer))
@@ -120,9 +123,9 @@ def kernel_times(engine, probe, answer, seeds):
 
 def drafted_rounds(engine, probe, answer, seeds):
     """Answers in whole windows take turns with answers that the head sits out. Their short last windows are untimed."""
-    speculator, stages = engine._runner.speculator, {True: [], False: []}
+    stages = {True: [], False: []}
     for _, head in itertools.product(range(1 + ROUNDS), (False, True)):
-        speculator.rules = replace(speculator.rules, head=head)
+        restart_policy(engine, head=head, fixed=True, min_match=0)
         run = Run(engine, case(probe, answer), seeds)
         run.prefill()
         stages[head].append(timed := run.decode(answer))
@@ -132,12 +135,11 @@ def drafted_rounds(engine, probe, answer, seeds):
     yield probe, asdict(Speed.of(stages[True][1:])) | {"plain_ms": Speed.of(stages[False][1:]).step_ms}
 
 
-def restart_policy(engine, drafts=True):
-    """As if the engine had just started with no flag but --mtp, or with that and --spec 0."""
-    least_match = Config().suffix_draft if drafts else 0
-    engine._runner.speculator = Speculator(
-        replace(engine._runner.speculator.rules, head=drafts, fixed=False, min_match=least_match)
-    )
+def restart_policy(engine, **changes):
+    """The policy as it was just after the load, with these changes to the default flags' rules."""
+    speculator = engine._runner.speculator
+    usual = {"enabled": True, "head": True, "fixed": False, "min_match": engine.config.suffix_draft}
+    engine._runner.speculator = Speculator(replace(speculator.rules, **usual | changes), speculator.policy.costs.table)
 
 
 def default_policy(engine, probe, answer, seeds):
@@ -150,11 +152,31 @@ def forced_drafts(engine, probe, answer, seeds):
     bias = dict.fromkeys(range(FORCED_IDS), 100.0)
     sampling, stages = Sampling(temperature=1e6, top_k=FORCED_IDS, logit_bias=bias), {True: [], False: []}
     for _, drafts in itertools.product(range(ROUNDS), (True, False)):
-        restart_policy(engine, drafts)
+        restart_policy(engine, enabled=drafts)
         run = Run(engine, case(probe, answer), seeds, sampling)
         run.prefill()
         stages[drafts].append(run.decode())
     yield probe, asdict(Speed.of(stages[True])) | {"plain": asdict(Speed.of(stages[False]))}
+
+
+def scripted(engine, probe, answer, seeds):
+    """As `forced_drafts`, on uniformly random answers, since a few ids would flatter an expert cache.
+
+    Each answer is given three times: to write the script, which also warms the cache, then with drafts and without.
+    """
+    own, stages = case(probe, answer), {True: [], False: []}
+    for seed in itertools.islice(seeds, ROUNDS):
+        restart_policy(engine, enabled=False)
+        request = random_request(engine, own.prompt, own.answer + 1, seed, cache_prompt=False)
+        tokens = [*request.prompt, *(choice.token for choice in engine.generate(request).choices)]
+        for drafts in (True, False):
+            restart_policy(engine, enabled=drafts)
+            with scripted_drafts(engine, tokens, seed):
+                run = Run(engine, own, iter([seed]))
+                run.prefill()
+                stages[drafts].append(run.decode())
+    figures = asdict(Speed.of(stages[True])) | {"drafts": [stage.drafts for stage in stages[True]]}
+    yield probe, figures | {"plain": asdict(Speed.of(stages[False]))}
 
 
 def logit_hashes(engine, probe, answer, seeds):
@@ -168,6 +190,7 @@ MEASURES = {
     "round": drafted_rounds,
     "policy": default_policy,
     "forced": forced_drafts,
+    "scripted": scripted,
     "idle": idleness,
     "long-decode": long_context,
     "long-prompt": long_context,
@@ -198,6 +221,9 @@ def serve(
     seeds = itertools.count(1)  # the hashes have seed 0
     engine.load()
     plan = {"ready_s": age(), "ram_gb": private_bytes(psutil.Process()) / 1e9, "slots": engine.plan.expert_slots}
+    table = engine._runner.speculator.policy.costs.table
+    if engine.plan.on_gpu and engine.config.mtp:
+        plan |= {"step_ms": [1000 * seconds for seconds in table.steps[1:17]], "draft_ms": 1000 * table.drafts[1]}
     print(json.dumps({"load": plan | {"step_rows": engine.plan.capacity.step_rows}}), flush=True)
     for probe in sorted(map(parse, probes), key=lambda own: [*MEASURES].index(own.kind)):
         try:

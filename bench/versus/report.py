@@ -1,6 +1,6 @@
 """A saved comparison as tables of Markdown. What was not measured is a dash, and ratios are rounded down."""
 
-from bench.versus.rows import FORCED_GAINS, PLOTTED, RESIDENT, ROWS, results, shrunk
+from bench.versus.rows import CAPPED_GAIN, FORCED_GAINS, PLOTTED, RESIDENT, ROWS, results, shrunk
 
 SPEED = "tokens_per_second"
 
@@ -64,9 +64,9 @@ def _own_cells(name, own, decode, prompt, hashes):
         parts = (f"{kernel} {time:.0f} ({count:.0f})" for kernel, (time, count) in own["kernels"].items())
         total = sum(time for time, _ in own["kernels"].values())
         return f"{total / 1000:.2f} ms", "-", f"microseconds (launches): {', '.join(parts)}"
-    if name.startswith("drafts-"):
+    if "drafts" in name:
         source = f"{_speed(own)} against {_speed(own['plain'])} tokens/s"
-        least = FORCED_GAINS[ROWS[name].probe.streams]
+        least = CAPPED_GAIN if name == "capped-drafts" else FORCED_GAINS[ROWS[name].probe.streams]
         return _ratio(own, own["plain"]), f"at least {least}x", source
     if name == "round":  # a plain step of an engine with a head may be dearer than it need be
         source = f"{own['step_ms']:.2f} ms; a plain step takes {own['plain_ms']:.2f} ms with the head loaded"

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-RESIDENT, DRAFTS = "resident", "drafts"
+RESIDENT, DRAFTS, CAPPED_DRAFTS = "resident", "drafts", "capped drafts"
+DRAFTS_CAP, CAPPED_GAIN = "11GiB", 0.98
 FORCED_GAINS = {1: 1.8, 4: 1.15, 8: 1.0}  # what drafts must gain, by the number of streams
 
 
@@ -23,7 +24,7 @@ class Probe(NamedTuple):
 
 
 class Load(NamedTuple):
-    """A process. Strata's `placement` is resident, drafts or a cap; llama.cpp's is resident or its cache in MiB."""
+    """A process. Strata's `placement` is one of the three above, or a cap; llama.cpp's is resident or its cache."""
 
     engine: str
     placement: str
@@ -31,7 +32,7 @@ class Load(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`placement` is resident, drafts or small. A row with a `required` ratio to llama.cpp runs on both engines."""
+    """`placement` is one of the three above, or small. A row with a `required` ratio to llama.cpp runs on both."""
 
     title: str
     placement: str
@@ -63,6 +64,9 @@ ROWS = {
         )
         for count in FORCED_GAINS
     },
+    "capped-drafts": Row(
+        f"Drafts scripted to be right 80% of the time, against none, in {DRAFTS_CAP}", CAPPED_DRAFTS, Probe("scripted")
+    ),
     "round": Row("A four-row round with drafts, in plain steps", DRAFTS, Probe("round"), needs=("decode",)),
     "policy": Row("Decode with drafts that never match, against none", DRAFTS, Probe("policy"), needs=("decode",)),
     "idle": Row("The GPU's idle share of decoding", RESIDENT, Probe("idle")),
@@ -100,6 +104,7 @@ def loads(rows, plotted, caps, caches):
         Load("strata", RESIDENT, probes(RESIDENT)),
         Load("strata", DRAFTS, drafts and hashes + drafts),
         Load("strata", caps[0], small and hashes + small),
+        Load("strata", CAPPED_DRAFTS, probes(CAPPED_DRAFTS)),
     ]
     # llama-batched-bench would run every length with every number of streams, so several streams have their own load.
     theirs = [

@@ -84,6 +84,9 @@ class CpuBackend:
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses
 
+    def forget_expert_uses(self) -> None:
+        self._ops.experts.hits = self._ops.experts.misses = 0
+
     def expert_map(self) -> NDArray[np.bool_]:
         layers, holds = self._network.inventory.experts, self._ops.experts.holds
         return np.array([[holds(layer, i) for i in range(layer.count)] for layer in layers], bool, ndmin=2)

@@ -29,6 +29,8 @@ from strata.formats.progress import Progress, silent
 from strata.memory.partition import Stage, describe
 from strata.ops import Backend, Outcome, Span, StageBackend
 from strata.settings import checked
+from strata.spec.costs import CostTable, time_costs
+from strata.spec.policy import Policy
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
 
@@ -70,7 +72,8 @@ class Engine:
         )
         self._allocator = Allocator(self.plan, partial(Engine._loaded, weakref.proxy(self)))
         self._scheduler = Scheduler(self._allocator, self.plan.capacity.step_rows, whole_windows=rules.fixed)
-        self._runner = Runner(self._allocator, Speculator(rules))
+        costs = CostTable.guess(self.plan.capacity.graph_rows or self.plan.capacity.step_rows)
+        self._runner = Runner(self._allocator, Speculator(rules, costs))
         self._sequences: dict[int, Sequence] = {}
         self._undelivered: list[Update] = []
         self._streamed: set[int] = set()
@@ -239,7 +242,16 @@ class Engine:
         if self._backend is None:
             loaders = [partial(self._load, stage) for stage in self.stages]
             self._backend = Pipeline(loaders) if len(loaders) > 1 else loaders[0]()
+            if all(stage.site.gpu and stage.site.gpu.is_cuda for stage in self.stages):  # numpy's steps take too long
+                self._time_costs(self._backend)
         return self._backend
+
+    def _time_costs(self, backend: Backend) -> None:
+        speculator = self._runner.speculator
+        if speculator.rules.enabled and not speculator.rules.fixed:
+            capacity = min((stage.plan.capacity for stage in self.stages), key=lambda granted: granted.graph_rows)
+            table = time_costs(backend, capacity, self.vocabulary, speculator.clock, head=speculator.rules.head)
+            speculator.policy = Policy(table)
 
     def _load(self, stage: Stage) -> StageBackend:
         capacity = replace(stage.plan.capacity, draft_ranges=self._draft_ranges)

@@ -59,6 +59,12 @@ class Pipeline:
         hits, misses = zip(*(stage.expert_uses() for stage in self.stages), strict=True)
         return sum(hits), sum(misses)
 
+    def forget_expert_uses(self) -> None:
+        for stage in self.stages:
+            stage.forget_expert_uses()
+        for stage in self.stages[:-1]:
+            stage.reserve()
+
     def expert_map(self) -> NDArray[np.bool_]:
         maps = [stage.expert_map() for stage in self.stages]
         return np.concatenate([held for held in maps if held.size] or maps[:1])

@@ -128,6 +128,11 @@ class GpuBackend:
     def expert_uses(self) -> tuple[int, int]:
         return self._state.experts.uses()
 
+    def forget_expert_uses(self) -> None:
+        with self._stepping():
+            self._gpu.wait()
+            self._state.experts.open()
+
     @vram_errors()
     def expert_map(self) -> NDArray[np.bool_]:
         return self._state.experts.held()

@@ -87,6 +87,9 @@ class Backend(Protocol):
     def expert_uses(self) -> tuple[int, int]:
         """The hits and misses of the expert cache so far."""
 
+    def forget_expert_uses(self) -> None:
+        """After steps that were no request's: count from 0 again. A GPU also refills its cache as it did at load."""
+
     def expert_map(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in the cache."""
 

@@ -6,17 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from strata.ops import Proposal, Span
+from strata.spec.costs import CostTable, RoundShape
 from strata.spec.lookup import Lookup
-from strata.spec.policy import MAX_VERIFY_ROWS, Acceptance, Costs, best_length
+from strata.spec.policy import Acceptance, Policy, Prospect
 
 Source = Literal["head", "lookup", "long lookup"]
 
 _LONG_MATCH = 8  # lookups that match this many tokens are right more often, so their acceptance is counted apart
-_PROBE_EVERY = 32  # once in so many rounds, a head that does not pay makes one unverified draft, to be measured again
-_FIRST_RATE, _ENGINE_DECAY = 0.7, 0.98  # of the acceptance over all requests
+_FIRST_RATES: dict[Source, float] = {"head": 0.75, "lookup": 0.5, "long lookup": 0.8}
+_FIRST_WEIGHT = 8  # the drafts that those rates count for
+_SHARED_WEIGHT = 24  # the drafts that the rate of all requests counts for, beside a sequence's
+_STALE_ROUNDS, _STALE_WEIGHT = 64, 4  # a head's record counts for only so many drafts after so many idle rounds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +41,13 @@ class DraftState:
     guessed_at: int = 0
 
 
+class _Repeat(NamedTuple):
+    """The lookup's drafts for one sequence, if it has any."""
+
+    tokens: list[int]
+    source: Source
+
+
 class Decoding(Protocol):
     draft_state: DraftState
 
@@ -52,91 +62,85 @@ S = TypeVar("S", bound=Decoding)
 class Round(Generic[S]):
     drafts: dict[S, list[Proposal]] = field(default_factory=dict)  # to verify: the lookup's, and later the head's
     chains: dict[int, list[S]] = field(default_factory=dict)  # whom the head drafts for, by the length of the chain
-    from_head: dict[S, int] = field(default_factory=dict)  # how many of the head's drafts to verify
     verifies_all: bool = False  # every sequence verifies the whole of one chain, whatever its tokens turn out to be
     idle: bool = True  # no drafts are wanted, so the next step need not wait for any
 
 
 class Speculator:
-    def __init__(self, rules: Rules, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, rules: Rules, table: CostTable, clock: Callable[[], float] = time.perf_counter) -> None:
         self.rules = rules
+        self.policy = Policy(table)
         self.clock = clock
-        self._acceptance: defaultdict[Source, Acceptance] = defaultdict(Acceptance)
-        self._costs: defaultdict[int, Costs] = defaultdict(Costs)  # by the number of sequences
-        self._rounds = 0
-        self._drafts = 0  # of the last step
-        self._timed: Costs | None = None  # where the last step's time belongs, if anywhere
-        self._step_started = 0.0  # moved on by the time that the head takes, which is counted apart
-        self._head_started = 0.0
+        self._acceptance = {source: Acceptance(rate, _FIRST_WEIGHT) for source, rate in _FIRST_RATES.items()}
+        self._shape: RoundShape | None = None  # of the round that is under way, if it is to be timed
+        self._started = 0.0
+        self._head_ran = False  # in that round
+        self._head_idle = 0  # rounds since it last did
 
     def plan(self, windows: Mapping[S, int]) -> Round[S]:
         """Start a round, in which each sequence gets no more drafts than its window."""
         plan: Round[S] = Round()
         if not (windows and self.rules.enabled):
             return plan
-        self._rounds += 1
-        started, self._step_started = self._step_started, self.clock()
-        if self._timed:
-            self._timed.add_step(self._drafts, self._step_started - started)
+        started, self._started = self._started, self.clock()
+        self.policy.costs.add(self._shape, self._started - started)
+        self._shape, self._head_ran = None, False
 
-        for seq, window in windows.items():
-            looked_up, plan.from_head[seq] = self._choose(seq, window, len(windows))
-            plan.drafts[seq] = [Proposal.sure(token) for token in looked_up]
-        longest, probing = max(plan.from_head.values()), self._probes(self._rounds)
-        for seq, window in windows.items():  # one chain serves all that have room for as many drafts
-            if plan.from_head[seq] or (probing and window):
-                plan.chains.setdefault(min(longest or 1, window), []).append(seq)
-        plan.verifies_all = 0 < longest == min(plan.from_head.values()) and not self.rules.min_confidence
-        plan.idle = not (self.rules.fixed or longest or any(plan.drafts.values()) or self._probes(self._rounds + 1))
-        self._head_started = self.clock()
+        looked_up = {seq: self._look_up(seq, window) for seq, window in windows.items()}
+        from_head, from_lookup = self._choose(windows, looked_up)
+        for seq, chain, taken in zip(windows, from_head, from_lookup, strict=True):
+            plan.drafts[seq] = [Proposal.sure(token) for token in looked_up[seq].tokens[:taken]]
+            if chain:
+                plan.chains.setdefault(chain, []).append(seq)
+        plan.verifies_all = 0 < max(from_head) == min(from_head) and not self.rules.min_confidence
+        plan.idle = not (self.rules.fixed or plan.chains or any(from_lookup))
         return plan
 
     def receive(self, plan: Round[S], length: int, chains: Sequence[Sequence[Proposal]]) -> None:
-        """Take the head's drafts for `plan.chains[length]`, as soon as they arrive."""
-        started, self._head_started = self._head_started, self.clock()
-        self._costs[len(plan.drafts)].add_head((self._head_started - started) / length)
-        self._step_started += self._head_started - started
+        """Take the head's drafts for `plan.chains[length]`."""
         for seq, chain in zip(plan.chains[length], chains, strict=True):
-            confident = list(takewhile(lambda draft: draft.confidence >= self.rules.min_confidence, chain))
-            seq.draft_state.guesses["head"] = [draft.token for draft in confident], length
-            plan.drafts[seq] += confident[: plan.from_head[seq]]
+            plan.drafts[seq] += takewhile(lambda draft: draft.confidence >= self.rules.min_confidence, chain)
+            seq.draft_state.guesses["head"] = [draft.token for draft in plan.drafts[seq]], length
+            if self._head_idle >= _STALE_ROUNDS:  # the text has moved on, so the new drafts are to count for more
+                for acceptance in (seq.draft_state.acceptance["head"], self._acceptance["head"]):
+                    acceptance.weight = min(acceptance.weight, _STALE_WEIGHT)
+        self._head_ran, self._head_idle = True, 0
 
     def stepped(self, spans: Sequence[Span], *, decode_only: bool) -> None:
-        """After every step. One without prefill is timed, until the next round is planned.
+        """After every step. One without prefill is timed, until the next round is planned."""
+        if not (decode_only and self._shape and self._shape.sequences == len(spans)):
+            self._shape = None
+        elif not (self._head_ran or any(span.drafts for span in spans)):  # it may have been launched before the plan
+            self._shape = RoundShape(len(spans), len(spans))
+        if not self._head_ran:
+            self._head_idle += 1
 
-        Only a run of plain steps hides the host's work between steps, so the first of such a run is not timed.
-        """
-        before, self._drafts = self._drafts, sum(span.drafts for span in spans)
-        self._timed = self._costs[len(spans)] if spans and decode_only and (self._drafts or not before) else None
-
-    def _probes(self, number: int) -> bool:
-        return self.rules.head and not self.rules.fixed and number % _PROBE_EVERY == 0
-
-    def _choose(self, seq: Decoding, window: int, sequences: int) -> tuple[list[int], int]:
-        """Either drafts from the lookup, or how many the head is to make."""
-        state, rules = seq.draft_state, self.rules
+    def _look_up(self, seq: Decoding, window: int) -> _Repeat:
+        """Score the last round's guesses, and make the lookup's next, which are scored even if they go unused."""
+        state = seq.draft_state
         self._score(state, seq.tokens)
-        if not window:
-            return [], 0
-        looked_up: list[int] = []
-        source: Source = "lookup"
-        if rules.min_match:
-            state.lookup = state.lookup or Lookup(rules.min_match)
-            looked_up, matched = state.lookup.propose(seq.tokens, window)
-            if looked_up:
-                source = "long lookup" if matched >= _LONG_MATCH else "lookup"
-                state.guesses[source] = looked_up, window
-        if rules.fixed:
-            return ([], window) if rules.head and source == "lookup" else (looked_up, 0)
+        if not (window and self.rules.min_match):
+            return _Repeat([], "lookup")
+        state.lookup = state.lookup or Lookup(self.rules.min_match)
+        tokens, matched = state.lookup.propose(seq.tokens, window)
+        source: Source = "long lookup" if tokens and matched >= _LONG_MATCH else "lookup"
+        if tokens:
+            state.guesses[source] = tokens, window
+        return _Repeat(tokens, source)
 
-        costs = self._costs[sequences]
-        if costs.wants_plain or not (looked_up or rules.head):
-            return [], 0
-        row_cost, head_cost = costs.relative(sequences)
-        most = min(window, MAX_VERIFY_ROWS // sequences - 1)
-        lookup_speed, from_lookup = best_length(self._rate(state, source), row_cost, min(most, len(looked_up)))
-        head_speed, from_head = best_length(self._rate(state, "head"), row_cost + head_cost, most if rules.head else 0)
-        return ([], from_head) if head_speed > lookup_speed else (looked_up[:from_lookup], 0)
+    def _choose(self, windows: Mapping[S, int], looked_up: Mapping[S, _Repeat]) -> tuple[Sequence[int], Sequence[int]]:
+        """Each sequence's number of drafts from the head, and from the lookup. One of the two is 0."""
+        head = self.rules.head
+        if self.rules.fixed:
+            chains = [window if head and looked_up[seq].source == "lookup" else 0 for seq, window in windows.items()]
+            return chains, [0 if chain else window for chain, window in zip(chains, windows.values(), strict=True)]
+        prospects = [
+            Prospect(windows[seq] if head else 0, self._rate(seq, "head"), len(tokens), self._rate(seq, source))
+            for seq, (tokens, source) in looked_up.items()
+        ]
+        option = self.policy.choose(prospects)
+        self._shape = option.shape
+        return option.from_head, option.from_lookup
 
     def _score(self, state: DraftState, tokens: list[int]) -> None:
         """Compare the last round's guesses with the tokens that came. Those after the first wrong one do not count."""
@@ -145,8 +149,10 @@ class Speculator:
             accepted = sum(takewhile(bool, map(operator.eq, guess, came)))
             tested = min(accepted + 1, asked, len(came))
             state.acceptance[source].add(accepted, tested)
-            self._acceptance[source].add(accepted, tested, _ENGINE_DECAY)
+            self._acceptance[source].add(accepted, tested)
         state.guesses, state.guessed_at = {}, len(tokens)
 
-    def _rate(self, state: DraftState, source: Source) -> float:
-        return state.acceptance[source].rate(self._acceptance[source].rate(_FIRST_RATE))
+    def _rate(self, seq: Decoding, source: Source) -> float:
+        """A sequence starts from the rate of all requests, so that a streak of bad luck does not end its drafts."""
+        record, shared = seq.draft_state.acceptance[source], self._acceptance[source]
+        return shared.rate + (record.rate - shared.rate) * record.weight / (record.weight + _SHARED_WEIGHT)

@@ -21,6 +21,7 @@ from strata.kernels.sampling.records import unpack_proposal
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose, verify
 from strata.ops import Choice, Outcome, SamplingParams
+from strata.spec.costs import CostTable
 from strata.spec.speculator import Rules, Speculator
 from strata.text.tokenizer import Tokenizer
 from tests.property.records import pack_records
@@ -79,7 +80,7 @@ def decode(case, sampler, count):
     """The answers [count, length] of the seeds from 0 up, and how many drafts were kept (True) and not (False)."""
     answers, verdicts = np.full((count, case.length), -1, np.int8), Counter()
     rules = Rules(head=bool(case.q), min_confidence=case.gate, min_match=case.least_match, fixed=True)
-    speculator, waiting = Speculator(rules), defaultdict(list, {(): [np.arange(count)]})
+    speculator, waiting = Speculator(rules, CostTable.guess(0)), defaultdict(list, {(): [np.arange(count)]})
     for done in range(case.length):
         ready = [
             (sequence_after(case, prefix), np.concatenate(parts))

@@ -1,17 +1,21 @@
-"""The lookup, and the window policy in a simulation: a text that is known beforehand, and a clock that we set."""
+"""The lookup, and the policy on a modelled GPU and clock."""
 
-import random
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata.ops import Proposal, Span
+from strata import Config, Engine
+from strata.spec.costs import CostTable, time_costs
 from strata.spec.lookup import LONGEST_MATCH, Lookup
-from strata.spec.policy import MAX_VERIFY_ROWS
-from strata.spec.speculator import DraftState, Rules, Speculator
+from strata.spec.policy import Policy, Prospect
+from tests.spec.conftest import PLACES
+from tests.spec.simulation import CAPPED, RESIDENT, Simulation
+from tests.spec.support import CONTEXT, LOOP, SEEDED, TRAINED, ask, assert_plain, audit
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 4), st.integers(1, 5))
@@ -53,103 +57,87 @@ def test_a_lookup_reads_no_more_tokens_in_a_longer_context():
     assert reads(20) == reads(20_000) < 60
 
 
-class Writer:
-    def __init__(self):
-        self.tokens, self.draft_state = [0], DraftState()
+def plain_speed(machine=RESIDENT, streams=1):
+    return Simulation(machine, enabled=False).run(0, streams, 96)
 
 
-class Simulation:
-    """Stands in for the engine and its back end. Times are in plain steps."""
-
-    def __init__(self, *, row=0.15, head=0.05, host=0, least_match=0, sequences=1, text=lambda position: position):
-        self.host = host  # after a round with drafts; a plain step hides it
-        self.row, self.head, self.text, self.now, self.rng = row, head, text, 0.0, random.Random(0)
-        rules = Rules(head=bool(head), min_confidence=0, min_match=least_match, fixed=False)
-        self.speculator, self.writers = Speculator(rules, lambda: self.now), [Writer() for _ in range(sequences)]
-
-    def draft(self):
-        plan = self.speculator.plan(dict.fromkeys(self.writers, 7))
-        for length, writers in plan.chains.items():
-            self.now += self.head * length
-            chains = [[Proposal.sure(self.guess(len(writer.tokens) + i)) for i in range(length)] for writer in writers]
-            self.speculator.receive(plan, length, chains)
-        return list(plan.drafts.values())
-
-    def guess(self, position):
-        return self.text(position) if self.rng.random() < self.acceptance else -1
-
-    def run(self, rounds, acceptance=0.0):
-        """The speed relative to plain decoding, and the mean number of drafts in a sequence's round."""
-        self.acceptance, started, written, drafted = acceptance, self.now, 0, 0
-        for _ in range(rounds):
-            drafts = self.draft()
-            self.now += (1 + self.row * sum(map(len, drafts))) * self.rng.uniform(0.97, 1.03)
-            self.speculator.stepped(
-                [Span([], 0, None, drafts=len(proposals)) for proposals in drafts], decode_only=True
-            )
-            self.now, drafted = self.now + self.host * any(drafts), drafted + sum(map(len, drafts))
-            for writer, proposals in zip(self.writers, drafts, strict=True):
-                for draft in [*proposals, None]:
-                    writer.tokens.append(self.text(len(writer.tokens)))
-                    written += 1
-                    if not draft or draft.token != writer.tokens[-1]:
-                        break
-        return written / len(self.writers) / (self.now - started), drafted / len(self.writers) / rounds
+@pytest.mark.parametrize(("streams", "acceptance", "window"), [(1, 0.5, 2), (1, 0.8, 4), (4, 0.8, 4), (8, 0.8, 4)])
+def test_the_first_request_is_about_as_fast_as_with_the_best_fixed_window(streams, acceptance, window):
+    tokens = 384 if streams == 1 else 128
+    best = Simulation(window=window, fixed=True, min_match=0).run(acceptance, streams, tokens)
+    assert Simulation().run(acceptance, streams, tokens) > 0.97 * best > 1.1 * plain_speed(streams=streams)
 
 
-def best_speed(acceptance, cost):
-    return max(sum(acceptance**i for i in range(length + 1)) / (1 + cost * length) for length in range(8))
+@pytest.mark.parametrize("acceptance", [0, 0.8])
+def test_drafts_that_do_not_pay_under_a_cap_cost_little(acceptance):
+    assert Simulation(CAPPED).run(acceptance) > 0.98 * Simulation(CAPPED, enabled=False).run(acceptance)
 
 
 def test_a_head_that_is_never_right_costs_a_hundredth_and_is_taken_up_again():
-    """One run of 300 rounds varies by 4%, so several are averaged."""
-    speeds = []
-    for seed in range(10):
-        simulation = Simulation()
-        simulation.rng.seed(seed)
-        assert simulation.run(1000)[0] > 0.99
-        simulation.run(100, 0.9)
-        speeds.append(simulation.run(300, 0.9)[0])
-    assert np.mean(speeds) > 0.95 * best_speed(0.9, 0.2)
+    simulation, plain = Simulation(), plain_speed()
+    assert simulation.run(0) > 0.975 * plain
+    assert simulation.run(0) > 0.99 * plain
+    simulation.run(0.9)
+    assert simulation.run(0.9) > 1.85 * plain
 
 
 def test_a_lookup_that_is_never_right_costs_a_hundredth_and_is_taken_up_again():
-    """Every other token is 0, and what follows it is new, until the text starts to go round."""
-    simulation = Simulation(head=0, least_match=1, text=lambda at: at % 2 * at if at < 1100 else at % 5)
-    assert simulation.run(1000)[0] > 0.99
-    simulation.run(150)
-    assert simulation.run(100)[0] > 0.9 * best_speed(1, 0.15)
+    """At first every other token is 0, and what follows it is new. Then the text goes round."""
+    simulation, plain = Simulation(head=False, min_match=1), plain_speed()
+    simulation.gpu.text = lambda slot, position: position % 2 * position
+    simulation.run(0, tokens=64)
+    assert simulation.run(0) > 0.99 * plain
+    simulation.gpu.text = lambda slot, position: position % 5
+    assert simulation.run(0) > 1.9 * plain
 
 
-@pytest.mark.parametrize("acceptance", [0.5, 0.8])
-def test_dearer_rows_get_shorter_windows(acceptance):
-    lengths = []
-    for row in (0.03, 0.2, 0.8):
-        simulation = Simulation(row=row)
-        simulation.run(100, acceptance)
-        speed, length = simulation.run(1000, acceptance)
-        assert speed > 0.92 * best_speed(acceptance, row + 0.05)
-        lengths.append(length)
-    assert lengths[0] > 1.3 * lengths[1] > 2 * lengths[2]
+def test_trials_find_drafts_that_are_cheaper_than_they_were_at_load():
+    machine = replace(CAPPED, shared_misses=0.6)
+    simulation = Simulation(machine)
+    simulation.run(0.8), simulation.run(0.8)
+    assert simulation.run(0.8) > 1.25 * plain_speed(machine)
 
 
-@pytest.mark.parametrize("earlier", [0.5, 0.97])
-def test_the_time_between_steps_counts(earlier):
-    simulation = Simulation(row=0.05, host=1.5)
-    simulation.run(1000, earlier)
-    simulation.run(500, 0.5)  # until the times of long windows are forgotten
-    assert simulation.run(2000, 0.5)[0] > 0.95
+def test_trials_find_drafts_that_are_dearer_than_they_were_at_load():
+    simulation = Simulation()
+    simulation.gpu.machine = machine = replace(CAPPED, miss_ms=20, noise=0.03)
+    simulation.run(0.6), simulation.run(0.6)
+    assert simulation.run(0.6) > 0.97 * plain_speed(machine)
 
 
-def test_the_policy_recovers_from_a_slow_spell():
-    simulation = Simulation(row=3)
-    assert simulation.run(300, 0.8)[1] < 0.5
-    simulation.row = 0.1
-    simulation.run(500, 0.8)
-    assert simulation.run(500, 0.8)[0] > 0.9 * best_speed(0.8, 0.15)
+@pytest.mark.parametrize("graph_rows", [32, 64])
+def test_drafts_keep_a_step_within_the_rows_of_a_graph(graph_rows):
+    simulation = Simulation(replace(RESIDENT, graph_rows=graph_rows))
+    simulation.gpu.longest_step = 0
+    simulation.run(1.0, 16, 24)
+    assert simulation.gpu.longest_step == graph_rows
 
 
-@pytest.mark.parametrize("sequences", [4, 9])
-def test_drafts_keep_a_step_within_the_rows_of_a_graph(sequences):
-    _, length = Simulation(row=0.01, sequences=sequences).run(200, 1.0)
-    assert 0.9 * (MAX_VERIFY_ROWS // sequences - 1) <= length <= MAX_VERIFY_ROWS // sequences - 1
+def test_windows_stop_short_of_a_dearer_bucket():
+    steps = [10 + rows / 10 + 10 * (rows > 16) for rows in range(33)]
+    option = Policy(CostTable(steps, [0.1] * 33)).choose([Prospect(3, 0.8, 0, 0)] * 5)
+    assert option.from_head == [2] * 5
+
+
+def test_only_the_sequences_with_good_repeats_get_the_lookups_drafts():
+    prospects = [Prospect(0, 0, 3, 0.1), Prospect(0, 0, 3, 0.95), Prospect(0, 0, 0, 0.95)]
+    assert Policy(CostTable.guess(32)).choose(prospects).from_lookup == [0, 3, 0]
+
+
+@pytest.mark.parametrize("machine", [RESIDENT, CAPPED], ids=["resident", "capped"])
+def test_timing_the_costs_takes_under_a_second(machine):
+    assert Simulation(machine).load_seconds < 1
+
+
+def test_timing_the_costs_leaves_no_trace(place):
+    """A GPU times them as it loads. numpy is made to, with a clock that lets it reach the longest step."""
+    with Engine(TRAINED, Config(max_context=CONTEXT, parallel=2, threads=1, **PLACES[place])) as engine:
+        engine.load()
+        table = engine._runner.speculator.policy.costs.table
+        if place == "numpy":
+            capacity, ticks = replace(engine.plan.capacity, graph_rows=32), itertools.count(step=1e-3)
+            table = time_costs(engine._backend, capacity, engine.vocabulary, ticks.__next__, head=True)
+        assert len(table.steps) == 9 and 0 < table.steps[1] <= table.steps[8] < 1 and table.drafts[2] > 0
+        assert engine.expert_uses() == (0, 0)
+        assert_plain(engine, [ask(LOOP, 8), ask([5], 8, SEEDED)])
+        audit(engine)
