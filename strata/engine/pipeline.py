@@ -62,8 +62,6 @@ class Pipeline:
     def forget_expert_uses(self) -> None:
         for stage in self.stages:
             stage.forget_expert_uses()
-        for stage in self.stages[:-1]:
-            stage.reserve()
 
     def expert_map(self) -> NDArray[np.bool_]:
         maps = [stage.expert_map() for stage in self.stages]

@@ -77,7 +77,8 @@ def time_costs(
             times.append(clock())
         return float(np.diff(times).min())
 
-    steps, deadline = {}, clock() + _TIMING_SECONDS
+    steps: dict[int, float] = {}
+    deadline = clock() + _TIMING_SECONDS
     for rows in _bucket_ends(capacity.buckets, most_rows):
         if len(steps) < 2 or clock() < deadline:
             steps[rows] = quickest(partial(step, rows))

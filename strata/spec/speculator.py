@@ -17,7 +17,7 @@ Source = Literal["head", "lookup", "long lookup"]
 
 _LONG_MATCH = 8  # lookups that match this many tokens are right more often, so their acceptance is counted apart
 _FIRST_RATES: dict[Source, float] = {"head": 0.75, "lookup": 0.5, "long lookup": 0.8}
-_FIRST_WEIGHT = 8  # the drafts that those rates count for
+_FIRST_WEIGHT = 3  # the drafts that those rates count for
 _SHARED_WEIGHT = 24  # the drafts that the rate of all requests counts for, beside a sequence's
 _STALE_ROUNDS, _STALE_WEIGHT = 64, 4  # a head's record counts for only so many drafts after so many idle rounds
 
