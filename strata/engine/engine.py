@@ -114,7 +114,7 @@ class Engine:
         return np.array([[False] * layer.count for layer in self._network.inventory.experts], bool, ndmin=2)
 
     def load(self) -> None:
-        """Load the weights now, and on a GPU compile every kernel that a request can need."""
+        """Load the weights now, and on a GPU compile every kernel that a request can need and time a few steps."""
         self._loaded()
 
     def submit(self, request: Request) -> int:

@@ -50,7 +50,7 @@ class CostTable:
 def time_costs(
     backend: Backend, capacity: Capacity, vocabulary: int, clock: Callable[[], float], *, head: bool
 ) -> CostTable:
-    """Run real steps and chains on random tokens. They overwrite slots and pages, so no sequence may hold any yet.
+    """Run real steps and chains on random tokens. They overwrite slots and pages, which must still be unused.
 
     A step's time jumps where a bucket starts, and then grows with the experts of its real rows. So both ends of each
     bucket are timed.
