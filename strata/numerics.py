@@ -34,6 +34,12 @@ LN_2 = 0.6931471805599453
 SQRT_HALF_BITS = 0x3F3504F3
 RADIANS_PER_TICK = 6.283185307179586 / 2**32
 
+# GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x**2)).
+GELU_LINEAR = 1.5957691216057308  # 2 sqrt(2 / pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0  # of gpt-oss's activation
+UNCAPPED = 2.0**60  # a soft cap leaves such magnitudes alone, since they mark a failed row or an unscored token
+
 # Polynomials, highest power first.
 EXP2 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)  # 2**x on [-1/2, 1/2], minimax
 ATANH = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)  # 2 atanh(z) / z in z**2

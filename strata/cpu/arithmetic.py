@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from strata import numerics
 from strata.errors import NumericsError
+from strata.ops import Activation
 
 Array = NDArray[Any]
 f32 = np.float32
@@ -72,6 +73,24 @@ def silu(x: Array) -> Array:
 
 def sigmoid(x: Array) -> Array:
     return np.asarray(f32(1) / (f32(1) + exp(-x)))
+
+
+def activate(gate: Array, up: Array, activation: Activation) -> Array:
+    if activation == "silu":
+        return np.asarray(silu(gate) * up)
+    if activation == "gelu":
+        logit = gate * (gate * gate * f32(numerics.GELU_CUBIC) + f32(numerics.GELU_LINEAR))
+    else:
+        limit = f32(numerics.CLAMPED_LIMIT)
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit) + f32(1)
+        logit = gate * f32(numerics.CLAMPED_SLOPE)
+    return np.asarray(gate / (f32(1) + exp(-logit)) * up)
+
+
+def soft_cap(x: Array, cap: float) -> Array:
+    """cap * tanh(x / cap), where tanh(y) = 2 * sigmoid(2 * y) - 1."""
+    tanh = sigmoid((x + x) / f32(cap)) * f32(2) - f32(1)
+    return np.where(np.abs(x) < f32(numerics.UNCAPPED), tanh * f32(cap), x)
 
 
 def softplus(x: Array) -> Array:

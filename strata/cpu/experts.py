@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from strata.cpu.activations import quantize_activations, take_rows
-from strata.cpu.arithmetic import Array, best, exp, f32, fixed, silu, unfixed
+from strata.cpu.arithmetic import Array, activate, best, exp, f32, fixed, unfixed
 from strata.cpu.matmul import multiply
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
@@ -34,7 +34,7 @@ class ExpertRunner:
         return slabs(experts.down, expert)[0] in self._decoded
 
     def run(self, x: Quantized[Array], experts: Experts, rows: Array, choices: Array) -> Array:
-        """f32 [routes, width]: route i is expert choices[i] applied to row rows[i]."""
+        """f32 [routes, width]: route i is expert choices[i] applied to row rows[i], without `down`'s bias."""
         groups = [(expert, np.flatnonzero(choices == expert)) for expert in np.unique(choices).tolist()]
         groups.sort(key=lambda group: -len(group[1]))  # the busiest first, so that the threads finish together
         found = sum(self.holds(experts, expert) for expert, _ in groups)
@@ -43,8 +43,13 @@ class ExpertRunner:
 
         def work(bundle: list[tuple[int, Array]]) -> None:
             routes = np.concatenate([routes for _, routes in bundle])
-            gate, up = np.hsplit(self._apply(experts.gate_up, take_rows(x, rows[routes]), bundle), 2)
-            out[routes] = self._apply(experts.down, quantize_activations(silu(gate) * up), bundle)
+            gate_up = self._apply(experts.gate_up, take_rows(x, rows[routes]), bundle)
+            if experts.gate_up.bias:
+                gate_up += experts.gate_up.bias.values[choices[routes]]
+            gate, up = np.hsplit(gate_up, 2)
+            out[routes] = self._apply(
+                experts.down, quantize_activations(activate(gate, up, experts.activation)), bundle
+            )
 
         # With many routes, each expert is a thread's task. With few, the threads split each product instead.
         busy = len(rows) >= _BUSY_ROUTES * len(groups) and len(groups) >= self._workers.threads

@@ -6,7 +6,7 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu import activations
-from strata.cpu.arithmetic import Array, f32, normalize, sigmoid, silu, similarity_gate
+from strata.cpu.arithmetic import Array, activate, f32, normalize, sigmoid, silu, similarity_gate, soft_cap
 from strata.cpu.attention import attend, store_kv
 from strata.cpu.convolution import convolve, previous
 from strata.cpu.decode import dequantize_rows
@@ -15,7 +15,7 @@ from strata.cpu.experts import ExpertRunner, route
 from strata.cpu.indexer import select, store_blocks
 from strata.cpu.matmul import multiply
 from strata.cpu.ngrams import NgramReader
-from strata.cpu.weights import DecodedSlabs, slabs
+from strata.cpu.weights import DecodedSlabs, Slab, slabs
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
 from strata.ops import (
@@ -72,6 +72,7 @@ class CpuOps(Ops[Array, Sequence[Span]]):
 
     silu = staticmethod(silu)
     sigmoid = staticmethod(sigmoid)
+    activate = staticmethod(activate)
     quantize = staticmethod(activations.quantize_activations)
     similarity_gate = staticmethod(similarity_gate)
 
@@ -100,15 +101,14 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         return normalize(x.reshape(len(x), parts, -1), weight.values.reshape(parts, -1), epsilon).reshape(x.shape)
 
     def matmul(self, x: Quantized[Array], matrix: Matrix) -> Array:
-        blocks = [(slice(None), slab) for slab in slabs(matrix)]
-        return multiply(x, blocks, matrix.outputs, self._dense, self._workers)
+        return self._multiply(x, matrix, slabs(matrix))
 
     def run_experts(
         self, x: Quantized[Array], scores: Array, experts: Experts, batch: Sequence[Span]
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array, Array]:
         choices, weights = route(scores, experts.top_k)
         outputs = self.experts.run(x, experts, np.arange(len(scores)).repeat(experts.top_k), choices.ravel())
-        return weights, outputs.reshape(*choices.shape, -1)
+        return choices, weights, outputs.reshape(*choices.shape, -1)
 
     def attend(self, qkv: Array, index: Array | None, attention: Attention, batch: Sequence[Span]) -> Array:
         selected = None if index is None else select(index, attention, self.state[attention], batch)
@@ -135,8 +135,17 @@ class CpuOps(Ops[Array, Sequence[Span]]):
             for slab in slabs(head)
             if any(slab.first < ids.stop and ids.start < slab.first + slab.rows for ids in ranges)
         ]
-        logits = multiply(x, [(slice(None), slab) for slab in wanted], head.outputs, self._dense, self._workers)
+        logits = self._multiply(x, head, wanted)
         out = np.full_like(logits, numerics.UNSCORED)
         for ids in ranges:
             out[:, ids.start : ids.stop] = logits[:, ids.start : ids.stop]
         return out
+
+    def _multiply(self, x: Quantized[Array], matrix: Matrix, wanted: Sequence[Slab]) -> Array:
+        y = multiply(x, [(slice(None), slab) for slab in wanted], matrix.outputs, self._dense, self._workers)
+        if matrix.bias:
+            y += matrix.bias.values
+        if matrix.soft_cap:
+            for row in y:  # one at a time, since each of the cap's temporaries is as large as its input
+                row[:] = soft_cap(row, matrix.soft_cap)
+        return y

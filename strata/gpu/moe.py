@@ -14,12 +14,13 @@ from strata.gpu.batch import Batch
 from strata.gpu.device import GpuDevice
 from strata.gpu.experts.store import Placement
 from strata.gpu.state import DeviceState
+from strata.kernels.activations import Forms, glu
 from strata.kernels.launch import warming_up
 from strata.kernels.matmul.matvec import MATVEC_ROWS, matvec
 from strata.kernels.matmul.mma import block_rows, matmul
 from strata.kernels.matmul.panels import Routes
 from strata.kernels.moe.routing import combine, in_blocks, route
-from strata.ops import Experts, Matrix, Quantized
+from strata.ops import Experts, Matrix, Quantized, Vector
 
 if TYPE_CHECKING:
     from strata.gpu.ops import GpuOps
@@ -33,6 +34,7 @@ def most_ungrouped_rows(experts: Experts) -> int:
 class GpuMoe:
     def __init__(self, state: DeviceState, gpu: GpuDevice, workers: Workers, concurrent_rows: int) -> None:
         self._panels, self._store = state.panels, state.experts
+        self._vectors = state.vectors
         self._concurrent_rows = concurrent_rows
         self._before_graph_breaks = {ngrams.follows for ngrams in state.ngrams}
         self._side_stream = torch.cuda.Stream(gpu.device) if gpu.is_cuda else None
@@ -40,10 +42,19 @@ class GpuMoe:
         self._cpu_experts = ExpertRunner(workers, DecodedSlabs(0, evict=False))
 
     def __call__(
-        self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, shared: Callable[[], Tensor] | None, batch: Batch
-    ) -> Tensor:
-        """A short step leaves the GPU half idle, so the shared expert and the next layer's router run beside it."""
-        scores = ops.matmul(x, experts.router)  # first, so that the side stream does not slow it
+        self,
+        ops: "GpuOps",
+        x: Quantized[Tensor],
+        router_input: Quantized[Tensor],
+        experts: Experts,
+        shared: Callable[[], Tensor] | None,
+        batch: Batch,
+    ) -> tuple[Tensor | None, Tensor]:
+        """The output of `shared`, and the experts' sum. That includes the former if the router has a score for it.
+
+        A short step leaves the GPU half idle, so `shared` and the next layer's router run beside the experts.
+        """
+        scores = ops.matmul(router_input, experts.router)  # first, so that the side stream does not slow it
         short = len(x.codes) <= self._concurrent_rows
         following = self._store.following(experts, len(x.codes))
         if short and experts in self._before_graph_breaks:  # a graph cannot end while a prefetch is running
@@ -52,7 +63,7 @@ class GpuMoe:
         if side:
             side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            predicted = self._predict(ops, x, following, batch) if following else None
+            predicted = self._predict(ops, router_input, following, batch) if following else None
             shared_output = shared() if shared else None
 
         routes = self.route(scores[:, : experts.count], experts, batch)
@@ -62,20 +73,20 @@ class GpuMoe:
         placed = self._store.place(experts, routes, predicted)
         if following and predicted:
             self._store.prefetch(following, predicted, side)
-        outputs = self.compute(ops, x, experts, routes, placed)
+        outputs = self.compute(x, experts, routes, placed)
         if side:
             torch.cuda.current_stream().wait_stream(side)
-        return combine(outputs, routes.gates, shared_output, scores)
+        biases, scales = self._vector(experts.down.bias), self._vector(experts.scales)
+        gated = shared_output if experts.router.outputs > experts.count else None
+        return shared_output, combine(outputs, routes, biases, scales, gated, scores)
 
     def route(self, scores: Tensor, experts: Experts, batch: Batch) -> Routes:
         grouped = len(scores) > most_ungrouped_rows(experts)
         routes = route(scores, batch.meta.positions, experts.top_k, listed=grouped or self._store.counts_routes)
         return in_blocks(routes, block_rows(routes.choices.numel(), experts.count)) if grouped else routes
 
-    def compute(
-        self, ops: "GpuOps", x: Quantized[Tensor], experts: Experts, routes: Routes, placed: Placement
-    ) -> Tensor:
-        """f32 [routes, width]."""
+    def compute(self, x: Quantized[Tensor], experts: Experts, routes: Routes, placed: Placement) -> Tensor:
+        """f32 [routes, width], without `down`'s bias."""
 
         def multiply(x: Quantized[Tensor], matrix: Matrix) -> Tensor:
             out = routes.gates.new_empty((routes.gates.numel(), matrix.outputs))
@@ -87,10 +98,16 @@ class GpuMoe:
                     matmul(x, placed.addresses, panel, out, routes, beside=beside, routes_ready=routes_ready)
             return out
 
-        outputs = multiply(ops.swiglu(multiply(x, experts.gate_up)), experts.down)
+        forms = Forms.read_by({panel.layout.scheme for panel in self._panels[experts.down]})
+        biases = self._vector(experts.gate_up.bias)
+        hidden = glu(multiply(x, experts.gate_up), experts.activation, forms, biases, routes.choices)
+        outputs = multiply(hidden, experts.down)
         if placed.some_on_cpu and not warming_up():
             self._compute_on_cpu(x, experts, routes.choices, placed.addresses, outputs)
         return outputs
+
+    def _vector(self, vector: Vector | None) -> Tensor | None:
+        return self._vectors[vector] if vector else None
 
     def _predict(self, ops: "GpuOps", x: Quantized[Tensor], following: Experts, batch: Batch) -> Routes:
         """The next layer's routes, as its router would choose them for this layer's input."""

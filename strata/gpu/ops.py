@@ -32,6 +32,7 @@ from strata.kernels.matmul.mma import matmul
 from strata.kernels.matmul.panels import Panel
 from strata.ops import (
     PAIRED_ROWS,
+    Activation,
     Attention,
     Convolution,
     Delay,
@@ -41,9 +42,10 @@ from strata.ops import (
     Ngrams,
     Ops,
     Quantized,
+    Sandwich,
     Vector,
 )
-from strata.quant.schemes import WIDE, Scheme
+from strata.quant.schemes import Scheme
 
 CONCURRENT_ROWS = 256  # up to here a step leaves the GPU partly idle, so its kernels run side by side
 
@@ -53,10 +55,7 @@ def _forms_by_groups(panels: Iterable[Panel]) -> dict[int, Forms]:
     schemes: defaultdict[int, set[Scheme]] = defaultdict(set)
     for panel in panels:
         schemes[panel.layout.groups].add(panel.layout.scheme)
-    return {
-        groups: Forms(narrow=bool(used - {WIDE}), fine=any(scheme.fine for scheme in used), wide=WIDE in used)
-        for groups, used in schemes.items()
-    }
+    return {groups: Forms.read_by(used) for groups, used in schemes.items()}
 
 
 class GpuOps(Ops[Tensor, Batch]):
@@ -78,6 +77,9 @@ class GpuOps(Ops[Tensor, Batch]):
     silu = staticmethod(partial(elementwise, "silu"))
     sigmoid = staticmethod(partial(elementwise, "sigmoid"))
     similarity_gate = staticmethod(norms.similarity_gate)
+
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return elementwise(activation, gate, up)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=-1)
@@ -114,10 +116,10 @@ class GpuOps(Ops[Tensor, Batch]):
 
     def run_experts(
         self, x: Quantized[Tensor], scores: Tensor, experts: Experts, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         routes = self._moe.route(scores, experts, batch)
-        outputs = self._moe.compute(self, x, experts, routes, self._state.experts.place(experts, routes))
-        return routes.gates, outputs.view(*routes.gates.shape, -1)
+        outputs = self._moe.compute(x, experts, routes, self._state.experts.place(experts, routes))
+        return routes.choices, routes.gates, outputs.view(*routes.gates.shape, -1)
 
     def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Tensor:
         cache = self._state.kv[attention]
@@ -143,14 +145,32 @@ class GpuOps(Ops[Tensor, Batch]):
     ) -> tuple[Tensor, Quantized[Tensor]]:
         return activations.add_norm(x, y, scale, self.vector(weight), epsilon, self._wanted(y.shape[1]))
 
-    def swiglu(self, gate_up: Tensor) -> Quantized[Tensor]:
-        return activations.swiglu(gate_up, self._wanted(gate_up.shape[1] // 2))
+    def sandwich_norm(
+        self, x: Tensor, update: Sandwich[Tensor], weights: Sequence[Vector], epsilon: float
+    ) -> tuple[Tensor, tuple[Quantized[Tensor], ...]]:
+        block = update.outputs, tuple(map(self.vector, update.branch_weights)), self.vector(update.weight), update.scale
+        return activations.sandwich_norm(x, *block, tuple(map(self.vector, weights)), epsilon, self._wanted(x.shape[1]))
+
+    def glu(self, gate_up: Tensor, activation: Activation) -> Quantized[Tensor]:
+        return activations.glu(gate_up, activation, self._wanted(gate_up.shape[1] // 2))
 
     def gate_heads(self, x: Tensor, logits: Tensor) -> Quantized[Tensor]:
         return activations.gate_heads(x, logits, self._wanted(x.shape[1]))
 
     def moe(self, x: Quantized[Tensor], experts: Experts, shared: Callable[[], Tensor] | None, batch: Batch) -> Tensor:
-        return self._moe(self, x, experts, shared, batch)
+        return self._moe(self, x, x, experts, shared, batch)[1]
+
+    def moe_beside(
+        self,
+        x: Quantized[Tensor],
+        router_input: Quantized[Tensor],
+        experts: Experts,
+        dense: Callable[[], Tensor],
+        batch: Batch,
+    ) -> tuple[Tensor, Tensor]:
+        dense_output, mixed = self._moe(self, x, router_input, experts, dense, batch)
+        assert dense_output is not None
+        return dense_output, mixed
 
     def inject_norm(
         self, x: Tensor, update: tuple[Tensor, Tensor] | None, weight: Vector, epsilon: float, streams: int
@@ -188,11 +208,16 @@ class GpuOps(Ops[Tensor, Batch]):
     ) -> Tensor:
         """Panels run side by side, and the largest starts first."""
         weights = self._state.weights[matrix]
+        bias = self.vector(matrix.bias) if matrix.bias else None
         for index, panel in enumerate(sorted(panels, key=lambda panel: -panel.outputs)):
             if len(out) <= MATVEC_ROWS:
-                matvec(x, weights, panel, out, gated=gated, beside=index > 0)
+                matvec(x, weights, panel, out, bias=bias, gated=gated, beside=index > 0)
             elif len(self._state.decoded) and decoding_pays(panel, len(out), multiprocessors(out.device)):
                 gemm(x, weights, panel, out, buffer=self._state.decoded, gated=gated)
             else:
                 matmul(x, weights, panel, out, gated=gated, beside=index > 0)
+        if bias is not None and len(out) > MATVEC_ROWS:  # one more launch matters only to the shortest steps
+            elementwise("add", out, bias, in_place=True)
+        if matrix.soft_cap:
+            elementwise("soft_cap", out, matrix.soft_cap, in_place=True)
         return out

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from strata import numerics
 from strata.kernels.arithmetic import (
+    activate,
     binade,
     largest,
     norm_factors,
@@ -29,7 +30,8 @@ from strata.kernels.arithmetic import (
 from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
-from strata.ops import Quantized
+from strata.ops import Activation, Quantized
+from strata.quant import schemes
 
 _STREAM_TILE = 2048
 _SPLIT_ROWS = 8  # up to here the GPU has idle cores, so several programs share the work of storing a row
@@ -46,6 +48,11 @@ class Forms:
     fine: bool = True
     wide: bool = True
 
+    @classmethod
+    def read_by(cls, used: set[schemes.Scheme]) -> "Forms":
+        narrow = used - {schemes.WIDE}
+        return cls(narrow=bool(narrow), fine=any(scheme.fine for scheme in narrow), wide=schemes.WIDE in used)
+
 
 EVERY_FORM = Forms()
 
@@ -55,9 +62,18 @@ def quantize_activations(x: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tens
     return _produce(_quantize, x, x.shape[1], forms)
 
 
-def swiglu(gate_up: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
-    """silu(gate) * up, from f32 [rows, 2 * width]."""
-    return _produce(_swiglu, gate_up, gate_up.shape[1] // 2, forms)
+def glu(
+    gate_up: Tensor,
+    activation: Activation,
+    forms: Forms = EVERY_FORM,
+    biases: Tensor | None = None,
+    choices: Tensor | None = None,
+) -> Quantized[Tensor]:
+    """The activation of f32 [rows, 2 * width]. With `biases` [experts, 2 * width], row i first gets that of choices[i].
+
+    The launch before this one must not have written the choices.
+    """
+    return _produce(_glu, gate_up, gate_up.shape[1] // 2, forms, biases, choices, activation)
 
 
 def gate_heads(x: Tensor, logits: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
@@ -71,6 +87,26 @@ def add_norm(
     """x + y * scale, and its RMS norm."""
     total = torch.empty_like(y)
     return total, _produce(_add_norm, y, y.shape[1], forms, x, total, norm_weight, scale, epsilon)
+
+
+def sandwich_norm(
+    x: Tensor,
+    outputs: tuple[Tensor, ...],
+    branch_weights: tuple[Tensor, ...],
+    output_weight: Tensor,
+    scale: float,
+    norm_weights: tuple[Tensor, ...],
+    epsilon: float,
+    forms: Forms,
+) -> tuple[Tensor, tuple[Quantized[Tensor], ...]]:
+    """As `Ops.sandwich_norm`. A row has a program for each of the `norm_weights`, so that they quantize side by side."""
+    total, width = torch.empty_like(x), x.shape[1]
+    outs = tuple(_allocate(x, width, forms) for _ in norm_weights)
+    tile = numerics.power_of_two(numerics.whole_groups(width))
+    arguments = outs, total, x, outputs, branch_weights or None, output_weight, norm_weights, scale, epsilon
+    warps = warps_for(tile * numerics.GROUP, 4)
+    launch(_sandwich_norm, (len(x), len(outs)), *arguments, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
+    return total, outs
 
 
 def inject_norm(
@@ -187,13 +223,29 @@ def _quantize(
 
 
 @triton.jit
-def _swiglu(
-    out: tl.tuple, gate_up: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr
+def _glu(
+    out: tl.tuple,
+    gate_up: tl.tensor,
+    biases: tl.tensor,
+    choices: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, column, inside = _row_tile(WIDTH, BG)
     gates = gate_up + 2 * row * WIDTH + column
+    if biases is not None:
+        expert = tl.maximum(tl.load(choices + row, cache_modifier=".cg"), 0)  # a row of padding has -1
+        gate_bias = tl.load(biases + 2 * expert * WIDTH + column, inside, 0.0)
+        up_bias = tl.load(biases + (2 * expert + 1) * WIDTH + column, inside, 0.0)
     wait_for_inputs(PDL)
-    _store(out, silu(tl.load(gates, inside, 0.0)) * tl.load(gates + WIDTH, inside, 0.0), WIDTH, FORMS)
+    gate, up = tl.load(gates, inside, 0.0), tl.load(gates + WIDTH, inside, 0.0)
+    if biases is not None:
+        gate += gate_bias
+        up += up_bias
+    _store(out, activate(gate, up, ACTIVATION), WIDTH, FORMS)
 
 
 @triton.jit
@@ -237,8 +289,53 @@ def _add_norm(
     if x is not None:
         total += tl.load(x + row * WIDTH + column, inside, 0.0)
     tl.store(totals + row * WIDTH + column, total, inside)
-    shrink, inverse = norm_factors(total, None, epsilon, WIDTH)
-    _store(out, total * shrink * inverse * weight, WIDTH, FORMS)
+    _store(out, _normed(total, weight, epsilon, WIDTH), WIDTH, FORMS)
+
+
+@triton.jit
+def _normed(x: tl.tensor, weight: tl.tensor, epsilon: tl.float32, WIDTH: tl.constexpr) -> tl.tensor:
+    shrink, inverse = norm_factors(x, None, epsilon, WIDTH)
+    return x * shrink * inverse * weight
+
+
+@triton.jit
+def _sandwich_norm(
+    outs: tl.tuple,
+    totals: tl.tensor,
+    x: tl.tensor,
+    outputs: tl.tuple,
+    branch_weights: tl.tuple,
+    output_weight: tl.tensor,
+    norm_weights: tl.tuple,
+    scale: tl.float32,
+    epsilon: tl.float32,
+    WIDTH: tl.constexpr,
+    FORMS: tl.constexpr,
+    BG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, column, inside = _row_tile(WIDTH, BG)
+    at, reader = row * WIDTH + column, tl.program_id(1)
+    chosen = norm_weights[0]
+    for i in tl.static_range(1, len(norm_weights)):
+        if reader == i:
+            chosen = norm_weights[i]
+    weight, update_weight = tl.load(chosen + column, inside, 0.0), tl.load(output_weight + column, inside, 0.0)
+    if branch_weights is not None:
+        first_weight = tl.load(branch_weights[0] + column, inside, 0.0)
+        second_weight = tl.load(branch_weights[1] + column, inside, 0.0)
+    wait_for_inputs(PDL)
+
+    residual, y = tl.load(x + at, inside, 0.0), tl.load(outputs[0] + at, inside, 0.0)
+    if branch_weights is not None:
+        second = tl.load(outputs[1] + at, inside, 0.0)
+        y = _normed(y, first_weight, epsilon, WIDTH) + _normed(second, second_weight, epsilon, WIDTH)
+    total = (residual + _normed(y, update_weight, epsilon, WIDTH)) * scale
+    tl.store(totals + at, total, inside & (reader == 0))
+    normed = _normed(total, weight, epsilon, WIDTH)
+    for i in tl.static_range(len(outs)):
+        if reader == i:
+            _store(outs[i], normed, WIDTH, FORMS)
 
 
 @triton.jit

@@ -5,9 +5,13 @@ import triton.language as tl
 
 from strata.kernels.constants import (
     ATANH,
+    CLAMPED_LIMIT,
+    CLAMPED_SLOPE,
     COS,
     EXP2,
     FIXED_ONE,
+    GELU_CUBIC,
+    GELU_LINEAR,
     LAST_INDEX,
     LN_2,
     LOG2_E,
@@ -18,6 +22,7 @@ from strata.kernels.constants import (
     SIN,
     SQRT_HALF_BITS,
     TINY,
+    UNCAPPED,
 )
 
 
@@ -105,6 +110,26 @@ def silu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return over(1.0, 1.0 + exp(-x))
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        logit = gate
+    elif ACTIVATION == "gelu":
+        logit = gate * (gate * gate * GELU_CUBIC + GELU_LINEAR)
+    else:
+        gate = tl.minimum(gate, CLAMPED_LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.minimum(up, CLAMPED_LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.maximum(up, -CLAMPED_LIMIT, propagate_nan=tl.PropagateNan.ALL) + 1.0
+        logit = gate * CLAMPED_SLOPE
+    return tl.div_rn(gate, 1.0 + exp(-logit)) * up
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    tanh = sigmoid(tl.div_rn(x + x, tl.full(x.shape, cap, tl.float32))) * 2.0 - 1.0
+    return tl.where(tl.abs(x) < UNCAPPED, tanh * cap, x)
 
 
 @triton.jit

@@ -46,7 +46,8 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
     values = min(_THREADS // layer.lanes, layer.width)
     sweep = (layer.width // values, layer.value_heads, len(meta.spans))
     tile = {"LOOKAHEAD": rows > _SHORT_ROWS, "BLOCK": values, "warps": warps_for(values * layer.lanes, 1)}
-    launch(_recur, sweep, inputs, draft_inputs, tensors["matrices"], meta, out, **shape, **layout, **tile)
+    arrays = inputs, draft_inputs, tensors["matrices"], meta, out
+    launch(_recur, sweep, *arrays, **shape, **layout, **tile, KEY_RUN=layer.key_run)
 
     grid, norm = (rows, triton.cdiv(layer.value_heads, block)), (tensors["norm_weight"], layer.epsilon)
     launch(_gate, grid, projected, rings, meta, out, *norm, SIGMOID=layer.sigmoid_gate, **by_row)
@@ -132,6 +133,7 @@ def _dot(matrix: tl.tuple, vector: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
 def _token(
     inputs: tl.tensor,
     thread: tl.tensor,
+    key_head: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -139,7 +141,7 @@ def _token(
 ) -> tl.tuple:
     """What each thread needs of a token: its part of the query and the key, its row's value, decay and strength."""
     head, words = tl.program_id(1), inputs.to(tl.pointer_type(tl.int32))
-    queries = words + head % KEY_HEADS * D + thread % LANES * 4
+    queries = words + key_head * D + thread % LANES * 4
     q: tl.tuple = ()
     k: tl.tuple = ()
     for first in tl.static_range(0, D, 4 * LANES):
@@ -176,6 +178,7 @@ def _recur(
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
+    KEY_RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     INPUTS: tl.constexpr,
     DRAFT_RING: tl.constexpr,
@@ -193,24 +196,25 @@ def _recur(
         wait_for_inputs(PDL)
         return
     drafts, replay = load_window(meta, tl.program_id(2))
+    key_head = head // KEY_RUN % KEY_HEADS
     stored = matrices + (slot * HEADS + head) * D * D + thread
     matrix: tl.tuple = ()
     for key in tl.static_range(D // LANES):
         matrix += (tl.load(stored + key * D * LANES, start > 0, 0.0),)
     for position in range(start - replay, start):
         accepted = draft_inputs + (slot * DRAFT_RING + position % DRAFT_RING) * INPUTS
-        matrix = _advance(matrix, _token(accepted, thread, KEY_HEADS, HEADS, D, LANES), LANES)[0]
+        matrix = _advance(matrix, _token(accepted, thread, key_head, KEY_HEADS, HEADS, D, LANES), LANES)[0]
 
     inputs += first.to(tl.int64) * INPUTS + wait_for_inputs(PDL)
     out += (first.to(tl.int64) * HEADS + head) * D + thread // LANES
     remaining = length - drafts
     if LOOKAHEAD:  # a token is loaded during the one before. In pairs, their registers alternate without being copied
         line = (head * tl.num_programs(0) + tl.program_id(0)) * 32 % INPUTS  # between them, the programs cover a row
-        token = _token(inputs, thread, KEY_HEADS, HEADS, D, LANES)
+        token = _token(inputs, thread, key_head, KEY_HEADS, HEADS, D, LANES)
         for _ in range(remaining // 2):
             for i in tl.static_range(2):
                 warm_line(inputs + (_WARM_AHEAD + i) * INPUTS + line)
-                following = _token(inputs + (i + 1) * INPUTS, thread, KEY_HEADS, HEADS, D, LANES)
+                following = _token(inputs + (i + 1) * INPUTS, thread, key_head, KEY_HEADS, HEADS, D, LANES)
                 matrix, output = _advance(matrix, token, LANES)
                 tl.store(out + i * HEADS * D, output, thread % LANES == 0)
                 token = following
@@ -219,7 +223,7 @@ def _recur(
         remaining %= 2
     for part in range(2):  # one loop body serves the tokens before the drafts, and then the drafts
         for _ in range(remaining):
-            matrix, output = _advance(matrix, _token(inputs, thread, KEY_HEADS, HEADS, D, LANES), LANES)
+            matrix, output = _advance(matrix, _token(inputs, thread, key_head, KEY_HEADS, HEADS, D, LANES), LANES)
             tl.store(out, output, thread % LANES == 0)
             inputs += INPUTS
             out += HEADS * D

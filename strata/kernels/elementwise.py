@@ -7,21 +7,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import sigmoid, silu
+from strata.kernels.arithmetic import activate, sigmoid, soft_cap
 from strata.kernels.launch import launch
 from strata.kernels.pdl import wait_for_inputs
+from strata.ops import Activation
+
+Operation = Literal["add", "multiply", "sigmoid", "soft_cap"] | Activation
 
 _BLOCK = 1024
 _SIZES = ["count", "middle", "last", "x0", "x1", "x2", "y0", "y1", "y2"]
 
 
-def elementwise(operation: Literal["add", "multiply", "silu", "sigmoid"], x: Tensor, y: Tensor | float = 0.0) -> Tensor:
+def elementwise(operation: Operation, x: Tensor, y: Tensor | float = 1.0, *, in_place: bool = False) -> Tensor:
+    """For an activation, x is the gate and y the up. Only a contiguous x can be changed `in_place`."""
     other, number = None, 0.0
     if isinstance(y, Tensor):
         x, other = torch.broadcast_tensors(x, y)
     else:
         number = float(y)
-    out, missing = x.new_empty(x.shape), (0,) * (3 - x.ndim)
+    out = x if in_place else x.new_empty(x.shape)
+    missing = (0,) * (3 - x.ndim)
     sizes = out.numel(), *(1, *x.shape)[-2:], *missing, *x.stride(), *missing, *(x if other is None else other).stride()
     launch(_elementwise, (triton.cdiv(out.numel(), _BLOCK),), out, x, other, number, *sizes, OP=operation, BN=_BLOCK)
     return out
@@ -56,8 +61,10 @@ def _elementwise(
         result = a + b
     elif OP == "multiply":
         result = a * b
-    elif OP == "silu":
-        result = silu(a)
-    else:
+    elif OP == "sigmoid":
         result = sigmoid(a)
+    elif OP == "soft_cap":
+        result = soft_cap(a, b)
+    else:
+        result = activate(a, b, OP)
     tl.store(out + index, result, inside)

@@ -97,8 +97,8 @@ class Reader:
             self.damaged(f"does not give {self._key(key)} as {length} whole numbers")
         return np.array(values, np.uint64)
 
-    def has(self, name: str) -> bool:
-        return f"{self.prefix}{name}.weight" in self._file.tensors
+    def has(self, name: str, suffix: str = ".weight") -> bool:
+        return self.prefix + name + suffix in self._file.tensors
 
     def merged(self, name: str, outputs: dict[str, int]) -> dict[str, int]:
         """The `outputs` for `matrix`, or the one tensor `name` if the file has merged them into that."""
@@ -111,18 +111,22 @@ class Reader:
         self.inventory.vectors.append(vector := Vector(values))
         return vector
 
-    def matrix(self, inputs: int, outputs: dict[str, int]) -> Matrix:
+    def matrix(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Matrix:
         """Tensors that multiply the same input, by name and number of outputs."""
-        self.inventory.matrices.append(matrix := self.unlisted_matrix(inputs, outputs))
+        self.inventory.matrices.append(matrix := self.unlisted_matrix(inputs, outputs, bias=bias))
         return matrix
 
-    def unlisted_matrix(self, inputs: int, outputs: dict[str, int], *experts: int) -> Matrix:
+    def unlisted_matrix(self, inputs: int, outputs: dict[str, int], *experts: int, bias: bool = False) -> Matrix:
         """As `matrix`, but left out of the inventory, and with a first axis of so many `experts` if that is given."""
         if inputs > numerics.MAX_INPUTS:
             name = self.prefix + min(outputs)
             self.refuse(f"has rows of {inputs} weights in {name}, where at most {numerics.MAX_INPUTS} are supported")
         shapes = {f"{self.prefix}{name}.weight": (*experts, rows, inputs) for name, rows in outputs.items()}
-        return Matrix(tuple(map(self._tensor, shapes, shapes.values())))
+        parts = tuple(map(self._tensor, shapes, shapes.values()))
+        if not bias:
+            return Matrix(parts)
+        biases = [self.floats(name, *experts, rows, suffix=".bias") for name, rows in outputs.items()]
+        return Matrix(parts, self.vector(np.concatenate(biases, axis=-1)))
 
     def table(self, name: str, width: int) -> StoredTensor:
         """An embedding table, with as many rows as the file gives it."""
@@ -132,9 +136,9 @@ class Reader:
     def embedding(self) -> Matrix:
         return Matrix((self.table("token_embd", self.width),))
 
-    def skip_layer(self) -> bool:
-        """Accept this layer's tensors without reading them. Returns whether there are any."""
-        skipped = {name for name in self._unread if name.startswith(self.prefix)}
+    def skip(self, *prefixes: str) -> bool:
+        """Accept the tensors whose whole names begin so, without reading them. Returns whether there are any."""
+        skipped = {name for name in self._unread if name.startswith(prefixes)}
         self._unread -= skipped
         return bool(skipped)
 
@@ -174,8 +178,8 @@ class ShapeRecorder(Reader):
         self.shapes: dict[str, Shape] = {}
         self._names = names
 
-    def has(self, name: str) -> bool:
-        return f"{self.prefix}{name}.weight" in self._names
+    def has(self, name: str, suffix: str = ".weight") -> bool:
+        return self.prefix + name + suffix in self._names
 
     def table(self, name: str, width: int) -> StoredTensor:
         return self._tensor(f"{name}.weight", (self.count("vocab_size", 1, most=2**32), width))

@@ -31,7 +31,7 @@ def cpu_workspace(network: Network, capacity: Capacity) -> int:
     step = 2 * (rows * _row_bytes(network) + _sampler_bytes(network, capacity, rows))
     step += _logit_bytes(network, min(rows, LOGIT_ROWS)) + _received_bytes(network, rows)
     step += max((_unrolled_bytes(layer, capacity) for layer in network.inventory.attention), default=0)
-    return step + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
+    return step + _expert_bias_bytes(network) + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
 
 
 def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[Capacity, int]:
@@ -66,7 +66,8 @@ def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[C
         decoded = max(_decoded_bytes(matrix, rows) for matrix in [*inventory.matrices, network.head])
     idle = tuple(scratch(rows) - scratch(1 << power) for power in range(rows.bit_length()))
     capacity = replace(capacity, scratch_bytes=scratch(rows), idle_scratch=idle, decoded_bytes=decoded)
-    return capacity, scratch(rows) + graphs + decoded + _received_bytes(network, rows) + _SLACK_BYTES
+    fixed = _received_bytes(network, rows) + _expert_bias_bytes(network) + _SLACK_BYTES
+    return capacity, scratch(rows) + graphs + decoded + fixed
 
 
 def beside_expert_cache(capacity: Capacity, *, lending: bool) -> Capacity:
@@ -101,6 +102,12 @@ def _unrolled_bytes(layer: Attention, capacity: Capacity) -> int:
     tokens = layer.window + (numerics.PARTITION + 1) * numerics.SEGMENT
     token_bytes = sum(ring.entry_bytes // ring.shape[0] for ring in layer.state(capacity).values())
     return 2 * min(capacity.sequences, capacity.step_rows) * tokens * token_bytes
+
+
+def _expert_bias_bytes(network: Network) -> int:
+    """These stay on the device wherever the experts are, and can be too large to count among the small weights."""
+    matrices = [matrix for layer in network.inventory.experts for matrix in (layer.gate_up, layer.down)]
+    return sum(matrix.bias.values.nbytes for matrix in matrices if matrix.bias)
 
 
 def _logit_bytes(network: Network, rows: int) -> int:

@@ -67,7 +67,7 @@ class Model(Network, ABC):
         blocks = reader.count("block_count")  # which counts the draft layers too
         self.layers = range(blocks - reader.count("nextn_predict_layers", 0, least=0, most=blocks - 1))
         for draft in map(reader.at, range(len(self.layers), blocks)):
-            if draft.skip_layer() and not draft.has("nextn.enorm"):
+            if reader.skip(draft.prefix) and not draft.has("nextn.enorm"):
                 reader.damaged(f"counts block {draft.layer} as a draft layer, but it is an ordinary one")
 
         readers = [reader.at(layer) for layer in self.layers]

@@ -5,9 +5,10 @@ A model describes its parts and chains operations. A back end loads the parts an
 
 from strata.ops.backend import Backend, Drafted, Forward, Pending, Residual, Sampled, StageBackend, Store
 from strata.ops.capacity import Capacity
-from strata.ops.fused import Ops
+from strata.ops.fused import Ops, Sandwich
 from strata.ops.network import DraftHead, Network
 from strata.ops.parts import (
+    Activation,
     Attention,
     Convolution,
     Delay,

@@ -4,10 +4,23 @@ numpy runs these definitions. A GPU overrides them with kernels, which must give
 works on every device as soon as it is written here, and a kernel for it only adds speed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple
 
-from strata.ops.parts import Experts, Matrix, Vector
+from strata.ops.parts import Activation, Experts, Matrix, Vector
 from strata.ops.primitives import Batch, Primitives, Quantized, T
+
+
+class Sandwich(NamedTuple, Generic[T]):
+    """A block's output that is normed before it joins the residual x, which becomes (x + norm(output)) * scale.
+
+    A block with two branches gives both `outputs`, and a weight for each. Its output is the sum of their norms.
+    """
+
+    outputs: tuple[T, ...]
+    weight: Vector
+    scale: float = 1.0
+    branch_weights: tuple[Vector, ...] = ()
 
 
 class Ops(Primitives[T, Batch]):
@@ -20,9 +33,20 @@ class Ops(Primitives[T, Batch]):
             total = self.add(x, total)
         return total, self.quantize(self.rms_norm(total, weight, epsilon))
 
-    def swiglu(self, gate_up: T) -> Quantized[T]:
+    def sandwich_norm(
+        self, x: T, update: Sandwich[T], weights: Sequence[Vector], epsilon: float
+    ) -> tuple[T, tuple[Quantized[T], ...]]:
+        """The residual x after the update, and its RMSNorm with each of the weights."""
+        y = update.outputs[0]
+        if update.branch_weights:
+            branches = zip(update.outputs, update.branch_weights, strict=True)
+            y = self.add(*(self.rms_norm(output, weight, epsilon) for output, weight in branches))
+        total = self.multiply(self.add(x, self.rms_norm(y, update.weight, epsilon)), update.scale)
+        return total, tuple(self.quantize(self.rms_norm(total, weight, epsilon)) for weight in weights)
+
+    def glu(self, gate_up: T, activation: Activation) -> Quantized[T]:
         width = gate_up.shape[1] // 2
-        return self.quantize(self.multiply(self.silu(gate_up[:, :width]), gate_up[:, width:]))
+        return self.quantize(self.activate(gate_up[:, :width], gate_up[:, width:], activation))
 
     def gate_heads(self, x: T, logits: T) -> Quantized[T]:
         """Attention's output times the sigmoid of `logits` [rows, heads, head width], which may be a slice."""
@@ -31,11 +55,16 @@ class Ops(Primitives[T, Batch]):
     def moe(self, x: Quantized[T], experts: Experts, shared: Callable[[], T] | None, batch: Batch) -> T:
         """The weighted sum of the routed experts, plus the `shared` one times the sigmoid of one more score."""
         scores = self.matmul(x, experts.router)
-        weights, outputs = self.run_experts(x, scores[:, : experts.count], experts, batch)
-        total = self._sum_in_order(self.multiply(weights[:, :, None], outputs))
+        total = self._mix_experts(x, scores[:, : experts.count], experts, batch)
         if shared:
             total = self.add(total, self.multiply(self.sigmoid(scores[:, -1:]), shared()))
         return total
+
+    def moe_beside(
+        self, x: Quantized[T], router_input: Quantized[T], experts: Experts, dense: Callable[[], T], batch: Batch
+    ) -> tuple[T, T]:
+        """The output of a `dense` branch, and the weighted sum of experts whose router has an input of its own."""
+        return dense(), self._mix_experts(x, self.matmul(router_input, experts.router), experts, batch)
 
     def inject(self, x: T, y: T, logits: T) -> T:
         """A hyper-connection's write: add y to each residual stream of x, by `logits` [rows, streams]."""
@@ -77,6 +106,14 @@ class Ops(Primitives[T, Batch]):
         repeated = self.concatenate([first] * (streams.shape[1] // width))
         pairs = self.concatenate([repeated.reshape(-1, width), streams.reshape(-1, width)])
         return self.matmul(self.quantize(pairs), matrix).reshape(rows, -1)  # type: ignore[no-any-return]
+
+    def _mix_experts(self, x: Quantized[T], scores: T, experts: Experts, batch: Batch) -> T:
+        choices, weights, outputs = self.run_experts(x, scores, experts, batch)
+        if experts.down.bias:
+            outputs = self.add(outputs, self.vector(experts.down.bias)[choices])
+        if experts.scales:
+            weights = self.multiply(weights, self.vector(experts.scales)[choices])
+        return self._sum_in_order(self.multiply(weights[:, :, None], outputs))
 
     def _sum_in_order(self, x: T) -> T:
         """Over the middle axis of [rows, count, width]. Order: from +0, add 0, 1, ..."""

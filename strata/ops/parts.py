@@ -6,6 +6,7 @@ A GPU also gets a copy of each numpy array among that part's fields.
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from strata import numerics
 from strata.ops.capacity import Capacity
 from strata.ops.state import Scope, StateArray, ring
 from strata.quant.types import StoredTensor
+
+Activation = Literal["silu", "gelu", "clamped"]
+"""Of a gated MLP: silu(gate) * up, gelu(gate) * up, or gpt-oss's form, which clamps both. See docs/arithmetic.md."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,9 +29,15 @@ class Vector:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
-    """Matrices [outputs, inputs] that read the same input, with their outputs side by side."""
+    """Matrices [outputs, inputs] that read the same input, with their outputs side by side.
+
+    bias      is added to each product: [outputs], or [experts, outputs]
+    soft_cap  of an output head: each product y becomes soft_cap * tanh(y / soft_cap)
+    """
 
     parts: tuple[StoredTensor, ...]
+    bias: Vector | None = None
+    soft_cap: float | None = None
 
     @property
     def inputs(self) -> int:
@@ -40,8 +50,9 @@ class Matrix:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Experts:
-    """A layer's experts, each down(silu(gate x) * up x). Every tensor has the experts on its first axis.
+    """A layer's experts, each down(activation(gate x, up x)). Every tensor has the experts on its first axis.
 
+    With `scales` [experts], the weight that the router gives an expert is multiplied by that expert's scale.
     To prefetch, a cache may apply `router` to the previous layer's input. A `drafting` layer is the draft head's.
     """
 
@@ -49,6 +60,8 @@ class Experts:
     down: Matrix
     top_k: int
     router: Matrix
+    activation: Activation = "silu"
+    scales: Vector | None = None
     drafting: bool = False
     earlier: tuple["Experts", ...] = field(default=(), repr=False)  # the model's layers before it, on any device
 
@@ -216,7 +229,8 @@ class Attention:
 class DeltaNet:
     """A gated DeltaNet layer, which owns its share of every sequence's recurrent state.
 
-    Value head j uses key head j mod key_heads. Its matrix decays by exp(decay_rates * softplus(alpha + time_biases)).
+    A value head's matrix decays by exp(decay_rates * softplus(alpha + time_biases)). The value heads take the key heads
+    in turn, `key_run` neighbours at a time.
     `norm_weight` (f32 [width]) is that of each head's output norm, which sigmoid(z) or silu(z) then scales.
     """
 
@@ -229,10 +243,11 @@ class DeltaNet:
     norm_weight: NDArray[np.float32]
     epsilon: float
     sigmoid_gate: bool
+    key_run: int = 1
 
     @property
     def key_of_value(self) -> NDArray[np.intp]:
-        return np.arange(self.value_heads) % self.key_heads
+        return np.arange(self.value_heads) // self.key_run % self.key_heads
 
     @property
     def unit_epsilon(self) -> float:

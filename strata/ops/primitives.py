@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from strata.ops.parts import Attention, Convolution, Delay, DeltaNet, Experts, Matrix, Ngrams, Vector
+from strata.ops.parts import Activation, Attention, Convolution, Delay, DeltaNet, Experts, Matrix, Ngrams, Vector
 
 
 class Array(Protocol):
-    """A numpy array or a torch tensor. A layer may slice and reshape one, but leaves all arithmetic to `Ops`."""
+    """A numpy array or a torch tensor. A layer may index and reshape one, but leaves all arithmetic to `Ops`."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -63,12 +63,15 @@ class Primitives(ABC, Generic[T, Batch]):
     def sigmoid(self, x: T) -> T: ...
 
     @abstractmethod
+    def activate(self, gate: T, up: T, activation: Activation) -> T: ...
+
+    @abstractmethod
     def concatenate(self, parts: Sequence[T]) -> T:
         """Along the last axis."""
 
     @abstractmethod
     def vector(self, vector: Vector) -> T:
-        """A small weight, such as a bias, as an array of one axis."""
+        """A small weight, such as a bias, as an array."""
 
     @abstractmethod
     def embed(self, table: Matrix, batch: Batch) -> T:
@@ -87,13 +90,14 @@ class Primitives(ABC, Generic[T, Batch]):
 
     @abstractmethod
     def matmul(self, x: Quantized[T], matrix: Matrix) -> T:
-        """x times the matrix's transpose."""
+        """x times the matrix's transpose, with any bias and soft cap that it has."""
 
     @abstractmethod
-    def run_experts(self, x: Quantized[T], scores: T, experts: Experts, batch: Batch) -> tuple[T, T]:
+    def run_experts(self, x: Quantized[T], scores: T, experts: Experts, batch: Batch) -> tuple[T, T, T]:
         """Apply to each row its top_k experts by `scores` [rows, experts.count], which may be a slice.
 
-        Returns the softmax of their scores [rows, top_k] and their outputs [rows, top_k, width], the best first.
+        Returns, with the best first: their numbers and the softmax of their scores, both [rows, top_k], and their
+        outputs [rows, top_k, width], which still lack any bias of `experts.down`.
         """
 
     @abstractmethod

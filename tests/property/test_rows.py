@@ -33,7 +33,7 @@ def test_a_non_finite_value_spoils_its_row_and_no_other(gpu, bad):
             quantize_activations(x),
             quantize_activations(normalize(x, norm_weight, 1e-6)),
         ]
-        results += [kernels.quantize_activations(on_device), kernels.swiglu(on_device)]
+        results += [kernels.quantize_activations(on_device), kernels.glu(on_device, "silu")]
         results += [kernels.add_norm(None, on_device, 1.0, to_gpu(gpu, norm_weight), 1e-6)[1]]
     for result in results:
         assert np.isfinite(result.units.tolist()).tolist() == [[True, True], [False, False], [True, True]]

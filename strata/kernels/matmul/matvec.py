@@ -66,6 +66,7 @@ def matvec(
     choices: Tensor | None = None,
     tiling: MatvecTiling | None = None,
     *,
+    bias: Tensor | None = None,
     gated: Tensor | None = None,
     beside: bool = False,
     routes_ready: bool = False,
@@ -76,6 +77,7 @@ def matvec(
     address (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share
     x's rows equally.
 
+    bias          [columns of out], which is added to the products
     gated         shaped as `out`, which then gets these values times the products' sigmoids
     beside        the launch before this one is for another panel of the same product (see kernels/pdl.py)
     routes_ready  the launch before this one wrote neither the choices nor the experts
@@ -90,6 +92,7 @@ def matvec(
         weights,
         panel.codebook,
         choices,
+        bias,
         gated,
         out,
         rows,
@@ -130,6 +133,7 @@ def _matvec(
     weights: tl.tensor,
     codebook: tl.tensor,
     choices: tl.tensor,
+    bias: tl.tensor,
     gated: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -177,6 +181,7 @@ def _matvec(
     )
     exponent = row_exponents(base, row, layout)
     raw = fetch(base, row, _groups(0, G, BG)[0], layout, READ_ONCE)
+    shift = None if bias is None else tl.load(bias + first_column + column, column < outputs, 0.0)
     after_wait = wait_unless_beside(beside != 0, PDL)
 
     zero = tl.zeros((BG, BN), tl.int32)
@@ -234,5 +239,7 @@ def _matvec(
         whole += (add_up(totals[SUMS * m : SUMS * m + SUMS]),)
     total = tl.sum(tl.reshape(side_by_side(whole), (BG, BN, BM)), 0)
     product = scale_back(total, (G + BG - 1) // BG * BG, exponent, unit, scheme)
+    if bias is not None:
+        product += tl.reshape(shift, (BN, 1))
     tl.store(out + at, product if gated is None else sigmoid(product) * value, inside)
     wait_before_exit(PDL)

@@ -59,16 +59,20 @@ def in_blocks(routes: Routes, size: int) -> Routes:
     return replace(routes, blocks=blocks)
 
 
-def combine(routed: Tensor, gates: Tensor, shared: Tensor | None, scores: Tensor) -> Tensor:
-    """f32 [rows, width] from routed [rows * top_k, width] and gates [rows, top_k].
+def combine(
+    routed: Tensor, routes: Routes, biases: Tensor | None, scales: Tensor | None, shared: Tensor | None, scores: Tensor
+) -> Tensor:
+    """f32 [rows, width]: the sum of routed [rows * top_k, width] times the routes' gates.
 
+    First its expert's row of `biases` is added to each output, and each gate is multiplied by its expert's scale.
     Order: from +0, add ranks 0, 1, ..., top_k - 1, and then shared [rows, width] times the sigmoid of the row's last
     score, rounding each product first. Nothing else is summed.
     """
-    (rows, top_k), width = gates.shape, routed.shape[1]
+    (rows, top_k), width = routes.gates.shape, routed.shape[1]
     out = routed.new_empty((rows, width))
     grid, sizes = (rows, triton.cdiv(width, _COLUMNS)), {"TOP_K": top_k, "WIDTH": width, "SCORES": scores.shape[1]}
-    launch(_combine, grid, routed, gates, shared, scores, out, **sizes, BN=_COLUMNS, warps=warps_for(_COLUMNS, 4))
+    arguments = routed, routes.gates, routes.choices, biases, scales, shared, scores, out
+    launch(_combine, grid, *arguments, **sizes, BN=_COLUMNS, warps=warps_for(_COLUMNS, 4))
     return out
 
 
@@ -137,6 +141,9 @@ def _cut_blocks(
 def _combine(
     routed: tl.tensor,
     gates: tl.tensor,
+    choices: tl.tensor,
+    biases: tl.tensor,
+    scales: tl.tensor,
     shared: tl.tensor,
     scores: tl.tensor,
     out: tl.tensor,
@@ -146,12 +153,28 @@ def _combine(
     BN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    """The experts' products have run since the choices were written, so those can be read before the wait."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    bias: tl.tuple = ()
+    scale: tl.tuple = ()
+    if biases is not None or scales is not None:
+        for rank in tl.static_range(TOP_K):
+            expert = tl.maximum(tl.load(choices + row * TOP_K + rank, cache_modifier=".cg"), 0)  # padding has -1
+            if biases is not None:
+                bias += (tl.load(biases + expert * WIDTH + column, column < WIDTH, 0.0),)
+            if scales is not None:
+                scale += (tl.load(scales + expert),)
+    wait_for_inputs(PDL)
+
     total = tl.zeros((BN,), tl.float32)
     for rank in tl.static_range(TOP_K):
         route = row * TOP_K + rank
-        total += tl.load(gates + route) * tl.load(routed + route * WIDTH + column, column < WIDTH, 0.0)
+        gate, output = tl.load(gates + route), tl.load(routed + route * WIDTH + column, column < WIDTH, 0.0)
+        if biases is not None:
+            output += bias[rank]
+        if scales is not None:
+            gate *= scale[rank]
+        total += gate * output
     if shared is not None:
         total += sigmoid(tl.load(scores + row * SCORES + SCORES - 1)) * tl.load(
             shared + row * WIDTH + column, column < WIDTH, 0.0
