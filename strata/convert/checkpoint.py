@@ -12,7 +12,7 @@ from strata.convert.sentence_transformers import pooling_keys, with_model_prefix
 from strata.convert.vocabulary import text_keys
 from strata.convert.writer import Target, Typed, check_output, header_only_model, write_gguf
 from strata.errors import ModelError
-from strata.formats.checkpoint import Checkpoint, SourceTensor
+from strata.formats.checkpoint import Checkpoint, Chunks, Conversion, SourceTensor
 from strata.formats.gguf import ModelFile
 from strata.formats.hf_config import HfConfig
 from strata.formats.metadata import Metadata
@@ -49,6 +49,8 @@ _FIXED_SETTINGS: dict[str, tuple[Any, str]] = {
     ),
 }
 
+_EXACT = (".bias", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
+
 
 def convert(checkpoint: Path, out: Path, progress: Progress = silent) -> None:
     """Write the checkpoint in the folder `checkpoint` to `out`, which is replaced whole or left as it was."""
@@ -64,14 +66,20 @@ def preview(checkpoint: Checkpoint, name: Path) -> ModelFile:
 def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, Any]]:
     """A checkpoint's architecture, its config.json, and the GGUF keys for that. What they cannot express is refused."""
     settings = checkpoint.settings("config.json", required=True)
-    config = HfConfig(settings, settings.source)
-    architectures = {family.model_type: name for name, family in FAMILIES.items() if family.model_type}
-    if (model_type := config.string("model_type")) not in architectures:
+    architectures = {
+        model_type: name
+        for name, family in FAMILIES.items()
+        if family.model_type
+        for model_type in (family.model_type, *family.other_model_types)
+    }
+    if (model_type := settings.string("model_type")) not in architectures:
         raise ModelError(
-            f"{config.source} describes a {model_type!r} model, and Strata converts only {', '.join(architectures)}. "
+            f"{settings.source} describes a {model_type!r} model, and Strata converts only {', '.join(architectures)}. "
             "Choose a model of one of those types."
         )
     family = FAMILIES[architecture := architectures[model_type]]
+    text_settings = HfConfig(settings, settings.source).part("text_config") if family.other_model_types else {}
+    config = HfConfig({**family.config_defaults, **settings, **text_settings}, settings.source)
     for section in (config, config.rope):
         for key, (assumed, meaning) in _FIXED_SETTINGS.items():
             if section.get(key, assumed) != assumed and key not in family.config_settings:
@@ -93,7 +101,7 @@ def _plan(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], Typed]:
         )
     model_keys |= pooling_keys(checkpoint, architecture)
     metadata = Metadata({"general.architecture": architecture, **model_keys}, config.source)
-    targets = [(target, _weight_type(target)) for target in _targets(checkpoint, config, metadata)]
+    targets = list(_targets(checkpoint, config, metadata))
     keys = {
         "general.type": "model",
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
@@ -104,8 +112,11 @@ def _plan(checkpoint: Checkpoint) -> tuple[str, dict[str, Any], Typed]:
     return architecture, keys, targets
 
 
-def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> Iterator[Target]:
-    family, tensors = FAMILIES[metadata["general.architecture"]], with_model_prefix(checkpoint.tensors())
+def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> Iterator[tuple[Target, WeightType]]:
+    family = FAMILIES[metadata["general.architecture"]]
+    stored = with_model_prefix(checkpoint.tensors())
+    # A multimodal model holds its text model one level deeper.
+    tensors = {name.replace("model.language_model.", "model."): tensor for name, tensor in stored.items()}
     used: set[str] = set()
 
     def take(source: str, shape: Shape) -> SourceTensor:
@@ -130,8 +141,8 @@ def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> It
     recorder = ShapeRecorder(metadata, set(sources))
     # llama.cpp's RoPE pairs neighbouring values in some families, where transformers always pairs a head's two halves.
     interleaved = any(layer.interleaved for layer in family(recorder).inventory.attention)
-    for name, source in sources.items():
-        shape = recorder.shapes[name]
+
+    def as_stored(name: str, shape: Shape, source: str) -> Chunks:
         if "{expert}" in source:
             matrices = [take(source.format(expert=expert), shape[1:]) for expert in range(shape[0])]
         elif len(shape) == 3:  # one tensor may hold each expert's gate, followed by its up
@@ -141,13 +152,19 @@ def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> It
         else:
             matrices = [take(source, shape)]
         if interleaved and name.split(".")[-2] in ("attn_q", "attn_k"):
-            yield Target(name, shape, map(_interleave, matrices[0].chunks(config.head_dim)))
-        else:
-            yield Target(name, shape, (chunk for matrix in matrices for chunk in matrix.chunks()))
-    yield from (Target(name, values.shape, iter([values])) for name, values in family.computed_tensors(config).items())
+            return map(_interleave, matrices[0].chunks(config.head_dim))
+        return (chunk for matrix in matrices for chunk in matrix.chunks())
+
+    for name, source in sources.items():
+        shape = recorder.shapes[name]
+        chunks = family.convert_tensor(Conversion(name, shape, source, take), config) or as_stored(name, shape, source)
+        yield Target(name, shape, chunks), _weight_type(name, shape, source)
+    for name, values in family.computed_tensors(config).items():
+        yield Target(name, values.shape, iter([values])), WeightType.F32
 
     # Old checkpoints saved RoPE's frequencies, which follow from the settings.
-    if unknown := sorted(name for name in tensors.keys() - used if not name.endswith("rotary_emb.inv_freq")):
+    unused = (name for name in tensors.keys() - used if not name.endswith("rotary_emb.inv_freq"))
+    if unknown := sorted(name for name in unused if not name.startswith(family.skipped_tensors)):
         raise ModelError(
             f"{checkpoint.folder} has tensors that a {family.model_type} model has no place for ({len(unknown)} in "
             f"all, such as {unknown[0]}). Choose a checkpoint of the plain architecture."
@@ -159,8 +176,10 @@ def _interleave(head: NDArray[np.float32]) -> NDArray[np.float32]:
     return head.reshape(2, len(head) // 2, -1).swapaxes(0, 1).reshape(head.shape)
 
 
-def _weight_type(target: Target) -> WeightType:
-    """llama.cpp's choices: vectors and routers stay exact, and rows that do not fill whole blocks become F16."""
-    if len(target.shape) == 1 or target.name.endswith("ffn_gate_inp.weight"):
+def _weight_type(name: str, shape: Shape, source: str) -> WeightType:
+    """llama.cpp's choices: small weights and MXFP4 stay exact, and rows that do not fill whole blocks become F16."""
+    if source.endswith("_blocks"):
+        return WeightType.MXFP4
+    if len(shape) == 1 or name.endswith(_EXACT):
         return WeightType.F32
-    return WeightType.F16 if target.shape[-1] % WeightType.Q8_0.block_values else WeightType.Q8_0
+    return WeightType.F16 if shape[-1] % WeightType.Q8_0.block_values else WeightType.Q8_0

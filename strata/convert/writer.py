@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.errors import ModelError, write_errors
 from strata.formats.atomic import replacing
+from strata.formats.checkpoint import Chunks
 from strata.formats.disk import DiskSpace, require_disk_space
 from strata.formats.gguf import ModelFile
 from strata.formats.header import read_header
@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    chunks: Iterator[NDArray[np.float32]]
+    chunks: Chunks
 
 
 Typed = Sequence[tuple[Target, WeightType]]
@@ -90,6 +90,6 @@ def _append_tensors(path: Path, targets: Typed, label: str, progress: Progress) 
         file.write(bytes(-file.tell() % _ALIGNMENT))
         for target, kind in targets:
             for chunk in target.chunks:
-                done += file.write(encode(chunk, kind))
+                done += file.write(chunk.tobytes() if kind is WeightType.MXFP4 else encode(chunk, kind))
                 progress(label, done, total)
             file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,10 +27,13 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 REMEDY = "Remove that from a local copy of the checkpoint if you can do without it, or use a ready-made GGUF."
 
 _DTYPES = ("F32", "F16", "BF16")
+_MXFP4_ENDINGS = ("_proj_blocks", "_proj_scales")  # of the names of experts in MXFP4, which are stored as bytes
 _MAX_WEIGHT = 65504.0  # Q8_0 keeps its scales in f16
 _CHUNK_VALUES = 1 << 18  # small enough to stay in the processor's cache
 # An open file keeps every page that was read in memory, and each opening parses the header again.
 _CHUNKS_PER_OPENING = 16
+
+Chunks = Iterator[NDArray[Any]]  # a tensor's rows in order: f32 values, or the bytes of MXFP4 blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +57,6 @@ class SourceTensor:
 
     def chunks(self, rows: int | None = None) -> Iterator[NDArray[np.float32]]:
         """The rows in order, `rows` at a time, or else about a megabyte. The last of a matrix may be fewer."""
-        import ml_dtypes  # noqa: F401 (it gives numpy the bfloat16 that safetensors asks for)
-
         if len(self.shape) == 3:
             yield from (chunk for matrix in self.split(self.shape[1]) for chunk in matrix.chunks(rows))
             return
@@ -70,6 +71,35 @@ class SourceTensor:
                     for start in starts[first : first + _CHUNKS_PER_OPENING]
                 ]
             yield from (widen(part, self.name, self.path) for part in parts)
+
+    def rows(self, which: range) -> "SourceTensor":
+        """Some neighbouring rows of a matrix."""
+        return replace(self, shape=(len(which), *self.shape[1:]), first_row=self.first_row + which.start)
+
+    def whole(self) -> Chunks:
+        """A small tensor of any shape, as one chunk."""
+        with _opening(self.path) as file:
+            stored = file.get_tensor(self.name)
+        yield widen(stored, self.name, self.path)
+
+    def experts(self) -> Chunks:
+        """Each expert's whole slice of a stack: f32 values, or bytes if they are part of MXFP4 weights."""
+        for index in range(self.shape[0]):
+            with _opening(self.path) as file:
+                stored = file.get_slice(self.name)[index]
+            yield stored if self.name.endswith(_MXFP4_ENDINGS) else widen(stored, self.name, self.path)
+
+
+class Conversion(NamedTuple):
+    """A tensor that a GGUF file needs, and the name of its `source` in a checkpoint.
+
+    `take` gives any tensor of the checkpoint by its name, after checking it against a shape.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    source: str
+    take: Callable[[str, tuple[int, ...]], SourceTensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +184,10 @@ def check_tensor(name: str, dtype: str, path: Path) -> None:
     """Check an entry of a safetensors header. Call this while `reading` the file."""
     if not name.isprintable():
         raise ValueError(f"{name!r} is not a tensor's name")
-    if dtype not in _DTYPES:
+    if name.endswith(_MXFP4_ENDINGS):
+        if dtype != "U8":
+            raise ValueError(f"{name} is {dtype!r}, where MXFP4 needs U8")
+    elif dtype not in _DTYPES:
         raise ModelError(
             f"{path} stores {name} as {dtype!r}, and Strata converts only {', '.join(_DTYPES)}. "
             "Use the unquantized checkpoint, or a GGUF of it."
@@ -164,6 +197,8 @@ def check_tensor(name: str, dtype: str, path: Path) -> None:
 @contextmanager
 def _opening(path: Path) -> Iterator[Any]:
     """Open a safetensors file, whose header the library checks against its size."""
+    import ml_dtypes  # noqa: F401 (it gives numpy the bfloat16 that safetensors asks for)
+
     with reading(path):
         path.open("rb").close()  # safetensors drops the cause of a failed opening
         try:

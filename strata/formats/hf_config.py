@@ -6,6 +6,8 @@ from strata.errors import ModelError
 from strata.formats.checkpoint import section
 from strata.formats.metadata import REQUIRED, Metadata, Required
 
+_MAX_LAYERS = 4096
+
 
 class HfConfig(Metadata):
     """Getters that check ranges, and that read the spellings of several versions of transformers."""
@@ -33,6 +35,21 @@ class HfConfig(Metadata):
         defaults = {"rope_theta": self.get("rope_theta", 10000.0), "rope_type": given.get("type", "default")}
         return HfConfig({**defaults, **given}, self.source)
 
+    def layer_types(self, usual: str, period: int) -> list[str]:
+        """Unless they are listed, each `period`-th layer has full attention and the others are of the `usual` type."""
+        if (layers := self.size("num_hidden_layers")) > _MAX_LAYERS:
+            raise self._impossible("num_hidden_layers", layers)
+        regular = [usual if (layer + 1) % period else "full_attention" for layer in range(layers)]
+        if len(listed := self.strings("layer_types", regular)) != layers:
+            raise ModelError(
+                f"{self.source} lists {len(listed)} layer_types for {layers} layers. Correct it, or download it again."
+            )
+        return listed
+
+    def part(self, key: str) -> "HfConfig":
+        """The settings under a key, which may be absent."""
+        return HfConfig(section(self.get(key, {}), self.source), self.source)
+
     def yarn_keys(self) -> dict[str, int | float | str]:
         """The GGUF keys of YaRN, if RoPE has that type."""
         rope = self.rope
@@ -51,13 +68,13 @@ class HfConfig(Metadata):
             keys["rope.scaling.yarn_truncate"] = rope.flag("truncate")
         return keys | {f"rope.scaling.yarn_{key}": rope.scale(key) for key in ("beta_fast", "beta_slow") if key in rope}
 
-    def expert_keys(self, width_key: str) -> dict[str, int | float]:
+    def expert_keys(self, width_key: str, top_k_key: str = "num_experts_per_tok") -> dict[str, int]:
         """The GGUF keys of a mixture of experts, whose hidden width is under `width_key`."""
         if not self.flag("norm_topk_prob", True):
             raise self.unsupported("norm_topk_prob", "expert weights that do not sum to 1")
         return {
             "expert_count": self.size("num_experts" if "num_experts" in self else "num_local_experts"),
-            "expert_used_count": self.size("num_experts_per_tok"),
+            "expert_used_count": self.size(top_k_key),
             "expert_feed_forward_length": self.size(width_key),
         }
 

@@ -77,6 +77,10 @@ class Reader:
             self.damaged(f"sets {self._key(key)} to {value}, where a positive number is needed")
         return float(np.float32(value))
 
+    def is_set(self, key: str) -> bool:
+        """Whether the file gives a number other than 0."""
+        return self._file.metadata.number(self._key(key), 0) != 0
+
     def string(self, key: str, default: str) -> str:
         return self._file.metadata.string(self._key(key), default)
 
@@ -90,6 +94,16 @@ class Reader:
     def integers(self, key: str) -> list[int]:
         """Empty if the file lacks the key."""
         return self._file.metadata.integers(self._key(key), [])
+
+    def slides(self, period: int) -> bool:
+        """Whether this layer has a sliding window. Unless the file says otherwise, all but each `period`-th have."""
+        metadata, key = self._file.metadata, self._key("attention.sliding_window_pattern")
+        if not isinstance(pattern := metadata.get(key), list):
+            period = metadata.integer(key, period)
+            return period == 0 or (self.layer + 1) % period != 0
+        if self.layer >= len(pattern):
+            self.damaged(f"does not give {key} for layer {self.layer}")
+        return bool(pattern[self.layer])
 
     def unsigned(self, key: str, length: int) -> NDArray[np.uint64]:
         values = self._file.metadata.integers(self._key(key))

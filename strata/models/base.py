@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.formats.checkpoint import Chunks, Conversion
 from strata.formats.hf_config import HfConfig
 from strata.layers.reader import Reader
 from strata.layers.rope import read_yarn
@@ -24,6 +25,8 @@ Names = Mapping[str, str]
 
 " or " separates other spellings, and "{expert}" stands for the number of an expert that has tensors of its own.
 """
+
+Keys = dict[str, int | float | list[int] | list[bool]]  # of a GGUF file, without the architecture's prefix
 
 
 class Model(Network, ABC):
@@ -42,6 +45,9 @@ class Model(Network, ABC):
     sampling_without_thinking: ClassVar[Mapping[str, float]] = {}
 
     model_type: ClassVar[str | None] = None  # in config.json, if the family's checkpoints can be converted
+    other_model_types: ClassVar[tuple[str, ...]] = ()  # such as that of a multimodal model which contains this one
+    config_defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' defaults, where they are not those of Llama
+    skipped_tensors: ClassVar[tuple[str, ...]] = ()  # how the names begin of those that conversion leaves out
     config_settings: ClassVar[tuple[str, ...]] = ()  # settings that it supports, which convert/checkpoint.py refuses
 
     draft_head: ClassVar[Any] = None  # the class of its MTP head
@@ -85,7 +91,7 @@ class Model(Network, ABC):
         """One layer of the model."""
 
     @classmethod
-    def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
+    def convert_config(cls, config: HfConfig) -> Keys:
         """With a `model_type`: the GGUF keys for a config.json, which is refused if the keys cannot express it."""
         raise NotImplementedError
 
@@ -93,6 +99,11 @@ class Model(Network, ABC):
     def checkpoint_names(cls, config: HfConfig) -> Iterator[tuple[str, str]]:
         """With a `model_type`: the `Names` of all tensors, in the order of the converted file."""
         raise NotImplementedError
+
+    @classmethod
+    def convert_tensor(cls, tensor: Conversion, config: HfConfig) -> Chunks | None:
+        """The rows of a tensor that the checkpoint holds in another form than GGUF does, or else None."""
+        return None
 
     @classmethod
     def computed_tensors(cls, config: HfConfig) -> dict[str, NDArray[np.float32]]:

@@ -1,6 +1,7 @@
 """Granite MoE: Llama with experts, and with scales on the embedding, the residuals, attention and the logits."""
 
 from strata.formats.hf_config import HfConfig
+from strata.models.base import Keys
 from strata.models.llama import Llama
 
 _SCALES = {
@@ -26,6 +27,6 @@ class GraniteMoe(Llama):
     }
 
     @classmethod
-    def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
-        scales = {key: config.scale(setting, 1.0) for key, setting in _SCALES.items()}
+    def convert_config(cls, config: HfConfig) -> Keys:
+        scales: Keys = {key: config.scale(setting, 1.0) for key, setting in _SCALES.items()}
         return super().convert_config(config) | config.expert_keys("intermediate_size") | scales

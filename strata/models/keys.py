@@ -20,6 +20,7 @@ _IMPLIED_BY_TENSORS = """
 _NOT_FOR_TEXT_LOGITS = """
     tensor_data_layout pooling_type embedding_length_out classifier.* decision.* vision.* n_deepstack_layers
     deepstack_mapping rope.dimension_sections rope.section_order rope.freq_base_spatial
+    image_token_id vision_*_token_id mrope_sections rope.mrope_*
     attention.layer_norm_epsilon attention.sliding_window_pattern *_swa expert_group_used_count
     rope.scaling.finetuned
 """

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Context, Decimal, localcontext
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from strata.layers.moe import MoE
 from strata.layers.norms import Residual, RMSNorm
 from strata.layers.reader import Reader
 from strata.layers.rope import TWO_PI, read_rope
-from strata.models.base import Model, Names
+from strata.models.base import Keys, Model, Names
 from strata.ops import Batch, Ops, Quantized, T
 
 
@@ -45,6 +45,7 @@ class Llama(Model):
         **{f"ffn_{role}.weight": f"mlp.{role}_proj.weight" for role in ("gate", "up", "down")},
     }
     mlp_norm_name: ClassVar[str] = "ffn_norm"
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)  # that config.json may list
 
     def __init__(self, reader: Reader, *, drafting: bool = False) -> None:
         super().__init__(reader, drafting=drafting)
@@ -53,7 +54,7 @@ class Llama(Model):
         self.norm = RMSNorm(reader, "output_norm", divisor=reader.positive("logit_scale", 1.0))
 
     @classmethod
-    def read_block(cls, reader: Reader) -> Block:
+    def read_block(cls, reader: Reader) -> Any:
         attention_norm, mlp_norm = RMSNorm(reader, "attn_norm"), RMSNorm(reader, cls.mlp_norm_name)
         return Block(attention_norm, cls.read_attention(reader), mlp_norm, cls.read_mlp(reader))
 
@@ -89,14 +90,14 @@ class Llama(Model):
         return x.rows, normed
 
     @classmethod
-    def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
+    def convert_config(cls, config: HfConfig) -> Keys:
         rope_type = config.rope.string("rope_type")
         if rope_type not in ("default", "yarn") and (cls.model_type, rope_type) != ("llama", "llama3"):
             raise config.rope.unsupported("rope_type", "this RoPE scaling")
-        if cls.has_sliding_window(config):
+        if "sliding_attention" not in cls.layer_types and cls.has_sliding_window(config):
             key = "sliding_window" if "sliding_window" in config else "use_sliding_window"
             raise config.unsupported(key, "sliding-window attention")
-        if set(config.strings("layer_types", [])) - {"full_attention"}:
+        if set(config.strings("layer_types", [])) - set(cls.layer_types):
             raise config.unsupported("layer_types", "sliding windows or other layers without full attention")
         heads = config.size("num_attention_heads")
         return {
@@ -123,11 +124,15 @@ class Llama(Model):
     def checkpoint_names(cls, config: HfConfig) -> Iterator[tuple[str, str]]:
         yield "token_embd.weight", "model.embed_tokens.weight"
         for layer in range(config.size("num_hidden_layers")):
-            for name, sources in {**cls.attention_names, **cls.mlp_names}.items():
+            for name, sources in cls.layer_names(config, layer).items():
                 prefix = f"model.layers.{layer}."
                 yield f"blk.{layer}.{name}", prefix + sources.replace(" or ", f" or {prefix}")
         yield "output_norm.weight", "model.norm.weight"
         yield "output.weight", "lm_head.weight"
+
+    @classmethod
+    def layer_names(cls, config: HfConfig, layer: int) -> Names:
+        return {**cls.attention_names, **cls.mlp_names}
 
     @classmethod
     def computed_tensors(cls, config: HfConfig) -> dict[str, NDArray[np.float32]]:

@@ -4,6 +4,7 @@ from strata.formats.hf_config import HfConfig
 from strata.layers.attention import SelfAttention
 from strata.layers.reader import Reader
 from strata.layers.rope import read_rope
+from strata.models.base import Keys
 from strata.models.llama import Llama
 
 
@@ -20,7 +21,7 @@ class Qwen2(Llama):
         return SelfAttention(reader, read_rope(reader), qkv_bias=True)
 
     @classmethod
-    def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
+    def convert_config(cls, config: HfConfig) -> Keys:
         if config.flag("use_mrope", False):
             raise config.unsupported("use_mrope", "multimodal RoPE")
         return super().convert_config(config)

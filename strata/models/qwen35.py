@@ -1,5 +1,7 @@
 """Qwen3.5 and its successors: gated DeltaNet in most layers, gated attention in the others, and an MTP head."""
 
+from typing import ClassVar
+
 from strata.layers.attention import SelfAttention
 from strata.layers.deltanet import GatedDeltaNet
 from strata.layers.linear import MLP
@@ -50,7 +52,8 @@ class DraftHead(MtpHead):
 
 class Qwen35(Llama):
     keys = Llama.keys + DELTANET_KEYS
-    model_type = None
+    unsupported = {"value heads in the order of a Hugging Face checkpoint": {"ssm.v_head_reordered": (True,)}}
+    model_type: ClassVar[str | None] = None
     mlp_norm_name = "post_attention_norm"
     draft_head = DraftHead
     draft_names = {
@@ -58,6 +61,10 @@ class Qwen35(Llama):
         **DRAFT_NORM_NAMES,
         **{f"ffn_{role}": f"layers.0.mlp.{role}_proj" for role in ("gate", "up", "down")},
     }
+
+    def __init__(self, reader: Reader, *, drafting: bool = False) -> None:
+        super().__init__(reader, drafting=drafting)
+        reader.skip("v.", "mtp.")  # Ollama's files also hold the vision encoder, and a draft head in a form of its own
 
     @classmethod
     def read_attention(cls, reader: Reader) -> SelfAttention | GatedDeltaNet:

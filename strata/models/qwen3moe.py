@@ -1,6 +1,7 @@
 """Qwen3 with experts in place of each MLP."""
 
 from strata.formats.hf_config import HfConfig
+from strata.models.base import Keys
 from strata.models.qwen3 import Qwen3
 
 
@@ -15,7 +16,7 @@ class Qwen3Moe(Qwen3):
     }
 
     @classmethod
-    def convert_config(cls, config: HfConfig) -> dict[str, int | float]:
+    def convert_config(cls, config: HfConfig) -> Keys:
         defaults = {"norm_topk_prob": False, "intermediate_size": config.size("moe_intermediate_size")}
         config = HfConfig({**defaults, **config}, config.source)
         return super().convert_config(config) | config.expert_keys("moe_intermediate_size")

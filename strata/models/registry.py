@@ -12,17 +12,21 @@ from strata.models.keys import check_family_keys
 
 # Each GGUF architecture, which also names its module, and the class in that module.
 _REGISTRY = {
+    "gemma4": "Gemma4",
+    "gpt-oss": "GptOss",
     "granitemoe": "GraniteMoe",
     "llama": "Llama",
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "qwen3moe": "Qwen3Moe",
+    "qwen3next": "Qwen3Next",
     "qwen35": "Qwen35",
     "qwen35moe": "Qwen35Moe",
     "qwen4exp": "Qwen4Exp",
 }
 FAMILIES: Mapping[str, type[Model]] = {
-    architecture: resolve_name(f"strata.models.{architecture}:{name}") for architecture, name in _REGISTRY.items()
+    architecture: resolve_name(f"strata.models.{architecture.replace('-', '_')}:{name}")
+    for architecture, name in _REGISTRY.items()
 }
 
 

@@ -17,7 +17,7 @@ from strata.formats.checkpoint import check_tensor, reading, widen
 from strata.formats.hub.client import RemoteFile
 from strata.formats.hub.partial import PartialFile, stored_bytes
 
-_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16), "U8": np.dtype("u1")}
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHUNK_BYTES = 1 << 19  # whole blocks of any type, and few enough to stay in the processor's cache
