@@ -31,7 +31,7 @@ from strata.kernels.launch import dependent_launch
 from strata.kernels.sampling.advance import next_position, skip_accepted
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose, verify
-from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Span, Vector
+from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Sandwich, Span, Vector
 from strata.quant.types import WeightType
 from tests.property.test_attention import GEMMA, GPT_OSS
 from tests.property.test_attention import layer as attention_layer
@@ -77,6 +77,14 @@ def exercise(pdl=False):
         [Experts(*stacks, 2, router) for _ in range(2)],
         attention,
     )
+    gate_up, down, capped = (
+        dataclasses.replace(matrix, bias=Vector(np.ones((*matrix.parts[0].shape[:-2], matrix.outputs), np.float32)))
+        for matrix in (*stacks, dataclasses.replace(large, soft_cap=30.0))
+    )
+    inventory.vectors += [gate_up.bias, down.bias, capped.bias]
+    inventory.matrices.append(capped)
+    inventory.experts.append(clamped := Experts(gate_up, down, 2, router, "clamped"))
+    inventory.experts.append(scaled := Experts(*stacks, 2, router, "gelu", norm_weight))
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=np.ones((2, 128), np.float32))
     attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
     attention += [
@@ -100,6 +108,12 @@ def exercise(pdl=False):
                 x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, norm_weight, 1e-6)
                 ops.add_norm(x, x, 1.0, norm_weight, 1e-6)
                 ops.moe(ops.quantize(x), inventory.experts[0], x.clone if rows == 1 else None, batch)
+                if rows == 1:
+                    ops.moe(normed, clamped, None, batch)
+                    outputs = ops.moe_beside(normed, normed, scaled, x.clone, batch)
+                    ops.sandwich_norm(x, Sandwich((x,), norm_weight), [norm_weight] * 3, 1e-6)
+                    ops.sandwich_norm(x, Sandwich(outputs, norm_weight, 0.5, (norm_weight,) * 2), [norm_weight], 1e-6)
+                    ops.matmul(normed, capped)
                 for layer in attention:
                     qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                     ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
-from strata import Config, Engine, ModelError, Request
+from strata import Config, Engine, ModelError, Request, Sampling
+from strata.convert.writer import Target, write_gguf
 from strata.cpu.decode import dequantize
 from strata.cpu.sampling import log_softmax
 from strata.formats.gguf import ModelFile
 from strata.formats.metadata import Metadata
+from strata.formats.progress import silent
 from strata.layers.attention import SelfAttention
 from strata.layers.rope import read_rope
 from strata.models import FAMILIES, read_network
@@ -28,7 +31,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 TINY = Model(types=(WeightType.Q8_0,), width=64, hidden=32, layers=1)
 HYBRIDS = ("qwen35", "qwen35moe", "qwen4exp")
 WITHIN_BUDGET = 35  # the tiny indexer sees all of so many tokens. Two ends of text lie among the later ones
-every_family = pytest.mark.parametrize("family", FAMILIES)
+MODELS = [*FAMILIES, "gemma4-dense"]
+every_family = pytest.mark.parametrize("family", MODELS)
 
 
 def logits_of(family, source="model.gguf", **config):
@@ -46,10 +50,12 @@ def median_kl(got, want):
 
 
 @every_family
-def test_int16_cache_matches_transformers(family):
+def test_int16_cache_matches_transformers(monkeypatch, family):
+    with_tensors(monkeypatch, lambda tensor: [unquantized(tensor)])
     got, want = logits_of(family, kv="int16")
     assert want.std() > 1
-    assert np.abs(got - want).max() < 0.0025 * (4 if family in HYBRIDS else 2)  # for each layer
+    layers = read_network(ModelFile.open(FIXTURES / family / "model.gguf")).layers
+    assert np.abs(got - want).max() < 0.0025 * len(layers)
 
 
 def without_the_indexer(patch):
@@ -137,6 +143,11 @@ def widened(tensor):
     return float_tensor(WeightType.F32, values.reshape(tensor.shape), tensor.name)
 
 
+def unquantized(tensor):
+    """gpt-oss's experts are MXFP4, which would get activations of eight bits."""
+    return widened(tensor) if tensor.type.quantized else tensor
+
+
 def separated(tensor):
     """The converter merges tensors that the published packs hold apart."""
     for merged, first, second, rows in (
@@ -186,6 +197,133 @@ def test_qwen2s_match_depends_on_each_bias(monkeypatch, role):
         logits_of("qwen2")
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-dense", "gpt-oss", "qwen3next"])
+@pytest.mark.parametrize(
+    ("source", "kv", "record"), [("model.gguf", "int16", "llama_cpp_kl"), ("checkpoint", "int8", "llama_cpp_q8_kl")]
+)
+def test_either_conversion_is_as_close_as_in_llama_cpp(family, source, kv, record):
+    """llama.cpp ran its own conversions, to BF16 and to Q8_0, with a KV cache of 16 bits."""
+    ours, theirs = kl(*logits_of(family, source, kv=kv)), np.load(FIXTURES / family / "reference.npz")[record]
+    assert np.median(theirs) < 6e-3
+    assert np.median(ours) < np.median(theirs) and ours.mean() < theirs.mean()
+
+
+def error_with(patch, family, edit=lambda tensor: tensor, **keys):
+    """The largest error in a logit, as `test_int16_cache_matches_transformers` takes it."""
+    with_tensors(patch, lambda tensor: [unquantized(edit(tensor))], **{f"{family}.{key}": keys[key] for key in keys})
+    got, want = logits_of(family, kv="int16")
+    return np.abs(got - want).max()
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gpt-oss", "attention.sliding_window", 512),
+        ("gpt-oss", "attention.sliding_window", 25),
+        ("gpt-oss", "attention.sliding_window_pattern", [False, True]),
+        ("gpt-oss", "attention.sliding_window_pattern", 1),
+        ("gpt-oss", "rope.scaling.type", "none"),
+        ("gpt-oss", "rope.scaling.yarn_truncate", True),
+        ("gemma4", "attention.sliding_window", 512),
+        ("gemma4", "attention.sliding_window", 23),
+        ("gemma4", "final_logit_softcapping", 0.0),
+        ("gemma4", "rope.freq_base_swa", 5000.0),
+    ],
+)
+def test_the_match_depends_on_each_key(monkeypatch, family, key, value):
+    assert error_with(monkeypatch, family, **{key: value}) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "neutral"),
+    [
+        ("gpt-oss", "attn_sinks.weight", -1e4),
+        *(("gpt-oss", f"attn_{role}.bias", 0) for role in ("q", "k", "v", "output")),
+        *(("gpt-oss", f"ffn_{role}.bias", 0) for role in ("gate_inp", "gate_exps", "up_exps", "down_exps")),
+        *(("gemma4", f"ffn_{role}.scale", 1) for role in ("gate_inp", "down_exps")),
+        *(("gemma4", f"{name}.weight", 1) for name in ("layer_output_scale", "post_ffw_norm_2", "rope_freqs")),
+    ],
+)
+def test_the_match_depends_on_each_small_weight(monkeypatch, family, name, neutral):
+    def edit(tensor):
+        if not tensor.name.endswith(name):
+            return tensor
+        return float_tensor(WeightType.F32, np.full(tensor.shape, neutral, np.float32), tensor.name)
+
+    assert error_with(monkeypatch, family, edit) > 0.1
+
+
+def test_gpt_oss_depends_on_its_clamp(monkeypatch):
+    monkeypatch.setattr("strata.numerics.CLAMPED_LIMIT", 1e9)
+    assert error_with(monkeypatch, "gpt-oss") > 0.1
+
+
+def test_qwen3next_depends_on_the_order_of_its_heads(monkeypatch):
+    monkeypatch.setattr("strata.layers.deltanet.DeltaNet", lambda **parts: DeltaNet(**parts | {"key_run": 1}))
+    assert error_with(monkeypatch, "qwen3next") > 0.3
+
+
+def test_published_gpt_oss_files_need_no_key_for_their_ramp():
+    file = ModelFile.open(FIXTURES / "gpt-oss/model.gguf")
+    keys = {key: value for key, value in file.metadata.items() if key != "gpt-oss.rope.scaling.yarn_truncate"}
+    older = dataclasses.replace(file, metadata=Metadata(keys, "older.gguf"))
+    want, got = (read_network(each).inventory.attention[0].rates.tolist() for each in (file, older))
+    assert len(keys) < len(file.metadata) and got == want
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_sampler_reads_capped_logits(device):
+    reference = np.load(FIXTURES / "gemma4/reference.npz")
+    with Engine(FIXTURES / "gemma4/model.gguf", Config(device=device, kv="int16")) as engine:
+        (choice,) = engine.generate(Request(prompt=reference["tokens"], max_new=1, logprobs=20)).choices
+    tokens, logprobs = zip(*choice.alternatives, strict=True)
+    np.testing.assert_allclose(logprobs, log_softmax(reference["logits"][-1:])[0, list(tokens)], atol=0.005)
+
+
+def test_early_qwen3next_files_with_ssm_in_give_the_same_bytes(monkeypatch):
+    def as_in_the_checkpoint(tensor):
+        if tensor.name != "blk.0.attn_qkv.weight":
+            return [] if tensor.name == "blk.0.attn_gate.weight" else [tensor]
+        weights = load_file(FIXTURES / "qwen3next/checkpoint/model.safetensors")
+        qkvz = weights["model.layers.0.linear_attn.in_proj_qkvz.weight"].float().numpy()
+        return [float_tensor(WeightType.BF16, qkvz, "blk.0.ssm_in.weight")]
+
+    want, _ = logits_of("qwen3next")
+    with_tensors(monkeypatch, as_in_the_checkpoint)
+    assert logits_of("qwen3next")[0].tobytes() == want.tobytes()
+
+
+def test_qwen3next_takes_a_draft_head():
+    def answer(**settings):
+        with Engine(FIXTURES / "qwen3next/model.gguf", Config(device="cpu", suffix_draft=0, **settings)) as engine:
+            return engine.generate(Request(prompt=[5, 6, 7], max_new=6, sampling=Sampling(seed=1), ignore_eos=True))
+
+    drafted = answer(mtp=FIXTURES / "qwen35moe/mtp.safetensors", spec_fixed=True)
+    assert drafted.finish.timings.draft_n > 0 and drafted.token_ids == answer().token_ids
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
+def test_a_file_as_ollama_writes_it_gives_the_same_bytes(tmp_path, family):
+    """The keys and names are those of Ollama's converter. Its blobs have no extension."""
+    file = ModelFile.open(FIXTURES / family / "model.gguf")
+    ollamas = {
+        "attention.head_count_kv": [0, 0, 0, 2],
+        **{key: [3, 3, 2] for key in ("mrope_sections", "rope.mrope_section", "rope.dimension_sections")},
+        **dict.fromkeys(("rope.mrope_interleaved", "ssm.v_head_reordered"), True),
+        **dict.fromkeys(("image_token_id", "vision_start_token_id", "vision_end_token_id", "vision.block_count"), 3),
+        **({"feed_forward_length": 0, "norm_top_k_prob": True} if family == "qwen35moe" else {}),
+    }
+    keys = {key: value for key, value in file.metadata.items() if not key.endswith(("architecture", "_layers"))}
+    keys |= {f"{family}.{key}": value for key, value in ollamas.items()}
+    tensors = {name.replace("ssm_dt.bias", "ssm_dt"): tensor for name, tensor in file.tensors.items()}
+    for name in ("v.blk.0.attn_q.weight", "v.patch_embed.weight", "mtp.fc.weight", "mtp.layers.0.attn_q.weight"):
+        tensors[name] = random_tensor(WeightType.F16, (4, 32), 0)
+    targets = [(Target(name, tensor.shape, iter([tensor.data])), tensor.type) for name, tensor in tensors.items()]
+    write_gguf(blob := tmp_path / "sha256-83c54730", family, keys, targets, "", silent)
+    assert logits_of(family, blob)[0].tobytes() == logits_of(family)[0].tobytes()
+
+
 def with_a_different_second_layer(patch):
     """The same function as the tiny llama, but layer 1 has heads of 64, a KV head each, and RoPE on halves."""
 
@@ -221,7 +359,7 @@ def test_layers_that_differ_are_the_same_on_the_gpu(monkeypatch):
     assert logits_of("llama", device="cuda", prefill=40)[0].tobytes() == logits_of("llama")[0].tobytes()
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen35", "qwen4exp"])
+@pytest.mark.parametrize("family", ["gemma4", "granitemoe", "qwen35", "qwen4exp"])
 def test_hidden_rows_are_what_the_output_head_reads(monkeypatch, family):
     def through_hidden_rows(network, ops, *arguments):
         return ops.quantize(network.hidden_rows(ops, *arguments))
@@ -236,14 +374,14 @@ def test_int8_cache_is_close(family):
     assert median_kl(*logits_of(family)) < 3e-3
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
+@pytest.mark.parametrize("family", [family for family in MODELS if family not in HYBRIDS])
 def test_a_checkpoint_runs_through_its_conversion(family, tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
     assert median_kl(*logits_of(family, "checkpoint")) < 3e-2
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [*FAMILIES, *(f"quantized/{family}" for family in HYBRIDS)])
+@pytest.mark.parametrize("family", [*MODELS, *(f"quantized/{family}" for family in HYBRIDS)])
 def test_gpu_equals_cpu(family):
     assert logits_of(family, device="cuda", prefill=40)[0].tobytes() == logits_of(family)[0].tobytes()
 

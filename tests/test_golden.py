@@ -1,4 +1,4 @@
-"""Hashes of logits and samples taken on an H100, which every device must reproduce.
+"""Hashes of logits and samples, which every device must reproduce.
 
 They may change only together with strata.numerics.VERSION.
 """
@@ -33,6 +33,11 @@ HASHES = {
 
 LATER_HASHES = {1: "fa6ddaab90b8ead891a1a229ced83e55e9e09a80b5e10228b4164c9d6a301126"}
 HYBRID_HASHES = {1: "c68a1cff248349a541fc98453713a6b047d6c1f70fee681789bfa290e70b9e95"}
+FAMILY_HASHES = {
+    (1, "gemma4"): "24f17056a561a59d2aae322290d2349ecc9c92412ece4af7c15c478825789dbe",
+    (1, "gpt-oss"): "198d334dec71794c9607fe16c3add23b6b8923de563e652706481fbc48a6200b",
+    (1, "qwen3next"): "b71d6f9001638b53f86eb149aa1a8e2f6fd0cdde0f11bff7ba7ba2992899d1f2",
+}
 QWEN2_HASHES = {1: "6866c1b7276ef971dbbdf494a39dbade15a3ad15b623842464a72f04260a8f77"}
 CUDA = [{}, {"expert_cache": 28}, {"expert_cache": 0, "prefill": 40}, {"expert_cache": 9, "pcie_frac": 0.5}]
 
@@ -77,6 +82,24 @@ def test_hash_of_later_types_with_experts_read_from_the_file(tmp_path):
 def test_hash_of_qwen4exp(config):
     request = dataclasses.replace(REQUEST, prompt=[token % 320 for token in REQUEST.prompt])
     assert digest(FIXTURES / "qwen4exp/model.gguf", request, Config(**config)) == HYBRID_HASHES[numerics.VERSION]
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "qwen3next"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"device": "cpu"},
+        pytest.param({"device": "cuda"}, marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda", "expert_cache": 5, "prefill": 40}, marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda", "expert_cache": 3, "pcie_frac": 0.5}, marks=pytest.mark.gpu),
+    ],
+    ids=["cpu", "resident", "cached", "cpu-experts"],
+)
+def test_hash_of_a_family(family, config):
+    request = dataclasses.replace(REQUEST, prompt=[token % 320 for token in REQUEST.prompt])
+    assert (
+        digest(FIXTURES / family / "model.gguf", request, Config(**config)) == FAMILY_HASHES[numerics.VERSION, family]
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

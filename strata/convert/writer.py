@@ -90,6 +90,6 @@ def _append_tensors(path: Path, targets: Typed, label: str, progress: Progress) 
         file.write(bytes(-file.tell() % _ALIGNMENT))
         for target, kind in targets:
             for chunk in target.chunks:
-                done += file.write(chunk.tobytes() if kind is WeightType.MXFP4 else encode(chunk, kind))
+                done += file.write(chunk.tobytes() if chunk.dtype == np.uint8 else encode(chunk, kind))
                 progress(label, done, total)
             file.write(bytes(-file.tell() % _ALIGNMENT))

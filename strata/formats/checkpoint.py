@@ -33,7 +33,7 @@ _CHUNK_VALUES = 1 << 18  # small enough to stay in the processor's cache
 # An open file keeps every page that was read in memory, and each opening parses the header again.
 _CHUNKS_PER_OPENING = 16
 
-Chunks = Iterator[NDArray[Any]]  # a tensor's rows in order: f32 values, or the bytes of MXFP4 blocks
+Chunks = Iterator[NDArray[Any]]  # a tensor's rows in order: f32 values, or the bytes of quantized blocks
 
 
 @dataclass(frozen=True, slots=True)

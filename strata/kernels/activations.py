@@ -99,7 +99,7 @@ def sandwich_norm(
     epsilon: float,
     forms: Forms,
 ) -> tuple[Tensor, tuple[Quantized[Tensor], ...]]:
-    """As `Ops.sandwich_norm`. A row has a program for each of the `norm_weights`, so that they quantize side by side."""
+    """As `Ops.sandwich_norm`. A row has a program for each of the `norm_weights`, which run side by side."""
     total, width = torch.empty_like(x), x.shape[1]
     outs = tuple(_allocate(x, width, forms) for _ in norm_weights)
     tile = numerics.power_of_two(numerics.whole_groups(width))

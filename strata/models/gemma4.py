@@ -130,7 +130,6 @@ class Gemma4(Llama):
         kv_heads = config.size("num_key_value_heads")
         keys: Keys = {
             **super().convert_config(config),
-            "attention.head_count_kv": [kv_heads if sliding else full_kv_heads for sliding in slides],
             "attention.sliding_window": config.size("sliding_window"),
             "attention.sliding_window_pattern": slides,
             "attention.shared_kv_layers": 0,
@@ -140,6 +139,8 @@ class Gemma4(Llama):
         }
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             keys |= {key: full_width, f"{key}_swa": config.head_dim}
+        if full_kv_heads != kv_heads:
+            keys["attention.head_count_kv"] = [kv_heads if sliding else full_kv_heads for sliding in slides]
         if config.number("final_logit_softcapping", 0):
             keys["final_logit_softcapping"] = config.scale("final_logit_softcapping")
         if config.flag("enable_moe_block", False):

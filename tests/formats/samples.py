@@ -10,7 +10,7 @@ import pytest
 from strata.errors import ModelError
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-FAMILIES = ["granitemoe", "llama", "qwen2", "qwen3", "qwen3moe"]
+FAMILIES = ["gemma4", "gemma4-dense", "gpt-oss", "granitemoe", "llama", "qwen2", "qwen3", "qwen3moe", "qwen3next"]
 U16, U32, I32, F32, STRING, ARRAY = 2, 4, 5, 6, 8, 9
 
 

@@ -68,10 +68,14 @@ def test_tensors_equal_llama_cpps(family, out):
     assert ours.tensors.keys() == theirs.tensors.keys()
     for name, reference in theirs.tensors.items():
         tensor = ours.tensor(name, reference.shape)
-        if reference.type is WeightType.BF16:
+        if reference.type is WeightType.BF16 and reference.shape[-1] % 32:
+            assert np.array_equal(values(tensor), values(reference).astype(np.float16))
+        elif reference.type is WeightType.BF16:
             assert np.array_equal(tensor.data, gguf.quantize(values(reference), gguf.GGMLQuantizationType.Q8_0))
-        else:  # llama.cpp computes RoPE's factors in f32
-            np.testing.assert_allclose(values(tensor), values(reference), rtol=1e-6 if "rope" in name else 0)
+        else:  # llama.cpp computes RoPE's factors and DeltaNet's rates in f32
+            computed = name.endswith(("rope_freqs.weight", "ssm_a"))
+            assert tensor.type is reference.type
+            np.testing.assert_allclose(values(tensor), values(reference), rtol=1e-6 if computed else 0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,13 +86,21 @@ def test_keys_and_their_widths_equal_llama_cpps(family, out):
     convert(FIXTURES / family / "checkpoint", out)
     ours, theirs = fields(out), fields(FIXTURES / family / "model.gguf")
     different = {name for name in theirs if ours.get(name) != theirs[name]}
-    assert different - {"GGUF.kv_count"} == {"general.name", "general.size_label", "general.file_type"}
+    assert different - {"GGUF.kv_count", "tokenizer.ggml.add_sep_token"} == {
+        "general.name",
+        "general.size_label",
+        "general.file_type",
+    }
     assert ours["tokenizer.ggml.tokens"][1][ours["tokenizer.ggml.eot_token_id"][1]] == "<|endoftext|>"
 
 
 @pytest.mark.parametrize(
     ("families", "expected"),
-    [(["granitemoe", "llama", "qwen3", "qwen3moe"], "27eaff06f00a8da4"), (["qwen2"], "848542e60a571e19")],
+    [
+        (["granitemoe", "llama", "qwen3", "qwen3moe"], "27eaff06f00a8da4"),
+        (["qwen2"], "848542e60a571e19"),
+        (["gemma4", "gemma4-dense", "gpt-oss", "qwen3next"], "24428696cadf9d70"),
+    ],
 )
 def test_output_is_the_same_everywhere(families, expected, out):
     """If this changes on purpose, raise a version in strata/formats/cache.py or strata/convert/cache.py too."""
@@ -153,7 +165,7 @@ def test_shards_and_f32_change_nothing(copy_of, out):
         convert(checkpoint, out)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3moe", "qwen3next"])
 def test_experts_as_transformers_holds_them_in_memory(family, copy_of, out):
     transformers = pytest.importorskip("transformers")
     checkpoint = copy_of(family)
@@ -162,6 +174,47 @@ def test_experts_as_transformers_holds_them_in_memory(family, copy_of, out):
     assert any(name.endswith("experts.gate_up_proj") for name in weights)
     edit_weights(checkpoint, lambda _: weights)
     assert_converts_as(family, checkpoint, out)
+
+
+def test_gpt_oss_without_mxfp4(copy_of, out):
+    """As its fine-tunes are saved."""
+    mxfp4 = pytest.importorskip("transformers.integrations.mxfp4")
+
+    def unpacked(weights):
+        for name in [name.removesuffix("_blocks") for name in weights if name.endswith("_blocks")]:
+            packed = weights.pop(f"{name}_blocks"), weights.pop(f"{name}_scales")
+            weights[name] = mxfp4.convert_moe_packed_tensors(*packed).contiguous()
+        return weights
+
+    edit_weights(checkpoint := copy_of("gpt-oss"), unpacked)
+    edit_json(checkpoint / "config.json", quantization_config=None)
+    ours, theirs = converted(checkpoint, out), ModelFile.open(FIXTURES / "gpt-oss/model.gguf")
+    for name in (f"blk.1.ffn_{role}_exps.weight" for role in ("gate", "up", "down")):
+        want = gguf.quantize(values(theirs.tensors[name]), gguf.GGMLQuantizationType.Q8_0)
+        assert np.array_equal(ours.tensors[name].data, want)
+
+
+def test_mxfp4_blocks_must_be_bytes(copy_of, out):
+    name = "model.layers.0.mlp.experts.down_proj_blocks"
+    edit_weights(checkpoint := copy_of("gpt-oss"), lambda weights: weights | {name: weights[name].float()})
+    with refused(name, "U8"):
+        convert(checkpoint, out)
+
+
+def test_gemmas_published_settings_change_nothing(copy_of, out):
+    path = (checkpoint := copy_of("gemma4")) / "config.json"
+    sizes = {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1}
+    text = json.loads(path.read_bytes()) | sizes | {"use_bidirectional_attention": "vision"}
+    path.write_text(json.dumps({"model_type": "gemma4", "text_config": text}))
+    edit_weights(checkpoint, lambda old: {name.replace("model.", "model.language_model."): old[name] for name in old})
+    assert_converts_as("gemma4", checkpoint, out)
+
+
+def test_qwen3nexts_published_settings_and_draft_head_change_nothing(copy_of, out):
+    published = {"rope_parameters": None, "layer_types": None, "full_attention_interval": 2, "rope_theta": 5000}
+    edit_json((checkpoint := copy_of("qwen3next")) / "config.json", partial_rotary_factor=0.25, **published)
+    edit_weights(checkpoint, lambda weights: weights | load_file(FIXTURES / "qwen35moe/mtp.safetensors"))
+    assert_converts_as("qwen3next", checkpoint, out)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3moe"])
@@ -318,6 +371,16 @@ def test_sentencepiece_style_bpe(style, copy_of, out):
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "rope_parameters": None}, "'dynamic'"),
         ("qwen2", {"tie_word_embeddings": False}, "lm_head.weight"),
         ("qwen3moe", {"mlp_only_layers": [0]}, "dense layers"),
+        ("qwen3next", {"linear_value_head_dim": 32}, "linear_value_head_dim"),
+        ("qwen3next", {"num_hidden_layers": 2**31}, "impossible value"),
+        ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, "other than to MXFP4"),
+        ("gpt-oss", {"rope_parameters": None}, "rope_scaling"),
+        ("gpt-oss", {"layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "share their KV cache"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "not causal"),
+        ("gemma4", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
     ],
 )
 def test_what_cannot_be_represented_is_refused(family, changes, cause, copy_of, out):

@@ -105,6 +105,14 @@ def test_a_checkpoint_is_refused_from_its_settings_and_headers(edit, settings, c
     assert_refused_early(hub, "owner/repo", cause, **settings)
 
 
+def test_gemmas_with_per_layer_embeddings_are_refused_early(hub):
+    per_layer = b"gemma4.embedding_length_per_layer_input\4\0\0\0"
+    hub.files = checkpoint("gemma4") | {GGUF: swap(per_layer + b"\0", per_layer + b"\x10")(gguf("gemma4"))}
+    hub.files["config.json"] = swap(b'per_layer_input": 0', b'per_layer_input": 8')(hub.files["config.json"])
+    for model in ("owner/repo", "owner/repo:Q8_0"):
+        assert_refused_early(hub, model, "per-layer embeddings, as in Gemma 4 E2B and E4B")
+
+
 def test_a_sharded_checkpoint_is_converted_to_the_same_bytes(hub):
     tensors = load_file(FIXTURES / "qwen3/checkpoint" / WEIGHTS)
     homes = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(tensors)}

@@ -18,6 +18,7 @@ from tests.formats.samples import text as stored_text
 from tests.fuzz import mutations
 
 FAMILIES = ["llama", "granitemoe", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "trained"]
+FAMILIES += ["gemma4", "gpt-oss", "qwen3next"]
 TEXT = "Hello,  wörld 🦩 123<|im_end|>\n"
 UNUSED_KEYS = {  # that no fixture has; a leading dot stands for the architecture
     "general.alignment": 32,

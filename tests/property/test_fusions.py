@@ -1,6 +1,7 @@
 """Each fusion gives the same bytes three ways: as its kernels, composed from the GPU's primitives, and on numpy."""
 
 from functools import partial
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from strata.gpu.ops import GpuOps
-from strata.ops import Experts, Inventory, Matrix, Ops, Span, Vector
+from strata.ops import Activation, Experts, Inventory, Matrix, Ops, Sandwich, Span, Vector
 from strata.quant.types import WeightType
 from tests.property.support import activations, assert_same, awkward_tensor, examples, seeds, to_gpu
 from tests.property.test_attention import both
@@ -19,6 +20,10 @@ widths = st.integers(1, 700)
 
 def matrix(*shape):
     return Matrix((random_tensor(WeightType.Q8_0, shape, 0),))
+
+
+def vector(seed, *shape):
+    return Vector(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
 def check(gpu, name, call, *arrays, inventory=None):
@@ -40,10 +45,39 @@ def test_every_override_is_tested():
 
 
 @examples(6)
-@given(seed=seeds, width=widths)
-@example(seed=0, width=640)
-def test_swiglu(gpu, seed, width):
-    check(gpu, "swiglu", lambda fusion, _, __, x: fusion(x), activations(seed, (9, 2 * width), huge=1e15))
+@given(seed=seeds, width=widths, activation=st.sampled_from(get_args(Activation)))
+@example(seed=0, width=640, activation="silu")
+@example(seed=0, width=704, activation="gelu")
+@example(seed=0, width=2880, activation="clamped")
+def test_glu(gpu, seed, width, activation):
+    check(gpu, "glu", lambda fusion, _, __, x: fusion(x, activation), activations(seed, (9, 2 * width), huge=1e15))
+
+
+@pytest.mark.parametrize(("branches", "readers", "width"), [(1, 1, 70), (1, 3, 2816), (2, 1, 2816)])
+def test_sandwich_norm(gpu, branches, readers, width):
+    weights = [vector(seed, width) for seed in range(3 + readers)]
+
+    def call(fusion, _, __, x, *outputs):
+        update = Sandwich(outputs, weights[0], 0.75, tuple(weights[1:3]) if branches == 2 else ())
+        return fusion(x, update, weights[3:], 2.0**-20)
+
+    arrays = (activations(seed, (8, width)) for seed in range(1 + branches))
+    check(gpu, "sandwich_norm", call, *arrays, inventory=Inventory(vectors=weights))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9])
+def test_a_product_with_a_bias_and_a_soft_cap(gpu, rows):
+    """Its two panels have different types. A row that is not finite must stay so, for the sampler to see."""
+    parts = (random_tensor(WeightType.Q8_0, (20, 64), 0), random_tensor(WeightType.Q4_0, (7, 64), 0))
+    head = Matrix(parts, vector(0, 27), soft_cap=3.0)
+    gpu_ops, cpu_ops, _ = both(gpu, Inventory(vectors=[head.bias], matrices=[head]))
+    x = activations(0, (rows, 64), huge=30)
+    x[7:8, 0] = np.inf
+    with np.errstate(all="ignore"):
+        want = cpu_ops.matmul(cpu_ops.quantize(x), head)
+        got = gpu_ops.matmul(gpu_ops.quantize(to_gpu(gpu, x)), head).cpu().numpy()
+    assert_same(np.delete(got, np.s_[7:8], 0), np.delete(want, np.s_[7:8], 0))
+    assert np.abs(want[:7]).max() <= 3 and not np.isfinite([got[7:8], want[7:8]]).any()
 
 
 @examples(6)
@@ -78,6 +112,43 @@ def test_moe(gpu, with_shared, top_k, width):
 
     x, shared = activations(0, (2, width), huge=30), activations(1, (2, width))
     check(gpu, "moe", call, x, shared, inventory=Inventory(matrices=[experts.router], experts=[experts]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "width"),
+    [
+        ("Q8_0", 1, 32),
+        *(pytest.param(kind, rows, 2880, marks=pytest.mark.gpu) for kind in ("MXFP4", "Q8_0") for rows in (1, 40)),
+    ],
+)
+def test_moe_with_biases(gpu, kind, rows, width):
+    def biased(kind, *shape):
+        return Matrix((random_tensor(WeightType[kind], shape, 0, 0.5),), vector(0, *shape[:-1]))
+
+    matrices = biased(kind, 4, 2 * width, width), biased(kind, 4, width, width), biased("F32", 4, width)
+    experts = Experts(*matrices[:2], 2, matrices[2], "clamped")
+    inventory = Inventory([matrix.bias for matrix in matrices], matrices=[experts.router], experts=[experts])
+
+    def call(fusion, ops, batch, x):
+        return fusion(ops.quantize(x), experts, None, batch)
+
+    check(gpu, "moe", call, activations(0, (rows, width), huge=30), inventory=inventory)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "hidden"),
+    [("Q8_0", 1, 32), *(pytest.param("Q5_0", rows, 704, marks=pytest.mark.gpu) for rows in (1, 40))],
+)
+def test_moe_beside(gpu, kind, rows, hidden):
+    down = Matrix((random_tensor(WeightType[kind], (4, 32, hidden), 0),))
+    experts = Experts(matrix(4, 2 * hidden, 32), down, 2, matrix(4, 32), "gelu", vector(0, 4))
+
+    def call(fusion, ops, batch, x, router_input):
+        return fusion(ops.quantize(x), ops.quantize(router_input), experts, lambda: x, batch)
+
+    arrays = (activations(seed, (rows, 32), huge=30) for seed in (0, 8))
+    inventory = Inventory([experts.scales], matrices=[experts.router], experts=[experts])
+    check(gpu, "moe_beside", call, *arrays, inventory=inventory)
 
 
 def test_inject_norm(gpu):

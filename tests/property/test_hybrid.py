@@ -123,6 +123,7 @@ short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size
 )
 @example(layer=delta_net(2, 3, 16, 4, True), steps=[(1, 4), (1, 4), (6, 2)], seed=0)
 @example(layer=delta_net(1, 1, 64, 4, True), steps=[(3, 0), (1, 0)], seed=0)  # a lane has several fours of keys
+@example(layer=dataclasses.replace(delta_net(2, 2, 8, 2, False), key_run=2), steps=[(2, 0), (1, 0)], seed=0)
 def test_delta_net(gpu, layer, steps, seed):
     check_delta(gpu, layer, steps, seed)
 

@@ -197,6 +197,13 @@ def test_recurrent_state_on_numpy():
     run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "qwen3next"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_other_families(family, device):
+    """The windows are 24 tokens."""
+    run(FIXTURES / family / "model.gguf", device, [37, 2, 23, 66], 4, 20)
+
+
 def test_on_kernels(model, gpu):
     """The interpreter takes seconds for a step, so it gets less traffic."""
     run(model, "cuda", *((LENGTHS, 60, 30, [4, 0]) if COMPILED else ([3, 1, 18], 1, 5, [3])))

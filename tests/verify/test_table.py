@@ -39,6 +39,12 @@ def engines(monkeypatch):
     return made
 
 
+@pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "qwen3next"])
+def test_other_families_pass(strata, family):
+    result = strata("verify", "-m", FIXTURES / family / "model.gguf", "--device", "cpu", *SHORT[:-1], 5)
+    assert result.code == 0 and result.out.endswith("No bit differs in 9 rows; 2 not run.\n")
+
+
 def test_every_disturbance_happens_and_changes_nothing(strata, engines):
     result = strata("verify", "-m", FIXTURES / "quantized/qwen4exp/model.gguf", "--device", "cpu", *SHORT[:-1], 5)
     rows = table(result)
