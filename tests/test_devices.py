@@ -44,7 +44,8 @@ def engine_for(family, **settings):
 
 def converse(engine, max_new=4):
     """Two requests together, one that pushes their pages out of the pool, and one that takes the first one's back."""
-    first = ask(noise(70, 0), max_new, SAMPLING, ignore_eos=True)
+    prompt = [7 + token for token in noise(70, 0)]  # Gemma's first ids end a turn, which would move the checkpoint
+    first = ask(prompt, max_new, SAMPLING, ignore_eos=True)
     answers = together(engine, [first, ask(noise(5, 1), max_new, logits=True, ignore_eos=True)])
     answers += [engine.generate(request) for request in (ask(noise(130, 2), 1), first)]
     assert reused(answers[-1]) >= 64

@@ -44,7 +44,7 @@ def test_the_kernels_allocate_what_is_planned(gpu, family):
     state = DeviceState(inventory, plan.capacity, gpu, Workers(1), silent)
     held = sum(tensor.nbytes for tensors in state.tensors.values() for tensor in tensors.values())
     small = sum(values.nbytes for part in inventory.stateful for _, values in _small_weights(part))
-    assert sum(cache.host.memory.nbytes for cache in state.kv.values()) == plan.host_kv > 0
+    assert sum(cache.host.memory.nbytes for cache in state.kv.values() if cache.host) == plan.host_kv > 0
     assert (held - small - plan.host_kv, state.states.entry_bytes) == (plan.kv_cache, plan.state)
     assert sum(weights.nbytes for weights in state.weights.values()) == plan.capacity.matrix_bytes
     assert state.experts._memory.nbytes == plan.capacity.expert_bytes

@@ -316,11 +316,11 @@ def _sandwich_norm(
 ) -> None:
     row, column, inside = _row_tile(WIDTH, BG)
     at, reader = row * WIDTH + column, tl.program_id(1)
-    chosen = norm_weights[0]
-    for i in tl.static_range(1, len(norm_weights)):
+    out, norm_weight = outs[0], norm_weights[0]
+    for i in tl.static_range(1, len(outs)):
         if reader == i:
-            chosen = norm_weights[i]
-    weight, update_weight = tl.load(chosen + column, inside, 0.0), tl.load(output_weight + column, inside, 0.0)
+            out, norm_weight = outs[i], norm_weights[i]
+    weight, update_weight = tl.load(norm_weight + column, inside, 0.0), tl.load(output_weight + column, inside, 0.0)
     if branch_weights is not None:
         first_weight = tl.load(branch_weights[0] + column, inside, 0.0)
         second_weight = tl.load(branch_weights[1] + column, inside, 0.0)
@@ -332,10 +332,7 @@ def _sandwich_norm(
         y = _normed(y, first_weight, epsilon, WIDTH) + _normed(second, second_weight, epsilon, WIDTH)
     total = (residual + _normed(y, update_weight, epsilon, WIDTH)) * scale
     tl.store(totals + at, total, inside & (reader == 0))
-    normed = _normed(total, weight, epsilon, WIDTH)
-    for i in tl.static_range(len(outs)):
-        if reader == i:
-            _store(outs[i], normed, WIDTH, FORMS)
+    _store(out, _normed(total, weight, epsilon, WIDTH), WIDTH, FORMS)
 
 
 @triton.jit
