@@ -72,6 +72,31 @@ def test_decoder_equals_gguf(kind, seed, blocks):
     assert (np.abs(dequantize(tensor) - want) <= slack).all()
 
 
+# The rows of Gemma 4's experts and of gpt-oss hold no whole number of 256, so their files use these types.
+uneven_rows = pytest.mark.parametrize(
+    ("kind", "inputs"),
+    [(name, inputs) for name in ("Q4_0", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "BF16") for inputs in (704, 2880)],
+)
+
+
+@uneven_rows
+def test_uneven_rows_on_numpy(kind, inputs):
+    tensor, x = random_tensor(WeightType[kind], (20, inputs), 0), activations(0, (1, inputs))
+    want = x @ reference_values(tensor).T
+    assert np.linalg.norm(product(quantize_activations(x), tensor) - want) < 0.02 * np.linalg.norm(want)
+
+
+@pytest.mark.gpu
+@uneven_rows
+def test_uneven_rows_on_kernels(gpu, kind, inputs):
+    tensor = random_tensor(WeightType[kind], (20, inputs), 0)
+    weights, (panel,) = pack(gpu, [tensor])
+    for kernel, rows in ((matvec, 1), (matmul, 9)):
+        x, out = quantize_activations(activations(0, (rows, inputs))), torch.empty(rows, 20, device=gpu.device)
+        kernel(to_gpu(gpu, x), weights, panel, out)
+        assert_same(out, product(x, tensor))
+
+
 def test_every_ternary_byte_decodes_as_in_gguf():
     """Also the 13 bytes that no quantizer writes."""
     tensor = random_tensor(WeightType.TQ1_0, (256, 256), 0)

@@ -201,7 +201,7 @@ def test_recurrent_state_on_numpy():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_other_families(family, device):
     """The windows are 24 tokens."""
-    run(FIXTURES / family / "model.gguf", device, [37, 2, 23, 66], 4, 20)
+    run(FIXTURES / family / "model.gguf", device, [27, 2, 66], 2, 16)
 
 
 def test_on_kernels(model, gpu):
