@@ -19,9 +19,9 @@ _REGISTRY = {
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "qwen3moe": "Qwen3Moe",
-    "qwen3next": "Qwen3Next",
     "qwen35": "Qwen35",
     "qwen35moe": "Qwen35Moe",
+    "qwen3next": "Qwen3Next",
     "qwen4exp": "Qwen4Exp",
 }
 FAMILIES: Mapping[str, type[Model]] = {

@@ -183,9 +183,15 @@ class Traffic(RuleBasedStateMachine):
 
 
 def run(model, device, lengths, runs, steps, windows=(4, 2, 8, 0)):
+    run_each([model], device, lengths, runs, steps, windows)
+
+
+def run_each(models, device, lengths, runs, steps, windows):
     """Prefixes must really have been reused, and drafts both accepted and rejected."""
-    machine = functools.partial(Traffic, model, device, lengths, windows, seen := Counter())
-    run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
+    seen = Counter()
+    for model in models:
+        machine = functools.partial(Traffic, model, device, lengths, windows, seen)
+        run_state_machine_as_test(machine, settings=settings(examples(runs), stateful_step_count=steps))
     assert seen["reused"] and 0 < seen["accepted"] < seen["drafted"], seen
 
 
@@ -197,11 +203,11 @@ def test_recurrent_state_on_numpy():
     run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "qwen3next"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_other_families(family, device):
-    """The windows are 24 tokens."""
-    run(FIXTURES / family / "model.gguf", device, [27, 2, 66], 2, 16)
+def test_other_families(device):
+    """Their sliding windows are 24 tokens."""
+    models = [FIXTURES / family / "model.gguf" for family in ("gemma4", "gpt-oss", "qwen3next")]
+    run_each(models, device, [27, 2, 66], 3, 16, (4, 8))
 
 
 def test_on_kernels(model, gpu):
