@@ -77,13 +77,13 @@ def exercise(pdl=False):
         [Experts(*stacks, 2, router) for _ in range(2)],
         attention,
     )
-    gate_up, down, capped = (
+    *biased, capped = (
         dataclasses.replace(matrix, bias=Vector(np.ones((*matrix.parts[0].shape[:-2], matrix.outputs), np.float32)))
         for matrix in (*stacks, dataclasses.replace(large, soft_cap=30.0))
     )
-    inventory.vectors += [gate_up.bias, down.bias, capped.bias]
+    inventory.vectors += [matrix.bias for matrix in (*biased, capped)]
     inventory.matrices.append(capped)
-    inventory.experts.append(clamped := Experts(gate_up, down, 2, router, "clamped"))
+    inventory.experts.append(clamped := Experts(*biased, 2, router, "clamped"))
     inventory.experts.append(scaled := Experts(*stacks, 2, router, "gelu", norm_weight))
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=np.ones((2, 128), np.float32))
     attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
@@ -114,7 +114,7 @@ def exercise(pdl=False):
                     ops.sandwich_norm(x, Sandwich((x,), norm_weight), [norm_weight] * 3, 1e-6)
                     ops.sandwich_norm(x, Sandwich(outputs, norm_weight, 0.5, (norm_weight,) * 2), [norm_weight], 1e-6)
                     ops.matmul(normed, capped)
-                for layer in attention:
+                for layer in inventory.attention:
                     qkv = torch.zeros(rows, ((1 + layer.gated) * layer.heads + 2 * layer.kv_heads) * layer.width)
                     ops.attend(qkv, layer.indexer and torch.zeros(rows, 640), layer, batch)
                 ops.gate_heads(x, x.view(rows, 4, 128))
