@@ -1,5 +1,6 @@
 # make run     answer PROMPT (an empty one starts a chat); ARGS adds flags to `strata run`
 # make test    run the tests; ARGS adds flags to pytest
+# make test-amd   compile the kernels for AMD's GPUs, and audit the code
 # make lint    check style and types
 # make bench   run the benchmarks; ARGS adds flags to pytest
 # make bench-save    save the times of kernels, steps and the server as this machine's baseline
@@ -17,7 +18,7 @@ export PROMPT
 
 BIN := .venv/bin
 
-.PHONY: run test lint bench bench-save bench-check
+.PHONY: run test test-amd lint bench bench-save bench-check
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -25,6 +26,9 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-amd: .venv/installed-dev
+	$(BIN)/pytest -n 3 tests/amd_compiles.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -32,6 +32,15 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _gpu_counts_as_checked():
+    """Hundreds of tiny models would each be checked at their start. test_check.py turns that on again."""
+    with pytest.MonkeyPatch.context() as patch:
+        if COMPILED:
+            patch.setattr("strata.gpu.check.Record.exists", lambda self: True)
+        yield
+
+
 @pytest.fixture(scope="session")
 def gpu():
     """The GPU, or the interpreter in its place. Every test that launches a kernel asks for this."""

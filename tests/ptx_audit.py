@@ -143,7 +143,7 @@ def exercise(pdl=False):
 
 def pretend_driver(architecture):
     driver = mock.Mock()
-    driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+    driver.get_current_target.return_value = GPUTarget("hip" if torch.version.hip else "cuda", architecture, 32)
     driver.get_current_device.return_value = architecture
     driver.utils.get_device_properties.return_value = {"max_shared_mem": 1 << 20}
     driver.utils.load_binary.return_value = (1, 1, 0, 0, 1024)

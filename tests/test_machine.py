@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from strata import Config
-from strata.errors import ConfigError
+from strata.errors import ConfigError, FatalError
 from strata.formats.gguf import ModelFile
-from strata.gpu import driver
+from strata.gpu import amd, driver, runtime
 from strata.gpu.batch import Inputs, SamplerInputs
-from strata.gpu.device import GpuDevice
+from strata.gpu.device import GpuDevice, vram_errors
 from strata.memory import machine
 from strata.memory.machine import DeviceInfo, find_devices
 from strata.memory.partition import plan_stages
@@ -172,6 +172,7 @@ def install(monkeypatch, **functions):
     """NVIDIA's libraries, with these functions. Without any, they are absent."""
     library = mock.Mock(side_effect=None if functions else OSError, return_value=SimpleNamespace(**functions))
     monkeypatch.setattr(ctypes, "CDLL", library)
+    monkeypatch.setattr(amd, "_SYSFS", Path("/nonexistent"))
 
 
 def answering(value):
@@ -213,3 +214,66 @@ def test_the_driver_tells_of_a_display(active, monkeypatch):
     assert driver.drives_display("GPU-1") is bool(active)
     install(monkeypatch)
     assert not driver.drives_display("GPU-1")
+
+
+@pytest.fixture
+def radeon(tmp_path, monkeypatch):
+    """A function that gives the machine one AMD GPU, and a torch for ROCm or for CUDA."""
+
+    def plug_in(target=110000, hip="7.1"):
+        install(monkeypatch)
+        (node := tmp_path / "class/kfd/kfd/topology/nodes/1").mkdir(parents=True)
+        (node / "properties").write_text(f"simd_count 192\ngfx_target_version {target}\nvendor_id 4098\n")
+        monkeypatch.setattr(amd, "_SYSFS", tmp_path)
+        monkeypatch.setattr(amd, "_COMPUTE_DEVICE", tmp_path / "kfd")
+        monkeypatch.setattr("strata.gpu.device.INTERPRETED", False)
+        monkeypatch.setattr("strata.gpu.device.AMD", hip is not None)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    return plug_in
+
+
+@pytest.mark.parametrize(("hip", "cause"), [(None, "built without ROCm"), ("7.1", "no .*kfd. Load the amdgpu driver")])
+@pytest.mark.parametrize("target", [110000, 110501, 120001])
+def test_a_radeon_that_torch_cannot_use_is_explained(radeon, target, hip, cause):
+    radeon(target, hip)
+    with pytest.warns(UserWarning, match=f"Running on the CPU.*{cause}"):
+        assert machine.find_gpu("auto") is None
+
+
+def test_a_processors_older_graphics_bring_no_warning(radeon):
+    radeon(100306, hip=None)
+    with warnings.catch_warnings(action="error"):
+        assert machine.find_gpu("auto") is None
+
+
+def test_only_rdna3_and_rdna4_open_and_they_use_no_pdl(radeon, tmp_path, monkeypatch):
+    radeon()
+    card = SimpleNamespace(gcnArchName="gfx1201", pci_domain_id=0, pci_bus_id=10, pci_device_id=0)
+    monkeypatch.setattr(driver, "can_build_launchers", lambda: True)
+    answers = {"is_available": True, "device_count": 1, "get_device_name": "Radeon", "get_device_properties": card}
+    for name, value in (answers | {"get_device_capability": (12, 0)}).items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
+    gpu = machine.find_gpu("auto")
+    assert not gpu.has_pdl and not gpu.drives_display()
+    (connector := tmp_path / "bus/pci/devices/0000:0a:00.0/drm/card1/card1-DP-1").mkdir(parents=True)
+    (connector / "enabled").write_text("enabled\n")
+    assert gpu.drives_display()
+    card.gcnArchName = "gfx90a:sramecc+:xnack-"
+    with pytest.raises(ConfigError, match=r"gfx90a.*only RDNA3 and RDNA4"):
+        machine.find_gpu("cuda")
+
+
+def test_hip_forgets_a_refusal_to_pin(monkeypatch):
+    forget = mock.Mock()
+    calls = {
+        "hipHostRegister": mock.Mock(side_effect=[0, 2]),
+        "hipHostGetDevicePointer": lambda out, *_: answering(4096)(out),
+    }
+    install(monkeypatch, hipMemcpyAsync=mock.Mock(return_value=700), hipGetLastError=forget, **calls)
+    hip = runtime.Hip()
+    assert hip.pin(8192, 64) and hip.mapped(8192) == 4096 and not forget.called
+    assert not hip.pin(8192, 64) and forget.called
+    with pytest.raises(FatalError, match="status 700"), vram_errors():
+        hip.copy(0, 4096, 8192, 64)

@@ -24,12 +24,15 @@ def compile_in_child(*arguments):
     return json.loads(done.stdout)
 
 
+def launched_kernels():
+    source = "".join(path.read_text() for path in (ROOT / "strata/kernels").rglob("*.py"))
+    return set(re.findall(r"(?:launch|_produce|_by_part)\(\s*(_\w+)", source))
+
+
 @pytest.mark.parametrize("architectures", ["80 86 89", "90", "120"])
 def test_every_kernel(architectures):
     kernels = compile_in_child("-m", "tests.ptx_audit", *architectures.split())
-    source = "".join(path.read_text() for path in (ROOT / "strata/kernels").rglob("*.py"))
-    launched = set(re.findall(r"(?:launch|_produce|_by_part)\(\s*(_\w+)", source))
-    assert {kernel["name"] for kernel in kernels} == launched
+    assert {kernel["name"] for kernel in kernels} == launched_kernels()
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
     for architecture in map(int, architectures.split()):
         compiled = [kernel for kernel in kernels if kernel["architecture"] == architecture]

@@ -4,10 +4,10 @@ In a pipeline, a stage's residual rows come from the host, or go there, outside 
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from strata.cpu.workers import Workers
 from strata.errors import OutOfMemoryError
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Batch, Embeddings, Inputs, SamplerInputs, Shape
+from strata.gpu.check import CheckedOps, Record, seeded_residual, seeded_spans, with_sampling
 from strata.gpu.device import GpuDevice, made_current, vram_errors
 from strata.gpu.drafts import Drafter
 from strata.gpu.events import Event, Results
@@ -47,6 +48,7 @@ from strata.ops import (
     given_embeddings,
 )
 
+_SAMPLED_ROWS = 8  # the check tries the sampler after steps of up to so many rows
 _Layers = Callable[[GpuOps, Batch, Tensor | None], Result]  # one of the network's methods
 
 
@@ -75,8 +77,12 @@ class GpuBackend:
                 buffers = self._inputs, self._sampler_inputs
                 self._drafter = Drafter(network, self._ops, buffers, self._graphs, gpu, capacity)
                 if gpu.is_cuda:
-                    self._compile(capacity, progress)
+                    kernels, counts = self._compile(capacity, progress)
                     self._capture(capacity)
+                    spans = seeded_spans(counts, capacity, network.head.outputs)
+                    if not (record := Record(gpu, kernels, [len(span.tokens) for span in spans])).exists():
+                        self.check(spans, capacity, progress)
+                        record.save()
                 self._state.experts.open()
         except BaseException:
             self._release()
@@ -112,6 +118,33 @@ class GpuBackend:
         with self._stepping():
             self._make_room(len(spans))
             return self._drafter.launch(spans, length, after)
+
+    def check(self, spans: Sequence[Span], capacity: Capacity, progress: Progress = silent) -> None:
+        """Run a step for each span, beside numpy. Only before the first request: it uses their pages and slot."""
+        network = self._network
+        checked = CheckedOps(self._ops, self._state, network, capacity, self._gpu, self._workers)
+
+        def step(span: Span, layers: _Layers[Any]) -> None:
+            checked.begin(span)
+            residual = None if network.opens else seeded_residual(span, network.residual_width)
+            rows = self._forward(lambda _, *inputs: layers(cast(GpuOps, checked), *inputs), [span], None, residual)
+            if isinstance(rows, Quantized):
+                scored = _first(rows, min(len(span.tokens), LOGIT_ROWS))
+                with self._ops.dependent_launch(len(scored.units)):
+                    checked.matmul(scored, network.head)
+                if len(span.tokens) <= _SAMPLED_ROWS:
+                    sampling = [with_sampling(span, capacity, network.head.outputs)]
+                    (outcome,) = self.sample(Forward(sampling, rows), sampling).result()
+                    checked.compare_samples(sampling[0], outcome)
+
+        with self._stepping(), self._state.experts.rehearsal():
+            for done, span in enumerate(spans):
+                progress("Checking the GPU", done, len(spans))
+                step(span, network.forward if network.closes else network.carry)
+            if network.closes:
+                step(spans[0], network.hidden_rows)
+            self._gpu.wait()
+        progress("Checking the GPU", len(spans), len(spans))
 
     @vram_errors()
     def reserve(self) -> None:
@@ -178,8 +211,11 @@ class GpuBackend:
         if self._network.closes and self._network.drafter:
             self._drafter.capture()
 
-    def _compile(self, capacity: Capacity, progress: Progress) -> None:
-        """Compile every kernel that a request can reach."""
+    def _compile(self, capacity: Capacity, progress: Progress) -> tuple[set[str], list[int]]:
+        """Compile every kernel that a request can reach.
+
+        Returns their hashes, and the rows of some steps that launch all those of the model between them.
+        """
 
         def make_span(rows: int, slot: int = 0) -> Span:
             drafts, pages = min(capacity.drafts, rows - 1), np.zeros(capacity.context_pages, np.int32)
@@ -193,21 +229,24 @@ class GpuBackend:
         counts = {1 << power for power in range(capacity.step_rows.bit_length() + 1)}
         counts |= {*self._buckets, capacity.graph_rows + 1}
         counts |= {most_ungrouped_rows(layer) + more for layer in network.inventory.experts for more in (0, 1)}
-        with warm_up(capacity.threads, progress):
+        step_of_form: dict[Hashable, int] = {}
+        with warm_up(capacity.threads, progress) as compiled:
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
                 shape = self._inputs.send(spans := [make_span(rows)], self._buckets)
                 self._make_room(shape.rows)
-                if not network.closes:
+                if network.closes:
+                    forward = Forward(spans, self._model(network.forward, shape, {}, lambda: None))
+                    self._sample(forward, spans)
+                    self._logits(forward, range(min(rows, LOGIT_ROWS)))
+                    del forward  # it would split the scratch block
+                    self._ops.quantize(self._model(network.hidden_rows, shape, {}, lambda: None))  # as `launch` does
+                else:
                     self._model(network.carry, shape, {}, lambda: None)
-                    continue
-                forward = Forward(spans, self._model(network.forward, shape, {}, lambda: None))
-                self._sample(forward, spans)
-                self._logits(forward, range(min(rows, LOGIT_ROWS)))
-                del forward  # it would split the scratch block
-                self._ops.quantize(self._model(network.hidden_rows, shape, {}, lambda: None))  # as `launch` does
+                step_of_form = dict.fromkeys(compiled, rows) | step_of_form
             if network.closes and network.drafter:
                 for rows in sorted({min(count, capacity.sequences) for count in counts}):
                     self._drafter.warm_up([make_span(1, slot) for slot in range(rows)], min(capacity.drafts + 1, 2))
+        return {kernel.hash for kernel in compiled.values()}, sorted(set(step_of_form.values()))
 
     def _forward(
         self, layers: _Layers[Result], spans: Sequence[Span], source: Pending[Any] | None, residual: Residual | None

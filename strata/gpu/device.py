@@ -6,21 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
+import triton
 
 from strata.errors import NO_ROOM, ConfigError, FatalError, OutOfMemoryError, out_of_ram, ram_errors
-from strata.gpu import driver
-from strata.kernels.launch import INTERPRETED
+from strata.gpu import amd, driver
+from strata.gpu.runtime import runtime
+from strata.kernels.launch import AMD, INTERPRETED
 
 _CONTEXT_BYTES, _STACK_BYTES = 320 << 20, 1 << 10
-_CUDA_ERROR = re.compile(r"(?:CUDA(?: driver)? error|Triton Error \[CUDA\]): (.*)")
+_CUDA_ERROR = re.compile(r"(?:(?:CUDA|HIP)(?: driver)? error|Triton Error \[(?:CUDA|HIP)\]): (.*)")
 
 
 @dataclass(frozen=True, slots=True)
 class GpuDevice:
-    """A CUDA device. Under TRITON_INTERPRET=1 it is host memory, without streams or graphs."""
+    """A device that torch calls "cuda": NVIDIA's, or AMD's under ROCm.
+
+    Under TRITON_INTERPRET=1 it is host memory, without streams or graphs.
+    """
 
     name: str
     device: torch.device
@@ -29,15 +35,21 @@ class GpuDevice:
     def open(cls, index: int = 0) -> "GpuDevice":
         if INTERPRETED:
             return cls("Triton's interpreter", torch.device("cpu"))
-        if not torch.cuda.is_available() or torch.version.cuda is None:
-            raise ConfigError(f"{driver.why_no_gpu(torch.__version__, torch.version.cuda)}, or pass --device cpu.")
+        if not torch.cuda.is_available():
+            raise ConfigError(f"{_why_no_gpu()}, or pass --device cpu.")
         if index >= (count := torch.cuda.device_count()):
             raise ConfigError(
                 f"--devices names cuda:{index}, but torch finds only {', '.join(f'cuda:{i}' for i in range(count))}. "
-                "Choose from those, or check CUDA_VISIBLE_DEVICES."
+                f"Choose from those, or check {'HIP' if AMD else 'CUDA'}_VISIBLE_DEVICES."
             )
         name = torch.cuda.get_device_name(index)
-        if torch.cuda.get_device_capability(index) < (8, 0):
+        if AMD:
+            if not amd.is_supported(architecture := torch.cuda.get_device_properties(index).gcnArchName):
+                raise ConfigError(
+                    f"The {name} is a {architecture}, and of AMD's GPUs only RDNA3 and RDNA4 are supported. "
+                    "Choose another with --devices or HIP_VISIBLE_DEVICES, or pass --device cpu."
+                )
+        elif torch.cuda.get_device_capability(index) < (8, 0):
             raise ConfigError(f"The {name} is too old for Triton. Use an RTX 30 series or newer, or pass --device cpu.")
         if not driver.can_build_launchers():
             raise ConfigError(
@@ -50,8 +62,24 @@ class GpuDevice:
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def has_pdl(self) -> bool:
+        return self.is_cuda and not AMD and torch.cuda.get_device_capability(self.device) >= (9, 0)
+
     def drives_display(self) -> bool:
-        return self.is_cuda and driver.drives_display(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
+        if not self.is_cuda:
+            return False
+        gpu: Any = torch.cuda.get_device_properties(self.device)  # torch's stubs lack the PCI address
+        if AMD:
+            return amd.drives_display(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+        return driver.drives_display(f"GPU-{gpu.uuid}")
+
+    def identity(self) -> dict[str, str]:
+        """The card, and the software between it and the kernels' source."""
+        identity = {"card": self.name, "triton": triton.__version__, "torch": str(torch.__version__)}
+        if self.is_cuda:
+            identity |= {"uuid": str(torch.cuda.get_device_properties(self.device).uuid), "driver": runtime().version()}
+        return identity
 
     def free_bytes(self) -> int:
         if not self.is_cuda:
@@ -94,11 +122,17 @@ class GpuDevice:
         """A function of (target, source, bytes) that starts a copy between raw addresses on the current stream."""
         if not self.is_cuda:
             return ctypes.memmove
-        return partial(driver.copy, torch.cuda.current_stream(self.device).cuda_stream)
+        return partial(runtime().copy, torch.cuda.current_stream(self.device).cuda_stream)
 
     def wait(self) -> None:
         if self.is_cuda:
             torch.cuda.current_stream(self.device).synchronize()  # without the device, torch looks for one
+
+
+def _why_no_gpu() -> str:
+    if AMD or (amd.has_gpu() and not driver.has_gpu()):
+        return amd.why_no_gpu(torch.__version__, torch.version.hip)
+    return driver.why_no_gpu(torch.__version__, torch.version.cuda)
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:

@@ -65,7 +65,7 @@ class GpuOps(Ops[Tensor, Batch]):
         self._state = state
         self._concurrent_rows = min(CONCURRENT_ROWS, graph_rows)
         self._forms = _forms_by_groups(panel for panels in state.panels.values() for panel in panels)
-        self._has_pdl = gpu.is_cuda and torch.cuda.get_device_capability(gpu.device) >= (9, 0)
+        self._has_pdl = gpu.has_pdl
         self._moe = GpuMoe(state, gpu, workers, self._concurrent_rows)
 
     def dependent_launch(self, rows: int) -> AbstractContextManager[None]:

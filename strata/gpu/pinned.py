@@ -1,10 +1,8 @@
 """Host memory that kernels can read.
 
 It is touched first and pinned afterwards, which is many times faster than torch's pinned allocator and wastes nothing.
-The driver's own calls are used because, unlike the runtime's, they leave no error behind when they fail.
 """
 
-import ctypes
 import mmap
 import weakref
 from contextlib import suppress
@@ -15,8 +13,8 @@ from numpy.typing import NDArray
 
 from strata.cpu.workers import Workers
 from strata.gpu.device import GpuDevice
+from strata.gpu.runtime import runtime
 
-_PORTABLE_AND_MAPPED = 3
 _TOUCH_BYTES = 8 << 20
 
 
@@ -39,13 +37,13 @@ class HostBuffer:
 
     def pin(self, gpu: GpuDevice) -> int:
         """The address at which the GPU reads this memory, or 0 if the system refuses to pin it."""
+        start = int(self.array.ctypes.data)
         if not gpu.is_cuda:
-            return int(self.array.ctypes.data)
-        driver, start, mapped = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(self.array.ctypes.data), ctypes.c_uint64()
-        if driver.cuMemHostRegister_v2(start, ctypes.c_size_t(self.array.size), _PORTABLE_AND_MAPPED):
+            return start
+        if not runtime().pin(start, self.array.size):
             return 0
-        weakref.finalize(self, driver.cuMemHostUnregister, start)
-        return 0 if driver.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), start, 0) else mapped.value
+        weakref.finalize(self, runtime().unpin, start)
+        return runtime().mapped(start)
 
 
 class PinnedAllocator:

@@ -17,24 +17,54 @@ import triton
 from strata.formats.progress import Progress
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+AMD = torch.version.hip is not None  # ROCm's torch, which also calls its devices "cuda"
+
+_KEEP_SUBNORMALS = {"allow_flush_denorm" if AMD else "enable_reflect_ftz": False}
 
 _compiled: ContextVar[dict[Hashable, Any] | None] = ContextVar("compiled", default=None)
+_recorded: ContextVar[dict[Hashable, str] | None] = ContextVar("recorded", default=None)
 _dependent = ContextVar("dependent", default=False)
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], *args: object, warps: int = 4, stages: int = 1, **constants: object
+    kernel: Any,
+    grid: tuple[int, ...],
+    *args: object,
+    warps: int = 4,
+    stages: int = 1,
+    registers: int | None = None,
+    **constants: object,
 ) -> None:
-    """Launch with IEEE arithmetic: no product is fused into a sum, and no subnormal is flushed."""
-    constants.update(num_warps=warps, num_stages=stages, enable_fp_fusion=False, enable_reflect_ftz=False)
+    """Launch with IEEE arithmetic: no product is fused into a sum, and no subnormal is flushed.
+
+    A warp has 32 threads, also on RDNA. `registers` caps those of a thread, which only NVIDIA's compiler can do.
+    """
+    constants.update(_KEEP_SUBNORMALS, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+    if registers and not AMD:
+        constants["maxnreg"] = registers
     if not INTERPRETED and kernel.hash is None:
         _hash_in_order()
     if "PDL" in kernel.arg_names:
-        constants["PDL"] = constants["launch_pdl"] = _dependent.get()
+        constants["PDL"] = _dependent.get()
+        if not AMD:
+            constants["launch_pdl"] = constants["PDL"]
+    if (recorded := _recorded.get()) is not None:
+        recorded[_form(kernel, args, constants)] = kernel.fn.__name__
     if (compiled := _compiled.get()) is None:
         kernel.run(*args, **constants, grid=grid, warmup=False)
-    elif (call := (id(kernel), _specialization(args), *constants.values())) not in compiled:
-        compiled[call] = kernel.run(*args, **constants, grid=grid, warmup=True)
+    elif (form := _form(kernel, args, constants)) not in compiled:
+        compiled[form] = kernel.run(*args, **constants, grid=grid, warmup=True)
+
+
+@contextmanager
+def recording() -> Iterator[dict[Hashable, str]]:
+    """Yields the forms of the block's launches, each with its kernel's name. An inner block keeps its own."""
+    recorded: dict[Hashable, str] = {}
+    token = _recorded.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded.reset(token)
 
 
 @contextmanager
@@ -55,6 +85,11 @@ def _hash_in_order() -> None:
                 value.cache_key  # noqa: B018
 
 
+def _form(kernel: Any, args: tuple[object, ...], constants: dict[str, object]) -> Hashable:
+    """Launches of one form run the same compiled code."""
+    return id(kernel), _specialization(args), *constants.values()
+
+
 def _specialization(value: Any) -> Hashable:
     """All that could make Triton compile anew for an argument. Triton's own test takes ten times as long."""
     if isinstance(value, tuple):
@@ -70,8 +105,11 @@ def warming_up() -> bool:
 
 
 @contextmanager
-def warm_up(threads: int, progress: Progress) -> Iterator[None]:
-    """Launches in the block do not run. Their kernels are compiled side by side, or read from Triton's disk cache."""
+def warm_up(threads: int, progress: Progress) -> Iterator[dict[Hashable, Any]]:
+    """Launches in the block do not run. Their kernels are compiled side by side, or read from Triton's disk cache.
+
+    Yields the forms of the launches so far. After the block, each has its compiled kernel.
+    """
     wanted: dict[Hashable, Any] = {}
     progress("Preparing kernels", 0, 1)
     token, pool = _compiled.set(wanted), ThreadPoolExecutor(threads, "strata-compile")
@@ -79,14 +117,15 @@ def warm_up(threads: int, progress: Progress) -> Iterator[None]:
         # A garbage collection can crash another thread's parser.
         with collector_paused(), triton.AsyncCompileMode(pool) as mode:
             try:
-                yield
+                yield wanted
                 for done, future in enumerate(mode.raw_futures):
                     progress("Preparing kernels", done, len(mode.raw_futures))
                     future.result()
             except BaseException:
                 mode.raw_futures.clear()  # Ctrl-C must not wait for the queue
                 raise
-        kernels = {entry.result() if hasattr(entry, "result") else entry for entry in wanted.values()}
+        wanted.update({form: entry.result() for form, entry in wanted.items() if hasattr(entry, "result")})
+        kernels = set(wanted.values())
         # Each signature's launcher is built by the C compiler, and cached too.
         list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
         for kernel in kernels:

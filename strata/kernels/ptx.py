@@ -1,12 +1,14 @@
-"""The NVIDIA instructions that Triton cannot spell, each with a plain form for the interpreter and other GPUs."""
+"""The NVIDIA instructions that Triton cannot spell, each with a plain form for AMD's GPUs and the interpreter.
 
-import torch
+No plain form sums along an axis. Triton may spread a new axis over threads, which is slow, and 3.6 miscompiles some.
+"""
+
 import triton
 import triton.language as tl
 
-from strata.kernels.launch import INTERPRETED
+from strata.kernels.launch import AMD, INTERPRETED
 
-_INLINE = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+_INLINE = tl.constexpr(not (INTERPRETED or AMD))
 
 
 @triton.jit
@@ -15,8 +17,8 @@ def dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if _INLINE:
         total = tl.inline_asm_elementwise("dp4a.s32.s32 $0,$1,$2,$3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
     else:
-        lifts = 8 * tl.arange(0, 4)
-        total += tl.sum((tl.expand_dims(a, -1) << lifts >> 24) * (tl.expand_dims(b, -1) << lifts >> 24), -1)
+        total += (a << 24 >> 24) * (b << 24 >> 24) + (a << 16 >> 24) * (b << 16 >> 24)
+        total += (a << 8 >> 24) * (b << 8 >> 24) + (a >> 24) * (b >> 24)
     return total
 
 
@@ -55,16 +57,26 @@ def mma(weights: tl.tuple, codes: tl.tuple, totals: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _plain_mma(weights: tl.tuple, codes: tl.tuple, totals: tl.tuple) -> tl.tuple:
+    """Gather each warp's quads into tiles, multiply those, and deal the products out to the threads again."""
     WARPS: tl.constexpr = codes[0].numel // 32
-    products = tl.zeros((WARPS, 8, 2, 8), tl.int32)  # by g, weight row g or g + 8, and code row
-    for i in tl.static_range(len(codes)):
-        rows = tl.permute(tl.reshape(tl.join(weights[2 * i], weights[2 * i + 1]), (WARPS, 8, 4, 2, 1)), 0, 1, 3, 4, 2)
-        left, right = tl.broadcast(rows, tl.reshape(codes[i], (WARPS, 1, 1, 8, 4)))
-        products += tl.sum(dot4(left, right, tl.zeros_like(left)), 4)
-    by_thread = tl.reshape(tl.permute(tl.reshape(products, (WARPS, 8, 2, 4, 2)), 0, 1, 3, 4, 2), (32 * WARPS, 2, 2))
-    upper, lower = tl.split(by_thread)
+    if len(codes) == 1:  # tl.dot needs 32 bytes in a row
+        zero = tl.zeros_like(codes[0])
+        weights, codes = (weights[0], weights[1], zero, zero), (codes[0], zero)
+    left = _bytes(tl.join(tl.join(weights[0], weights[1]), tl.join(weights[2], weights[3])))
+    left = tl.permute(tl.reshape(left, (WARPS, 8, 4, 2, 2, 4)), 0, 3, 1, 4, 2, 5)  # [warp, half, g, quad, q, byte]
+    right = _bytes(tl.join(codes[0], codes[1]))
+    right = tl.permute(tl.reshape(right, (WARPS, 8, 4, 2, 4)), 0, 3, 2, 4, 1)  # [warp, quad, q, byte, g]
+    products = tl.dot(tl.reshape(left, (WARPS, 16, 32)), tl.reshape(right, (WARPS, 32, 8)), out_dtype=tl.int32)
+    by_thread = tl.permute(tl.reshape(products, (WARPS, 2, 8, 4, 2)), 0, 2, 3, 4, 1)  # [warp, g, q, code row, half]
+    upper, lower = tl.split(tl.reshape(by_thread, (32 * WARPS, 2, 2)))
     parts = tl.split(upper) + tl.split(lower)
     return totals[0] + parts[0], totals[1] + parts[1], totals[2] + parts[2], totals[3] + parts[3]
+
+
+@triton.jit
+def _bytes(words: tl.tensor) -> tl.tensor:
+    """int8, along a new last axis."""
+    return (tl.expand_dims(words, -1) >> 8 * tl.arange(0, 4)).to(tl.int8)
 
 
 @triton.jit
@@ -75,10 +87,11 @@ def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     if _INLINE:
         word = tl.inline_asm_elementwise("prmt.b32 $0,$1,$2,$3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
     else:
-        places = tl.arange(0, 4)
-        named = tl.expand_dims(selector, -1) >> 4 * places & 15
-        source = tl.where(named & 4 == 0, tl.expand_dims(low, -1), tl.expand_dims(high, -1)) << (~named & 3) * 8
-        word = tl.sum((source >> tl.where(named < 8, 24, 31) & 255) << 8 * places, -1)
+        word = zero
+        for i in tl.static_range(4):
+            named = selector >> 4 * i
+            on_top = tl.where(named & 4 == 0, low, high) << (~named & 3) * 8
+            word |= (on_top >> tl.where(named & 8 == 0, 24, 31) & 255) << 8 * i
     return word
 
 

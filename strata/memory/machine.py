@@ -13,7 +13,7 @@ import psutil
 
 from strata.config import Config, Device
 from strata.errors import ConfigError
-from strata.gpu import driver
+from strata.gpu import amd, driver
 
 if TYPE_CHECKING:
     from strata.gpu.device import GpuDevice
@@ -83,7 +83,7 @@ def free_ram() -> int:
 
 def find_gpu(device: Device) -> "GpuDevice | None":
     """The GPU to run on, or None for numpy. torch is imported only where there may be one."""
-    if device == "cpu" or (device == "auto" and not driver.has_gpu()):
+    if device == "cpu" or (device == "auto" and not (driver.has_gpu() or amd.has_gpu())):
         return None
     try:
         return _open_gpu()

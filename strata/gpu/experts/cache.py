@@ -2,7 +2,8 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -68,6 +69,7 @@ class CachedExperts(ExpertStore):
         self._predicted: Routes | None = None  # held for as long as the second stream may read it
         self._unsent: list[tuple[int, int]] = []  # predicted misses that have slots, for the host to send
         self._share = round(capacity.pcie_frac * SHARE_ONE)
+        self._rehearsing = False
         self._staged, self._fetched, self._prefetched = Event(gpu), Event(gpu), Event(gpu)
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
 
@@ -184,6 +186,16 @@ class CachedExperts(ExpertStore):
 
     def held(self) -> NDArray[np.bool_]:
         return np.asarray(self._by_layer(lambda pool, layers: pool.slots) >= 0)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """`open` resets the counts that are in VRAM."""
+        self.clear()
+        share, self._share, self._rehearsing = self._share, SHARE_ONE, True
+        try:
+            yield
+        finally:
+            self._share, self._rehearsing = share, False
 
     def open(self) -> None:
         """With no record of usage, each layer gets its first experts."""
@@ -309,7 +321,7 @@ class CachedExperts(ExpertStore):
         """Wait for the current stream. Returns the experts that the layer's last kernel listed, and their addresses."""
         if warming_up():
             return []
-        if counts is not None and self._host[layer].on_file:
+        if counts is not None and self._host[layer].on_file and not self._rehearsing:
             self._host.count_routes(layer, counts.cpu().numpy())
         outputs = self._outputs[layer].cpu().numpy()
         moves = outputs[layer.count :].view(np.int32)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,10 @@ class ExpertStore:
     @abstractmethod
     def held(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in VRAM."""
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Around steps that no request asked for, before `open`. The GPU computes every expert, and no use counts."""
+        return nullcontext()
 
     def open(self) -> None:
         """Before the first request: load the experts that earlier runs used most."""

@@ -117,7 +117,7 @@ def gemm(
             tiling=tiling,
             warps=tiling.warps,
             stages=tiling.stages,
-            maxnreg=_REGISTERS,
+            registers=_REGISTERS,
         )
 
 

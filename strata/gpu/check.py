@@ -1,0 +1,196 @@
+"""A GPU's proof that it computes what numpy does, made once for each card, driver and set of kernels.
+
+The model runs a few steps on seeded tokens. Whenever an operation launches a kernel in a form that has not been seen
+yet, numpy repeats that operation on the same inputs. So there is no list of what to check, and nothing more to compile.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from strata import numerics
+from strata.cpu.arithmetic import Array
+from strata.cpu.ops import CpuOps
+from strata.cpu.speculation import verify_span
+from strata.cpu.workers import Workers
+from strata.errors import NumericsError
+from strata.formats.atomic import replacing
+from strata.formats.cache import cache_folder
+from strata.formats.progress import silent
+from strata.gpu.batch import Batch
+from strata.gpu.device import GpuDevice
+from strata.gpu.ops import GpuOps
+from strata.gpu.state import DeviceState
+from strata.kernels.launch import recording
+from strata.ops import Capacity, Experts, Inventory, Matrix, Network, Outcome, Proposal, Residual, SamplingParams, Span
+
+_VERSION = 1  # of the record. Raise it when the check gets stricter
+_ROWS = 32  # numpy repeats so many rows of a step, the first ones
+_OUTPUTS = 128  # and so many at each end of a matrix
+_TOKENS = 4  # distinct ones. With more, the steps would send most of the experts over PCIe
+
+
+class Record:
+    """A file in Strata's cache that says that some kernels passed on a card. Without it, the check just runs again."""
+
+    def __init__(self, gpu: GpuDevice, kernels: Iterable[str], rows: Sequence[int]) -> None:
+        """`kernels` are Triton's hashes, which cover their source, their arguments' types and Triton itself."""
+        digest = hashlib.sha256(" ".join(sorted(kernels)).encode()).hexdigest()
+        self._text = json.dumps({"version": _VERSION, **gpu.identity(), "kernels": digest, "rows": rows}).encode()
+        self._path = cache_folder() / "checked-gpus" / f"{hashlib.sha256(self._text).hexdigest()[:16]}.json"
+
+    def exists(self) -> bool:
+        with suppress(OSError):
+            return self._path.read_bytes() == self._text
+        return False
+
+    def save(self) -> None:
+        with suppress(OSError), replacing(self._path) as scratch:
+            scratch.write_bytes(self._text)
+
+
+def seeded_spans(counts: Iterable[int], capacity: Capacity, vocabulary: int) -> list[Span]:
+    """A step for each count of rows, as far as the context holds it.
+
+    The short steps continue one sequence, the shortest last, so that decoding reads what earlier steps stored. A long
+    step starts a new sequence, since numpy repeats only its first rows.
+    """
+    pages = np.arange(min(capacity.context_pages, capacity.pages), dtype=np.int32)
+    context, random = len(pages) * numerics.PAGE_TOKENS, np.random.default_rng(0)
+    choices = random.integers(vocabulary, size=_TOKENS)
+    lengths = sorted({min(count, context) for count in counts})
+    short = [rows for rows in lengths if rows <= _ROWS]
+    spans, start = [], 0
+    for rows in short[::-1] + lengths[len(short) :]:
+        if rows > _ROWS or start + rows > context:
+            start = 0
+        tokens = random.choice(choices, min(rows, _ROWS)).tolist()
+        tokens += tokens[-1:] * (rows - len(tokens))
+        spans.append(Span(tokens, start, pages, wants_hidden=True))  # which keeps the step out of the graphs
+        start += rows
+    return spans
+
+
+def seeded_residual(span: Span, width: int) -> Residual:
+    """The input of a later stage. Equal tokens get equal rows."""
+    rows = np.random.default_rng(0).standard_normal((_TOKENS, width), np.float32)
+    return rows[np.unique(span.tokens, return_inverse=True)[1]]
+
+
+def with_sampling(span: Span, capacity: Capacity, vocabulary: int) -> Span:
+    """The span's last row samples. Where there is room, the row before it verifies a draft."""
+    top_k = vocabulary if len(span.tokens) == 1 else min(40, vocabulary)
+    top_p = (9 << numerics.SHARE_BITS) // 10
+    last = SamplingParams(seed=span.stop, top_k=top_k, top_p=top_p, inverse_temperature=1.25, alternatives=2)
+    span = replace(span, sampling=[last], wants_logits=True, wants_hidden=False)
+    if not capacity.drafts or len(span.tokens) == 1:
+        return span
+    verifying = replace(last, draft=span.tokens[-1], distribution=Proposal.sure(span.tokens[-1]))
+    return replace(span, sampling=[verifying, last], drafts=1)
+
+
+class CheckedOps:
+    """Stands in for `GpuOps`. Each method is the GPU's, and raises NumericsError if numpy has another result."""
+
+    def __init__(
+        self, ops: GpuOps, state: DeviceState, network: Network, capacity: Capacity, gpu: GpuDevice, workers: Workers
+    ) -> None:
+        self._ops, self._gpu, self._workers = ops, gpu, workers
+        small = replace(capacity, sequences=1, pages=min(capacity.pages, _ROWS), matrix_bytes=0, expert_bytes=0)
+        self._numpy = CpuOps(Inventory(stateful=network.inventory.stateful), small, workers, silent)
+        self._numpy.ngrams = {part: rows.reader for part, rows in state.ngrams.items()}
+        self._passed: set[Hashable] = set()  # launches
+        self._followed: set[Hashable] = set()  # the parts whose state numpy keeps too, by repeating every step
+
+    def begin(self, span: Span) -> None:
+        """Before each step."""
+        self._span = replace(span, tokens=span.tokens[:_ROWS])
+
+    def compare_samples(self, span: Span, outcome: Outcome) -> None:
+        assert outcome.logits is not None
+        with self._workers.engaged():
+            if list(outcome.choices) != verify_span(span, outcome.logits):
+                raise self._refusal("the sampler")
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._run, name)
+
+    def _run(self, name: str, *arguments: Any, **options: Any) -> Any:
+        arguments = tuple(cache(value) if callable(value) else value for value in arguments)  # a branch runs once
+        with recording() as launches:
+            result = getattr(self._ops, name)(*arguments, **options)
+        untried = {launch: kernel for launch, kernel in launches.items() if launch not in self._passed}
+        stateful = {value for value in (*arguments, *options.values()) if hasattr(value, "state")}
+        if untried and self._span.start == 0:
+            self._followed |= stateful
+        if stateful <= self._followed and (stateful or untried):
+            if not self._agrees(name, arguments, options, result):
+                kernels = ", ".join(dict.fromkeys((untried or launches).values()))
+                raise self._refusal(f"the operation {name} (kernels: {kernels})")
+            self._passed.update(launches)
+        return result
+
+    def _agrees(self, name: str, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> bool:
+        """Rows are independent, and so are a product's outputs, so a few of them stand for the rest."""
+        count = len(self._span.tokens)
+        has_experts = any(isinstance(value, Experts) for value in arguments)  # which numpy must decode for each row
+        rows = slice(count - 1 if has_experts else 0, count)
+        inputs, got = [self._on_host(value, rows) for value in arguments], self._on_host(result, rows)
+        with self._workers.engaged():
+            if name == "matmul":
+                x, matrix = inputs
+                ranges = _edges(matrix)
+                columns = np.concatenate(ranges)
+                wanted, got = self._numpy.score(x, matrix, ranges)[:, columns], got[:, columns]
+            else:
+                named = {key: self._on_host(value, rows) for key, value in options.items()}
+                wanted = getattr(self._numpy, name)(*inputs, **named)
+        pairs = list(zip(_arrays(got), _arrays(wanted), strict=True))
+        if not all(np.isfinite(array).all() for _, array in pairs):
+            return True  # the weights are at fault, and a request will say so
+        # A GPU leaves out the forms of quantized activations that no matrix reads.
+        return all(np.array_equal(ours, theirs) for ours, theirs in pairs if ours.size)
+
+    def _on_host(self, value: Any, rows: slice) -> Any:
+        """An argument or a result, as numpy's operations take and give it."""
+        if isinstance(value, Tensor):
+            return (value[rows] if value.ndim > 1 else value).cpu().numpy()
+        if isinstance(value, Batch):
+            return [self._span]
+        if isinstance(value, tuple | list):
+            items = [self._on_host(item, rows) for item in value]
+            return getattr(value, "_make", tuple)(items)
+        if callable(value):
+            return lambda: self._on_host(value(), rows)
+        return value
+
+    def _refusal(self, what: str) -> NumericsError:
+        return NumericsError(
+            f"The {self._gpu.name} failed its check: {what} differs from numpy, so answers would be wrong. "
+            "Update the GPU's driver, try another release of torch and Triton, or pass --device cpu."
+        )
+
+
+def _edges(matrix: Matrix) -> list[range]:
+    """The first and the last outputs of each part."""
+    ranges, first = [], 0
+    for part in matrix.parts:
+        outputs = range(first, first + part.shape[-2])
+        ranges += [outputs[:_OUTPUTS], outputs[-_OUTPUTS:]]
+        first = outputs.stop
+    return ranges
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _arrays(item)
