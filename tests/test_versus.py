@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench.versus import ours, plot, theirs
+from bench.versus import ours, plot, sweep, theirs
 from bench.versus.__main__ import Comparison, main, parse
 from bench.versus.idle import Replay, idle_share
 from bench.versus.profile import charges
@@ -189,10 +189,15 @@ def test_work_between_graphs_is_idle_time_unless_it_was_queued_ahead(monkeypatch
 
 
 def test_the_plot_has_both_engines_and_no_background(tmp_path):
+    figures = {"decode 1x1": speed(123), "decode 4x1": speed(300), "decode 1x32768": speed(9)}
+    saved = saved_with(("strata", "resident", 55, figures), ("llama.cpp", "resident", 58, {"decode 1x1": speed(50)}))
+    assert plot.panels(saved) == [("Decode", "Streams", {"strata": [(1, 123), (4, 300)], "llama.cpp": [(1, 50)]})]
     pytest.importorskip("matplotlib")
-    figures = {"decode 1x1": speed(123), "prompt 1x4096": speed(4567)}
-    plot.draw(
-        saved_with(("strata", "11GiB", 11, figures), ("llama.cpp", "5000", 14, figures)), out := tmp_path / "a.svg"
-    )
+    plot.draw(saved, out := tmp_path / "a.svg")
     assert ElementTree.parse(out).getroot().tag.endswith("svg") and "#ffffff" not in (text := out.read_text())
-    assert text.count("<!-- 123 -->") == text.count("<!-- 4,567 -->") == 2
+    assert "<!-- Strata -->" in text and "<!-- llama.cpp -->" in text
+
+
+def test_a_cliff_is_a_row_that_costs_over_a_quarter_and_over_a_plain_step():
+    figures = {"streams": {"1": 4, "2": 7, "16": 14, "17": 19}, "prompts": {"512": 100, "513": 120}}
+    assert sweep.cliffs(figures) == [("streams", 16, 14, 19)]
