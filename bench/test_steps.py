@@ -67,9 +67,22 @@ def test_long_prompt(benchmark, report, granite):
 
 
 @pytest.mark.regression
+@pytest.mark.parametrize("prompt", [28, 101, 512])
+def test_short_prompt(benchmark, report, granite, prompt):
+    run(benchmark, granite, prompt, 1)
+    report(tokens_per_second=lambda seconds: prompt / seconds)
+
+
+@pytest.mark.regression
 def test_decode_eight_streams(benchmark, report, granite):
-    run(benchmark, granite, 1, ANSWER, streams=8)
-    report(tokens_per_second=lambda seconds: 8 * ANSWER / seconds)
+    test_decode_streams(benchmark, report, granite, 8)
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("streams", [17, 64])
+def test_decode_streams(benchmark, report, granite, streams):
+    run(benchmark, granite, 1, ANSWER, streams=streams, kv_pool=max(8192, streams * 2 * ANSWER))
+    report(tokens_per_second=lambda seconds: streams * ANSWER / seconds)
 
 
 @pytest.mark.regression

@@ -17,6 +17,7 @@ from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
 from bench.versus.rows import CAPPED_DRAFTS, DRAFTS, DRAFTS_CAP, RESIDENT, Probe
 from bench.versus.script import scripted_drafts
+from bench.versus.sweep import sweep
 from strata import Config, Engine, Sampling
 from strata.cli.flags import EngineFlags, ModelFlag, with_flag_groups
 from strata.cli.speed import ROUNDS, Case, Run, Speed, measure, random_request
@@ -32,7 +33,8 @@ CONTEXT_UNIT = 1024  # Triton compiles other code for an odd stride
 def command(args, model, load, alike):
     """The engine with drafts is sized like the resident one, for the probes `alike`, since sizes pick kernels."""
     whole = load.placement in (RESIDENT, DRAFTS)
-    cases = [case(probe, args.max_new) for probe in (*load.probes, *alike * whole)]
+    probes = [*load.probes, *alike] if whole else load.probes
+    cases = [case(probe, args.max_new) for probe in probes]
     context = max(
         DEFAULT_CONTEXT // args.shrink, *(-(-own.pool_tokens // CONTEXT_UNIT) * CONTEXT_UNIT for own in cases)
     )
@@ -41,7 +43,7 @@ def command(args, model, load, alike):
         DRAFTS: ["--mtp", args.mtp],
         CAPPED_DRAFTS: ["--mtp", args.mtp, "--vram", DRAFTS_CAP],
     }.get(load.placement, ["--spec", 0, "--vram", load.placement])
-    flags += ["--device", args.device, "--max-context", context, "--parallel", max(own.streams for own in cases)]
+    flags += ["--device", args.device, "--max-context", context, "--parallel", max(probe.streams for probe in probes)]
     flags += ["--max-new", args.max_new, *["--resident"] * whole, *shlex.split(args.strata_flags)]
     return [sys.executable, "-m", __spec__.name, "-m", model, *flags, *load.probes]
 
@@ -60,6 +62,7 @@ def case(probe, answer):
         "policy": Case(1, answer),
         "forced": Case(1, FORCED_ANSWERS * answer, probe.streams),
         "scripted": Case(1, FORCED_ANSWERS * answer),
+        "sweep": Case(probe.tokens + 1),
         "round": Case(1, answer + WINDOW),
         "hashes": Case(max(LENGTHS), WINDOW),
     }.get(probe.kind, Case(probe.tokens, (1 + ROUNDS) * answer))
@@ -191,6 +194,7 @@ MEASURES = {
     "policy": default_policy,
     "forced": forced_drafts,
     "scripted": scripted,
+    "sweep": sweep,
     "idle": idleness,
     "long-decode": long_context,
     "long-prompt": long_context,

@@ -1,6 +1,7 @@
 """A saved comparison as tables of Markdown. What was not measured is a dash, and ratios are rounded down."""
 
 from bench.versus.rows import CAPPED_GAIN, FORCED_GAINS, PLOTTED, RESIDENT, ROWS, results, shrunk
+from bench.versus.sweep import cliffs
 
 SPEED = "tokens_per_second"
 
@@ -57,6 +58,9 @@ def distinct_hashes(saved):
 def _own_cells(name, own, decode, prompt, hashes):
     if name == "hashes":
         return "the same in every load" if hashes == 1 else "DIFFERENT", "the same", " ".join(own["hashes"])
+    if name == "sweep":
+        found = [f"{kind} {rows} to {rows + 1}: {ms:.1f} to {more:.1f} ms" for kind, rows, ms, more in cliffs(own)]
+        return "; ".join(found) or "none", "none", f"{len(own['streams']) + len(own['prompts'])} sizes"
     if name == "idle":
         source = f"{own['graphs']:.1f} graphs a token, at {_speed(own)} tokens/s"
         return f"{own['idle']:.1%} to {own['at_most']:.1%}", "under 5%", source

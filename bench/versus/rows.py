@@ -69,6 +69,7 @@ ROWS = {
     ),
     "round": Row("A four-row round with drafts, in plain steps", DRAFTS, Probe("round"), needs=("decode",)),
     "policy": Row("Decode with drafts that never match, against none", DRAFTS, Probe("policy"), needs=("decode",)),
+    "sweep": Row("Cliffs, up to {streams} streams and prompts of {tokens:,}", RESIDENT, Probe("sweep", 4096, 64)),
     "idle": Row("The GPU's idle share of decoding", RESIDENT, Probe("idle")),
     "prompt-128k": Row(
         "Time a token in a prompt of {tokens:,}, against the short prompt's",
