@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from bench import shapes
 from strata import Config, Engine, ModelError, Request, Sampling
 from strata.convert.writer import Target, write_gguf
 from strata.cpu.decode import dequantize
@@ -278,6 +279,22 @@ def test_the_sampler_reads_capped_logits(device):
         (choice,) = engine.generate(Request(prompt=reference["tokens"], max_new=1, logprobs=20)).choices
     tokens, logprobs = zip(*choice.alternatives, strict=True)
     np.testing.assert_allclose(logprobs, log_softmax(reference["logits"][-1:])[0, list(tokens)], atol=0.005)
+
+
+def test_no_reranker_reads_logits_without_their_cap(monkeypatch):
+    with_tensors(monkeypatch, lambda tensor: [tensor], **{"tokenizer.chat_template.rerank": "{query} {document}"})
+    with pytest.raises(ModelError, match="soft cap"):
+        Engine(FIXTURES / "gemma4/model.gguf", Config(device="cpu", pooling="rank"))
+
+
+@pytest.mark.parametrize("model", shapes.MODELS)
+def test_a_benchmarks_random_model_gives_finite_logits_and_uses_most_experts(tmp_path, monkeypatch, model):
+    monkeypatch.setattr(shapes, "POOL_BLOCKS", 1009)
+    sizes = {"hidden_size": 256, "intermediate_size": 32, "moe_intermediate_size": 32, "num_attention_heads": 8}
+    shapes.write(model, path := tmp_path / "model.gguf", num_hidden_layers=1, vocab_size=300, **sizes)
+    with Engine(path, Config(device="cpu", max_context=64, threads=1)) as engine:
+        logits = engine.generate(Request(prompt=list(range(40)), max_new=0, logits=True)).logits
+        assert 0.5 < logits.std() < 2 and sum(engine.expert_uses()) > 0.7 * engine.plan.expert_count
 
 
 def test_early_qwen3next_files_with_ssm_in_give_the_same_bytes(monkeypatch):

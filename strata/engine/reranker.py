@@ -76,6 +76,8 @@ def _read_template(metadata: Metadata, tokenizer: Tokenizer) -> str:
 def _find_classifier(metadata: Metadata, network: Network, tokenizer: Tokenizer) -> tuple[StoredTensor, list[int]]:
     """A matrix and its rows for "yes" and "no": the file's classifier, or else the output head."""
     if not network.classifier:
+        if network.head.soft_cap:  # `relevance` multiplies by the head's rows itself
+            raise _cannot_rerank(metadata, "it has no tensor cls.output, and its logits have a soft cap")
         yes, no = tokenizer.encode("yes"), tokenizer.encode("no")
         if len(yes + no) != 2 or max(yes + no) >= network.head.outputs:
             raise _cannot_rerank(metadata, 'it has neither the tensor cls.output nor tokens for "yes" and "no"')

@@ -1,4 +1,4 @@
-"""A matrix product with an optional bias, and the gated MLP."""
+"""A matrix product, and the gated MLP."""
 
 from strata.layers.reader import Reader
 from strata.ops import Activation, Batch, Ops, Quantized, T

@@ -40,6 +40,8 @@ _EXPERT_NAMES = {
 
 
 class DenseBlock:
+    """Each output is left to the next norm, whose kernel also norms it, adds it and applies the layer's scalar."""
+
     def __init__(self, reader: Reader, attention: SelfAttention) -> None:
         self.attention_norm = RMSNorm(reader, "attn_norm")
         self.attention = attention
@@ -50,13 +52,16 @@ class DenseBlock:
         self.scale = float(reader.floats("layer_output_scale", 1)[0]) if reader.has("layer_output_scale") else 1.0
 
     def __call__(self, ops: Ops[T, Batch], x: Residual[T], batch: Batch, _residual_scale: float) -> None:
-        x.add(
-            Sandwich((self.attention(ops, self.attention_norm.read(ops, x), batch),), self.post_attention_norm.weight)
-        )
+        x.add(self.attend(ops, x, batch))
         x.add(self.feed_forward(ops, x, batch))
 
+    def attend(self, ops: Ops[T, Batch], x: Residual[T], batch: Batch) -> Sandwich[T]:
+        output = self.attention(ops, self.attention_norm.read(ops, x), batch)
+        return Sandwich((output,), self.post_attention_norm.weight)
+
     def feed_forward(self, ops: Ops[T, Batch], x: Residual[T], batch: Batch) -> Sandwich[T]:
-        return Sandwich((self.mlp(ops, self.mlp_norm.read(ops, x), batch),), self.post_mlp_norm.weight, self.scale)
+        output = self.mlp(ops, self.mlp_norm.read(ops, x), batch)
+        return Sandwich((output,), self.post_mlp_norm.weight, self.scale)
 
 
 class MoeBlock(DenseBlock):
@@ -101,7 +106,7 @@ class Gemma4(Llama):
         self.embedding_scale = float(np.float32(math.sqrt(reader.width)))
         if reader.is_set("final_logit_softcapping"):
             capped = replace(self.head, soft_cap=reader.positive("final_logit_softcapping"))
-            if self.embedding is self.head:  # a back end holds one copy only of the same object
+            if self.embedding is self.head:  # they must stay one object, or a GPU would hold the weights twice
                 self.embedding = capped
             self.head = capped
 
