@@ -15,10 +15,9 @@ from strata.gpu.check import CheckedOps, Record, seeded_spans
 from strata.gpu.device import GpuDevice
 from strata.kernels import arithmetic
 from strata.kernels.launch import INTERPRETED
-from strata.models import FAMILIES
 from strata.quant.types import WeightType
 from tests.synthetic import Model, capacity
-from tests.test_families import FIXTURES, HYBRIDS
+from tests.test_families import FIXTURES, HYBRIDS, MODELS
 from tests.test_tiers import MIXED, answer, experts_bytes, on_numpy
 
 SMALLEST = Model(
@@ -107,7 +106,7 @@ def test_a_cache_that_cannot_be_written_only_forgets(gpu, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [*FAMILIES, *(f"quantized/{family}" for family in HYBRIDS)])
+@pytest.mark.parametrize("family", [*MODELS, *(f"quantized/{family}" for family in HYBRIDS)])
 def test_each_family_is_checked_at_its_first_start_only(family, records, compared):
     path, config = FIXTURES / family / "model.gguf", Config(device="cuda", prefill=40)
     with Engine(path, config) as engine:

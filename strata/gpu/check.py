@@ -103,10 +103,11 @@ class CheckedOps:
         self, ops: GpuOps, state: DeviceState, network: Network, capacity: Capacity, gpu: GpuDevice, workers: Workers
     ) -> None:
         self._ops, self._gpu, self._workers = ops, gpu, workers
-        small = replace(capacity, sequences=1, pages=min(capacity.pages, _ROWS), matrix_bytes=0, expert_bytes=0)
+        pages = _ROWS * _ROWS // numerics.PAGE_TOKENS  # more than all short steps fill together
+        small = replace(capacity, sequences=1, pages=pages, matrix_bytes=0, expert_bytes=0)
         self._numpy = CpuOps(Inventory(stateful=network.inventory.stateful), small, workers, silent)
         self._numpy.ngrams = {part: rows.reader for part, rows in state.ngrams.items()}
-        self._passed: set[Hashable] = set()  # launches
+        self._passed: set[Hashable] = set()  # forms of launches
         self._followed: set[Hashable] = set()  # the parts whose state numpy keeps too, by repeating every step
 
     def begin(self, span: Span) -> None:
@@ -126,11 +127,12 @@ class CheckedOps:
         arguments = tuple(cache(value) if callable(value) else value for value in arguments)  # a branch runs once
         with recording() as launches:
             result = getattr(self._ops, name)(*arguments, **options)
-        untried = {launch: kernel for launch, kernel in launches.items() if launch not in self._passed}
+        untried = {form: kernel for form, kernel in launches.items() if form not in self._passed}
         stateful = {value for value in (*arguments, *options.values()) if hasattr(value, "state")}
         if untried and self._span.start == 0:
             self._followed |= stateful
-        if stateful <= self._followed and (stateful or untried):
+        needed = stateful <= self._followed if stateful else bool(untried)
+        if needed:
             if not self._agrees(name, arguments, options, result):
                 kernels = ", ".join(dict.fromkeys((untried or launches).values()))
                 raise self._refusal(f"the operation {name} (kernels: {kernels})")
