@@ -52,6 +52,8 @@ class Allocator:
 
     def remove(self, seq: Sequence, *, keep_state: bool = True) -> None:
         """For a sequence that has ended."""
+        if seq.request.pooling and self._plan.state:  # nothing will continue it, and checkpoints are large
+            keep_state = False
         try:
             if seq in self.running:
                 self.preempt(seq, keep_state=keep_state)

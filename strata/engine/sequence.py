@@ -149,10 +149,13 @@ class Sequence:
         """Where later prompts may part from this one, given that it parts from an earlier one after `seen` tokens.
 
         A chat goes on from the end of its last turn. Any other prompt may come again, and must compute its last token.
+        A text to pool is seldom sent again, so it is not worth a copy of the state.
         """
-        last, ends = len(self.tokens) - 1, self._config.tokenizer.stop_ids
+        if self._pooler:
+            return []
+        last, tokenizer = len(self.tokens) - 1, self._config.tokenizer
         recent = range(last, max(last - PAGE_TOKENS, 0), -1)
-        turn = next((position for position in recent if self.tokens[position - 1] in ends), last)
+        turn = next((position for position in recent if tokenizer.ends_turn(self.tokens, position)), last)
         return [seen, turn] if self.confirmed + PAGE_TOKENS < seen < turn - PAGE_TOKENS else [turn]
 
     def start_clock(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from strata.errors import ModelError, RequestError
 from strata.formats.markers import roles_of
 from strata.formats.metadata import Metadata
-from strata.text.bpe import SentencePiece, build_bpe
+from strata.text.bpe import Gemma4, SentencePiece, build_bpe
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
 
@@ -58,6 +58,8 @@ class Tokenizer:
         if self.bos_id is None and isinstance(self._bpe, SentencePiece):
             self.bos_id = self.markers.get("<s>")  # SentencePiece's default
         self._wants_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.wants_bos)
+        if isinstance(self._bpe, Gemma4):  # the model needs BOS, though its first files say otherwise
+            self._wants_bos = True
         self._wants_eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
         longest_first = sorted(self.markers, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -81,6 +83,16 @@ class Tokenizer:
         if self._wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             return [self.bos_id, *ids]
         return ids
+
+    def ends_turn(self, ids: Sequence[int], length: int) -> bool:
+        """Whether a turn of a prompt ends after its first `length` ids.
+
+        In gpt-oss any message counts but an empty one, which only switches reasoning off and is not sent again.
+        """
+        last = ids[length - 1]
+        if last in self.stop_ids:
+            return True
+        return last == self.markers.get("<|end|>") and ids[length - 2] != self.markers.get("<|message|>")
 
     def split(self, text: str) -> list[str]:
         """Cut `text` at its markers: [text, marker, text, ..., text], where any text may be empty."""

@@ -185,7 +185,8 @@ def test_harmonys_end_of_a_message_is_markup_and_not_a_stop():
     assert having(markers[4:]).stop_ids == {0}
 
 
-def test_gemma4_merges_by_its_list_and_across_words():
+@pytest.mark.parametrize("stated", [{}, {"add_bos_token": False}])
+def test_gemma4_merges_by_its_list_and_across_words_and_always_gets_bos(stated):
     ordinary = ["▁", "a", "b", "\n", "ab", "b▁", "b▁a", "\n\n", "</s>"]
     markers = ["<bos>", "<eos>", "<turn|>", "<|tool_response>", *GEMMA4.shown]
     keys = {
@@ -193,7 +194,7 @@ def test_gemma4_merges_by_its_list_and_across_words():
         "token_type": [3] * len(markers) + [6] * 256 + [1] * len(ordinary),
         "merges": ["b ▁", "a b", "b▁ a", "\n \n"],
     }
-    tokenizer = Tokenizer(metadata(model="gemma4", bos_token_id=0, **keys))
+    tokenizer = Tokenizer(metadata(model="gemma4", bos_token_id=0, **keys, **stated))
     assert pieces(tokenizer, "ab a\n\nab<turn|>a", add_bos=True) == ["<bos>", "a", "b a", "\n\n", "ab", "<turn|>", "a"]
     assert tokenizer.decode(tokenizer.encode(" é<0x41><turn|>", special=False), special=False) == " é<0x41><turn|>"
     assert tokenizer.stop_ids == {1, 2, 3} and tokenizer.control_ids == {0, 1, 2, 3}
