@@ -146,7 +146,7 @@ def test_a_call_queues_its_inputs_in_batches_and_leaves_other_requests_alone(mon
     ("call", "message"),
     [
         (lambda engine: engine.embed("text"), "give a list of texts"),
-        (lambda engine: engine.embed([1, 2]), "text or a list of token ids"),
+        (lambda engine: engine.embed([1, 2]), r"inputs\[0\] is 1; give text or a list of token ids"),
         (lambda engine: engine.embed(["a", ""]), r"inputs\[1\] is empty"),
         (lambda engine: engine.embed(["a", [1] * 129]), r"inputs\[1\] .* 129 tokens, .* context window of 128"),
         (lambda engine: engine.embed([[320]]), "outside the vocabulary"),

@@ -82,14 +82,16 @@ def run(
 
     def check(header_only: "ModelFile") -> None:
         """Before a download, the chat template is tried too, if it will be needed."""
-        template = preflight(header_only, config, progress).template
+        checked = preflight(header_only, config, progress)
+        checked.retrieval.require_output_head()
         if not (raw or tokens_file):
-            template.encode([*opening, {"role": "user", "content": given or "Hello"}])
+            checked.template.encode([*opening, {"role": "user", "content": given or "Hello"}])
 
     with (
         showing_progress() as progress,
         Engine(locate(model, progress, check), config, progress=progress) as engine,
     ):
+        engine.retrieval.require_output_head()
         request = replace(request, sampling=replace(engine.sampling, **sampling))
         recorder = Recorder(engine, model, receipt, progress) if receipt else None
         answerer = Answerer(

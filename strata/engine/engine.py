@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -169,7 +169,11 @@ class Engine:
         """[inputs, dimensions]: a vector of length 1 for each text or list of token ids."""
         embedder = self.retrieval.embedder()
         size = embedder.dimensions(dimensions)
-        requests = [*map(embedder.request, _listed("inputs", inputs, "a list of texts, or of lists of token ids"))]
+        inputs = _listed("inputs", inputs, "a list of texts, or of lists of token ids")
+        for index, given in enumerate(inputs):
+            if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
+                refuse(f"inputs[{index}]", given, "text or a list of token ids")
+        requests = [*map(embedder.request, inputs)]
         vectors = np.empty((len(requests), size), np.float32)
         for index, row in self._pooled("inputs", requests):
             vectors[index] = embedder.vector(row, size)

@@ -35,7 +35,7 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
         network = read_network(with_rope_scale(headed, config), drafting=config.uses_head)
         tokenizer = Tokenizer(file.metadata)
         template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
-        retrieval = Retrieval(file.metadata, network, tokenizer, config.pooling)
+        retrieval = Retrieval(file, network, tokenizer, config.pooling)
         plan, stages = plan_stages(network, config, find_devices(config), free_ram())
         return Checked(network, tokenizer, template, sampling, retrieval, plan, stages)
 

@@ -7,6 +7,7 @@ from strata.engine.embedder import Embedder
 from strata.engine.requests import Pooling
 from strata.engine.reranker import Reranker
 from strata.errors import RequestError
+from strata.formats.gguf import ModelFile
 from strata.formats.metadata import Metadata, unsupported
 from strata.ops import Network
 from strata.text.tokenizer import Tokenizer
@@ -20,13 +21,24 @@ _FILE_POOLINGS: dict[int, ModelPooling] = {0: "last", 1: "mean", 2: "first", 3: 
 class Retrieval:
     """Holds the model's embedder or its reranker. Asking for the one that it lacks raises a RequestError."""
 
-    def __init__(self, metadata: Metadata, network: Network, tokenizer: Tokenizer, setting: PoolingSetting) -> None:
+    def __init__(self, file: ModelFile, network: Network, tokenizer: Tokenizer, setting: PoolingSetting) -> None:
+        metadata = file.metadata
+        # A language model may lack `output` too, if its embedding serves as its head. But it names no pooling.
+        self._lacks_head = "output.weight" not in file.tensors and bool(metadata.get(_pooling_key(metadata)))
         self.pooling: ModelPooling = _file_pooling(metadata) if setting == "auto" else setting
         self._role: Embedder | Reranker
         if self.pooling == "rank":
             self._role = Reranker(metadata, network, tokenizer)
         else:
             self._role = Embedder(self.pooling, network.head.inputs, tokenizer)
+
+    def require_output_head(self) -> None:
+        """Refuse to write text with a model that would write nonsense."""
+        if self._lacks_head:
+            use = "reranking" if self.pooling == "rank" else "embeddings"
+            raise RequestError(
+                f"This model is made for {use}, and has no output head to write text with. Choose a chat model."
+            )
 
     def embedder(self) -> Embedder:
         if not isinstance(self._role, Embedder):
@@ -45,8 +57,12 @@ class Retrieval:
         return self._role
 
 
+def _pooling_key(metadata: Metadata) -> str:
+    return f"{metadata.string('general.architecture')}.pooling_type"
+
+
 def _file_pooling(metadata: Metadata) -> ModelPooling:
-    key = f"{metadata.string('general.architecture')}.pooling_type"
+    key = _pooling_key(metadata)
     if (number := metadata.integer(key, 0)) not in _FILE_POOLINGS:
         raise unsupported(metadata, key, "that pooling", "Choose one with --pooling.")
     return _FILE_POOLINGS[number]

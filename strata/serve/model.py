@@ -61,6 +61,7 @@ class ServedModel:
 
         `cancelled` is set when the client leaves, which ends the work.
         """
+        self.retrieval.require_output_head()
         if len(request.prompts) * request.n > MAX_ANSWERS:
             raise invalid(request.prompt_field, f"and n ask for more than {MAX_ANSWERS} answers. Send fewer at once.")
         self.unknown_keys.report(request.extra_keys)

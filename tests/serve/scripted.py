@@ -40,7 +40,7 @@ class ScriptedEngine:
         context = self.config.max_context or 2**18
         self.plan = SimpleNamespace(max_context=context, on_gpu=False, capacity=SimpleNamespace(pages=64))
         self.sampling, self.device, self.fingerprint = Sampling(), "paper", "scripted"
-        self.retrieval = None
+        self.retrieval = SimpleNamespace(require_output_head=lambda: None)
         self.gate, self.failures, self.prompts, self.requests = threading.Event(), [], [], []
         self.gate.set()
         self._jobs, self._ended, self._ids = {}, [], itertools.count()

@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from strata import Config, Engine
-from strata.cli import pasted
-from tests.retrieval import QWEN3, reranker_file
-from tests.serve.support import LLAMA, eventually, finish, serving
+from strata.cli import main, pasted
+from tests.retrieval import QWEN3, reranker_file, sentence_transformer
+from tests.serve.support import CHAT, LLAMA, eventually, finish, serving
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 CONFIG = Config(device="cpu", threads=1, max_context=128)
@@ -203,3 +203,14 @@ def test_smollm2_matches_transformers(pooling):
     cosines = (floats * want).sum(axis=1) / np.linalg.norm(want, axis=1)
     print(pooling, cosines)
     assert floats.tobytes() == packed.tobytes() and cosines.min() >= 0.999
+
+
+def test_a_model_without_an_output_head_writes_no_text(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    reranker, embedder = reranker_file(tmp_path / "a.gguf"), sentence_transformer(tmp_path / "b", pooling_mode="mean")
+    for model, use in ((reranker, "reranking"), (embedder, "embeddings")):
+        cause = f"made for {use}, and has no output head"
+        with Engine(model, CONFIG) as engine, serving(engine) as client:
+            assert client.call(CHAT, {"messages": [{"role": "user", "content": "Hi"}]}).refused(400, cause)
+            assert client.call(LLAMA, {"prompt": "Hi", "stream": True}).refused(400, cause)
+        assert main(["run", "-m", str(model), "--device", "cpu", "Hi"]) and cause in capsys.readouterr().err
