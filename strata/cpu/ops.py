@@ -133,7 +133,7 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         wanted = [
             slab
             for slab in slabs(head)
-            if any(slab.first < ids.stop and ids.start < slab.first + slab.rows for ids in ranges)
+            if any(slab.column < ids.stop and ids.start < slab.column + slab.rows for ids in ranges)
         ]
         logits = self._multiply(x, head, wanted)
         out = np.full_like(logits, numerics.UNSCORED)

@@ -264,3 +264,10 @@ def test_a_draft_heads_products(gpu, monkeypatch):
     want, whole = cpu_ops.score(x := cpu_ops.quantize(streams), matrix, ranges), cpu_ops.matmul(x, matrix)
     assert_same(gpu_ops.score(to_gpu(gpu, x), matrix, ranges), want)
     assert (want == whole).all(axis=0).tolist() == [True] * 16 + [False] * 16 + [True] * 24
+
+
+def test_scoring_the_later_parts_of_a_matrix():
+    matrix = Matrix(tuple(random_tensor(WeightType.Q4_0, (32, 64), seed) for seed in range(3)))
+    ops = CpuOps(Inventory(matrices=[matrix]), capacity(), Workers(1), silent)
+    x = ops.quantize(random(0, 2, 64))
+    assert_same(ops.score(x, matrix, [range(64, 96)])[:, 64:], ops.matmul(x, matrix)[:, 64:])
