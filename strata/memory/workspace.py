@@ -49,8 +49,8 @@ def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[C
     def forward(count: int) -> int:
         """The most that a step of up to so many rows holds while its layers run."""
         short = min(count, SPLIT_ROWS) * (row + partials + scores)
-        # torch cuts temporaries from one block, in which a sixteenth more keeps a hole for the largest of them.
-        long = count * row * 17 // 16 + SCORED_ROWS * scores + fetched
+        # torch cuts temporaries from one block, which needs slack to keep a hole for the largest of them.
+        long = count * row * 21 // 16 + SCORED_ROWS * scores + fetched
         return short if count <= SPLIT_ROWS else max(short, long)
 
     def scratch(count: int) -> int:
