@@ -87,6 +87,20 @@ def test_a_read_error_fails_one_request(gpu, small, monkeypatch):
         assert answer(engine, 1) == on_numpy(small, 1)
 
 
+def test_uncounted_steps_do_not_decide_which_experts_ram_keeps(gpu, small):
+    with Engine(small, Config(device="cuda", expert_cache=4, ram=f"{experts_bytes(small) // 2}B")) as engine:
+        engine.load()
+        backend = engine._backend
+        layers = [backend._state.host_experts[layer] for layer in backend._network.inventory.experts]
+        before = [(layer.rows.tolist(), layer.routes.tolist()) for layer in layers]
+        with backend.uncounted():
+            answer(engine, 1)
+        assert [(layer.rows.tolist(), layer.routes.tolist()) for layer in layers] == before
+        assert backend.expert_uses() == (0, 0)
+        answer(engine, 1, seed=1)
+        assert any(layer.routes.any() for layer in layers)
+
+
 def test_half_the_experts_in_ram_and_a_page_on_the_host(gpu, small):
     config = Config(device="cuda", expert_cache=4, max_context=128, kv_resident=1, prompt_cache=0)
     ram = plan(small, GIB, max_context=128, kv_resident=1).host_kv + experts_bytes(small) // 2

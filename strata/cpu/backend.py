@@ -1,7 +1,8 @@
 """Steps on numpy, which does the work at launch."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -84,7 +85,9 @@ class CpuBackend:
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses
 
-    def forget_expert_uses(self) -> None:
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        yield
         self._ops.experts.hits = self._ops.experts.misses = 0
 
     def expert_map(self) -> NDArray[np.bool_]:

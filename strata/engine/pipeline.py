@@ -1,7 +1,7 @@
 """Stages on several devices, as one back end. They take turns, and the residual rows cross through host memory."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 
 import numpy as np
@@ -59,9 +59,12 @@ class Pipeline:
         hits, misses = zip(*(stage.expert_uses() for stage in self.stages), strict=True)
         return sum(hits), sum(misses)
 
-    def forget_expert_uses(self) -> None:
-        for stage in self.stages:
-            stage.forget_expert_uses()
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for stage in self.stages:
+                stack.enter_context(stage.uncounted())
+            yield
 
     def expert_map(self) -> NDArray[np.bool_]:
         maps = [stage.expert_map() for stage in self.stages]

@@ -161,7 +161,10 @@ class GpuBackend:
     def expert_uses(self) -> tuple[int, int]:
         return self._state.experts.uses()
 
-    def forget_expert_uses(self) -> None:
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        with self._state.experts.uncounted():
+            yield
         with self._stepping():
             self._gpu.wait()
             self._state.experts.open()

@@ -1,6 +1,7 @@
 """A back end as the engine sees it. Work is launched first, and its result is waited for later."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Generic, Protocol, TypeVar
@@ -87,8 +88,8 @@ class Backend(Protocol):
     def expert_uses(self) -> tuple[int, int]:
         """The hits and misses of the expert cache so far."""
 
-    def forget_expert_uses(self) -> None:
-        """After steps that were no request's: count from 0 again. A GPU also refills its cache as it did at load."""
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Around steps before the first request. They leave the experts' counts and places as they were at load."""
 
     def expert_map(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in the cache."""

@@ -78,17 +78,16 @@ def time_costs(
         return float(np.diff(times).min())
 
     steps: dict[int, float] = {}
-    deadline = clock() + _TIMING_SECONDS
-    for rows in _bucket_ends(capacity.buckets, most_rows):
-        if len(steps) < 2 or clock() < deadline:
-            steps[rows] = quickest(partial(step, rows))
-    steps[1] = min(steps[1], quickest(partial(step, 1)))  # again, now that the GPU and its expert cache are warm
-
     drafts = {1: 0.0}
-    if head:
-        counts = _bucket_ends(capacity.chain_buckets, min(capacity.sequences, most_rows // 2))
-        drafts = {count: quickest(partial(chain, count)) / capacity.drafts for count in counts}
-    backend.forget_expert_uses()
+    with backend.uncounted():
+        deadline = clock() + _TIMING_SECONDS
+        for rows in _bucket_ends(capacity.buckets, most_rows):
+            if len(steps) < 2 or clock() < deadline:
+                steps[rows] = quickest(partial(step, rows))
+        steps[1] = min(steps[1], quickest(partial(step, 1)))  # again, now that the GPU and its expert cache are warm
+        if head:
+            counts = _bucket_ends(capacity.chain_buckets, min(capacity.sequences, most_rows // 2))
+            drafts = {count: quickest(partial(chain, count)) / capacity.drafts for count in counts}
     return CostTable(_filled(steps, most_rows), _filled(drafts, most_rows))
 
 

@@ -1,5 +1,6 @@
 """The real engine on a modelled GPU and clock. The times are the flagship's on an H100, in milliseconds."""
 
+import contextlib
 import functools
 import random
 from dataclasses import dataclass, replace
@@ -101,7 +102,9 @@ class ModelledGpu:
         done = self.queue(DRAFT_MS, length * (0.33 + 0.02 * len(spans)))
         return self.pending(done, [[_proposal(token) for token in chain] for chain in tokens], tokens)
 
-    def forget_expert_uses(self):
+    @contextlib.contextmanager
+    def uncounted(self):
+        yield
         self.loading = False
 
 

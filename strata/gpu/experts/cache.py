@@ -69,7 +69,7 @@ class CachedExperts(ExpertStore):
         self._predicted: Routes | None = None  # held for as long as the second stream may read it
         self._unsent: list[tuple[int, int]] = []  # predicted misses that have slots, for the host to send
         self._share = round(capacity.pcie_frac * SHARE_ONE)
-        self._rehearsing = False
+        self._counting = True
         self._staged, self._fetched, self._prefetched = Event(gpu), Event(gpu), Event(gpu)
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
 
@@ -188,14 +188,23 @@ class CachedExperts(ExpertStore):
         return np.asarray(self._by_layer(lambda pool, layers: pool.slots) >= 0)
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def uncounted(self) -> Iterator[None]:
         """`open` resets the counts that are in VRAM."""
-        self.clear()
-        share, self._share, self._rehearsing = self._share, SHARE_ONE, True
+        self._counting = False
         try:
             yield
         finally:
-            self._share, self._rehearsing = share, False
+            self._counting = True
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        self.clear()
+        share, self._share = self._share, SHARE_ONE
+        try:
+            with self.uncounted():
+                yield
+        finally:
+            self._share = share
 
     def open(self) -> None:
         """With no record of usage, each layer gets its first experts."""
@@ -321,7 +330,7 @@ class CachedExperts(ExpertStore):
         """Wait for the current stream. Returns the experts that the layer's last kernel listed, and their addresses."""
         if warming_up():
             return []
-        if counts is not None and self._host[layer].on_file and not self._rehearsing:
+        if counts is not None and self._host[layer].on_file and self._counting:
             self._host.count_routes(layer, counts.cpu().numpy())
         outputs = self._outputs[layer].cpu().numpy()
         moves = outputs[layer.count :].view(np.int32)

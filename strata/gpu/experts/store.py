@@ -62,8 +62,12 @@ class ExpertStore:
     def held(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in VRAM."""
 
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Around steps that no request asked for, before `open`. They do not decide which experts RAM keeps."""
+        return nullcontext()
+
     def rehearsal(self) -> AbstractContextManager[None]:
-        """Around steps that no request asked for, before `open`. The GPU computes every expert, and no use counts."""
+        """As `uncounted`, with an empty cache, and with the GPU computing every expert."""
         return nullcontext()
 
     def open(self) -> None:
