@@ -182,7 +182,7 @@ def test_the_plain_forms_that_amd_runs_pass(model, tmp_path, records):
         "with Engine(sys.argv[1], Config(device='cuda', prefill=16, max_context=128)) as engine:\n"
         "    engine.load()\n"
     )
-    environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path / "triton"), "TRITON_STORE_BINARY_ONLY": "0"}
     subprocess.run([sys.executable, "-c", script, path], cwd=Path(__file__).parent.parent, env=environment, check=True)
     compiled = list(tmp_path.glob("triton/*/*.ttir"))
     assert {"_matvec", "_matmul"} <= {file.stem for file in compiled} and len(records()) == 1

@@ -87,7 +87,8 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
     assert main(["serve", "--help"]) == 0
     shown = set(capsys.readouterr().out.replace(",", " ").split())
     targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
-    shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads", "--yarn-orig-ctx"}
+    shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads"}
+    shared |= {"--pooling", "--yarn-orig-ctx"}
     assert targets | set(pasted._SHARED_FLAGS) <= shown and shown & set(pasted.FLAGS) == shared
 
 

@@ -14,6 +14,7 @@ from strata.formats.progress import silent
 from strata.layers.attention import SelfAttention
 from strata.layers.rope import read_rope
 from strata.models.qwen3 import Qwen3
+from strata.numerics import PAGE_TOKENS
 from strata.ops import Inventory, Span
 from strata.verify.table import Table
 from tests.property.support import activations, assert_same, examples, seeds, to_gpu
@@ -53,6 +54,7 @@ def test_neither_chunks_nor_rejected_drafts_change_a_bit(seed, window, lengths):
 def check_kernels(gpu, attention, kv_bytes, starts, steps, buckets=()):
     """Each step is the lengths of two sequences' spans. Ring slots that no window covers hold NaN."""
     limits = {"kv_bytes": kv_bytes, "host_pages": 2, "step_rows": 2048}
+    limits["context_pages"] = -(-int(max(starts + np.sum(steps, 0))) // PAGE_TOKENS)  # it sizes the partial results
     gpu_ops, _, inputs = both(gpu, Inventory(stateful=[attention]), drafts=DRAFTS, **limits)
     cpu_ops, rng = numpy_ops(attention, **limits), np.random.default_rng(0)
     codes, scales = cpu_ops.state[attention].values()

@@ -166,7 +166,7 @@ def test_a_follower_goes_on_when_its_leader_is_cancelled(small):
 
 
 def test_drafts_that_never_come_take_no_rows(small):
-    run = Run(small, parallel=32, prefill=64, spec=4)
+    run = Run(small, parallel=32, prefill=64, spec=4, suffix_draft=20)  # longer than any repeat
     for seed in range(32):
         run.submit(job(2, 20, seed))
     assert run.finish() == [[2] * 32] + [[1] * 32] * 19

@@ -73,8 +73,8 @@ def test_a_rounding_that_depends_on_the_rows_is_caught_and_traced(strata, change
 
 
 def test_a_fault_in_plain_decoding_alone_is_caught(strata, monkeypatch):
-    choices = backend._choices
-    monkeypatch.setattr(backend, "_choices", lambda span, x: choices(span, x if span.wants_logits else x * 1.000001))
+    usual = backend.verify_span
+    monkeypatch.setattr(backend, "verify_span", lambda span, x: usual(span, x if span.wants_logits else x * 1.000001))
     result = strata("verify", *TINY, "--length", 2, "--max-new", 2)
     logits, logprobs, _ = table(result)["Repeats"]
     assert result.code == 3 and logits == "0" and 0 < float(logprobs) < 1e-3
