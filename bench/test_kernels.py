@@ -28,8 +28,12 @@ FLAGSHIP = {
 }
 LEAST_GB_PER_SECOND = dict.fromkeys(FLAGSHIP, 1800) | {"IQ3_S": 2000, "MXFP4": 2500}  # for one row, on an H100
 INPUTS, LAUNCHES, COPIES = 2560, 24, 3
-pytestmark = pytest.mark.regression
-every_type = pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
+NO_BASELINE = {"MXFP4", "IQ1_S", "TQ1_0", "TQ2_0"}
+regression = pytest.mark.regression
+every_type = pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, id=kind.name, marks=() if kind.name in NO_BASELINE else regression) for kind in WeightType],
+)
 
 
 def product(gpu, rows):
@@ -71,12 +75,14 @@ def test_one_row(benchmark, report, gpu, kind):
         assert figures["gb_per_second"] >= LEAST_GB_PER_SECOND[kind.name]
 
 
+@regression
 @pytest.mark.parametrize("rows", [4, 8])
 def test_few_rows(benchmark, report, gpu, rows):
     size = replay(benchmark, gpu, WeightType.IQ3_S, rows, 248320)
     report(gb_per_second=lambda seconds: LAUNCHES * size / seconds / 1e9)
 
 
+@regression
 @pytest.mark.parametrize("kind", ["IQ3_S", "IQ2_S", "Q4_K", "Q6_K", "Q8_0", "BF16"])
 def test_many_rows(benchmark, report, gpu, kind):
     replay(benchmark, gpu, WeightType[kind], 4096, 12800)
