@@ -5,6 +5,32 @@ import dataclasses
 import numpy as np
 from triton.runtime import interpreter
 
+from strata.kernels import ptx
+
+
+def dot4(a, b, total):
+    return total + (_bytes(a).astype(np.int32) * _bytes(b)).sum(-1, dtype=np.int32)
+
+
+def pick4(low, high, selector):
+    named = selector[..., None] >> np.arange(0, 16, 4)
+    picked = np.take_along_axis(np.concatenate([_bytes(low), _bytes(high)], -1), named & 7, -1)
+    return np.where(named & 8, picked >> 7, picked).view(np.int32)[..., 0]
+
+
+def _bytes(words):
+    return np.ascontiguousarray(words)[..., None].view(np.int8)
+
+
+# Their plain forms are dozens of operations, which would be most of a product's time. See test_instructions.py.
+ON_NUMPY = {ptx.dot4.fn: dot4, ptx.pick4.fn: pick4}
+
+
+def _on_numpy(function, arguments):
+    values = [each.handle.data if isinstance(each, tl.tensor) else getattr(each, "value", each) for each in arguments]
+    result = function(*(array.astype(np.int32) for array in np.broadcast_arrays(*values)))
+    return tl.tensor(interpreter.TensorHandle(result, tl.int32), tl.block_type(tl.int32, list(result.shape)))
+
 
 def tune_interpreter(patch):
     patch_tensor = interpreter._patch_lang_tensor
@@ -16,6 +42,8 @@ def tune_interpreter(patch):
 
     def call_device_function(self, *args, **kwargs):
         """The launch has already patched the language; doing it again for each call is most of the time."""
+        if self.fn in ON_NUMPY:
+            return _on_numpy(ON_NUMPY[self.fn], args)
         with np.errstate(all="ignore"):
             return self.rewrite()(*args, **kwargs)
 

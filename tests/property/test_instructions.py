@@ -1,0 +1,28 @@
+"""`dot4` and `pick4`, inline on a GPU and plain elsewhere, against the numpy forms that stand in for them."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from strata.kernels.ptx import dot4, pick4
+from tests import interpreter
+from tests.property.support import assert_same, to_gpu
+
+SIZE = 1024
+
+
+@triton.jit
+def _both(words, out, SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    a, b, c = tl.load(words + i), tl.load(words + SIZE + i), tl.load(words + 2 * SIZE + i)
+    tl.store(out + i, dot4(a, b, c))
+    tl.store(out + SIZE + i, pick4(a, b, c))
+
+
+def test_on_random_words(gpu, monkeypatch):
+    monkeypatch.setattr(interpreter, "ON_NUMPY", {})
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, (3, SIZE), np.int32)
+    out = torch.zeros(2, SIZE, dtype=torch.int32, device=gpu.device)
+    _both[(1,)](to_gpu(gpu, words), out, SIZE)
+    assert_same(out, np.stack([interpreter.dot4(*words), interpreter.pick4(*words)]))
