@@ -1,6 +1,6 @@
 # make run     answer PROMPT (an empty one starts a chat); ARGS adds flags to `strata run`
 # make test    run the tests; ARGS adds flags to pytest
-# make test-amd   compile the kernels for AMD's GPUs, and audit the code
+# make test-gpus   compile the kernels for the other GPUs, NVIDIA's and AMD's, and audit the code
 # make lint    check style and types
 # make bench   run the benchmarks; ARGS adds flags to pytest
 # make bench-save    save the times of kernels, steps and the server as this machine's baseline
@@ -18,7 +18,7 @@ export PROMPT
 
 BIN := .venv/bin
 
-.PHONY: run test test-amd lint bench bench-save bench-check
+.PHONY: run test test-gpus lint bench bench-save bench-check
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -27,8 +27,8 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-test-amd: .venv/installed-dev
-	$(BIN)/pytest -n 3 tests/amd_compiles.py $(ARGS)
+test-gpus: .venv/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal tests/other_gpus.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
-"""Every kernel compiles for Ampere, Ada, Hopper and Blackwell, to PTX whose float operations all round as numpy's do.
+"""Every kernel compiles for Hopper, to PTX whose float operations all round as numpy's do.
 
-The interpreter cannot show this: it has no fused, approximate or flushing instructions.
+The interpreter cannot show this: it has no fused, approximate or flushing instructions. See other_gpus.py too.
 """
 
 import json
@@ -9,8 +9,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parent.parent
 SHARED_BYTES = 99 * 1024  # what consumer cards give one program
@@ -29,8 +27,7 @@ def launched_kernels():
     return set(re.findall(r"(?:launch|_produce|_by_part)\(\s*(_\w+)", source))
 
 
-@pytest.mark.parametrize("architectures", ["80 86 89", "90", "120"])
-def test_every_kernel(architectures):
+def audit_nvidia(architectures):
     kernels = compile_in_child("-m", "tests.ptx_audit", *architectures.split())
     assert {kernel["name"] for kernel in kernels} == launched_kernels()
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
@@ -39,6 +36,10 @@ def test_every_kernel(architectures):
         assert {"_matmul", "_attend"} <= {kernel["name"] for kernel in compiled}
         assert [kernel for kernel in compiled if kernel["starts early"] != kernel["waits"]] == []
         assert any(kernel["starts early"] for kernel in compiled) == (architecture >= 90)
+
+
+def test_every_kernel():
+    audit_nvidia("90")
 
 
 def test_the_audit_sees_inexact_instructions(tmp_path):

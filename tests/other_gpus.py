@@ -1,14 +1,14 @@
-"""Every kernel compiles for RDNA3, RDNA3.5 and RDNA4, to code whose float operations all round as numpy's do.
+"""Every kernel compiles for Ampere, Ada, Blackwell and AMD's RDNA, to code whose floats all round as numpy's do.
 
-This takes minutes, so `make test-amd` runs it, and the file's name keeps it out of `make test`.
+This takes minutes, so `make test-gpus` runs it, and the file's name keeps it out of `make test`.
 """
 
 import pytest
 
 from tests.amd_audit import ARCHITECTURES
-from tests.test_ptx import compile_in_child, launched_kernels
+from tests.test_ptx import audit_nvidia, compile_in_child, launched_kernels
 
-SHARED_BYTES = 64 * 1024
+AMD_SHARED_BYTES = 64 * 1024
 
 CARELESS = """
 import json, sys
@@ -39,15 +39,20 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.parametrize("architectures", ["80 86 89", "120"])
+def test_every_kernel_for_nvidia(architectures):
+    audit_nvidia(architectures)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel(architecture):
+def test_every_kernel_for_amd(architecture):
     kernels = compile_in_child("-m", "tests.amd_audit", architecture)
     assert {kernel["name"] for kernel in kernels} == launched_kernels()
-    assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
+    assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > AMD_SHARED_BYTES] == []
     assert {kernel["warp"] for kernel in kernels} == {32}
 
 
-def test_the_audit_sees_each_planted_fault(tmp_path):
+def test_the_amd_audit_sees_each_planted_fault(tmp_path):
     (script := tmp_path / "careless.py").write_text(CARELESS)
     found = compile_in_child(script)
     assert found.pop("none") == [""] * len(ARCHITECTURES)
