@@ -44,6 +44,7 @@ class Request:
     ignore_eos  go on past the tokens that end a turn
     logprobs    how many of the likeliest tokens to report beside each chosen one
     logits      report the logits after every token, of the prompt and of the answer
+    progress    report how much of the prompt has been read, after each step that reads some
     allowed     the only ids that may be chosen. Each choice then names them all, with their log-probabilities
     cache_prompt  whether the prefix cache is read and written
     cache_salt  requests with different salts share no cached prefix
@@ -58,6 +59,7 @@ class Request:
     ignore_eos: bool = False
     logprobs: int = 0
     logits: bool = False
+    progress: bool = False
     allowed: Sequence[int] = ()
     constraint: Constraint | None = None
     cache_prompt: bool = True
@@ -78,7 +80,7 @@ class Request:
             ("sampling", Sampling | None, "a strata.Sampling"),
             ("constraint", Constraint | None, "a strata.Constraint, which has `masks` and `accept`"),
             ("cache_salt", str, "a string"),
-            *((flag, int | np.bool_, "True or False") for flag in ("ignore_eos", "logits", "cache_prompt")),
+            *((flag, int | np.bool_, "True or False") for flag in ("ignore_eos", "logits", "progress", "cache_prompt")),
         ):
             if not isinstance(value := getattr(self, name), kinds):
                 refuse(name, value, expected)
@@ -140,6 +142,16 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PromptProgress:
+    """`processed` of the prompt's `total` tokens are read, `cache` of them from the prefix cache, after `time_ms`."""
+
+    total: int
+    cache: int = 0
+    processed: int = 0
+    time_ms: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Finish:
     reason: FinishReason
     seed: int
@@ -156,6 +168,7 @@ class Update:
     text: str = ""
     logits: NDArray[np.float32] | None = None  # the next rows of [tokens, vocabulary]
     pooled: NDArray[np.float32] | None = None  # [width], in the last update of a request with `pooling`
+    progress: PromptProgress | None = None
     finish: Finish | None = None
 
 

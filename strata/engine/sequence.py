@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from strata.cpu.sampling import usable
 from strata.engine.pooler import Pooler
-from strata.engine.requests import Finish, FinishReason, Request, Timings, Update
+from strata.engine.requests import Finish, FinishReason, PromptProgress, Request, Timings, Update
 from strata.engine.sampler import SamplerState
 from strata.engine.sampling import Sampling
 from strata.errors import NumericsError, RequestError, StrataError
@@ -236,6 +236,7 @@ class Sequence:
     def _update(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:
         """None if there is nothing to tell the caller, as in the middle of a prompt."""
         text, reason = "", None
+        progress = self._progress() if self.request.progress and not self._answer else None
         if self.confirmed >= len(self.tokens):
             reason = self._append(choice)
         if choice and choice.token not in self._end_ids and choice.token < self._config.tokenizer.size:
@@ -244,11 +245,20 @@ class Sequence:
             text += self._text.flush()
         if self._text.stopped:
             reason = "stop"
-        if not (choice or reason or logits is not None):
+        if not (choice or reason or progress or logits is not None):
             return None
         finish = self._finish(reason) if reason else None
         pooled = self._pooler.result() if self._pooler and finish else None
-        return Update(request_id=self.id, choice=choice, text=text, logits=logits, pooled=pooled, finish=finish)
+        return Update(
+            request_id=self.id, choice=choice, text=text, logits=logits, pooled=pooled, progress=progress, finish=finish
+        )
+
+    def _progress(self) -> PromptProgress:
+        now = time.perf_counter()
+        time_ms = round(1000 * (now - (self._started or now)))
+        return PromptProgress(
+            total=len(self._prompt), cache=self._reused or 0, processed=self.confirmed, time_ms=time_ms
+        )
 
     def _append(self, choice: Choice | None) -> FinishReason | None:
         self._answered = self._answered or time.perf_counter()

@@ -90,6 +90,7 @@ class GenerationBody(_SamplingBody, Body):  # type: ignore[misc,valid-type]
     """What every route that generates accepts."""
 
     stream: bool = False
+    return_progress: bool = False
     n: Annotated[Integer, Field(ge=1, le=MAX_N)] = aliased("n", "n_cmpl", default=1)
     max_new: TokenLimit = aliased(
         "max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens", "max_new_tokens", default=-1
@@ -153,6 +154,7 @@ class GenerationBody(_SamplingBody, Body):  # type: ignore[misc,valid-type]
                 stop=stops,
                 stop_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,
+                progress=self.stream and self.return_progress,
                 allowed=list(dict.fromkeys(self.allowed_token_ids)),
                 cache_prompt=self.cache_prompt,
                 cache_salt=self.cache_salt,

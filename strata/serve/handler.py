@@ -5,13 +5,13 @@ import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from strata.engine.requests import Update
+from strata.engine.requests import PromptProgress, Update
 from strata.serve.answer import Answer, PartChange
 from strata.serve.async_engine import AsyncEngine, OutputCollector
 from strata.serve.config import KEEP_ALIVE_SECONDS
@@ -58,6 +58,10 @@ class Reply(ABC, Generic[Body]):
 
     @abstractmethod
     def on_finish(self, answer: Answer) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def on_progress(self, answer: Answer, report: Json) -> bytes:
+        """A frame that adds nothing to the answer, and has the keys of `report`."""
 
     def on_start(self) -> Iterable[bytes]:
         return ()
@@ -125,7 +129,7 @@ class Handler:
                 collector.put(None)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(reply.on_start())
+        await write(_first_frames(reply))
         waking = asyncio.create_task(wake_regularly())
         try:
             while not all(answer.finish for answer in reply.answers):
@@ -154,9 +158,20 @@ def _take(batch: UpdateBatch) -> None:
         answer.take(updates)
 
 
+def _first_frames(reply: Reply[Body]) -> list[bytes]:
+    """A prompt's progress starts at nothing, since it may be long until its first step ends."""
+    reporting = (answer for answer in reply.answers if answer.request.progress)
+    return [*reply.on_start(), *(_progress(reply, each, PromptProgress(total=len(each.prompt))) for each in reporting)]
+
+
+def _progress(reply: Reply[Body], answer: Answer, progress: PromptProgress) -> bytes:
+    return reply.on_progress(answer, {"prompt_progress": asdict(progress)})
+
+
 def _frames(reply: Reply[Body], batch: UpdateBatch) -> list[bytes]:
     frames: list[bytes] = []
     for answer, updates in batch.items():
+        frames += [_progress(reply, answer, update.progress) for update in updates if update.progress]
         for change in answer.take(updates):
             frames += reply.on_change(answer, change)
         if answer.finish:

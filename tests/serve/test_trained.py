@@ -16,8 +16,10 @@ from tests.serve import traffic
 from tests.serve.support import (
     CHAT,
     LLAMA,
+    MESSAGES,
     PATIENCE_SECONDS,
     REAL,
+    RESPONSES,
     TEXT,
     TRAINED,
     asking,
@@ -25,6 +27,7 @@ from tests.serve.support import (
     finish,
     process,
     serving,
+    streamed_gist,
     user,
 )
 
@@ -181,3 +184,16 @@ def test_the_engines_own_refusal_comes_before_a_stream(trained):
 
 def test_mixed_traffic_leaves_nothing_behind(trained):
     assert len(traffic.mix(trained, range(64), clients=32)) == 6
+
+
+def test_a_stream_reports_how_much_of_its_prompt_is_read():
+    with Engine(TRAINED, Config(device="cpu", threads=1, spec=1, prefill=16)) as engine, serving(engine) as client:
+        for route in (LLAMA, TEXT, CHAT, MESSAGES, RESPONSES):
+            body = asking(route, CODE * 3) | {"max_tokens": 2, "seed": 0, "cache_salt": route}
+            cold, warm = (client.stream(route, body | {"return_progress": True}) for _ in range(2))
+            plain = client.stream(route, body)
+            assert streamed_gist(route, cold) == streamed_gist(route, plain) and "prompt_progress" not in str(plain)
+            cold, warm = ([e["prompt_progress"] for e in events if "prompt_progress" in e] for events in (cold, warm))
+            steps, total = [report["processed"] for report in cold], cold[0]["total"]
+            assert steps[:2] == [0, 16] and steps == sorted(set(steps)) and steps[-1] == warm[-1]["processed"] == total
+            assert cold[-1]["cache"] == 0 and warm[-1]["cache"] >= 16

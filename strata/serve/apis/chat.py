@@ -188,6 +188,9 @@ class Chat(ChoicesReply[ChatBody]):
             choice = {"index": answer.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
             yield sse_data(self.envelope([choice]) | ({} if answer.index else self._prompt_ids()))
 
+    def on_progress(self, answer: Answer, report: Json) -> bytes:
+        return self.chunk(answer, {"delta": {"content": ""}}, **report)
+
     def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
         part = change.part
         if part.kind == "call":

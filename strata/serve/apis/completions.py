@@ -42,6 +42,9 @@ class Completions(ChoicesReply[CompletionsBody]):
     def outcome(self, answer: Answer) -> Json:
         return super().outcome(answer) | ({"prompt_token_ids": answer.prompt} if self.body.return_token_ids else {})
 
+    def on_progress(self, answer: Answer, report: Json) -> bytes:
+        return self.chunk(answer, {"text": ""}, **report)
+
     def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
         if change.text or (change.pieces and self.body.logprobs is not None):
             yield self.chunk(answer, self._fragment(answer, change.pieces))

@@ -49,6 +49,9 @@ class Completion(Reply[CompletionBody]):
         replies = [self._fragment(answer, answer.pieces("content")) | self._outcome(answer) for answer in self.answers]
         return replies if len(replies) > 1 else replies[0]
 
+    def on_progress(self, answer: Answer, report: Json) -> bytes:
+        return sse_data(self._fragment(answer, []) | report)
+
     def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
         if change.kind == "text":
             yield sse_data(self._fragment(answer, change.pieces))

@@ -220,6 +220,9 @@ class Messages(Reply[MessagesBody]):
         usage = {"input_tokens": len(self.answers[0].prompt), "output_tokens": 0}
         yield sse_event({"type": "message_start", "message": self._message([], usage)})
 
+    def on_progress(self, answer: Answer, report: Json) -> bytes:
+        return sse_event({"type": "ping"} | report)
+
     def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
         part = change.part
         if change.kind == "open":

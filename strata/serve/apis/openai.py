@@ -73,8 +73,9 @@ class ChoicesReply(Reply[Body]):
         kind = self.objects[1 if self.body.stream else 0]
         return {"id": self.id, "object": kind, "created": self.created, **self.provenance(), "choices": choices}
 
-    def chunk(self, answer: Answer, keys: Json) -> bytes:
-        return sse_data(self.envelope([{"index": answer.index, "logprobs": None, "finish_reason": None, **keys}]))
+    def chunk(self, answer: Answer, keys: Json, **beside: object) -> bytes:
+        choice = {"index": answer.index, "logprobs": None, "finish_reason": None, **keys}
+        return sse_data(self.envelope([choice]) | beside)
 
     def last_chunk(self, answer: Answer, keys: Json) -> Json:
         choice = {"logprobs": None, **keys, **self.outcome(answer)}

@@ -224,6 +224,9 @@ class Responses(Reply[ResponsesBody]):
     def on_keep_alive(self) -> bytes:
         return self._event("in_progress", response=self._response("in_progress"))
 
+    def on_progress(self, answer: Answer, report: Json) -> bytes:
+        return self._event("in_progress", response=self._response("in_progress"), **report)
+
     def on_change(self, answer: Answer, change: PartChange) -> Iterable[bytes]:
         part = change.part
         if change.kind == "open":
