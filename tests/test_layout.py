@@ -7,7 +7,7 @@ import pytest
 
 SOURCE = Path(__file__).parent.parent / "strata"
 LAYERS = """
-    cli verify serve engine memory cache spec convert models layers gpu cpu kernels ops text formats quant
+    cli verify serve engine memory cache spec convert models vision layers gpu cpu kernels ops text formats quant
     mapping config settings sizes version numerics errors
 """.split()  # noqa: SIM905
 ENTRY_POINTS = ("formats/locate.py", "formats/heads.py")  # of `convert`, at the paths that the user docs give

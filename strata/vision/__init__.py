@@ -1,0 +1,1 @@
+"""Image input: decoding, preprocessing and the vision encoders."""

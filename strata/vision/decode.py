@@ -1,0 +1,83 @@
+"""An image file as the pixels that a person sees."""
+
+import io
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from strata.errors import RequestError, one_line
+
+Pixels = NDArray[np.uint8]  # [..., height, width, 3], in RGB
+
+MAX_FILE_BYTES = 64 << 20
+MAX_PIXELS = 1 << 26
+MAX_ASPECT = 200  # the longer side over the shorter
+
+# `Image.open` would choose among these too, but it has a limit on pixels of its own, and warns before it refuses.
+_READERS: dict[tuple[bytes, ...], Callable[[io.BytesIO], Image.Image]] = {
+    (b"\x89PNG",): PngImagePlugin.PngImageFile,
+    (b"\xff\xd8\xff",): JpegImagePlugin.JpegImageFile,
+    (b"GIF87a", b"GIF89a"): GifImagePlugin.GifImageFile,
+    (b"RIFF",): WebPImagePlugin.WebPImageFile,
+}
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
+
+
+class ImageSource:
+    """A PNG, JPEG, WebP or GIF file whose header is within the limits. Errors call it by its `name`."""
+
+    def __init__(self, data: bytes, name: str = "The image") -> None:
+        if len(data) > MAX_FILE_BYTES:
+            raise RequestError(f"{name} has {len(data):,} bytes, and the limit is {MAX_FILE_BYTES:,}. Shrink it.")
+        readers = [reader for signatures, reader in _READERS.items() if data.startswith(signatures)]
+        if not readers or (data.startswith(b"RIFF") and data[8:12] != b"WEBP"):
+            raise RequestError(f"{name} is not a PNG, JPEG, WebP or GIF file. Convert it to one of those.")
+        self.name, self._data, self._reader = name, data, readers[0]
+        with self._damage_errors():
+            self.width, self.height = self._reader(io.BytesIO(data)).size  # as stored, before any EXIF rotation
+        check_size(self.width, self.height, name)
+
+    def decode(self) -> Pixels:
+        """The first frame, turned as its EXIF orientation says, with any transparency laid over white."""
+        with self._damage_errors():
+            image = self._reader(io.BytesIO(self._data))
+            image.load()
+            with suppress(*_DAMAGE, TypeError):  # viewers show an image whose EXIF data is broken, too
+                ImageOps.exif_transpose(image, in_place=True)
+            if image.mode == "I;16":
+                image = _grey_in_8_bits(image)
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return np.asarray(image.convert("RGB"))
+
+    @contextmanager
+    def _damage_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            raise RequestError(
+                f"{self.name} is cut short or damaged ({one_line(str(error)).rstrip('.')}). Send the whole file."
+            ) from error
+
+
+def check_size(width: int, height: int, name: str) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise RequestError(f"{name} has {width} x {height} pixels, and the limit is {MAX_PIXELS:,} in all. Shrink it.")
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise RequestError(
+            f"{name} has {width} x {height} pixels, but one side may be at most {MAX_ASPECT} times the other. "
+            "Crop or pad it."
+        )
+
+
+def _grey_in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey at 255, which would make nearly all of it white."""
+    values = np.asarray(image)
+    grey = (values >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
