@@ -13,6 +13,7 @@ from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.text.dialect import Dialect
 from strata.text.templating.coverage import with_needed_rewrites
+from strata.text.templating.images import ImageMarkup, with_images_inline, with_text_as_part
 from strata.text.templating.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer, named_id
 
@@ -33,16 +34,24 @@ class ChatTemplate:
     Messages and variables (`tools`, `enable_thinking`, ...) are JSON-like data. What the template would refuse or
     leave out is rewritten in a form that it takes. A conversation that has no such form raises RequestError, and a
     missing, broken or hostile template raises ModelError.
+
+    With `images`, a message's content may have the part `{"type": "image"}`, which becomes one placeholder token.
     """
 
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, images: ImageMarkup | None = None) -> None:
         self._metadata = metadata
         self._tokenizer = tokenizer
+        self._images = images
         self._sandbox = Sandbox(metadata.source)
         self._defaults: dict[str, object] = {"tools": None, "documents": None}
         for variable, name in _TOKEN_VARIABLES.items():
             if (token_id := named_id(metadata, name, tokenizer.size)) is not None:
                 self._defaults[variable] = tokenizer.decode([token_id])
+
+    def replaced(self, source: str, origin: str) -> "ChatTemplate":
+        """The same model with another template. Errors say that it is in `origin`."""
+        others = {key: value for key, value in self._metadata.items() if not key.startswith(_KEY)}
+        return ChatTemplate(Metadata(others | {_KEY: source}, origin), self._tokenizer, self._images)
 
     @property
     def source(self) -> str:
@@ -51,20 +60,21 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt as text, for people to read. It cannot tell markers from users' text, so run `encode`'s ids."""
-        inputs, _ = self._prepare({**variables, "messages": messages, "add_generation_prompt": add_generation_prompt})
-        return self._render(inputs)
+        given = {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
+        inputs, escaper = self._prepare(given)
+        return self._render(inputs, escaper.image)
 
     def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The prompt's ids. Only the template writes markers: whatever messages and variables spell is text."""
         given = {**variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
         inputs, escaper = self._prepare(given)
         escaped = _as_json(inputs, escaper.escape)
-        parts = self._tokenizer.split(self._render(escaped))
+        parts = self._tokenizer.split(self._render(escaped, escaper.image))
         readable = inputs | {"messages": [escaper.escape_quoted_think(message) for message in inputs["messages"]]}
         if readable != escaped:
             # A template may read its input, as Qwen3's does to drop past reasoning. Let it, if that adds no marker.
             with contextlib.suppress(RequestError):
-                plain = self._tokenizer.split(self._render(readable))
+                plain = self._tokenizer.split(self._render(readable, escaper.image))
                 if plain[1::2] == parts[1::2]:
                     parts = plain
         return self._tokenizer.with_bos(self._tokenizer.encode_parts([*map(escaper.unescape, parts)]))
@@ -72,14 +82,41 @@ class ChatTemplate:
     def _prepare(self, given: Message) -> tuple[dict[str, Any], "_MarkerEscaper"]:
         inputs = _as_json(given)
         escaper = _MarkerEscaper(self._tokenizer, taken=repr(inputs) + self.source + self._metadata.string(_KEY, ""))
-        inputs = with_needed_rewrites(inputs, lambda copy: self._render(_as_json(copy, escaper.escape)), self._dialect)
-        return inputs, escaper
+        image, placeholder = "", ""
+        if self._images and isinstance(inputs["messages"], list):
+            image, placeholder = escaper.image, self._tokenizer.decode([self._images.placeholder])
+            inputs["messages"] = [with_images_inline(message, image) for message in inputs["messages"]]
+
+        def render(copy: dict[str, Any]) -> str:
+            return self._render(_as_json(copy, escaper.escape), escaper.image)
+
+        return with_needed_rewrites(inputs, render, self._dialect, image, placeholder), escaper
 
     @cached_property
     def _dialect(self) -> Dialect:
         return Dialect.of(self.source, self._tokenizer)
 
-    def _render(self, inputs: dict[str, object]) -> str:
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates for images drop a content that is a plain string."""
+        if "image" not in self.source:
+            return False
+        message = {"role": "user", "content": "zqqz"}
+        with contextlib.suppress(RequestError):
+            if "zqqz" in self._run({"messages": [message]}):
+                return False
+        with contextlib.suppress(RequestError):
+            return "zqqz" in self._run({"messages": [with_text_as_part(message)]})
+        return False
+
+    def _render(self, inputs: dict[str, Any], image: str) -> str:
+        """An `image` character that is still in a text, because the template takes no part there, becomes markers."""
+        if self._takes_only_parts:
+            inputs = inputs | {"messages": [*map(with_text_as_part, inputs["messages"])]}
+        text = self._run(inputs)
+        return text.replace(image, self._images.marker) if self._images else text
+
+    def _run(self, inputs: dict[str, object]) -> str:
         template = self.source if inputs.get("tools") else self._metadata.string(_KEY, "")
         if not template:
             raise ModelError(f"{self._metadata.source} has no chat template. Use --raw to send the prompt as it is.")
@@ -95,6 +132,8 @@ class _MarkerEscaper:
 
     It swaps the first character of each marker for a stand-in. It swaps every lone `<` and `[` too, since a template
     that joins or edits strings could otherwise assemble a marker from harmless halves.
+
+    `image` is one more character that no text has, to stand for an image.
     """
 
     def __init__(self, tokenizer: Tokenizer, taken: str) -> None:
@@ -103,7 +142,8 @@ class _MarkerEscaper:
         free = (char for char in map(chr, chain(*_STAND_INS)) if char not in used)
         self._tokenizer = tokenizer
         self._stand_ins = dict(zip(initials, free, strict=False))
-        if len(self._stand_ins) < len(initials):
+        self.image = next(free, "")
+        if not self.image:
             raise RequestError("The conversation has nearly every Chinese and Korean character. Leave a few out.")
 
     def escape(self, text: str) -> str:

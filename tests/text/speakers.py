@@ -4,11 +4,13 @@ from strata.text.dialect import Dialect
 from strata.text.template import ChatTemplate
 from strata.text.templating.render_worker import compile_template
 from strata.text.tokenizer import Tokenizer
+from strata.vision.processor import GridProcessor
 from tests.text.vocabularies import metadata, spell
 
 PAIRS = [(b"\n", b"\n"), (b".", b"\n"), (b">", b"\n"), (b"<", b"/"), (b'"', b"}"), (b"t", b"h"), (b" ", b"\xf0")]
 CONTROL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 THOUGHT = ["<think>", "</think>"]
+INFILL = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 CALLS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 _TURNS = """
@@ -98,6 +100,9 @@ FAMILIES = (
     }
 )
 
+# This one also takes images, and fills in the middle.
+SEEING = (SPEAKERS["xml"][0], ["<|vision_start|>", "<|image_pad|>", *INFILL], THOUGHT + CALLS)
+
 SHIP = {
     "type": "object",
     "properties": {"zip": {"type": "string"}, "count": {"type": "integer"}},
@@ -107,7 +112,7 @@ SHIP = {
 
 class Speaker:
     def __init__(self, style="xml", template=None):
-        own, control, markup = FAMILIES[style]
+        own, control, markup = SEEING if style == "seeing" else FAMILIES[style]
         ordinary = [*(bytes([byte]) for byte in range(256)), *(a + b for a, b in PAIRS)]
         self.metadata = metadata(
             template or own,
@@ -119,7 +124,11 @@ class Speaker:
             eos_token_id=len(ordinary) + 1,
         )
         self.tokenizer = Tokenizer(self.metadata)
-        self.template = ChatTemplate(self.metadata, self.tokenizer)
+        self.image_processor = None
+        if pad := self.tokenizer.markers.get("<|image_pad|>"):
+            sizes = {"side": 32, "min_tokens": 1, "max_tokens": 64}
+            self.image_processor = GridProcessor(placeholder=pad, marker="<|vision_start|><|image_pad|>", **sizes)
+        self.template = ChatTemplate(self.metadata, self.tokenizer, self.image_processor)
         self.dialect = Dialect.of(self.template.source, self.tokenizer)
 
     def reply(self, calls, text=""):

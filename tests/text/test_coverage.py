@@ -167,3 +167,50 @@ def test_llama_cpps_templates_lose_no_part_of_a_tool_loop():
     assert not [
         name for name in refusing if re.search(r"llama-3|mistral|qwen|granite|smollm|hermes|distill", name.lower())
     ]
+
+
+IMAGE = {"type": "image"}
+SHOWN = "<|vision_start|><|image_pad|>"
+PARTS = "{% for p in m.content %}{{ '#' + '" + SHOWN + "' if p.type == 'image' else p.text }}{% endfor %}"
+ONLY_PARTS = WHOLE.replace("{{ m.content }}", PARTS)
+SEEING = WHOLE.replace(
+    "{{ m.content }}", "{% if m.content is string %}{{ m.content }}{% else %}" + PARTS + "{% endif %}"
+)
+
+
+def pictured(role, before, after="", **keys):
+    return said(role, [{"type": "text", "text": before}, IMAGE, {"type": "text", "text": after}], **keys)
+
+
+def seeing(source):
+    speaker = Speaker("seeing", source)
+    return speaker.template, speaker.tokenizer
+
+
+@pytest.mark.parametrize(
+    ("source", "image"), [(SEEING, "#" + SHOWN), (ONLY_PARTS, "#" + SHOWN), (WHOLE, SHOWN)], ids=len
+)
+def test_a_template_writes_its_own_images_and_gets_the_markers_if_it_knows_none(source, image):
+    messages = [said("system", "Rules"), pictured("user", "A", "B"), said("assistant", "C"), said("user", [IMAGE] * 2)]
+    assert seeing(source)[0].render(messages) == f"(system)Rules(user)A{image}B(assistant)C(user){image * 2}"
+
+
+@pytest.mark.parametrize("source", [SEEING, PLAIN, ONE_BARE_CALL, STRICT, TWO_ROLES, SKIPS_RESULTS], ids=len)
+def test_images_keep_their_places_through_every_rewrite(source):
+    results = [pictured("tool", f"Result{n}", tool_call_id=f"toolu_{n}") for n in (1, 2)]
+    messages = [pictured("system", "Rules0"), pictured("user", "Question0", name="Ann"), calling("", 1, 2), *results]
+    prompt = seeing(source)[0].render(messages, tools=DECLARED).replace("#<", "<")
+    assert re.findall(rf"([A-Z][a-z]+\d){re.escape(SHOWN)}", prompt) == ["Rules0", "Question0", "Result1", "Result2"]
+
+
+def test_an_image_marker_that_is_typed_stays_text():
+    for source in (SEEING, WHOLE):
+        template, tokenizer = seeing(source)
+        ids = template.encode([pictured("user", SHOWN + "<|image_", "pad|>\U00020000\U00020001\U00020002")])
+        assert ids.count(tokenizer.markers["<|image_pad|>"]) == 1 and tokenizer.decode(ids).count(SHOWN) == 2
+
+
+def test_a_template_that_would_swap_images_is_refused():
+    template, _ = seeing(SEEING.replace("m in messages", "m in messages[::-1]"))
+    with pytest.raises(RequestError, match="changes their order"):
+        template.encode([pictured("user", "A"), said("assistant", "B"), pictured("user", "C")])

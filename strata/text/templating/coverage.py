@@ -8,6 +8,7 @@ import json
 import re
 import reprlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from strata.errors import RequestError
@@ -23,13 +24,17 @@ _UNDO_ORDER: list[set[Rewrite]] = [
 ]
 
 
-def with_needed_rewrites(inputs: Json, render: Callable[[Json], str], dialect: Dialect) -> Json:
-    """`inputs` themselves if `render` writes all of them, or else with the fewest rewrites that make it do so.
+def with_needed_rewrites(
+    inputs: Json, render: Callable[[Json], str], dialect: Dialect, image: str, placeholder: str
+) -> Json:
+    """`inputs` with the fewest rewrites that make `render` write all of them. Raises RequestError if none do.
 
-    Raises RequestError if none do.
+    The character `image` stands for an image in the messages' texts, and must come out as a `placeholder`. Both are
+    empty for a model that does not see.
     """
-    tags = _Tags()
+    tags = _Tags(image, placeholder)
     tagged = tags.inputs(inputs)
+    rewritten = partial(apply_rewrites, dialect=dialect, image=image)
 
     def find_error(candidate: Json) -> RequestError | None:
         try:
@@ -37,25 +42,28 @@ def with_needed_rewrites(inputs: Json, render: Callable[[Json], str], dialect: D
         except RequestError as refusal:
             return refusal
 
-    if find_error(tagged) is None:
-        return inputs
+    if find_error(rewritten(tagged, ())) is None:
+        return rewritten(inputs, ())
     # All rewrites together leave only text, in turns of the user's and the assistant's. Undo those that aren't needed.
     needed = set(Rewrite)
-    best = apply_rewrites(tagged, needed, dialect)
+    best = rewritten(tagged, needed)
     if (error := find_error(best)) is not None:
         raise error
     for undone in _UNDO_ORDER:
         if undone <= needed:
-            candidate = apply_rewrites(tagged, needed - undone, dialect)
+            candidate = rewritten(tagged, needed - undone)
             if candidate == best or find_error(candidate) is None:
                 best, needed = candidate, needed - undone
-    return apply_rewrites(inputs, needed, dialect)
+    return rewritten(inputs, needed)
 
 
 class _Tags:
     """Puts tags in place of a conversation's parts, and remembers what each stands for."""
 
-    def __init__(self) -> None:
+    def __init__(self, image: str, placeholder: str) -> None:
+        self._image = image
+        self._placeholder = placeholder
+        self._after_images: list[str] = []  # the number of the tag that follows each image
         self._parts: list[tuple[str, object]] = []
         self._names: dict[str, object] = {}
 
@@ -68,14 +76,37 @@ class _Tags:
         return inputs | tagged
 
     def check(self, prompt: str) -> RequestError | None:
-        found = set(_TAG.findall(prompt))
+        written = _TAG.findall(prompt)
+        found = set(written)
         for number, (place, value) in enumerate(self._parts):
             if str(number) not in found:
                 return RequestError(
                     f"The model's chat template leaves out {place}, {reprlib.repr(value)}. "
                     "Put it in the text of a user's message, or use a model whose template takes it."
                 )
+        if self._after_images and not self._has_images_in_order(prompt, written):
+            return RequestError(
+                "The model's chat template repeats the conversation's images, or changes their order. "
+                "Put them all in one message of the user's, or use another template."
+            )
         return None
+
+    def _has_images_in_order(self, prompt: str, written: list[str]) -> bool:
+        """The engine gives the n-th image to the n-th placeholder."""
+        expected = set(self._after_images)
+        in_order = [number for number in written if number in expected] == self._after_images
+        return in_order and prompt.count(self._placeholder) == len(expected)
+
+    def _text(self, place: str, text: str) -> object:
+        """An image stays where it is, and gets a tag after it."""
+        if not (self._image and self._image in text):
+            return self._tag(place, text)
+        first, *others = text.split(self._image)
+        pieces = [str(self._tag(place, first))]
+        for other in others:
+            self._after_images.append(str(len(self._parts)))
+            pieces.append(f"{self._tag(place, 'an image')}{self._tag(place, other)}")
+        return self._image.join(pieces)
 
     def _tag(self, place: str, value: object) -> object:
         """Blank text is not tagged, since templates often treat it specially."""
@@ -87,7 +118,7 @@ class _Tags:
     def _message(self, place: str, message: Json) -> Json:
         tagged = dict(message)
         if isinstance(content := message.get("content"), str):
-            tagged["content"] = self._tag(f"{place}.content", content)
+            tagged["content"] = self._text(f"{place}.content", content)
         elif isinstance(content, list) and message.get("role") != "tool":  # a tool's list may be any data
             tagged["content"] = [self._part(*entry) for entry in _entries(f"{place}.content", content)]
         elif content:
@@ -103,9 +134,10 @@ class _Tags:
         return tagged
 
     def _part(self, place: str, part: Json) -> Json:
-        if not isinstance(part.get("text"), str):
-            raise RequestError(f"{place} is {reprlib.repr(part)}, and the model reads only text. Leave it out.")
-        return part | {"text": self._tag(place, part["text"])}
+        if not isinstance(part.get("text"), str) and not (self._image and part.get("type") == "image"):
+            takes = 'text and {"type": "image"}' if self._image else "text"
+            raise RequestError(f"{place} is {reprlib.repr(part)}, and the model reads only {takes}. Leave it out.")
+        return part | {"text": self._tag(place, part.get("text"))}
 
     def _call(self, place: str, call: Json) -> Json:
         function = function_of(call)

@@ -13,6 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from strata.text.dialect import Dialect
+from strata.text.templating.images import with_images_as_parts
 
 Json = dict[str, Any]
 Messages = list[Json]
@@ -24,6 +25,7 @@ class Rewrite(Enum):
     TOOLS_AS_TEXT = auto()
     CALLS_AS_TEXT = auto()
     RESULTS_AS_TEXT = auto()
+    IMAGES_AS_MARKERS = auto()
     SYSTEM_AS_USER = auto()
     CALLS_WITHOUT_TEXT = auto()
     ONE_CALL_A_TURN = auto()
@@ -33,8 +35,8 @@ class Rewrite(Enum):
     JOIN_PARTS = auto()
 
 
-def apply_rewrites(inputs: Json, rewrites: Collection[Rewrite], dialect: Dialect) -> Json:
-    """A template's inputs after `rewrites`."""
+def apply_rewrites(inputs: Json, rewrites: Collection[Rewrite], dialect: Dialect, image: str) -> Json:
+    """A template's inputs after `rewrites`. The character `image` stands for an image in the messages' texts."""
     steps = {
         Rewrite.JOIN_PARTS: _join_parts,
         Rewrite.NAMES_AS_TEXT: _names_as_text,
@@ -51,6 +53,8 @@ def apply_rewrites(inputs: Json, rewrites: Collection[Rewrite], dialect: Dialect
     for rewrite, step in steps.items():
         if rewrite in rewrites:
             messages = list(step(messages))
+    if Rewrite.IMAGES_AS_MARKERS not in rewrites:
+        messages = [with_images_as_parts(message, image) for message in messages]
     return inputs | {"messages": messages} | ({"tools": []} if Rewrite.TOOLS_AS_TEXT in rewrites else {})
 
 
