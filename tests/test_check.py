@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from strata import Config, Engine
+from strata.cpu.experts import ExpertRunner
 from strata.errors import NumericsError
 from strata.gpu.check import CheckedOps, Record, seeded_spans
 from strata.gpu.device import GpuDevice
@@ -62,10 +63,13 @@ def truncated(x):
     return x.to(tl.int32)
 
 
-def test_right_kernels_pass(gpu, tmp_path, compared):
+def test_right_kernels_pass_and_numpy_runs_the_experts_once_for_all_their_forms(gpu, tmp_path, compared, monkeypatch):
+    runs, run = [], ExpertRunner.run
+    monkeypatch.setattr(ExpertRunner, "run", lambda *arguments: runs.append(1) or run(*arguments))
     with Engine(SMALLEST.write(tmp_path / "model.gguf"), Config(device="cuda", threads=1)) as engine:
-        check(engine, 1)
+        check(engine, 1, 2)
     assert set(compared) == {"embed", "add_norm", "matmul", "attend", "quantize", "moe", "rms_norm"}
+    assert (compared.count("moe"), len(runs)) == (2, 1)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a compiled kernel cannot be edited in place")

@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from strata import numerics
@@ -29,12 +30,26 @@ from strata.gpu.device import GpuDevice
 from strata.gpu.ops import GpuOps
 from strata.gpu.state import DeviceState
 from strata.kernels.launch import recording
-from strata.ops import Capacity, Experts, Inventory, Matrix, Network, Outcome, Proposal, Residual, SamplingParams, Span
+from strata.ops import (
+    Capacity,
+    Experts,
+    Inventory,
+    Matrix,
+    Network,
+    Outcome,
+    Proposal,
+    Quantized,
+    Residual,
+    SamplingParams,
+    Span,
+    Vector,
+)
 
 _VERSION = 1  # of the record. Raise it when the check gets stricter
 _ROWS = 32  # numpy repeats so many rows of a step, the first ones
 _OUTPUTS = 128  # and so many at each end of a matrix
 _TOKENS = 4  # distinct ones. With more, the steps would send most of the experts over PCIe
+_DECODED_BYTES = 256 << 20  # of dense weights that numpy keeps, since every step compares the same few matrices
 
 
 class Record:
@@ -96,6 +111,24 @@ def with_sampling(span: Span, capacity: Capacity, vocabulary: int) -> Span:
     return replace(span, sampling=[verifying, last], drafts=1)
 
 
+class _Reference(CpuOps):
+    """numpy's operations, which run a layer's experts only once for equal inputs. Decoding them is slow."""
+
+    def __init__(self, network: Network, capacity: Capacity, workers: Workers) -> None:
+        pages = _ROWS * _ROWS // numerics.PAGE_TOKENS  # more than all short steps fill together
+        small = replace(capacity, sequences=1, pages=pages, matrix_bytes=_DECODED_BYTES, expert_bytes=0)
+        super().__init__(Inventory(stateful=network.inventory.stateful), small, workers, silent)
+        self._routed: dict[Hashable, tuple[Array, Array, Array]] = {}
+
+    def run_experts(
+        self, x: Quantized[Array], scores: Array, experts: Experts, batch: Sequence[Span]
+    ) -> tuple[Array, Array, Array]:
+        key = (experts, scores.tobytes(), *(field.tobytes() for field in x))
+        if key not in self._routed:
+            self._routed[key] = super().run_experts(x, scores, experts, batch)
+        return self._routed[key]
+
+
 class CheckedOps:
     """Stands in for `GpuOps`. Each method is the GPU's, and raises NumericsError if numpy has another result."""
 
@@ -103,16 +136,17 @@ class CheckedOps:
         self, ops: GpuOps, state: DeviceState, network: Network, capacity: Capacity, gpu: GpuDevice, workers: Workers
     ) -> None:
         self._ops, self._gpu, self._workers = ops, gpu, workers
-        pages = _ROWS * _ROWS // numerics.PAGE_TOKENS  # more than all short steps fill together
-        small = replace(capacity, sequences=1, pages=pages, matrix_bytes=0, expert_bytes=0)
-        self._numpy = CpuOps(Inventory(stateful=network.inventory.stateful), small, workers, silent)
+        self._numpy = _Reference(network, capacity, workers)
         self._numpy.ngrams = {part: rows.reader for part, rows in state.ngrams.items()}
         self._passed: set[Hashable] = set()  # forms of launches
         self._followed: set[Hashable] = set()  # the parts whose state numpy keeps too, by repeating every step
+        self._expert_inputs: dict[Experts, list[Array]] = {}  # the row on which a layer was first compared
+        self._edges = cache(_edges)
 
     def begin(self, span: Span) -> None:
         """Before each step."""
         self._span = replace(span, tokens=span.tokens[:_ROWS])
+        self._last_row = slice(len(self._span.tokens) - 1, len(self._span.tokens))
 
     def compare_samples(self, span: Span, outcome: Outcome) -> None:
         assert outcome.logits is not None
@@ -125,6 +159,10 @@ class CheckedOps:
 
     def _run(self, name: str, *arguments: Any, **options: Any) -> Any:
         arguments = tuple(cache(value) if callable(value) else value for value in arguments)  # a branch runs once
+        if (experts := _experts_among(arguments)) and experts in self._expert_inputs:
+            # With the same row as before, numpy already has the answer for any new form.
+            for field, row in zip(_quantized_fields(arguments), self._expert_inputs[experts], strict=True):
+                field[self._last_row].copy_(torch.from_numpy(row))
         with recording() as launches:
             result = getattr(self._ops, name)(*arguments, **options)
         untried = {form: kernel for form, kernel in launches.items() if form not in self._passed}
@@ -141,16 +179,16 @@ class CheckedOps:
 
     def _agrees(self, name: str, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> bool:
         """Rows are independent, and so are a product's outputs, so a few of them stand for the rest."""
-        count = len(self._span.tokens)
-        has_experts = any(isinstance(value, Experts) for value in arguments)  # which numpy must decode for each row
-        rows = slice(count - 1 if has_experts else 0, count)
+        experts = _experts_among(arguments)  # which numpy must decode for each row
+        rows = self._last_row if experts else slice(len(self._span.tokens))
         inputs, got = [self._on_host(value, rows) for value in arguments], self._on_host(result, rows)
+        if experts:
+            self._expert_inputs[experts] = [field.copy() for field in _quantized_fields(inputs)]
         with self._workers.engaged():
             if name == "matmul":
                 x, matrix = inputs
-                ranges = _edges(matrix)
-                columns = np.concatenate(ranges)
-                wanted, got = self._numpy.score(x, matrix, ranges)[:, columns], got[:, columns]
+                edges, columns = self._edges(matrix)
+                wanted, got = self._numpy.matmul(x, edges), got[:, columns]
             else:
                 named = {key: self._on_host(value, rows) for key, value in options.items()}
                 wanted = getattr(self._numpy, name)(*inputs, **named)
@@ -180,14 +218,26 @@ class CheckedOps:
         )
 
 
-def _edges(matrix: Matrix) -> list[range]:
-    """The first and the last outputs of each part."""
-    ranges, first = [], 0
+def _edges(matrix: Matrix) -> tuple[Matrix, Array]:
+    """The first and the last outputs of each part, as a matrix of their own, and their columns in the whole."""
+    parts, ranges, first = [], [], 0
     for part in matrix.parts:
-        outputs = range(first, first + part.shape[-2])
-        ranges += [outputs[:_OUTPUTS], outputs[-_OUTPUTS:]]
-        first = outputs.stop
-    return ranges
+        outputs = np.arange(first, first + part.shape[-2])
+        ends = [slice(None)] if len(outputs) <= 2 * _OUTPUTS else [slice(_OUTPUTS), slice(-_OUTPUTS, None)]
+        parts += [part.rows(end) for end in ends]
+        ranges += [outputs[end] for end in ends]
+        first += len(outputs)
+    columns = np.concatenate(ranges)
+    bias = Vector(matrix.bias.values[columns]) if matrix.bias else None
+    return replace(matrix, parts=tuple(parts), bias=bias), columns
+
+
+def _experts_among(arguments: Iterable[Any]) -> Experts | None:
+    return next((value for value in arguments if isinstance(value, Experts)), None)
+
+
+def _quantized_fields(arguments: Iterable[Any]) -> list[Any]:
+    return [field for value in arguments if isinstance(value, Quantized) for field in value]
 
 
 def _arrays(value: Any) -> Iterator[Array]:
