@@ -12,9 +12,11 @@ import typer
 
 from strata.cli import pasted, terminal
 from strata.cli.bench import bench
+from strata.cli.config_file import CONFIG_FLAG, ConfigurableCommand
 from strata.cli.convert import convert
 from strata.cli.flags import with_flag_groups
 from strata.cli.info import info
+from strata.cli.models import list_models, pull, rm
 from strata.cli.run import run
 from strata.cli.score import score
 from strata.cli.serve import serve
@@ -22,7 +24,7 @@ from strata.cli.verify import verify
 from strata.errors import StrataError
 from strata.version import installed_version
 
-COMMANDS = (run, serve, score, bench, verify, info, convert)
+COMMANDS = (run, serve, score, bench, verify, info, pull)  # each takes --config
 
 _EXTRA_ARGUMENT_HINTS = {
     "strata run": "A prompt goes in quotes, and a model after -m.",
@@ -88,7 +90,10 @@ def make_app() -> typer.Typer:
     )
     app.callback()(_strata)
     for command in COMMANDS:
-        app.command()(with_flag_groups(command))
+        app.command(cls=ConfigurableCommand)(with_flag_groups(command, CONFIG_FLAG))
+    app.command("list")(list_models)
+    app.command()(rm)
+    app.command()(convert)
     return app
 
 

@@ -23,12 +23,14 @@ class FlagGroup(NamedTuple):
     gather: Callable[..., object]
 
 
-def flag_group(owner: type, panel: str, *, without: Collection[str] = (), **defaults: object) -> FlagGroup:
-    """A flag for each setting of the dataclass `owner`. `defaults` replace the declared ones."""
+def flag_group(
+    owner: type, panel: str, *, only: Collection[str] = (), without: Collection[str] = (), **defaults: object
+) -> FlagGroup:
+    """A flag for each setting of the dataclass `owner`, or `only` for some. `defaults` replace the declared ones."""
     flags = [
         _flag(member.name, member.type, defaults.get(member.name, member.default), declared, panel)
         for member, declared in settings_of(owner)
-        if member.name not in without
+        if member.name not in without and (member.name in only or not only)
     ]
     return FlagGroup(flags, functools.partial(owner, **defaults))
 
@@ -88,8 +90,11 @@ def refuse_together(flags: Mapping[str, object]) -> None:
         raise FlagError(f"{' and '.join(given)} cannot be used together. Keep one of them.")
 
 
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the flags of `command`'s groups as parameters of their own, and gather them again for the call."""
+def with_flag_groups(command: Callable[..., None], *extra: inspect.Parameter) -> Callable[..., None]:
+    """Show typer the flags of `command`'s groups as parameters of their own, and gather them again for the call.
+
+    The `extra` flags are parsed too, but the command is not given them.
+    """
     groups: dict[str, FlagGroup] = {}
     flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -99,9 +104,12 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
                 flat += group.flags
             case _:
                 flat.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    flat += extra
 
     @functools.wraps(command)
     def gathering(**values: object) -> None:
+        for flag in extra:
+            del values[flag.name]
         for name, group in groups.items():
             values[name] = group.gather(**{flag.name: values.pop(flag.name) for flag in group.flags})
         command(**values)

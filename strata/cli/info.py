@@ -2,17 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from strata.cli import terminal
 from strata.cli.flags import ModelFlag, flag_group, refuse_together
 from strata.cli.progress import showing_progress
+from strata.cli.tables import Row, print_table
 from strata.config import Config
 from strata.errors import StrataError
 from strata.formats.locate import DEFAULT_MODEL, locate
@@ -23,8 +20,6 @@ if TYPE_CHECKING:
     from strata.formats.gguf import ModelFile
     from strata.memory.partition import Stage
     from strata.quant.types import StoredTensor
-
-Row = Sequence[str]
 
 _DIMENSIONS = {
     "layers": "block_count",
@@ -61,19 +56,19 @@ def info(
         _print_contents(file, tensors=tensors)
         checked = preflight(file, config, progress)
     if len(checked.stages) == 1:
-        _print(("Memory plan", "", ""), _plan(checked.stages[0], config))
+        print_table(("Memory plan", "", ""), _plan(checked.stages[0], config))
         return
     for stage in checked.stages:
-        _print(("Memory plan", stage.site.name, stage.layers), _plan(stage, config))
+        print_table(("Memory plan", stage.site.name, stage.layers), _plan(stage, config))
     if checked.plan.prompt_cache is not None:
-        _print(("Shared", "", ""), [_prefix_cache(checked.plan.prompt_cache)])
+        print_table(("Shared", "", ""), [_prefix_cache(checked.plan.prompt_cache)])
 
 
 def _print_contents(file: "ModelFile", *, tensors: bool) -> None:
-    _print(("Model", ""), _summary(file))
-    _print(("Type", "Tensors", "Parameters", "Size", "Bits each"), _types(file), text_columns=1)
+    print_table(("Model", ""), _summary(file))
+    print_table(("Type", "Tensors", "Parameters", "Size", "Bits each"), _types(file), text_columns=1)
     if tensors:
-        _print(("Tensor", "Type", "Shape", "Size"), map(_tensor, file.tensors.values()), text_columns=3)
+        print_table(("Tensor", "Type", "Shape", "Size"), map(_tensor, file.tensors.values()), text_columns=3)
 
 
 def _summary(file: "ModelFile") -> Iterator[Row]:
@@ -142,16 +137,3 @@ def _plan(stage: "Stage", config: Config) -> Iterator[Row]:
 
 def _prefix_cache(size: int) -> Row:
     return "prefix cache", format_size(size), "of RAM, at most"
-
-
-def _print(headings: Row, rows: Iterable[Row], text_columns: int = 3) -> None:
-    """Columns after the first `text_columns` are numbers, and align to the right."""
-    table = Table(box=None, pad_edge=False)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(terminal.one_line(cell)) for cell in row))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1 << 16  # one line a row, for grep
-    console.print(table, "")

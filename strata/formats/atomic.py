@@ -33,10 +33,20 @@ def exclusive(path: Path) -> Iterator[Path]:
     for leftover in path.parent.glob(f".*{_SCRATCH}"):
         with suppress(OSError), _locked(leftover, blocking=False):
             pass
-    scratch = path.with_name(f".{path.name}{_SCRATCH}")
+    scratch = scratch_of(path)
     with unwinding_on_signals(), _locked(scratch, blocking=True):
         scratch.unlink(missing_ok=True)  # the holder that we waited for may have been killed
         yield scratch
+
+
+def scratch_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}{_SCRATCH}")
+
+
+def require_unlocked(path: Path) -> None:
+    """Raise filelock's Timeout if a process is within `exclusive(path)`. A killed process's lock file is removed."""
+    with _locked(scratch_of(path), blocking=False):
+        pass
 
 
 @contextmanager

@@ -7,6 +7,7 @@ models--owner--repo/snapshots/COMMIT/NAME     a link to them
 
 import errno
 import glob
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -21,16 +22,16 @@ from strata.formats.hub import partial
 from strata.formats.hub.client import DownloadError, RemoteFile, Revision
 from strata.formats.progress import Progress, tally
 
-_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # exFAT, and some network shares
+NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # exFAT, and some network shares
 
 
 def snapshots(repo: str) -> list[Path]:
     """The cached commits of a repository, newest first. Each holds only the files that were fetched."""
-    return sorted((_folder(repo) / "snapshots").glob("*/"), key=lambda folder: folder.stat().st_mtime, reverse=True)
+    return sorted((folder_of(repo) / "snapshots").glob("*/"), key=lambda folder: folder.stat().st_mtime, reverse=True)
 
 
 def snapshot_of(revision: Revision | RemoteFile) -> Path:
-    return _folder(revision.repo) / "snapshots" / revision.commit
+    return folder_of(revision.repo) / "snapshots" / revision.commit
 
 
 class CachedFile:
@@ -39,7 +40,7 @@ class CachedFile:
     def __init__(self, remote: RemoteFile, progress: Progress) -> None:
         self.remote = remote
         self.path = snapshot_of(remote) / remote.name
-        self._blob = _folder(remote.repo) / "blobs" / remote.checksum
+        self._blob = folder_of(remote.repo) / "blobs" / remote.checksum
         self._progress = progress
         self._header_bytes = 0
 
@@ -54,13 +55,13 @@ class CachedFile:
             if complete := self._complete_path():
                 with complete.open("rb") as file:
                     return file.read(count)
-            with partial.PartialFile(self._blob, self.remote, range(self.remote.size)) as part:
+            with self._partial() as part:
                 part.fetch(count)
                 return b"".join(part.read(range(count)))
 
     def discard_header(self) -> None:
         """Remove a download that has nothing but what `header` fetched."""
-        with suppress(OSError, Timeout), _lock(self.remote.repo, self.remote.checksum).acquire(blocking=False):
+        with suppress(OSError, Timeout), lock_of(self.remote.repo, self.remote.checksum).acquire(blocking=False):
             if partial.stored_bytes(self._blob) <= self._header_bytes:
                 partial.discard(self._blob)
 
@@ -80,9 +81,15 @@ class CachedFile:
     def _complete_path(self) -> Path | None:
         return next(filter(Path.is_file, (self.path, self._blob)), None)
 
+    @contextmanager
+    def _partial(self, digest: "hashlib._Hash | None" = None) -> Iterator[partial.PartialFile]:
+        with partial.PartialFile(self._blob, self.remote, range(self.remote.size), digest) as part:
+            partial.note_name(self._blob, self.remote.name)
+            yield part
+
     def _fetch_blob(self, advance: Callable[[int], None]) -> None:
         remote, digest = self.remote, self.remote.new_digest()
-        with partial.PartialFile(self._blob, remote, range(remote.size), digest) as part:
+        with self._partial(digest) as part:
             part.fetch(remote.size, advance)
             if digest and digest.hexdigest() != remote.checksum:
                 partial.discard(self._blob)  # nothing tells which of its bytes are wrong
@@ -99,14 +106,14 @@ class CachedFile:
         try:
             self.path.symlink_to(os.path.relpath(self._blob, self.path.parent))
         except OSError as error:
-            if error.errno not in _NO_LINKS:
+            if error.errno not in NO_LINKS:
                 raise
             self._blob.replace(self.path)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Take the blob's lock. Another process may finish the file while this one waits."""
-        lock = _lock(self.remote.repo, self.remote.checksum)
+        lock = lock_of(self.remote.repo, self.remote.checksum)
         try:
             try:
                 held = lock.acquire(blocking=False)
@@ -138,9 +145,9 @@ def remove_outdated(revision: Revision) -> None:
     current = {file.lfs.sha256 if file.lfs else file.blob_id for file in revision.listing.values()}
     if None in current:  # a mirror lists no checksums
         return
-    for data in (_folder(revision.repo) / "blobs").glob(f"*{partial.DATA_SUFFIX}"):
+    for data in (folder_of(revision.repo) / "blobs").glob(f"*{partial.DATA_SUFFIX}"):
         if (checksum := data.name.removesuffix(partial.DATA_SUFFIX)) not in current:
-            with suppress(OSError, Timeout), _lock(revision.repo, checksum).acquire(blocking=False):
+            with suppress(OSError, Timeout), lock_of(revision.repo, checksum).acquire(blocking=False):
                 partial.discard(data.with_name(checksum))
 
 
@@ -149,9 +156,9 @@ def space_needed(files: Sequence[CachedFile]) -> DiskSpace:
     return DiskSpace("the download", size, Path(constants.HF_HUB_CACHE), "set HF_HUB_CACHE to a folder on another disk")
 
 
-def _folder(repo: str) -> Path:
+def folder_of(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
-def _lock(repo: str, checksum: str) -> FileLock:
-    return FileLock(Path(constants.HF_HUB_CACHE, ".locks", _folder(repo).name, f"{checksum}.lock"), mode=0o664)
+def lock_of(repo: str, checksum: str) -> FileLock:
+    return FileLock(Path(constants.HF_HUB_CACHE, ".locks", folder_of(repo).name, f"{checksum}.lock"), mode=0o664)

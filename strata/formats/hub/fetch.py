@@ -78,12 +78,12 @@ def fetch_checkpoint(
         raise
 
     listing, folder = revision.listing, hub_cache.snapshot_of(revision)
-    if "config.json" not in listing or not any(fnmatchcase(name, "model*.safetensors") for name in listing):
+    if "config.json" not in listing or not any(map(is_weights_file, listing)):
         if models := list_models(listing):
             raise ModelError(f"{repo} holds GGUF models. Give {repo}:QUANT, where QUANT is one of {on_offer(models)}.")
         raise ModelError(f"{repo} holds neither a safetensors checkpoint nor a GGUF model. Choose another repository.")
     hub_cache.remove_outdated(revision)
-    settings = [name for name in listing if any(fnmatchcase(name, pattern) for pattern in _SETTINGS_FILES)]
+    settings = [*filter(is_settings_file, listing)]
     hub_cache.download(_files(revision, settings, progress), f"Downloading the settings of {repo}", progress)
     check_config(Checkpoint(folder))
 
@@ -104,6 +104,14 @@ def fetch_checkpoint(
         check(header_only)
     hub_cache.download(files, f"Downloading {repo}", progress)
     return folder
+
+
+def is_weights_file(name: str) -> bool:
+    return fnmatchcase(name, "model*.safetensors")
+
+
+def is_settings_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _SETTINGS_FILES)
 
 
 def cached_checkpoint(repo: str) -> Path | None:

@@ -20,6 +20,8 @@ _PART_BYTES = 64 << 20
 _READ_BYTES = 1 << 20
 _RECORD = struct.Struct("<II")
 DATA_SUFFIX, JOURNAL_SUFFIX = ".strata-data.incomplete", ".strata-journal-v1.incomplete"
+_NAME_SUFFIX = ".strata-name-v1.incomplete"
+SUFFIXES = (_NAME_SUFFIX, JOURNAL_SUFFIX, DATA_SUFFIX)
 
 
 def stored_bytes(stem: Path) -> int:
@@ -28,8 +30,21 @@ def stored_bytes(stem: Path) -> int:
 
 
 def discard(stem: Path) -> None:
-    for suffix in (JOURNAL_SUFFIX, DATA_SUFFIX):
+    for suffix in SUFFIXES:
         Path(f"{stem}{suffix}").unlink(missing_ok=True)
+
+
+def note_name(stem: Path, name: str) -> None:
+    """Record which of the repository's files this is. Its stem is only a checksum, which `strata list` cannot show."""
+    with ExitStack() as files:
+        os.write(_open(files, f"{stem}{_NAME_SUFFIX}"), f"{name}\n".encode())
+
+
+def name_of(stem: Path) -> str:
+    try:
+        return Path(f"{stem}{_NAME_SUFFIX}").read_text("utf-8", "replace").partition("\n")[0]
+    except FileNotFoundError:
+        return ""
 
 
 class PartialFile:

@@ -1,0 +1,24 @@
+"""Tables on stdout."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from strata.cli import terminal
+
+Row = Sequence[str]
+
+
+def print_table(headings: Row, rows: Iterable[Row], text_columns: int = 3) -> None:
+    """Columns after the first `text_columns` are numbers, and align to the right."""
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(terminal.one_line(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1 << 16  # one line a row, for grep
+    console.print(table, "")
