@@ -86,7 +86,7 @@ def exercise(pdl=False):
     inventory.experts.append(clamped := Experts(*biased, 2, router, "clamped"))
     inventory.experts.append(scaled := Experts(*stacks, 2, router, "gelu", norm_weight))
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=512, norm_weight=np.ones((2, 128), np.float32))
-    attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer)
+    attention[1] = dataclasses.replace(attention[1], gated=True, indexer=indexer, sections=(11, 11, 10))
     attention += [
         attention_layer(2, 8, 64, window=128, **GPT_OSS),
         attention_layer(2, 2, 256, 128, window=1024, **GEMMA),

@@ -10,6 +10,7 @@ from strata.ops import Span
 from tests.property.test_promise import HYBRID, MODEL
 
 TOKENS, OTHERS = [5, 6, 7, 8, 9], [1, 2]
+DELTAS = np.array([[0, 0, 0], [0, 0, 0], [0, -1, 0], [-2, 1, 40]], np.int32)
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +48,12 @@ def test_embeddings_take_the_place_of_the_tables_rows(oracle):
         assert step(oracle, [5, 0, 7, 0, 9], embeddings={1: rows[1], 3: rows[3]}).logits.tobytes() == want.tobytes()
 
 
-def test_rope_positions_apart_from_the_caches(oracle):
-    want = step(oracle).logits
-    assert step(oracle, rope_deltas=[0] * 5).logits.tobytes() == want.tobytes()
-    shifted = step(oracle, rope_deltas=[0, 0, -1, -2, 40]).logits
-    assert (shifted != want).any(axis=1).tolist() == [False, False, True, True, True]
+def test_only_m_rope_takes_positions_apart_from_the_caches(oracle):
+    want, m_rope = step(oracle).logits, oracle._network.inventory.attention[0].sections is not None
+    assert step(oracle, rope_deltas=0 * DELTAS).logits.tobytes() == want.tobytes()
+    shifted = step(oracle, rope_deltas=DELTAS).logits
+    assert (shifted != want).any(axis=1).tolist() == [False, False, m_rope, m_rope, m_rope]
+    assert step(oracle, rope_deltas=DELTAS[[0, 1, 2, 3, 3]]).logits.tobytes() == shifted.tobytes()
 
 
 def test_hidden_rows_times_the_head_are_the_logits(oracle):
@@ -62,7 +64,7 @@ def test_hidden_rows_times_the_head_are_the_logits(oracle):
 
 
 def assert_equals_numpy(oracle, engine, *steps):
-    fields = {"embeddings": dict(enumerate(table_rows(oracle, [3, 4]), 2)), "rope_deltas": [0, 0, -1, -2, 40]}
+    fields = {"embeddings": dict(enumerate(table_rows(oracle, [3, 4]), 2)), "rope_deltas": DELTAS}
     for wants_hidden in steps:
         got, want = (step(runner, wants_hidden=wants_hidden, **fields) for runner in (engine, oracle))
         assert got.logits.tobytes() == want.logits.tobytes()
@@ -84,5 +86,5 @@ def test_on_the_kernels(gpu, small):
 def test_beside_graphs_of_the_same_shape(oracle):
     with Engine(oracle.file.paths[0], replace(oracle.config, device="cuda")) as engine:
         assert_equals_numpy(oracle, engine, False, True)
-        for fields in ({}, {"rope_deltas": [0, 0, -1, -2, 40]}):  # these are graphs
+        for fields in ({}, {"rope_deltas": DELTAS}):  # these are graphs
             assert step(engine, **fields).logits.tobytes() == step(oracle, **fields).logits.tobytes()

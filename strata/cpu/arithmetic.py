@@ -102,8 +102,11 @@ def softplus(x: Array) -> Array:
 
 
 def cos_sin(positions: Array, rates: Array) -> tuple[Array, Array]:
-    """[positions, rates] each. A rate is in 2**-64 turns, so integer overflow is the exact range reduction."""
-    ticks = ((positions.astype(np.int64)[:, None] * rates) >> 32).astype(np.int32)
+    """[rows, rates] each, given a position for each row, or for each row and rate.
+
+    A rate is in 2**-64 turns, so integer overflow is the exact range reduction.
+    """
+    ticks = ((positions.astype(np.int64).reshape(len(positions), -1) * rates) >> 32).astype(np.int32)
     quarter = (ticks + (1 << 29)) >> 30
     x = (ticks - (quarter << 30)).astype(f32) * f32(numerics.RADIANS_PER_TICK)
     cos, sin = polynomial(x * x, numerics.COS), polynomial(x * x, numerics.SIN) * x

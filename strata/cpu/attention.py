@@ -50,7 +50,7 @@ def store_kv(
     qkv: Array, attention: Attention, state: Mapping[str, Array], spans: Sequence[Span]
 ) -> tuple[Array, Mapping[str, Array], list[Array]]:
     """Cache each row's key and value. Returns the queries, the pages that they see, and each span's page table."""
-    queries, pairs = _prepare(qkv, attention, np.concatenate([span.rope_positions for span in spans]))
+    queries, pairs = _prepare(qkv, attention, rope_positions(spans, attention))
     is_int8 = state["codes"].shape[-2 if attention.window else -3] == 1
     codes, scales = quantize(pairs, numerics.NARROW if is_int8 else numerics.WIDE)
     planes = codes[None] if is_int8 else split_bytes(codes)
@@ -111,6 +111,18 @@ def attend(
     return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
 
 
+def rope_positions(spans: Sequence[Span], attention: Attention, back: int = 0) -> Array:
+    """By which RoPE turns each row, or the token `back` places before it: [rows], or [rows, pairs] after an image."""
+    if not attention.sections or all(span.rope_deltas is None for span in spans):
+        return _positions(spans) - back
+    triples = []
+    for span in spans:
+        indices = np.arange(span.start, span.stop) - back
+        deltas = np.zeros((1, 3), np.int32) if span.rope_deltas is None else span.rope_deltas
+        triples.append(indices[:, None] + deltas.take(indices, axis=0, mode="clip"))
+    return np.concatenate(triples)[:, attention.axes]
+
+
 def rotate(x: Array, positions: Array, attention: Attention) -> Array:
     """RoPE of x [rows, heads, width], in place. Returns x."""
     count = len(attention.rates)
@@ -141,7 +153,7 @@ def _tasks(attention: Attention, spans: Sequence[Span], tables: Sequence[Array])
     return tasks[::-1]
 
 
-def _prepare(qkv: Array, attention: Attention, rope_positions: Array) -> tuple[Array, Array]:
+def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array, Array]:
     """Queries [rows, kv_heads, their heads, padded], and keys followed by values [rows, 2 * kv_heads, padded]."""
     rows, heads, kv_heads = len(qkv), attention.heads, attention.kv_heads
     x = np.zeros((rows, heads + 2 * kv_heads, attention.padded_width), f32)
@@ -159,7 +171,7 @@ def _prepare(qkv: Array, attention: Attention, rope_positions: Array) -> tuple[A
         values = x[:, heads + kv_heads :, : attention.width]
         values[...] = normalize(values, np.ones(1, f32), attention.epsilon)
 
-    rotated[...] = _hadamard(rotate(rotated, rope_positions, attention))
+    rotated[...] = _hadamard(rotate(rotated, positions, attention))
     return x[:, :heads].reshape(rows, kv_heads, -1, x.shape[-1]), x[:, heads:]
 
 

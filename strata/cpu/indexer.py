@@ -6,7 +6,7 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu.arithmetic import Array, best, f32, normalize, quantize
-from strata.cpu.attention import join_bytes, rotate, split_bytes
+from strata.cpu.attention import join_bytes, rope_positions, rotate, split_bytes
 from strata.cpu.convolution import by_span, convolve
 from strata.numerics import PAGE_TOKENS
 from strata.ops import Attention, Span
@@ -15,17 +15,16 @@ from strata.ops import Attention, Span
 def store_blocks(projected: Array, attention: Attention, state: Mapping[str, Array], spans: Sequence[Span]) -> Array:
     """Cache the key of each block that a row of [queries | key] completes. Returns the queries' int16 codes.
 
-    A key is rotated as its block's first token, whose RoPE position is counted back from that of the last.
+    A key is rotated as its block's first token.
     """
     indexer = attention.indexer
     assert indexer
     ratio, (query_weight, key_weight) = indexer.ratio, indexer.norm_weight
     positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-    rope_positions = np.concatenate([span.rope_positions for span in spans])
     queries = projected[:, : -indexer.width].reshape(len(positions), indexer.heads, -1)
     keys = convolve(projected[:, -indexer.width :], indexer.pooling, state["index_raw_keys"], spans)[:, None]
-    queries = rotate(normalize(queries, query_weight, attention.epsilon), rope_positions, attention)
-    keys = rotate(normalize(keys, key_weight, attention.epsilon), rope_positions - (ratio - 1), attention)
+    queries = rotate(normalize(queries, query_weight, attention.epsilon), rope_positions(spans, attention), attention)
+    keys = rotate(normalize(keys, key_weight, attention.epsilon), rope_positions(spans, attention, ratio - 1), attention)
     key_codes, key_scales = quantize(keys[:, 0], numerics.WIDE)
     key_bytes = split_bytes(key_codes).swapaxes(0, 1)
     for span, rows in by_span(np.arange(len(positions)), spans):

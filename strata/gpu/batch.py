@@ -16,7 +16,7 @@ from strata.gpu.graphs import Pause
 from strata.kernels.attention.paged import BLOCK_ROWS
 from strata.kernels.batch import SPAN_WORDS, BatchMetadata
 from strata.kernels.sampling.records import RECORD_WORDS, pack_lists, pack_record
-from strata.ops import SPLIT_ROWS, Capacity, SamplingParams, Span
+from strata.ops import ROPE_REACH, SPLIT_ROWS, Capacity, SamplingParams, Span
 
 Embeddings = dict[int, NDArray[np.float32]]  # by row
 
@@ -58,9 +58,12 @@ class Shape(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _sections(shape: Shape) -> list[slice]:
-    """Tokens, positions, tables, owners, deltas, spans, blocks. Page tables follow. An extra span owns the padding."""
+    """Tokens, positions, tables, owners, RoPE tables and lasts, spans, blocks. An extra span owns the padding.
+
+    The RoPE deltas of plain text follow, and then each span's page table and any deltas of its own.
+    """
     sections, start = [], 0
-    for words in (*[shape.rows] * 5, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
+    for words in (*[shape.rows] * 6, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
         sections.append(slice(start, start + words))
         start += _aligned(words)
     return sections
@@ -81,7 +84,8 @@ class Inputs:
         rows, sequences = capacity.step_rows, capacity.sequences
         self._sequences = sequences
         widest = Shape(max(rows, sequences), sequences, sequences + rows // BLOCK_ROWS)
-        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + sequences * capacity.context_pages)
+        deltas = 3 * (1 + widest.rows + sequences * ROPE_REACH)
+        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + deltas + sequences * capacity.context_pages)
 
     def bucket_shape(self, rows: int) -> Shape:
         """A shape with room for any step of at most so many rows."""
@@ -96,22 +100,33 @@ class Inputs:
         shape = self.bucket_shape(bucket) if bucket else Shape(rows, len(spans), blocks)
         sections, words = _sections(shape), self._buffer.open()
         columns: list[list[int]] = [[] for _ in sections]
-        tokens, positions, tables, owners, deltas, described, runs = columns
-        end = sections[-1].stop
+        tokens, positions, tables, owners, rope_tables, rope_lasts, described, runs = columns
+        zeros = sections[-1].stop
+        end = zeros + 3
+        words[zeros:end] = 0
         for index, span in enumerate(spans):
             first, count, pages = len(tokens), len(span.tokens), len(span.pages)
             tokens += span.tokens
             positions += range(span.start, span.stop)
             tables += [end] * count
             owners += [index] * count
-            deltas.extend(span.rope_deltas if len(span.rope_deltas) else [0] * count)
             described += (first, count, span.start, span.slot, span.drafts, span.replay)
             words[end : end + pages] = span.pages
             end += pages
+            table = last = zeros
+            if span.rope_deltas is not None:
+                oldest = min(max(span.start - ROPE_REACH, 0), len(span.rope_deltas) - 1)
+                deltas = span.rope_deltas[oldest : span.stop].ravel()
+                words[end : end + len(deltas)] = deltas
+                table, last = end - 3 * oldest, end + len(deltas) - 3
+                end += len(deltas)
+            rope_tables += [table] * count
+            rope_lasts += [last] * count
             for start in range(0, count if shape.blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
         described += (shape.rows, 0, 0, 0, 0, 0) * (shape.spans + 1 - len(spans))
-        for section, column, padding in zip(sections, columns, (0, -1, 0, shape.spans, 0, 0, 0), strict=True):
+        paddings = 0, -1, 0, shape.spans, zeros, zeros, 0, 0
+        for section, column, padding in zip(sections, columns, paddings, strict=True):
             words[section] = column + [padding] * (section.stop - section.start - len(column))
         self._buffer.send(end)
         return shape
@@ -121,8 +136,8 @@ class Inputs:
 
     def batch(self, shape: Shape, pause: Pause = lambda: None, embeddings: Embeddings | None = None) -> Batch:
         whole = self._buffer.device
-        tokens, positions, tables, owners, deltas, spans, blocks = (whole[section] for section in _sections(shape))
-        meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1], deltas)
+        tokens, positions, tables, owners, *rope, spans, blocks = (whole[section] for section in _sections(shape))
+        meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1], *rope)
         return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause, embeddings)
 
 

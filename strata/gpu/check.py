@@ -80,6 +80,7 @@ def seeded_spans(counts: Iterable[int], capacity: Capacity, vocabulary: int) -> 
     pages = np.arange(min(capacity.context_pages, capacity.pages), dtype=np.int32)
     context, random = len(pages) * numerics.PAGE_TOKENS, np.random.default_rng(0)
     choices = random.integers(vocabulary, size=_TOKENS)
+    deltas = np.arange(3 * _ROWS, dtype=np.int32).reshape(-1, 3)  # so that M-RoPE's three positions differ
     lengths = sorted({min(count, context) for count in counts})
     short = [rows for rows in lengths if rows <= _ROWS]
     spans, start = [], 0
@@ -88,7 +89,8 @@ def seeded_spans(counts: Iterable[int], capacity: Capacity, vocabulary: int) -> 
             start = 0
         tokens = random.choice(choices, min(rows, _ROWS)).tolist()
         tokens += tokens[-1:] * (rows - len(tokens))
-        spans.append(Span(tokens, start, pages, wants_hidden=True))  # which keeps the step out of the graphs
+        # Asking for the hidden rows keeps the step out of the graphs.
+        spans.append(Span(tokens, start, pages, rope_deltas=deltas, wants_hidden=True))
         start += rows
     return spans
 

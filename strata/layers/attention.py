@@ -62,6 +62,7 @@ class SelfAttention:
             interleaved=rope.interleaved,
             norm_weight=np.stack([reader.floats(f"attn_{role}_norm", width) for role in "qk"]) if qk_norm else None,
             epsilon=reader.epsilon,
+            sections=rope.sections,
             magnitude=rope.magnitude,
             value_norm=value_norm,
             keys_as_values=keys_as_values,

@@ -24,6 +24,7 @@ class Rope(NamedTuple):
     rates: NDArray[np.int64]
     interleaved: bool = False
     magnitude: float = 1.0
+    sections: tuple[int, int, int] | None = None
 
 
 class Yarn(NamedTuple):
@@ -87,6 +88,14 @@ def read_rope(reader: Reader, *, interleaved: bool = False, truncate: bool = Tru
         reader.damaged(f"has a RoPE base of {base}, where YaRN needs more than 1")
     rates = rotation_rates(base, tuple(divisors.tolist()), stretch, yarn)
     return Rope(width, rates, interleaved, yarn.magnitude if yarn else 1.0)
+
+
+def read_mrope(reader: Reader) -> Rope:
+    """For a family whose image tokens have three positions. Unless the file says otherwise, none of them runs out."""
+    rope = read_rope(reader)
+    pairs = len(rope.rates)
+    t, y, x, *_ = (min(max(size, 0), pairs) for size in [*reader.integers("rope.dimension_sections"), *[pairs] * 3])
+    return rope._replace(sections=(t, y, x))
 
 
 def read_window_rope(reader: Reader) -> Rope:

@@ -9,7 +9,7 @@ from strata.layers.moe import MoE
 from strata.layers.mtp import MtpHead
 from strata.layers.norms import Residual, RMSNorm
 from strata.layers.reader import Reader
-from strata.layers.rope import read_rope
+from strata.layers.rope import read_mrope
 from strata.models.llama import Llama
 from strata.ops import Batch, Ops, Quantized, T
 
@@ -70,7 +70,7 @@ class Qwen35(Llama):
     def read_attention(cls, reader: Reader) -> SelfAttention | GatedDeltaNet:
         if reader.has("ssm_conv1d"):
             return GatedDeltaNet(reader)
-        return SelfAttention(reader, read_rope(reader), qk_norm=True, gated=True)
+        return SelfAttention(reader, read_mrope(reader), qk_norm=True, gated=True)
 
     @classmethod
     def read_mlp(cls, reader: Reader) -> MLP | MoE:

@@ -8,7 +8,7 @@ from strata.layers.moe import MoE
 from strata.layers.mtp import MtpHead
 from strata.layers.norms import RMSNorm
 from strata.layers.reader import Reader
-from strata.layers.rope import read_rope
+from strata.layers.rope import read_mrope
 from strata.models.base import Model
 from strata.models.qwen35 import DELTANET_KEYS, DRAFT_ATTENTION_NAMES
 from strata.models.qwen35moe import DRAFT_EXPERT_NAMES
@@ -78,7 +78,7 @@ class Block:
         if reader.has("ssm_conv1d"):
             self.attention = GatedDeltaNet(reader, sigmoid_gate=True)
         else:
-            self.attention = SelfAttention(reader, read_rope(reader), qk_norm=True, gated=True)
+            self.attention = SelfAttention(reader, read_mrope(reader), qk_norm=True, gated=True)
         self.mlp = MoE(reader, shared=True)
 
     def __call__(self, ops: Ops[T, Batch], x: Streams[T], batch: Batch) -> None:

@@ -29,6 +29,7 @@ from strata.ops.steps import (
     NGRAM_REACH,
     PACKED_ROWS,
     PAIRED_ROWS,
+    ROPE_REACH,
     SCORED_ROWS,
     SPLIT_ROWS,
     STORE_BYTES,

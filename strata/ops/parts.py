@@ -159,6 +159,7 @@ class Attention:
 
     rates           int64 [rotated values / 2]: RoPE's rotation of each pair for one position, in 2**-64 turns
     interleaved     pair i is values 2i and 2i + 1, rather than i and i + len(rates)
+    sections        M-RoPE: how many pairs turn by each of a token's positions (t, y, x). See `axes`
     magnitude       an f32 that multiplies RoPE's cosines and sines, for YaRN
     norm_weight     f32 [2, width]: of the RMSNorm of each query and of each key, before the rotation
     value_norm      each value gets an RMSNorm too, without a weight. Only beside `norm_weight`
@@ -176,6 +177,7 @@ class Attention:
     interleaved: bool
     norm_weight: NDArray[np.float32] | None
     epsilon: float
+    sections: tuple[int, int, int] | None = None
     magnitude: float = 1.0
     value_norm: bool = False
     keys_as_values: bool = False
@@ -191,6 +193,13 @@ class Attention:
         if self.window:
             keys = min(context, self.window + size - 1)  # a window may start at the last key of a partition
         return -(-keys // size)
+
+    @property
+    def axes(self) -> NDArray[np.intp]:
+        """Which of (t, y, x) each pair turns by. The three take turns, and t takes over from one that runs out."""
+        assert self.sections
+        turn, axis = np.divmod(np.arange(len(self.rates)), 3)
+        return np.where(turn < np.take(self.sections, axis), axis, 0)
 
     @property
     def padded_width(self) -> int:

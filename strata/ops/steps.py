@@ -20,6 +20,7 @@ SCORED_ROWS = 128  # rows whose indexer scores a GPU holds at once
 DRAFTED_EDITS = 8192  # a sequence with this many biased and penalised tokens gets no drafts
 PAIRED_ROWS = 1024  # rows that a draft head joins with their tokens at once
 NGRAM_REACH = 7  # the most earlier tokens that a span carries
+ROPE_REACH = 15  # the most by which the first token of an indexer's block comes before its last
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -83,7 +84,11 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One sequence's tokens in a step. The first lies at `start` in the KV cache, and `pages` covers the last."""
+    """One sequence's tokens in a step. The first lies at `start` in the KV cache, and `pages` covers the last.
+
+    Only layers with M-RoPE read `rope_deltas`. It is int32 [n, 3] and, like `pages`, describes the whole sequence: row
+    i is the RoPE position (t, y, x) of token i, minus i. The last row also holds for all later tokens.
+    """
 
     tokens: list[int]
     start: int
@@ -95,17 +100,13 @@ class Span:
     before: Sequence[int] = ()  # up to NGRAM_REACH tokens just before it
     after: Sequence[int] = ()  # the tokens that are likely to come next, whose n-gram rows can be prefetched
     embeddings: Mapping[int, NDArray[np.float32]] | None = None  # by index in `tokens`: replaces the table's row
-    rope_deltas: Sequence[int] = ()  # for each token, its RoPE position minus its index in the cache; by default 0
+    rope_deltas: NDArray[np.int32] | None = None  # by default all 0
     wants_logits: bool = False
     wants_hidden: bool = False
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
-
-    @property
-    def rope_positions(self) -> NDArray[np.int64]:
-        return np.arange(self.start, self.stop) + (self.rope_deltas if len(self.rope_deltas) else 0)
 
     @property
     def samples(self) -> list[tuple[int, SamplingParams]]:

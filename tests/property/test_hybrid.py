@@ -61,7 +61,7 @@ def exchange(first, second, count):
         second.load(index, ours)
 
 
-def check_steps(gpu, inventory, steps, width, seed, apply):
+def check_steps(gpu, inventory, steps, width, seed, apply, rope_deltas=(None, None)):
     """Each step is the lengths of two sequences' spans. A last one starts afresh on the state that the first left.
 
     A short span is a token and drafts, and the next one starts after those that were accepted: all, or some.
@@ -76,7 +76,8 @@ def check_steps(gpu, inventory, steps, width, seed, apply):
         starts, replays, spans = (starts, replays, []) if index < len(steps) else ([0, 0], [0, 0], [])
         for i in np.flatnonzero(lengths).tolist():
             drafts = lengths[i] - 1 if lengths[i] <= 1 + DRAFTS else 0
-            spans.append(Span([0] * lengths[i], starts[i], tables[i], slot=1 - i, drafts=drafts, replay=replays[i]))
+            state = {"slot": 1 - i, "drafts": drafts, "replay": replays[i], "rope_deltas": rope_deltas[i]}
+            spans.append(Span([0] * lengths[i], starts[i], tables[i], **state))
             replays[i] = int(rng.integers(drafts + 1)) if index % 2 else drafts
             starts[i] += lengths[i] - drafts + replays[i]
         x = activations(seed + index, (sum(lengths), width), huge=30)
@@ -97,7 +98,7 @@ def check_delta(gpu, layer, steps, seed):
     )
 
 
-def check_indexer(gpu, attention, indexer, steps, seed):
+def check_indexer(gpu, attention, indexer, steps, seed, **options):
     attention = dataclasses.replace(attention, gated=True, indexer=indexer)
     qkv_width = 2 * (attention.heads + attention.kv_heads) * attention.width
 
@@ -105,9 +106,8 @@ def check_indexer(gpu, attention, indexer, steps, seed):
         heads = ops.attend(qkv := whole(x[:, :qkv_width]), whole(x[:, qkv_width:]), attention, batch)
         return ops.gate_heads(heads, qkv.reshape(len(x), -1, 2, attention.width)[:, : attention.heads, 1])
 
-    check_steps(
-        gpu, Inventory(stateful=[attention]), steps, qkv_width + (indexer.heads + 1) * indexer.width, seed, apply
-    )
+    width = qkv_width + (indexer.heads + 1) * indexer.width
+    check_steps(gpu, Inventory(stateful=[attention]), steps, width, seed, apply, **options)
 
 
 short_steps = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=2, max_size=3)
@@ -141,6 +141,18 @@ def test_sparse_attention(gpu, heads, ratio, blocks, steps, seed):
     check_indexer(gpu, attention_layer(1, 2, 32, 8, False, True, magnitude=1 + seed % 2 / 8), indexer, steps, seed)
 
 
+def random_deltas(tokens):
+    return np.random.default_rng(0).integers(-9, 9, (tokens, 3), np.int32)
+
+
+@pytest.mark.parametrize(("ratio", "steps"), [(4, [(6, 1), (1, 3), (3, 0)]), (16, [(15, 0), (1, 1)])])
+def test_sparse_attention_with_m_rope(gpu, ratio, steps):
+    """A block's first token lies in an earlier step, the deltas end within a step, and plain text runs beside them."""
+    indexer = Indexer(heads=1, width=32, ratio=ratio, blocks=1, norm_weight=random(0, 2, 32))
+    attention = attention_layer(1, 1, 32, 8, sections=(5, 2, 1))
+    check_indexer(gpu, attention, indexer, steps, 0, rope_deltas=(random_deltas(9), None))
+
+
 @pytest.mark.parametrize("position", [767, 770])
 def test_sparse_attention_far_past_its_budget(gpu, position):
     """One row on a blank history. Its 64 blocks fill one partition, and the unfinished block starts another."""
@@ -159,7 +171,9 @@ def test_sparse_attention_far_past_its_budget(gpu, position):
 @pytest.mark.parametrize(("blocks", "chunks"), [(70, 2), (512, 5)])
 def test_sparse_attention_of_the_flagships_size(gpu, blocks, chunks):
     indexer = Indexer(heads=4, width=128, ratio=4, blocks=blocks, norm_weight=random(0, 2, 128))
-    check_indexer(gpu, attention_layer(2, 12, 256, 32, False, True), indexer, [(459, 3)] * chunks + [(1, 1), (7, 2)], 0)
+    attention = attention_layer(2, 12, 256, 32, False, True, sections=(11, 11, 10))
+    steps = [(459, 3)] * chunks + [(1, 1), (7, 2)]
+    check_indexer(gpu, attention, indexer, steps, 0, rope_deltas=(random_deltas(600), None))
 
 
 @pytest.mark.gpu

@@ -85,6 +85,8 @@ def _index(
     RATIO: tl.constexpr,
     RING: tl.constexpr,
     PAIRS: tl.constexpr,
+    Y_PAIRS: tl.constexpr,
+    X_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     PDL: tl.constexpr,
@@ -93,10 +95,10 @@ def _index(
     PITCH: tl.constexpr = (HEADS + 1) * D
     row, i = tl.program_id(0), tl.arange(0, D)[None, :]
     position = tl.load(meta.positions + row)
-    rope_position = position + tl.load(meta.rope_deltas + row)
     if tl.program_id(1) == 0:
         head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-        weight, rope = tl.load(norm_weight + i), rope_factors(rope_position, rates, D, PAIRS, INTERLEAVED, MAGNITUDE)
+        weight = tl.load(norm_weight + i)
+        rope = rope_factors(meta, row, position, rates, D, PAIRS, Y_PAIRS, X_PAIRS, INTERLEAVED, MAGNITUDE)
         wait_for_inputs(PDL)
         x = tl.load(projected + row * PITCH + head * D + i, head < HEADS, 0.0)
         high, low, _ = _prepare_heads(x, weight, epsilon, rope)
@@ -104,7 +106,7 @@ def _index(
         tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
     elif position % RATIO == RATIO - 1:
         weight = tl.load(norm_weight + D + i)
-        rope = rope_factors(rope_position - (RATIO - 1), rates, D, PAIRS, INTERLEAVED, MAGNITUDE)
+        rope = rope_factors(meta, row, position - (RATIO - 1), rates, D, PAIRS, Y_PAIRS, X_PAIRS, INTERLEAVED, MAGNITUDE)
         history = load_history(pooling, rings, meta, row, i, D, RATIO - 1, 1, RING)
         entry = _entry(meta.pages + tl.load(meta.tables + row), position // RATIO, RATIO)
         wait_for_inputs(PDL)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, peak, quantize, split_bytes
 from strata.kernels.attention.window import Entries, slide, step_entries
-from strata.kernels.batch import BatchMetadata, load_span
+from strata.kernels.batch import BatchMetadata, load_rope_deltas, load_span
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
@@ -108,7 +108,9 @@ def prepare_heads(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Ten
 
 def rope_constants(attention: Attention) -> dict[str, Any]:
     """A kernel's arguments for `rope_factors`."""
-    return {"PAIRS": len(attention.rates), "INTERLEAVED": attention.interleaved, "MAGNITUDE": attention.magnitude}
+    _, y_pairs, x_pairs = attention.sections or (0, 0, 0)
+    pairs = {"PAIRS": len(attention.rates), "Y_PAIRS": y_pairs, "X_PAIRS": x_pairs}
+    return pairs | {"INTERLEAVED": attention.interleaved, "MAGNITUDE": attention.magnitude}
 
 
 @triton.jit
@@ -149,19 +151,30 @@ def _copy(source: tl.tensor, target: tl.tensor, offset: tl.tensor, WORDS: tl.con
 
 @triton.jit
 def rope_factors(
+    meta: tl.tuple,
+    row: tl.tensor,
     position: tl.tensor,
     rates: tl.tensor,
     D: tl.constexpr,
     PAIRS: tl.constexpr,
+    Y_PAIRS: tl.constexpr,
+    X_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     MAGNITUDE: tl.constexpr,
 ) -> tl.tuple:
-    """For each of a head's D values: its cosine and signed sine, its partner's index, and whether it is rotated."""
+    """For each of a head's D values: its cosine and signed sine, its partner's index, and whether it is rotated.
+
+    They are those of the token at `position` in the row's sequence.
+    """
     i = tl.arange(0, D)[None, :]
     if INTERLEAVED:
         pair, leads, partner = i // 2, i % 2 == 0, i ^ 1
     else:
         pair, leads, partner = i % PAIRS, i < PAIRS, tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
+    if Y_PAIRS + X_PAIRS > 0:  # M-RoPE, as in `Attention.axes`
+        t, y, x = load_rope_deltas(meta, row, position)
+        by_y, by_x = (pair % 3 == 1) & (pair < 3 * Y_PAIRS), (pair % 3 == 2) & (pair < 3 * X_PAIRS)
+        position = position + tl.where(by_y, y, tl.where(by_x, x, t))
     cos, sin = cos_sin(position, tl.load(rates + pair, i < 2 * PAIRS, 0))
     if MAGNITUDE != 1:
         cos, sin = cos * MAGNITUDE, sin * MAGNITUDE
@@ -206,6 +219,8 @@ def _store_kv(
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
+    Y_PAIRS: tl.constexpr,
+    X_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     GATED: tl.constexpr,
@@ -220,7 +235,7 @@ def _store_kv(
     D: tl.constexpr = 1 << STAGES
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(meta.positions + row)
-    rope = rope_factors(position + tl.load(meta.rope_deltas + row), rates, D, PAIRS, INTERLEAVED, MAGNITUDE)
+    rope = rope_factors(meta, row, position, rates, D, PAIRS, Y_PAIRS, X_PAIRS, INTERLEAVED, MAGNITUDE)
     TOKENS: tl.constexpr = SEGMENT if PAGED else 1  # a window's temporary is like a page of one token for each row
     page = tl.load(meta.pages + tl.load(meta.tables + row) + position // SEGMENT).to(tl.int64) if PAGED else row
     head, i = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, D)[None, :]
