@@ -8,9 +8,10 @@ from strata.errors import ConfigError, FatalError, ModelError, NumericsError, Re
 if TYPE_CHECKING:
     from strata.config import Config
     from strata.engine.engine import Engine
-    from strata.engine.requests import Completion, Constraint, Finish, Request, Timings, Update
+    from strata.engine.requests import Completion, Constraint, Finish, PromptProgress, Request, Timings, Update
     from strata.engine.sampling import Sampling
     from strata.ops import Choice
+    from strata.vision.image import Image
 
 __all__ = [
     "Choice",
@@ -21,8 +22,10 @@ __all__ = [
     "Engine",
     "FatalError",
     "Finish",
+    "Image",
     "ModelError",
     "NumericsError",
+    "PromptProgress",
     "Request",
     "RequestError",
     "Sampling",

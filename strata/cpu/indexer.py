@@ -24,7 +24,9 @@ def store_blocks(projected: Array, attention: Attention, state: Mapping[str, Arr
     queries = projected[:, : -indexer.width].reshape(len(positions), indexer.heads, -1)
     keys = convolve(projected[:, -indexer.width :], indexer.pooling, state["index_raw_keys"], spans)[:, None]
     queries = rotate(normalize(queries, query_weight, attention.epsilon), rope_positions(spans, attention), attention)
-    keys = rotate(normalize(keys, key_weight, attention.epsilon), rope_positions(spans, attention, ratio - 1), attention)
+    keys = rotate(
+        normalize(keys, key_weight, attention.epsilon), rope_positions(spans, attention, ratio - 1), attention
+    )
     key_codes, key_scales = quantize(keys[:, 0], numerics.WIDE)
     key_bytes = split_bytes(key_codes).swapaxes(0, 1)
     for span, rows in by_span(np.arange(len(positions)), spans):

@@ -208,7 +208,7 @@ class Allocator:
     def _look_up(self, seq: Sequence) -> tuple[Match, _Estimate]:
         match, leader, fork = Match(), None, 0
         if self._caches(seq):
-            match = self.cache.find(seq.request.cache_salt, seq.tokens[: seq.reusable])
+            match = self.cache.find(seq.request.cache_salt, seq.cache_keys[: seq.reusable])
             leader, fork = self._leader(seq, match)
         estimate = _Estimate(seq.length - match.length, self.cache.cost(match, seq.pages_needed), leader, fork)
         self.waiting[seq] = estimate
@@ -219,7 +219,7 @@ class Allocator:
         for other in self.running:
             if other.decoding or other.request.cache_salt != seq.request.cache_salt or not self._caches(other):
                 continue
-            shared = min(common_length(seq.tokens, other.tokens), seq.reusable)
+            shared = min(common_length(seq.cache_keys, other.cache_keys), seq.reusable)
             if shared - match.length <= max(_FEW_TOKENS, seq.length - shared):
                 continue
             reach = shared if self._plan.state else shared + PAGE_TOKENS  # only recurrent state cannot be cut back
@@ -240,8 +240,8 @@ class Allocator:
 
     def _checkpoint(self, seq: Sequence) -> None:
         if self._caches(seq):
-            tokens = seq.tokens[: seq.confirmed]
-            self.cache.keep(seq.request.cache_salt, tokens, seq.pages.tolist(), seq.slot, seq.replay)
+            keys = seq.cache_keys[: seq.confirmed]
+            self.cache.keep(seq.request.cache_salt, keys, seq.pages.tolist(), seq.slot, seq.replay)
         seq.checkpointed = seq.confirmed
 
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,16 +14,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.cache.images import EncodedImages
 from strata.config import Config
 from strata.cpu.backend import CpuBackend
 from strata.engine.allocator import Allocator
 from strata.engine.pipeline import Pipeline
 from strata.engine.preflight import preflight
+from strata.engine.prompt import Prompt, require_processor
 from strata.engine.requests import Completion, Request, Update, refuse
 from strata.engine.runner import Runner
 from strata.engine.scheduler import Scheduler
 from strata.engine.sequence import Sequence, SequenceConfig
-from strata.errors import ConfigError, NumericsError, OutOfMemoryError, RequestError, StrataError
+from strata.errors import (
+    ConfigError,
+    FatalError,
+    NumericsError,
+    OutOfMemoryError,
+    RequestError,
+    StrataError,
+    read_errors,
+)
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
@@ -33,6 +44,9 @@ from strata.spec.costs import CostTable, time_costs
 from strata.spec.policy import Policy
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
+from strata.vision.decode import MAX_FILE_BYTES, Pixels
+from strata.vision.image import Image
+from strata.vision.processor import ImageProcessor
 
 T = TypeVar("T")
 
@@ -58,6 +72,8 @@ class Engine:
         self.file = ModelFile.open(locate(model, progress, check))
         parts = check(self.file)
         self._network, self.tokenizer, self.template, self.sampling, self.retrieval, self.plan, self.stages = parts
+        self.image_processor: ImageProcessor | None = None
+        self.encoder_file: ModelFile | None = None
         self.vocabulary = self._network.head.outputs
         self.device = describe(self.stages)
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
@@ -70,7 +86,9 @@ class Engine:
             min_match=self.config.suffix_draft,
             fixed=self.config.spec_fixed or self.config.spec_accept == "reject",
         )
-        self._allocator = Allocator(self.plan, partial(Engine._loaded, weakref.proxy(self)))
+        backend = partial(Engine._loaded, weakref.proxy(self))
+        self._allocator = Allocator(self.plan, backend)
+        self._encoded_images = EncodedImages(lambda tiles: backend().encode(tiles))  # type: ignore[attr-defined]
         self._scheduler = Scheduler(self._allocator, self.plan.capacity.step_rows, whole_windows=rules.fixed)
         costs = CostTable.guess(self.plan.capacity.graph_rows or self.plan.capacity.step_rows)
         self._runner = Runner(self._allocator, Speculator(rules, costs))
@@ -117,30 +135,27 @@ class Engine:
         """Load the weights now, and on a GPU compile every kernel that a request can need and time a few steps."""
         self._loaded()
 
+    def read_image(self, source: str | os.PathLike[str] | bytes | Pixels) -> Image:
+        """An image for `Request.images`, from a file's path or bytes, or from uint8 RGB pixels [height, width, 3]."""
+        processor = require_processor(self.image_processor)
+        if isinstance(source, str | os.PathLike):
+            with read_errors(source, RequestError), Path(source).open("rb") as file:
+                source = file.read(MAX_FILE_BYTES + 1)
+        if isinstance(source, bytes):
+            return processor.read([source], self.plan.max_context)[0]
+        return processor.from_pixels(source)
+
+    def expand(self, request: Request) -> list[int]:
+        """The prompt's ids as the model reads them, with each image's tokens. Any thread may call this."""
+        return Prompt.read(request, self.tokenizer, self.vocabulary, self.image_processor).tokens
+
     def submit(self, request: Request) -> int:
         """Queue a request and return its id, or raise RequestError."""
         return self.submit_group([request])[0]
 
     def submit_group(self, requests: Iterable[Request]) -> list[int]:
         """Queue one client's requests, all or none. They take turns with other groups, so many do not crowd out few."""
-        requests = _listed("The group", requests, "a list of strata.Request")
-        config = SequenceConfig(
-            tokenizer=self.tokenizer,
-            sampling=self.sampling,
-            vocabulary=self.vocabulary,
-            context=self.plan.max_context,
-            drafts=self.plan.capacity.drafts,
-            reject=self.config.spec_accept == "reject",
-        )
-        seqs: list[Sequence] = []
-        for request in requests:
-            if not isinstance(request, Request):
-                refuse("The request", request, "a strata.Request, such as Request(prompt=...)")
-            seqs.append(Sequence(next(self._ids), request, config, seqs[-1] if seqs else None))
-        for seq in seqs:
-            self._sequences[seq.id] = seq
-            self._allocator.add(seq)
-        return [seq.id for seq in seqs]
+        return self._submit(_listed("The group", requests, "a list of strata.Request"))
 
     def cancel(self, request_id: int) -> None:
         """End a request now; the next step returns its last update. Does nothing if it has ended."""
@@ -164,6 +179,28 @@ class Engine:
     def generate(self, request: Request) -> Completion:
         """One request's whole answer."""
         return Completion.gather(self.stream(request))
+
+    def generate_many(self, requests: Iterable[Request], *, progress: Progress = silent) -> list[Completion]:
+        """The requests' answers, in their order, and each the same as from `generate`. They run as one group.
+
+        All are checked before any starts. One that fails later has its error in `finish`, and the others go on.
+        `progress` is called with the number that have ended.
+        """
+        ids = self._submit(_listed("requests", requests, "a list of strata.Request"), name="requests")
+        updates: dict[int, list[Update]] = {request_id: [] for request_id in ids}
+        completions: dict[int, Completion] = {}
+        with self._following(set(ids)) as followed:
+            if ids:
+                self.load()  # a model that cannot load is an error of the call, and not of each request in turn
+            progress("Generating", 0, len(ids))
+            for update in followed:
+                updates[update.request_id].append(update)
+                if update.finish:
+                    if isinstance(update.finish.error, FatalError):
+                        raise update.finish.error
+                    completions[update.request_id] = Completion.gather(updates.pop(update.request_id))
+                    progress("Generating", len(completions), len(ids))
+        return [completions[request_id] for request_id in ids]
 
     def embed(self, inputs: Iterable[str | list[int]], *, dimensions: int | None = None) -> NDArray[np.float32]:
         """[inputs, dimensions]: a vector of length 1 for each text or list of token ids."""
@@ -225,17 +262,57 @@ class Engine:
                 assert update.pooled is not None
                 yield indices[update.request_id], update.pooled
 
+    def _submit(self, requests: list[Request], name: str | None = None) -> list[int]:
+        """Queue a group. With a `name` for the list, an error says which of its requests is at fault."""
+        config = SequenceConfig(
+            tokenizer=self.tokenizer,
+            image_processor=self.image_processor,
+            encoded_images=self._encoded_images,
+            sampling=self.sampling,
+            vocabulary=self.vocabulary,
+            context=self.plan.max_context,
+            drafts=self.plan.capacity.drafts,
+            reject=self.config.spec_accept == "reject",
+        )
+        seqs: list[Sequence] = []
+        try:
+            for request in requests:
+                if not isinstance(request, Request):
+                    refuse("The request", request, "a strata.Request, such as Request(prompt=...)")
+                seqs.append(Sequence(next(self._ids), request, config, seqs[-1] if seqs else None))
+        except RequestError as error:
+            if name:
+                raise RequestError(f"{name}[{len(seqs)}]: {error}") from None
+            raise
+        self._enqueue(seqs)
+        return [seq.id for seq in seqs]
+
+    def _enqueue(self, seqs: list[Sequence]) -> None:
+        for seq in seqs:
+            self._sequences[seq.id] = seq
+            self._allocator.add(seq)
+
     def _follow(self, ids: set[int]) -> Iterator[Update]:
         """Step until these requests end, and yield their updates. An error, or closing, cancels the rest of them."""
+        with self._following(ids) as updates:
+            for update in updates:
+                if update.finish and update.finish.error:
+                    raise update.finish.error
+                yield update
+
+    @contextmanager
+    def _following(self, ids: set[int]) -> Iterator[Iterator[Update]]:
+        """These requests' updates, which `step` then leaves out. Those that outlast the block are cancelled."""
+
+        def updates() -> Iterator[Update]:
+            while (taken := self._take(ids.__contains__)) or not ids.isdisjoint(self._sequences):
+                if not taken:
+                    self._advance()
+                yield from taken
+
         self._streamed |= ids
         try:
-            while (updates := self._take(ids.__contains__)) or not ids.isdisjoint(self._sequences):
-                if not updates:
-                    self._advance()
-                for update in updates:
-                    if update.finish and update.finish.error:
-                        raise update.finish.error
-                    yield update
+            yield updates()
         finally:
             for request_id in ids:
                 self.cancel(request_id)
@@ -316,6 +393,7 @@ class Engine:
             self._allocator.remove(self._sequences.pop(seq.id), keep_state=keep_state and not update.finish.error)
             if isinstance(update.finish.error, NumericsError):  # a NaN shows late, when checkpoints may hold it
                 self._allocator.cache.clear()
+                self._encoded_images.clear()
 
     def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
         taken = [update for update in self._undelivered if wanted(update.request_id)]

@@ -13,6 +13,7 @@ from strata.engine.sampling import Sampling
 from strata.errors import RequestError, StrataError
 from strata.ops import Choice
 from strata.settings import checked
+from strata.vision.image import Image
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 Pooling = Literal["last", "mean", "first"]
@@ -37,6 +38,8 @@ class Request:
     """A prompt and how to answer it.
 
     prompt      token ids, or text to encode with no template, in which control tokens may be spelled out
+    images      from `Engine.read_image`: one for each of the prompt's image placeholders, in order
+    answered    the tokens of an answer that was cut short. It goes on after them, and `max_new` counts them
     max_new     None, or more than fits, means until the context is full; 0 only runs the prefill
     sampling    None takes the model's recommendation
     stop        strings that end the answer and are left out of it
@@ -52,6 +55,8 @@ class Request:
     """
 
     prompt: str | Sequence[int]
+    images: Sequence[Image] = ()
+    answered: Sequence[int] = ()
     max_new: int | None = None
     sampling: Sampling | None = None
     stop: Sequence[str] = ()
@@ -73,7 +78,9 @@ class Request:
             refuse("prompt", self.prompt, "text or a list of token ids")
         if not (_is_list(self.stop) and all(isinstance(stop, str) and stop for stop in self.stop)):
             refuse("stop", self.stop, "a list of strings, none of them empty")
-        for name in ("stop_ids", "allowed"):
+        if not (isinstance(self.images, list | tuple) and all(isinstance(image, Image) for image in self.images)):
+            refuse("images", self.images, "a list of strata.Image, which `engine.read_image` makes")
+        for name in ("answered", "stop_ids", "allowed"):
             if not _is_list(ids := getattr(self, name)):
                 refuse(name, ids, "a list of token ids")
         for name, kinds, expected in (

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
@@ -25,14 +26,19 @@ class SamplerState:
         self._vocabulary = vocabulary
         self._reject = reject
         self._named = tuple(map(int, request.allowed))
-        possible = np.zeros(-(-vocabulary // 32) * 32, bool)
-        possible[[*self._named] or slice(vocabulary)] = True
-        self._allowed = _packed(possible) if self._named else None
-        possible[sampling.banned] = False
-        self._possible = _packed(possible)
-        if not possible.any():
+        if not self._flags(sampling.banned).any():
             kind = "allowed token" if self._named else "token"
             raise RequestError(f"The logit bias bans every {kind}. Leave at least one.")
+
+    # The masks are made at their first use, since they are most of a request's memory, and many may be waiting.
+
+    @cached_property
+    def _allowed(self) -> Mask | None:
+        return _packed(self._flags([])) if self._named else None
+
+    @cached_property
+    def _possible(self) -> Mask:
+        return _packed(self._flags(self._sampling.banned))
 
     def takes_drafts(self, answer: Sequence[int]) -> bool:
         """A step has room for only so many biases and penalties in each row of a window."""
@@ -69,6 +75,13 @@ class SamplerState:
                 params = replace(params, draft=tokens[row], distribution=drafts[row] if self._reject else None)
             rows.append(params if mask is None else replace(params, mask=mask, named=self._named))
         return rows, real
+
+    def _flags(self, banned: list[int] | NDArray[np.int32]) -> NDArray[np.bool_]:
+        """For each bit of a mask: whether the request allows that id, and it is not `banned`."""
+        flags = np.zeros(-(-self._vocabulary // 32) * 32, bool)
+        flags[[*self._named] or slice(self._vocabulary)] = True
+        flags[banned] = False
+        return flags
 
     def _joined(self, mask: Mask | None) -> Mask | None:
         if not isinstance(mask, np.ndarray | None):

@@ -1,20 +1,18 @@
 """A sequence: one request on its way through the engine."""
 
-import operator
-import reprlib
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.cache.images import EncodedImages, Rows
 from strata.cpu.sampling import usable
 from strata.engine.pooler import Pooler
+from strata.engine.prompt import Prompt, checked_ids
 from strata.engine.requests import Finish, FinishReason, PromptProgress, Request, Timings, Update
 from strata.engine.sampler import SamplerState
 from strata.engine.sampling import Sampling
@@ -24,6 +22,8 @@ from strata.ops import NGRAM_REACH, Choice, Outcome, Proposal, SamplingParams, S
 from strata.spec.speculator import DraftState
 from strata.text.stream import TextStream
 from strata.text.tokenizer import Tokenizer
+from strata.vision.image import Image
+from strata.vision.processor import ImageProcessor
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +31,8 @@ class SequenceConfig:
     """What an engine sets for all its sequences."""
 
     tokenizer: Tokenizer
+    image_processor: ImageProcessor | None
+    encoded_images: EncodedImages
     sampling: Sampling  # for a request that has none
     vocabulary: int
     context: int
@@ -53,12 +55,10 @@ class Sequence:
     def __init__(self, request_id: int, request: Request, config: SequenceConfig, sibling: Self | None = None) -> None:
         tokenizer, context = config.tokenizer, config.context
         sampling = (request.sampling or config.sampling).banning(tokenizer.suppressed_ids)
-        if sibling and sibling.request.prompt is request.prompt:
+        if sibling and sibling.request.prompt is request.prompt and sibling.request.images is request.images:
             prompt = sibling._prompt
-        elif isinstance(request.prompt, str):
-            prompt = tokenizer.encode(request.prompt, add_bos=True)
         else:
-            prompt = _checked_ids("The prompt", request.prompt, config.vocabulary)
+            prompt = Prompt.read(request, tokenizer, config.vocabulary, config.image_processor)
         max_new = 0 if request.pooling else request.max_new
         _check_length(len(prompt), max_new, context)
         self._id_lists: dict[str, Iterable[int]] = {
@@ -68,12 +68,12 @@ class Sequence:
         }
         for what, ids in self._id_lists.items():
             if not (sibling and sibling._id_lists[what] is ids):
-                _checked_ids(what, ids, config.vocabulary)
+                checked_ids(what, ids, config.vocabulary)
 
         self.id = request_id
         self.group: int = sibling.group if sibling else request_id
         self.request: Request = request
-        self._prompt: list[int] = prompt
+        self._prompt: Prompt = prompt
         self.draft_state = DraftState()
         self.release()
         self._config = config
@@ -90,11 +90,17 @@ class Sequence:
         self._text = TextStream(tokenizer, request.end_strings(tokenizer.stop_strings))
         self._started: float | None = None
         self._answered: float | None = None
+        self._resume(checked_ids("answered", request.answered, config.vocabulary))
 
     @cached_property
     def tokens(self) -> list[int]:
         """The prompt and the answer so far. It is copied late, so that waiting siblings share one prompt."""
-        return list(self._prompt)
+        return list(self._prompt.tokens)
+
+    @property
+    def cache_keys(self) -> list[int]:
+        """`tokens` as the prefix cache knows them. Two images of one size have the same ids, but not the same keys."""
+        return self._prompt.cache_keys + self._answer if self._prompt.images else self.tokens
 
     @property
     def length(self) -> int:
@@ -171,6 +177,7 @@ class Sequence:
 
     def release(self) -> None:
         self.allocate(0, [], 0, 0)
+        self._unfinished_image: dict[Image, Rows] = {}  # the one within which its last chunk ended, if any
 
     def draft_span(self) -> Span:
         """Its last token, from which the head starts a chain."""
@@ -187,8 +194,16 @@ class Sequence:
         tokens, after = self.tokens[start:stop] + guessed, self.tokens[stop : stop + count]
         logits = self.request.logits and stop > self._reported
         hidden = self._pooler is not None and self._pooler.wants(stop)
+        embeddings = self._embeddings(start, stop) if self._prompt.images else None
         return self._span(
-            tokens, start, sampling=sampling, drafts=len(guessed), after=after, wants_logits=logits, wants_hidden=hidden
+            tokens,
+            start,
+            sampling=sampling,
+            drafts=len(guessed),
+            after=after,
+            embeddings=embeddings,
+            wants_logits=logits,
+            wants_hidden=hidden,
         )
 
     def schedule_next(self) -> Span:
@@ -231,7 +246,31 @@ class Sequence:
     def _span(self, tokens: list[int], start: int, **others: Any) -> Span:
         before = self.tokens[max(start - NGRAM_REACH, 0) : start]
         replay = self.replay if start == self.confirmed else 0  # a later span follows the step that replays them
-        return Span(tokens, start, self.pages, slot=self.slot, replay=replay, before=before, **others)
+        deltas = self._prompt.rope_deltas
+        return Span(
+            tokens, start, self.pages, slot=self.slot, replay=replay, before=before, rope_deltas=deltas, **others
+        )
+
+    def _embeddings(self, start: int, stop: int) -> dict[int, Rows]:
+        """The encoder's rows among these tokens. An image is encoded when a chunk first reaches it."""
+        salt = self.request.cache_salt if self.request.cache_prompt else None
+        embeddings: dict[int, Rows] = {}
+        for image, wanted, indices in self._prompt.images_within(start, stop):
+            if (rows := self._unfinished_image.get(image)) is None:
+                rows = self._config.encoded_images.rows(image, salt)
+            self._unfinished_image = {image: rows} if wanted.stop < len(rows) else {}
+            embeddings.update(zip(indices, rows[wanted], strict=True))
+        return embeddings
+
+    def _resume(self, answered: list[int]) -> None:
+        """Take in tokens as if it had just chosen them. It then recomputes them, as after a preemption."""
+        for token in answered:
+            self._show(token)
+            if self._pooler or not self._max_new or self._add(token) or self._text.stopped:
+                raise RequestError(
+                    f"answered has {len(answered)} tokens, but the answer is complete after {len(self._answer)}. "
+                    "Give only the tokens of an answer that was cut short."
+                )
 
     def _update(self, choice: Choice | None, logits: NDArray[np.float32] | None) -> Update | None:
         """None if there is nothing to tell the caller, as in the middle of a prompt."""
@@ -239,8 +278,8 @@ class Sequence:
         progress = self._progress() if self.request.progress and not self._answer else None
         if self.confirmed >= len(self.tokens):
             reason = self._append(choice)
-        if choice and choice.token not in self._end_ids and choice.token < self._config.tokenizer.size:
-            text = self._text.push(choice.token)  # a head may have more rows than there are tokens
+        if choice:
+            text = self._show(choice.token)
         if reason:
             text += self._text.flush()
         if self._text.stopped:
@@ -264,20 +303,26 @@ class Sequence:
         self._answered = self._answered or time.perf_counter()
         if self._pooler:
             return "stop"
-        if choice:
-            if self.request.constraint:
-                self.request.constraint.accept(choice.token)
-            self.tokens.append(choice.token)
-            self._answer.append(choice.token)
-            if choice.token in self._end_ids:
-                return "stop"
+        return self._add(choice.token) if choice else "length"
+
+    def _add(self, token: int) -> FinishReason | None:
+        if self.request.constraint:
+            self.request.constraint.accept(token)
+        self.tokens.append(token)
+        self._answer.append(token)
+        if token in self._end_ids:
+            return "stop"
         return "length" if len(self._answer) == self._max_new else None
 
+    def _show(self, token: int) -> str:
+        """The text that a token of the answer releases. A head may have more rows than there are tokens."""
+        return self._text.push(token) if token not in self._end_ids and token < self._config.tokenizer.size else ""
+
     def _finish(self, reason: FinishReason, error: StrataError | None = None) -> Finish:
-        now, reused = time.perf_counter(), self._reused or 0
+        now, reused = time.perf_counter(), min(self._reused or 0, len(self._prompt))
         answered = self._answered or now
         timings = Timings(
-            prompt_n=max((len(self._prompt) if self._answered else self.confirmed) - reused, 0),
+            prompt_n=max((len(self._prompt) if self._answered or self._answer else self.confirmed) - reused, 0),
             prompt_ms=1000 * (answered - (self._started or now)),
             predicted_n=len(self._answer),
             predicted_ms=1000 * (now - answered),
@@ -299,22 +344,3 @@ def _check_length(length: int, max_new: int | None, context: int) -> None:
             f"The prompt of {length} tokens{answer} exceeds the context window of {context}. "
             "Shorten it, or raise --max-context as far as the model allows."
         )
-
-
-def _checked_ids(what: str, given: Iterable[int], vocabulary: int) -> list[int]:
-    with suppress(TypeError):
-        ids = [*map(operator.index, given)]
-        if not ids or 0 <= min(ids) <= max(ids) < vocabulary:
-            return ids
-    index, token = next(
-        (index, token)
-        for index, token in enumerate(given)
-        if not (isinstance(token, Integral) and 0 <= int(token) < vocabulary)
-    )
-    advice = (
-        "Turn messages into ids with `engine.template.encode`" if isinstance(token, dict) else "Use this model's ids"
-    )
-    raise RequestError(
-        f"{what} has the token id {' '.join(reprlib.repr(token).split())} (at index {index}), outside the vocabulary. "
-        f"{advice}, 0 to {vocabulary - 1}."
-    )

@@ -61,6 +61,14 @@ class ImageProcessor(ABC):
             done = place + 1
         return [*expanded, *ids[done:]], starts
 
+    def fits(self, image: Image) -> bool:
+        """Whether the encoder can take an image that another processor made, or that comes from a receipt."""
+        count, height, width, _ = image.tiles.shape
+        most_tiles, most_pixels = self.largest
+        slots = [index for index, token in enumerate(image.tokens) if token == self.placeholder]
+        in_reach = 0 < count <= most_tiles and 0 < height * width <= most_pixels
+        return in_reach and image.slots.tolist() == slots and self._has_layout(image)
+
     @abstractmethod
     def rows(self, width: int, height: int) -> int:
         """How many rows the encoder gives for an image of this size."""
@@ -72,6 +80,10 @@ class ImageProcessor(ABC):
 
     @abstractmethod
     def _prepare(self, pixels: Pixels) -> Image: ...
+
+    @abstractmethod
+    def _has_layout(self, image: Image) -> bool:
+        """Whether the image's tiles give its grid, and a row for each of its slots."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,6 +105,11 @@ class GridProcessor(ImageProcessor):
         rows, columns = self._grid(pixels.shape[1], pixels.shape[0])
         tile = resize(pixels, columns * self.side, rows * self.side, BICUBIC)
         return Image(tile[None], (self.placeholder,) * (rows * columns), np.arange(rows * columns), (rows, columns))
+
+    def _has_layout(self, image: Image) -> bool:
+        rows, columns = image.grid or (0, 0)
+        sized = image.tiles.shape[1:3] == (rows * self.side, columns * self.side)
+        return sized and len(image.slots) == len(image.tokens) == rows * columns
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """The float operations are those of transformers, in its order, so that borderline sizes round alike."""
@@ -140,6 +157,10 @@ class TileProcessor(ImageProcessor):
         tiles.append(resize(pixels, side, side, LANCZOS))
         tokens = self.encode(f"{text}<fake_token_around_image><global-img>{pads}<fake_token_around_image>")
         return Image(np.stack(tiles), tuple(tokens), np.flatnonzero(np.array(tokens) == self.placeholder))
+
+    def _has_layout(self, image: Image) -> bool:
+        sized = image.tiles.shape[1:3] == (self.side, self.side)
+        return sized and not image.grid and len(image.slots) == len(image.tiles) * self.tile_tokens
 
     def _scaled(self, width: int, height: int) -> tuple[int, int]:
         """The width and height before they are stretched to whole tiles, with the rounding of transformers."""

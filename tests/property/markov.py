@@ -105,6 +105,8 @@ def sequence_after(case, answer):
     constraint = NoRepeats() if case.no_repeats else None
     request = Request(prompt=PROMPT, max_new=case.length + 2, ignore_eos=True, constraint=constraint)
     config = SequenceConfig(
+        image_processor=None,
+        encoded_images=None,
         tokenizer=TOKENIZER,
         sampling=replace(case.sampling, seed=0),
         vocabulary=len(case.p),

@@ -106,7 +106,9 @@ def _index(
         tl.store(queries + (row * HEADS + head) * 2 * D + D + i, low, head < HEADS)
     elif position % RATIO == RATIO - 1:
         weight = tl.load(norm_weight + D + i)
-        rope = rope_factors(meta, row, position - (RATIO - 1), rates, D, PAIRS, Y_PAIRS, X_PAIRS, INTERLEAVED, MAGNITUDE)
+        rope = rope_factors(
+            meta, row, position - (RATIO - 1), rates, D, PAIRS, Y_PAIRS, X_PAIRS, INTERLEAVED, MAGNITUDE
+        )
         history = load_history(pooling, rings, meta, row, i, D, RATIO - 1, 1, RING)
         entry = _entry(meta.pages + tl.load(meta.tables + row), position // RATIO, RATIO)
         wait_for_inputs(PDL)
