@@ -1,6 +1,7 @@
 # make run     answer PROMPT (an empty one starts a chat); ARGS adds flags to `strata run`
 # make test    run the tests; ARGS adds flags to pytest
 # make test-gpus   compile the kernels for the other GPUs, NVIDIA's and AMD's, and audit the code
+# make test-cluster   run the tests that start Ray, in a network namespace with no route out
 # make lint    check style and types
 # make bench   run the benchmarks; ARGS adds flags to pytest
 # make bench-save    save the times of kernels, steps and the server as this machine's baseline
@@ -18,7 +19,7 @@ export PROMPT
 
 BIN := .venv/bin
 
-.PHONY: run test test-gpus lint bench bench-save bench-check
+.PHONY: run test test-gpus test-cluster lint bench bench-save bench-check
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -29,6 +30,9 @@ test: .venv/installed-dev
 
 test-gpus: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal tests/other_gpus.py $(ARGS)
+
+test-cluster: .venv/installed-cluster
+	$(BIN)/python -m tests.cluster.isolated -m pytest -m ray tests/cluster $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -56,3 +60,7 @@ bench-save bench-check: bench-%: .venv/installed-dev
 .venv/installed-dev: pyproject.toml .venv/created
 	$(BIN)/python -m pip install --editable '.[dev]'
 	@touch .venv/installed $@
+
+.venv/installed-cluster: .venv/installed-dev
+	$(BIN)/python -m pip install --editable '.[dev,cluster]'
+	@touch $@

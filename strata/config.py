@@ -38,6 +38,7 @@ class Config:
     device: Device = setting("auto", "NAME", "auto, cuda or cpu.")
     devices: str | None = setting(None, "LIST", "Devices that share the layers, such as cuda:0,cuda:1.")
     split: str | None = setting(None, "LIST", "Their shares of the layers, such as 3,1. Unset: by their free memory.")
+    ray_address: str | None = setting(None, "HOST:PORT", "The head of the Ray cluster to join, or auto.")
     kv: KvFormat = setting("int8", "FORMAT", "int8 or int16, for the KV cache. It changes the logits.")
     max_context: int | None = setting(
         None,

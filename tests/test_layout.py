@@ -25,6 +25,8 @@ def imports(path):
 
 def layer_of(path):
     name = path.relative_to(SOURCE)
+    if name.parts[0] == "cluster":  # it holds an engine, and the stages of one
+        return "engine"
     return "convert" if name.as_posix() in ENTRY_POINTS else name.parts[0].removesuffix(".py")
 
 

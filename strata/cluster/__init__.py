@@ -1,0 +1,1 @@
+"""Several processes or machines as one engine, on Ray. `connection.connect` comes before any import of Ray."""
