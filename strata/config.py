@@ -36,7 +36,7 @@ class Config:
     """
 
     device: Device = setting("auto", "NAME", "auto, cuda or cpu.")
-    devices: str | None = setting(None, "LIST", "Devices that share the layers, such as cuda:0,cuda:1.")
+    devices: str | None = setting(None, "LIST", "Devices that share the layers, as cuda:0,cuda:1 or cuda,cuda@HOST.")
     split: str | None = setting(None, "LIST", "Their shares of the layers, such as 3,1. Unset: by their free memory.")
     ray_address: str | None = setting(None, "HOST:PORT", "The head of the Ray cluster to join, or auto.")
     kv: KvFormat = setting("int8", "FORMAT", "int8 or int16, for the KV cache. It changes the logits.")
@@ -107,16 +107,28 @@ class Config:
         return self.max_context or trained
 
     def device_names(self) -> list[str]:
-        """The entries of `devices`, each "cpu" or "cuda:N". The list is empty if `devices` is not set."""
+        """The entries of `devices`, each "cpu" or "cuda:N", with "@HOST" if it is in a cluster. Empty if unset."""
         if self.devices is None:
             return []
         if self.device != "auto":
             raise ConfigError(f"--device {self.device} and --devices cannot be used together. Keep one of them.")
-        names = ["cuda:0" if name == "cuda" else name for name in _items(self.devices)]
+        names = [re.sub("^cuda(?=@|$)", "cuda:0", name) for name in _items(self.devices)]
         for name in names:
-            if not re.fullmatch("cpu|cuda:(0|[1-9][0-9]{0,2})", name):
-                raise ConfigError(f"--devices names {name!r}; list cpu or cuda:N with commas, such as cuda:0,cuda:1.")
+            if not re.fullmatch(r"(cpu|cuda:(0|[1-9][0-9]{0,2}))(@[\w.:-]+)?", name):
+                raise ConfigError(
+                    f"--devices names {name!r}; list cpu or cuda:N with commas, such as cuda:0,cuda:1. Add @ and an "
+                    "address for a device of another machine."
+                )
         return names
+
+    @property
+    def spans_machines(self) -> bool:
+        return any("@" in name for name in self.device_names())
+
+    @property
+    def pipelined(self) -> bool:
+        """Whether the model runs as stages, each in a process of its own."""
+        return len(self.device_names()) > 1 or self.spans_machines
 
     def split_shares(self) -> list[float] | None:
         count = len(self.device_names())

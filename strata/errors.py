@@ -31,6 +31,10 @@ class OutOfMemoryError(ConfigError):
     """Memory that the plan counted on was refused. The same work may succeed later."""
 
 
+class StageLostError(StrataError):
+    """The process or the machine of one of a model's stages is gone. The same work may succeed once it is back."""
+
+
 class FatalError(StrataError):
     """No later request can be served either, as after a CUDA error. The program should end."""
 

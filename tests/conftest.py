@@ -41,6 +41,14 @@ def _gpu_counts_as_checked():
         yield
 
 
+@pytest.fixture
+def cluster(monkeypatch):
+    """Stages run in this process, where a test can reach them, and need no time to start."""
+    from tests.hosts import Cluster
+
+    return Cluster(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def gpu():
     """The GPU, or the interpreter in its place. Every test that launches a kernel asks for this."""

@@ -12,13 +12,12 @@ import torch
 
 from strata import Config, Engine, Sampling
 from strata.cli import main, pasted
-from strata.cpu.backend import CpuBackend
-from strata.errors import ConfigError, OutOfMemoryError, out_of_ram
+from strata.errors import ConfigError
 from strata.formats.gguf import ModelFile
 from strata.gpu.device import GpuDevice
 from strata.gpu.experts.usage import load_usage, save_usage
-from strata.memory.machine import DeviceInfo
-from strata.memory.partition import plan_stages
+from strata.memory.machine import DeviceInfo, Machine
+from strata.memory.partition import plan_stages, stream_groups
 from strata.memory.plan import make_plan
 from strata.models import FAMILIES, read_network
 from strata.quant.types import WeightType
@@ -63,7 +62,7 @@ def network_of(path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_cut_of_every_family(family):
+def test_every_cut_of_every_family(family, cluster):
     depth = len(network_of(FIXTURES / family / "model.gguf").layers)
     for split in sorted({(cut, depth - cut) for cut in range(1, depth)} | {(1,) * depth}):
         with engine_for(family, devices=",".join(["cpu"] * len(split)), split=",".join(map(str, split))) as engine:
@@ -71,7 +70,7 @@ def test_every_cut_of_every_family(family):
             assert converse(engine) == on_one_device(family)
 
 
-def test_drafts_that_are_kept_and_the_experts_in_use():
+def test_drafts_that_are_kept_and_the_experts_in_use(cluster):
     def watch(**settings):
         with Engine(TRAINED, Config(max_context=128, threads=1, spec_fixed=True, **settings)) as engine:
             got = engine.generate(ask(LOOP))
@@ -93,23 +92,6 @@ def test_each_part_is_on_one_stage_and_the_embedding_where_it_is_read(path):
     assert (first.tables, last.tables) == ([network.embedding], [network.embedding] * bool(network.drafter))
 
 
-def test_a_fault_in_a_later_stage_fails_one_request(monkeypatch):
-    with engine_for("qwen4exp", devices="cpu,cpu") as engine:
-        engine.load()
-        with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError):
-            patch.setattr(engine._backend.stages[-1], "launch", mock.Mock(side_effect=out_of_ram()))
-            engine.generate(ask(noise(70, 0)))
-        assert converse(engine) == on_one_device("qwen4exp")
-
-
-def test_a_stage_that_fails_to_load_closes_the_others(monkeypatch):
-    first = mock.Mock(CpuBackend)
-    monkeypatch.setattr("strata.engine.engine.CpuBackend", mock.Mock(side_effect=[first, out_of_ram()]))
-    with pytest.raises(OutOfMemoryError):
-        engine_for("qwen4exp", devices="cpu,cpu").load()
-    first.close.assert_called_once()
-
-
 def test_stages_share_the_models_record_of_usage(tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
     layers = network_of(TINY).inventory.experts
@@ -127,12 +109,14 @@ class Planner:
         self.network, self.experts, self.layer = network, 12 * one.all_experts, two.total - one.total
         self.base = one.total - self.layer
 
-    def __call__(self, *spare, names=None, free_ram=8 * GIB, **settings):
+    def __call__(self, *spare, names=None, free_ram=8 * GIB, machines=None, **settings):
         names = names or ["cpu" if size is None else f"cuda:{index}" for index, size in enumerate(spare)]
         sites = [
             DeviceInfo(name) if size is None else DeviceInfo(name, mock.Mock(), self.base + size)
             for name, size in zip(names, spare, strict=True)
         ]
+        if machines:
+            sites = [replace(site, machine=machine) for site, machine in zip(sites, machines, strict=True)]
         config = Config(**{"devices": ",".join(names), "prefill": 64, "threads": 1} | settings)
         plan, stages = plan_stages(self.network, config, sites, free_ram)
         assert [*itertools.chain(*(stage.network.layers for stage in stages))] == [*self.network.layers]
@@ -162,7 +146,7 @@ def test_a_card_named_twice_shares_its_memory_and_its_cap(planner):
     _, parts, _ = planner(GIB, GIB, names=["cuda:0"] * 2)
     assert [part.budget for part in parts] == [(planner.base + GIB) // 2] * 2
     _, parts, _ = planner(2 * GIB, 2 * GIB, names=["cuda:0"] * 2, vram="1GiB")
-    assert [part.capacity.vram for part in parts] == [GIB - sum(part.driver for part in parts), None]
+    assert [part.capacity.vram for part in parts] == [GIB // 2 - part.driver for part in parts]
     _, parts, _ = planner(2 * GIB, 2 * GIB, vram="1GiB")
     assert all(part.capacity.vram == GIB - part.driver for part in parts)
 
@@ -177,6 +161,37 @@ def test_stages_share_the_expert_cache_the_ram_and_the_pins(planner):
     assert ([part.expert_slots for part in parts], plan.pinned, plan.on_file) == ([192, 50], whole // 2, 0)
     plan, (gpu, cpu), _ = planner(GIB, None, expert_cache=120, ram="400MiB", kv_resident=64)
     assert gpu.host_kv and gpu.pinned + gpu.host_kv + cpu.total + plan.prompt_cache <= 400 * MIB
+
+
+def test_each_machine_has_its_own_ram_and_cores_and_this_one_the_prefix_cache(planner):
+    whole, other = planner.experts, Machine("10.0.0.2", 8 * GIB, 3)
+    settings = {"split": "1,1", "expert_cache": 120, "ram": f"{whole // 2}B", "prompt_cache": 0, "threads": None}
+    assert planner(GIB, GIB, **settings)[0].on_file == whole // 2
+    plan, (_, there), _ = planner(GIB, GIB, machines=[None, other], **settings)
+    assert (plan.on_file, plan.pinned, there.capacity.threads) == (0, whole, 3)
+    plan, parts, _ = planner(GIB, GIB, machines=[other, replace(other, address="10.0.0.3")], free_ram=GIB)
+    assert plan.prompt_cache == GIB * 9 // 10 and not any(part.prompt_cache for part in parts)
+    with pytest.raises(ConfigError, match=r"For the machine 10\.0\.0\.2: The stages need"):
+        planner(GIB, None, machines=[None, replace(other, free_ram=1024)])
+
+
+def test_a_machine_with_less_ram_gets_fewer_layers(planner):
+    card = 10 * planner.layer - planner.experts * 9 // 12  # ten layers, and a cache for the experts of one
+    roomy, small = (Machine("10.0.0.2", ram, 4) for ram in (8 * GIB, planner.experts * 4 // 10))
+    assert planner(card, card, machines=[None, roomy])[2] == [6, 6]
+    plan, _, layers = planner(card, card, machines=[None, small])
+    assert layers[1] < 6 and not plan.on_file
+
+
+@pytest.mark.parametrize(
+    ("stages", "groups"),
+    [("G48", 1), ("G24 G24", 2), ("G30 G18", 2), ("G36 G12", 1), ("G16 G16 G16", 3), ("G24 C24", 1), ("G8 C2 C2", 2)],
+)
+def test_streams_are_split_only_as_far_as_the_slowest_stage_has_time(stages, groups):
+    def stage(text):
+        return mock.Mock(site=mock.Mock(gpu=text[0] == "G"), network=mock.Mock(layers=range(int(text[1:]))))
+
+    assert stream_groups([*map(stage, stages.split())]) == groups
 
 
 def test_all_stages_take_the_steps_of_the_most_cramped(planner):
@@ -203,7 +218,10 @@ def test_what_does_not_fit_is_refused(planner, spare, settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        *(({"devices": f"cuda:0,{name}"}, f"--devices names '{name}'") for name in ("", "1", "cuda:-1", "cuda:01")),
+        *(
+            ({"devices": f"cuda:0,{name}"}, f"--devices names '{name}'")
+            for name in ("", "1", "cuda:-1", "cuda:01", "cpu@", "@pc")
+        ),
         ({"devices": "auto"}, "--devices names 'auto'"),
         ({"devices": "cpu,cpu", "device": "cuda"}, "--device cuda and --devices cannot be used together"),
         ({"split": "1,1"}, "--split lists 2, but --devices names none"),
@@ -218,7 +236,7 @@ def test_bad_lists_are_refused(settings, message):
         Config(**settings)
 
 
-def test_a_card_that_is_not_there_is_refused(monkeypatch):
+def test_a_card_that_is_not_there_is_refused(monkeypatch, cluster):
     monkeypatch.setattr("strata.gpu.device.INTERPRETED", False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -239,7 +257,7 @@ def test_pasted_flags(line, devices, more):
     assert pasted.translate(line.split(), {})[0] == ["--devices", devices, *more.split()]
 
 
-def test_info_shows_each_stage_and_verify_passes(capsys):
+def test_info_shows_each_stage_and_verify_passes(capsys, cluster):
     flags = ["-m", str(TINY), "--devices", "cpu,cpu", "--split", "3,1", "--threads", "1"]
     assert main(["info", *flags]) == 0
     shown = capsys.readouterr().out
@@ -249,7 +267,7 @@ def test_info_shows_each_stage_and_verify_passes(capsys):
     assert "No bit differs" in capsys.readouterr().out
 
 
-def test_kernels_send_and_receive(gpu, tmp_path):
+def test_kernels_send_and_receive(gpu, tmp_path, cluster):
     path = replace(SMALL, layers=3).write(tmp_path / "small.gguf")
     with Engine(path, Config(devices="cpu,cuda:0,cpu", threads=1)) as engine:
         assert engine.device == f"cpu (layer 0) + {gpu.name} (layer 1) + cpu (layer 2)"
@@ -271,6 +289,10 @@ def test_a_steps_buffers_need_not_be_pinned(monkeypatch):
     assert GpuDevice("any", torch.device("cuda", 0)).host_words(3).tolist() == [0, 0, 0]
 
 
+def count_graphs(server):
+    return len(server._backend._graphs._captured)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("devices", "split", "settings"),
@@ -287,8 +309,8 @@ def test_a_steps_buffers_need_not_be_pinned(monkeypatch):
 def test_on_a_card(devices, split, settings):
     with engine_for("qwen4exp", devices=devices, split=split, **settings) as engine:
         assert converse(engine, 12) == on_one_device("qwen4exp", 12, spec=engine.config.spec)
-        gpus = [link for link, stage in zip(engine._backend.stages, engine.stages, strict=True) if stage.site.gpu]
-        assert all(link._graphs._captured for link in gpus)
+        hosts = zip(engine._backend._hosts(), engine.stages, strict=True)
+        assert all(host.submit(count_graphs).result() for host, stage in hosts if stage.site.gpu)
         if "vram" in settings:
             assert engine.expert_uses()[1] > 0 and 0 < engine.expert_map().sum() <= 16
 

@@ -153,8 +153,10 @@ class PrefixCache:
         self._trim()
         return page
 
-    def keep(self, salt: str, tokens: Sequence[int], pages: Sequence[int], slot: int, replay: int) -> None:
-        """Add a sequence whose `tokens` have just been computed into `pages` and `slot`."""
+    def keep(
+        self, salt: str, tokens: Sequence[int], pages: Sequence[int], slot: int, replay: int, state: Bytes | None = None
+    ) -> None:
+        """Add a sequence whose `tokens` have just been computed into `pages` and `slot`, or into a saved `state`."""
         path = [self._roots.setdefault(salt, _Node((), None, salt))]
         for chunk, page in zip(_chunks(tokens), pages, strict=False):
             path.append(self._extend(path[-1], chunk, page))
@@ -162,7 +164,7 @@ class PrefixCache:
         parent, last = path[-2:]
         if not (checkpoint := last.checkpoints.get(len(tokens))):
             try:
-                state = self._backend().states.save(slot)
+                state = self._backend().states.save(slot) if state is None else state
             except OutOfMemoryError:
                 self._prune(last)
                 return

@@ -63,9 +63,6 @@ class CpuBackend:
         with self._workers.engaged():
             return self._network.carry(self._ops, spans, residual)
 
-    def reserve(self) -> None:
-        """numpy takes its workspace as it goes."""
-
     @ram_errors()
     def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
         drafter, hidden, rounds = self._network.drafter, None, []

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from strata.cache.prefix import Match, PrefixCache, common_length
+from strata.cache.prefix import Bytes, Match, PrefixCache, common_length
 from strata.engine.fair_queue import FairQueue
 from strata.engine.sequence import Sequence
 from strata.memory.plan import Plan
@@ -65,6 +65,7 @@ class Allocator:
         """Take a sequence's slot and pages, but not its place in the queue. The prefix cache may keep its state."""
         with self.guarded():
             if seq.in_flight:  # its state is about to include its last token, which was no draft
+                seq.checkpointed = min(seq.checkpointed, seq.confirmed)  # a claimed checkpoint will not come
                 seq.confirmed, seq.replay = seq.scheduled, 0
             if keep_state and seq.confirmed > seq.checkpointed + (_FEW_TOKENS if self._plan.state else 0):
                 self._checkpoint(seq)
@@ -86,7 +87,7 @@ class Allocator:
 
     def uncomputed(self, seq: Sequence) -> int:
         """How many tokens a sequence has left to prefill. For one that waits, this is an estimate."""
-        return seq.length - seq.confirmed if seq in self.running else self._estimate(seq).uncomputed
+        return seq.length - seq.scheduled if seq in self.running else self._estimate(seq).uncomputed
 
     def follows(self, seq: Sequence) -> bool:
         """Whether a sequence waits for another to prefill the prefix that they share."""
@@ -153,11 +154,31 @@ class Allocator:
                 self.cover(seq, seq.length + 1)
         return True
 
-    def stepped(self, seq: Sequence) -> None:
-        """After a running sequence's step: take a checkpoint where one was planned, or where the last is far behind."""
-        if not seq.in_flight and self._checkpoint_due(seq):
+    def evict_ahead(self, seq: Sequence, tokens: int) -> None:
+        """Before `cover`. If that would move a page of the prefix cache to RAM, move all that will soon have to go.
+
+        A pipeline runs empty for such a copy, and would otherwise do so for every chunk of a prompt.
+        """
+        pages = self.cache.pages
+        if _pages_for(tokens) - len(seq.pages) > len(pages.free):
+            wanted = sum(max(other.pages_needed - len(other.pages), 1) for other in self.running)
+            for page in [self.cache.take() for _ in range(min(wanted, pages.spare))]:
+                pages.release(page)
+
+    def claim_checkpoint(self, seq: Sequence) -> bool:
+        """Whether a pipeline is to save the state after the chunk just scheduled, before the next one changes it."""
+        if claimed := seq.scheduled < seq.length and self._caches(seq) and self._checkpoint_due(seq):
+            seq.checkpointed = seq.scheduled
+        return claimed
+
+    def stepped(self, seq: Sequence, state: Bytes | None = None) -> None:
+        """After a running sequence's step: take a checkpoint where one was planned, or where the last is far behind.
+
+        `state` is that of a claimed checkpoint.
+        """
+        if state is not None or (not seq.in_flight and self._checkpoint_due(seq)):
             with self.guarded():
-                self._checkpoint(seq)
+                self._checkpoint(seq, state)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -238,11 +259,11 @@ class Allocator:
         budget = self._plan.prompt_cache
         return budget is not None and budget >= self._plan.state and seq.request.cache_prompt
 
-    def _checkpoint(self, seq: Sequence) -> None:
+    def _checkpoint(self, seq: Sequence, state: Bytes | None = None) -> None:
         if self._caches(seq):
             keys = seq.cache_keys[: seq.confirmed]
-            self.cache.keep(seq.request.cache_salt, keys, seq.pages.tolist(), seq.slot, seq.replay)
-        seq.checkpointed = seq.confirmed
+            self.cache.keep(seq.request.cache_salt, keys, seq.pages.tolist(), seq.slot, seq.replay, state)
+        seq.checkpointed = max(seq.checkpointed, seq.confirmed)
 
 
 def _pages_for(tokens: int) -> int:

@@ -16,15 +16,16 @@ from numpy.typing import NDArray
 from strata import numerics
 from strata.cache.images import EncodedImages
 from strata.config import Config
-from strata.cpu.backend import CpuBackend
 from strata.engine.allocator import Allocator
 from strata.engine.pipeline import Pipeline
+from strata.engine.pipeline_runner import PipelineRunner
 from strata.engine.preflight import preflight
 from strata.engine.prompt import Prompt, require_processor
 from strata.engine.requests import Completion, Request, Update, refuse
 from strata.engine.runner import Runner
 from strata.engine.scheduler import Scheduler
 from strata.engine.sequence import Sequence, SequenceConfig
+from strata.engine.stage import StageSpec, load_backend
 from strata.errors import (
     ConfigError,
     FatalError,
@@ -37,8 +38,8 @@ from strata.errors import (
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress, silent
-from strata.memory.partition import Stage, describe
-from strata.ops import Backend, Outcome, Span, StageBackend
+from strata.memory.partition import describe, stream_groups
+from strata.ops import Backend, Outcome, Span
 from strata.settings import checked
 from strata.spec.costs import CostTable, time_costs
 from strata.spec.policy import Policy
@@ -89,9 +90,15 @@ class Engine:
         backend = partial(Engine._loaded, weakref.proxy(self))
         self._allocator = Allocator(self.plan, backend)
         self._encoded_images = EncodedImages(lambda tiles: backend().encode(tiles))  # type: ignore[attr-defined]
-        self._scheduler = Scheduler(self._allocator, self.plan.capacity.step_rows, whole_windows=rules.fixed)
+        self._scheduler = Scheduler(
+            self._allocator,
+            self.plan.capacity.step_rows,
+            whole_windows=rules.fixed,
+            stages=len(self.stages),
+            groups=stream_groups(self.stages),
+        )
         costs = CostTable.guess(self.plan.capacity.graph_rows or self.plan.capacity.step_rows)
-        self._runner = Runner(self._allocator, Speculator(rules, costs))
+        self._runner = (PipelineRunner if self.config.pipelined else Runner)(self._allocator, Speculator(rules, costs))
         self._sequences: dict[int, Sequence] = {}
         self._undelivered: list[Update] = []
         self._streamed: set[int] = set()
@@ -321,8 +328,7 @@ class Engine:
 
     def _loaded(self) -> Backend:
         if self._backend is None:
-            loaders = [partial(self._load, stage) for stage in self.stages]
-            self._backend = Pipeline(loaders) if len(loaders) > 1 else loaders[0]()
+            self._backend = self._load()
             if all(stage.site.gpu and stage.site.gpu.is_cuda for stage in self.stages):  # numpy's steps take too long
                 self._time_costs(self._backend)
         return self._backend
@@ -334,13 +340,12 @@ class Engine:
             table = time_costs(backend, capacity, self.vocabulary, speculator.clock, head=speculator.rules.head)
             speculator.policy = Policy(table)
 
-    def _load(self, stage: Stage) -> StageBackend:
-        capacity = replace(stage.plan.capacity, draft_ranges=self._draft_ranges)
-        if not stage.site.gpu:
-            return CpuBackend(stage.network, capacity, self._progress)
-        from strata.gpu.backend import GpuBackend
-
-        return GpuBackend(stage.network, capacity, stage.site.gpu, self._progress)
+    def _load(self) -> Backend:
+        capacities = [replace(stage.plan.capacity, draft_ranges=self._draft_ranges) for stage in self.stages]
+        if not self.config.pipelined:
+            return load_backend(self.stages[0].network, capacities[0], self.stages[0].site, self._progress)
+        specs = [StageSpec.of(self.file, self.config, *each) for each in zip(self.stages, capacities, strict=True)]
+        return Pipeline(self.stages, specs, self._progress)
 
     def _advance(self) -> None:
         """Schedule a step, run it, and confirm its outcomes."""
@@ -352,7 +357,8 @@ class Engine:
             self._fail([*self._sequences.values()], error)
             return
         try:
-            results = self._runner.run(self._loaded(), step, self._fail) if step else []
+            has_work = step or any(seq.in_flight for seq in self._allocator.running)
+            results = self._runner.run(self._loaded(), step, self._fail) if has_work else []
         except StrataError as error:
             self._fail([*step], error)
             return
@@ -366,9 +372,9 @@ class Engine:
             for seq, span, outcome in results:
                 self._confirm(seq, span, outcome)
         except StrataError as error:  # from the prefix cache
-            self._fail([*step], error)
+            self._fail([seq for seq, *_ in results], error)
         except BaseException:  # an outcome cannot be confirmed twice
-            for seq in step:
+            for seq, *_ in results:
                 if seq.id in self._sequences:
                     self._post(seq, seq.end("cancelled"), keep_state=False)
             raise
@@ -380,7 +386,7 @@ class Engine:
         except RequestError as error:  # from its constraint
             self._fail([seq], error)
         if seq.id in self._sequences:
-            self._allocator.stepped(seq)
+            self._allocator.stepped(seq, outcome.state)
 
     def _fail(self, seqs: list[Sequence], error: StrataError) -> None:
         for seq in seqs:

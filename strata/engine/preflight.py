@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from strata.config import Config
+from strata.engine.hosts import find_sites
 from strata.engine.retrieval import Retrieval
 from strata.engine.sampling import Sampling
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.progress import Progress
-from strata.memory.machine import find_devices, free_ram
+from strata.memory.machine import free_ram
 from strata.memory.partition import Stage, plan_stages
 from strata.memory.plan import Plan
 from strata.models import read_network
@@ -36,7 +37,7 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
         tokenizer = Tokenizer(file.metadata)
         template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
         retrieval = Retrieval(file, network, tokenizer, config.pooling)
-        plan, stages = plan_stages(network, config, find_devices(config), free_ram())
+        plan, stages = plan_stages(network, config, find_sites(config), free_ram())
         return Checked(network, tokenizer, template, sampling, retrieval, plan, stages)
 
     if not config.uses_head:

@@ -18,10 +18,13 @@ from typing import NamedTuple
 from strata.engine.allocator import Allocator
 from strata.engine.scheduler import Step
 from strata.engine.sequence import Sequence
-from strata.errors import RequestError
+from strata.errors import RequestError, StrataError
 from strata.numerics import PAGE_TOKENS
 from strata.ops import Backend, Drafted, Forward, Outcome, Span
 from strata.spec.speculator import Round, Speculator
+
+Fail = Callable[[list[Sequence], StrataError], None]
+Result = tuple[Sequence, Span, Outcome]
 
 
 class _Chain(NamedTuple):
@@ -52,9 +55,7 @@ class Runner:
         self._next_forward: Forward | None = None
         self._next_chain: _Chain | None = None
 
-    def run(
-        self, backend: Backend, step: Step, fail: Callable[[list[Sequence], RequestError], None]
-    ) -> list[tuple[Sequence, Span, Outcome]]:
+    def run(self, backend: Backend, step: Step, fail: Fail) -> list[Result]:
         """Draft, run the model and sample. A sequence whose constraint raises an error is given to `fail`."""
         windows = {seq: rows - 1 for seq, rows in step.items() if seq.decoding}
         decode_only, chain = len(windows) == len(step), None
@@ -67,12 +68,7 @@ class Runner:
             forward, chain = self._draft(backend, plan, overlap=decode_only)
         self.forget()
 
-        spans = {}
-        for seq, rows in step.items():
-            try:
-                spans[seq] = seq.schedule(1 if seq in windows else rows, plan.drafts.get(seq, []))
-            except RequestError as error:
-                fail([seq], error)
+        spans = self._schedule(step, windows, plan, fail)
         batch, outcomes = list(spans.values()), []
         if batch:
             sampled = backend.sample(forward or backend.launch(batch), batch)
@@ -84,6 +80,17 @@ class Runner:
             outcomes = sampled.result()
         self.speculator.stepped(batch, decode_only=decode_only)
         return list(zip(spans, batch, outcomes, strict=True))
+
+    def _schedule(
+        self, step: Step, windows: dict[Sequence, int], plan: Round[Sequence], fail: Fail
+    ) -> dict[Sequence, Span]:
+        spans = {}
+        for seq, rows in step.items():
+            try:
+                spans[seq] = seq.schedule(1 if seq in windows else rows, plan.drafts.get(seq, []))
+            except RequestError as error:
+                fail([seq], error)
+        return spans
 
     def _draft(self, backend: Backend, plan: Round[Sequence], *, overlap: bool) -> tuple[Forward | None, _Chain | None]:
         """Add the head's drafts to the plan. If their verification is launched too, returns it and their chain."""

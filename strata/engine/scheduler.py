@@ -41,12 +41,18 @@ class Scheduler:
 
     Half of the prefill rows go to the first in the queue, so that it cannot starve, and the rest to the shortest first.
     A sequence starts to run only once there are rows for it, so prompts that queue behind a long one hold no slots.
+
+    With several `stages`, steps are chosen while others are in flight. A prompt's next chunk follows its last at once,
+    and the decoding sequences go in up to so many `groups`, each in a step of its own.
     """
 
-    def __init__(self, allocator: Allocator, step_rows: int, *, whole_windows: bool) -> None:
+    def __init__(self, allocator: Allocator, step_rows: int, *, whole_windows: bool, stages: int, groups: int) -> None:
         self.step_rows = step_rows
         self._allocator = allocator
         self._whole_windows = whole_windows
+        self._stages, self._groups = stages, groups
+        self._groups_in_flight: list[Step] = []
+        self._long_steps = 0
         self._quick_steps = 0  # that are still to come
         self._newest_id = -1  # of the sequences that had come by the last long step
 
@@ -54,14 +60,14 @@ class Scheduler:
         """Decoding sequences come first. If the runner has launched a step early, it is that one."""
         running, quick_steps = self._allocator.running, self._quick_steps
         self._quick_steps = max(quick_steps - 1, 0)
-        if in_flight := {seq: 1 for seq in running if seq.in_flight}:
+        if in_flight := {seq: 1 for seq in running if seq.in_flight and not seq.launched}:
             return in_flight
         budget = _Budget(self.step_rows)
         with self._allocator.guarded():
-            for seq in [*running]:
+            for seq in self._next_group():
                 if seq.decoding:  # one that was preempted meanwhile is not
                     self._book(budget, seq, budget.room(seq))
-            if budget.rows:
+            if budget.rows or self._groups_in_flight:
                 budget.most_rows = _SHARED_ROWS
             if not (quick_steps and self._book_quick_step(budget)):
                 self._book_prefill(budget, longest=sys.maxsize)
@@ -73,24 +79,43 @@ class Scheduler:
             elif seq in running:
                 prefill[seq] = min(rows, seq.max_chunk)  # a checkpoint may have been planned since
         if sum(prefill.values()) >= _LONG_ROWS:
-            self._quick_steps = _QUICK_STEPS
-            self._newest_id = self._allocator.newest_id
+            self._count_long_step()
+        elif not (decode or prefill) and self._groups_in_flight:  # the runner only waits, so this is no step
+            self._quick_steps = quick_steps
         if decode and not self._whole_windows:
             spare = budget.free_rows
             if any(seq.request.logits for seq in decode):
                 spare = min(spare, budget.free_logit_rows)
             decode = {seq: 1 + min(seq.window, spare // len(decode)) for seq in decode}
+        if decode and self._stages > 1:
+            self._groups_in_flight.append(decode)
         return decode | prefill
+
+    def _next_group(self) -> list[Sequence]:
+        """The sequences that may decode in this step. Any that are left out go in one of the next few."""
+        self._groups_in_flight = [
+            group for group in self._groups_in_flight if any(seq.launched and seq.decoding for seq in group)
+        ]
+        if len(self._groups_in_flight) >= self._groups:
+            return []
+        decoding = [seq for seq in self._allocator.running if seq.decoding]
+        return [seq for seq in decoding if not seq.launched][: -(-len(decoding) // self._groups)]
+
+    def _count_long_step(self) -> None:
+        """Long steps come in runs of one for each stage, so that they overlap. Then each group has its quick steps."""
+        self._long_steps += 1
+        self._quick_steps = 0 if self._long_steps % self._stages else _QUICK_STEPS * self._groups
+        self._newest_id = self._allocator.newest_id
 
     def _book_quick_step(self, budget: _Budget) -> bool:
         """Keep the step short, if a decoding sequence waits for it, or a tiny prompt that came during a long one."""
-        if not (budget.rows or self._tiny_prompt_has_come()):
+        if not (budget.rows or self._groups_in_flight or self._tiny_prompt_has_come()):
             return False
         held_back = max(budget.free_rows - (_LONG_ROWS - 1), 0)
         budget.free_rows -= held_back
         self._book_prefill(budget, longest=_TINY_ROWS)
         budget.free_rows += held_back
-        return bool(budget.rows)
+        return bool(budget.rows or self._groups_in_flight)
 
     def _tiny_prompt_has_come(self) -> bool:
         """Since the last long step, and while a sequence of that step is still running."""
@@ -103,7 +128,8 @@ class Scheduler:
         """Book those that have at most `longest` tokens left to prefill."""
         if not budget.free_rows:
             return
-        allocator, prefilling = self._allocator, self._allocator.prefilling()
+        allocator = self._allocator
+        prefilling = [seq for seq in allocator.prefilling() if not seq.launched or seq.max_chunk]
         if first := self._first_in_queue(budget, prefilling, longest):
             self._book(budget, first, -(-budget.room(first) // 2))
         for seq in sorted(prefilling, key=allocator.uncomputed):
@@ -136,10 +162,15 @@ class Scheduler:
             rows = 1 + seq.window if self._whole_windows else 1
             if seq in budget.rows or rows > budget.room(seq):
                 return
-            if self._allocator.cover(seq, seq.length + seq.window):
+            if self._cover(seq, seq.length + seq.window):
                 budget.book(seq, rows)
             return
         booked = budget.rows.get(seq, 0)
         rows = min(room, seq.max_chunk - booked)
-        if rows > 0 and self._allocator.cover(seq, seq.confirmed + booked + rows):
+        if rows > 0 and self._cover(seq, seq.scheduled + booked + rows):
             budget.book(seq, rows)
+
+    def _cover(self, seq: Sequence, tokens: int) -> bool:
+        if self._stages > 1:
+            self._allocator.evict_ahead(seq, tokens)
+        return self._allocator.cover(seq, tokens)

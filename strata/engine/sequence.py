@@ -45,6 +45,7 @@ class Sequence:
 
     scheduled       how many tokens' forward pass has been launched, so that their state is in `pages` and `slot`
     confirmed       how many of those the engine has taken a result for. Drafts count for both only once accepted
+    launched        in a pipeline, its spans that are in flight: a prompt's next chunk does not wait for the last
     replay          how many of the last confirmed tokens were drafts (see `Span`)
     checkpoints_at  the lengths at which the prefix cache is to take a checkpoint
 
@@ -115,7 +116,7 @@ class Sequence:
     def max_chunk(self) -> int:
         """The most tokens to prefill in one step. A recomputed answer stops before its last token, to draft there."""
         end = len(self.tokens) - 1 if self._answer else len(self.tokens)
-        return min([end, *(stop for stop in self.checkpoints_at if stop > self.confirmed)]) - self.confirmed
+        return min([end, *(stop for stop in self.checkpoints_at if stop > self.scheduled)]) - self.scheduled
 
     @property
     def window(self) -> int:
@@ -172,6 +173,7 @@ class Sequence:
         self.slot, self.pages, self.replay = slot, np.array(pages, np.int32), replay
         self.scheduled = self.confirmed = self.checkpointed = reused
         self.checkpoints_at: list[int] = []
+        self.launched: list[Span] = []
         if reused and self._reused is None:
             self._reused = reused
 
@@ -185,7 +187,8 @@ class Sequence:
 
     def schedule(self, count: int, drafts: list[Proposal]) -> Span:
         """The next `count` tokens. If they are its last, the drafts follow them, and the span samples."""
-        start, stop = self.confirmed, self.confirmed + count
+        start = self.confirmed if self.decoding else self.scheduled  # a decoding token may have been launched early
+        stop = start + count
         self.scheduled, self._reused = stop, self._reused or 0
         sampling: list[SamplingParams] = []
         if stop == len(self.tokens) and self._max_new:

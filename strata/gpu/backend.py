@@ -5,7 +5,7 @@ In a pipeline, a stage's residual rows come from the host, or go there, outside 
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, cast
 
@@ -16,7 +16,6 @@ from torch import Tensor
 
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
-from strata.errors import OutOfMemoryError
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Batch, Embeddings, Inputs, SamplerInputs, Shape
 from strata.gpu.check import CheckedOps, Record, seeded_residual, seeded_spans, with_sampling
@@ -32,7 +31,6 @@ from strata.kernels.sampling.records import ACCEPTED, unpack_choice
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import verify
 from strata.ops import (
-    ADMISSION_ROWS,
     LOGIT_ROWS,
     Capacity,
     Drafted,
@@ -58,7 +56,6 @@ class GpuBackend:
         self._network = network
         self._gpu = gpu
         self._workers = Workers(capacity.threads)
-        self._scratch_bytes = capacity.scratch_bytes
         self._buckets = capacity.buckets
         self._capped = capacity.vram is not None
         if self._capped:
@@ -116,7 +113,7 @@ class GpuBackend:
 
     def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
         with self._stepping():
-            self._make_room(len(spans))
+            self._state.experts.make_room(len(spans))
             return self._drafter.launch(spans, length, after)
 
     def check(self, spans: Sequence[Span], capacity: Capacity, progress: Progress = silent) -> None:
@@ -145,17 +142,6 @@ class GpuBackend:
                 step(spans[0], network.hidden_rows)
             self._gpu.wait()
         progress("Checking the GPU", len(spans), len(spans))
-
-    @vram_errors()
-    def reserve(self) -> None:
-        """One block, which torch caches and cuts temporaries from. Blocks of many sizes would fragment its memory.
-
-        Emptying torch's cache frees it, on every GPU at once.
-        """
-        if self._gpu.is_cuda:
-            torch.empty(
-                self._scratch_bytes - self._state.experts.lent_bytes, dtype=torch.uint8, device=self._gpu.device
-            )
 
     @vram_errors()
     def expert_uses(self) -> tuple[int, int]:
@@ -225,7 +211,8 @@ class GpuBackend:
             return Span([0] * rows, 0, pages, [SamplingParams()] * (1 + drafts), slot, drafts)
 
         torch.cuda.empty_cache()
-        self.reserve()
+        # One block, which torch caches and cuts temporaries from. Blocks of many sizes would fragment its memory.
+        torch.empty(capacity.scratch_bytes - self._state.experts.lent_bytes, dtype=torch.uint8, device=self._gpu.device)
         network = self._network
 
         # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.
@@ -236,7 +223,7 @@ class GpuBackend:
         with warm_up(capacity.threads, progress) as compiled:
             for rows in sorted({min(count, capacity.step_rows) for count in counts}):
                 shape = self._inputs.send(spans := [make_span(rows)], self._buckets)
-                self._make_room(shape.rows)
+                self._state.experts.make_room(shape.rows)
                 if network.closes:
                     forward = Forward(spans, self._model(network.forward, shape, {}, lambda: None))
                     self._sample(forward, spans)
@@ -258,7 +245,7 @@ class GpuBackend:
         if residual is not None:
             self._received[: len(residual)].copy_(torch.from_numpy(residual))
         shape = self._inputs.send(spans, self._buckets)
-        self._make_room(shape.rows)
+        self._state.experts.make_room(shape.rows)
         if source:
             count, length, _ = source.on_device.shape
             rows = self._inputs.tokens(shape)[: count * len(spans[0].tokens)].view(count, -1)
@@ -279,13 +266,6 @@ class GpuBackend:
         result = work(read_ngram_rows) if eager else self._graphs.run(shape, work, read_ngram_rows)
         self._forward_done.record()
         return result
-
-    def _make_room(self, rows: int) -> None:
-        """An expert cache empties torch's cache whenever it changes size, so a stage may have lost its block."""
-        self._state.experts.make_room(rows)
-        if rows > ADMISSION_ROWS and not (self._network.opens and self._network.closes):
-            with suppress(OutOfMemoryError):  # the block is there, with something in it
-                self.reserve()
 
     def _model(self, layers: _Layers[Result], shape: Shape, embeddings: Embeddings, pause: Pause) -> Result:
         residual = None if self._network.opens else self._received[: shape.rows]

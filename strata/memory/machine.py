@@ -28,6 +28,15 @@ WSL_REMEDY = (
 
 
 @dataclass(frozen=True, slots=True)
+class Machine:
+    """Another machine of the cluster."""
+
+    address: str
+    free_ram: int
+    cores: int
+
+
+@dataclass(frozen=True, slots=True)
 class DeviceInfo:
     """Where layers can run: numpy, or a GPU with `free_vram` bytes beside the `overhead` that the process holds."""
 
@@ -36,10 +45,12 @@ class DeviceInfo:
     free_vram: int | None = None
     overhead: int = 0
     desktop: bool = False  # whether a desktop shares the GPU
+    machine: Machine | None = None  # None: this one
 
     @property
     def title(self) -> str:
-        return self.gpu.name if self.gpu else "cpu"
+        title = self.gpu.name if self.gpu else "cpu"
+        return f"{title} at {self.machine.address}" if self.machine else title
 
     def reserve_mib(self, config: Config) -> int:
         """The free VRAM that is left to other programs."""

@@ -9,7 +9,6 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.ops.primitives import Quantized
 from strata.ops.steps import Outcome, Proposal, Span
 
 Residual = NDArray[np.float32]  # [tokens, residual_width], on its way from one stage to the next
@@ -19,7 +18,7 @@ Result = TypeVar("Result")
 class Forward:
     """A forward pass that has been launched. Its rows are the back end's arrays, and last until the next launch."""
 
-    def __init__(self, spans: Sequence[Span], quantized: Quantized[Any], hidden: Any = None) -> None:
+    def __init__(self, spans: Sequence[Span], quantized: Any, hidden: Any = None) -> None:
         self.quantized, self.hidden = quantized, hidden
         firsts = accumulate((len(span.tokens) for span in spans), initial=0)
         self._firsts = {span.slot: first for span, first in zip(spans, firsts, strict=False)}
@@ -106,6 +105,3 @@ class StageBackend(Backend, Protocol):
 
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
         """In place of `launch`, for every stage but the last: the residual rows after its layers."""
-
-    def reserve(self) -> None:
-        """Take back the workspace, which the loading of a later stage may have freed."""

@@ -121,6 +121,7 @@ class Outcome:
     choices: Sequence[Choice | None]
     logits: NDArray[np.float32] | None = None  # [tokens, vocabulary]
     hidden: NDArray[np.float32] | None = None  # [tokens, width], after the final norm
+    state: NDArray[np.uint8] | None = None  # the sequence's after the span, if a pipeline has saved it for a checkpoint
 
 
 def given_embeddings(spans: Sequence[Span]) -> dict[int, NDArray[np.float32]]:

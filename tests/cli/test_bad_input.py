@@ -23,7 +23,7 @@ BAD_MODELS = {
 
 @pytest.fixture(autouse=True)
 def nothing_loads(monkeypatch):
-    monkeypatch.setattr("strata.engine.engine.CpuBackend", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr("strata.engine.stage.CpuBackend", lambda *_: pytest.fail("the weights were loaded"))
 
 
 @pytest.mark.parametrize("command", [("run", "Hello"), ("score", "--tokens-file", "ids.txt"), ("info",)], ids=min)
@@ -129,7 +129,7 @@ def test_the_systems_errors_and_warnings_are_one_line_each(strata, monkeypatch, 
         warnings.warn("[bold]Low\nmemory.", stacklevel=1)
         raise error
 
-    monkeypatch.setattr("strata.engine.engine.CpuBackend", load)
+    monkeypatch.setattr("strata.engine.stage.CpuBackend", load)
     result = strata("run", *TINY, "Hello")
     warning, rest = result.err.split("\n", 1)
     assert warning == "warning: [bold]Low memory." and result._replace(err=rest).refused(phrase)

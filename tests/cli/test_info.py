@@ -10,7 +10,7 @@ def rows(result):
 
 
 def test_the_contents_and_the_plan_are_shown_without_loading(strata, monkeypatch):
-    monkeypatch.setattr("strata.engine.engine.CpuBackend", None)
+    monkeypatch.setattr("strata.engine.stage.CpuBackend", None)
     result = strata("info", *TINY, "--expert-cache", 4, "--kv", "int16", "--max-context", 100)
     shown = rows(result)
     assert (result.code, shown["file"], shown["architecture"]) == (0, [str(MODEL)], ["qwen3moe"])

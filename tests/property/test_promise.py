@@ -103,9 +103,8 @@ class Traffic(RuleBasedStateMachine):
         limits = {"max_context": CONTEXT, "prefill": prefill, "parallel": parallel, "threads": threads}
         limits |= {"spec": data.draw(st.sampled_from(self.windows)), "spec_fixed": fixed, "suffix_draft": 1}
         limits |= {"prompt_cache": prompt_cache, "mtp": HEAD if self.model == HYBRID and head else None}
-        self.engine = Engine(
-            self.model, Config(device=self.device, kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits)
-        )
+        limits |= {"devices" if "," in self.device else "device": self.device}
+        self.engine = Engine(self.model, Config(kv=kv, expert_cache=cache, pcie_frac=pcie_frac, **limits))
         self.scheduler, self.allocator = self.engine._scheduler, self.engine._allocator
         if overlap:
             overlapping(self.engine)
@@ -201,6 +200,10 @@ def test_on_numpy(model):
 
 def test_recurrent_state_on_numpy():
     run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
+
+
+def test_with_several_steps_in_a_pipeline(model, cluster):
+    run(model, "cpu,cpu", [63, 1, 20], 4, 20)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,0 +1,38 @@
+"""Finds the machine that `--devices` names after an @ among the nodes of the Ray cluster."""
+
+from typing import NamedTuple
+
+from strata.cluster.connection import connect, require_ray
+from strata.config import Config
+from strata.errors import ConfigError
+
+
+class Node(NamedTuple):
+    id: str  # Ray's, which is new each time that the machine joins
+    address: str
+    is_here: bool
+
+
+def find_node(config: Config, name: str | None) -> Node:
+    """By its address or its host name. With None, the node that this process runs on."""
+    require_ray("--devices with @")
+    connect(config.ray_address or "auto")
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    if name is None:
+        found = [node for node in alive if node["NodeID"] == here]
+    else:
+        found = [node for node in alive if node["NodeManagerAddress"] == name]
+        found = found or [node for node in alive if node["NodeManagerHostname"] == name]
+    addresses = ", ".join(sorted({node["NodeManagerAddress"] for node in found or alive}))
+    if not found:
+        raise ConfigError(
+            f"The Ray cluster has no node at {name or 'this machine'}, only at {addresses}. Run `ray start` there, or "
+            "name one of those in --devices."
+        )
+    if len({node["NodeManagerAddress"] for node in found}) > 1:
+        raise ConfigError(f"The nodes at {addresses} all have the host name {name}. Name an address in --devices.")
+    node = max(found, key=lambda node: node["NodeID"] == here)
+    return Node(node["NodeID"], node["NodeManagerAddress"], node["NodeID"] == here)
