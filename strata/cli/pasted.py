@@ -95,6 +95,11 @@ def _reranking(switch: str) -> list[str]:
     return [] if switch.lower() in ("0", "false", "off", "disabled") else ["--pooling", "rank"]
 
 
+def _reasoning(switch: str) -> list[str]:
+    enabled = "false" if switch.lower() in ("0", "false", "off", "disabled") else "true"
+    return [] if switch == "auto" else ["--chat-template-kwargs", f'{{"enable_thinking": {enabled}}}']
+
+
 def _second_gpu(experts: str) -> list[str]:
     return [] if experts in ("0", "off") else ["--devices", "cuda:0,cuda:1"]
 
@@ -168,6 +173,7 @@ _FLAGS = {
     "--embd-normalize": _lacks("a vector always has a length of 1", unless="2"),
     "--slot-save-path": _lacks("no conversation is saved to disk, so each is read again after a restart"),
     "--reasoning-format": _lacks("reasoning is always apart from the content", unless="auto|deepseek"),
+    "-rea --reasoning": Foreign(_ANY, _reasoning),
     "--no-ui --no-webui": _lacks("the chat page is always served", value=None),
     "-fa --flash-attn": Foreign("on|off|auto|0|1", _nothing),
     "--jinja --metrics --mlock --no-mmap --no-warmup -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,
@@ -192,12 +198,14 @@ _LLAMA_FLAGS = {
     "UBATCH": "--ubatch-size",
     "N_PARALLEL": "--parallel",
     "THINK": "--reasoning-format",
+    "THINK_BUDGET": "--reasoning-budget",
     "ROPE_SCALING_TYPE": "--rope-scaling",
     "ENDPOINT_METRICS": "--metrics",
 }
 _SHARED_FLAGS = (  # the same in both programs
     *("--model", "--alias", "--port", "--temperature", "--top-k", "--top-p", "--min-p"),
     *("--repeat-penalty", "--presence-penalty", "--frequency-penalty", "--rope-scale"),
+    *("--chat-template-file", "--chat-template-kwargs", "--reasoning-budget"),
 )
 
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import json
 import os
+import reprlib
 import resource
 import signal
 import sys
@@ -22,7 +24,7 @@ from strata.errors import ConfigError, StrataError
 from strata.formats.locate import DEFAULT_MODEL, locate
 from strata.formats.progress import Progress
 from strata.serve.config import ServerConfig
-from strata.text.files import read_text
+from strata.text.files import read_template, read_text
 
 if TYPE_CHECKING:
     from strata.formats.gguf import ModelFile
@@ -43,15 +45,27 @@ def serve(
         list[str] | None, _server(metavar="KEYS", help="Ask for one of these, such as a1,b2. Default: $STRATA_API_KEY.")
     ] = None,
     api_key_file: Annotated[Path | None, _server(metavar="FILE", help="Or for one of this file's lines.")] = None,
+    chat_template_file: Annotated[
+        Path | None, _server(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        list[str] | None, _server(metavar="JSON", help="The template's variables, where a request leaves them out.")
+    ] = None,
     sampling: SamplerFlags,
     model: ModelFlag = DEFAULT_MODEL,
     config: Annotated[Config, flag_group(Config, "Engine")],
 ) -> None:
-    """Serve the APIs of OpenAI, Anthropic and llama-server, and a chat page.
+    """Serve the APIs of OpenAI, Anthropic, llama-server and Ollama, and a chat page.
 
     The sampler's flags apply where a request leaves them out.
     """
-    server_config = replace(server_config, api_keys=_api_keys(api_key or [], api_key_file), sampling=sampling)
+    server_config = replace(
+        server_config,
+        api_keys=_api_keys(api_key or [], api_key_file),
+        sampling=sampling,
+        chat_template=read_template(chat_template_file) if chat_template_file else None,
+        template_variables=_template_variables(chat_template_kwargs or []),
+    )
 
     from strata import Engine, Sampling
     from strata.serve.guard import is_loopback
@@ -63,7 +77,7 @@ def serve(
     with (
         bind(server_config) as listener,
         showing_progress() as progress,
-        Engine(_fetch(model, config, progress), config, progress=progress) as engine,
+        Engine(_fetch(model, config, server_config, progress), config, progress=progress) as engine,
     ):
         if not (server_config.api_keys or is_loopback(server_config.host)):
             terminal.note("warning: Anyone who can reach this machine can use the server. Consider --api-key.")
@@ -75,18 +89,36 @@ def serve(
             server.run()
 
 
-def _fetch(model: str, config: Config, progress: Progress) -> Path:
+def _fetch(model: str, config: Config, server_config: ServerConfig, progress: Progress) -> Path:
     """A model without a working chat template still serves completions, so that gets a warning before its download."""
     from strata.engine.preflight import preflight
 
     def check(header_only: "ModelFile") -> None:
         template = preflight(header_only, config, progress).template
+        if server_config.chat_template:
+            template = template.replaced(server_config.chat_template, "--chat-template-file")
         try:
             template.encode([{"role": "user", "content": "Hello"}])
         except StrataError as error:
+            if server_config.chat_template:
+                raise
             terminal.note(f"warning: Chats will fail, and only raw prompts be served. {error}")
 
     return locate(model, progress, check)
+
+
+def _template_variables(objects: list[str]) -> dict[str, Any]:
+    """Of several objects that set one variable, the later wins."""
+    variables: dict[str, Any] = {}
+    for text in objects:
+        try:
+            variables = {**variables, **json.loads(text)}
+        except (ValueError, TypeError, RecursionError):
+            raise ConfigError(
+                f"--chat-template-kwargs is {reprlib.repr(text)}; write a JSON object within single quotes, "
+                """such as '{"enable_thinking": false}'."""
+            ) from None
+    return variables
 
 
 def _api_keys(lists: list[str], file: Path | None) -> list[str]:

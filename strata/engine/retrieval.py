@@ -32,6 +32,10 @@ class Retrieval:
         else:
             self._role = Embedder(self.pooling, network.head.inputs, tokenizer)
 
+    @property
+    def writes_text(self) -> bool:
+        return not self._lacks_head
+
     def require_output_head(self) -> None:
         """Refuse to write text with a model that would write nonsense."""
         if self._lacks_head:

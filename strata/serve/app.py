@@ -1,6 +1,7 @@
 """The table of routes. A key with several paths has a space between them."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib import resources
 
 from starlette.exceptions import HTTPException
@@ -9,18 +10,21 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from strata.serve.apis import chat, completions, embeddings, llama, messages, rerank, responses
+from strata.serve.apis import chat, completions, embeddings, llama, messages, ollama, rerank, responses
 from strata.serve.apis.about import About
+from strata.serve.apis.ollama_models import OllamaModels
+from strata.serve.apis.tokens import TokenRoutes
 from strata.serve.async_engine import AsyncEngine
-from strata.serve.encoding import json_response
 from strata.serve.errors import ApiError
 from strata.serve.handler import Handler
+from strata.serve.images import ImageReader
 from strata.serve.model import ServedModel
 from strata.serve.pooling import PoolingHandler
 from strata.serve.workers import Workers
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
+_ONE_MODEL = "This server runs the one model that it was started with. Use `strata pull` and `strata rm` for others."
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
@@ -29,19 +33,30 @@ _PAGE_HEADERS = {
 
 def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIApp:
     about = About(model, engine)
+    images = ImageReader(model, workers)
+    tokens, listing = TokenRoutes(model, workers, images), OllamaModels(model, engine)
+    generating = partial(Handler, model=model, engine=engine, workers=workers, images=images)
+    pooling = partial(PoolingHandler, model=model, engine=engine, workers=workers)
     posts: dict[str, Endpoint | Handler | PoolingHandler] = {
-        "/v1/completions": Handler(completions.Completions, model, engine, workers),
-        "/v1/chat/completions /chat/completions": Handler(chat.Chat, model, engine, workers),
-        "/v1/messages": Handler(messages.Messages, model, engine, workers),
-        "/v1/responses /responses": Handler(responses.Responses, model, engine, workers),
-        "/completion /completions": Handler(llama.Completion, model, engine, workers),
-        "/v1/embeddings": PoolingHandler(embeddings.Embeddings, model, engine, workers),
-        "/embeddings /embedding": PoolingHandler(embeddings.LlamaEmbeddings, model, engine, workers),
-        "/v1/rerank /v2/rerank /rerank /v1/reranking /reranking": PoolingHandler(rerank.Rerank, model, engine, workers),
-        "/v1/messages/count_tokens": _text_route(messages.count_tokens, model, workers),
-        "/tokenize": _text_route(llama.tokenize, model, workers),
-        "/detokenize": _text_route(llama.detokenize, model, workers),
-        "/apply-template": _text_route(llama.apply_template, model, workers),
+        "/v1/completions": generating(completions.Completions),
+        "/v1/chat/completions /chat/completions": generating(chat.Chat),
+        "/v1/messages": generating(messages.Messages),
+        "/v1/responses /responses": generating(responses.Responses),
+        "/completion /completions": generating(llama.Completion),
+        "/infill": generating(llama.Infill),
+        "/api/chat": generating(ollama.Chat),
+        "/api/generate": generating(ollama.Generate),
+        "/v1/embeddings": pooling(embeddings.Embeddings),
+        "/embeddings /embedding": pooling(embeddings.LlamaEmbeddings),
+        "/api/embed": pooling(embeddings.OllamaEmbed),
+        "/api/embeddings": pooling(embeddings.OllamaEmbeddings),
+        "/v1/rerank /v2/rerank /rerank /v1/reranking /reranking": pooling(rerank.Rerank),
+        "/v1/messages/count_tokens": tokens.count_messages,
+        "/v1/responses/input_tokens": tokens.count_input,
+        "/tokenize": tokens.tokenize,
+        "/detokenize": tokens.detokenize,
+        "/apply-template": tokens.apply_template,
+        "/api/show": listing.show,
     }
     gets: dict[str, Endpoint | Response] = {
         "/v1/models /models": about.models,
@@ -51,6 +66,9 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
         "/tokenizer_info": about.tokenizer_info,
         "/status /v1/status": about.status,
         "/metrics /metrics/prometheus": about.metrics,
+        "/api/tags": listing.tags,
+        "/api/ps": listing.ps,
+        "/api/version": listing.version,
         "/": _page("index.html", "text/html"),
         "/page/page.css": _page("page.css", "text/css"),
         "/page/page.js": _page("page.js", "text/javascript"),
@@ -58,11 +76,13 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
     absent = {
         "/v1/responses/{rest:path}": (404, "Responses are not stored. Keep the reply, and send it back as input."),
         "/slots/{id}": (501, "Slots cannot be saved or restored. The prompt cache lasts as long as the server."),
+        "/api/pull /api/push /api/create /api/copy /api/delete": (501, _ONE_MODEL),
     }
     routes = [Route(path, posts[paths], methods=["POST"]) for paths in posts for path in paths.split()]
     routes += [Route(path, gets[paths], methods=["GET"]) for paths in gets for path in paths.split()]
-    for path, (status, message) in absent.items():
-        routes.append(Route(path, ApiError(status, message).response(path), methods=["GET", "POST", "DELETE"]))
+    for paths, (status, message) in absent.items():
+        for path in paths.split():
+            routes.append(Route(path, ApiError(status, message).response(path), methods=["GET", "POST", "DELETE"]))
     router = Router(routes, redirect_slashes=False)
 
     async def routed(scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,16 +95,6 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
             raise ApiError(error.status_code, f"There is no route {call}. {remedy}.") from None
 
     return routed
-
-
-def _text_route(function: Callable[[ServedModel, bytes], object], model: ServedModel, workers: Workers) -> Endpoint:
-    """A route that needs the tokenizer or the template, but not the engine."""
-
-    async def endpoint(request: Request) -> Response:
-        body = await request.body()
-        return await workers.run("text", len(body), lambda: json_response(function(model, body)))
-
-    return endpoint
 
 
 def _page(name: str, media_type: str) -> Response:

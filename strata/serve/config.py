@@ -10,6 +10,8 @@ from strata.settings import check_settings, setting
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_VALUES = 2**19  # strings, lists and objects, each of which takes microseconds to check
 MAX_HELD_BYTES = 512 << 20  # of the bodies of all open requests
+MAX_HELD_IMAGE_BYTES = 1 << 30  # of the decoded images of all open requests
+IMAGE_CACHE_BYTES = 128 << 20  # of decoded images that may be sent again
 SMALL_BODY_BYTES = 64 << 10  # a body up to this size is accepted even when MAX_HELD_BYTES is reached
 MAX_CONNECTIONS = 8192
 MAX_N = 128
@@ -28,7 +30,12 @@ DRAIN_SECONDS = 60.0
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerConfig:
-    """`sampling` holds the fields of `Sampling` that replace the model's own where a request leaves them out."""
+    """The fields without a flag of their own are read from flags by `strata serve`.
+
+    sampling            the fields of `Sampling` that replace the model's own where a request leaves them out
+    chat_template       replaces the model's own
+    template_variables  apply where a request does not set them
+    """
 
     host: str = setting("127.0.0.1", "ADDRESS", "Listen here; 0.0.0.0 is every network.")
     port: int = setting(8080, "N", "0 takes any free one.", (0, 65535))
@@ -41,8 +48,13 @@ class ServerConfig:
     alias: str | None = setting(None, "NAME", "The model's name in replies. Unset: its file's.")
     max_queue: int = setting(1024, "N", "Answers that may wait, beyond those that run.", (0, 2**20))
     max_new: int | None = setting(None, "N", "The most tokens in an answer, if its request sets no limit.", (1, 2**31))
+    reasoning_budget: int = setting(
+        -1, "N", "The most tokens of reasoning, if a request sets no limit; 0 is off, and -1 no limit.", (-1, 2**31)
+    )
     api_keys: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_settings(self, ConfigError, by_flag=True)

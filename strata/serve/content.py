@@ -1,4 +1,4 @@
-"""The parts of a message. A part that is not text becomes a note, so that the model can say it was left out."""
+"""The parts of a message, in the many forms that clients give them."""
 
 import json
 import re
@@ -9,13 +9,12 @@ from pydantic import ConfigDict, model_validator
 
 from strata.serve.body import Fields, Items, aliased, text_as
 from strata.serve.encoding import Json
+from strata.serve.request import Attachment, joined
 
 _TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"}
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document|attachment)(s|_url|_data|_embeds)?|inline_data")
-
-
-def left_out(kind: str) -> str:
-    return f"[{kind[:64]} left out: only text can be read]"
+_IMAGE = re.compile(r"(input_)?image(s|_url)?")
+_SOURCE_KEYS = ("image_url", "image", "source", "url", "data")  # OpenAI's, transformers', Anthropic's and MCP's
 
 
 def tools_left_out(kinds: Iterable[str]) -> list[str]:
@@ -30,7 +29,21 @@ class Block(Fields):
     type: str = "text"
     text: str = aliased("text", "refusal", default="")
 
-    def attachments(self) -> list[str]:
+    def parts(self) -> list[str | Attachment]:
+        return [self.text, *self._attachments()]
+
+    def _attachments(self) -> list[Attachment]:
+        kinds = self._other_kinds()
+        return [Attachment(kind, self._image_source() if _IMAGE.fullmatch(kind) else None) for kind in kinds]
+
+    def _image_source(self) -> str:
+        for value in map((self.model_extra or {}).get, _SOURCE_KEYS):
+            source = (value.get("url") or value.get("data")) if isinstance(value, dict) else value
+            if source and isinstance(source, str):
+                return source
+        return ""
+
+    def _other_kinds(self) -> list[str]:
         """The kinds of what the part holds beside text."""
         keys = [key for key in self.model_extra or () if key != "cache_control"]
         if media := next((name for name in (self.type, *keys) if _MEDIA.fullmatch(name)), None):
@@ -38,9 +51,6 @@ class Block(Fields):
         if "text" in self.model_fields_set:
             return []
         return keys[:1] if self.type in _TEXT_TYPES else [self.type]
-
-    def as_text(self) -> str:
-        return "\n".join(filter(None, [self.text, *map(left_out, self.attachments())]))
 
 
 def as_blocks(text: str) -> list[Json]:
@@ -73,7 +83,7 @@ def _is_media(part: Json) -> bool:
 
 
 class BaseMessage(Fields):
-    """Moves media beside a message's `content` into it, and refuses text or calls under a wrong key."""
+    """Moves media beside a message's `content` to its start, and refuses text or calls under a wrong key."""
 
     @model_validator(mode="before")
     @classmethod
@@ -94,12 +104,13 @@ class BaseMessage(Fields):
         if not media or not isinstance(parts, list):
             return given
         others = {key: value for key, value in given.items() if not _MEDIA.fullmatch(key)}
-        return others | {"content": parts + [{"type": key} for key in media]}
+        listed = {key: given[key] if isinstance(given[key], list) else [given[key]] for key in media}
+        return others | {"content": [{"type": key, "data": item} for key in media for item in listed[key]] + parts}
 
 
 def text_of(blocks: Iterable[Block]) -> str:
-    return "\n".join(filter(None, (block.as_text() for block in blocks)))
+    return joined(parts_of(blocks))
 
 
-def attachments_of(blocks: Iterable[Block]) -> list[str]:
-    return [kind for block in blocks for kind in block.attachments()]
+def parts_of(blocks: Iterable[Block]) -> list[str | Attachment]:
+    return [part for block in blocks for part in block.parts() if part]

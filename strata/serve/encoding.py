@@ -1,6 +1,7 @@
 """JSON and server-sent events as bytes. A float is written with the digits that read back as the same float."""
 
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,6 +27,10 @@ def sse_data(data: object) -> bytes:
 def sse_event(data: Json) -> bytes:
     """An event that is named after its `type`."""
     return b"event: %b\n%b" % (data["type"].encode(), sse_data(data))
+
+
+def json_line(data: object) -> bytes:
+    return _encoded(data) + b"\n"
 
 
 def _chunks(value: object, depth: int = 0) -> Iterator[bytes]:
@@ -56,6 +61,10 @@ def _chunks(value: object, depth: int = 0) -> Iterator[bytes]:
 def _encoded(value: object) -> bytes:
     """A reply may repeat a client's 1e999, and JSON has no word for infinity."""
     return to_json(value, inf_nan_mode="null")
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def new_id(prefix: str) -> str:

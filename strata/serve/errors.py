@@ -27,6 +27,7 @@ class ApiError(StrataError):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
         self.anthropic_message = message
+        self.figures: dict[str, int] = {}  # more keys, for programs to read
 
     @staticmethod
     def of(error: BaseException) -> "ApiError":
@@ -40,9 +41,11 @@ class ApiError(StrataError):
         if path.startswith("/v1/messages"):
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
             return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}
+        if path.startswith("/api/"):
+            return {"error": str(self)}
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         code = self.code if path.startswith(_OPENAI_PATHS) else self.status  # llama-server's is the status
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": code, **self.figures}}
 
     def response(self, path: str) -> Response:
         return json_response(self.body(path), self.status, _HEADERS.get(self.status))
@@ -61,6 +64,7 @@ class ContextOverflow(ApiError):
             param=param,
             code="context_length_exceeded",
         )
+        self.figures = {"n_prompt_tokens": tokens, "n_ctx": context}
         lead = f"input length and `max_tokens` exceed context limit: {tokens} + {cap or 1} > {context}"
         if tokens > context:
             lead = f"prompt is too long: {tokens} tokens > {context} maximum"

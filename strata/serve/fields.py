@@ -20,6 +20,7 @@ from strata.serve.formats import Choices, Format, FormatField, Schema, Structure
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt
 from strata.serve.unsupported import refuse_unsupported
 from strata.settings import settings_of
+from strata.text.infill import Gap
 
 _EFFORTS = {
     **dict.fromkeys(("none", "off", "minimal", "disabled", "false"), "off"),
@@ -138,7 +139,12 @@ class GenerationBody(_SamplingBody, Body):  # type: ignore[misc,valid-type]
         yield FormatField("guided_choice", "choices", self.guided_choice)
 
     def _generation_request(
-        self, prompts: Sequence[RawPrompt | Conversation], prompt_field: str, *, echo: bool = False, **options: Any
+        self,
+        prompts: Sequence[RawPrompt | Gap | Conversation],
+        prompt_field: str,
+        *,
+        echo: bool = False,
+        **options: Any,
     ) -> GenerationRequest:
         """Translate the shared fields. `options` are the fields of `Request` that only the calling API sets."""
         stops = [stop for stop in dict.fromkeys(self.stop + self.stop_sequences) if stop]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import hmac
 import ipaddress
 import re
@@ -35,8 +36,8 @@ class Access:
         if not is_loopback(config.host):
             self._hosts |= {socket.gethostname().lower(), "host.docker.internal"}
 
-    def check(self, method: str, path: str, headers: Headers) -> int:
-        """The caller's tenant: the number of its key from 1, or 0 if it needs none."""
+    def check(self, method: str, path: str, headers: Headers) -> str:
+        """The caller's tenant: a digest of its key, which lasts as long as a cache on disk. Empty if it needs none."""
         if not self._keys:
             self._check_host(headers.get("host", "localhost").lower())
             if "origin" in headers and method not in ("GET", "HEAD"):
@@ -44,12 +45,12 @@ class Access:
         elif not _PUBLIC.fullmatch(path):
             offered = (headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2].strip())
             for offer in offered:
-                for tenant, key in enumerate(self._keys, 1):
+                for key in self._keys:
                     if hmac.compare_digest(key, offer.encode()):
-                        return tenant
+                        return hashlib.sha256(key).hexdigest()
             problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(401, problem, code="invalid_api_key")
-        return 0
+        return ""
 
     def _check_host(self, authority: str) -> None:
         """Guards against DNS rebinding: an attacker's name can be made to point here, but an IP address cannot."""

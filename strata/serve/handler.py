@@ -18,8 +18,9 @@ from strata.serve.config import KEEP_ALIVE_SECONDS
 from strata.serve.encoding import Json, json_response, new_id, sse_data
 from strata.serve.errors import ApiError
 from strata.serve.fields import GenerationBody
+from strata.serve.images import ImageReader
 from strata.serve.model import ServedModel
-from strata.serve.request import Conversation, GenerationRequest
+from strata.serve.request import GenerationRequest
 from strata.serve.workers import Kind, Workers
 
 Body = TypeVar("Body", bound=GenerationBody)
@@ -29,11 +30,7 @@ UpdateBatch = Mapping[Answer, Sequence[Update]]
 _TOKEN_BYTES = 64  # about what a token, or one of its alternatives, takes in a reply
 _INLINE_BYTES = 16 << 10  # a reply this small is quicker to write on the event loop than to hand to a thread
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Reply(ABC, Generic[Body]):
@@ -41,6 +38,7 @@ class Reply(ABC, Generic[Body]):
 
     body_type: type[Body]
     id_prefix: ClassVar[str] = ""
+    stream_type: ClassVar[bytes] = b"text/event-stream; charset=utf-8"
 
     def __init__(self, model: ServedModel, path: str, body: bytes) -> None:
         self.model = model
@@ -83,17 +81,25 @@ class Reply(ABC, Generic[Body]):
 class Handler:
     """The ASGI application of one route. It ends with one reply or one error, or by being cancelled."""
 
-    def __init__(self, api: type[Reply[Any]], model: ServedModel, engine: AsyncEngine, workers: Workers) -> None:
+    def __init__(
+        self, api: type[Reply[Any]], model: ServedModel, engine: AsyncEngine, workers: Workers, images: ImageReader
+    ) -> None:
         self._api = api
         self._model = model
         self._engine = engine
         self._workers = workers
+        self._images = images
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = (await receive())["body"]
         reply, request = await self._workers.run("text", len(body), partial(self._read, scope, body))
-        prepare = partial(self._model.prepare, request, scope["cancelled"])
-        reply.answers = await self._workers.run(_kind_of(request), len(body), prepare)
+        salt = request.options.cache_salt if request.options.cache_prompt else None
+        async with self._images.reading(request.conversation, request.prompt_field, salt):
+            prepare = partial(self._model.prepare, request, scope["cancelled"])
+            reply.answers = await self._workers.run(_kind_of(request), len(body), prepare)
+            await self._answer(reply, scope, receive, send)
+
+    async def _answer(self, reply: Reply[Body], scope: Scope, receive: Receive, send: Send) -> None:
         async with self._engine.generate(reply.answers) as collector:
             if reply.body.stream:
                 return await self._stream(reply, collector, send)
@@ -128,7 +134,8 @@ class Handler:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
                 collector.put(None)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", reply.stream_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(_first_frames(reply))
         waking = asyncio.create_task(wake_regularly())
         try:
@@ -148,8 +155,8 @@ class Handler:
             waking.cancel()
 
 
-def tenant_salt(tenant: int, cache_salt: str) -> str:
-    """The API key's number goes into the cache salt, so that keys share no cached prefix."""
+def tenant_salt(tenant: str, cache_salt: str) -> str:
+    """The API key's digest goes into the cache salt, so that keys share no cached prefix."""
     return hashlib.sha256(f"{tenant} {cache_salt}".encode(errors="surrogatepass")).hexdigest()
 
 
@@ -183,7 +190,7 @@ def _kind_of(request: GenerationRequest) -> Kind:
     """A grammar can take seconds to compile, however small it is."""
     if request.has_format or request.bad_words:
         return "format"
-    return "tools" if any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts) else "text"
+    return "tools" if request.conversation and request.conversation.tools else "text"
 
 
 def _size(answer: Answer, tokens: int, *, whole: bool = False) -> int:

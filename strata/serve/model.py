@@ -4,12 +4,13 @@ import json
 import re
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from strata.engine.engine import Engine
 from strata.engine.sampling import BAN, MAX_BIAS, Sampling, check_bias
+from strata.errors import ConfigError
 from strata.formats.cache import without_digests
 from strata.models import FAMILIES
 from strata.serve.answer import Answer
@@ -17,20 +18,24 @@ from strata.serve.config import MAX_ANSWERS, ServerConfig
 from strata.serve.constraints import ReplyRules
 from strata.serve.encoding import Json
 from strata.serve.errors import ApiError, ContextOverflow, invalid
-from strata.serve.prompts import continuation, template_inputs
+from strata.serve.prompts import TemplateInputs, continuation, template_inputs, template_variables
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt, Turn
 from strata.serve.unsupported import UnknownKeys
 from strata.text.dialect import Dialect, Thinking
+from strata.text.infill import Gap, InfillFormat
 from strata.text.structured.backend import GrammarBackend
+from strata.vision.image import Image
 
 MAX_REPLY_ENTRIES = 2**20  # alternatives and echoed tokens. Each takes up to 800 bytes until the reply is sent
 MAX_BIASED_CHARACTERS = 2**20
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    ids: list[int]  # with a placeholder for each of the `images`
+    expanded: list[int]  # as the model reads them, with each image's own tokens
     thinking: Thinking = "never"
     continued: Turn | None = None  # the assistant's unfinished turn, with which `ids` end
+    images: Sequence[Image] = ()
 
 
 class ServedModel:
@@ -40,14 +45,21 @@ class ServedModel:
         self.path = str(engine.file.paths[0]).encode(errors="replace").decode()
         self.name = config.alias or re.sub(r".*/|(-\d{5}-of-\d{5})?\.gguf$", "", without_digests(self.path))
         self.tokenizer = engine.tokenizer
+        self.file = engine.file
         self.template = engine.template
+        if config.chat_template:
+            self.template = engine.template.replaced(config.chat_template, "--chat-template-file")
+        self.infill = InfillFormat(engine.file.metadata, engine.tokenizer)
+        self.image_processor = engine.image_processor
+        self.sees = engine.image_processor is not None
         self.retrieval = engine.retrieval
         self.context = engine.plan.max_context
         self.parallel = engine.config.parallel
         self.device = engine.device
+        self.vram_bytes = engine.plan.total if engine.plan.on_gpu else 0
         self.fingerprint = engine.fingerprint
         self.vocabulary = engine.vocabulary
-        self.dialect = Dialect.of(engine.template.source, engine.tokenizer)
+        self.dialect = Dialect.of(self.template.source, engine.tokenizer)
         self.sampling = replace(engine.sampling, **config.sampling)
         self._config = config
         self.unknown_keys = UnknownKeys(log)
@@ -55,6 +67,11 @@ class ServedModel:
         family = FAMILIES.get(engine.file.metadata.string("general.architecture", ""))
         self._without_thinking = family.sampling_without_thinking if family else {}
         self.check_ids("--logit-bias", self.sampling.logit_bias)
+        self._variables = self._default_variables()
+        if config.chat_template:
+            self.template.encode(
+                [{"role": "user", "content": "Hello"}], **self._variables
+            )  # a broken one stops the start
 
     def prepare(self, request: GenerationRequest, cancelled: threading.Event) -> list[Answer]:
         """Make `n` answers for each prompt in turn, still empty. A prompt's i-th answer has the seed plus i.
@@ -70,10 +87,12 @@ class ServedModel:
         given = {**request.sampling, **self._biases(request)}
         prompts = self._prompts(request, cancelled)
         options = replace(request.options, max_new=self._cap(request, prompts))
+        if any(isinstance(prompt, Gap) for prompt in request.prompts):
+            options = replace(options, stop_ids=[*options.stop_ids, *self.infill.stop_ids])
+        conversation = self._with_default_budget(request.conversation)
         rules = ReplyRules(request, self.dialect, self._grammar_backend, cancelled)
         answers: list[Answer] = []
-        for (ids, thinking, continued), prompt in zip(prompts, request.prompts, strict=True):
-            conversation = prompt if isinstance(prompt, Conversation) else None
+        for ids, expanded, thinking, continued, images in prompts:
             without_thinking = thinking == "closed" and not (continued and continued.reasoning)
             sampling = self._sampling(given, without_thinking=without_thinking)
             seed = secrets.randbits(31) if sampling.seed is None else sampling.seed
@@ -81,20 +100,24 @@ class ServedModel:
                 guide, parser = rules.for_answer(conversation, thinking)
                 seeded = replace(sampling, seed=(seed + i) % 2**64)
                 logits = options.logits and i == 0  # the first answer scores the prompt for all `n`
-                engine_request = replace(options, prompt=ids, sampling=seeded, constraint=guide, logits=logits)
-                answers.append(Answer(len(answers), ids, engine_request, self.tokenizer, parser))
+                engine_request = replace(
+                    options, prompt=ids, images=images, sampling=seeded, constraint=guide, logits=logits
+                )
+                answers.append(Answer(len(answers), expanded, engine_request, self.tokenizer, parser))
                 answers[-1].prompt_logprobs = answers[-1 - i].prompt_logprobs
         return answers
 
     def encode(self, conversation: Conversation, field: str = "messages") -> Prompt:
-        inputs, continued = self._inputs(conversation, field)
+        inputs, images, continued = self._inputs(conversation, field)
         ids = self.template.encode(**inputs)
         thinking = self.dialect.thinking_after(ids, self.tokenizer)
         more, thinking = continuation(continued, thinking, self.dialect, self.tokenizer)
-        return Prompt(ids + more, thinking, continued)
+        ids += more
+        expanded = self.image_processor.expand(ids, images)[0] if self.image_processor and images else ids
+        return Prompt(ids, expanded, thinking, continued, images)
 
     def render(self, conversation: Conversation) -> str:
-        inputs, continued = self._inputs(conversation, "messages")
+        inputs, _, continued = self._inputs(conversation, "messages")
         text = self.template.render(**inputs)
         thinking = self.dialect.thinking_after(self.tokenizer.encode(text.rstrip()[-64:]), self.tokenizer)
         return text + self.tokenizer.decode(continuation(continued, thinking, self.dialect, self.tokenizer)[0])
@@ -102,6 +125,9 @@ class ServedModel:
     def token_bytes(self, token: int) -> bytes:
         """A model's head may have more rows than its tokenizer has tokens."""
         return self.tokenizer.token_bytes(token) if token < self.tokenizer.size else b""
+
+    def text_of(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
     def check_ids(self, field: str, ids: Iterable[int]) -> None:
         if (bad := next((token for token in ids if not 0 <= token < self.vocabulary), None)) is not None:
@@ -113,11 +139,23 @@ class ServedModel:
         if characters > max(16 * self.context, 2**20):
             raise ContextOverflow(characters // 4, None, self.context, field, about=True)
 
-    def _inputs(self, conversation: Conversation, field: str) -> tuple[Json, Turn]:
+    def _default_variables(self) -> Json:
+        effort = "off" if self._config.reasoning_budget == 0 else None
+        try:
+            return template_variables(self._config.template_variables, effort, self.dialect)
+        except ApiError as error:
+            raise ConfigError(str(error).replace("chat_template_kwargs", "--chat-template-kwargs", 1)) from None
+
+    def _with_default_budget(self, conversation: Conversation | None) -> Conversation | None:
+        if conversation and conversation.thinking_budget is None and self._config.reasoning_budget >= 0:
+            return replace(conversation, thinking_budget=self._config.reasoning_budget)
+        return conversation
+
+    def _inputs(self, conversation: Conversation, field: str) -> TemplateInputs:
         self.check_size(sum(len(turn.text) for turn in conversation.turns), field)  # before any copy is made
-        inputs, continued = template_inputs(conversation, self.dialect, field)
+        inputs, images, continued = template_inputs(conversation, self.dialect, self._variables)
         self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(continued.reasoning + continued.text), field)
-        return inputs, continued
+        return TemplateInputs(inputs, images, continued)
 
     def _prompts(self, request: GenerationRequest, cancelled: threading.Event) -> list[Prompt]:
         field, prompts = request.prompt_field, []
@@ -127,18 +165,22 @@ class ServedModel:
             prompt = self.encode(given, field) if isinstance(given, Conversation) else self._encode_raw(given, request)
             if request.has_format and prompt.continued and prompt.continued.text:
                 raise invalid(field, "ends in a turn to continue. Leave out that or the format.")
-            self._check_room(len(prompt.ids), self._max_new(request), field, is_chat=isinstance(given, Conversation))
+            is_chat = isinstance(given, Conversation)
+            self._check_room(len(prompt.expanded), self._max_new(request), field, is_chat=is_chat)
             prompts.append(prompt)
         return prompts
 
-    def _encode_raw(self, prompt: RawPrompt, request: GenerationRequest) -> Prompt:
+    def _encode_raw(self, prompt: RawPrompt | Gap, request: GenerationRequest) -> Prompt:
+        if isinstance(prompt, Gap):
+            self.check_size(prompt.characters, request.prompt_field)
+            return Prompt(filled := self.infill.encode(prompt), filled)
         self.check_size(sum(len(item) if isinstance(item, str) else 4 for item in prompt), request.prompt_field)
         ids: list[int] = []
         for index, item in enumerate(prompt):
             add_bos = request.add_bos and index == 0
             ids += self.tokenizer.encode(item, add_bos=add_bos) if isinstance(item, str) else [item]
         self.check_ids(request.prompt_field, ids)
-        return Prompt(ids)
+        return Prompt(ids, ids)
 
     def _biases(self, request: GenerationRequest) -> Json:
         """The biases by id, if the client gave any. As in llama-server, several biases of one token add up."""
@@ -159,7 +201,7 @@ class ServedModel:
     def _cap(self, request: GenerationRequest, prompts: list[Prompt]) -> int | None:
         """The most tokens for an answer. A reply that could grow too large is refused, or capped if it names no cap."""
         options, max_new = request.options, self._max_new(request)
-        lengths = [len(prompt.ids) for prompt in prompts]
+        lengths = [len(prompt.expanded) for prompt in prompts]
         per_echoed_token = 1 + options.logprobs if options.logits else 1
         echoed = request.n * sum(lengths) * per_echoed_token if request.echo else 0
         per_token = request.n * len(prompts) * (options.logprobs + len(options.allowed))

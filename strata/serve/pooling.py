@@ -89,7 +89,7 @@ class PoolingHandler:
         response = await self._workers.run("reply", size, lambda: json_response(reply.whole(rows, tokens)))
         await response(scope, receive, send)
 
-    def _prepare(self, reply: PooledReply, tenant: int, cancelled: threading.Event) -> list[Answer]:
+    def _prepare(self, reply: PooledReply, tenant: str, cancelled: threading.Event) -> list[Answer]:
         model, body = self._model, reply.body
         model.unknown_keys.report(body.extra_keys)
         salt, most_tokens = tenant_salt(tenant, body.cache_salt), max(MAX_INPUT_TOKENS, model.context)

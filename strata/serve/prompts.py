@@ -2,29 +2,42 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
+from typing import Any, NamedTuple
 
 from strata.serve.body import parse_json
 from strata.serve.config import MAX_TOOLS
 from strata.serve.encoding import Json
 from strata.serve.errors import invalid
 from strata.serve.fields import effort_of
-from strata.serve.request import Conversation, Turn
+from strata.serve.request import Attachment, Conversation, Turn, joined
 from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer
+from strata.vision.image import Image
 
 _RESERVED = ("self", "messages", "tools", "add_generation_prompt")
 _MAX_ARGUMENT_DEPTH = 64  # well within what `ChatTemplate` takes
 
 
-def template_inputs(conversation: Conversation, dialect: Dialect, field: str) -> tuple[Json, Turn]:
-    """The arguments of `ChatTemplate.encode`, and the assistant's turn as far as the client has written it."""
-    _check(conversation, field)
-    turns, continued, variables = list(conversation.turns), Turn(role="assistant"), _variables(conversation, dialect)
+class TemplateInputs(NamedTuple):
+    arguments: Json  # of `ChatTemplate.encode`
+    images: list[Image]  # in the order of their parts
+    continued: Turn  # the assistant's turn, as far as the client has written it
+
+
+def template_inputs(conversation: Conversation, dialect: Dialect, defaults: Json) -> TemplateInputs:
+    """`defaults` are the server's variables, as `template_variables` gives them."""
+    _check(conversation)
+    turns, continued = list(conversation.turns), Turn(role="assistant")
+    variables = template_variables(conversation.variables, conversation.effort, dialect)
+    if variables.get("enable_thinking") is False:
+        defaults = {name: value for name, value in defaults.items() if name != "reasoning_effort"}
     if conversation.ending == "continue" and turns and turns[-1].role == "assistant" and not turns[-1].calls:
         continued = turns.pop()
+        if any(attachment.image for attachment in continued.attachments):
+            raise invalid("messages", "ends in a turn to continue that has an image. Put it in a turn of the user's.")
         if continued.reasoning or continued.text:
             variables["enable_thinking"] = bool(continued.reasoning)
     if not turns:
@@ -35,11 +48,13 @@ def template_inputs(conversation: Conversation, dialect: Dialect, field: str) ->
         for t in conversation.tools
     ]
     opening = list(takewhile(lambda turn: turn.role == "system", turns))
-    messages = [_message(turn) for turn in _normalized(turns[len(opening) :])]
-    if system := [*map(_with_name, opening), *conversation.notes]:
-        messages.insert(0, {"role": "system", "content": "\n\n".join(filter(None, system))})
+    turns = _normalized(turns[len(opening) :])
+    if opening or conversation.notes:
+        turns.insert(0, _system_turn(opening, conversation.notes))
+    messages = [*map(_message, turns)]
+    images = [attachment.image for turn in turns for attachment in turn.attachments if attachment.image]
     inputs = {"messages": messages, "tools": tools or None, "add_generation_prompt": conversation.ending != "none"}
-    return variables | inputs, continued
+    return TemplateInputs(defaults | variables | inputs, images, continued)
 
 
 def continuation(
@@ -66,22 +81,19 @@ def continuation(
     return [*opening, *reasoning, *markup(form.close + form.bridge), *lead, *text(form.gap + continued.text)], "closed"
 
 
-def _check(conversation: Conversation, field: str) -> None:
+def _check(conversation: Conversation) -> None:
     if len(conversation.tools) > MAX_TOOLS:
         raise invalid("tools", f"has {len(conversation.tools)} entries; give {MAX_TOOLS} at most.")
     declared = {tool.name for tool in conversation.tools}
     if undeclared := [name for name in conversation.allowed_tools or () if name not in declared]:
         raise invalid("tool_choice", f"allows {undeclared[0][:100]!r}, which is not in tools. Declare it.")
-    if (question := conversation.new_question()) and question.attachments:
-        kind = question.attachments[0][:64]
-        raise invalid(field, f"has {kind!r} in the newest user turn, and this model reads only text. Leave it out.")
 
 
-def _variables(conversation: Conversation, dialect: Dialect) -> Json:
-    variables = {name: value for name, value in conversation.variables.items() if value is not None}
+def template_variables(given: Mapping[str, Any], effort: str | None, dialect: Dialect) -> Json:
+    """The variables that were `given`, over those that ask the template for an `effort`."""
+    variables = {name: value for name, value in given.items() if value is not None}
     if reserved := [name for name in _RESERVED if name in variables]:
         raise invalid("chat_template_kwargs", f"sets {reserved[0]}, which the server sets. Leave it out.")
-    effort = conversation.effort
     if "reasoning_effort" in variables:
         try:
             effort = effort_of(variables.pop("reasoning_effort"))
@@ -114,8 +126,27 @@ def _normalized(turns: Sequence[Turn]) -> list[Turn]:
     return ordered
 
 
-def _with_name(turn: Turn) -> str:
-    return f"{turn.name}: {turn.text}" if turn.name else turn.text
+def _system_turn(opening: Sequence[Turn], notes: Sequence[str]) -> Turn:
+    """One turn, with a paragraph for each of the opening turns and the notes. Their images come last."""
+    texts = [(turn.name, joined(part for part in turn.content if not _is_image(part))) for turn in opening]
+    paragraphs = [f"{name}: {text}" if name else text for name, text in texts]
+    images = [part for turn in opening for part in turn.content if _is_image(part)]
+    return Turn(role="system", content=["\n\n".join(filter(None, [*paragraphs, *notes])), *images])
+
+
+def _is_image(part: str | Attachment) -> bool:
+    return isinstance(part, Attachment) and part.image is not None
+
+
+def _content(turn: Turn) -> str | list[Json]:
+    """Plain text, which every template takes, unless the turn has an image."""
+    if not any(map(_is_image, turn.content)):
+        return turn.text
+    parts: list[Json] = []
+    for is_image, run in groupby(filter(None, turn.content), _is_image):
+        alike = list(run)
+        parts += [{"type": "image"}] * len(alike) if is_image else [{"type": "text", "text": joined(alike)}]
+    return parts
 
 
 def _message(turn: Turn) -> Json:
@@ -124,7 +155,7 @@ def _message(turn: Turn) -> Json:
         for call in turn.calls
     ]
     more = {"name": turn.name, "reasoning_content": turn.reasoning, "tool_call_id": turn.call_id, "tool_calls": calls}
-    return {"role": turn.role, "content": turn.text} | {key: value for key, value in more.items() if value}
+    return {"role": turn.role, "content": _content(turn)} | {key: value for key, value in more.items() if value}
 
 
 def _arguments(given: object) -> Json:

@@ -1,11 +1,13 @@
 """The one request model. Every API is translated into it, and nothing below it knows which was called."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from strata.engine.requests import Request
+from strata.text.infill import Gap
 from strata.text.json_values import Schema
+from strata.vision.image import Image
 
 RawPrompt = Sequence[str | int]  # token ids, and text in which control tokens may be spelled out
 
@@ -42,17 +44,48 @@ class Call:
     arguments: object
 
 
+@dataclass(slots=True, eq=False)
+class Attachment:
+    """A part of a message that is not text. `ImageReader` gives it its `image`, or else the `reason` for a note.
+
+    kind    what the client calls it
+    source  of an image, as the client sent it: a data: URL, base64, or anything else. None if it is no image
+    """
+
+    kind: str
+    source: str | None = None
+    image: Image | None = None
+    reason: str = "only text can be read"
+
+    def __str__(self) -> str:
+        """The note, by which the model can say that something was left out."""
+        return f"[{self.kind[:64]} left out: {self.reason}]"
+
+
+Parts = Sequence[str | Attachment]
+
+
+def joined(parts: Iterable[str | Attachment]) -> str:
+    """The parts' texts on lines of their own, with a note in place of each attachment."""
+    return "\n".join(filter(None, map(str, parts)))
+
+
 @dataclass(slots=True, kw_only=True)
 class Turn:
-    """`attachments` has the kinds of the parts that are not text. `text` has a note in place of each."""
-
     role: Literal["system", "user", "assistant", "tool"]
-    text: str = ""
+    content: Parts = ()
     name: str = ""  # of the speaker, or of the tool
-    attachments: Sequence[str] = ()
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # of the call that a tool's turn answers
+
+    @property
+    def text(self) -> str:
+        return joined(self.content)
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.content if isinstance(part, Attachment)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,6 +110,10 @@ class Conversation:
     effort: str | None = None
     thinking_budget: int | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    attachments: Sequence[Attachment] = field(init=False)  # of all turns
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attachments", [attachment for turn in self.turns for attachment in turn.attachments])
 
     def new_question(self) -> Turn | None:
         """The user's turn that is to be answered now, which its sender can still edit.
@@ -107,7 +144,7 @@ class GenerationRequest:
     extra_keys    the body's keys that the route has no field for
     """
 
-    prompts: Sequence[RawPrompt | Conversation]
+    prompts: Sequence[RawPrompt | Gap | Conversation]
     prompt_field: str
     n: int = 1
     options: Request = field(default_factory=lambda: Request(prompt=""))
@@ -121,6 +158,11 @@ class GenerationRequest:
     choices: Sequence[str] = ()
     bad_words: Sequence[str] = ()
     extra_keys: Collection[str] = ()
+
+    @property
+    def conversation(self) -> Conversation | None:
+        """A conversation is always a request's only prompt."""
+        return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None
 
     @property
     def has_format(self) -> bool:

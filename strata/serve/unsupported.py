@@ -1,6 +1,6 @@
 """The keys of a body that the route has no field for. Those that could change an answer are refused.
 
-The tables cover the APIs of OpenAI, Anthropic, llama-server and vLLM. A key that none of them has is logged.
+The tables cover the APIs of OpenAI, Anthropic, llama-server, vLLM and Ollama. A key that none of them has is logged.
 """
 
 import reprlib
@@ -24,7 +24,7 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(("n_indent", "t_max_predict_ms", "include_stop_str_in_output"), ()),
         **dict.fromkeys(("repetition_detection", "max_repetition_pattern_size"), ()),
     },
-    "This model reads and writes only text": {
+    "Images go in a chat's messages, and the model writes only text": {
         **dict.fromkeys(("image_data", "images", "image", "videos", "audio", "prompt_embeds"), ()),
         "modalities": (["text"],),
     },
@@ -36,7 +36,7 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
     "The server runs no tools or checks of its own": dict.fromkeys(
         ("web_search_options", "mcp_servers", "container", "moderation"), ()
     ),
-    "Write the model's fill-in-the-middle markers in the prompt": dict.fromkeys(
+    "To fill in the middle, send suffix to /v1/completions, or use /infill": dict.fromkeys(
         ("suffix", "input_prefix", "input_suffix", "input_extra"), ()
     ),
     "A grammar binds the whole answer as it is written": dict.fromkeys(
@@ -76,20 +76,24 @@ _WITHOUT_EFFECT = {
         speculative.ngram_size_m speculative.ngram_min_hits backend_sampling t_max_prompt_ms kv_transfer_params
         guided_decoding_backend disable_fallback strata_deterministic
         """,
+    "Ollama's settings for loading a model, which the server's flags decide": """
+        options keep_alive num_ctx num_batch num_gpu num_thread main_gpu numa low_vram f16_kv logits_all vocab_only
+        use_mmap use_mlock embedding_only
+        """,
     "what a reply reports beside the answer": """
         stream_options include_obfuscation continuous_usage_stats return_progress timings_per_token verbose
         sse_ping_interval response_fields include_reasoning summary generate_summary display eager_input_streaming
         include return_tokens return_tokens_as_token_ids post_sampling_probs
         """,
     "ways to shorten a history, which the model is always shown whole": """
-        truncation n_keep n_discard context defer_loading
+        truncation n_keep n_discard context defer_loading num_keep truncate shift
         """,
     "settings of something that is refused, or that the route lacks": """
         mirostat_tau mirostat_eta dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_threshold
         dynatemp_exponent adaptive_decay grammar_triggers grammar_type reasoning_control max_tool_calls resumption
         mm_processor_kwargs media_io_kwargs spaces_between_special_tokens min_repetition_pattern_size
         repetition_min_count parallel_tool_calls reasoning reasoning_effort thinking enable_thinking thinking_budget
-        thinking_budget_tokens thinking_token_budget reasoning_budget_tokens
+        thinking_budget_tokens thinking_token_budget reasoning_budget_tokens penalize_newline
         """,
     "a reply's own keys, which clients send back with it": """
         id type name index status strict annotations phase parsed parsed_arguments reasoning_details

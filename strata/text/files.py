@@ -1,4 +1,4 @@
-"""Text and token ids from files and pipes, however an editor or a shell saved them."""
+"""Text, templates and token ids from files and pipes, however an editor or a shell saved them."""
 
 import json
 import re
@@ -21,6 +21,19 @@ def read_text(path: Path) -> str:
             return read_stream(file, str(path))
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}. Give the path of a readable text file.") from None
+
+
+def read_template(path: Path) -> str:
+    """A chat template: the file's text, or its `chat_template` if it is a checkpoint's JSON file."""
+    text = read_text(path)
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError):
+        config = {"chat_template": text}
+    template = config.get("chat_template") if isinstance(config, dict) else None
+    if not (isinstance(template, str) and template.strip()):
+        raise RequestError(f"{path} does not hold one chat template. Give a file with a template in Jinja.")
+    return template
 
 
 def read_stream(stream: BinaryIO, source: str) -> str:

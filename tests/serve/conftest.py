@@ -14,6 +14,14 @@ def scripted():
 
 
 @pytest.fixture(scope="session")
+def seeing():
+    """The same with a model that takes images of up to 64 tokens, and fills in the middle."""
+    with serving(ScriptedEngine("seeing", Config(max_context=4096))) as client:
+        yield client
+    assert not client.errors and not [line for line in client.log if "Traceback" in line]
+
+
+@pytest.fixture(scope="session")
 def trained():
     """The same with the real engine, on the small trained model with its drafts."""
     with Engine(TRAINED, Config(device="cpu", threads=1, spec_fixed=True)) as engine, serving(engine) as client:

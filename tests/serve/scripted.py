@@ -14,6 +14,7 @@ import numpy as np
 import strata
 from strata import Choice, Config, Finish, RequestError, Sampling, Timings, Update
 from strata.cli import main
+from strata.formats.gguf import ModelFile
 from strata.text.stream import TextStream
 from tests.text.speakers import Speaker
 
@@ -35,12 +36,13 @@ class ScriptedEngine:
         speaker = Speaker(model, template)
         self.tokenizer, self.template = speaker.tokenizer, speaker.template
         self.config = config or Config()
-        self.file = SimpleNamespace(paths=[Path("/models/scripted.gguf")], metadata=speaker.metadata)
+        self.file = ModelFile((Path("/models/scripted.gguf"),), speaker.metadata, {})
+        self.image_processor, self.asleep = speaker.image_processor, False
         self.vocabulary = self.tokenizer.size + 3
         context = self.config.max_context or 2**18
         self.plan = SimpleNamespace(max_context=context, on_gpu=False, capacity=SimpleNamespace(pages=64))
         self.sampling, self.device, self.fingerprint = Sampling(), "paper", "scripted"
-        self.retrieval = SimpleNamespace(require_output_head=lambda: None)
+        self.retrieval = SimpleNamespace(require_output_head=lambda: None, writes_text=True)
         self.gate, self.failures, self.prompts, self.requests = threading.Event(), [], [], []
         self.gate.set()
         self._jobs, self._ended, self._ids = {}, [], itertools.count()
@@ -58,6 +60,9 @@ class ScriptedEngine:
 
     def load(self):
         self.gate.wait()
+
+    def sleep(self):
+        self.asleep = True
 
     def expert_uses(self):
         return 900, 100
@@ -81,6 +86,7 @@ class ScriptedEngine:
 
     def step(self):
         self.gate.wait()
+        self.asleep = False
         if self.failures:
             raise self.failures.pop()
         updates, self._ended = self._ended, []

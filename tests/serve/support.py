@@ -31,6 +31,7 @@ CHAT, TEXT, MESSAGES, RESPONSES, LLAMA = (
     "/v1/responses",
     "/completion",
 )
+OLLAMA, GENERATE, INFILL = "/api/chat", "/api/generate", "/infill"
 TOOLS = {
     CHAT: [{"type": "function", "function": {"name": "ship", "parameters": SHIP}}],
     MESSAGES: [{"name": "ship", "input_schema": SHIP}],
@@ -67,6 +68,9 @@ class Result(NamedTuple):
     @property
     def events(self):
         """The JSON of each event. A name, where there is one, must be its type."""
+        if self.headers["content-type"] == "application/x-ndjson":
+            assert self.data.endswith(b"\n"), self
+            return [*map(json.loads, self.data.splitlines())]
         assert self.status == 200 and self.data.endswith(b"\n\n"), self
         found = [re.fullmatch(r"(?:event: (.+)\n)?data: (.+)|:.*", f) for f in self.data.decode().split("\n\n")[:-1]]
         events = [(frame[1], json.loads(frame[2])) for frame in found if frame[2] not in (None, "[DONE]")]
@@ -74,7 +78,8 @@ class Result(NamedTuple):
         return [event for _, event in events]
 
     def refused(self, status, *phrases):
-        message = self.json["error"]["message"]
+        error = self.json["error"]
+        message = error if isinstance(error, str) else error["message"]  # Ollama's is only the message
         assert self.status == status and message.isprintable() and all(str(p) in message for p in phrases), self
         return True
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -277,7 +278,7 @@ def test_other_templates_show_tools_and_earlier_calls(style):
 
 def test_the_model_cards_sampling_applies_without_thinking():
     engine = ScriptedEngine()
-    engine.file.metadata = type(engine.file.metadata)({"general.architecture": "qwen4exp"}, "")
+    engine.file = replace(engine.file, metadata=type(engine.file.metadata)({"general.architecture": "qwen4exp"}, ""))
     with serving(engine, sampling={"top_k": 7}, max_new=3) as client:
         for fields in ({}, PLAIN, PLAIN | {"temperature": 0}):
             client.json(CHAT, asking(CHAT, "Hi") | fields)
@@ -314,6 +315,8 @@ def test_overflow_is_refused_in_each_apis_words_and_a_cap_is_lowered():
             assert result.refused(400, "exceeds the context window of 512", "The prompt of 20")
         assert client.call(RESPONSES, {"input": "a" * 2000}).json["error"]["code"] == "context_length_exceeded"
         assert client.call("/responses", {"input": "a" * 2**21}).json["error"] == {
+            "n_prompt_tokens": 2**19,
+            "n_ctx": 512,
             "message": client.call(CHAT, asking(CHAT, "a" * 2**21)).json["error"]["message"],
             "type": "invalid_request_error",
             "param": "input",

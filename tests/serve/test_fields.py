@@ -16,9 +16,10 @@ from strata import Config
 from strata.serve import unsupported
 from strata.serve.apis.chat import ChatBody
 from strata.serve.apis.completions import CompletionsBody
-from strata.serve.apis.llama import MAX_PIECES_BYTES, CompletionBody
+from strata.serve.apis.llama import CompletionBody
 from strata.serve.apis.messages import MessagesBody
 from strata.serve.apis.responses import ResponsesBody
+from strata.serve.apis.tokens import MAX_PIECES_BYTES
 from strata.serve.model import MAX_REPLY_ENTRIES
 from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, ROOT, TEXT, TOOLS, asking, serving, user
@@ -59,7 +60,7 @@ def test_the_manual_names_every_field_that_is_refused():
         (LLAMA, "mirostat", 2),
         (LLAMA, "typical_p", 0.9),
         (LLAMA, "tools", TOOLS[CHAT]),
-        (TEXT, "suffix", "end"),
+        (LLAMA, "suffix", "end"),
         (TEXT, "best_of", 3),
         (TEXT, "min_tokens", 5),
         (TEXT, "skip_special_tokens", False),
@@ -304,3 +305,10 @@ def test_a_prompt_is_tokenized_once_for_all_its_answers(monkeypatch):
 def test_a_chat_can_be_tokenized(scripted):
     prompt_of(scripted, CHAT, asking(CHAT, "Hi"))
     assert scripted.json("/tokenize", asking(CHAT, "Hi")) == {"tokens": scripted.engine.requests[-1].prompt}
+
+
+@pytest.mark.parametrize("route", TOOLS)
+@pytest.mark.parametrize("length", [5000, 2**21])  # the longer is refused before it is tokenized
+def test_an_overflow_has_the_words_that_litellm_looks_for(seeing, route, length):
+    result = seeing.call(route, asking(route, "a" * length))
+    assert result.refused(400, "prompt is too long" if route == MESSAGES else "exceeds the available context size")

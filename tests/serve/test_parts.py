@@ -69,7 +69,7 @@ def test_an_attachment_is_refused_while_it_is_new_and_noted_afterwards(scripted,
 def test_attachments_beside_the_content(scripted, route, key):
     question = {"role": "user", "content": "Look.", key: ["AA=="]}
     assert scripted.call(route, history(route, [question])).refused(400, f"'{key}'")
-    assert f"Look.\n[{key} {NOTE}" in prompt_of(scripted, route, history(route, [question, *ANSWERED]))
+    assert f"[{key} {NOTE}\nLook." in prompt_of(scripted, route, history(route, [question, *ANSWERED]))
 
 
 def test_an_image_beside_a_raw_prompt(scripted):

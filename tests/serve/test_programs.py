@@ -91,3 +91,29 @@ def test_templates_render_as_in_transformers_and_calls_are_read_back():
                 assert client.engine.requests[-1].prompt == client.engine.tokenizer.encode(expected)
             client.json(CHAT, {"messages": turns[:4], "tools": tools})
             assert client.engine.prompts[-1].startswith(opening + said), "the next turn cannot reuse the answer"
+
+
+LITELLM_SCRIPT = """
+import json, sys, litellm
+raised = {}
+for model, path in [("openai/x", "/v1"), ("hosted_vllm/x", "/v1"), ("anthropic/x", "")]:
+    for stream in (False, True):
+        for text in ("Hi", "a" * 5000):
+            try:
+                messages = [{"role": "user", "content": text}]
+                reply = litellm.completion(model, messages, api_base=sys.argv[1] + path, api_key="a", stream=stream)
+                outcome = "answered" if (list(reply) if stream else reply.choices) else "empty"
+            except Exception as error:
+                outcome = type(error).__name__
+            raised.setdefault(model, []).append(outcome)
+print(json.dumps(raised))
+"""
+
+
+def test_litellm_raises_its_context_window_error(seeing):
+    python = asked_for("STRATA_TEST_LITELLM", "the python of an environment with litellm")
+    offline = ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS")  # or it would download these
+    environment = os.environ | dict.fromkeys(offline, "True")
+    printed = subprocess.check_output([python, "-c", LITELLM_SCRIPT, seeing.url], env=environment)
+    outcomes = json.loads(printed.splitlines()[-1])
+    assert outcomes == {model: ["answered", "ContextWindowExceededError"] * 2 for model in outcomes} and outcomes

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from strata.serve import metrics
 from strata.serve.async_engine import AsyncEngine
-from strata.serve.encoding import Json, json_response
+from strata.serve.encoding import Json, json_response, timestamp
 from strata.serve.errors import ApiError
 from strata.serve.model import ServedModel
 from strata.version import installed_version
@@ -49,7 +49,7 @@ class About:
                 "device": model.device,
                 "chat_template": model.template.source,
                 "chat_template_caps": {f"supports_{name}": bool(model.template.source) for name in capabilities},
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": model.sees, "audio": False},
                 "build_info": f"strata {installed_version() or ''}".strip(),
                 "system_fingerprint": model.fingerprint,
                 "is_sleeping": False,
@@ -74,6 +74,7 @@ class About:
     def _model_card(self) -> Json:
         """With the keys that OpenAI's, Anthropic's, vLLM's and llama-server's clients read."""
         model = self._model
+        modalities = ["text", "image"] if model.sees else ["text"]
         return {
             "id": model.name,
             "object": "model",
@@ -83,10 +84,10 @@ class About:
             "max_input_tokens": model.context,
             "owned_by": "strata",
             "created": int(self._started),
-            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            "created_at": timestamp(self._started),
             "context_length": model.context,
             "max_model_len": model.context,
-            "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+            "architecture": {"input_modalities": modalities, "output_modalities": ["text"]},
             "meta": {"n_ctx": model.context, "n_vocab": model.vocabulary},
         }
 

@@ -12,7 +12,7 @@ from strata.serve.answer import Answer, Part, PartChange, PartKind
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply, token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, aliased, decoded, text_as
-from strata.serve.content import BaseMessage, Block, Content, as_blocks, attachments_of, result_blocks, text_of
+from strata.serve.content import BaseMessage, Block, Content, as_blocks, parts_of, result_blocks, text_of
 from strata.serve.encoding import Json, sse_data
 from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, ConversationBody
@@ -65,8 +65,8 @@ def _as_tool_choice(given: object) -> object:
 class ChatBlock(Block):
     thinking: Content = []  # as Mistral's and Anthropic's clients send reasoning back
 
-    def attachments(self) -> list[str]:
-        return [] if self.type in ("thinking", "redacted_thinking") else super().attachments()
+    def _other_kinds(self) -> list[str]:
+        return [] if self.type in ("thinking", "redacted_thinking") else super()._other_kinds()
 
 
 class Message(BaseMessage):
@@ -90,8 +90,7 @@ class Message(BaseMessage):
         return Turn(
             role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
             name=self.name,
-            text="\n".join(filter(None, [text_of(self.content), self.refusal])),
-            attachments=attachments_of(self.content),
+            content=[*parts_of(self.content), self.refusal],
             reasoning=self.reasoning_content or text_of(part for block in self.content for part in block.thinking),
             calls=list(self._calls()),
             call_id=self.tool_call_id,
@@ -141,7 +140,7 @@ class ChatBody(ChoicesBody, ConversationBody):
         choice = self.tool_choice or self.function_call or ToolChoice(type="auto")
         if choice.type == "none":
             return {}
-        tools = [*map(_tool, self.tools), *(function.function_tool() for function in self.functions)]
+        tools = [*map(tool_of, self.tools), *(function.function_tool() for function in self.functions)]
         if choice.type in ("function", "custom") and not choice.chosen:
             raise invalid(f"tool_choice.{choice.type}", "is missing. Add it, with the tool's name.")
         if choice.type != "allowed_tools":
@@ -152,7 +151,7 @@ class ChatBody(ChoicesBody, ConversationBody):
         return {"tools": tools, "allowed_tools": names, "must_call": allowed.mode == "required"}
 
 
-def _tool(wrapper: Wrapper[Definition]) -> Tool:
+def tool_of(wrapper: Wrapper[Definition]) -> Tool:
     definition = wrapper.inner("tools")
     return definition.function_tool() if wrapper.function else definition.custom_tool()
 

@@ -8,9 +8,11 @@ from strata.ops import Choice
 from strata.serve.answer import Answer, PartChange
 from strata.serve.apis.openai import ChoicesBody, ChoicesReply
 from strata.serve.encoding import Json, sse_data
+from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, raw_prompts
 from strata.serve.model import ServedModel
-from strata.serve.request import GenerationRequest
+from strata.serve.request import GenerationRequest, RawPrompt
+from strata.text.infill import Gap
 from strata.text.stream import Piece, PieceStream
 
 
@@ -18,13 +20,22 @@ class CompletionsBody(ChoicesBody):
     prompt: Any
     logprobs: Alternatives | None = None
     echo: bool = False
+    suffix: str = ""
 
     def to_request(self) -> GenerationRequest:
         options: Json = {"echo": self.echo or self.return_token_ids, "logits": self.echo and self.logprobs is not None}
         options |= self._logprob_options(self.logprobs or 0)
         if self.echo and self.max_new == 0:
             options["max_new"] = 0
-        return self._generation_request(raw_prompts(self.prompt), "prompt", **options)
+        prompts = raw_prompts(self.prompt)
+        return self._generation_request([*map(self._gap, prompts)] if self.suffix else prompts, "prompt", **options)
+
+    def _gap(self, prompt: RawPrompt) -> Gap:
+        if self.echo:
+            raise invalid("suffix", "cannot be used with echo. Keep one of them.")
+        if not all(isinstance(item, str) for item in prompt):
+            raise invalid("suffix", "needs a prompt of text, and not of token ids.")
+        return Gap(prefix="".join(map(str, prompt)), suffix=self.suffix)
 
 
 class Completions(ChoicesReply[CompletionsBody]):

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/embeddings, and llama-server's /embeddings, which differs only in the shape of its reply."""
+"""OpenAI's /v1/embeddings, and the routes of llama-server and Ollama, which differ only in their replies."""
 
 import base64
 import reprlib
@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AliasChoices, Field
 
 from strata.engine.requests import Request
 from strata.serve.body import Integer, aliased
@@ -29,10 +30,11 @@ class EmbeddingsBody(PooledBody):
 
 class Embeddings(PooledReply):
     body: EmbeddingsBody
+    body_type: type[EmbeddingsBody] = EmbeddingsBody
 
     def __init__(self, model: ServedModel, body: bytes) -> None:
         self._embedder = model.retrieval.embedder()
-        super().__init__(model, EmbeddingsBody.read(body))
+        super().__init__(model, self.body_type.read(body))
         self._dimensions = self._embedder.dimensions(self.body.dimensions)
         self._inputs = _inputs(self.body.input)
         self.input_bytes = len(body)
@@ -65,6 +67,24 @@ class Embeddings(PooledReply):
 class LlamaEmbeddings(Embeddings):
     def whole(self, rows: Rows, tokens: int) -> object:
         return ({"index": index, "embedding": [self._encoded(row)]} for index, row in enumerate(rows))
+
+
+class OllamaEmbed(Embeddings):
+    def whole(self, rows: Rows, tokens: int) -> object:
+        return {"model": self.model.name, "embeddings": map(self._encoded, rows), "prompt_eval_count": tokens}
+
+
+class OneTextBody(EmbeddingsBody):
+    input: str = Field(validation_alias=AliasChoices("prompt"))
+
+
+class OllamaEmbeddings(Embeddings):
+    """The older route, for one text."""
+
+    body_type = OneTextBody
+
+    def whole(self, rows: Rows, tokens: int) -> object:
+        return {"embedding": self._encoded(rows[0])}
 
 
 def _inputs(given: Any) -> list[str | list[int]]:

@@ -1,25 +1,24 @@
-"""llama-server's routes: /completion, /tokenize, /detokenize and /apply-template."""
+"""llama-server's /completion and /infill."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from strata.serve.answer import Answer, PartChange
-from strata.serve.apis.chat import ChatBody
 from strata.serve.apis.openai import chosen_entry, token_entry
-from strata.serve.body import Body, Integer, Items, aliased
+from strata.serve.body import Fields, Integer, Items, Number, aliased, text_as
 from strata.serve.encoding import Json, sse_data
 from strata.serve.errors import invalid
 from strata.serve.fields import Alternatives, Biases, GenerationBody, bias_pairs, raw_prompts
 from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
-from strata.serve.request import GenerationRequest
+from strata.serve.request import GenerationRequest, RawPrompt
+from strata.text.infill import Gap
 from strata.text.stream import Piece
-
-MAX_PIECES_BYTES = 2**20  # of the text for /tokenize to list the pieces of
 
 _STOP_TYPES = {"turn": "eos", "word": "word", "length": "limit"}
 
@@ -35,11 +34,14 @@ class CompletionBody(GenerationBody):
         if self.post_sampling_probs and self.n_probs:
             raise invalid("post_sampling_probs", "is not supported. Leave it out to get the model's own logprobs.")
         max_new = self.max_new if self.max_new >= 0 else None
-        return self._generation_request(raw_prompts(self.prompt), "prompt", max_new=max_new, logprobs=self.n_probs)
+        return self._generation_request(self._prompts(), "prompt", max_new=max_new, logprobs=self.n_probs)
+
+    def _prompts(self) -> Sequence[RawPrompt | Gap]:
+        return raw_prompts(self.prompt)
 
 
 class Completion(Reply[CompletionBody]):
-    body_type = CompletionBody
+    body_type: type[CompletionBody] = CompletionBody
 
     def __init__(self, model: ServedModel, path: str, body: bytes) -> None:
         super().__init__(model, path, body)
@@ -75,7 +77,7 @@ class Completion(Reply[CompletionBody]):
 
     def _prompt_text(self, answer: Answer) -> str:
         if (place := answer.index // self.body.n) not in self._prompt_texts:
-            self._prompt_texts[place] = _text(self.model, answer.prompt)
+            self._prompt_texts[place] = self.model.text_of(answer.prompt)
         return self._prompt_texts[place]
 
     def _outcome(self, answer: Answer) -> Json:
@@ -97,50 +99,52 @@ class Completion(Reply[CompletionBody]):
         }
 
 
-class TokenizeBody(Body):
-    content: str = aliased("content", "prompt", default="")
-    add_special: bool = aliased("add_special", "add_special_tokens", default=False)
-    parse_special: bool = True
-    with_pieces: bool = False
-    messages: Any = None  # as in vLLM: a chat, in place of the text
+def _without_infill(stages: list[str]) -> list[str]:
+    return [stage for stage in stages if stage not in ("infill", "i")]
 
 
-class DetokenizeBody(Body):
-    tokens: Items[Integer] = []
+class ExtraFile(Fields):
+    text: str
+    filename: str = "snippet"
 
 
-def tokenize(model: ServedModel, body: bytes) -> Json:
-    given = TokenizeBody.read(body)
-    if given.with_pieces and len(given.content.encode()) > MAX_PIECES_BYTES:
-        raise invalid("with_pieces", f"takes a text of {MAX_PIECES_BYTES:,} bytes at most. Send it in parts.")
-    if given.messages is None:
-        model.check_size(len(given.content), "content")
-        ids = model.tokenizer.encode(given.content, special=given.parse_special, add_bos=given.add_special)
-    else:
-        ids = model.encode(ChatBody.read(body).conversation()).ids
-    if not given.with_pieces:
-        return {"tokens": ids}
-    entries = {token: {"id": token, "piece": _piece(model.token_bytes(token))} for token in set(ids)}
-    return {"tokens": [entries[token] for token in ids]}
+class InfillBody(CompletionBody):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Items[ExtraFile] = []
+    prompt: str = ""  # follows the prefix
+    n_indent: Annotated[Integer, Field(ge=0, le=2**16)] = 0
+    # Editors always send these two. No answer may depend on the clock, and the sampler has no `infill` stage.
+    t_max_predict_ms: Number = 0
+    samplers: Annotated[Items[str], text_as(list), AfterValidator(_without_infill)] = []
+
+    def to_request(self) -> GenerationRequest:
+        if self.n_indent and self.stream:
+            raise invalid("n_indent", "cannot be streamed. Leave out that or stream.")
+        return super().to_request()
+
+    def _prompts(self) -> Sequence[RawPrompt | Gap]:
+        files = [(file.filename, file.text) for file in self.input_extra]
+        return [Gap(prefix=self.input_prefix + self.prompt, suffix=self.input_suffix, files=files)]
 
 
-def detokenize(model: ServedModel, body: bytes) -> Json:
-    ids = DetokenizeBody.read(body).tokens
-    model.check_size(len(ids), "tokens")
-    model.check_ids("tokens", ids)
-    return dict.fromkeys(("content", "prompt"), _text(model, ids))  # llama-server's key, and vLLM's
+class Infill(Completion):
+    body_type = InfillBody
+    body: InfillBody
+
+    def _fragment(self, answer: Answer, pieces: Sequence[Piece]) -> Json:
+        """With `n_indent`, the answer ends before the first new line that is indented less."""
+        text = "".join(piece.text for piece in pieces)
+        if indent := self.body.n_indent:
+            outdented = re.search(rf"\n[ \t]{{0,{indent - 1}}}\S", text)
+            pieces = _first_characters(pieces, outdented.start()) if outdented else pieces
+        return super()._fragment(answer, pieces)
 
 
-def apply_template(model: ServedModel, body: bytes) -> Json:
-    return {"prompt": model.render(ChatBody.read(body).conversation())}
-
-
-def _text(model: ServedModel, ids: Iterable[int]) -> str:
-    return b"".join(map(model.token_bytes, ids)).decode(errors="replace")
-
-
-def _piece(data: bytes) -> str | list[int]:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return list(data)
+def _first_characters(pieces: Sequence[Piece], count: int) -> list[Piece]:
+    kept = []
+    for piece in pieces:
+        if count > 0:
+            kept.append(piece._replace(text=piece.text[:count]))
+        count -= len(piece.text)
+    return kept

@@ -18,10 +18,8 @@ from strata.serve.content import (
     Block,
     Content,
     as_blocks,
-    attachments_of,
-    left_out,
+    parts_of,
     result_blocks,
-    text_of,
     tools_left_out,
 )
 from strata.serve.encoding import Json, sse_event
@@ -29,8 +27,7 @@ from strata.serve.errors import ApiError, invalid
 from strata.serve.fields import ConversationBody, Effort, Thinking
 from strata.serve.formats import Format, FormatField
 from strata.serve.handler import Reply
-from strata.serve.model import ServedModel
-from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
+from strata.serve.request import Attachment, Call, Conversation, GenerationRequest, Parts, Tool, Turn
 
 _STOP_REASONS = {"turn": "end_turn", "word": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
 _DELTAS = {
@@ -107,28 +104,30 @@ class AnyBlock(Block):
     source: Annotated[Source, text_as(lambda address: {"url": address})] = Field(default_factory=Source)
     content: Nested = []
 
-    def attachments(self) -> list[str]:
-        if self.type in _NESTING_BLOCKS:
-            return attachments_of(self.content)
-        if self.type == "document" and self.source.type in ("text", "content"):
-            return attachments_of(self.source.content)
-        if self.type.endswith("_tool_result"):
-            return ["server_tool_result"]
-        return [] if self.type in _READ_BLOCKS or self.content else super().attachments()
-
-    def as_text(self) -> str:
+    def parts(self) -> list[str | Attachment]:
         if self.type in ("tool_reference", "tool_addition", "tool_removal"):
             name = self.tool_name or self.name or (self.tool.definition or self.tool).name
-            return f"The tool {name} is {'no longer ' if self.type == 'tool_removal' else ''}available."
+            return [f"The tool {name} is {'no longer ' if self.type == 'tool_removal' else ''}available."]
         if self.type == "document" and self.source.type in ("text", "content"):
-            lines = [self.title, self.context, self.source.data, text_of(self.source.content)]
-        elif self.type in _NESTING_BLOCKS:
-            lines = [self.title, self.source.url, ("Error: " if self.is_error else "") + text_of(self.content)]
-        elif attachments := self.attachments():
-            lines = [self.title, self.context, self.text, *map(left_out, attachments)]
-        else:
-            lines = [self.text, text_of(self.content)]
-        return "\n".join(filter(None, lines))
+            return [self.title, self.context, self.source.data, *parts_of(self.source.content)]
+        if self.type in _NESTING_BLOCKS:
+            inner = parts_of(self.content)
+            return [self.title, self.source.url, *(_as_error(inner) if self.is_error else inner)]
+        if attachments := self._attachments():
+            return [self.title, self.context, self.text, *attachments]
+        return [self.text, *parts_of(self.content)]
+
+    def _image_source(self) -> str:
+        return self.source.data or self.source.url or super()._image_source()
+
+    def _other_kinds(self) -> list[str]:
+        if self.type.endswith("_tool_result"):
+            return ["server_tool_result"]
+        return [] if self.type in _READ_BLOCKS or self.content else super()._other_kinds()
+
+
+def _as_error(parts: Parts) -> Parts:
+    return [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error: ", *parts]
 
 
 class Message(BaseMessage):
@@ -139,15 +138,14 @@ class Message(BaseMessage):
         results = [block for block in self.content if block.type == "tool_result"]
         others = [block for block in self.content if block.type != "tool_result"]
         for result in results:
-            yield Turn(role="tool", text=result.as_text(), call_id=result.tool_use_id)
+            yield Turn(role="tool", content=parts_of([result]), call_id=result.tool_use_id)
         turn = Turn(
             role=self.role,
-            text=text_of(others),
-            attachments=attachments_of(others),
+            content=parts_of(others),
             reasoning="\n".join(block.thinking for block in others if block.thinking),
             calls=[Call(id=b.id, name=b.name, arguments=b.input) for b in others if b.type == "tool_use"],
         )
-        if turn.text or turn.calls or not results:
+        if turn.content or turn.calls or not results:
             yield turn
 
 
@@ -175,7 +173,9 @@ class MessagesBody(ConversationBody):
     output_format: Format = Format()
 
     def conversation(self) -> Conversation:
-        system = _BILLING_LINE.sub("", text_of(self.system))
+        system = parts_of(self.system)
+        if system and isinstance(system[0], str):
+            system[0] = _BILLING_LINE.sub("", system[0])
         choice, config = self.tool_choice, self.output_config
         added = [b.tool.definition for message in self.messages for b in message.content if b.tool.definition]
         declared = [] if choice.type == "none" else [*self.tools, *added]
@@ -183,7 +183,7 @@ class MessagesBody(ConversationBody):
             raise invalid("output_config.task_budget", "is not supported. Use max_tokens and budget_tokens.")
         return self._conversation(
             turns=[
-                *([Turn(role="system", text=system)] if system else []),
+                *([Turn(role="system", content=system)] if any(system) else []),
                 *(turn for message in self.messages for turn in message.turns()),
             ],
             notes=tools_left_out(tool.type for tool in declared if tool.hosted) + config.format.notes(),
@@ -201,10 +201,6 @@ class MessagesBody(ConversationBody):
         yield self.output_config.format.requested("output_config.format")
         yield self.output_format.requested("output_format")
         yield from super()._formats()
-
-
-def count_tokens(model: ServedModel, body: bytes) -> Json:
-    return {"input_tokens": len(model.encode(MessagesBody.read(body).conversation()).ids)}
 
 
 class Messages(Reply[MessagesBody]):

@@ -14,14 +14,14 @@ from strata.serve.answer import Answer, Part, PartChange
 from strata.serve.apis.openai import chosen_entry, token_entry
 from strata.serve.apis.tools import Definition, free_text
 from strata.serve.body import Fields, Items, aliased, text_as
-from strata.serve.content import BaseMessage, Content, attachments_of, left_out, result_blocks, text_of, tools_left_out
+from strata.serve.content import BaseMessage, Content, parts_of, result_blocks, text_of, tools_left_out
 from strata.serve.encoding import Json, sse_event
 from strata.serve.errors import ApiError, invalid
 from strata.serve.fields import Alternatives, ConversationBody, Verbosity
 from strata.serve.formats import Format, FormatField
 from strata.serve.handler import Reply
 from strata.serve.model import ServedModel
-from strata.serve.request import Call, Conversation, GenerationRequest, Tool, Turn
+from strata.serve.request import Attachment, Call, Conversation, GenerationRequest, Parts, Tool, Turn
 from strata.text.stream import Piece
 
 _CALL_ITEMS = ("function_call", "custom_tool_call")
@@ -68,11 +68,11 @@ class Item(BaseMessage):
     def from_model(self) -> bool:
         return self.role == "assistant" or self.type == "reasoning" or self.type.endswith("_call")
 
-    def as_text(self) -> str:
-        """The text that this item adds to the assistant's turn."""
+    def parts(self) -> Parts:
+        """What this item adds to the assistant's turn."""
         if self.type == "message":
-            return text_of(self.content)
-        return "" if self.type in ("reasoning", *_CALL_ITEMS) else left_out(self.type)
+            return parts_of(self.content)
+        return [] if self.type in ("reasoning", *_CALL_ITEMS) else [Attachment(self.type)]
 
     def reasoning(self) -> str:
         with contextlib.suppress(ValueError):  # it came from another server, which really encrypts it
@@ -88,14 +88,14 @@ class Item(BaseMessage):
         """The turn of an item that the model did not write."""
         if self.type == "message" or self.content:  # such as one agent's message to another
             role: Literal["user", "system"] = "user" if self.role == "user" else "system"
-            return Turn(role=role, name=self.name, text=text_of(self.content), attachments=attachments_of(self.content))
+            return Turn(role=role, name=self.name, content=parts_of(self.content))
         if self.type.removesuffix("_output") in _CALL_ITEMS:
-            return Turn(role="tool", text=text_of(self.output), call_id=self.call_id)
+            return Turn(role="tool", content=parts_of(self.output), call_id=self.call_id)
         if self.type == "item_reference":
             raise invalid("input", "refers to a stored item, and there are none. Send the item itself.")
         if self.type.endswith("_output"):  # of one of OpenAI's own tools
-            return Turn(role="system", text=text_of(self.output) or left_out(self.type))
-        return Turn(role="user", text=left_out(self.type), attachments=[self.type])
+            return Turn(role="system", content=parts_of(self.output) or [Attachment(self.type)])
+        return Turn(role="user", content=[Attachment(self.type)])
 
 
 class Named(Fields):
@@ -156,8 +156,9 @@ class ResponsesBody(ConversationBody):
                 hosted.append(tool.type)
             if namespace and namespace.description:
                 namespaces[namespace.name] = f"The tools named {namespace.name}.*: {namespace.description}"
+        system = [Turn(role="system", content=[self.instructions])] if self.instructions else []
         return self._conversation(
-            turns=[*([Turn(role="system", text=self.instructions)] if self.instructions else []), *_turns(self.input)],
+            turns=[*system, *_turns(self.input)],
             notes=[*namespaces.values(), *tools_left_out(hosted), *self.text.verbosity, *self.text.format.notes()],
             tools=tools,
             many_calls=self.parallel_tool_calls,
@@ -183,7 +184,7 @@ def _turns(items: Sequence[Item]) -> Iterator[Turn]:
         if from_model:
             yield Turn(
                 role="assistant",
-                text="\n".join(filter(None, (item.as_text() for item in run))),
+                content=[part for item in run for part in item.parts()],
                 reasoning="\n".join(filter(None, (item.reasoning() for item in run if item.type == "reasoning"))),
                 calls=[item.call() for item in run if item.type in _CALL_ITEMS],
             )
