@@ -22,16 +22,19 @@ PoolingSetting = Literal["auto", "last", "mean", "first", "rank"]
 DEFAULT_CONTEXT = 8192
 MAX_ROPE_SCALE = 128
 MAX_TOKENS = 2**24  # that a setting may give as a context
+MAX_IMAGE_TOKENS = 2**14  # that a setting may give for one image
 MAX_WINDOW = 8  # a token and its drafts
 
 _speculation = partial(setting, panel="Speculation")
+_images = partial(setting, panel="Images")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
     """An engine's settings.
 
-    Only `kv`, `rope_scale` and `yarn_orig_ctx` change the logits. Only those and `spec_accept` change a seed's tokens.
+    Only `kv`, `rope_scale`, `yarn_orig_ctx` and the settings for images change the logits. Only those and
+    `spec_accept` change a seed's tokens.
     A size is a string with a unit. For `ram`, `vram` and `pin` it may also be a number of bytes.
     """
 
@@ -85,6 +88,14 @@ class Config:
     spec_accept: AcceptRule = _speculation("match", "RULE", "match keeps a seed's text; reject only its distribution.")
     spec_fixed: bool = _speculation(False, None, "Always draft the whole window, even where that is slower.")
     suffix_draft: int = _speculation(3, "N", "Draft from the text after a repeat of N tokens; 0 is off.", (0, 64))
+    vision: bool = _images(False, None, "Take images, with the encoder beside the model or in its repository.")
+    mmproj: str | Path | None = _images(None, "FILE", "Take images, with this vision encoder.")
+    image_min_tokens: int | None = _images(
+        None, "N", "A smaller image is enlarged to so many tokens. Unset: 64.", (1, MAX_IMAGE_TOKENS)
+    )
+    image_max_tokens: int | None = _images(
+        None, "N", "A larger image is shrunk to so many tokens. Unset: 4096.", (1, MAX_IMAGE_TOKENS)
+    )
 
     def __post_init__(self) -> None:
         if str(self.device).startswith("cuda:"):

@@ -27,11 +27,15 @@ from strata.gpu.batch import Inputs, SamplerInputs
 from strata.gpu.device import GpuDevice
 from strata.gpu.ops import GpuOps
 from strata.gpu.state import DeviceState
+from strata.kernels.activations import Forms
 from strata.kernels.launch import dependent_launch
 from strata.kernels.sampling.advance import next_position, skip_accepted
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import propose, verify
+from strata.kernels.vision import rows as patch_rows
+from strata.kernels.vision.attention import attend as attend_patches
 from strata.ops import Attention, Convolution, Delay, Experts, Indexer, Inventory, Matrix, Sandwich, Span, Vector
+from strata.ops.vision import Heads
 from strata.quant.types import WeightType
 from tests.property.test_attention import GEMMA, GPT_OSS
 from tests.property.test_attention import layer as attention_layer
@@ -139,6 +143,21 @@ def exercise(pdl=False):
         products += [(600, matrix) for matrix in matrices if matrix.parts[0].type.name in KINDS_OF_TERM]
         for rows, matrix in products:
             ops.matmul(ops.quantize(torch.zeros(rows, matrix.inputs)), matrix)
+    exercise_vision()
+
+
+def exercise_vision():
+    """The encoders' kernels at the sizes of Qwen's, and attention at the widest head too."""
+    x, wide, places = torch.zeros(8, 1152), Forms(narrow=False, fine=False), torch.zeros((8, 4), dtype=torch.int32)
+    norm = x[0], x[0], 1e-6
+    patch_rows.scale_pixels(torch.zeros((8, 768), dtype=torch.uint8), x[0], x[0], wide)
+    patch_rows.interpolate(x, places, x)
+    patch_rows.add_norm(x, x, x[0], norm, wide)
+    patch_rows.final_norm(x, x, x[0], norm)
+    for form in ("tanh", "erf"):
+        patch_rows.gelu(x, x[0], form, wide)
+    attend_patches(torch.zeros(8, 3456), x[0], Heads(16, 72), 1, (places, torch.zeros(18, dtype=torch.int64)))
+    attend_patches(x, x[0], Heads(3, 128), 1, None)
 
 
 def pretend_driver(architecture):

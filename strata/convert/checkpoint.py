@@ -1,5 +1,6 @@
 """Convert a safetensors checkpoint to a Q8_0 GGUF file. Equal checkpoints give equal bytes on every machine."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.convert import idefics3
 from strata.convert.sentence_transformers import pooling_keys, with_model_prefix
 from strata.convert.vocabulary import text_keys
 from strata.convert.writer import Target, Typed, check_output, header_only_model, write_gguf
@@ -71,14 +73,15 @@ def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, Any]]:
         for name, family in FAMILIES.items()
         if family.model_type
         for model_type in (family.model_type, *family.other_model_types)
-    }
+    } | {idefics3.MODEL_TYPE: "llama"}
     if (model_type := settings.string("model_type")) not in architectures:
         raise ModelError(
             f"{settings.source} describes a {model_type!r} model, and Strata converts only {', '.join(architectures)}. "
             "Choose a model of one of those types."
         )
     family = FAMILIES[architecture := architectures[model_type]]
-    text_settings = HfConfig(settings, settings.source).part("text_config") if family.other_model_types else {}
+    multimodal = family.other_model_types or model_type == idefics3.MODEL_TYPE
+    text_settings = HfConfig(settings, settings.source).part("text_config") if multimodal else {}
     config = HfConfig({**family.config_defaults, **settings, **text_settings}, settings.source)
     for section in (config, config.rope):
         for key, (assumed, meaning) in _FIXED_SETTINGS.items():
@@ -86,6 +89,8 @@ def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, Any]]:
                 raise section.unsupported(key, meaning)
     converted = {**family.convert_config(config), **config.yarn_keys()}
     keys = {f"{architecture}.{key}": value for key, value in converted.items()}
+    if model_type == idefics3.MODEL_TYPE:
+        keys |= idefics3.encoder_keys(checkpoint, HfConfig(settings, settings.source))
     if config.get("rope_scaling") and config.get("rope_parameters", config["rope_scaling"]) != config["rope_scaling"]:
         raise config.unsupported("rope_scaling", "different rope_parameters beside it")
     return architecture, config, keys
@@ -116,7 +121,7 @@ def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> It
     family = FAMILIES[metadata["general.architecture"]]
     stored = with_model_prefix(checkpoint.tensors())
     # A multimodal model holds its text model one level deeper.
-    tensors = {name.replace("model.language_model.", "model."): tensor for name, tensor in stored.items()}
+    tensors = {re.sub(r"model\.(language|text)_model\.", "model.", name): tensor for name, tensor in stored.items()}
     used: set[str] = set()
 
     def take(source: str, shape: Shape) -> SourceTensor:
@@ -161,6 +166,8 @@ def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> It
         yield Target(name, shape, chunks), _weight_type(name, shape, source)
     for name, values in family.computed_tensors(config).items():
         yield Target(name, values.shape, iter([values])), WeightType.F32
+    if "clip.has_vision_encoder" in metadata:
+        yield from idefics3.encoder_targets(metadata, take)
 
     # Old checkpoints saved RoPE's frequencies, which follow from the settings.
     unused = (name for name in tensors.keys() - used if not name.endswith("rotary_emb.inv_freq"))

@@ -19,7 +19,7 @@ _HEAD_FILE = re.compile(r"(?!.*(MMPROJ|IMATRIX)).*(?<![A-Z0-9])MTP(?![A-Z0-9]).*
 def locate_head(source: str | Path, model: Metadata, progress: Progress, check: Check) -> Path:
     """The head's file. Only a head that fits `model` is converted, and only one that passes `check` is downloaded."""
     with read_errors(source):
-        parsed = parse_source(source, head=True)
+        parsed = parse_source(source, companion="head")
         if isinstance(parsed, HubName):
             return _remote(parsed.repo, parsed.choice, model, progress, check)
         return _local(parsed, model, progress)

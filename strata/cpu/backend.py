@@ -12,6 +12,7 @@ from strata.cpu.activations import take_rows
 from strata.cpu.arithmetic import require_ieee
 from strata.cpu.ops import CpuOps
 from strata.cpu.speculation import propose, token_ids, until_failure, verify_span
+from strata.cpu.vision import CpuVisionOps
 from strata.cpu.workers import Workers
 from strata.errors import ram_errors
 from strata.formats.progress import Progress, silent
@@ -78,6 +79,12 @@ class CpuBackend:
                 rounds.append(drafts)
         chains = list(zip(*rounds, strict=True))
         return Pending(lambda: [*map(until_failure, chains)], lambda: [*map(token_ids, chains)])
+
+    @ram_errors()
+    def encode(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+        assert self._network.encoder
+        with self._workers.engaged():
+            return self._network.encoder.encode(CpuVisionOps(self._workers), tiles)
 
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses

@@ -47,7 +47,6 @@ from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
 from strata.vision.decode import MAX_FILE_BYTES, Pixels
 from strata.vision.image import Image
-from strata.vision.processor import ImageProcessor
 
 T = TypeVar("T")
 
@@ -72,9 +71,10 @@ class Engine:
         check = partial(preflight, config=self.config, progress=progress)
         self.file = ModelFile.open(locate(model, progress, check))
         parts = check(self.file)
-        self._network, self.tokenizer, self.template, self.sampling, self.retrieval, self.plan, self.stages = parts
-        self.image_processor: ImageProcessor | None = None
-        self.encoder_file: ModelFile | None = None
+        self._network, self.tokenizer, self.template = parts.network, parts.tokenizer, parts.template
+        self.sampling, self.retrieval = parts.sampling, parts.retrieval
+        self.plan, self.stages = parts.plan, parts.stages
+        self.image_processor, self.encoder_file = parts.image_processor, parts.encoder_file
         self.vocabulary = self._network.head.outputs
         self.device = describe(self.stages)
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
@@ -89,7 +89,7 @@ class Engine:
         )
         backend = partial(Engine._loaded, weakref.proxy(self))
         self._allocator = Allocator(self.plan, backend)
-        self._encoded_images = EncodedImages(lambda tiles: backend().encode(tiles))  # type: ignore[attr-defined]
+        self._encoded_images = EncodedImages(lambda tiles: backend().encode(tiles))
         self._scheduler = Scheduler(
             self._allocator,
             self.plan.capacity.step_rows,
@@ -344,7 +344,8 @@ class Engine:
         capacities = [replace(stage.plan.capacity, draft_ranges=self._draft_ranges) for stage in self.stages]
         if not self.config.pipelined:
             return load_backend(self.stages[0].network, capacities[0], self.stages[0].site, self._progress)
-        specs = [StageSpec.of(self.file, self.config, *each) for each in zip(self.stages, capacities, strict=True)]
+        files = self.file, self.encoder_file
+        specs = [StageSpec.of(*files, self.config, *each) for each in zip(self.stages, capacities, strict=True)]
         return Pipeline(self.stages, specs, self._progress)
 
     def _advance(self) -> None:

@@ -148,6 +148,10 @@ class Pipeline:
             chains = self._hosts()[-1].submit(StageServer.draft, spans, length).result()
         return Pending(lambda: chains, lambda: [[draft.token for draft in chain] for chain in chains])
 
+    def encode(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+        with self._recovering():
+            return self._hosts()[0].submit(StageServer.encode, tiles).result()
+
     def expert_uses(self) -> tuple[int, int]:
         stats = self._expert_stats()
         return sum(stage.hits for stage in stats), sum(stage.misses for stage in stats)

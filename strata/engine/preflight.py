@@ -1,8 +1,10 @@
 """All that can refuse a model before a weight is read. It runs on the headers before a download, and on the file."""
 
+from functools import partial
 from typing import NamedTuple
 
 from strata.config import Config
+from strata.convert.encoder_sources import find_encoder, locate_encoder
 from strata.engine.hosts import find_sites
 from strata.engine.retrieval import Retrieval
 from strata.engine.sampling import Sampling
@@ -17,6 +19,8 @@ from strata.models.yarn import with_rope_scale
 from strata.ops import Network
 from strata.text.template import ChatTemplate
 from strata.text.tokenizer import Tokenizer
+from strata.vision.families import holds_encoder
+from strata.vision.processor import ImageProcessor
 
 
 class Checked(NamedTuple):
@@ -27,19 +31,34 @@ class Checked(NamedTuple):
     retrieval: Retrieval
     plan: Plan
     stages: list[Stage]
+    image_processor: ImageProcessor | None
+    encoder_file: ModelFile | None
 
 
 def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
-    """Check a model and its draft head, and plan their memory. A head is fetched only if its own header passes."""
+    """Check a model, its draft head and its vision encoder, and plan their memory.
 
-    def check(headed: ModelFile) -> Checked:
-        network = read_network(with_rope_scale(headed, config), drafting=config.uses_head)
+    A head or an encoder is fetched only if its own header passes.
+    """
+
+    def check(headed: ModelFile, encoder_file: ModelFile | None = None) -> Checked:
+        network = read_network(with_rope_scale(headed, config), drafting=config.uses_head, encoder_file=encoder_file)
         tokenizer = Tokenizer(file.metadata)
-        template, sampling = ChatTemplate(file.metadata, tokenizer), Sampling.recommended(file.metadata)
+        processor = None
+        if network.encoder:
+            processor = network.encoder.processor(tokenizer, config.image_min_tokens, config.image_max_tokens)
+        template, sampling = ChatTemplate(file.metadata, tokenizer, processor), Sampling.recommended(file.metadata)
         retrieval = Retrieval(file, network, tokenizer, config.pooling)
         plan, stages = plan_stages(network, config, find_sites(config), free_ram())
-        return Checked(network, tokenizer, template, sampling, retrieval, plan, stages)
+        return Checked(network, tokenizer, template, sampling, retrieval, plan, stages, processor, encoder_file)
 
-    if not config.uses_head:
-        return check(file)
-    return check(with_head(file, config.mtp, progress, check) if config.mtp else canonical(file))
+    headed = file
+    if config.uses_head:
+        headed = with_head(file, config.mtp, progress, check) if config.mtp else canonical(file)
+    if config.mmproj:
+        return check(headed, ModelFile.open(locate_encoder(config.mmproj, progress, partial(check, headed))))
+    if holds_encoder(file):
+        return check(headed, file)
+    if config.vision:
+        return check(headed, ModelFile.open(find_encoder(file.paths[0], progress, partial(check, headed))))
+    return check(headed)

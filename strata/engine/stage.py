@@ -26,7 +26,7 @@ from strata.memory.machine import DeviceInfo, find_devices, free_ram
 from strata.memory.partition import Stage
 from strata.models import read_network
 from strata.models.yarn import with_rope_scale
-from strata.ops import Capacity, Network, Outcome, Proposal, Residual, Span, StageBackend, Store
+from strata.ops import Capacity, Inventory, Network, Outcome, Proposal, Residual, Span, StageBackend, Store
 from strata.ops.state import Scope
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class StageSpec:
     """All that a process needs to load a stage. The paths are those of the engine's machine, whose home is `home`."""
 
     model: Path
+    encoder: Path | None  # of a first stage that takes images
     home: Path
     config: Config
     device: str
@@ -55,11 +56,12 @@ class StageSpec:
     digest: str
 
     @classmethod
-    def of(cls, file: ModelFile, config: Config, stage: Stage, capacity: Capacity) -> Self:
+    def of(cls, file: ModelFile, encoder: ModelFile | None, config: Config, stage: Stage, capacity: Capacity) -> Self:
         if config.mtp and os.path.exists(head := os.path.expanduser(config.mtp)):  # noqa: PTH110, PTH111
             config = replace(config, mtp=Path(head).absolute())
         return cls(
             model=file.paths[0].absolute(),
+            encoder=encoder.paths[0].absolute() if encoder and stage.network.opens else None,
             home=Path.home(),
             config=config,
             device=stage.site.name.partition("@")[0],
@@ -74,11 +76,13 @@ class StageSpec:
         if self.config.uses_head:
             head = self._here(self.config.mtp) if isinstance(self.config.mtp, Path) else self.config.mtp
             headed = with_head(file, head) if head else canonical(file)
-        network = read_network(with_rope_scale(headed, self.config), drafting=self.config.uses_head)
+        encoder = ModelFile.open(self._here(self.encoder)) if self.encoder else None
+        headed = with_rope_scale(headed, self.config)
+        network = read_network(headed, drafting=self.config.uses_head, encoder_file=encoder)
         if self.layers.stop > len(network.layers) or _digest(file, network.stage(self.layers)) != self.digest:
             raise ModelError(
-                f"{file.paths[0]} is not the model that the engine opened, or has another draft head. Give every "
-                "machine the same files and the same version of Strata."
+                f"{file.paths[0]} is not the model that the engine opened, or has another draft head or encoder. "
+                "Give every machine the same files and the same version of Strata."
             )
         return network.stage(self.layers)
 
@@ -161,6 +165,9 @@ class StageServer:
     def draft(self, spans: Sequence[Span], length: int) -> list[list[Proposal]]:
         return self._run(lambda: self._backend.draft(spans, length).result())
 
+    def encode(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+        return self._run(lambda: self._backend.encode(tiles))
+
     def save(self, scope: Scope, index: int) -> NDArray[np.uint8]:
         return self._run(lambda: self._store(scope).save(index))
 
@@ -195,14 +202,15 @@ def _digest(file: ModelFile, network: Network) -> str:
     """Of the model's settings and of a sample of the stage's weights. It tells models apart, but finds no damage."""
     settings = [(key, value) for key, value in file.metadata.items() if not key.startswith("tokenizer.")]
     digest = hashlib.sha256(repr((numerics.VERSION, settings)).encode())
-    for sample in _samples(network):
+    for sample in _samples(network.inventory):
+        digest.update(sample)
+    for sample in _samples(network.encoder.inventory) if network.encoder else ():
         digest.update(sample)
     return digest.hexdigest()
 
 
-def _samples(network: Network) -> Iterator[bytes]:
+def _samples(inventory: Inventory) -> Iterator[bytes]:
     """Every small weight, and the middle row of every large one."""
-    inventory = network.inventory
     yield from (vector.values.tobytes() for vector in inventory.vectors)
     experts = [matrix for layer in inventory.experts for matrix in (layer.gate_up, layer.down)]
     for matrix in (*inventory.tables, *inventory.matrices, *experts):

@@ -67,18 +67,18 @@ def locate_checkpoint(model: str | Path, progress: Progress = silent, out: Path 
     )
 
 
-def parse_source(source: str | Path, *, head: bool = False) -> Path | HubName:
-    """What exists on disk is a path. Only an MTP `head` may be named as owner/repo/file.gguf."""
+def parse_source(source: str | Path, *, companion: str | None = None) -> Path | HubName:
+    """What exists on disk is a path. Only a `companion` of a model, such as "head", may be owner/repo/file.gguf."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if source and path.exists():
         return path
-    if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)) and (head or not name["file"]):
+    if isinstance(source, str) and (name := _HUB_NAME.fullmatch(source)) and (companion or not name["file"]):
         looks_local = name["repo"].lower().endswith((".gguf", ".safetensors")) or Path(name["owner"]).is_dir()
         if name["quant"] or not looks_local:
             return HubName(name["repo"], name["quant"] or name["file"])
-    forms = "owner/repo, owner/repo:QUANT or owner/repo/file.gguf" if head else "owner/repo or owner/repo:QUANT"
+    forms = "owner/repo, owner/repo:QUANT or owner/repo/file.gguf" if companion else "owner/repo or owner/repo:QUANT"
     raise ModelError(
-        f"There is no file or folder {str(source)!r}. Check the path, or name a {'head' if head else 'model'} on "
+        f"There is no file or folder {str(source)!r}. Check the path, or name a {companion or 'model'} on "
         f"Hugging Face as {forms}."
     )
 

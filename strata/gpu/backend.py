@@ -18,7 +18,7 @@ from strata.cpu.arithmetic import require_ieee
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, silent
 from strata.gpu.batch import Batch, Embeddings, Inputs, SamplerInputs, Shape
-from strata.gpu.check import CheckedOps, Record, seeded_residual, seeded_spans, with_sampling
+from strata.gpu.check import CheckedOps, Record, check_encoder, seeded_residual, seeded_spans, with_sampling
 from strata.gpu.device import GpuDevice, made_current, vram_errors
 from strata.gpu.drafts import Drafter
 from strata.gpu.events import Event, Results
@@ -26,6 +26,7 @@ from strata.gpu.graphs import Graphs, Pause, Result
 from strata.gpu.moe import most_ungrouped_rows
 from strata.gpu.ops import GpuOps
 from strata.gpu.state import DeviceState
+from strata.gpu.vision import GpuEncoder
 from strata.kernels.launch import warm_up
 from strata.kernels.sampling.records import ACCEPTED, unpack_choice
 from strata.kernels.sampling.sampler import sample
@@ -57,6 +58,7 @@ class GpuBackend:
         self._gpu = gpu
         self._workers = Workers(capacity.threads)
         self._buckets = capacity.buckets
+        self._capacity = capacity
         self._capped = capacity.vram is not None
         if self._capped:
             gpu.limit(capacity.vram)
@@ -73,6 +75,9 @@ class GpuBackend:
                 self._forward_done = Event(gpu)
                 buffers = self._inputs, self._sampler_inputs
                 self._drafter = Drafter(network, self._ops, buffers, self._graphs, gpu, capacity)
+                self._encoder = network.encoder and GpuEncoder(
+                    network.encoder, self._state.allocator, self._workers, progress
+                )
                 if gpu.is_cuda:
                     kernels, counts = self._compile(capacity, progress)
                     self._capture(capacity)
@@ -116,6 +121,12 @@ class GpuBackend:
             self._state.experts.make_room(len(spans))
             return self._drafter.launch(spans, length, after)
 
+    def encode(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+        assert self._encoder
+        with self._stepping():
+            self._make_room_for_image(tiles)
+            return self._encoder.encode(tiles)
+
     def check(self, spans: Sequence[Span], capacity: Capacity, progress: Progress = silent) -> None:
         """Run a step for each span, beside numpy. Only before the first request: it uses their pages and slot."""
         network = self._network
@@ -140,6 +151,9 @@ class GpuBackend:
                 step(span, network.forward if network.closes else network.carry)
             if network.closes:
                 step(spans[0], network.hidden_rows)
+            if self._encoder:
+                self._make_room_for_image(self._encoder.sample_image())
+                check_encoder(self._encoder, self._gpu, self._workers)
             self._gpu.wait()
         progress("Checking the GPU", len(spans), len(spans))
 
@@ -236,6 +250,8 @@ class GpuBackend:
             if network.closes and network.drafter:
                 for rows in sorted({min(count, capacity.sequences) for count in counts}):
                     self._drafter.warm_up([make_span(1, slot) for slot in range(rows)], min(capacity.drafts + 1, 2))
+            if self._encoder:
+                self.encode(self._encoder.sample_image())
         return {kernel.hash for kernel in compiled.values()}, sorted(set(step_of_form.values()))
 
     def _forward(
@@ -266,6 +282,11 @@ class GpuBackend:
         result = work(read_ngram_rows) if eager else self._graphs.run(shape, work, read_ngram_rows)
         self._forward_done.record()
         return result
+
+    def _make_room_for_image(self, tiles: NDArray[np.uint8]) -> None:
+        """The encoder takes the scratch memory of a step, which an expert cache gives up as it would for a prompt."""
+        assert self._encoder
+        self._state.experts.make_room(self._capacity.rows_with_scratch(self._encoder.scratch_bytes(tiles)))
 
     def _model(self, layers: _Layers[Result], shape: Shape, embeddings: Embeddings, pause: Pause) -> Result:
         residual = None if self._network.opens else self._received[: shape.rows]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from strata import numerics
 from strata.cpu.arithmetic import Array
 from strata.cpu.ops import CpuOps
 from strata.cpu.speculation import verify_span
+from strata.cpu.vision import CpuVisionOps
 from strata.cpu.workers import Workers
 from strata.errors import NumericsError
 from strata.formats.atomic import replacing
@@ -29,6 +30,7 @@ from strata.gpu.batch import Batch
 from strata.gpu.device import GpuDevice
 from strata.gpu.ops import GpuOps
 from strata.gpu.state import DeviceState
+from strata.gpu.vision import GpuEncoder, GpuVisionOps
 from strata.kernels.launch import recording
 from strata.ops import (
     Capacity,
@@ -154,7 +156,7 @@ class CheckedOps:
         assert outcome.logits is not None
         with self._workers.engaged():
             if list(outcome.choices) != verify_span(span, outcome.logits):
-                raise self._refusal("the sampler")
+                raise _refusal(self._gpu, "the sampler")
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._run, name)
@@ -175,7 +177,7 @@ class CheckedOps:
         if needed:
             if not self._agrees(name, arguments, options, result):
                 kernels = ", ".join(dict.fromkeys((untried or launches).values()))
-                raise self._refusal(f"the operation {name} (kernels: {kernels})")
+                raise _refusal(self._gpu, f"the operation {name} (kernels: {kernels})")
             self._passed.update(launches)
         return result
 
@@ -194,11 +196,7 @@ class CheckedOps:
             else:
                 named = {key: self._on_host(value, rows) for key, value in options.items()}
                 wanted = getattr(self._numpy, name)(*inputs, **named)
-        pairs = list(zip(_arrays(got), _arrays(wanted), strict=True))
-        if not all(np.isfinite(array).all() for _, array in pairs):
-            return True  # the weights are at fault, and a request will say so
-        # A GPU leaves out the forms of quantized activations that no matrix reads.
-        return all(np.array_equal(ours, theirs) for ours, theirs in pairs if ours.size)
+        return _same(got, wanted)
 
     def _on_host(self, value: Any, rows: slice) -> Any:
         """An argument or a result, as numpy's operations take and give it."""
@@ -213,11 +211,57 @@ class CheckedOps:
             return lambda: self._on_host(value(), rows)
         return value
 
-    def _refusal(self, what: str) -> NumericsError:
-        return NumericsError(
-            f"The {self._gpu.name} failed its check: {what} differs from numpy, so answers would be wrong. "
-            "Update the GPU's driver, try another release of torch and Triton, or pass --device cpu."
-        )
+
+class _CheckedVisionOps:
+    """As `CheckedOps`, for a vision encoder. The image is small, so numpy repeats all its patches."""
+
+    def __init__(self, ops: GpuVisionOps, gpu: GpuDevice, workers: Workers) -> None:
+        self._ops, self._gpu, self._workers = ops, gpu, workers
+        self._numpy = CpuVisionOps(workers)
+        self._passed: set[Hashable] = set()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._run, name)
+
+    def _run(self, name: str, *arguments: Any) -> Any:
+        with recording() as launches:
+            result = getattr(self._ops, name)(*arguments)
+        if untried := {form: kernel for form, kernel in launches.items() if form not in self._passed}:
+            inputs, got = _copied_to_host(arguments), _copied_to_host(result)
+            if name == "matmul":
+                edges, columns = _edges(inputs[1])
+                inputs, got = (inputs[0], edges), got[:, columns]
+            with self._workers.engaged():
+                if not _same(got, getattr(self._numpy, name)(*inputs)):
+                    kernels = ", ".join(dict.fromkeys(untried.values()))
+                    raise _refusal(self._gpu, f"the vision encoder's operation {name} (kernels: {kernels})")
+            self._passed.update(launches)
+        return result
+
+
+def check_encoder(encoder: GpuEncoder, gpu: GpuDevice, workers: Workers) -> None:
+    encoder.encode(encoder.sample_image(), lambda ops: cast(GpuVisionOps, _CheckedVisionOps(ops, gpu, workers)))
+
+
+def _copied_to_host(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_copied_to_host, value))
+    return value.cpu().numpy() if isinstance(value, Tensor) else value
+
+
+def _same(got: Any, wanted: Any) -> bool:
+    pairs = list(zip(_arrays(got), _arrays(wanted), strict=True))
+    if not all(np.isfinite(array).all() for _, array in pairs):
+        return True  # the weights are at fault, and a request will say so
+    # A GPU leaves out the forms of quantized activations that no matrix reads.
+    return all(np.array_equal(ours, theirs) for ours, theirs in pairs if ours.size)
+
+
+def _refusal(gpu: GpuDevice, what: str) -> NumericsError:
+    return NumericsError(
+        f"The {gpu.name} failed its check: {what} differs from numpy, so answers would be wrong. "
+        "Update the GPU's driver, try another release of torch and Triton, or pass --device cpu."
+    )
 
 
 def _edges(matrix: Matrix) -> tuple[Matrix, Array]:

@@ -3,7 +3,7 @@
 import copy
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import ClassVar, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,16 +25,20 @@ class Reader:
     Keys are named without the architecture, and tensors without "blk.N." and ".weight". No matrix's data is read.
     """
 
+    section: ClassVar[str | None] = None  # how its keys begin, if not with the file's architecture
+    block_prefix: ClassVar[str] = "blk"
+    epsilon_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
+
     def __init__(self, file: ModelFile) -> None:
         self.layer, self.prefix = -1, ""
         self._root: Reader | None = None  # not `self`, since a cycle would keep the file mapped
         self.inventory = Inventory()
         self.expert_layers: list[Experts] = []  # of the whole model, as far as it is read
         self._file = file
-        self._architecture = file.metadata.string("general.architecture")
+        self._architecture = self.section or file.metadata.string("general.architecture")
         self._unread = set(file.tensors)
         self.width = self.count("embedding_length")
-        self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
+        self.epsilon = self.positive(self.epsilon_key)
 
     @property
     def root(self) -> "Reader":
@@ -44,7 +48,7 @@ class Reader:
     def at(self, layer: int) -> Self:
         """A reader for one layer, with an empty inventory."""
         reader = copy.copy(self)
-        reader.layer, reader.prefix, reader.inventory = layer, f"blk.{layer}.", Inventory()
+        reader.layer, reader.prefix, reader.inventory = layer, f"{self.block_prefix}.{layer}.", Inventory()
         reader._root = self.root
         return reader
 

@@ -210,7 +210,9 @@ def _share_ram(
     """
     plans, configs = [stage.plan for stage, _ in stages], [settings for _, settings in stages]
     config = with_pin_reserve(config, [stage.site for stage, _ in stages], free_ram)
-    needs = [plan.tables + (plan.host_kv if plan.on_gpu else plan.kv_cache + plan.workspace) for plan in plans]
+    needs = [
+        plan.tables + plan.encoder + (plan.host_kv if plan.on_gpu else plan.kv_cache + plan.workspace) for plan in plans
+    ]
     ram = ram_budget(config, free_ram, sum(plan.inputs for plan in plans))
     if (spare := ram - sum(needs)) < 0:
         raise ConfigError(

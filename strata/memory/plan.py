@@ -45,6 +45,7 @@ class Plan:
     host_kv: int = 0  # pinned RAM for the pages that are not in `kv_cache`
     host_embedding: int = 0  # pinned RAM for the token embedding, which is then not in `all_weights`
     tables: int = 0  # RAM for n-gram tables
+    encoder: int = 0  # RAM for the matrices of a GPU's vision encoder. It is pinned if the experts leave room
     state: int = 0  # of one sequence, beside its pages
     prompt_cache: int | None = None  # RAM for the prefix cache; None if it is off
     capacity: Capacity
@@ -61,7 +62,8 @@ class Plan:
     @property
     def crowds_out_experts(self) -> bool:
         """Whether a GPU's workspace takes more than it leaves to the experts, and keeps some of them out."""
-        return self.on_gpu and self.left_for_experts < min(self.workspace, self.all_experts)
+        images = self.capacity.image_scratch_bytes  # the experts have that between images
+        return self.on_gpu and self.left_for_experts + images < min(self.workspace - images, self.all_experts)
 
     def with_capacity(self, **changes: Any) -> "Plan":
         return replace(self, capacity=replace(self.capacity, **changes))
@@ -75,7 +77,12 @@ def make_plan(network: Network, config: Config, free_ram: int, free_vram: int | 
     plan = estimate(network, config, ram_budget(config, free_ram), free_vram, overhead)
     while not config.prefill and plan.capacity.step_rows > LEAST_GPU_ROWS and plan.crowds_out_experts:
         plan = _with_steps(plan, network, plan.capacity.step_rows // 2)
-    ram = ram_budget(config, free_ram, plan.inputs)
+    if plan.encoder > (ram := ram_budget(config, free_ram, plan.inputs)):
+        raise ConfigError(
+            f"The vision encoder needs {format_size(plan.encoder)} of RAM, but the budget is {format_size(ram)}. "
+            "Raise --ram, or run without images."
+        )
+    ram -= plan.encoder
     if plan.tables > ram:
         raise ConfigError(
             f"--ple-io ram needs {format_size(plan.tables)} of RAM for the n-gram table, but the budget is "
@@ -128,7 +135,9 @@ def estimate(network: Network, config: Config, ram: int, free_vram: int | None, 
     if free_vram is not None:
         reserve, cap = min((config.vram_reserve_mib or 0) << 20, free_vram), config.vram_bytes()
         budget = min(free_vram - reserve + overhead, _NO_LIMIT if cap is None else cap)
-        driver = overhead + _KERNEL_BYTES + (experts + host_kv) // _MAPPING_SHARE
+        matrices = network.encoder.inventory.matrices if network.encoder else []
+        plan = replace(plan, encoder=sum(tiled_bytes(matrix.parts) for matrix in matrices))
+        driver = overhead + _KERNEL_BYTES + (experts + host_kv + plan.encoder) // _MAPPING_SHARE
         inputs = 4 * capacity.sequences * (capacity.context_pages + capacity.sampler_words(network.head.outputs))
         plan = replace(plan, budget=budget, reserve=reserve, driver=driver, inputs=inputs)
     return _with_steps(plan, network, capacity.step_rows)
@@ -192,6 +201,7 @@ def _capacity(network: Network, config: Config, context: int, *, on_gpu: bool) -
         pcie_frac=config.pcie_frac,
         threads=config.threads or available_cores(),
         table_io=config.ple_io,
+        image_patches=network.encoder.most_patches(config.image_max_tokens) if network.encoder else 0,
         drafts=max(min(config.spec, rows) - 1, 0) if network.drafter or config.suffix_draft else 0,
     )
 
@@ -213,6 +223,8 @@ def _with_weights(plan: Plan, config: Config) -> Plan:
         memory, remedy = "VRAM", "raise --vram"
     elif plan.reserve:
         remedy = f"lower --vram-reserve-mib, which keeps {format_size(plan.reserve)} more free for the desktop"
+    if plan.capacity.image_patches:
+        remedy = f"lower --image-max-tokens, or {remedy}"
     left = plan.budget - plan.driver - plan.kv_cache - plan.workspace
     weights = plan.all_weights if plan.on_gpu else min(plan.all_weights, max(left, 0))
     if weights > left:

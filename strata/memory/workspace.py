@@ -15,6 +15,7 @@ from strata.ops import (
     Capacity,
     Matrix,
     Network,
+    vision,
 )
 
 _PROCESS_BYTES = 256 << 20  # the interpreter, its libraries and the tokenizer
@@ -31,7 +32,15 @@ def cpu_workspace(network: Network, capacity: Capacity) -> int:
     step = 2 * (rows * _row_bytes(network) + _sampler_bytes(network, capacity, rows))
     step += _logit_bytes(network, min(rows, LOGIT_ROWS)) + _received_bytes(network, rows)
     step += max((_unrolled_bytes(layer, capacity) for layer in network.inventory.attention), default=0)
-    return step + _expert_bias_bytes(network) + _PROCESS_BYTES + capacity.threads * _THREAD_BYTES
+    if network.encoder:  # numpy joins each result from pieces, so it briefly has two copies
+        step = max(step, 2 * vision.activation_bytes(network.encoder, capacity.image_patches))
+    return (
+        step
+        + _encoder_vector_bytes(network)
+        + _expert_bias_bytes(network)
+        + _PROCESS_BYTES
+        + capacity.threads * _THREAD_BYTES
+    )
 
 
 def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[Capacity, int]:
@@ -64,10 +73,14 @@ def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[C
     decoded = 0
     if rows > PACKED_ROWS:
         decoded = max(_decoded_bytes(matrix, rows) for matrix in [*inventory.matrices, network.head])
-    idle = tuple(scratch(rows) - scratch(1 << power) for power in range(rows.bit_length()))
-    capacity = replace(capacity, scratch_bytes=scratch(rows), idle_scratch=idle, decoded_bytes=decoded)
-    fixed = _received_bytes(network, rows) + _expert_bias_bytes(network) + _SLACK_BYTES
-    return capacity, scratch(rows) + graphs + decoded + fixed
+    # A vision encoder runs between steps, in their scratch memory. If it needs more, it counts as a still longer step.
+    encoding = vision.scratch_bytes(network.encoder, capacity.image_patches) if network.encoder else 0
+    most, powers = max(scratch(rows), encoding), (max(rows, capacity.sequences) - 1).bit_length() + 1
+    idle = tuple(most - scratch(min(1 << power, rows)) for power in range(powers))
+    capacity = replace(capacity, scratch_bytes=most, image_scratch_bytes=idle[-1], decoded_bytes=decoded)
+    capacity = replace(capacity, idle_scratch=(*idle, 0) if idle[-1] else idle)
+    fixed = _received_bytes(network, rows) + _expert_bias_bytes(network) + _encoder_vector_bytes(network) + _SLACK_BYTES
+    return capacity, most + graphs + decoded + fixed
 
 
 def beside_expert_cache(capacity: Capacity, *, lending: bool) -> Capacity:
@@ -108,6 +121,11 @@ def _expert_bias_bytes(network: Network) -> int:
     """These stay on the device wherever the experts are, and can be too large to count among the small weights."""
     matrices = [matrix for layer in network.inventory.experts for matrix in (layer.gate_up, layer.down)]
     return sum(matrix.bias.values.nbytes for matrix in matrices if matrix.bias)
+
+
+def _encoder_vector_bytes(network: Network) -> int:
+    """A vision encoder's norms, biases and positions, which are all that it keeps on the device between images."""
+    return sum(vector.values.nbytes for vector in network.encoder.inventory.vectors) if network.encoder else 0
 
 
 def _logit_bytes(network: Network, rows: int) -> int:

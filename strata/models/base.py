@@ -16,6 +16,7 @@ from strata.layers.reader import Reader
 from strata.layers.rope import read_yarn
 from strata.numerics import MAX_CONTEXT
 from strata.ops import Inventory, Network
+from strata.vision.encoder import VisionEncoder
 
 Unsupported = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each feature that Strata lacks: its keys, and the values that leave it off."""
@@ -55,6 +56,7 @@ class Model(Network, ABC):
     draft_aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # what other GGUF writers call some of them
 
     drafter: Any = None
+    encoder: VisionEncoder | None = None
 
     def __init__(self, reader: Reader, *, drafting: bool = False) -> None:
         trained, yarn = reader.count("context_length", most=MAX_CONTEXT), read_yarn(reader)
@@ -121,6 +123,7 @@ class Model(Network, ABC):
     def stage(self, layers: range) -> Self:
         stage = copy.copy(self)
         stage.layers = layers
+        stage.encoder = self.encoder if stage.opens else None
         vars(stage).pop("inventory", None)
         return stage
 

@@ -9,6 +9,8 @@ from strata.formats.metadata import Metadata, unsupported
 from strata.layers.reader import Reader
 from strata.models.base import Model
 from strata.models.keys import check_family_keys
+from strata.vision.encoder import TENSOR_PREFIXES
+from strata.vision.families import holds_encoder, read_encoder
 
 # Each GGUF architecture, which also names its module, and the class in that module.
 _REGISTRY = {
@@ -32,6 +34,8 @@ FAMILIES: Mapping[str, type[Model]] = {
 
 def check_keys(metadata: Metadata) -> type[Model]:
     """Refuse a model for what its metadata alone shows, or else return its family."""
+    if metadata.string("general.architecture") == "clip":
+        raise ModelError(f"{metadata.source} is a vision encoder. Give it to --mmproj, and its model to --model.")
     if (kind := metadata.string("general.type", "model")) != "model":
         raise ModelError(
             f"{metadata.source} has general.type = {kind[:40]!r}, and is not a model. "
@@ -52,10 +56,17 @@ def check_keys(metadata: Metadata) -> type[Model]:
     return FAMILIES[architecture]
 
 
-def read_network(file: ModelFile, *, drafting: bool = False) -> Model:
-    """Check a file against its family and describe its parts, with its draft head if `drafting`. No matrix is read."""
+def read_network(file: ModelFile, *, drafting: bool = False, encoder_file: ModelFile | None = None) -> Model:
+    """Check a file against its family and describe its parts. No matrix is read.
+
+    It gets its draft head if `drafting`, and the vision encoder in `encoder_file`, which may be `file` itself.
+    """
     family = check_keys(file.metadata)
     reader = Reader(file)
     network = family(reader, drafting=drafting)
+    if holds_encoder(file):
+        reader.skip(*TENSOR_PREFIXES)
     reader.require_all_read()
+    if encoder_file:
+        network.encoder = read_encoder(encoder_file, file.metadata.string("general.architecture"), reader.width)
     return network

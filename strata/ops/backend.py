@@ -84,6 +84,9 @@ class Backend(Protocol):
         `after` verifies these sequences' last drafts. Each span then moves past those accepted, to the new token.
         """
 
+    def encode(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The vision encoder's rows for an image. It waits for them, and leaves all launched work and state alone."""
+
     def expert_uses(self) -> tuple[int, int]:
         """The hits and misses of the expert cache so far."""
 

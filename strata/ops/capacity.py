@@ -35,6 +35,8 @@ class Capacity:
     host_pages: int = 0  # how many of the pool's pages, the last, a GPU keeps in pinned memory
     host_embedding: bool = False  # whether kernels read the `lookup_tables` from pinned RAM
     decoded_bytes: int = 0  # for the dense weights that a long product decodes first; with 0, none does
+    image_patches: int = 0  # the most that a vision encoder gets at once
+    image_scratch_bytes: int = 0  # of `scratch_bytes`: what only its largest images need
     graph_rows: int = 0  # up to here a GPU pads a step to one of its `buckets`, and replays a CUDA graph
 
     @property
@@ -49,6 +51,11 @@ class Capacity:
     def chain_buckets(self) -> list[int]:
         """The same for a draft head's chains, which have one row for each sequence."""
         return sorted({min(rows, self.sequences, CHAIN_ROWS) for rows in self.buckets})
+
+    def rows_with_scratch(self, size: int) -> int:
+        """The rows of the shortest step that is granted `size` bytes of the scratch memory."""
+        powers = [power for power, idle in enumerate(self.idle_scratch) if self.scratch_bytes - idle >= size]
+        return 1 << powers[0] if powers else self.step_rows
 
     def sampler_words(self, vocabulary: int) -> int:
         """The int32 words that a GPU sets aside for one sequence's inputs to the sampler.

@@ -5,6 +5,7 @@ from typing import Protocol
 from strata.ops.fused import Ops
 from strata.ops.parts import Inventory, Matrix
 from strata.ops.primitives import Batch, Quantized, T
+from strata.ops.vision import Encoder
 
 
 class DraftHead(Protocol):
@@ -36,6 +37,10 @@ class Network(Protocol):
 
     @property
     def drafter(self) -> DraftHead | None: ...
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """Of a model that takes images. Only its first stage has it."""
 
     @property
     def opens(self) -> bool:

@@ -34,6 +34,14 @@ def snapshot_of(revision: Revision | RemoteFile) -> Path:
     return folder_of(revision.repo) / "snapshots" / revision.commit
 
 
+def repo_of(path: Path) -> str | None:
+    """The repository of a file in the cache, or of one that is not downloaded yet and is called owner/repo/NAME."""
+    if not path.exists():
+        return "/".join(path.parts[:2])
+    folders = [folder for folder in path.absolute().parents if folder.parent == Path(constants.HF_HUB_CACHE).absolute()]
+    return folders[0].name.removeprefix("models--").replace("--", "/") if folders else None
+
+
 class CachedFile:
     """A repository's file in the cache, where it may be complete, partly downloaded or absent."""
 

@@ -22,6 +22,7 @@ _SETTINGS_FILES = (  # as shell patterns
     "config.json",
     "adapter_config.json",
     "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -249,7 +249,7 @@ class CachedExperts(ExpertStore):
         total, full = budget + capacity.scratch_bytes, budget + capacity.lent_bytes
         block = _LEAST_BLOCK if full > 4 * _LEAST_BLOCK else 1
         divisions = []
-        for power in range((most_rows - 1).bit_length() + 1):
+        for power in range(max((most_rows - 1).bit_length() + 1, len(capacity.idle_scratch))):
             idle = capacity.idle_scratch[power] if power < len(capacity.idle_scratch) else 0
             least, usual, dense = self._staging_bytes(min(1 << power, most_rows))
             staging = max(least, min(usual, idle + budget // 2), min(dense, idle + budget)) // 16 * 16

@@ -1,0 +1,1 @@
+"""The kernels of a vision encoder. cpu/vision.py is their reference."""
