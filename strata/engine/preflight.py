@@ -1,5 +1,6 @@
 """All that can refuse a model before a weight is read. It runs on the headers before a download, and on the file."""
 
+import warnings
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from strata.convert.encoder_sources import find_encoder, locate_encoder
 from strata.engine.hosts import find_sites
 from strata.engine.retrieval import Retrieval
 from strata.engine.sampling import Sampling
+from strata.errors import ModelError
 from strata.formats.gguf import ModelFile
 from strata.formats.heads import canonical, with_head
 from strata.formats.progress import Progress
@@ -59,6 +61,11 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
         return check(headed, ModelFile.open(locate_encoder(config.mmproj, progress, partial(check, headed))))
     if holds_encoder(file):
         return check(headed, file)
-    if config.vision:
+    if not config.vision:
+        return check(headed)
+    try:
         return check(headed, ModelFile.open(find_encoder(file.paths[0], progress, partial(check, headed))))
-    return check(headed)
+    except ModelError as error:  # the C++ Strata's command lines have the flag whatever the model
+        checked = check(headed)
+        warnings.warn(f"--vision has no effect, and only text is read. {error}", stacklevel=1)
+        return checked

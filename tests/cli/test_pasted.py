@@ -1,5 +1,7 @@
 """The flags and variables of the C++ Strata and of llama-server."""
 
+import re
+
 import pytest
 
 from strata.cli import main, pasted
@@ -39,9 +41,9 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
     (runtime.parent / "mtp-q2_0.gguf").symlink_to(TRAINED)
     arguments = [{"M": TRAINED, "DIR": runtime}.get(word, word) for word in line.split()]
     with process(*REAL, *arguments, environment={"STRATA_SPEC_PROB": "1", "STRATA_IQ_MT_MIN": "1"}) as client:
-        warning, note = client.log().splitlines()[:2]
-        assert " is not supported: " in warning
-        assert note == f"Not needed here, and ignored: STRATA_IQ_MT_MIN, {dropped}."
+        first_lines = client.log().splitlines()[:2]
+        assert re.search(" is not supported: |--vision has no effect", "".join(first_lines))
+        assert f"Not needed here, and ignored: STRATA_IQ_MT_MIN, {dropped}." in first_lines
         props, reply = client.json("/props"), client.json(LLAMA, {"prompt": "def add(", "n_predict": 12})
         client.process.terminate()
         assert client.process.wait(PATIENCE_SECONDS) == 0
@@ -88,6 +90,7 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
     shown = set(capsys.readouterr().out.replace(",", " ").split())
     targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
     shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads"}
+    shared |= {"--mmproj", "--image-min-tokens", "--image-max-tokens"}
     shared |= {"--pooling", "--yarn-orig-ctx"}
     assert targets | set(pasted._SHARED_FLAGS) <= shown and shown & set(pasted.FLAGS) == shared
 
@@ -95,7 +98,6 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
 @pytest.mark.parametrize(
     ("line", "warning"),
     [
-        ("--vision", "--vision is not supported: Strata reads no images"),
         ("--slot-save-path /a", "--slot-save-path is not supported: no conversation is saved"),
         ("--reasoning-format none", "--reasoning-format is not supported: reasoning is always apart"),
         ("--tokens-file ids.txt", "--tokens-file is not supported"),

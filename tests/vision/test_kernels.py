@@ -15,7 +15,7 @@ from strata.formats.progress import silent
 from strata.gpu.check import check_encoder
 from strata.gpu.pinned import PinnedAllocator
 from strata.gpu.vision import GpuEncoder
-from strata.kernels.launch import _form
+from strata.kernels.launch import INTERPRETED, _form
 from strata.kernels.vision import attention, rows
 from strata.layers.rope import rotation_rates
 from strata.ops import Vector, vision
@@ -78,9 +78,8 @@ def test_attention_is_closer_to_float64_than_bfloat16_inputs_are():
 
     qkv, bias, _ = attention_inputs(heads := Heads(1, 72), 1, 1000, False)
     wanted, rounded = exact(qkv + bias), exact(torch.from_numpy(qkv + bias).bfloat16().float().numpy())
-    error = np.linalg.norm(NUMPY.attend(qkv, Vector(bias), heads, 1, None) - wanted) / np.linalg.norm(wanted)
-    print(error, np.linalg.norm(rounded - wanted) / np.linalg.norm(wanted))
-    assert error < 0.01
+    got = NUMPY.attend(qkv, Vector(bias), heads, 1, None)
+    assert np.linalg.norm(got - wanted) < np.linalg.norm(rounded - wanted) < 0.01 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize(("form", "torchs"), [("tanh", "tanh"), ("erf", "none")])
@@ -139,9 +138,7 @@ def test_any_image_stays_within_the_plans_bound_and_the_warm_ups_kernels(gpu, tm
     compiled = set()
 
     def note(kernel, *args, grid, **options):
-        free = (
-            getattr(kernel, "do_not_specialize", None) or getattr(kernel, "kwargs", {}).get("do_not_specialize") or ()
-        )
+        free = (kernel.kwargs["do_not_specialize"] if INTERPRETED else kernel.do_not_specialize) or ()
         given = dict(zip(kernel.arg_names, args, strict=False))
         compiled.add(_form(kernel, tuple(value for name, value in given.items() if name not in free), options))
 
