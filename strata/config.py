@@ -20,6 +20,7 @@ KvFormat = Literal["int8", "int16"]
 PoolingSetting = Literal["auto", "last", "mean", "first", "rank"]
 
 DEFAULT_CONTEXT = 8192
+DEFAULT_DISK = "16GiB"
 MAX_ROPE_SCALE = 128
 MAX_TOKENS = 2**24  # that a setting may give as a context
 MAX_IMAGE_TOKENS = 2**14  # that a setting may give for one image
@@ -35,7 +36,7 @@ class Config:
 
     Only `kv`, `rope_scale`, `yarn_orig_ctx` and the settings for images change the logits. Only those and
     `spec_accept` change a seed's tokens.
-    A size is a string with a unit. For `ram`, `vram` and `pin` it may also be a number of bytes.
+    A size is a string with a unit. For `ram`, `vram`, `pin` and `prompt_cache_disk` it may also be a number of bytes.
     """
 
     device: Device = setting("auto", "NAME", "auto, cuda or cpu.")
@@ -79,6 +80,10 @@ class Config:
     prompt_cache: int | str = setting(
         "auto", "SIZE", "RAM for the prefix cache: auto, a number of checkpoints or a size; 0 is off."
     )
+    prompt_cache_dir: str | Path | None = setting(
+        None, "DIR", "Keep the prefix cache in this folder too, so that conversations outlast a restart."
+    )
+    prompt_cache_disk: int | str | None = setting(None, "SIZE", f"The most that it takes there. Unset: {DEFAULT_DISK}.")
     pooling: PoolingSetting = setting(
         "auto", "KIND", "last, mean or first for embeddings, or rank to rerank. auto: the file's, or else last."
     )
@@ -103,6 +108,8 @@ class Config:
         check_settings(self, ConfigError, by_flag=True)
         if self.yarn_orig_ctx and not self.rope_scale:
             raise ConfigError("--yarn-orig-ctx has no effect without --rope-scale. Give both, or neither.")
+        if self.prompt_cache_disk is not None and not self.prompt_cache_dir:
+            raise ConfigError("--prompt-cache-disk has no effect without --prompt-cache-dir. Give both, or neither.")
         # Parse every size and list now, so that a bad one is refused before a model is fetched.
         self.ram_bytes()
         self.pin_bytes()
@@ -110,6 +117,7 @@ class Config:
         self.split_shares()
         self.expert_caches()
         self.prompt_cache_bytes(1)
+        self.disk_bytes()
 
     def context(self, trained: int) -> int:
         """The context length for a model whose trained context is `trained` tokens."""
@@ -188,6 +196,9 @@ class Config:
     def prompt_cache_bytes(self, checkpoint: int) -> int | None:
         """The prefix cache asked for, given a checkpoint's size. None for "auto"."""
         return _amount("--prompt-cache", self.prompt_cache, "checkpoints", checkpoint, 1)
+
+    def disk_bytes(self) -> int:
+        return _bytes("--prompt-cache-disk", DEFAULT_DISK if self.prompt_cache_disk is None else self.prompt_cache_disk)
 
     @property
     def uses_head(self) -> bool:

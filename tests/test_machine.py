@@ -97,7 +97,7 @@ def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec,
 def test_the_sampler_s_buffers_are_in_the_plan(network):
     wide = plan(network, parallel=64, vram=80 * GIB)
     assert wide.inputs // MIB == 183
-    with mock.patch("strata.ops.Capacity.sampler_words", return_value=-wide.capacity.context_pages):
+    with mock.patch("strata.ops.Capacity.sampler_words", return_value=-wide.capacity.span_words):
         assert wide.workspace - plan(network, parallel=64, vram=80 * GIB).workspace == wide.inputs
 
 

@@ -11,6 +11,7 @@ from strata.vision.image import Image
 
 Rows = NDArray[np.float32]
 
+FIRST_IMAGE_KEY = 1 << 256  # the prefix cache knows an image's tokens by this plus its digest. No token id is so large
 BUDGET = 256 << 20  # about thirty screenshots, for a model of width 2,560
 
 

@@ -183,6 +183,20 @@ class PrefixCache:
         self._touch(path)
         self._trim()
 
+    def page_bytes(self, match: Match, index: int) -> Bytes:
+        """Of one of a match's pages. It stays where it is."""
+        node = match.path[index]
+        if node.stored is not None:
+            return node.stored
+        assert node.page is not None
+        return self._backend().pages.save(node.page)
+
+    def vacate(self) -> None:
+        """Move every page out of the pool, which no sequence may be using. Those beyond the budget are evicted."""
+        while self._pooled:
+            self._move_to_host(next(iter(self._pooled)))
+            self._trim()
+
     def clear(self) -> None:
         """Forget every prefix. Running sequences keep the pages that they hold."""
         for *_, checkpoint in self._checkpoints[::-1]:
@@ -218,12 +232,16 @@ class PrefixCache:
             assert node.page is not None and self.pages.spare
             if self.pages.holders[node.page]:
                 self._pooled.move_to_end(node)
-                continue
-            try:
-                self._move(node, None, self._backend().pages.save(node.page))
-            except OutOfMemoryError:
-                self._drop(node)
+            else:
+                self._move_to_host(node)
         return self.pages.hold(self.pages.free.pop())
+
+    def _move_to_host(self, node: _Node) -> None:
+        assert node.page is not None
+        try:
+            self._move(node, None, self._backend().pages.save(node.page))
+        except OutOfMemoryError:
+            self._drop(node)
 
     def _move(self, node: _Node, page: int | None, stored: Bytes | None) -> None:
         """Say where a node's bytes are now."""

@@ -175,7 +175,7 @@ _FLAGS = {
     "--rerank --reranking": Foreign(None, _reranking),
     "--embedding --embeddings": _SWITCH,
     "--embd-normalize": _lacks("a vector always has a length of 1", unless="2"),
-    "--slot-save-path": _lacks("no conversation is saved to disk, so each is read again after a restart"),
+    "--slot-save-path": _to("--prompt-cache-dir"),
     "--reasoning-format": _lacks("reasoning is always apart from the content", unless="auto|deepseek"),
     "-rea --reasoning": Foreign(_ANY, _reasoning),
     "--no-ui --no-webui": _lacks("the chat page is always served", value=None),

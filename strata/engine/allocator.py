@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from strata.cache.disk import DiskCache, Stored
 from strata.cache.prefix import Bytes, Match, PrefixCache, common_length
 from strata.engine.fair_queue import FairQueue
 from strata.engine.sequence import Sequence
@@ -39,7 +40,9 @@ class Allocator:
         self.running: dict[Sequence, None] = {}
         self.waiting: dict[Sequence, _Estimate | None] = {}
         self.newest_id = -1
+        self.disk: DiskCache | None = None  # the engine opens it when it loads
         self._plan = plan
+        self._backend = backend
         self._slots = plan.capacity.sequences
         self._queue = FairQueue(self._slots)
         self._new_cache = partial(PrefixCache, plan.capacity.pages, plan.prompt_cache or 0, plan.state > 0, backend)
@@ -79,6 +82,37 @@ class Allocator:
             self._release(seq)
         self.cache = self._new_cache()
 
+    def discard_cached(self, seq: Sequence) -> None:
+        """Empty the prefix cache, and remove from the disk what a sequence may have read or written there."""
+        self.cache.clear()
+        if self.disk:
+            self.disk.remove(seq.request.cache_salt, seq.cache_keys)
+
+    @property
+    def writing(self) -> bool:
+        """Whether checkpoints wait to be written to disk."""
+        return self.disk is not None and self.disk.busy
+
+    def write_some(self) -> None:
+        """Between two steps, while `writing`."""
+        assert self.disk
+        self.disk.advance(self.cache, idle=not (self.running or self.waiting))
+
+    def flush(self) -> None:
+        """Write all the checkpoints that wait."""
+        while self.disk and self.disk.busy:
+            self.disk.advance(self.cache, idle=True)
+
+    def shut_down(self) -> None:
+        """Write those too at which the running sequences stand. None waits afterwards, whatever fails."""
+        if self.disk:
+            try:
+                for seq in [*self.running]:
+                    self.preempt(seq)
+                self.flush()
+            finally:
+                self.disk.drop_pending()
+
     def prefilling(self) -> list[Sequence]:
         """The sequences with tokens to prefill, in the queue's order. Waiting ones count if a slot is available."""
         if self._slot_available():
@@ -109,9 +143,10 @@ class Allocator:
             match, estimate = self._look_up(seq)
             if estimate.leader or estimate.uncomputed > longest or not self._fits(seq, match):
                 return False
+            stored = self._on_disk(seq, match)
             if full and (donor := self._slot_donor(seq)):
                 self.preempt(donor)
-            elif self.cache.cost(match, _pages_for(match.length)) > self.cache.pages.spare:
+            elif self.cache.cost(match, _pages_for(max(match.length, stored.length))) > self.cache.pages.spare:
                 self.preempt(self._last_in_queue())
             else:
                 break
@@ -119,9 +154,16 @@ class Allocator:
         slot = min({*range(self._slots)} - {other.slot for other in self.running})
         seq.start_clock()
         pages, replay = self.cache.resume(match, slot)
-        seq.allocate(slot, pages, match.length, replay)
+        reused, state = match.length, None
+        if self.disk and stored.length:
+            pages += [self.cache.take() for _ in range(_pages_for(stored.length) - len(pages))]
+            if restored := self.disk.load(stored, self._backend(), pages, slot):
+                reused, replay, state = restored
+        seq.allocate(slot, pages, reused, replay)
         self.running[seq] = None
         del self.waiting[seq]
+        if reused > match.length:  # so that other requests find it in RAM
+            self._checkpoint(seq, state)
         if self._caches(seq):
             seq.checkpoints_at = seq.checkpoint_positions(match.seen) if self._plan.state else [seq.length]
         return True
@@ -235,6 +277,11 @@ class Allocator:
         self.waiting[seq] = estimate
         return match, estimate
 
+    def _on_disk(self, seq: Sequence, match: Match) -> Stored:
+        if not (self.disk and self._caches(seq)):
+            return Stored()
+        return self.disk.find(seq.request.cache_salt, seq.cache_keys[: seq.reusable], match.length)
+
     def _leader(self, seq: Sequence, match: Match) -> tuple[Sequence | None, int]:
         """A running sequence that is about to prefill most of what this one would, and where it will checkpoint."""
         for other in self.running:
@@ -263,6 +310,8 @@ class Allocator:
         if self._caches(seq):
             keys = seq.cache_keys[: seq.confirmed]
             self.cache.keep(seq.request.cache_salt, keys, seq.pages.tolist(), seq.slot, seq.replay, state)
+            if self.disk and not seq.request.pooling:
+                self.disk.add(seq.request.cache_salt, keys)
         seq.checkpointed = max(seq.checkpointed, seq.confirmed)
 
 

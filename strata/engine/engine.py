@@ -4,7 +4,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.cache.disk import DiskCache, Identity
+from strata.cache.folder import Folder
+from strata.cache.identity import dense_hash, opened_hash
 from strata.cache.images import EncodedImages
 from strata.config import Config
 from strata.engine.allocator import Allocator
@@ -41,6 +44,7 @@ from strata.formats.progress import Progress, silent
 from strata.memory.partition import describe, stream_groups
 from strata.ops import Backend, Outcome, Span
 from strata.settings import checked
+from strata.sizes import format_size
 from strata.spec.costs import CostTable, time_costs
 from strata.spec.policy import Policy
 from strata.spec.speculator import Rules, Speculator
@@ -111,9 +115,9 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        """Whether `step` has more to return."""
+        """Whether `step` has more to return, or has checkpoints to write to `prompt_cache_dir`."""
         ids = itertools.chain(self._sequences, (update.request_id for update in self._undelivered))
-        return any(request_id not in self._streamed for request_id in ids)
+        return any(request_id not in self._streamed for request_id in ids) or self._allocator.writing
 
     @property
     def running(self) -> int:
@@ -236,14 +240,18 @@ class Engine:
         return [scores[index] for index in range(len(requests))]
 
     def close(self) -> None:
-        """Cancel every request and free the weights. A later step would load them again."""
-        self._allocator.reset()
-        self._runner.forget()
-        for request_id in list(self._sequences):
-            self.cancel(request_id)
-        if self._backend:
-            self._backend.close()
-            self._backend = None
+        """Cancel every request, write what the disk lacks, and free the weights. A later step would load them again."""
+        try:
+            with suppress(StrataError):  # the back end may have failed
+                self._allocator.shut_down()
+        finally:
+            self._allocator.reset()
+            self._runner.forget()
+            for request_id in list(self._sequences):
+                self.cancel(request_id)
+            if self._backend:
+                self._backend.close()
+                self._backend = None
 
     def __enter__(self) -> Self:
         return self
@@ -316,6 +324,8 @@ class Engine:
                 if not taken:
                     self._advance()
                 yield from taken
+            if not self._sequences:  # there may be no later step to do it in
+                self._allocator.flush()
 
         self._streamed |= ids
         try:
@@ -328,10 +338,28 @@ class Engine:
 
     def _loaded(self) -> Backend:
         if self._backend is None:
+            self._allocator.disk = self._allocator.disk or self._open_disk_cache()
             self._backend = self._load()
             if all(stage.site.gpu and stage.site.gpu.is_cuda for stage in self.stages):  # numpy's steps take too long
                 self._time_costs(self._backend)
         return self._backend
+
+    def _open_disk_cache(self) -> DiskCache | None:
+        if not self.config.prompt_cache_dir:
+            return None
+        if self.plan.prompt_cache is None:
+            raise ConfigError("--prompt-cache-dir needs the prefix cache, which --prompt-cache 0 turns off. Keep one.")
+        if self.plan.prompt_cache < self.plan.state:
+            raise ConfigError(
+                f"--prompt-cache-dir needs room in RAM for a checkpoint of {format_size(self.plan.state)}, and the "
+                f"prefix cache has {format_size(self.plan.prompt_cache)}. Raise --prompt-cache or --ram."
+            )
+        folder = Folder(Path(self.config.prompt_cache_dir).expanduser(), self.config.disk_bytes())
+        model = f"{opened_hash(self.file, self._progress)} {self.fingerprint}"
+        if self.config.spec_accept == "reject" and self._network.drafter:  # the head's KV cache then decides tokens
+            model += f" {dense_hash(self._network.draft_inventory)}"
+        encoder = opened_hash(self.encoder_file, self._progress) if self.encoder_file else ""
+        return DiskCache(folder, Identity(model, encoder), self._network, self.plan.capacity)
 
     def _time_costs(self, backend: Backend) -> None:
         speculator = self._runner.speculator
@@ -350,6 +378,14 @@ class Engine:
 
     def _advance(self) -> None:
         """Schedule a step, run it, and confirm its outcomes."""
+        try:
+            if self._sequences:
+                self._loaded()
+            if self._allocator.writing:
+                self._allocator.write_some()
+        except StrataError as error:
+            self._fail([*self._sequences.values()], error)
+            return
         try:
             step = self._scheduler.next_step()
         except OutOfMemoryError:  # while resuming from the prefix cache, which is now empty: the next step recomputes
@@ -399,7 +435,7 @@ class Engine:
         if update.finish:
             self._allocator.remove(self._sequences.pop(seq.id), keep_state=keep_state and not update.finish.error)
             if isinstance(update.finish.error, NumericsError):  # a NaN shows late, when checkpoints may hold it
-                self._allocator.cache.clear()
+                self._allocator.discard_cached(seq)
                 self._encoded_images.clear()
 
     def _take(self, wanted: Callable[[int], bool]) -> list[Update]:

@@ -11,13 +11,12 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.cache.images import FIRST_IMAGE_KEY
 from strata.engine.requests import Request
 from strata.errors import RequestError
 from strata.text.tokenizer import Tokenizer
 from strata.vision.image import Image
 from strata.vision.processor import ImageProcessor
-
-_FIRST_IMAGE_KEY = 1 << 256  # no token id is so large
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Prompt:
         keys = list(self.tokens)
         for start, image in self.images:
             count = len(image.tokens)
-            keys[start : start + count] = [_FIRST_IMAGE_KEY + int.from_bytes(image.digest)] * count
+            keys[start : start + count] = [FIRST_IMAGE_KEY + int.from_bytes(image.digest)] * count
         return keys
 
     @cached_property

@@ -84,8 +84,8 @@ class Inputs:
         rows, sequences = capacity.step_rows, capacity.sequences
         self._sequences = sequences
         widest = Shape(max(rows, sequences), sequences, sequences + rows // BLOCK_ROWS)
-        deltas = 3 * (1 + widest.rows + sequences * ROPE_REACH)
-        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + deltas + sequences * capacity.context_pages)
+        deltas = 3 * (1 + widest.rows)
+        self._buffer = _Buffer(gpu, _sections(widest)[-1].stop + deltas + sequences * capacity.span_words)
 
     def bucket_shape(self, rows: int) -> Shape:
         """A shape with room for any step of at most so many rows."""

@@ -9,7 +9,7 @@ from strata.cpu.workers import available_cores
 from strata.errors import ConfigError
 from strata.memory.workspace import beside_expert_cache, cpu_workspace, gpu_workspace, graph_bytes
 from strata.numerics import PAGE_TOKENS
-from strata.ops import MIN_GRAPH_ROWS, ROPE_REACH, Capacity, Inventory, Network
+from strata.ops import MIN_GRAPH_ROWS, Capacity, Inventory, Network
 from strata.quant.tiles import tiled_bytes
 from strata.sizes import format_size
 
@@ -138,8 +138,7 @@ def estimate(network: Network, config: Config, ram: int, free_vram: int | None, 
         matrices = network.encoder.inventory.matrices if network.encoder else []
         plan = replace(plan, encoder=sum(tiled_bytes(matrix.parts) for matrix in matrices))
         driver = overhead + _KERNEL_BYTES + (experts + host_kv + plan.encoder) // _MAPPING_SHARE
-        words = capacity.context_pages + 3 * ROPE_REACH + capacity.sampler_words(network.head.outputs)
-        inputs = 4 * capacity.sequences * words
+        inputs = 4 * capacity.sequences * (capacity.span_words + capacity.sampler_words(network.head.outputs))
         plan = replace(plan, budget=budget, reserve=reserve, driver=driver, inputs=inputs)
     return _with_steps(plan, network, capacity.step_rows)
 

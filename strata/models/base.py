@@ -84,7 +84,7 @@ class Model(Network, ABC):
         if drafting and self.draft_head and draft.has("nextn.enorm"):
             self.drafter = self.draft_head(draft, type(self))
         self._layer_parts = [layer.inventory for layer in readers]
-        self._draft_parts = draft.inventory
+        self.draft_inventory = draft.inventory
         self._final_parts = reader.inventory  # the subclass goes on to read its final norm into this
 
     @classmethod
@@ -132,7 +132,7 @@ class Model(Network, ABC):
         """The parts of this stage's layers in order, with the embedding and the heads where it needs them."""
         parts = [self._layer_parts[layer] for layer in self.layers]
         if self.closes:
-            parts = [Inventory(matrices=[self.head]), *parts, self._final_parts, self._draft_parts]
+            parts = [Inventory(matrices=[self.head]), *parts, self._final_parts, self.draft_inventory]
         else:
             parts.append(Inventory(vectors=self._final_parts.vectors))  # `carry` may use the final norm
         if self.opens or (self.closes and self.drafter):

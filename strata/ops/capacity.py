@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from strata.formats.rows import TableIo
 from strata.numerics import MAX_DRAFT_TOP_K
-from strata.ops.steps import CHAIN_ROWS, DRAFTED_EDITS
+from strata.ops.steps import CHAIN_ROWS, DRAFTED_EDITS, ROPE_REACH
 
 _ROW_WORDS = 32  # a bound on a sampled row's number and record of parameters
 
@@ -56,6 +56,11 @@ class Capacity:
         """The rows of the shortest step that is granted `size` bytes of the scratch memory."""
         powers = [power for power, idle in enumerate(self.idle_scratch) if self.scratch_bytes - idle >= size]
         return 1 << powers[0] if powers else self.step_rows
+
+    @property
+    def span_words(self) -> int:
+        """The int32 words that a GPU sets aside for one sequence's page table, and its earlier tokens' RoPE deltas."""
+        return self.context_pages + 3 * ROPE_REACH
 
     def sampler_words(self, vocabulary: int) -> int:
         """The int32 words that a GPU sets aside for one sequence's inputs to the sampler.

@@ -31,6 +31,7 @@ class Network(Protocol):
     yarn_suffix: str  # what YaRN adds to the fingerprint, if it is on
     layers: range
     residual_width: int
+    draft_inventory: Inventory  # the draft head's own parts, which come last in `inventory`
 
     @property
     def inventory(self) -> Inventory: ...

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Final, Literal, NamedTuple, Self
@@ -35,11 +35,6 @@ def row_hashes(logits: NDArray[np.float32] | None) -> list[str]:
 def mark(row_hash: str) -> str:
     """The start of a row's hash, which locates a difference. The digest is what proves that there is none."""
     return row_hash[:_MARK_DIGITS]
-
-
-def digest(hashes: Sequence[str]) -> str:
-    """The SHA-256 of some hashes, written one to a line."""
-    return hashlib.sha256("".join(f"{line}\n" for line in hashes).encode()).hexdigest()
 
 
 class _Strict(BaseModel):

@@ -8,10 +8,10 @@ from itertools import takewhile
 from pathlib import Path
 
 from strata import Choice, Engine, Request, Sampling, Update, numerics
+from strata.cache.identity import digest, model_bytes, model_hash
 from strata.formats.atomic import unwinding_on_signals
 from strata.formats.progress import Progress
-from strata.verify.identity import model_bytes, model_hash
-from strata.verify.receipt import FORMAT, VERSION, Exchange, Model, Receipt, RecordedSampling, digest, mark, row_hashes
+from strata.verify.receipt import FORMAT, VERSION, Exchange, Model, Receipt, RecordedSampling, mark, row_hashes
 from strata.version import installed_version
 
 # Each update's row hashes and token, in one entry so that Ctrl-C cannot leave one without the other.

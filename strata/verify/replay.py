@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from strata import Config, Engine, ModelError, Request, RequestError, numerics
+from strata.cache.identity import digest, last_seen, model_bytes, model_hash
 from strata.engine.preflight import preflight
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import locate
 from strata.formats.progress import Progress, tally
-from strata.verify.identity import last_seen, model_bytes, model_hash
-from strata.verify.receipt import FullExchange, Receipt, digest, mark, row_hashes
+from strata.verify.receipt import FullExchange, Receipt, mark, row_hashes
 
 RECORDED_SETTINGS = ("kv", "rope_scale", "yarn_orig_ctx")  # those that change the logits
 

@@ -64,6 +64,7 @@ class Table:
         progress: Progress,
     ) -> None:
         config = replace(config, parallel=_PARALLEL, spec=0, spec_accept="match")
+        config = replace(config, prompt_cache_dir=None, prompt_cache_disk=None)  # no place for random prompts
         self._first = engine = Engine(model, config, progress=loading)
         self.device, self.fingerprint = engine.device, engine.fingerprint
         on_gpu = engine.device != "cpu"

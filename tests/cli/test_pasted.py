@@ -67,6 +67,7 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
         ("--parallel -1 --threads -1 --parallel 2 --threads 3", "--parallel 2 --threads 3"),
         ("--override-tensor exps=CPU --reasoning-format auto --no-context-shift -sm layer --cache-reuse 256", ""),
         ("-cram 512 --cache-ram 0 --cache-ram -1", "--prompt-cache 512MiB --prompt-cache 0"),
+        ("--slot-save-path /a", "--prompt-cache-dir /a"),
         ("-fitt 512,1024 --vram-reserve-mib 700", "--vram-reserve-mib 1024 --vram-reserve-mib 700"),
         ("--alias --vision", "--alias --vision"),
         ("-ts 3,1", "--split 3,1 --devices cuda:0,cuda:1"),
@@ -98,7 +99,6 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
 @pytest.mark.parametrize(
     ("line", "warning"),
     [
-        ("--slot-save-path /a", "--slot-save-path is not supported: no conversation is saved"),
         ("--reasoning-format none", "--reasoning-format is not supported: reasoning is always apart"),
         ("--tokens-file ids.txt", "--tokens-file is not supported"),
         ("--ram-keep-gib 8", "--ram-keep-gib is not supported"),

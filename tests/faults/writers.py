@@ -49,8 +49,8 @@ def usage():
 
 
 def model_hash():
+    from strata.cache import identity
     from strata.formats.progress import silent
-    from strata.verify import identity
 
     return identity.model_hash([FIXTURES / "llama/model.gguf"], silent).encode()
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from strata import Request, Sampling, numerics
+from strata.cache import identity
 from strata.cli import terminal
 from strata.formats.progress import silent
-from strata.verify import identity
 from strata.verify.receipt import RecordedSampling
 from tests.cli.support import CHECKPOINT, MODEL, PATIENCE_SECONDS, ROOT, TINY, always, on_terminal, tiny_engine
 from tests.fixtures.make_receipts import RUNS

@@ -6,18 +6,26 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
-from strata import ModelError
 from strata.cpu.workers import available_cores
+from strata.errors import ModelError, read_errors
 from strata.formats.atomic import replacing
 from strata.formats.cache import cache_folder
+from strata.formats.gguf import ModelFile
 from strata.formats.progress import Progress, tally
-from strata.verify.receipt import digest
+from strata.mapping import in_memory, origin
+from strata.ops import Inventory
 
 PIECE_BYTES = 64 << 20  # part of the receipt's format
 
 _READ_BYTES = 1 << 20
+
+
+def digest(hashes: Sequence[str]) -> str:
+    """The SHA-256 of some hashes, written one to a line."""
+    return hashlib.sha256("".join(f"{line}\n" for line in hashes).encode()).hexdigest()
 
 
 def model_bytes(shards: Sequence[Path]) -> int:
@@ -38,6 +46,24 @@ def model_hash(shards: Sequence[Path], progress: Progress) -> str:
     with suppress(OSError), replacing(record) as scratch:  # without a record, it only takes longer
         scratch.write_text(json.dumps({"path": str(shards[0]), "hash": found, "seal": digest([state, found])}))
     return found
+
+
+def opened_hash(file: ModelFile, progress: Progress) -> str:
+    """`model_hash` of a model that is in use. Its paths must still name the files that it reads."""
+    with read_errors(file.paths[0]):
+        found = model_hash(file.paths, progress)
+        for mapped in {place[0] for tensor in file.tensors.values() if (place := origin(tensor.data))}:
+            with mapped.reading():
+                if not os.path.samestat(os.fstat(mapped.descriptor), mapped.path.stat()):
+                    raise ModelError(f"{mapped.path} has been replaced since it was opened. Start again.")
+    return found
+
+
+def dense_hash(inventory: Inventory) -> str:
+    """Of some parts' vectors and dense matrices. For a draft head, those are the weights that fill its KV cache."""
+    vectors = (vector.values.tobytes() for vector in inventory.vectors)
+    matrices = (in_memory(part.data).tobytes() for matrix in inventory.matrices for part in matrix.parts)
+    return digest([hashlib.sha256(data).hexdigest() for data in chain(vectors, matrices)])
 
 
 def last_seen(wanted: str) -> Iterator[Path]:
