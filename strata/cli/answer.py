@@ -1,13 +1,15 @@
 """One answer on the screen: its text as it comes, or a JSON object, and then a line of speeds."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from strata import Choice, Completion, Engine, Finish, Request, Update
 from strata.cli import terminal
 from strata.cli.reply import ReplyReader
 from strata.verify.recorder import Recorder
+from strata.vision.image import Image
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,15 +22,17 @@ class Answerer:
     list_tokens: bool
     raw: bool
     recorder: Recorder | None = None
+    display: Callable[[], AbstractContextManager[Callable[[str], None]]] = terminal.writing_line
 
-    def answer(self, prompt: list[int], updates: list[Update] | None = None) -> None:
+    def answer(self, prompt: list[int], images: Sequence[Image] = (), updates: list[Update] | None = None) -> None:
         """Show the answer to `prompt`. Its updates are added to `updates`, so that they outlive a Ctrl-C."""
         updates = [] if updates is None else updates
+        request = replace(self.request, prompt=prompt, images=images)
         if self.recorder:
-            with self.recorder.recording(prompt, self.request) as stream:
+            with self.recorder.recording(prompt, request) as stream:
                 self._show(prompt, stream, updates)
         else:
-            self._show(prompt, self.engine.stream(replace(self.request, prompt=prompt)), updates)
+            self._show(prompt, self.engine.stream(request), updates)
 
     def _show(self, prompt: list[int], stream: Iterator[Update], updates: list[Update]) -> None:
         hits, misses = self.engine.expert_uses()
@@ -36,15 +40,12 @@ class Answerer:
         if reply and not reply.has_channels:  # only their headers are hard to read as the model writes them
             reply = None
         texts = []
-        try:
+        with self.display() as show:
             for update in stream:
                 updates.append(update)
                 texts.append(reply.take(update) if reply else update.text)
                 if not self.as_json:
-                    terminal.write(texts[-1])
-        finally:
-            if updates and not self.as_json:
-                terminal.write("\n")
+                    show(texts[-1])
         completion = Completion.gather(updates)
         if self.as_json:
             terminal.write(json.dumps(self._record(prompt, completion, "".join(texts))) + "\n")

@@ -29,6 +29,9 @@ def run(
         list[Path] | None, typer.Option("--tokens-file", metavar="FILE", help="Continue these raw token ids.")
     ] = None,
     systems: Annotated[list[str] | None, typer.Option("--system", metavar="TEXT", help="A system message.")] = None,
+    image_paths: Annotated[
+        list[Path] | None, typer.Option("--image", metavar="FILE", help="Show the model this image. Repeatable.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     max_new: Annotated[
         int | None, typer.Option(metavar="N", help="The most tokens to write. Unset: until the context is full.")
@@ -41,6 +44,9 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object when the answer is whole.")] = False,
     receipt: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save a receipt that `strata verify` can replay anywhere.")
+    ] = None,
+    history: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep what is typed in a chat here; /dev/null keeps nothing.")
     ] = None,
     sampling: SamplerFlags,
     model: ModelFlag = DEFAULT_MODEL,
@@ -60,7 +66,8 @@ def run(
 
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
-    from strata.cli.chat import chat
+    from strata.cli.chat.conversation import Conversation
+    from strata.cli.images import ImageReader, read_image_file
     from strata.engine.preflight import preflight
     from strata.verify.receipt import require_writable
     from strata.verify.recorder import Recorder
@@ -76,7 +83,8 @@ def run(
     given = read_prompt_ids(tokens_file) if tokens_file else read_prompt(prompt, prompt_file, raw=raw)
     if given is None and (raw or as_json):
         raise FlagError(f"{'--raw' if raw else '--json'} is not for a chat. Give a prompt, a file or a pipe.")
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    image_files = [read_image_file(path) for path in image_paths or ()]
+    opening = Conversation(system=system)
     if receipt:
         require_writable(receipt)
 
@@ -85,7 +93,7 @@ def run(
         checked = preflight(header_only, config, progress)
         checked.retrieval.require_output_head()
         if not (raw or tokens_file):
-            checked.template.encode([*opening, {"role": "user", "content": given or "Hello"}])
+            checked.template.encode(opening.messages(str(given or "Hello")))
 
     with (
         showing_progress() as progress,
@@ -103,10 +111,14 @@ def run(
             recorder=recorder,
         )
         if given is None:
-            chat(answerer, opening)
-        elif isinstance(given, list):
-            answerer.answer(given)
+            from strata.cli.chat.session import Chat
+
+            Chat(answerer, opening, image_files, history).run()
+            return
+        images = ImageReader(engine).read(image_files)
+        if isinstance(given, list):
+            answerer.answer(given, images)
         elif raw:
-            answerer.answer(engine.tokenizer.encode(given, add_bos=True))
+            answerer.answer(engine.tokenizer.encode(given, add_bos=True), images)
         else:
-            answerer.answer(engine.template.encode([*opening, {"role": "user", "content": given}]))
+            answerer.answer(engine.template.encode(opening.messages(given, image_files)), images)

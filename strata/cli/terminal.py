@@ -3,15 +3,33 @@
 import io
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write(text: str) -> None:
     """Put text on stdout at once: exactly for a file or a pipe, and with controls spelled out for a terminal."""
-    sys.stdout.write(_spell_controls(text) if sys.stdout.isatty() else text)
+    sys.stdout.write(spell_controls(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+@contextmanager
+def writing_line() -> Iterator[Callable[[str], None]]:
+    """Yield `write`. If it is called, a line break follows, however the block ends."""
+    is_begun = False
+
+    def add(text: str) -> None:
+        nonlocal is_begun
+        is_begun = True
+        write(text)
+
+    try:
+        yield add
+    finally:
+        if is_begun:
+            write("\n")
 
 
 def note(text: str) -> None:
@@ -22,7 +40,7 @@ def note(text: str) -> None:
 
 def one_line(text: str) -> str:
     """`text` without line breaks and controls."""
-    return _spell_controls(" ".join(text.splitlines()))
+    return spell_controls(" ".join(text.splitlines()))
 
 
 def tolerate_any_locale() -> None:
@@ -41,5 +59,6 @@ def abandon_broken_output() -> None:
             sys.stdout.close()
 
 
-def _spell_controls(text: str) -> str:
+def spell_controls(text: str) -> str:
+    """Every control character but the tab and the line feed, as in \\x1b."""
     return _CONTROL.sub(lambda control: f"\\x{ord(control[0]):02x}", text)

@@ -6,10 +6,13 @@ import pty
 import select
 import subprocess
 import sys
+import termios
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import pyte
 
 from strata import Config, Engine
 
@@ -58,11 +61,20 @@ class Result(NamedTuple):
         return True
 
 
+def screen_of(output, columns=100, rows=24):
+    """The lines that a terminal shows after this output, with those that have scrolled off it."""
+    screen = pyte.HistoryScreen(columns, rows, history=10**6)
+    pyte.ByteStream(screen).feed(output)
+    scrolled = ["".join(line[column].data for column in range(columns)) for line in screen.history.top]
+    return "\n".join(line.rstrip() for line in scrolled + screen.display).rstrip().split("\n")
+
+
 class Terminal:
     """The user's side of a pseudo-terminal."""
 
     def __init__(self, descriptor, process):
         self.descriptor, self.process, self.unread = descriptor, process, b""
+        self.output = b""
 
     def type(self, keys):
         os.write(self.descriptor, keys.encode())
@@ -77,6 +89,7 @@ class Terminal:
                     chunk = os.read(self.descriptor, 4096)
             assert chunk, f"no {text!r} in {self.unread!r}"
             self.unread += chunk
+            self.output += chunk
         seen, _, self.unread = self.unread.partition(text.encode())
         return seen.decode(errors="replace")
 
@@ -89,10 +102,13 @@ _LOGIN = (
 
 
 @contextmanager
-def on_terminal(*arguments):
+def on_terminal(*arguments, stdout=None):
+    """`stdout` names a file to send that to instead."""
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "INPUTRC": os.devnull}
-    command = [sys.executable, "-c", _LOGIN, *COMMAND, *map(str, arguments)]
+    termios.tcsetwinsize(ours, (24, 100))
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    redirect = ["/bin/sh", "-c", 'exec "$@" > "$0"', stdout] if stdout else []
+    command = [sys.executable, "-c", _LOGIN, *redirect, *COMMAND, *map(str, arguments)]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
         try:
