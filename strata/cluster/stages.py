@@ -61,4 +61,5 @@ class ActorHost:
         return _ActorReply(self._actor.call.remote(method, *given))
 
     def close(self) -> None:
-        ray.kill(self._actor)
+        if ray.is_initialized():  # or the call would start Ray again
+            ray.kill(self._actor)

@@ -88,9 +88,10 @@ def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes, t
         engine.submit(ask(LOOP, 100))
         engine.step()
     with engine:
-        (error,) = [
-            update.finish.error for _ in iter(lambda: engine.busy, False) for update in engine.step() if update.finish
-        ]
+        updates = []
+        while engine.busy:
+            updates += engine.step()
+        error = updates[-1].finish.error
         assert isinstance(error, StrataError) and f"layer 2 on cpu@{address}" in str(error)
         (refused,) = together(engine, requests[1:])
         assert f"has no node at {address}" in str(refused.finish.error)
