@@ -23,6 +23,7 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9_-]*[a-z0-9](?![\w*-])")
 # Those of the benchmarks and of other programs, by the page that shows them.
 OTHER_FLAGS = {
     "cli.md": {"--create-home", "--home-dir", "--now"},
+    "cluster.md": {"--address", "--disable-usage-stats", "--generate", "--head", "--include-dashboard"},
     "gpus.md": {"--index-url"},
     "memory.md": {"--shutdown"},
     "models.md": {"--outtype"},
