@@ -48,7 +48,7 @@ def test_the_kernels_allocate_what_is_planned(gpu, family):
     assert (held - small - plan.host_kv, state.states.entry_bytes) == (plan.kv_cache, plan.state)
     assert sum(weights.nbytes for weights in state.weights.values()) == plan.capacity.matrix_bytes
     assert state.experts._memory.nbytes == plan.capacity.expert_bytes
-    state.close()
+    state.host.close()
 
 
 def test_a_saved_entry_crosses_in_pieces(gpu, monkeypatch):

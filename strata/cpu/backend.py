@@ -25,15 +25,10 @@ class CpuBackend:
     def __init__(self, network: Network, capacity: Capacity, progress: Progress = silent) -> None:
         require_ieee()
         self._network = network
-        self._workers = Workers(capacity.threads)
-        try:
-            with ram_errors():
-                self._ops = CpuOps(network.inventory, capacity, self._workers, progress)
-        except BaseException:
-            self._workers.close()
-            raise
+        self._capacity = capacity
         self._ranges = capacity.draft_ranges or [range(network.head.outputs)]
-        self.pages, self.states = self._ops.pages, self._ops.states
+        self._asleep = False
+        self._load(progress)
 
     @ram_errors()
     def launch(
@@ -98,10 +93,33 @@ class CpuBackend:
         layers, holds = self._network.inventory.experts, self._ops.experts.holds
         return np.array([[holds(layer, i) for i in range(layer.count)] for layer in layers], bool, ndmin=2)
 
+    def sleep(self) -> None:
+        """Frees the decoded weights and the KV pool."""
+        if not self._asleep:
+            self.close()
+            self._asleep = True
+            del self._ops, self._workers, self.pages, self.states
+
+    def wake(self) -> None:
+        if self._asleep:
+            self._load(silent)
+            self._asleep = False
+
     def close(self) -> None:
-        for reader in self._ops.ngrams.values():
-            reader.close()
-        self._workers.close()
+        if not self._asleep:
+            for reader in self._ops.ngrams.values():
+                reader.close()
+            self._workers.close()
+
+    def _load(self, progress: Progress) -> None:
+        self._workers = Workers(self._capacity.threads)
+        try:
+            with ram_errors():
+                self._ops = CpuOps(self._network.inventory, self._capacity, self._workers, progress)
+        except BaseException:
+            self._workers.close()
+            raise
+        self.pages, self.states = self._ops.pages, self._ops.states
 
 
 def _moved(span: Span, token: int, distance: int) -> Span:

@@ -103,6 +103,12 @@ class Allocator:
         while self.disk and self.disk.busy:
             self.disk.advance(self.cache, idle=True)
 
+    def vacate(self) -> None:
+        """With no sequence left: move all that the prefix cache keeps out of the pool, which is about to be freed."""
+        with self.guarded():
+            self.flush()
+            self.cache.vacate()
+
     def shut_down(self) -> None:
         """Write those too at which the running sequences stand. None waits afterwards, whatever fails."""
         if self.disk:

@@ -84,6 +84,8 @@ class Engine:
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
         self._progress = progress
         self._backend: Backend | None = None
+        self.asleep = False
+        self._earlier_uses = 0, 0  # of the experts, before the last sleep
         rules = Rules(
             enabled=self.plan.capacity.drafts > 0,
             head=self._network.drafter is not None,
@@ -134,17 +136,32 @@ class Engine:
 
     def expert_uses(self) -> tuple[int, int]:
         """Hits and misses of the expert cache so far. Both stay 0 on a GPU that holds every expert."""
-        return self._backend.expert_uses() if self._backend else (0, 0)
+        hits, misses = self._backend.expert_uses() if self._backend and not self.asleep else (0, 0)
+        return self._earlier_uses[0] + hits, self._earlier_uses[1] + misses
 
     def expert_map(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in the cache now."""
-        if self._backend:
+        if self._backend and not self.asleep:
             return self._backend.expert_map()
         return np.array([[False] * layer.count for layer in self._network.inventory.experts], bool, ndmin=2)
 
     def load(self) -> None:
         """Load the weights now, and on a GPU compile every kernel that a request can need and time a few steps."""
         self._loaded()
+
+    def sleep(self) -> None:
+        """Give the VRAM back until the next step or `load`, or without a GPU the RAM of the decoded weights.
+
+        The experts stay pinned, the kernels stay compiled, and the prefix cache moves to RAM, so waking is quick.
+        """
+        if self._sequences:
+            raise RequestError("The engine cannot sleep while it has requests. Let them end, or cancel them.")
+        if self._backend and not self.asleep:
+            self._runner.forget()
+            self._allocator.vacate()
+            self._earlier_uses, self.asleep = self.expert_uses(), True
+            self._backend.sleep()
+        self.asleep = True
 
     def read_image(self, source: str | os.PathLike[str] | bytes | Pixels) -> Image:
         """An image for `Request.images`, from a file's path or bytes, or from uint8 RGB pixels [height, width, 3]."""
@@ -251,7 +268,7 @@ class Engine:
                 self.cancel(request_id)
             if self._backend:
                 self._backend.close()
-                self._backend = None
+                self._backend, self._earlier_uses = None, (0, 0)
 
     def __enter__(self) -> Self:
         return self
@@ -342,6 +359,9 @@ class Engine:
             self._backend = self._load()
             if all(stage.site.gpu and stage.site.gpu.is_cuda for stage in self.stages):  # numpy's steps take too long
                 self._time_costs(self._backend)
+        elif self.asleep:
+            self._backend.wake()
+        self.asleep = False
         return self._backend
 
     def _open_disk_cache(self) -> DiskCache | None:

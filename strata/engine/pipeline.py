@@ -166,6 +166,18 @@ class Pipeline:
         yield
         self._call_all(StageServer.resume_counting)
 
+    def sleep(self) -> None:
+        self.flights.clear()  # of requests that have ended
+        self._call_running(StageServer.sleep)
+
+    def wake(self) -> None:
+        """A stage that finds no memory keeps the others from holding theirs in vain."""
+        try:
+            self._call_running(StageServer.wake)
+        except OutOfMemoryError:
+            self.sleep()
+            raise
+
     def close(self) -> None:
         """The GPUs close one after another, since they write to the same record of the experts' usage."""
         self.flights.clear()
@@ -242,6 +254,14 @@ class Pipeline:
     def _call_all(self, method: Callable[..., Any]) -> None:
         for reply in [host.submit(method) for host in self._hosts()]:
             reply.result()
+
+    def _call_running(self, method: Callable[..., Any]) -> None:
+        """One after another. A stage that has been lost is started again when it is next needed."""
+        for index, host in [*self._running.items()]:
+            try:
+                host.submit(method).result()
+            except StageLostError:
+                self._stop([index])
 
     def _hosts(self) -> list[Host]:
         """One for each stage. Those that are not running are started, and load side by side."""

@@ -183,6 +183,12 @@ class StageServer:
     def resume_counting(self) -> None:
         self._run(self._uncounted.close)
 
+    def sleep(self) -> None:
+        self._run(self._backend.sleep)
+
+    def wake(self) -> None:
+        self._run(self._backend.wake)
+
     def close(self) -> None:
         self._run(self._backend.close)
 

@@ -3,6 +3,8 @@
 In a pipeline, a stage's residual rows come from the host, or go there, outside its graphs.
 """
 
+import gc
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +27,8 @@ from strata.gpu.events import Event, Results
 from strata.gpu.graphs import Graphs, Pause, Result
 from strata.gpu.moe import most_ungrouped_rows
 from strata.gpu.ops import GpuOps
-from strata.gpu.state import DeviceState
+from strata.gpu.pinned import PinnedAllocator
+from strata.gpu.state import DeviceState, HostState
 from strata.gpu.vision import GpuEncoder
 from strata.kernels.launch import warm_up
 from strata.kernels.sampling.records import ACCEPTED, unpack_choice
@@ -48,6 +51,7 @@ from strata.ops import (
 )
 
 _SAMPLED_ROWS = 8  # the check tries the sampler after steps of up to so many rows
+_IN_VRAM = "_state", "pages", "states", "_ops", "_inputs", "_sampler_inputs", "_received", "_graphs", "_drafter"
 _Layers = Callable[[GpuOps, Batch, Tensor | None], Result]  # one of the network's methods
 
 
@@ -59,26 +63,18 @@ class GpuBackend:
         self._workers = Workers(capacity.threads)
         self._buckets = capacity.buckets
         self._capacity = capacity
+        self._host = HostState(PinnedAllocator(gpu, self._workers, capacity.pin_bytes))
         self._capped = capacity.vram is not None
         if self._capped:
             gpu.limit(capacity.vram)
         try:
             with vram_errors(), made_current(gpu.device):
-                self._state = DeviceState(network.inventory, capacity, gpu, self._workers, progress)
-                self._ops = GpuOps(self._state, gpu, self._workers, capacity.graph_rows)
-                self._inputs = Inputs(gpu, capacity)
-                self._sampler_inputs = SamplerInputs(gpu, capacity, network.head.outputs)
-                self._results = Results(gpu, capacity.sequences * (1 + capacity.drafts))
-                shape = (0 if network.opens else capacity.step_rows, network.residual_width)
-                self._received = torch.empty(shape, dtype=torch.float32, device=gpu.device)
-                self._graphs = Graphs(gpu)
-                self._forward_done = Event(gpu)
-                buffers = self._inputs, self._sampler_inputs
-                self._drafter = Drafter(network, self._ops, buffers, self._graphs, gpu, capacity)
+                self._fill_vram(progress)
                 self._encoder = network.encoder and GpuEncoder(
                     network.encoder, self._state.allocator, self._workers, progress
                 )
                 if gpu.is_cuda:
+                    self._reserve_scratch()
                     kernels, counts = self._compile(capacity, progress)
                     self._capture(capacity)
                     spans = seeded_spans(counts, capacity, network.head.outputs)
@@ -89,7 +85,7 @@ class GpuBackend:
         except BaseException:
             self._release()
             raise
-        self.pages, self.states = self._state.pages, self._state.states
+        self._asleep = False
         # A step that keeps the host busy until its last layer would only delay the result of the step before it.
         last = [layer for layer in network.inventory.experts if not layer.drafting][-1:]
         self.overlap_rows = 0 if any(map(self._state.experts.stops_for_host, last)) else max(self._buckets, default=0)
@@ -174,9 +170,67 @@ class GpuBackend:
         return self._state.experts.held()
 
     @vram_errors()
+    def sleep(self) -> None:
+        """The kernels stay loaded, and all that is in RAM stays there."""
+        if not self._asleep:
+            self._state.experts.close()  # so that the experts in use now are those that come back
+            self._asleep = True
+            self._free_vram()
+
+    def wake(self) -> None:
+        """The graphs are captured again, since every address is new."""
+        if not self._asleep:
+            return
+        with vram_errors(), made_current(self._gpu.device):
+            try:
+                self._fill_vram(silent)
+                if self._gpu.is_cuda:
+                    self._reserve_scratch()
+                    self._capture(self._capacity)
+                self._state.experts.open()
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # they hold what has been allocated so far
+                self._free_vram()
+                raise
+        self._asleep = False
+
+    @vram_errors()
     def close(self) -> None:
-        self._state.close()
+        if not self._asleep:
+            self._state.experts.close()
+        self._host.close()
         self._release()
+
+    def _fill_vram(self, progress: Progress) -> None:
+        """An attribute that holds any must be named in _IN_VRAM, for `sleep` to drop it."""
+        network, capacity, gpu = self._network, self._capacity, self._gpu
+        self._state = DeviceState(network.inventory, capacity, gpu, self._workers, progress, self._host)
+        self.pages, self.states = self._state.pages, self._state.states
+        self._ops = GpuOps(self._state, gpu, self._workers, capacity.graph_rows)
+        self._inputs = Inputs(gpu, capacity)
+        self._sampler_inputs = SamplerInputs(gpu, capacity, network.head.outputs)
+        self._results = Results(gpu, capacity.sequences * (1 + capacity.drafts))
+        shape = (0 if network.opens else capacity.step_rows, network.residual_width)
+        self._received = torch.empty(shape, dtype=torch.float32, device=gpu.device)
+        self._graphs = Graphs(gpu)
+        self._forward_done = Event(gpu)
+        self._drafter = Drafter(network, self._ops, (self._inputs, self._sampler_inputs), self._graphs, gpu, capacity)
+
+    def _free_vram(self) -> None:
+        if self._gpu.is_cuda:
+            torch.cuda.synchronize(self._gpu.device)
+        for name in _IN_VRAM:
+            vars(self).pop(name, None)
+        if self._host.experts:
+            self._host.experts.sleep()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _reserve_scratch(self) -> None:
+        """One block, which torch caches and cuts temporaries from. Blocks of many sizes would fragment its memory."""
+        torch.cuda.empty_cache()
+        size = self._capacity.scratch_bytes - self._state.experts.lent_bytes
+        torch.empty(size, dtype=torch.uint8, device=self._gpu.device)
 
     @vram_errors()
     def _release(self) -> None:
@@ -224,9 +278,6 @@ class GpuBackend:
             drafts, pages = min(capacity.drafts, rows - 1), np.zeros(capacity.context_pages, np.int32)
             return Span([0] * rows, 0, pages, [SamplingParams()] * (1 + drafts), slot, drafts)
 
-        torch.cuda.empty_cache()
-        # One block, which torch caches and cuts temporaries from. Blocks of many sizes would fragment its memory.
-        torch.empty(capacity.scratch_bytes - self._state.experts.lent_bytes, dtype=torch.uint8, device=self._gpu.device)
         network = self._network
 
         # Each choice of kernel holds for a doubling of the rows at least, or else starts or ends at one of these.

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from strata.cpu.ngrams import NgramReader
-from strata.formats.progress import Progress
 from strata.gpu.device import GpuDevice
 from strata.gpu.weights import WeightLoader
 from strata.kernels.embed import embed
@@ -15,10 +14,10 @@ from strata.ops import Capacity, Ngrams, Span
 
 class NgramRows:
     def __init__(
-        self, ngrams: Ngrams, capacity: Capacity, gpu: GpuDevice, loader: WeightLoader, progress: Progress
+        self, ngrams: Ngrams, reader: NgramReader, capacity: Capacity, gpu: GpuDevice, loader: WeightLoader
     ) -> None:
         self._ngrams = ngrams
-        self.reader = NgramReader(ngrams, capacity.table_io, progress)
+        self.reader = reader
         shape = (capacity.step_rows * len(ngrams.sizes), ngrams.table.data.shape[1])
         self._host = gpu.host_zeros(shape, torch.uint8)
         self._rows = self._host.numpy()

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from strata.cpu.ngrams import NgramReader
 from strata.cpu.workers import Workers
 from strata.errors import ConfigError
 from strata.formats.progress import Progress, tally
@@ -22,7 +23,7 @@ from strata.gpu.store import GpuStore
 from strata.gpu.weights import WeightLoader
 from strata.kernels.attention.kv import HostPages, KvCache
 from strata.numerics import PAGE_TOKENS
-from strata.ops import ADMISSION_ROWS, Attention, Capacity, Inventory
+from strata.ops import ADMISSION_ROWS, Attention, Capacity, Inventory, Matrix, Ngrams
 from strata.ops.parts import Stateful
 from strata.ops.state import Scope, StateArray
 from strata.quant.tiles import tiled_bytes
@@ -30,12 +31,37 @@ from strata.quant.tiles import tiled_bytes
 _ALIGNMENT = 128
 
 
+@dataclass(slots=True)
+class HostState:
+    """What a `DeviceState` keeps in RAM. It is slow to pin and to fill, so it outlasts a sleep."""
+
+    allocator: PinnedAllocator
+    experts: HostExperts | None = None
+    tables: dict[Matrix, HostBuffer | None] = field(default_factory=dict)  # None if the system refused to pin it
+    pages: dict[Attention, HostBuffer] = field(default_factory=dict)
+    ngrams: dict[Ngrams, NgramReader] = field(default_factory=dict)
+
+    def close(self) -> None:
+        for reader in self.ngrams.values():
+            reader.close()
+
+
 class DeviceState:
-    """Each dictionary is keyed by the model's part. `tensors` has a part's state and small weights, by name."""
+    """Each dictionary is keyed by the model's part. `tensors` has a part's state and small weights, by name.
+
+    Given the `host` of an earlier one, it fills only the VRAM.
+    """
 
     def __init__(
-        self, inventory: Inventory, capacity: Capacity, gpu: GpuDevice, workers: Workers, progress: Progress
+        self,
+        inventory: Inventory,
+        capacity: Capacity,
+        gpu: GpuDevice,
+        workers: Workers,
+        progress: Progress,
+        host: HostState | None = None,
     ) -> None:
+        self.host = host = host or HostState(PinnedAllocator(gpu, workers, capacity.pin_bytes))
         dense = {matrix: tiled_bytes(matrix.parts) for matrix in (*inventory.tables, *inventory.matrices)}
         on_host = inventory.lookup_tables if capacity.host_embedding else []
         in_vram = {matrix: size for matrix, size in dense.items() if matrix not in on_host}
@@ -43,33 +69,42 @@ class DeviceState:
         memory = torch.empty(sum(strides), dtype=torch.uint8, device=gpu.device).split(strides)
 
         # Pinned in the order of need. The loader's buffers come before the experts, and leave room for a step's inputs.
-        self.allocator, layers = PinnedAllocator(gpu, workers, capacity.pin_bytes), inventory.experts
+        self.allocator, layers = host.allocator, inventory.experts
         cached = capacity.expert_bytes < sum(layer.count * expert_size(layer) for layer in layers)
-        bounce = BounceBuffer(layers, capacity.bounce_bytes, self.allocator) if cached else None
+        bounce = BounceBuffer(layers, capacity.bounce_bytes, self.allocator) if cached and not host.experts else None
         self.tensors: dict[Stateful, dict[str, Tensor]] = {part: {} for part in inventory.stateful}
-        self._pinned: list[HostBuffer] = []
         self.kv = {layer: self._allocate_kv(layer, capacity, gpu) for layer in inventory.attention}
         self.weights = {matrix: room[:size] for (matrix, size), room in zip(in_vram.items(), memory, strict=True)}
+        filled = {table for table, buffer in host.tables.items() if buffer}
         for table in on_host:
-            if (buffer := self.allocator.buffer(dense[table])).address:
-                self._pinned.append(buffer)
+            if table not in host.tables:
+                new = self.allocator.buffer(dense[table])
+                host.tables[table] = new if new.address else None
+            if buffer := host.tables[table]:
                 self.weights[table] = buffer.tensor
             else:  # the system refuses, so the table takes its VRAM back from the experts
                 self.weights[table] = torch.empty(dense[table], dtype=torch.uint8, device=gpu.device)
                 capacity = replace(capacity, expert_bytes=capacity.expert_bytes - dense[table])
-        kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
-        loaded = sum(dense.values()) + sum(n * expert_size(layer) for n, layer in zip(kept, layers, strict=True))
+        loaded = sum(size for matrix, size in dense.items() if matrix not in filled)
+        if not host.experts:
+            kept = kept_in_ram(layers, capacity.ram_bytes if cached else None)
+            loaded += sum(count * expert_size(layer) for count, layer in zip(kept, layers, strict=True))
         loader = WeightLoader(gpu.device, workers, tally(progress, "Loading", loaded), self.allocator)
 
         self.panels = {matrix: loader.panels(matrix.parts) for matrix in dense}
         for matrix, weights in self.weights.items():
-            loader.add(matrix.parts, weights)
+            if matrix not in filled:
+                loader.add(matrix.parts, weights)
         for layer in inventory.experts:
             self.panels[layer.gate_up] = loader.panels(layer.gate_up.parts)
             self.panels[layer.down] = loader.panels(layer.down.parts, tiled_bytes(layer.gate_up.parts))
         loader.flush()
 
-        self.host_experts = bounce and HostExperts(layers, capacity, self.allocator, bounce, loader)
+        if host.experts:
+            host.experts.wake(loader)
+        elif bounce:
+            host.experts = HostExperts(layers, capacity, self.allocator, bounce, loader)
+        self.host_experts = host.experts
         self.experts: ExpertStore = (
             CachedExperts(layers, self.host_experts, gpu, capacity)
             if self.host_experts
@@ -85,7 +120,8 @@ class DeviceState:
                     self._allocate_rest(part, capacity, gpu)
         self.pages = GpuStore(self._as_bytes(inventory, "page", capacity), gpu, workers)
         self.states = GpuStore(self._as_bytes(inventory, "sequence", capacity), gpu, workers)
-        self.ngrams = {part: NgramRows(part, capacity, gpu, loader, progress) for part in inventory.ngrams}
+        host.ngrams = host.ngrams or {part: NgramReader(part, capacity.table_io, progress) for part in inventory.ngrams}
+        self.ngrams = {part: NgramRows(part, reader, capacity, gpu, loader) for part, reader in host.ngrams.items()}
 
     @contextmanager
     def decoded_weights(self, rows: int) -> Iterator[None]:
@@ -98,11 +134,6 @@ class DeviceState:
         finally:
             self.decoded = usual
 
-    def close(self) -> None:
-        self.experts.close()
-        for rows in self.ngrams.values():
-            rows.reader.close()
-
     def _allocate_kv(self, layer: Attention, capacity: Capacity, gpu: GpuDevice) -> KvCache:
         """The arrays whose last pages may be in pinned RAM. Those pages are kept as bytes, under "host." + name."""
         arrays = {name: array for name, array in layer.state(capacity).items() if array.offloadable}
@@ -111,7 +142,7 @@ class DeviceState:
         host = None
         if capacity.host_pages and arrays:
             sizes = [capacity.host_pages * array.entry_bytes for array in arrays.values()]
-            self._pinned.append(buffer := self.allocator.buffer(sum(sizes)))
+            buffer = self.host.pages[layer] = self.host.pages.get(layer) or self.allocator.buffer(sum(sizes))
             if not buffer.address:
                 raise ConfigError(
                     "The part of the KV cache beyond --kv-resident could not be pinned in RAM. Raise --kv-resident or "
@@ -140,11 +171,11 @@ class DeviceState:
 
 def _small_weights(part: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A part's numpy arrays, and those of the parts within it, under names such as "convolution.weight"."""
-    for field in fields(part):
-        if isinstance(value := getattr(part, field.name), np.ndarray):
-            yield prefix + field.name, value
+    for member in fields(part):
+        if isinstance(value := getattr(part, member.name), np.ndarray):
+            yield prefix + member.name, value
         elif is_dataclass(value):
-            yield from _small_weights(value, f"{prefix}{field.name}.")
+            yield from _small_weights(value, f"{prefix}{member.name}.")
 
 
 def _empty(array: StateArray, entries: int, gpu: GpuDevice) -> Tensor:

@@ -96,6 +96,12 @@ class Backend(Protocol):
     def expert_map(self) -> NDArray[np.bool_]:
         """[layers, experts]: which are in the cache."""
 
+    def sleep(self) -> None:
+        """Give the device's memory back, with every page and state. Only `wake` or `close` may follow."""
+
+    def wake(self) -> None:
+        """Undo `sleep`, and count the experts' uses from 0. After an error it may be tried again."""
+
     def close(self) -> None: ...
 
 

@@ -78,7 +78,7 @@ class CachedExperts(ExpertStore):
         self._division: Division | None = None
         self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
         self._last_rows = 0
-        self._slots = Slots(layers, load_usage(layers), [division.slots for division in self._divisions], gpu)
+        self._slots = Slots(layers, host.first_usage, [division.slots for division in self._divisions], gpu)
         self._staging = torch.empty(0, dtype=torch.uint8, device=gpu.device)
         self._staging_table = torch.zeros(4, dtype=torch.int64, device=gpu.device)
         self._caches: dict[Experts, LayerCache] = {}

@@ -121,7 +121,8 @@ class HostExperts:
         self._gpu, self._workers = pinned.gpu, loader.workers
         self._layers: dict[Experts, HostLayer] = {}
         self._buffers = []  # they stay pinned while they live
-        shares = zip(layers, kept_in_ram(layers, capacity.ram_bytes), load_usage(layers), strict=True)
+        self.first_usage = load_usage(layers)  # it sizes the cache's pools, and so decides which kernels are compiled
+        shares = zip(layers, kept_in_ram(layers, capacity.ram_bytes), self.first_usage.copy(), strict=True)
         for layer, kept, usage in reversed(list(shares)):
             self._buffers.append(buffer := pinned.buffer(kept * expert_size(layer)))
             experts, rows = np.sort(np.argsort(-usage, kind="stable")[:kept]), np.full(layer.count, -1)
@@ -137,11 +138,18 @@ class HostExperts:
 
         self.all_pinned = all(stored.all_pinned for stored in self._layers.values())
         self._bounce = None if self.all_pinned else bounce
+        self.wake(loader)
+
+    def wake(self, loader: WeightLoader) -> None:
+        """Take the VRAM in which experts from the file are rewritten as tiles."""
         on_file = [layer for layer, stored in self._layers.items() if stored.on_file]
+        size = self._bounce.size if self._bounce and on_file else 0
         self._repackers = {part: loader.repacker(part) for layer in on_file for part in _parts(layer)}
-        self._file_rows, self._tiles = (
-            torch.empty(bounce.size if on_file else 0, dtype=torch.uint8, device=pinned.gpu.device) for _ in range(2)
-        )
+        self._file_rows, self._tiles = (torch.empty(size, dtype=torch.uint8, device=self._gpu.device) for _ in range(2))
+
+    def sleep(self) -> None:
+        self._repackers = {}
+        self._file_rows = self._tiles = self._tiles.new_empty(0)
 
     def __getitem__(self, layer: Experts) -> HostLayer:
         return self._layers[layer]
