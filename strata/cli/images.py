@@ -7,6 +7,7 @@ from strata import Engine, RequestError
 from strata.errors import read_errors
 from strata.vision.decode import MAX_FILE_BYTES, ImageSource
 from strata.vision.image import Image
+from strata.vision.processor import ImageProcessor
 
 
 def read_image_file(path: Path) -> bytes:
@@ -19,6 +20,12 @@ def read_image_file(path: Path) -> bytes:
     return data
 
 
+def require_encoder(processor: ImageProcessor | None) -> ImageProcessor:
+    if not processor:
+        raise RequestError("The model has no vision encoder, so it takes no images. Start with --vision or --mmproj.")
+    return processor
+
+
 class ImageReader:
     """Decodes the images of one prompt after another. Those that the last one had are not decoded again."""
 
@@ -29,8 +36,7 @@ class ImageReader:
     def read(self, files: Sequence[bytes]) -> list[Image]:
         if not files:
             return []
-        if not (processor := self._engine.image_processor):
-            raise RequestError("This model takes no images. If it has an encoder, give --vision or --mmproj FILE.")
+        processor = require_encoder(self._engine.image_processor)
         new = [file for file in files if file not in self._decoded]
         known = self._decoded | dict(zip(new, processor.read(new, self._engine.plan.max_context), strict=True))
         self._decoded = {file: known[file] for file in files}

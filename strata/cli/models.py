@@ -31,15 +31,17 @@ def pull(
     named: Annotated[str | None, typer.Argument(metavar="MODEL", help="Short for --model.")] = None,
     *,
     model: ModelFlag = DEFAULT_MODEL,
-    config: Annotated[Config, flag_group(Config, "Engine", only=["mtp"])],
+    config: Annotated[Config, flag_group(Config, "Engine", only=["mtp", "vision", "mmproj"])],
 ) -> None:
     """Download and convert a model without running it, and print its path."""
     refuse_together({"MODEL": named, "--model": model != DEFAULT_MODEL})
 
+    from strata.convert.encoder_sources import find_encoder, locate_encoder
     from strata.formats.gguf import ModelFile
     from strata.formats.heads import with_head
     from strata.models import read_network
     from strata.text.tokenizer import Tokenizer
+    from strata.vision.families import holds_encoder
 
     def check(file: ModelFile) -> None:
         """Memory is not checked, since a server may be using it now, or the model may be for another machine."""
@@ -48,9 +50,16 @@ def pull(
         if config.mtp:
             with_head(file, config.mtp, progress)
 
+    def check_encoder(encoder: ModelFile) -> None:
+        read_network(file, encoder_file=encoder)
+
     with showing_progress() as progress:
         path = locate(model if named is None else named, progress, check)
-        check(ModelFile.open(path))
+        check(file := ModelFile.open(path))
+        if config.mmproj:
+            check_encoder(ModelFile.open(locate_encoder(config.mmproj, progress, check_encoder)))
+        elif config.vision and not holds_encoder(file):
+            check_encoder(ModelFile.open(find_encoder(path, progress, check_encoder)))
     terminal.write(f"{path}\n")
 
 

@@ -67,7 +67,7 @@ def run(
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
     from strata.cli.chat.conversation import Conversation
-    from strata.cli.images import ImageReader, read_image_file
+    from strata.cli.images import ImageReader, read_image_file, require_encoder
     from strata.engine.preflight import preflight
     from strata.verify.receipt import require_writable
     from strata.verify.recorder import Recorder
@@ -84,6 +84,8 @@ def run(
     if given is None and (raw or as_json):
         raise FlagError(f"{'--raw' if raw else '--json'} is not for a chat. Give a prompt, a file or a pipe.")
     image_files = [read_image_file(path) for path in image_paths or ()]
+    if image_files:
+        config = replace(config, vision=True)
     opening = Conversation(system=system)
     if receipt:
         require_writable(receipt)
@@ -92,6 +94,8 @@ def run(
         """Before a download, the chat template is tried too, if it will be needed."""
         checked = preflight(header_only, config, progress)
         checked.retrieval.require_output_head()
+        if image_files:
+            require_encoder(checked.image_processor)
         if not (raw or tokens_file):
             checked.template.encode(opening.messages(str(given or "Hello")))
 

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 MODEL = ROOT / "tests/fixtures/qwen3moe/model.gguf"
 CHECKPOINT = MODEL.with_name("checkpoint")
 TINY = ("--model", str(MODEL), "--device", "cpu")
+SEEING = ("--model", str(ROOT / "tests/fixtures/vision/qwen35/model.gguf"), "--image-min-tokens", "4")
 COMMAND = (sys.executable, "-m", "strata")
 PATIENCE_SECONDS = 120
 

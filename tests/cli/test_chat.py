@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from strata import Sampling
+from strata import Engine, Sampling
 from strata.cli.chat.editor import LineEditor
 from strata.text.template import ChatTemplate
-from tests.cli.support import PATIENCE_SECONDS, ROOT, TINY, always, on_terminal, screen_of, tiny_engine
+from tests.cli.support import PATIENCE_SECONDS, ROOT, SEEING, TINY, always, on_terminal, screen_of, tiny_engine
+from tests.vision.support import noise, saved
 
 CTRL_C, CTRL_D, UP, LEFT, ALT_ENTER = "\x03", "\x04", "\x1b[A", "\x1b[D", "\x1b\r"
 PROMPT = ">\b\x1b[2C"  # as the editor draws it while the line is empty
@@ -187,6 +188,27 @@ def test_a_save_keeps_links_and_permissions_and_fails_whole(chat, brief, monkeyp
     result, _ = chat([*lines, lambda: monkeypatch.setattr("os.fsync", full), "/save"], *brief)
     assert "No space left" in result.err and result.code == 0 and questions("real") == ["one", "two"]
     assert Path("link").is_symlink() and Path("real").stat().st_mode & 0o777 == 0o600 and not [*Path().glob(".*")]
+
+
+def test_images_stay_with_their_messages_also_in_a_saved_chat(chat, monkeypatch):
+    def stream(engine, request):
+        asked.append((request.prompt, [image.digest for image in request.images]))
+        return plain_stream(engine, request)
+
+    asked, plain_stream = [], Engine.stream
+    monkeypatch.setattr(Engine, "stream", stream)
+    for seed, name in enumerate("abc"):
+        Path(name).write_bytes(saved(noise(16, 16, seed), "PNG"))
+    flags = (*SEEING, "--greedy", "--max-new", 1)
+    lines = ["one", "/image c", "/undo", "/image absent", "/image b", "two", "/save s", "three"]
+    result, _ = chat(lines, *flags, "--image", "a")
+    (_, first), (_, second), third = asked
+    assert result.err.count("error: ") == 1 and len(set(second)) == 2 and first == second[:1] and third[1] == second
+    Path("a").unlink()
+    chat(["/load s", "three"], *flags, "--vision")
+    assert asked[3:] == [third]
+    result, sent = chat(["/load s", "/image b", "text"], *flags)
+    assert result.err.count("--vision") == 2 and contents(sent) == ["text"]
 
 
 def test_help_lists_what_the_docs_do(chat):

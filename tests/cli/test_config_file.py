@@ -1,4 +1,4 @@
-"""`--config`. The commands are replaced by one that keeps the flags as they were parsed, unless a test runs a model."""
+"""`--config`. Most tests compare how a file and a command line are parsed."""
 
 import json
 import re
@@ -67,6 +67,11 @@ def test_every_flag_of_every_command_comes_from_the_file(parsed):
 def test_a_file_and_a_command_line_mean(parsed, monkeypatch, command, text, flags, meant):
     monkeypatch.setenv("HOME", "/home/a")
     assert parsed(command, text, *flags.split()) == parsed(command, None, *meant.split())
+
+
+def test_a_table_stands_for_json(parsed):
+    text = "[serve.chat-template-kwargs]\nthink = false\nshare = 0.5"
+    assert parsed("serve", text) == parsed("serve", None, "--chat-template-kwargs", '{"think": false, "share": 0.5}')
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -91,6 +91,15 @@ def test_pull_fetches_a_head(strata, hub):
     assert removes(strata, REPO) and not files()
 
 
+def test_pull_fetches_an_encoder(strata, hub):
+    family = FIXTURES / "vision/qwen35"
+    hub.files = {"m-F32.gguf": (family / "model.gguf").read_bytes()}
+    assert strata("pull", f"{REPO}:F32", "--vision").code == 1
+    hub.files["mmproj-F32.gguf"] = (family / "mmproj.gguf").read_bytes()
+    assert strata("pull", f"{REPO}:F32", "--vision").code == 0
+    assert listed(strata) == {f"{REPO}:F32": "ready", f"{REPO}:mmproj-F32.gguf": "head or encoder"}
+
+
 def test_either_half_of_a_checkpoint_can_be_kept(strata, hub, checkpoint):
     path = locate(REPO)
     assert path in removes(strata, REPO, "--keep", "download")
