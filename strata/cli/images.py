@@ -22,7 +22,7 @@ def read_image_file(path: Path) -> bytes:
 
 def require_encoder(processor: ImageProcessor | None) -> ImageProcessor:
     if not processor:
-        raise RequestError("The model has no vision encoder, so it takes no images. Start with --vision or --mmproj.")
+        raise RequestError("The model takes no images without an encoder. --vision looks for one; --mmproj names one.")
     return processor
 
 
