@@ -26,6 +26,7 @@ from strata.vision.processor import MAX_IMAGES, ImageProcessor
 _ONLY_INLINE = "Send the image itself, as a data: URL or in base64. The server fetches no address and opens no path."
 _UNREADABLE = "it is damaged, too large, or not a PNG, JPEG, WebP or GIF file"
 _NOT_INLINE = "it was not sent in base64, and the server fetches no address and opens no path"
+_LONGEST_PATH = 256
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PIXELS_PER_BYTE = 8  # as `Workers` weighs them. Images of over 8 million pixels are decoded one at a time
 
@@ -156,7 +157,7 @@ def _open(given: str, name: str) -> ImageSource:
     try:
         return ImageSource(data, name)
     except RequestError as error:
-        if is_url:
+        if is_url or len(given) > _LONGEST_PATH:
             raise
         raise RequestError(f"{error} {_ONLY_INLINE}") from None  # a path such as /tmp/cat is valid base64 too
 

@@ -68,10 +68,8 @@ class ServedModel:
         self._without_thinking = family.sampling_without_thinking if family else {}
         self.check_ids("--logit-bias", self.sampling.logit_bias)
         self._variables = self._default_variables()
-        if config.chat_template:
-            self.template.encode(
-                [{"role": "user", "content": "Hello"}], **self._variables
-            )  # a broken one stops the start
+        if config.chat_template:  # a broken one stops the start
+            self.template.encode([{"role": "user", "content": "Hello"}], **self._variables)
 
     def prepare(self, request: GenerationRequest, cancelled: threading.Event) -> list[Answer]:
         """Make `n` answers for each prompt in turn, still empty. A prompt's i-th answer has the seed plus i.

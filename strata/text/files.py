@@ -33,7 +33,7 @@ def read_template(path: Path) -> str:
     template = config.get("chat_template") if isinstance(config, dict) else None
     if not (isinstance(template, str) and template.strip()):
         raise RequestError(f"{path} does not hold one chat template. Give a file with a template in Jinja.")
-    return template
+    return template.rstrip() if template.rstrip().endswith("%}") else template  # blank lines would end every prompt
 
 
 def read_stream(stream: BinaryIO, source: str) -> str:

@@ -39,6 +39,7 @@ def start(monkeypatch, capsys, tmp_path):
 def test_a_template_from_a_file_however_it_was_saved(start, tmp_path):
     for data in (
         TEMPLATE.encode(),
+        TEMPLATE.encode() + b"\n \n\n",
         TEMPLATE.replace("\n", "\r\n").encode("utf-16"),
         json.dumps({"chat_template": TEMPLATE, "eos_token": "x"}, indent=2).encode("utf-8-sig"),
     ):

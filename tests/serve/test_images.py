@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import anthropic
 import ollama
@@ -12,7 +13,7 @@ import openai
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from strata import Config, Engine
+from strata import Config, Engine, Request
 from strata.serve import images
 from strata.vision.processor import MAX_IMAGES
 from tests.serve.pictures import claiming, encoded, file_of, image_part, plain
@@ -20,6 +21,7 @@ from tests.serve.scripted import FOR_EVER, ScriptedEngine, saying
 from tests.serve.support import CHAT, MESSAGES, RESPONSES, TOOLS, asking, eventually, serving, user
 from tests.serve.test_apis import prompt_of
 from tests.serve.test_parts import ANSWERED, CALLED, history, tool_loop
+from tests.vision import support as vision
 
 SHOWN = "<|vision_start|><|image_pad|>"
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
@@ -80,6 +82,26 @@ def test_the_sdks_send_an_image_and_count_its_tokens(seeing):
         (tuple(requests[0].prompt), image.digest)
     }
     assert image.grid == (3, 5) and tokens == len(requests[0].prompt) - 1 + 15
+
+
+@pytest.mark.parametrize("family", ["qwen4exp", "idefics3"])
+def test_a_real_model_answers_as_it_does_in_python_and_reuses_only_the_same_image(family):
+    first, second = (vision.saved(vision.noise(16, 24, seed), "PNG") for seed in (1, 2))
+    with vision.seeing(family) as engine:
+        ids = engine.template.encode(user([{"type": "image"}, text("What is it?")]))
+        request = Request(prompt=ids, images=[engine.read_image(first)], max_new=3, cache_prompt=False)
+        expected = engine.generate(replace(request, sampling=replace(engine.sampling, seed=0)))
+        with serving(engine) as client:
+
+            def ask(data):
+                body = asking(CHAT, [image_part(CHAT, data), text("What is it?")])
+                return client.json(CHAT, body | {"max_tokens": 3, "seed": 0, "return_token_ids": True, "logprobs": True})
+
+            cold, other, warm = ask(first), ask(second), ask(first)
+            assert cold["prompt_token_ids"] == other["prompt_token_ids"] == engine.expand(request)
+    assert cold["choices"][0]["token_ids"] == expected.token_ids
+    assert cold["choices"] == warm["choices"] != other["choices"]
+    assert other["timings"]["cache_n"] <= ids.index(engine.image_processor.placeholder) < warm["timings"]["cache_n"]
 
 
 def test_smolvlm_reads_a_word_through_the_sdks():
