@@ -75,7 +75,7 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
     }
     absent = {
         "/v1/responses/{rest:path}": (404, "Responses are not stored. Keep the reply, and send it back as input."),
-        "/slots/{id}": (501, "Slots cannot be saved or restored. The prompt cache lasts as long as the server."),
+        "/slots/{id}": (501, "Slots cannot be saved or restored. --prompt-cache-dir keeps prompts over a restart."),
         "/api/pull /api/push /api/create /api/copy /api/delete": (501, _ONE_MODEL),
     }
     routes = [Route(path, posts[paths], methods=["POST"]) for paths in posts for path in paths.split()]

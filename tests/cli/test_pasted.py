@@ -70,6 +70,7 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
         ("--slot-save-path /a", "--prompt-cache-dir /a"),
         ("-fitt 512,1024 --vram-reserve-mib 700", "--vram-reserve-mib 1024 --vram-reserve-mib 700"),
         ("--alias --vision", "--alias --vision"),
+        ("--reasoning auto --reasoning-budget 9", "--reasoning-budget 9"),
         ("-ts 3,1", "--split 3,1 --devices cuda:0,cuda:1"),
         ("--devices cpu,cpu --tensor-split=3,1", "--devices cpu,cpu --split 3,1"),
         ("-mmodel.gguf --api-key -abc", "-mmodel.gguf --api-key -abc"),
@@ -78,6 +79,11 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
 def test_translation(line, own):
     assert pasted.translate(line.split(), {})[0] == own.split()
     assert pasted.translate(line.split(), {"STRATA_SPEC_PROB": "1"})[0] == ["--spec-accept", "reject", *own.split()]
+
+
+def test_llama_servers_switch_for_reasoning_sets_the_templates_variable():
+    assert pasted.translate(["-rea", "off"], {})[0] == ["--chat-template-kwargs", '{"enable_thinking": false}']
+    assert pasted.translate([], {"LLAMA_ARG_THINK_BUDGET": "0"})[0] == ["--reasoning-budget=0"]
 
 
 def test_a_head_in_the_other_stratas_format_alone_is_left_out_with_a_warning(runtime):
