@@ -178,6 +178,7 @@ _FLAGS = {
     "--slot-save-path": _to("--prompt-cache-dir"),
     "--reasoning-format": _lacks("reasoning is always apart from the content", unless="auto|deepseek"),
     "-rea --reasoning": Foreign(_ANY, _reasoning),
+    "--sleep-idle-seconds": _to("--sleep-idle", unless="-1"),
     "--no-ui --no-webui": _lacks("the chat page is always served", value=None),
     "-fa --flash-attn": Foreign("on|off|auto|0|1", _nothing),
     "--jinja --metrics --mlock --no-mmap --no-warmup -cb --cont-batching -cmoe --cpu-moe -v": _SWITCH,

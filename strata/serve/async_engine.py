@@ -7,6 +7,7 @@ engine therefore only appends to a queue, and while tokens come quickly the loop
 import asyncio
 import contextlib
 import queue
+import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -89,6 +90,12 @@ class AsyncEngine:
         self._gauges = Gauges(pages=engine.plan.capacity.pages, free_pages=engine.plan.capacity.pages)
         self._shows_experts = len(set(config.api_keys)) < 2  # the map would leak between API keys
         self._collectors: set[OutputCollector] = set()
+        self._sleep_idle = config.sleep_idle
+        self._last_busy = 0.0
+
+    @property
+    def asleep(self) -> bool:
+        return self._engine.asleep
 
     @property
     def has_requests(self) -> bool:
@@ -147,14 +154,15 @@ class AsyncEngine:
 
     def run(self) -> None:
         """Step the engine while it has work. Raises FatalError if it cannot go on, or fails again and again."""
-        failures = 0
+        failures, self._last_busy = 0, time.monotonic()
         while True:
             try:
                 while not self._engine.busy or not self._commands.empty():
-                    if (command := self._commands.get()) is None:
+                    if (command := self._next_command()) is None:
                         return
                     command()
                 updates = self._engine.step()
+                self._last_busy = time.monotonic()
                 for update in updates:
                     self._dispatch(update)
                 if any(update.choice or update.pooled is not None for update in updates):
@@ -171,6 +179,15 @@ class AsyncEngine:
                         "Start the server again."
                     ) from error
                 self._fail_all(ApiError.of(error))
+
+    def _next_command(self) -> Callable[[], None] | None:
+        """Wait for one, and put the engine to sleep once it has not stepped for `sleep_idle` seconds."""
+        if self._sleep_idle is not None and not self._engine.asleep:
+            with contextlib.suppress(queue.Empty):
+                return self._commands.get(timeout=max(self._last_busy + self._sleep_idle - time.monotonic(), 0))
+            self._engine.sleep()
+            self._log(f"Asleep after {self._sleep_idle:g} idle seconds. The next request wakes the model.")
+        return self._commands.get()
 
     def _submit(self, collector: OutputCollector, answers: Sequence[Answer]) -> None:
         try:

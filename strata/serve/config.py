@@ -51,6 +51,9 @@ class ServerConfig:
     reasoning_budget: int = setting(
         -1, "N", "The most tokens of reasoning, if a request sets no limit; 0 is off, and -1 no limit.", (-1, 2**31)
     )
+    sleep_idle: float | None = setting(
+        None, "SECONDS", "Give the VRAM back after so long without a request. Unset: never.", (0, 2**22)
+    )
     api_keys: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     chat_template: str | None = None

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
+from strata import Config, Engine
 from strata.cli import main
 from strata.serve.apis.chat import ChatBody
 from tests.cli.support import Result
 from tests.serve.scripted import ScriptedEngine, saying
-from tests.serve.support import CHAT, TRAINED, asking, serving
+from tests.serve.support import CHAT, LLAMA, TRAINED, asking, eventually, serving, user
 from tests.serve.test_apis import prompt_of
 
 TEMPLATE = "{{ style }}é\n{% for m in messages %}\n[{{ m.content }}]{% endfor %}\n"
@@ -83,3 +84,21 @@ def test_the_reasoning_budget_applies_where_a_request_sets_none(scripted):
         assert "seven" in client.both(CHAT, THOUGHTFUL | {"thinking_budget": 99}).reasoning
     with serving(ScriptedEngine(), reasoning_budget=0) as client:
         assert client.both(CHAT, THOUGHTFUL)[:2] == ("Hi", "")
+
+
+def test_a_server_sleeps_while_it_is_watched_and_wakes_for_a_request():
+    body = {"prompt": "def add(", "n_predict": 4, "seed": 0, "n_probs": 2}
+    with Engine(TRAINED, Config(device="cpu", threads=1, spec=1)) as engine, serving(engine, sleep_idle=0.05) as client:
+
+        def sleeps():
+            assert all(client.call(path).status == 200 for path in ("/health", "/metrics", "/status", "/v1/models"))
+            assert client.json("/tokenize", {"messages": user("Hi")})
+            return sum(line.startswith("Asleep") for line in client.log)
+
+        first = client.json(LLAMA, body)
+        eventually(lambda: sleeps() and client.json("/props")["is_sleeping"])
+        before = eventually(sleeps)
+        assert sleeps() and engine.asleep and client.json("/api/ps") == {"models": []}
+        again = client.json(LLAMA, body)
+        assert again["completion_probabilities"] == first["completion_probabilities"] and again["tokens_cached"]
+        eventually(lambda: sleeps() > before)

@@ -52,7 +52,7 @@ class About:
                 "modalities": {"vision": model.sees, "audio": False},
                 "build_info": f"strata {installed_version() or ''}".strip(),
                 "system_fingerprint": model.fingerprint,
-                "is_sleeping": False,
+                "is_sleeping": self._engine.asleep,
             }
         )
 

@@ -45,7 +45,7 @@ class OllamaModels:
     async def ps(self, request: Request) -> Response:
         """The model is listed while its weights are loaded."""
         running = self._entry() | {"size_vram": self._model.vram_bytes, "context_length": self._model.context}
-        return json_response({"models": [running] if self._engine.loaded else []})
+        return json_response({"models": [running] if self._engine.loaded and not self._engine.asleep else []})
 
     async def show(self, request: Request) -> Response:
         """Any name means the one model. Clients fill the context that they find here, so it is the one served."""
