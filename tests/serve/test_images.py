@@ -95,7 +95,9 @@ def test_a_real_model_answers_as_it_does_in_python_and_reuses_only_the_same_imag
 
             def ask(data):
                 body = asking(CHAT, [image_part(CHAT, data), text("What is it?")])
-                return client.json(CHAT, body | {"max_tokens": 3, "seed": 0, "return_token_ids": True, "logprobs": True})
+                return client.json(
+                    CHAT, body | {"max_tokens": 3, "seed": 0, "return_token_ids": True, "logprobs": True}
+                )
 
             cold, other, warm = ask(first), ask(second), ask(first)
             assert cold["prompt_token_ids"] == other["prompt_token_ids"] == engine.expand(request)
