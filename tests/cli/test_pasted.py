@@ -71,6 +71,7 @@ def test_a_pasted_command_line_starts_the_engine(line, dropped, runtime):
         ("-fitt 512,1024 --vram-reserve-mib 700", "--vram-reserve-mib 1024 --vram-reserve-mib 700"),
         ("--alias --vision", "--alias --vision"),
         ("--reasoning auto --reasoning-budget 9", "--reasoning-budget 9"),
+        ("--sleep-idle-seconds -1 --sleep-idle-seconds 60", "--sleep-idle 60"),
         ("-ts 3,1", "--split 3,1 --devices cuda:0,cuda:1"),
         ("--devices cpu,cpu --tensor-split=3,1", "--devices cpu,cpu --split 3,1"),
         ("-mmodel.gguf --api-key -abc", "-mmodel.gguf --api-key -abc"),
