@@ -1,4 +1,4 @@
-"""JSON and server-sent events as bytes. A float is written with the digits that read back as the same float."""
+"""JSON, whole and in streams, as bytes. A float is written with the digits that read back as the same float."""
 
 import secrets
 import time
@@ -12,6 +12,7 @@ from strata.serve.config import MAX_ANSWERS
 
 Json = dict[str, Any]
 
+_LINE_BREAKS = {chr(code).encode(): rb"\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 _CHUNK_ITEMS = 64
 _CHUNK_DEPTH = 4  # a reply's long lists lie no deeper than choices[i].logprobs.content
 
@@ -21,7 +22,7 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
 
 
 def sse_data(data: object) -> bytes:
-    return b"data: %b\n\n" % _encoded(data)
+    return b"data: %b\n\n" % _on_one_line(data)
 
 
 def sse_event(data: Json) -> bytes:
@@ -30,7 +31,15 @@ def sse_event(data: Json) -> bytes:
 
 
 def json_line(data: object) -> bytes:
-    return _encoded(data) + b"\n"
+    return _on_one_line(data) + b"\n"
+
+
+def _on_one_line(data: object) -> bytes:
+    """JSON allows Unicode's own line breaks in a string, but clients that use httpx split a stream at them."""
+    line = _encoded(data)
+    for raw, escaped in _LINE_BREAKS.items():
+        line = line.replace(raw, escaped)
+    return line
 
 
 def _chunks(value: object, depth: int = 0) -> Iterator[bytes]:

@@ -62,10 +62,18 @@ def test_results_are_matched_to_calls_by_their_tools_names(client, seeing):
 
 @both_ways
 def test_a_format(client, stream):
-    message, _ = chat(client, stream, user(saying("No.")), think=False, format=Verdict.model_json_schema())
+    schema = Verdict.model_json_schema()
+    message, _ = chat(client, stream, user(saying("No.")), think=False, format=schema, options={"seed": 0})
     assert Verdict.model_validate_json(message.content)
     message, _ = chat(client, stream, user(saying('Here: {"a": 1}')), think=False, format="json", options={"seed": 1})
     assert isinstance(json.loads(message.content), dict)
+
+
+def test_unicodes_line_breaks_do_not_cut_a_stream(client, seeing):
+    text = "a\x85b\u2028c\u2029d"
+    assert chat(client, True, user(saying(text)), think=False)[0].content == text
+    body = {"messages": user(saying(text)), "enable_thinking": False, "stream": True}
+    assert seeing.call(CHAT, body).data.isascii()
 
 
 def test_options_reach_the_sampler(client, seeing):
