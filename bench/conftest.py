@@ -16,7 +16,6 @@ MOST_LOSS = 0.1
 
 def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="folder with a CUDA build of llama-bench, to compare with")
-    parser.addoption("--cpu-model", help="model for the CPU benchmark, as for --model (default: a small random one)")
     parser.addoption("--baseline", choices=("save", "check"), help="save this machine's times, or compare with them")
 
 

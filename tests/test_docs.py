@@ -27,7 +27,7 @@ OTHER_FLAGS = {
     "gpus.md": {"--index-url"},
     "memory.md": {"--shutdown"},
     "models.md": {"--outtype"},
-    "performance.md": {"--cpu-model", "--llama-cpp", "--tokens"},
+    "performance.md": {"--cores", "--llama-cpp", "--other", "--tokens"},
     "server.md": {"--model_args"},
     "verify.md": {"--filter"},
 }

@@ -1,6 +1,7 @@
 """Elementary functions and quantizers, from single f32 operations and integer sums. The kernels mirror them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,14 @@ from strata.ops import Activation
 
 Array = NDArray[Any]
 f32 = np.float32
+
+
+@lru_cache(maxsize=1024, typed=True)
+def const(value: float) -> Array:
+    """An f32, or an int32 for an int. On a short row, numpy takes twice as long with a scalar as with this array."""
+    array = np.array(value, np.int32 if isinstance(value, int) else f32)
+    array.flags.writeable = False
+    return array
 
 
 def require_ieee() -> None:
@@ -27,32 +36,35 @@ def require_ieee() -> None:
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     """Horner's rule, rounding after every product and every sum."""
-    total = x * f32(coefficients[0])
+    total = x * const(float(coefficients[0]))
     for coefficient in coefficients[1:-1]:
-        total += f32(coefficient)
+        total += const(float(coefficient))
         total *= x
-    total += f32(coefficients[-1])
+    total += const(float(coefficients[-1]))
     return total
 
 
 def rounded(x: Array) -> Array:
     """int32: round half to even, for |x| <= 2**22."""
-    return (x + f32(numerics.ROUNDER)).view(np.int32) - np.int32(numerics.ROUNDER_BITS)
+    return (x + const(numerics.ROUNDER)).view(np.int32) - const(numerics.ROUNDER_BITS)
 
 
 def two_to(n: Array) -> Array:
     """f32 2**n for int32 n; 0 at -127 and infinity at 128."""
-    return np.asarray((n + 127) << 23).view(f32)
+    return np.asarray((n + const(127)) << const(23)).view(f32)
 
 
 def exp2(x: Array) -> Array:
-    x = np.clip(x, f32(-127), f32(128))
+    x = x.clip(const(-127.0), const(128.0))
     whole = rounded(x)
-    return np.asarray(polynomial(x - whole.astype(f32), numerics.EXP2) * two_to(whole))
+    x -= whole.astype(f32)
+    power = polynomial(x, numerics.EXP2)
+    power *= two_to(whole)
+    return np.asarray(power)
 
 
 def exp(x: Array) -> Array:
-    return exp2(x * f32(numerics.LOG2_E))
+    return exp2(x * const(numerics.LOG2_E))
 
 
 def log_ratio(z: Array) -> Array:
@@ -68,11 +80,11 @@ def log(x: Array) -> Array:
 
 
 def silu(x: Array) -> Array:
-    return np.asarray(x / (f32(1) + exp(-x)))
+    return np.asarray(x / (const(1.0) + exp(-x)))
 
 
 def sigmoid(x: Array) -> Array:
-    return np.asarray(f32(1) / (f32(1) + exp(-x)))
+    return np.asarray(const(1.0) / (const(1.0) + exp(-x)))
 
 
 def activate(gate: Array, up: Array, activation: Activation) -> Array:
@@ -116,41 +128,41 @@ def cos_sin(positions: Array, rates: Array) -> tuple[Array, Array]:
 
 def fixed(x: Array) -> Array:
     """int64: x in units of 1 / FIXED_ONE, truncated."""
-    return (x * f32(numerics.FIXED_ONE)).astype(np.int64)
+    return (x * const(numerics.FIXED_ONE)).astype(np.int64)
 
 
 def unfixed(total: Array) -> Array:
-    return total.astype(f32) * f32(1 / numerics.FIXED_ONE)
+    return total.astype(f32) * const(1 / numerics.FIXED_ONE)
 
 
 def peak(x: Array, floor: float = numerics.TINY) -> Array:
     """The largest magnitude along the last axis, which is kept, and at least `floor`. A NaN wins."""
-    return np.asarray(np.maximum(np.abs(x).max(axis=-1, keepdims=True), f32(floor)))
+    return np.asarray(np.maximum.reduce(np.abs(x), axis=-1, keepdims=True, initial=floor))
 
 
 def binade(x: Array) -> Array:
     """The power of two at or below |x|; infinity for a non-finite x."""
-    return (x.view(np.int32) & 0x7F800000).view(f32)
+    return (x.view(np.int32) & const(0x7F800000)).view(f32)
 
 
-def in_steps(x: Array, limit: int) -> tuple[Array, Array]:
-    """x in steps of which its peak along the last axis has `limit`, and what one step is worth."""
-    top = peak(x)
-    return x * (f32(limit) / top), top * f32(1 / limit)
+def in_steps(x: Array, limit: int, top: Array) -> tuple[Array, Array]:
+    """x in steps of which its peak, `top`, has `limit`, and what one step is worth."""
+    return x * (const(float(limit)) / top), top * const(1 / limit)
 
 
 def quantize(x: Array, limit: int) -> tuple[Array, Array]:
-    """As `in_steps`, rounded to whole numbers that are still f32."""
-    exact, step = in_steps(x, limit)
+    """`in_steps` of the peak along the last axis, rounded to whole numbers that are still f32."""
+    exact, step = in_steps(x, limit, peak(x))
     return np.rint(exact), step
 
 
 def normalize(x: Array, weight: Array, epsilon: float) -> Array:
     """RMS norm along the last axis."""
-    shrink = f32(1) / binade(peak(x, numerics.NORM_TINY))
+    shrink = const(1.0) / binade(peak(x, numerics.NORM_TINY))
     y = x * shrink
-    mean = unfixed(fixed(y * y).sum(axis=-1, keepdims=True)) / f32(x.shape[-1])
-    return np.asarray(y * (f32(1) / np.sqrt(mean + f32(epsilon) * shrink * shrink)) * weight)
+    mean = unfixed(fixed(y * y).sum(axis=-1, keepdims=True)) / const(float(x.shape[-1]))
+    y *= const(1.0) / np.sqrt(mean + const(float(epsilon)) * shrink * shrink)
+    return np.asarray(y * weight)
 
 
 def similarity_gate(keys: Array, queries: Array, value: Array) -> Array:
@@ -165,16 +177,15 @@ def similarity_gate(keys: Array, queries: Array, value: Array) -> Array:
 
 def ordered(x: Array) -> Array:
     """int32 keys that sort as the floats do, with -0 equal to +0."""
-    bits = (x + f32(0)).view(np.int32)
-    return np.asarray(bits ^ (bits >> 31 & 0x7FFFFFFF))
-
-
-def ranking_keys(x: Array) -> Array:
-    """Distinct int64 keys along the last axis: the greater value first and, in a tie, the lower index."""
-    return np.asarray(ordered(x).astype(np.int64) << 32 | 0x7FFFFFFF - np.arange(x.shape[-1]))
+    bits = (x + const(0.0)).view(np.int32)
+    return np.asarray(bits ^ (bits >> const(31) & const(0x7FFFFFFF)))
 
 
 def best(x: Array, count: int) -> Array:
-    """The indices of the `count` greatest values along the last axis, greatest first."""
-    keys = np.partition(~ranking_keys(x), max(count - 1, 0), axis=-1)[..., :count]
-    return np.asarray(0x7FFFFFFF - (~np.sort(keys, axis=-1) & 0x7FFFFFFF))
+    """The indices of the `count` greatest values along the last axis: greatest first and, in a tie, the lower index."""
+    keys = (~ordered(x)).astype(np.int64) << 32 | np.arange(x.shape[-1])  # distinct, and the least is the best
+    if count < x.shape[-1]:
+        keys.partition(max(count - 1, 0))
+        keys = keys[..., :count]
+    keys.sort()
+    return np.asarray(keys & 0x7FFFFFFF)

@@ -1,27 +1,33 @@
 """Paged attention on an integer KV cache, in the order of sums that docs/arithmetic.md sets down."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, cos_sin, exp2, f32, normalize, quantize, rounded, two_to
+from strata.cpu.arithmetic import Array, const, cos_sin, exp2, f32, normalize, quantize, rounded, two_to
+from strata.cpu.products import Scratch
 from strata.cpu.window import first_segment, slide
 from strata.cpu.workers import Workers
 from strata.numerics import PARTITION, SEGMENT
 from strata.ops import Attention, Span
 
 _BLOCK_SCORES = 1 << 17  # scores in one thread's task
+_BLOCK_CODES = 1 << 20  # of keys in one thread's task. Fewer would not repay handing it over
 _RUN = 16 * PARTITION  # segments taken at once, which bounds a task's memory
 
 
 class Partial(NamedTuple):
-    """Some keys' part in a softmax: their weights and weighted values, both divided by 2**top."""
+    """Some keys' part in a softmax.
+
+    top   [..., 1]
+    sums  [..., padded + 1]  the weighted values and then the sum of the weights, both divided by 2**top
+    """
 
     top: Array
-    weight: Array
-    value: Array
+    sums: Array
 
 
 def split_bytes(codes: Array) -> Array:
@@ -40,10 +46,9 @@ def join_bytes(planes: Array) -> Array:
 
 
 def kv_views(state: Mapping[str, Array]) -> tuple[Array, Array]:
-    """codes [bytes, 2, kv_heads, pages, SEGMENT, padded] and scales [2, kv_heads, pages, SEGMENT], keys first."""
+    """codes [pages, 2, kv_heads, bytes, SEGMENT, padded] and scales [pages, 2, kv_heads, SEGMENT], keys first."""
     pages, _, *entry = state["codes"].shape
-    codes, scales = state["codes"].reshape(pages, 2, -1, *entry), state["scales"].reshape(pages, 2, -1, SEGMENT)
-    return codes.transpose(3, 1, 2, 0, 4, 5), scales.transpose(1, 2, 0, 3)
+    return state["codes"].reshape(pages, 2, -1, *entry), state["scales"].reshape(pages, 2, -1, SEGMENT)
 
 
 def store_kv(
@@ -80,32 +85,34 @@ def attend(
     codes, scales = kv_views(pages)
     positions, window = _positions(spans), attention.window
     query_codes, query_scales = quantize(queries, numerics.WIDE)
-    query_scales *= f32(attention.score_scale)
+    query_scales *= const(attention.score_scale)
     out = np.empty(queries.shape, f32)
 
     def work(task: tuple[slice, slice, Array]) -> None:
         rows, heads, table = task
         reach = positions[rows] if selected is None else np.array([len(selected[rows.start]) - 1])
-        segments, partitions = reach[-1] // SEGMENT + 1, []
-        for first in range(first_segment(reach[0], window), segments, _RUN):
-            ranks = np.arange(first * SEGMENT, min(first + _RUN, segments) * SEGMENT).reshape(-1, SEGMENT)
+        segments, partitions = int(reach[-1]) // SEGMENT + 1, []
+        for first in range(first_segment(int(reach[0]), window), segments, _RUN):
+            last = min(first + _RUN, segments)
+            ranks = np.arange(first * SEGMENT, last * SEGMENT).reshape(-1, SEGMENT)
             if selected is None:
-                place: tuple[Array, Array | slice] = table[ranks[:, 0] // SEGMENT], slice(None)
+                cached = codes[table[first:last], :, heads], scales[table[first:last], :, heads]
             else:
-                tokens = selected[rows.start].take(ranks, mode="clip")
-                place = table[tokens // SEGMENT], tokens % SEGMENT
-            cached = join_bytes(codes[:, :, heads, *place]), scales[:, heads, *place]
+                page, token = np.divmod(selected[rows.start].take(ranks, mode="clip"), SEGMENT)
+                gathered = codes[table[page], :, heads, :, token], scales[table[page], :, heads, token]
+                cached = np.moveaxis(gathered[0], 1, 4), np.moveaxis(gathered[1], 1, 3)
             distances = reach[:, None] - ranks[:, None]
-            visible = (distances >= 0) & (distances < window) if window else distances >= 0
-            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], visible, *cached)
+            hidden = (distances < 0) | (distances >= window) if window else distances < 0
+            parts = _segments(query_codes[rows, heads], query_scales[rows, heads], hidden, *cached, workers.scratch())
             partitions.append(_fold(parts, PARTITION))
-        whole = _fold(Partial(*(np.concatenate(field, axis=1) for field in zip(*partitions, strict=True))), segments)
+        joined = partitions[0] if len(partitions) == 1 else Partial(*map(np.concatenate, zip(*partitions, strict=True)))
         result = out[rows, heads].swapaxes(0, 1)
-        top, weight, value = (field.reshape(*result.shape[:-1], -1) for field in whole)
+        top, sums = (field.reshape(*result.shape[:-1], -1) for field in _fold(joined, len(joined.top)))
+        weight = sums[..., -1:]
         if attention.sinks is not None:
             sinks = attention.sinks.reshape(attention.kv_heads, 1, -1, 1)[heads]
-            weight = weight + exp2(sinks * f32(numerics.LOG2_E) - top)
-        result[...] = value / weight + f32(0)
+            weight = weight + exp2(sinks * const(numerics.LOG2_E) - top)
+        np.add(sums[..., :-1] / weight, const(0.0), result)
 
     workers.map(work, _tasks(attention, spans, tables))
     return np.asarray(out[..., : attention.width].reshape(len(qkv), -1))
@@ -126,11 +133,19 @@ def rope_positions(spans: Sequence[Span], attention: Attention, back: int = 0) -
 def rotate(x: Array, positions: Array, attention: Attention) -> Array:
     """RoPE of x [rows, heads, width], in place. Returns x."""
     count = len(attention.rates)
-    cos, sin = (table[:, None] * f32(attention.magnitude) for table in cos_sin(positions, attention.rates))
+    rates = attention.rates.tobytes()
+    cos, sin = _turns(positions.astype(np.int64).tobytes(), len(positions), rates, attention.magnitude)
     halves = np.s_[: 2 * count : 2, 1 : 2 * count : 2] if attention.interleaved else np.s_[:count, count : 2 * count]
     a, b = x[..., halves[0]], x[..., halves[1]]
     a[...], b[...] = a * cos - b * sin, b * cos + a * sin
     return x
+
+
+@lru_cache(maxsize=4)
+def _turns(positions: bytes, rows: int, rates: bytes, magnitude: float) -> tuple[Array, Array]:
+    """Cosines and sines [rows, 1, pairs], from int64 arrays. They are cached, since a step's layers share them."""
+    cos, sin = cos_sin(np.frombuffer(positions, np.int64).reshape(rows, -1), np.frombuffer(rates, np.int64))
+    return cos[:, None] * f32(magnitude), sin[:, None] * f32(magnitude)
 
 
 def _positions(spans: Sequence[Span]) -> Array:
@@ -144,7 +159,7 @@ def _tasks(attention: Attention, spans: Sequence[Span], tables: Sequence[Array])
         keys = min(span.stop, attention.window + PARTITION * SEGMENT) if attention.window else span.stop
         scores = keys * (attention.heads // attention.kv_heads)
         rows = 1 if attention.indexer else min(max(_BLOCK_SCORES // scores, 8), len(span.tokens))
-        heads = max(_BLOCK_SCORES // max(scores * rows, keys * attention.width), 1)
+        heads = max(min(_BLOCK_SCORES // (scores * rows), _BLOCK_CODES // (keys * attention.width)), 1)
         end = row + len(span.tokens)
         for first in range(row, end, rows):
             block = slice(first, min(first + rows, end))
@@ -177,40 +192,75 @@ def _prepare(qkv: Array, attention: Attention, positions: Array) -> tuple[Array,
 
 def _hadamard(x: Array) -> Array:
     """Butterflies (a + b, a - b) at distances 1, 2, 4, ... They spread an outlier over the whole head."""
-    for _ in range(x.shape[-1].bit_length() - 1):  # moving sums and differences apart brings the next pairs together
-        x = np.concatenate([x[..., ::2] + x[..., 1::2], x[..., ::2] - x[..., 1::2]], axis=-1)
-    return x
+    shape, values = x.shape, x.reshape(-1)
+    for _ in range(shape[-1].bit_length() - 1):  # moving sums and differences apart brings the next pairs together
+        a, b, halves = values[::2], values[1::2], np.empty((2, len(values) // 2), f32)
+        np.add(a, b, halves[0])
+        np.subtract(a, b, halves[1])
+        values = halves.reshape(-1)
+    return values.reshape(shape[-1], -1).T.reshape(shape)  # the moves have made the last axis the first
 
 
-def _segments(queries: Array, query_scales: Array, visible: Array, codes: Array, scales: Array) -> Partial:
-    """queries [rows, kv_heads, group, padded] over codes [2, kv_heads, segments, SEGMENT, padded].
+def _segments(
+    queries: Array, query_scales: Array, hidden: Array, codes: Array, scales: Array, scratch: Scratch
+) -> Partial:
+    """queries [rows, kv_heads, group, padded] over codes [segments, 2, kv_heads, bytes, SEGMENT, padded].
 
-    `visible` is [segments, rows, SEGMENT]. The result is [kv_heads, segments, rows * group, 1 or padded].
+    `hidden` is [segments, rows, SEGMENT]. The result's fields are [segments, kv_heads, rows * group, ...].
     """
-    rows, kv_heads, group, _ = queries.shape
-    queries, query_scales = (x.swapaxes(0, 1).reshape(kv_heads, 1, rows * group, -1) for x in (queries, query_scales))
-    (keys, values), (key_scales, value_scales) = codes.astype(np.float64), scales[:, :, :, None]
-    visible = visible.repeat(group, axis=1)
+    rows, kv_heads, group, padded = queries.shape
+    queries, query_scales = (x.swapaxes(0, 1).reshape(kv_heads, rows * group, -1) for x in (queries, query_scales))
+    hidden = hidden.repeat(group, axis=1)[:, None]
 
-    scores = (queries.astype(np.float64) @ keys.swapaxes(-1, -2)).astype(f32) * key_scales * query_scales
-    scores = np.where(visible, scores, f32(-np.inf))
-    top = np.maximum(np.ceil(scores.max(axis=-1, keepdims=True)), f32(numerics.NO_SCORE))
-    weights = exp2(scores - top)
-    one = f32(2**numerics.TERM_BITS)
-    weight = rounded(weights * one).sum(axis=-1, keepdims=True, dtype=np.int32).astype(f32) * (f32(1) / one)
-    shares, unit = quantize(np.where(visible, weights * value_scales, f32(0)), numerics.WIDE)
-    return Partial(top, weight, (shares.astype(np.float64) @ values).astype(f32) * unit)
+    scores = _exact_products(queries[None], codes[:, 0], scratch, transposed=True)
+    scores *= scales[:, 0, :, None]
+    scores *= query_scales
+    np.copyto(scores, const(-np.inf), where=hidden)
+    top = np.ceil(np.maximum.reduce(scores, axis=-1, keepdims=True, initial=numerics.NO_SCORE))
+    scores -= top
+    weights = exp2(scores)
+
+    sums = np.empty((*top.shape[:-1], padded + 1), f32)
+    one = 2.0**numerics.TERM_BITS
+    weight = np.add.reduce(rounded(weights * const(one)), axis=-1, dtype=np.int32)
+    np.multiply(weight.astype(f32), const(1 / one), sums[..., -1])
+    weights *= scales[:, 1, :, None]
+    np.copyto(weights, const(0.0), where=hidden)
+    shares, unit = quantize(weights, numerics.WIDE)
+    np.multiply(_exact_products(shares, codes[:, 1], scratch, transposed=False), unit, sums[..., :-1])
+    return Partial(top, sums)
+
+
+def _exact_products(x: Array, planes: Array, scratch: Scratch, *, transposed: bool) -> Array:
+    """Whole numbers x [segments or 1, kv_heads, rows, n] times each segment's codes, rounded once to f32."""
+    segments, kv_heads, _, tokens, padded = planes.shape
+    x, stride = x.astype(np.float64), max(scratch.weights // (2 * kv_heads * tokens * padded), 1)
+    out = np.empty((segments, kv_heads, x.shape[2], tokens if transposed else padded))
+    for first in range(0, segments, stride):
+        block = slice(first, first + stride)
+        codes = join_bytes(planes[block].transpose(2, 0, 1, 3, 4))
+        floats = scratch.array("weights", codes.shape, np.float64)
+        floats[...] = codes
+        np.matmul(x if len(x) == 1 else x[block], floats.mT if transposed else floats, out[block])
+    return out.astype(f32)
 
 
 def _fold(parts: Partial, run: int) -> Partial:
-    """Merge each `run` neighbours along axis 1, from left to right."""
-    total = Partial(*(field[:, ::run].copy() for field in parts))
-    for index in range(1, min(run, parts.top.shape[1])):
-        right = Partial(*(field[:, index::run] for field in parts))
-        left = Partial(*(field[:, : right.top.shape[1]] for field in total))
-        top = np.maximum(left.top, right.top)
-        a, b = (two_to(np.maximum(side.top - top, f32(-127)).astype(np.int32)) for side in (left, right))
-        left.top[...] = top
-        left.weight[...] = left.weight * a + right.weight * b
-        left.value[...] = left.value * a + right.value * b
-    return total
+    """Merge each `run` neighbours along the first axis, from left to right. This overwrites the parts."""
+    count, *shape = parts.top.shape
+    if count == 1:
+        return parts
+    runs = -(-count // run)
+    own = np.full((runs, run, *shape), numerics.NO_SCORE, f32)
+    own.reshape(-1, *shape)[:count] = parts.top
+    tops = np.maximum.accumulate(own, axis=1)  # of the total, once a part has joined it
+    lowered = np.array([tops[:, :-1], own[:, 1:]]) - tops[:, 1:]
+    left, right = two_to(np.maximum(lowered, const(-127.0)).astype(np.int32))
+    totals = parts.sums[::run]
+    for index in range(1, min(run, count)):
+        joining = parts.sums[index::run]
+        total = totals[: len(joining)]
+        total *= left[: len(joining), index - 1]
+        joining *= right[: len(joining), index - 1]
+        total += joining
+    return Partial(tops[:, -1], totals)

@@ -1,58 +1,36 @@
 """The numpy decoder of every weight type: planes to integer codes and f32 scales."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
+from strata.cpu.products import Groups
 from strata.errors import ModelError
 from strata.quant.codebooks import codebook
-from strata.quant.planes import Planes, read_planes, scale_values
-from strata.quant.schemes import SCHEMES, WIDE, Scheme
+from strata.quant.planes import Planes, read_planes, read_wide, scale_values
+from strata.quant.schemes import SCHEMES, Scheme
 from strata.quant.types import StoredTensor
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Groups:
-    """Decoded rows, groups outermost: weight = (code * scale + offset_step * offset_scale) * unit.
-
-    codes          [groups, rows, 32]  int8, or int16 where the steps of the halves are multiplied in
-    scales         [groups, rows]      f32; None for wide rows, whose codes are int16 [rows, inputs]
-    offset_steps   [groups, rows, 2]   int8, one for each half; None where `offset_scales` has them multiplied in
-    offset_scales  [groups, rows]      f32; None for a type without offsets
-    units          [rows]              f32 powers of two
-    """
-
-    codes: Array
-    units: Floats
-    scales: Floats | None = None
-    offset_steps: NDArray[np.int8] | None = None
-    offset_scales: Floats | None = None
-
-    @property
-    def nbytes(self) -> int:
-        arrays = (self.codes, self.units, self.scales, self.offset_steps, self.offset_scales)
-        return sum(array.nbytes for array in arrays if array is not None)
-
-
 def decode(matrix: StoredTensor) -> Groups:
     """Decode a [rows, inputs] matrix."""
-    return _decode_planes(read_planes(matrix))
+    if matrix.type.quantized:
+        return _decode_planes(read_planes(matrix))
+    codes, exponents = read_wide(matrix)
+    return Groups(codes, np.ldexp(np.float32(1), exponents))
 
 
 def _decode_planes(planes: Planes) -> Groups:
     scheme = SCHEMES[planes.type]
     units = np.ldexp(np.float32(1), planes.exponents)
-    words = [plane.T for plane in planes.words]
-    if scheme is WIDE:
-        high, low = (_join(planes.words[half : half + 8]).astype(np.int16) for half in (0, 8))
-        return Groups((high * 256 + low).reshape(len(units), -1), units)
-
+    words = [np.ascontiguousarray(plane.T) for plane in planes.words]
     groups = len(words[0])
     small = [plane.T.repeat(groups // plane.shape[1], axis=0) for plane in planes.bytes]
     scales: list[Array] = [
@@ -66,17 +44,18 @@ def _decode_planes(planes: Planes) -> Groups:
 
     steps, offset_steps = _steps(scheme, words, small)
     if scheme.halves:
-        codes = (codes.reshape(*steps.shape, -1) * steps[..., None].astype(np.int16)).reshape(codes.shape)
+        codes = steps.astype(np.int16).repeat(numerics.GROUP // 2, axis=-1) * codes
         return Groups(codes, units, scale, offset_steps, offset_scale)
     return Groups(codes, units, scale * steps, None, scales[1] * offset_steps if offset_steps is not None else None)
 
 
 def dequantize(matrix: StoredTensor) -> Floats:
     """f32 [rows, inputs]: the weights as the engine sees them."""
-    planes = read_planes(matrix)
     if matrix.type.quantized:  # only products need a row's unit, in which its smallest e8m0 scales can underflow
-        planes = replace(planes, exponents=np.zeros_like(planes.exponents))
-    groups = _decode_planes(planes)
+        planes = read_planes(matrix)
+        groups = _decode_planes(replace(planes, exponents=np.zeros_like(planes.exponents)))
+    else:
+        groups = decode(matrix)
     values = groups.codes.astype(np.float32)
     if groups.scales is not None:
         values *= groups.scales[..., None]
@@ -107,15 +86,26 @@ def _join(quads: list[Array]) -> NDArray[np.int8]:
 
 def _sliced(scheme: Scheme, words: list[Array]) -> NDArray[np.int8]:
     def field(first: int, bits: int) -> NDArray[np.int8]:
+        if bits == 8:
+            return _join(words)
         mask = ((1 << bits) - 1) * 0x01010101
         return _join([words[first + quad % bits] >> bits * (quad // bits) & mask for quad in range(8)])
 
     codes = field(0, scheme.low)
     if scheme.codes == "levels":
-        return np.array(scheme.levels, np.int8).take(codes)
+        return _level_pairs(scheme.levels).take(codes.view(np.uint16)).view(np.int8)
     if scheme.high:
         codes |= field(scheme.low, scheme.high) << scheme.low
-    return codes - np.int8(scheme.zero)
+    if scheme.zero:
+        codes -= np.int8(scheme.zero)
+    return codes
+
+
+@cache
+def _level_pairs(levels: tuple[int, ...]) -> NDArray[np.uint16]:
+    """The levels of two neighbouring 4-bit codes, by the word that their bytes make. This halves the lookups."""
+    pairs = np.arange(0x0F0F + 1, dtype=np.uint16).view(np.uint8) & 15
+    return np.array(levels, np.int8).take(pairs).view(np.uint16)
 
 
 def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[Array]) -> NDArray[np.int8]:
@@ -137,11 +127,21 @@ def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[A
     if scheme.signs == "parity":
         signs = signs & 0x0FFFFFFF
         signs |= np.bitwise_xor.reduce([signs >> shift for shift in range(0, 28, 4)]) << 28
-    flips = np.unpackbits(_join([signs]).view(np.uint8), axis=-1, bitorder="little").view(np.int8)
-    flips = flips.reshape(*signs.shape, 8, 4).swapaxes(-1, -2)
-    return np.asarray(book.take(indices, axis=0).reshape(flips.shape) * (1 - 2 * flips), np.int8).reshape(
-        *signs.shape, -1
-    )
+    flips = _join([_spread_nibbles(signs >> 16 * (quad % 2) + quad // 2) for quad in range(8)])
+    codes = book.view(f"u{book.shape[1]}").take(indices).view(np.int8)
+    codes ^= -flips  # a negation where a sign is set
+    codes += flips
+    return np.asarray(codes)
+
+
+def _spread_nibbles(words: Array) -> Array:
+    """The lowest bit of each of a word's first four nibbles, as its four bytes."""
+    bits = words & 0x1111
+    bits |= bits << 8
+    bits &= 0x00110011
+    bits |= bits << 4
+    bits &= 0x01010101
+    return bits
 
 
 def _steps(scheme: Scheme, words: list[Array], small: list[Array]) -> tuple[Array, Array | None]:

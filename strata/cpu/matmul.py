@@ -1,102 +1,68 @@
-"""Exact products of decoded weights and quantized activations. BLAS only ever adds numbers that its floats hold.
+"""Matrix products: a task for each slab of weights, done by helper processes, by threads or by the caller alone."""
 
-Quantized weights: each group's integer dot product s gives the term round(s * (dw * dx)), and its sum of codes gives
-another for a type with offsets. For fine weights s counts the rests too. Terms are added as int32, so no blocking can
-change a bit. Wide weights: one exact integer dot product a row.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, f32
-from strata.cpu.decode import Groups
+from strata.cpu.arithmetic import Array, const, f32
+from strata.cpu.products import Product, Task
 from strata.cpu.weights import DecodedSlabs, Slab
 from strata.cpu.workers import Workers
 from strata.ops import Quantized
 from strata.quant.schemes import SCHEMES, WIDE, Scheme
 
-_BLOCK_TERMS = 1 << 16  # in one call, for each thread: with more threads, calls must be longer to outweigh the GIL
-_FEW_TERMS = 1 << 15  # a slab with at most this many terms leaves its rounding to the calling thread
-
-Block = tuple[Array, Array, Array]  # exact sums [groups, rows, outputs], dw [groups, outputs], dx [groups, rows, 1]
-
-
-class Factors(NamedTuple):
-    """Quantized activations as floats for one scheme, with its rows on the last axis but one of every field.
-
-    codes   f32 [groups, rows, 32], or f64 [rows, inputs] for wide weights
-    scales  f32 [groups, rows, 1]
-    sums    f32 [groups, rows, 2]
-    units   f32 [rows, 1]
-    """
-
-    codes: Array
-    scales: Array
-    sums: Array
-    units: Array
-
-    @classmethod
-    def of(cls, x: Quantized[Array], scheme: Scheme) -> "Factors":
-        scales, sums = x.scales.T[:, :, None], x.sums.swapaxes(0, 1).astype(f32)
-        if scheme is WIDE:
-            return cls(x.wide[:, 0] * 256.0 + x.wide[:, 1], scales, sums, x.units[:, 1:])
-        codes = x.codes + x.rests * f32(1 / numerics.FINE) if scheme.fine else x.codes
-        return cls(
-            codes.reshape(*x.scales.shape, -1).swapaxes(0, 1).astype(f32, order="C"), scales, sums, x.units[:, :1]
-        )
-
-    def rows(self, which: slice) -> "Factors":
-        return Factors(*(field[..., which, :] for field in self))
+_LEAST_SHARED = 1 << 16  # weights in a slab. Handing over a smaller one would take longer than multiplying by it
 
 
 def multiply(
-    x: Quantized[Array], blocks: Sequence[tuple[slice, Slab]], outputs: int, decoded: DecodedSlabs, workers: Workers
+    x: Quantized[Array],
+    blocks: Sequence[tuple[slice, Slab]],
+    outputs: int,
+    decoded: DecodedSlabs,
+    workers: Workers,
+    sources: list[int] | None = None,
 ) -> Array:
-    """f32 [rows, outputs], where each block is some rows of x times one slab.
+    """f32 [rows, outputs], where each block is some rows times one slab. Row i is made from row sources[i] of x."""
+    rows = len(x.units if sources is None else sources)
+    factors: list[Array] = []
+    tasks: list[tuple[Task, Slab]] = []
+    forms: dict[tuple[bool, bool], int] = {}  # the index in `factors` of each that is needed
+    tensor, form, largest = None, 0, 0
+    for which, slab in blocks:
+        if slab.tensor is not tensor:
+            tensor, scheme = slab.tensor, SCHEMES[slab.tensor.type]
+            form = forms.setdefault((scheme is WIDE, scheme.fine), len(forms))
+            if form == len(factors):
+                factors.append(_as_floats(x, scheme))
+            largest = max(largest, slab.rows * tensor.shape[-1])
+        start, stop, _ = which.indices(rows)
+        tasks.append(((form, start, stop, slab.column), slab))
+    product = Product(factors, sources, np.empty((rows, outputs), f32))
 
-    The threads do only the long numpy calls. Short ones would have them queueing for the GIL.
-    """
-    by_type = {kind: Factors.of(x, SCHEMES[kind]) for kind in {slab.tensor.type for _, slab in blocks}}
-    tasks = [(by_type[slab.tensor.type].rows(rows), slab) for rows, slab in blocks]
+    def work(task: tuple[Task, Slab]) -> None:
+        product.compute(task[0], decoded.get(task[1]), workers.scratch())
 
-    def work(task: tuple[Factors, Slab]) -> tuple[Array | list[Block], Array]:
-        factors, weights = task[0], decoded.get(task[1])
-        if weights.scales is None:
-            return factors.codes @ weights.codes.astype(np.float64).T + 0.0, weights.units
-        products = _dot_products(factors, weights, weights.scales, workers)
-        if len(factors.units) * weights.scales.size <= _FEW_TERMS:
-            return list(products), weights.units
-        return _add_terms(products), weights.units
-
-    out = np.empty((len(x.codes), outputs), f32)
-    for (rows, slab), (factors, _), (done, units) in zip(blocks, tasks, workers.map(work, tasks), strict=True):
-        totals = _add_terms(done) if isinstance(done, list) else done
-        out[rows, slab.column : slab.column + slab.rows] = totals.astype(f32) * units * factors.units
-    return out
-
-
-def _dot_products(x: Factors, weights: Groups, scales: Array, workers: Workers) -> Iterator[Block]:
-    """A few groups at a time."""
-    rows, (groups, outputs) = len(x.units), scales.shape
-    stride = max(_BLOCK_TERMS * min(workers.threads, 16) // (rows * outputs), 1)
-    for first in range(0, groups, stride):
-        block = slice(first, first + stride)
-        yield x.codes[block] @ workers.as_floats(weights.codes[block]).swapaxes(1, 2), scales[block], x.scales[block]
-        if weights.offset_scales is not None:
-            steps = np.ones((1, outputs, 2), f32) if weights.offset_steps is None else weights.offset_steps[block]
-            yield x.sums[block] @ steps.astype(f32).swapaxes(1, 2), weights.offset_scales[block], x.scales[block]
+    if len(tasks) == 1 or largest < _LEAST_SHARED:
+        for task in tasks:
+            work(task)
+        return product.out
+    handles = decoded.handles
+    if decoded.processes and (shared := [(task, handles[slab]) for task, slab in tasks if slab in handles]):
+        decoded.processes.compute(product, shared)
+        tasks = [task for task in tasks if task[1] not in handles] if len(shared) < len(tasks) else []
+    workers.map(work, tasks)
+    return product.out
 
 
-def _add_terms(blocks: Iterable[Block]) -> Array:
-    """int32 [rows, outputs]."""
-    total = None
-    for exact, dw, dx in blocks:
-        exact *= dw[:, None] * dx
-        exact += f32(numerics.ROUNDER)
-        surplus = (-len(exact) * numerics.ROUNDER_BITS + 2**31) % 2**32 - 2**31
-        terms = np.add.reduce(exact.view(np.int32), axis=0, dtype=np.int32, initial=surplus)
-        total = terms if total is None else np.add(total, terms, out=total)
-    return np.asarray(total)
+def _as_floats(x: Quantized[Array], scheme: Scheme) -> Array:
+    """One of `Product.factors`."""
+    if scheme is WIDE:
+        planes = x.wide.astype(f32)
+        return np.concatenate([planes[:, 0] * const(256.0) + planes[:, 1], x.units[:, 1:]], axis=1, dtype=np.float64)
+    codes = x.codes
+    if scheme.fine:
+        codes = x.rests.astype(f32)
+        codes *= const(1 / numerics.FINE)
+        codes += x.codes
+    return np.concatenate([codes, x.scales, x.sums.reshape(len(codes), -1), x.units[:, :1]], axis=1, dtype=f32)

@@ -15,7 +15,7 @@ from strata.cpu.experts import ExpertRunner, route
 from strata.cpu.indexer import select, store_blocks
 from strata.cpu.matmul import multiply
 from strata.cpu.ngrams import NgramReader
-from strata.cpu.weights import DecodedSlabs, Slab, slabs
+from strata.cpu.weights import DecodedSlabs, Slab, decoded_bytes
 from strata.cpu.workers import Workers
 from strata.formats.progress import Progress, tally
 from strata.ops import (
@@ -43,20 +43,19 @@ class CpuOps(Ops[Array, Sequence[Span]]):
 
     def __init__(self, inventory: Inventory, capacity: Capacity, workers: Workers, progress: Progress) -> None:
         self._workers = workers
-        self._dense = DecodedSlabs(capacity.matrix_bytes, evict=False)
         self.state: dict[Stateful, dict[str, Array]] = {part: {} for part in inventory.stateful}
         self.pages = self._allocate(inventory, "page", capacity)
         self.states = self._allocate(inventory, "sequence", capacity)
         self.ngrams = {part: NgramReader(part, capacity.table_io, progress) for part in inventory.ngrams}
-        cached = DecodedSlabs(capacity.expert_bytes, evict=True)
+        self._dense, cached = _weight_caches(inventory, capacity, workers)
         self.experts = ExpertRunner(workers, cached)
 
-        dense = [slab for matrix in inventory.matrices for slab in slabs(matrix)]
+        dense = [slab for matrix in inventory.matrices for slab in self._dense.slabs(matrix)]
         routed = [
             slab
             for layer in inventory.experts
             for expert in range(layer.count)
-            for slab in slabs(layer.gate_up, expert) + slabs(layer.down, expert)
+            for slab in cached.slabs(layer.gate_up, expert) + cached.slabs(layer.down, expert)
         ]
         jobs = [(self._dense, slab) for slab in self._dense.fitting(dense)]
         jobs += [(cached, slab) for slab in cached.fitting(routed)]
@@ -101,7 +100,7 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         return normalize(x.reshape(len(x), parts, -1), weight.values.reshape(parts, -1), epsilon).reshape(x.shape)
 
     def matmul(self, x: Quantized[Array], matrix: Matrix) -> Array:
-        return self._multiply(x, matrix, slabs(matrix))
+        return self._multiply(x, matrix, self._dense.slabs(matrix))
 
     def run_experts(
         self, x: Quantized[Array], scores: Array, experts: Experts, batch: Sequence[Span]
@@ -132,7 +131,7 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         """Logits, but UNSCORED outside the ranges."""
         wanted = [
             slab
-            for slab in slabs(head)
+            for slab in self._dense.slabs(head)
             if any(slab.column < ids.stop and ids.start < slab.column + slab.rows for ids in ranges)
         ]
         logits = self._multiply(x, head, wanted)
@@ -149,3 +148,19 @@ class CpuOps(Ops[Array, Sequence[Span]]):
             for row in y:  # one at a time, since each of the cap's temporaries is as large as its input
                 row[:] = soft_cap(row, matrix.soft_cap)
         return y
+
+
+def _weight_caches(inventory: Inventory, capacity: Capacity, workers: Workers) -> tuple[DecodedSlabs, DecodedSlabs]:
+    """For the dense weights and for the experts. Helper processes share the experts only if none is ever evicted."""
+    dense = min(capacity.matrix_bytes, sum(decoded_bytes(matrix.parts) for matrix in inventory.matrices))
+    experts = sum(layer.count * decoded_bytes(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
+    evict = capacity.expert_bytes < experts
+    processes = workers.start_processes(dense if evict else dense + experts)
+    pieces = processes.count if processes else workers.threads
+    top_k = min((layer.top_k for layer in inventory.experts), default=1)
+    return (
+        DecodedSlabs(capacity.matrix_bytes, evict=False, processes=processes, pieces=pieces),
+        DecodedSlabs(
+            capacity.expert_bytes, evict=evict, processes=None if evict else processes, pieces=-(-pieces // top_k)
+        ),
+    )

@@ -3,23 +3,25 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from strata import numerics
-from strata.cpu.decode import Groups, decode
+from strata.cpu.decode import decode
+from strata.cpu.processes import Handle, Processes
+from strata.cpu.products import Groups
 from strata.mapping import release
 from strata.ops import Matrix
 from strata.quant.types import StoredTensor, WeightType
 
-_SLAB_WEIGHTS = 1 << 19
+_LEAST_WEIGHTS, _MOST_WEIGHTS = 1 << 17, 1 << 20  # of a slab. Each costs some twenty calls of numpy
+_LEAST_ROWS = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Slab:
-    """Some rows of a matrix, or of one expert's: a thread's task, and what is decoded and kept as one."""
+class Slab(NamedTuple):
+    """Some rows of a matrix, or of one expert's: one task of a product, and what is decoded and kept as one."""
 
     tensor: StoredTensor
     expert: int | None
@@ -36,8 +38,10 @@ class Slab:
         return self.rows * _decoded_row_bytes(self.tensor.type, self.tensor.shape[-1])
 
 
-def slabs(matrix: Matrix, expert: int | None = None) -> list[Slab]:
-    height = numerics.power_of_two(_SLAB_WEIGHTS // matrix.inputs)
+def slabs(matrix: Matrix, expert: int | None = None, *, pieces: int = 1) -> list[Slab]:
+    """At least so many `pieces`, if the matrix is large enough."""
+    weights = min(max(matrix.outputs * matrix.inputs // pieces, _LEAST_WEIGHTS), _MOST_WEIGHTS)
+    height = max(numerics.power_of_two(weights // matrix.inputs + 1) // 2, _LEAST_ROWS)
     found, column = [], 0
     for part in matrix.parts:
         rows = part.shape[-2]
@@ -59,9 +63,16 @@ def _decoded_row_bytes(kind: WeightType, inputs: int) -> int:
 
 
 class DecodedSlabs:
-    """Decoded slabs within a budget of bytes. With `evict`, the least recently used make room for new ones."""
+    """Decoded slabs within a budget of bytes. With `evict`, the least recently used make room for new ones.
 
-    def __init__(self, budget: int, *, evict: bool) -> None:
+    Without it, they may be kept where some `processes` can read them, and then have `handles`.
+    """
+
+    def __init__(self, budget: int, *, evict: bool, processes: Processes | None = None, pieces: int = 1) -> None:
+        assert not (evict and processes)
+        self.processes = processes
+        self.handles: dict[Slab, Handle] = {}
+        self.slabs = cache(partial(slabs, pieces=pieces))
         self._free = self._budget = budget
         self._evict = evict
         self._kept: OrderedDict[Slab, Groups] = OrderedDict()
@@ -86,7 +97,10 @@ class DecodedSlabs:
         with self._lock:
             while self._evict and self._free < groups.nbytes <= self._budget:
                 self._free += self._kept.popitem(last=False)[1].nbytes
-            if groups.nbytes <= self._free and slab not in self._kept:
-                self._kept[slab] = groups
-                self._free -= groups.nbytes
+            if groups.nbytes > self._free or slab in self._kept:
+                return groups
+            self._kept[slab] = groups
+            self._free -= groups.nbytes
+        if self.processes:
+            self._kept[slab], self.handles[slab] = self.processes.keep(groups)
         return groups

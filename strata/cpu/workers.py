@@ -1,4 +1,4 @@
-"""Threads for numpy, which releases the GIL inside its loops."""
+"""Threads for numpy, which releases the GIL inside its loops, and the helper processes that go with them."""
 
 import itertools
 import os
@@ -6,20 +6,31 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from strata.cpu.arithmetic import Array, require_ieee
+from strata.cpu.arithmetic import require_ieee
+from strata.cpu.processes import MOST_PROCESSES, Processes
+from strata.cpu.products import Scratch
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_BYTES_PER_PROCESS = 32 << 20  # of weights. With fewer, another process would not repay its start and its memory
+
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or as many as its container's quota of CPU time keeps busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup, or no quota
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores
 
 
 def _claim_cores(counter: Iterator[int], threads: int) -> None:
@@ -35,6 +46,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(threads, "strata", _claim_cores, (itertools.count(), threads))
         self._local = threading.local()
         self._libraries = ThreadpoolController()
+        self._processes: list[Processes] = []
 
     @contextmanager
     def engaged(self) -> Iterator[None]:
@@ -72,14 +84,23 @@ class Workers:
             helper.result()
         return [results[index] for index in range(len(tasks))]
 
-    def as_floats(self, codes: Array) -> Array:
-        """f32 in this thread's own buffer, until its next call. New memory would cost more than the conversion."""
-        buffer = getattr(self._local, "buffer", None)
-        if buffer is None or buffer.size < codes.size:
-            buffer = self._local.buffer = np.empty(codes.size, np.float32)
-        floats = buffer[: codes.size].reshape(codes.shape)
-        floats[...] = codes
-        return np.asarray(floats)
+    def scratch(self) -> Scratch:
+        """This thread's own."""
+        if (scratch := getattr(self._local, "scratch", None)) is None:
+            scale = min(self.threads, 8) if getattr(self._local, "is_worker", False) else 1
+            scratch = self._local.scratch = Scratch(scale)
+        return scratch
+
+    def start_processes(self, weight_bytes: int) -> Processes | None:
+        """Processes to multiply by so many decoded weights, until `close`. None where threads must do."""
+        count = min(self.threads, available_cores(), MOST_PROCESSES, weight_bytes // _BYTES_PER_PROCESS)
+        if count > 1 and hasattr(os, "memfd_create"):
+            with suppress(OSError):  # such as a limit on the address space
+                self._processes.append(Processes(count, weight_bytes))
+                return self._processes[-1]
+        return None
 
     def close(self) -> None:
         self._pool.shutdown()
+        while self._processes:
+            self._processes.pop().close()

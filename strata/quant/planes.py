@@ -49,9 +49,12 @@ def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
 
 
 def read_planes(matrix: StoredTensor) -> Planes:
-    """Split a [rows, inputs] matrix into planes."""
+    """Split a [rows, inputs] matrix into planes. Those of floats hold the high, then the low bytes of `read_wide`."""
     if not matrix.type.quantized:
-        return _widen(matrix)
+        codes, exponents = read_wide(matrix)
+        halves = ((codes + 128 >> 8).astype(np.int8), codes.astype(np.int8))
+        words = [half.view(np.uint32)[:, quad::8] for half in halves for quad in range(8)]
+        return Planes(matrix.type, words, [], [], exponents)
     rows = matrix.shape[0]
     fields = split_blocks(matrix.type, in_memory(matrix.data).reshape(-1, matrix.type.block_bytes))
     words, byte_planes, scales = ([plane.reshape(rows, -1) for plane in planes] for planes in fields)
@@ -83,17 +86,15 @@ def term_exponents(scheme: Scheme, peaks: NDArray[np.float64], groups: int) -> N
     return np.asarray(np.maximum(np.frexp(bound)[1] - bits, LEAST_EXPONENT), np.int8)
 
 
-def _widen(matrix: StoredTensor) -> Planes:
-    """Re-code floats as int16 multiples of a power of two for each row, in planes of high and of low signed bytes."""
+def read_wide(matrix: StoredTensor) -> tuple[NDArray[np.int16], NDArray[np.int8]]:
+    """Floats as int16 multiples of a power of two for each row, padded to whole groups, and the rows' exponents."""
     values = read_floats(matrix)
     rows, inputs = values.shape
     peaks = np.abs(values).max(axis=1).astype(np.float64)
     exponents = np.maximum(np.frexp(peaks / numerics.WIDE)[1], LEAST_EXPONENT)
     codes = np.zeros((rows, numerics.whole_groups(inputs) * numerics.GROUP), np.int16)
     codes[:, :inputs] = np.rint(values * np.ldexp(np.float32(1), -exponents)[:, None])
-    halves = ((codes + 128 >> 8).astype(np.int8), codes.astype(np.int8))
-    words = [half.view(np.uint32)[:, quad::8] for half in halves for quad in range(8)]
-    return Planes(matrix.type, words, [], [], exponents.astype(np.int8))
+    return codes, exponents.astype(np.int8)
 
 
 def _require_finite(tensor: StoredTensor, values: NDArray[np.floating]) -> None:

@@ -59,6 +59,7 @@ def with_history(gpu, attention, spans, rng, **limits):
     """Both back ends, with the same random history before each span and NaN everywhere else."""
     gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]), **limits)
     codes, scales = oracle.kv_views(cpu_ops.state[attention])
+    codes, scales = codes.transpose(3, 1, 2, 0, 4, 5), scales.transpose(1, 2, 0, 3)
     codes[...], scales[...] = rng.integers(-127, 128, codes.shape, np.int8), np.nan
     for span in spans:
         past = np.arange(span.start)

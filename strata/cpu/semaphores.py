@@ -1,0 +1,49 @@
+"""POSIX semaphores in memory that processes share.
+
+Posting and taking one are atomic and order the memory around them, and need no system call unless someone sleeps.
+Unlike those of `multiprocessing` they have no names, so a killed process leaves nothing behind.
+"""
+
+import ctypes
+import os
+import time
+from functools import cache, partial
+
+SEMAPHORE_BYTES = 64  # a cache line each. A sem_t takes 32
+_SPIN_SECONDS = 0.01  # longer than the gaps between a step's products, and between two steps
+
+
+@cache
+def _libc(*, holding_gil: bool) -> ctypes.CDLL:
+    return ctypes.PyDLL(None) if holding_gil else ctypes.CDLL(None)
+
+
+class Semaphore:
+    """The caller keeps the memory at `address` mapped."""
+
+    def __init__(self, address: int) -> None:
+        self._pointer = ctypes.c_void_p(address)
+        self.post = partial(_libc(holding_gil=True).sem_post, self._pointer)
+        self._try = partial(_libc(holding_gil=True).sem_trywait, self._pointer)
+
+    def reset(self) -> None:
+        """To zero. Needed before the first use, and allowed only while no other process uses it."""
+        _libc(holding_gil=True).sem_init(self._pointer, 1, 0)
+
+    def take(self) -> bool:
+        """Without waiting."""
+        return not self._try()
+
+    def spin(self) -> bool:
+        """Take it if it comes soon. Waking a sleeper would take as long as a task does."""
+        start = time.monotonic()
+        while self._try():
+            if time.monotonic() - start > _SPIN_SECONDS:
+                return False
+            os.sched_yield()
+        return True
+
+    def wait(self, seconds: float) -> bool:
+        """Sleep until it can be taken, or for so long, or until a signal comes."""
+        deadline = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
+        return not _libc(holding_gil=False).sem_timedwait(self._pointer, deadline)
