@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from importlib import resources
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -10,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from strata.serve.apis import chat, completions, embeddings, llama, messages, ollama, rerank, responses
+from strata.serve.apis import chat, completions, embeddings, llama, messages, ollama, page, rerank, responses
 from strata.serve.apis.about import About
 from strata.serve.apis.ollama_models import OllamaModels
 from strata.serve.apis.tokens import TokenRoutes
@@ -25,10 +24,6 @@ from strata.serve.workers import Workers
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 _ONE_MODEL = "This server runs the one model that it was started with. Use `strata pull` and `strata rm` for others."
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "Cache-Control": "no-cache",
-}
 
 
 def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIApp:
@@ -57,6 +52,7 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
         "/detokenize": tokens.detokenize,
         "/apply-template": tokens.apply_template,
         "/api/show": listing.show,
+        "/markdown": page.Markdown(workers).render,
     }
     gets: dict[str, Endpoint | Response] = {
         "/v1/models /models": about.models,
@@ -69,9 +65,7 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
         "/api/tags": listing.tags,
         "/api/ps": listing.ps,
         "/api/version": listing.version,
-        "/": _page("index.html", "text/html"),
-        "/page/page.css": _page("page.css", "text/css"),
-        "/page/page.js": _page("page.js", "text/javascript"),
+        **page.files(),
     }
     absent = {
         "/v1/responses/{rest:path}": (404, "Responses are not stored. Keep the reply, and send it back as input."),
@@ -95,8 +89,3 @@ def make_app(model: ServedModel, engine: AsyncEngine, workers: Workers) -> ASGIA
             raise ApiError(error.status_code, f"There is no route {call}. {remedy}.") from None
 
     return routed
-
-
-def _page(name: str, media_type: str) -> Response:
-    content = resources.files("strata.serve").joinpath("page", name).read_bytes()
-    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)

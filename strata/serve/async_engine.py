@@ -129,8 +129,10 @@ class AsyncEngine:
         if self.loaded:
             read = asyncio.Event()
             self._commands.put(partial(self._read_gauges, read))
-            with contextlib.suppress(TimeoutError):
+            try:
                 await asyncio.wait_for(read.wait(), _GAUGE_SECONDS)
+            except TimeoutError:
+                return self._gauges.recounted(self._engine)
         return self._gauges
 
     def abort_all(self, error: ApiError) -> None:

@@ -2,7 +2,7 @@
 
 import base64
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 import numpy as np
@@ -57,6 +57,10 @@ class Gauges:
             cached_experts=int(experts.sum()),
             experts=experts if with_map else experts[:0, :0],
         )
+
+    def recounted(self, engine: Engine) -> "Gauges":
+        """This reading with the present counts of requests and pages, which any thread may read during a step."""
+        return replace(self, running=engine.running, waiting=engine.waiting, free_pages=engine.free_pages)
 
 
 def summary(finish: Finish) -> str:

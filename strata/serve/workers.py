@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 T = TypeVar("T")
 
-Kind = Literal["text", "tools", "format", "attachments", "image", "reply"]
+Kind = Literal["text", "tools", "format", "attachments", "image", "reply", "markdown"]
 
 _LANES = ((32 << 10, 4), (1 << 20, 2), (2**63, 1))  # each lane's most bytes of JSON, and its threads
 

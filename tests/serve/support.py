@@ -202,7 +202,7 @@ def streamed_gist(route, events):
 @contextmanager
 def serving(engine, **settings):
     """A client with the `engine`, the `server`, its `thread`, its `log`, and the `errors` that ended it."""
-    settings, log, errors = ServerConfig(port=0, **settings), [], []
+    settings, log, errors = ServerConfig(**{"port": 0} | settings), [], []
     server = Server(engine, settings, listener := bind(settings), log.append)
     listener.listen()
 

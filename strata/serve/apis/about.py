@@ -65,7 +65,8 @@ class About:
 
     async def status(self, request: Request) -> Response:
         gauges = await self._engine.gauges()
-        return json_response({"loaded": self._engine.loaded} | metrics.status(self._engine.totals, gauges))
+        state = {"loaded": self._engine.loaded, "started": self._started}
+        return json_response(state | metrics.status(self._engine.totals, gauges))
 
     async def metrics(self, request: Request) -> Response:
         gauges = await self._engine.gauges()

@@ -1,174 +1,100 @@
-// The chat and the live metrics. Text from the model or the user only ever becomes text nodes.
+// Starts the page: makes its parts, and connects them.
 
-const $ = (id) => document.getElementById(id);
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const POLL_MS = 1000;
+import { Api } from "./api.js";
+import { exportChats, offerBackups } from "./backup.js";
+import { Chat } from "./chat.js";
+import { $, setIcon, setText } from "./dom.js";
+import { KeyDialog } from "./key.js";
+import { ChatList } from "./list.js";
+import { Meters } from "./meters.js";
+import { Notices } from "./notices.js";
+import { Side } from "./panels.js";
+import { Server } from "./server.js";
+import { Settings } from "./settings.js";
+import { Store } from "./store.js";
 
-const history = [];
-let running = null; // the AbortController of the answer that is being written
+const all = (selector) => document.querySelectorAll(selector);
 
-function element(tag, className = "", text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
+for (const button of all("[data-icon]")) setIcon(button, button.dataset.icon);
+
+const notices = new Notices();
+const store = await Store.open(showStorageProblem);
+const settings = new Settings(store);
+await settings.load();
+
+const api = new Api(() => settings.get("key"));
+const server = new Server(api);
+const meters = new Meters();
+const left = new Side("left", ["chats"], "52rem", settings);
+const right = new Side("right", ["activity", "settings"], "74rem", settings);
+const keyDialog = new KeyDialog(api, (key, props) => {
+  server.unlock(props);
+  settings.set("key", key);
+  showServer();
+});
+const chat = new Chat({ store, api, settings, server, notices, mayAsk });
+await chat.open();
+await new ChatList(store).load();
+offerBackups(store, notices);
+
+for (const button of all("[data-new-chat]")) {
+  button.addEventListener("click", () => {
+    left.uncover();
+    chat.startNew();
+  });
 }
+for (const button of all(".card [data-close]"))
+  button.addEventListener("click", () => button.closest("dialog").close());
+$("#list").addEventListener("click", ({ target }) => target.matches("a") && left.uncover());
+$("#import-file").addEventListener("change", () => left.uncover());
+$("#skip").addEventListener("click", () => $("#prompt").focus());
+$("#forget-key").addEventListener("click", () => settings.set("key", ""));
+addEventListener("beforeunload", (event) => store.problem && store.hasUnsaved && event.preventDefault());
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${$("key").value}` };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) $("locked").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
+server.watch((changed) => {
+  if (changed) showServer();
+  meters.show(server.status);
+});
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let partial = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const frames = (partial + read.value).split("\n\n");
-    partial = frames.pop();
-    for (const frame of frames) {
-      if (frame === "data: [DONE]") return;
-      if (frame.startsWith("data: ")) yield JSON.parse(frame.slice(6));
-    }
+/** Whether a request can be sent. If not, this shows the user what is missing. */
+function mayAsk() {
+  const invalid = settings.invalidField();
+  if (server.state === "locked") {
+    keyDialog.open();
+  } else if (invalid) {
+    right.open("settings");
+    invalid.closest("details")?.setAttribute("open", "");
+    invalid.focus();
   }
-  throw new Error("The connection ended before the answer did.");
+  return server.state !== "locked" && !invalid;
 }
 
-function shaded(entry) {
-  const probability = Math.exp(entry.logprob);
-  const span = element("span", "token", entry.token);
-  span.style.setProperty("--share", percent(1 - probability));
-  const lines = entry.top_logprobs.map((other) => `${percent(Math.exp(other.logprob))}  ${JSON.stringify(other.token)}`);
-  span.title = [`Chosen: ${percent(probability)}`, ...lines].join("\n");
-  return span;
+function showServer() {
+  const { state, props } = server;
+  notices.clear("server");
+  if (state === "loading") notices.show("server", "The model is loading. A message that you send now waits for it.");
+  if (state === "unreachable") notices.show("server", `${server.problem} This page reconnects by itself.`);
+  if (state === "locked") {
+    notices.show("server", "This server needs its API key.", { "Enter the key": () => keyDialog.open() });
+    keyDialog.open();
+  } else {
+    keyDialog.close(); // another tab may have entered the key
+  }
+  $("#forget-key").hidden = !settings.get("key");
+  if (props) {
+    setText($("#model"), `${props.model_alias} on ${props.device}`);
+    settings.showDefaults(props.default_generation_settings.params);
+  }
+  chat.show();
 }
 
-function request(messages) {
-  const system = $("system").value.trim();
-  const given = (id) => $(id).value || null;
-  return {
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    stream: true,
-    reasoning_effort: given("effort"),
-    temperature: given("temperature"),
-    seed: given("seed"),
-    max_tokens: given("cap"),
-    logprobs: $("shade").checked,
-    top_logprobs: $("shade").checked ? 5 : 0,
+function showStorageProblem(error) {
+  if (!error) return notices.clear("storage");
+  const causes = {
+    QuotaExceededError: "This browser’s storage is full. Delete old chats to make room.",
+    VersionError: "The chats in this browser were stored by a newer Strata, and are left as they are.",
   };
+  const cause = causes[error.name] ?? `This browser does not let the page store anything (${error.name}).`;
+  const actions = { "Export the chats": () => exportChats(store), "Try again": () => store.flush() };
+  notices.show("storage", `${cause} What is new is kept only while this tab is open.`, actions);
 }
-
-function outcome({ timings, seed, choices }) {
-  return [
-    `${timings.predicted_n} tokens`,
-    timings.predicted_per_second && `${timings.predicted_per_second.toFixed(1)} a second`,
-    timings.draft_n && `${timings.draft_n_accepted} of ${timings.draft_n} drafts accepted`,
-    `${timings.cache_n} of ${timings.cache_n + timings.prompt_n} prompt tokens reused`,
-    `seed ${seed}`,
-    choices[0].finish_reason === "length" && "cut short",
-  ].filter(Boolean).join(" · ");
-}
-
-async function answer(text) {
-  const log = $("log");
-  const question = { role: "user", content: text };
-  const reply = { role: "assistant", reasoning_content: "", content: "" };
-  const places = { reasoning_content: element("details"), content: element("div", "content") };
-  const [article, footer] = [element("article"), element("footer", "", "Reading…")];
-  Object.assign(places.reasoning_content, { hidden: true, open: true }).append(element("summary", "", "Reasoning"));
-  article.append(...Object.values(places), footer);
-  log.append(element("article", "user", text), article);
-  log.scrollTop = log.scrollHeight;
-
-  running = new AbortController();
-  $("send").textContent = "Stop";
-  try {
-    const body = JSON.stringify(request([...history, question]));
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const chunk of chunks(response)) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      const { delta, logprobs } = chunk.choices[0];
-      for (const [key, place] of Object.entries(places)) {
-        if (!delta[key]) continue;
-        reply[key] += delta[key];
-        place.hidden = false;
-        place.append(...(logprobs ? logprobs[key].map(shaded) : [delta[key]]));
-        footer.textContent = "";
-      }
-      if (chunk.timings) footer.textContent = outcome(chunk);
-      if (following) log.scrollTop = log.scrollHeight;
-    }
-  } catch (error) {
-    const stopped = error.name === "AbortError";
-    Object.assign(footer, { className: stopped ? "" : "error", textContent: stopped ? "Stopped" : error.message });
-    if (!stopped) $("prompt").value ||= text;
-  } finally {
-    if (article.isConnected && (reply.content || reply.reasoning_content)) history.push(question, reply);
-    running = null;
-    $("send").textContent = "Send";
-  }
-}
-
-function drawExperts({ layers, per_layer: across, cached, hits, misses }) {
-  $("cache").hidden = !(layers && across);
-  if ($("cache").hidden) return;
-  const canvas = $("experts");
-  const [wide, high] = [Math.ceil(512 / across), Math.ceil(256 / layers)];
-  Object.assign(canvas, { width: across * wide, height: layers * high });
-  const pen = canvas.getContext("2d");
-  pen.fillStyle = getComputedStyle(canvas).color;
-  const bits = atob(cached);
-  let count = 0;
-  for (let i = 0; i < layers * across; i++) {
-    if (!(bits.charCodeAt(i >> 3) & (128 >> i % 8))) continue;
-    pen.fillRect((i % across) * wide, Math.floor(i / across) * high, wide - 2 * (wide > 7), high - 2 * (high > 7));
-    count++;
-  }
-  const rate = hits + misses ? `, ${percent(hits / (hits + misses))} hits` : "";
-  $("legend").textContent = `${count} of ${layers * across} cached${rate}. A row is a layer.`;
-}
-
-async function watch() {
-  for (let last = null; ; await new Promise((wake) => setTimeout(wake, POLL_MS))) {
-    if (document.hidden) continue;
-    try {
-      if (!last) {
-        const props = await (await call("props")).json();
-        $("model").textContent = `${props.model_alias} on ${props.device}`;
-      }
-      const now = { ...(await (await call("status")).json()), time: performance.now() };
-      const speed = last ? (1000 * (now.predicted_n - last.predicted_n)) / (now.time - last.time) : 0;
-      $("speed").textContent = now.loaded ? `${Math.max(speed, 0).toFixed(1)} tokens/s` : "loading";
-      $("drafts").textContent = now.draft_n ? percent(now.draft_n_accepted / now.draft_n) : "–";
-      $("running").textContent = now.running;
-      $("waiting").textContent = now.waiting;
-      $("context").textContent = percent(1 - now.free_pages / now.pages);
-      drawExperts(now.experts);
-      last = now;
-    } catch (error) {
-      $("model").textContent = error instanceof TypeError ? "The server does not answer." : error.message;
-      last = null;
-    }
-  }
-}
-
-$("ask").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const text = $("prompt").value;
-  if (running) return running.abort();
-  if (!text.trim()) return;
-  $("prompt").value = "";
-  answer(text);
-});
-$("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) $("ask").requestSubmit();
-});
-$("clear").addEventListener("click", () => {
-  running?.abort();
-  history.length = 0;
-  $("log").replaceChildren();
-});
-$("shade").addEventListener("change", () => ($("scale").hidden = !$("shade").checked));
-watch();

@@ -1,0 +1,149 @@
+"""Turns a reply's Markdown into a tree for the page, in a worker process. It must import nothing of Strata.
+
+A node is a string of text, or `[tag, attributes, *children]`. No HTML is written or read: the page makes elements from
+the nodes, and decides which tags, attributes and links it allows (page/nodes.js).
+"""
+
+import functools
+import html
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
+from markdown_it.tree import SyntaxTreeNode
+from mdit_py_plugins.dollarmath import dollarmath_plugin
+from mdit_py_plugins.gfm_autolink import gfm_autolink_plugin
+from pygments.lexer import Lexer
+from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.token import Token
+from pygments.util import ClassNotFound
+
+Node = str | list[Any]
+
+# Pygments' kinds of tokens, and the classes that page/prose.css colours. The first match counts.
+_CLASSES = (
+    (Token.Comment.Preproc, "keyword"),
+    (Token.Comment, "comment"),
+    (Token.Keyword, "keyword"),
+    (Token.Operator.Word, "keyword"),
+    (Token.Name.Tag, "keyword"),
+    (Token.Literal.String, "string"),
+    (Token.Literal.Number, "number"),
+    (Token.Name.Constant, "number"),
+    (Token.Name.Function, "name"),
+    (Token.Name.Class, "name"),
+    (Token.Name.Builtin, "name"),
+    (Token.Name.Decorator, "name"),
+    (Token.Name.Attribute, "name"),
+    (Token.Generic.Inserted, "string"),
+    (Token.Generic.Deleted, "deleted"),
+    (Token.Generic.Prompt, "comment"),
+)
+# \(x + y\) and \[x + y\]. Around a single word, as in \[1\], the latter are Markdown's escaped brackets.
+_BRACKETED_MATH = re.compile(r"\\\((?P<inline>.{1,4000}?)\\\)|\\\[(?!\w+\\\])(?P<display>.{1,4000}?)\\\]", re.DOTALL)
+_LINE_BREAK = re.compile(r"<br ?/?>")
+
+
+def answer(request: bytes) -> tuple[str, str]:
+    """The outcome is "tree", with the JSON of the top-level blocks. Each has its first line's number, from 0."""
+    root = SyntaxTreeNode(_parser().parse(json.loads(request)))
+    blocks = [{"line": block.map[0], "node": node} for block in root.children if block.map for node in _nodes(block)]
+    return "tree", json.dumps({"blocks": blocks}, separators=(",", ":"))
+
+
+@functools.cache
+def _parser() -> MarkdownIt:
+    parser = MarkdownIt("js-default", {"html": False})  # with tables and strikethrough. HTML stays text
+    parser.use(gfm_autolink_plugin)
+    parser.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
+    parser.inline.ruler.before("escape", "bracketed_math", _bracketed_math)
+    return parser
+
+
+def _bracketed_math(state: StateInline, silent: bool) -> bool:
+    """A rule of markdown-it. Its texmath plugin has one, which drops whatever follows a formula on its line."""
+    if not (match := _BRACKETED_MATH.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        token = state.push("math_inline" if match["inline"] else "math_inline_double", "math", 0)
+        token.content = match["inline"] or match["display"]
+    state.pos = match.end()
+    return True
+
+
+def _nodes(node: SyntaxTreeNode) -> Iterator[Node]:
+    children = [made for child in node.children for made in _nodes(child)]
+    match node.type:
+        case "text":
+            yield from _text(node)
+        case "softbreak" | "hardbreak":  # in a chat, a line break is meant as one
+            yield ["br", {}]
+        case "code_inline":
+            yield ["code", {}, node.content]
+        case "fence" | "code_block":
+            yield _code(node.content, language="".join(node.info.split()[:1]))
+        case "math_inline" | "math_inline_double" | "math_block":
+            yield _math(node.content, display="inline" if node.type == "math_inline" else "block")
+        case "image":  # showing it would load its address
+            yield ["a", {"href": node.attrs["src"]}, "[image", *([": ", *children] if children else []), "]"]
+        case "th" | "td":
+            yield [node.tag, {"class": str(node.attrs.get("style", "")).removeprefix("text-align:")}, *children]
+        case _ if node.type == "inline" or node.hidden:  # the paragraphs of a tight list are hidden
+            yield from children
+        case _:
+            yield [node.tag, node.attrs, *children]
+
+
+def _text(node: SyntaxTreeNode) -> Iterator[Node]:
+    """Markdown has no way to break a line in a table's cell, so models write <br> there."""
+    block = node
+    while block.parent and not block.block:
+        block = block.parent
+    in_cell = block.parent and block.parent.type in ("th", "td")
+    for index, line in enumerate(_LINE_BREAK.split(node.content) if in_cell else [node.content]):
+        if index:
+            yield ["br", {}]
+        if line:
+            yield line
+
+
+def _code(source: str, language: str) -> Node:
+    tokens = groupby(_lexer(language).get_tokens(source), lambda token: _class_of(token[0]))
+    runs = [(name, "".join(text for _, text in run)) for name, run in tokens]
+    if "".join(text for _, text in runs) != source.removesuffix("\n") + "\n":  # a few lexers drop or change text
+        runs = [("", source)]
+    runs[-1] = runs[-1][0], runs[-1][1].removesuffix("\n")
+    spans = (["span", {"class": name}, text] if name else text for name, text in runs if text)
+    return ["pre", {"data-language": language}, ["code", {}, *spans]]
+
+
+@functools.lru_cache(maxsize=256)
+def _lexer(language: str) -> Lexer:
+    try:
+        return get_lexer_by_name(language, stripnl=False)
+    except ClassNotFound:
+        return TextLexer(stripnl=False)
+
+
+@functools.cache
+def _class_of(kind: Any) -> str:
+    return next((name for parent, name in _CLASSES if kind in parent), "")
+
+
+def _math(latex: str, display: str) -> Node:
+    try:
+        return _mathml(convert_to_element(latex, display=display))
+    except Exception:  # its errors have no base class, and a formula that is still being written is bound to raise one
+        return ["code", {}, latex]
+
+
+def _mathml(element: Element) -> Node:
+    """latex2mathml leaves character references in the text."""
+    text = [html.unescape(element.text)] if element.text else []
+    return [element.tag, element.attrib, *text, *map(_mathml, element)]

@@ -1,0 +1,85 @@
+"""The route that renders the page's Markdown, and the tree that it gives."""
+
+import json
+
+import pytest
+
+from strata.serve.apis import page
+from strata.serve.markdown_worker import answer
+from tests.serve.scripted import ScriptedEngine
+from tests.serve.support import CHAT, asking, finish, serving
+
+
+def blocks(text):
+    return json.loads(answer(json.dumps(text).encode())[1])["blocks"]
+
+
+def nodes(text):
+    return [block["node"] for block in blocks(text)]
+
+
+def text_of(node):
+    return node if isinstance(node, str) else "".join(map(text_of, node[2:]))
+
+
+def tags_of(node):
+    return [] if isinstance(node, str) else [node[0], *(tag for child in node[2:] for tag in tags_of(child))]
+
+
+def test_blocks_know_their_first_lines():
+    assert blocks("# 🦩\n\n\n3. *a*\n4. `b`\n\nc\nd") == [
+        {"line": 0, "node": ["h1", {}, "🦩"]},
+        {"line": 3, "node": ["ol", {"start": 3}, ["li", {}, ["em", {}, "a"]], ["li", {}, ["code", {}, "b"]]]},
+        {"line": 6, "node": ["p", {}, "c", ["br", {}], "d"]},
+    ]
+
+
+def test_html_stays_text_but_for_a_line_break_in_a_cell():
+    assert nodes("<script>alert(1)</script><br>") == [["p", {}, "<script>alert(1)</script><br>"]]
+    (table,) = nodes("| a |\n|--:|\n| **b<br>c** |")
+    assert table[3][2][2] == ["td", {"class": "right"}, ["strong", {}, "b", ["br", {}], "c"]]
+
+
+def test_an_image_becomes_a_link():
+    assert nodes("![a cat](cat.png)") == [["p", {}, ["a", {"href": "cat.png"}, "[image", ": ", "a cat", "]"]]]
+
+
+@pytest.mark.parametrize("language", ["python", "console", "pycon", "json", "robotframework", "raw", "no-such", ""])
+@pytest.mark.parametrize("code", ["", "\n\n\tdef f(): return '<é>' # &amp;  \n", "$ ls\n>>> 1"])
+@pytest.mark.parametrize("closing", ["\n```", ""])
+def test_highlighting_changes_no_character(language, code, closing):
+    (block,) = nodes(f"```{language}\n{code}{closing}")
+    assert text_of(block) == (code if closing else code.removesuffix("\n"))
+
+
+def test_code_is_highlighted():
+    spans = [["span", {"class": "keyword"}, "return"], " ", ["span", {"class": "number"}, "1"]]
+    assert nodes("```Python title\nreturn 1\n```") == [["pre", {"data-language": "Python"}, ["code", {}, *spans]]]
+
+
+@pytest.mark.parametrize(
+    "text", ["so $x^2$.", r"so \(x^2\).", "so\n\\[\nx^2\n\\].", "so $$x^2$$.", "so\n\n$$\nx^2\n$$\n."]
+)
+def test_formulas_become_mathml(text):
+    root = ["root", {}, *nodes(text)]
+    assert "msup" in tags_of(root) and text_of(root).replace(" ", "") == "sox2."
+
+
+@pytest.mark.parametrize(("text", "shown"), [("$5 or $10", "$5 or $10"), (r"see \[1\]", "see [1]"), ("$x^$", "x^")])
+def test_what_is_no_formula_stays_text(text, shown):
+    (block,) = nodes(text)
+    assert "math" not in tags_of(block) and text_of(block) == shown
+
+
+def test_the_route_and_its_limit(scripted):
+    assert scripted.json("/markdown", {"text": "*a*"}) == {"blocks": blocks("*a*")}
+    assert scripted.call("/markdown", {"text": "a" * (2**18 + 1)}).refused(400, "262,145 characters")
+    assert scripted.call("/markdown", {}).refused(400, "text is missing")
+
+
+def test_a_text_that_takes_too_long_is_refused_and_holds_up_no_answer(monkeypatch):
+    monkeypatch.setattr(page, "MARKDOWN_SECONDS", 0.001)
+    with serving(ScriptedEngine()) as client:
+        rendering = client.open("/markdown", {"text": "*a* " * 2**16})
+        assert client.json(CHAT, asking(CHAT, "Hi"))["choices"]
+        assert finish(rendering).refused(400, "did not finish within 0.001 seconds")
