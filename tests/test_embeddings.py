@@ -116,7 +116,7 @@ CROWDED = {"prefill": 48, "kv_pool": 320, "spec_fixed": True}
     [(QWEN3, {"device": "auto", "devices": "cpu,cpu"}), (HYBRID, {"mtp": HEAD})],
     ids=["qwen3", "hybrid"],
 )
-def test_a_text_has_the_same_bytes_in_any_batch_and_chunks_warm_or_cold(model, settings):
+def test_a_text_has_the_same_bytes_in_any_batch_and_chunks_warm_or_cold(model, settings, cluster):
     with opened(model, **CROWDED, **settings) as engine:
         assert_the_same_in_a_crowd(overlapping(engine), alone(model))
 

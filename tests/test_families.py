@@ -361,7 +361,7 @@ def with_a_different_second_layer(patch):
     )
 
 
-def test_layers_may_differ_in_head_width_and_rope(monkeypatch):
+def test_layers_may_differ_in_head_width_and_rope(monkeypatch, cluster):
     with_a_different_second_layer(monkeypatch)
     layers = read_network(ModelFile.open(FIXTURES / "llama/model.gguf")).inventory.attention
     assert [(layer.width, layer.kv_heads, layer.interleaved) for layer in layers] == [(32, 2, True), (64, 4, False)]

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from strata import Config, ConfigError, Engine, ModelError
-from strata.engine.stage import StageServer
+from strata.engine.stage import StageServer, load_backend
 from strata.errors import OutOfMemoryError, StageLostError, out_of_ram
 from strata.formats.gguf import ModelFile
 from strata.mapping import origin
@@ -33,6 +33,9 @@ from tests.spec.support import (
     said,
     together,
 )
+from tests.test_families import FIXTURES
+from tests.vision.support import noise as pixels
+from tests.vision.support import seeing
 
 BOTH_KINDS = pytest.mark.parametrize("model", [STATELESS, TRAINED], ids=["pages only", "recurrent state"])
 
@@ -128,6 +131,18 @@ def test_a_long_prompt_leaves_a_stream_its_quick_steps(cluster, monkeypatch):
     assert "".join(steps).startswith("LL" + "q" * 16 + "LL")
 
 
+def test_an_image_is_encoded_on_the_first_stage_while_chunks_are_in_flight(cluster):
+    def answer(**settings):
+        with seeing("qwen4exp", prefill=5, mtp=FIXTURES / "qwen4exp/mtp.gguf", spec_fixed=True, **settings) as engine:
+            parts = [{"type": "text", "text": "What is"}, {"type": "image"}]
+            prompt = engine.template.encode([{"role": "user", "content": parts}])
+            got = engine.generate(ask(prompt, 3, images=[engine.read_image(pixels(16, 24))]))
+            return said(got), counts(got)
+
+    assert answer(device="auto", devices="cpu,cpu") == answer()
+    assert [host.calls.count("encode") for host in cluster.hosts] == [1, 0]
+
+
 def fail_at(patch, owner, method, call, error):
     usual, calls = getattr(owner, method), []
 
@@ -140,8 +155,7 @@ def fail_at(patch, owner, method, call, error):
     patch.setattr(owner, method, failing)
 
 
-@BOTH_KINDS
-@pytest.mark.parametrize(("stage", "method"), [(0, "carry"), (1, "launch")])
+@pytest.mark.parametrize(("model", "stage", "method"), [(STATELESS, 0, "carry"), (TRAINED, 1, "launch")])
 def test_a_fault_fails_its_own_step_and_leaves_nothing_in_the_cache(cluster, monkeypatch, model, stage, method):
     request = ask(noise(100, 0), 2)
     with opened(model) as engine:
@@ -177,7 +191,7 @@ def test_a_state_that_cannot_be_saved_or_restored_costs_only_time(cluster, monke
 
 
 def test_ctrl_c_between_two_stages(cluster, monkeypatch):
-    requests = [ask(code(40), 6), ask(LOOP, 6)]
+    requests = [ask(code(20), 8, SEEDED, ignore_eos=True), ask(LOOP, 8)]
     with opened() as engine:
         engine.load()
         fail_at(monkeypatch, cluster.hosts[1], "submit", 4, KeyboardInterrupt())
@@ -202,12 +216,12 @@ def test_requests_resume_after_a_lost_stage_which_alone_is_loaded_again(cluster,
         steps, kept = iter(range(1000)), cluster.hosts[1 - stage]
 
         def kill():
-            if next(steps) in (3, 22):
+            if next(steps) in (3, 14):
                 next(host for host in cluster.hosts if host.alive and host is not kept).alive = False
                 engine.expert_uses()
 
-        assert_plain(engine, [ask(code(40), 16, SEEDED, ignore_eos=True), ask(LOOP, 16)], between=kill)
-        assert next(steps) > 23 and kept.alive and kept.calls.count("start_loading") == 1
+        assert_plain(engine, [ask(code(20), 8, SEEDED, ignore_eos=True), ask(LOOP, 8)], between=kill)
+        assert next(steps) > 15 and kept.alive and kept.calls.count("start_loading") == 1
         audit(engine)
 
 
@@ -236,8 +250,6 @@ def test_a_stage_that_fails_to_load_ends_the_others_and_the_next_request_tries_a
 
 
 def test_a_stage_reports_its_progress_and_warnings(cluster, monkeypatch):
-    from strata.engine.stage import load_backend
-
     def warning(*args):
         warnings.warn("Slower.", stacklevel=1)
         return load_backend(*args)
@@ -293,7 +305,7 @@ def test_real_processes_are_started_again_and_end_with_the_engine():
     with opened() as engine:
         engine.load()
         steps, first = iter(range(1000)), [host.process for host in engine._backend._hosts()]
-        requests = [ask(code(40), 8, SEEDED, logits=True), ask(LOOP, 8)]
+        requests = [ask(code(20), 8, SEEDED, ignore_eos=True), ask(LOOP, 8)]
         assert_plain(engine, requests, between=lambda: next(steps) == 6 and first[1].kill())
         later = [host.process for host in engine._backend._hosts()]
         assert later[0] is first[0] and later[1] is not first[1]

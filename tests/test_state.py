@@ -111,7 +111,7 @@ def test_a_sequence_moves_between_numpy_and_the_kernels(gpu, kv, other):
 
 
 @pytest.mark.parametrize(("kv", "split"), [("int8", "1,3"), ("int16", "2,1,1")])
-def test_a_sequence_moves_between_one_device_and_a_pipeline(kv, split):
+def test_a_sequence_moves_between_one_device_and_a_pipeline(kv, split, cluster):
     check_moving(kv, devices=",".join("cpu" for _ in split.split(",")), split=split)
 
 

@@ -71,7 +71,7 @@ def assert_equals_numpy(oracle, engine, *steps):
         assert not wants_hidden or got.hidden.tobytes() == want.hidden.tobytes()
 
 
-def test_through_a_pipeline():
+def test_through_a_pipeline(cluster):
     with opened(HYBRID, device="cpu") as oracle, opened(HYBRID, devices="cpu,cpu") as engine:
         assert len(engine.stages) == 2
         assert_equals_numpy(oracle, engine, False, True)

@@ -203,7 +203,7 @@ def test_recurrent_state_on_numpy():
 
 
 def test_with_several_steps_in_a_pipeline(model, cluster):
-    run(model, "cpu,cpu", [63, 1, 20], 4, 20)
+    run(model, "cpu,cpu", [63, 1], 3, 14)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -120,7 +120,7 @@ def test_the_plan_counts_a_ring_for_each_sequence_and_no_pages():
 
 
 @pytest.mark.usefixtures("first_layer_slides")
-def test_an_engine_keeps_the_promise_in_a_pipeline():
+def test_an_engine_keeps_the_promise_in_a_pipeline(cluster):
     """The first stage has rings, and nothing in its pages."""
     config = Config(devices="cpu,cpu", split="1,1", threads=1)
     rows = list(Table(MODEL, config, lengths=[3, 70], max_new=8, loading=silent, progress=silent).rows())
