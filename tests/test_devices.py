@@ -309,7 +309,7 @@ def count_graphs(server):
 def test_on_a_card(devices, split, settings):
     with engine_for("qwen4exp", devices=devices, split=split, **settings) as engine:
         assert converse(engine, 12) == on_one_device("qwen4exp", 12, spec=engine.config.spec)
-        hosts = zip(engine._backend._hosts(), engine.stages, strict=True)
+        hosts = zip(engine._backend.processes.hosts(), engine.stages, strict=True)
         assert all(host.submit(count_graphs).result() for host, stage in hosts if stage.site.gpu)
         if "vram" in settings:
             assert engine.expert_uses()[1] > 0 and 0 < engine.expert_map().sum() <= 16

@@ -304,13 +304,13 @@ def test_another_machine_finds_the_model_in_its_own_home(cluster, tmp_path, monk
 def test_real_processes_are_started_again_and_end_with_the_engine():
     with opened() as engine:
         engine.load()
-        steps, first = iter(range(1000)), [host.process for host in engine._backend._hosts()]
+        steps, first = iter(range(1000)), [host.process for host in engine._backend.processes.hosts()]
         requests = [ask(code(20), 8, SEEDED, ignore_eos=True), ask(LOOP, 8)]
         assert_plain(engine, requests, between=lambda: next(steps) == 6 and first[1].kill())
-        later = [host.process for host in engine._backend._hosts()]
+        later = [host.process for host in engine._backend.processes.hosts()]
         assert later[0] is first[0] and later[1] is not first[1]
         with pytest.raises(TypeError) as raised:
-            engine._backend._hosts()[0].submit(StageServer.carry).result()
+            engine._backend.processes.hosts()[0].submit(StageServer.carry).result()
         assert "In the stage's process" in raised.value.__notes__[0]
     assert all(process.returncode is not None for process in first + later)
 

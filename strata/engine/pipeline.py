@@ -4,21 +4,20 @@ Every stage does its calls in the order in which they were submitted: steps, and
 result is that of doing them one after another, and a page or a slot may be handed on while a step still uses it.
 """
 
-import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.cpu.speculation import token_ids
-from strata.engine.hosts import Host, Reply, blaming, start_host
+from strata.engine.hosts import Host, Reply
+from strata.engine.processes import StageProcesses
 from strata.engine.stage import ExpertStats, StageServer, StageSpec
 from strata.errors import OutOfMemoryError, StageLostError, StrataError, ram_errors
 from strata.formats.progress import Progress
@@ -26,10 +25,7 @@ from strata.memory.partition import Stage
 from strata.ops import Drafted, Forward, Outcome, Pending, Residual, Sampled, Span
 from strata.ops.state import Scope
 
-T = TypeVar("T")
 Bytes = NDArray[np.uint8]
-
-_CLOSING_SECONDS = 5  # for a GPU to end its steps and save its record of the experts' usage
 
 
 @dataclass(slots=True, eq=False)
@@ -70,17 +66,16 @@ class Pipeline:
         self.flights: deque[Flight] = deque()  # the oldest first
         self.depth = len(stages) + 1  # with so many in flight, each stage has its next step waiting
         self.pages, self.states = JoinedStore(self, "page", stages), JoinedStore(self, "sequence", stages)
-        self._stages, self._specs, self._progress = stages, specs, progress
+        self.processes = StageProcesses(stages, specs, progress)
         self._drafts = stages[-1].network.drafter is not None
-        self._running: dict[int, Host] = {}  # by stage. One that is missing is started when it is next needed
         self._loads: list[Reply[None]] = []  # since the last step
-        self._stats = [host.submit(StageServer.expert_stats).result() for host in self._hosts()]
+        self._stats = [host.submit(StageServer.expert_stats).result() for host in self.processes.hosts()]
         self._next_stats: list[Reply[ExpertStats]] = []
 
     def start(self, spans: Sequence[Span], saved_slots: Sequence[int] = ()) -> None:
         """Queue a step. The outcomes of the spans in `saved_slots` will hold their states after it."""
         flight = Flight([*spans], self._loads, {slot: [] for slot in saved_slots})
-        for host in self._hosts()[:-1]:
+        for host in self.processes.hosts()[:-1]:
             flight.residual = host.submit(StageServer.carry, spans, flight.residual)
             self._save_states(flight, host)
         self.flights.append(flight)
@@ -114,9 +109,9 @@ class Pipeline:
         """
         self.flush()
         try:
-            if len(self._running) < len(self._stages):
+            if not self.processes.all_running:
                 raise StageLostError("A stage is not running.")
-            pieces = [host.submit(StageServer.save, scope, index) for host in self._hosts()]
+            pieces = [host.submit(StageServer.save, scope, index) for host in self.processes.hosts()]
             for flight in self.flights:
                 self._outcomes(flight)
             for load in self._loads:
@@ -128,7 +123,7 @@ class Pipeline:
     def load(self, scope: Scope, index: int, pieces: Sequence[Bytes]) -> None:
         """Does not wait. A failure is raised when the next step lands."""
         self.flush()
-        for host, piece in zip(self._hosts(), pieces, strict=True):
+        for host, piece in zip(self.processes.hosts(), pieces, strict=True):
             self._loads.append(host.submit(StageServer.load, scope, index, piece))
 
     def launch(self, spans: Sequence[Span], source: Sampled | Drafted | None = None) -> Forward:
@@ -145,12 +140,12 @@ class Pipeline:
         """It goes ahead of the steps that wait for the last stage, which are those of other sequences."""
         assert not after
         with self._recovering():
-            chains = self._hosts()[-1].submit(StageServer.draft, spans, length).result()
+            chains = self.processes.hosts()[-1].submit(StageServer.draft, spans, length).result()
         return Pending(lambda: chains, lambda: [[draft.token for draft in chain] for chain in chains])
 
-    def encode(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
+    def encode(self, tiles: Bytes) -> NDArray[np.float32]:
         with self._recovering():
-            return self._hosts()[0].submit(StageServer.encode, tiles).result()
+            return self.processes.hosts()[0].submit(StageServer.encode, tiles).result()
 
     def expert_uses(self) -> tuple[int, int]:
         stats = self._expert_stats()
@@ -162,31 +157,25 @@ class Pipeline:
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        self._call_all(StageServer.stop_counting)
+        self.processes.call_each(StageServer.stop_counting)
         yield
-        self._call_all(StageServer.resume_counting)
+        self.processes.call_each(StageServer.resume_counting)
 
     def sleep(self) -> None:
         self.flights.clear()  # of requests that have ended
-        self._call_running(StageServer.sleep)
+        self.processes.call_each(StageServer.sleep)
 
     def wake(self) -> None:
         """A stage that finds no memory keeps the others from holding theirs in vain."""
         try:
-            self._call_running(StageServer.wake)
+            self.processes.call_each(StageServer.wake)
         except OutOfMemoryError:
             self.sleep()
             raise
 
     def close(self) -> None:
-        """The GPUs close one after another, since they write to the same record of the experts' usage."""
         self.flights.clear()
-        try:
-            for index, host in self._running.items():
-                if self._stages[index].site.gpu:
-                    host.submit(StageServer.close).wait(_CLOSING_SECONDS)
-        finally:
-            self._stop([*self._running])
+        self.processes.close()
 
     def _feed_last_stage(self, *, leave_room_for_drafts: bool = True) -> None:
         """A step that samples is followed by a draft chain, for which the first stage waits.
@@ -196,7 +185,7 @@ class Pipeline:
         """
         for flight in self.flights:
             if not flight.outcomes:
-                last = self._hosts()[-1]
+                last = self.processes.hosts()[-1]
                 flight.outcomes = last.submit(StageServer.finish, flight.spans, flight.residual)
                 self._save_states(flight, last)
             if leave_room_for_drafts and self._drafts and any(span.sampling for span in flight.spans):
@@ -225,82 +214,20 @@ class Pipeline:
         except Exception as error:
             self.flights.clear()
             self._loads, self._next_stats = [], []
-            if isinstance(error, StageLostError) and (lost := self._lost_stages()):
-                self._stop([*lost])
-                index, cause = next(iter(lost.items()))
-                raise StageLostError(f"The stage for {self._stages[index].place} was lost. {cause}") from error
+            if isinstance(error, StageLostError) and (lost := self.processes.call_each(StageServer.ping)):
+                raise lost[0] from error
             raise
-
-    def _lost_stages(self) -> dict[int, StrataError]:
-        lost: dict[int, StrataError] = {}
-        for index, host in self._running.items():
-            try:
-                host.submit(StageServer.loading).result()
-            except StageLostError as error:
-                lost[index] = error
-        return lost
 
     def _expert_stats(self) -> list[ExpertStats]:
         """While steps are in flight, the last reading that has come back. Waiting for one would empty the stages."""
-        if len(self._running) == len(self._stages):
+        if self.processes.all_running:
             if not (self.flights and self._next_stats):
-                self._next_stats = [host.submit(StageServer.expert_stats) for host in self._hosts()]
+                self._next_stats = [host.submit(StageServer.expert_stats) for host in self.processes.hosts()]
             if not self.flights or all(reply.wait(0) for reply in self._next_stats):
                 replies, self._next_stats = self._next_stats, []
                 with suppress(StageLostError):  # the next step starts it again
                     self._stats = [reply.result() for reply in replies]
         return self._stats
-
-    def _call_all(self, method: Callable[..., Any]) -> None:
-        for reply in [host.submit(method) for host in self._hosts()]:
-            reply.result()
-
-    def _call_running(self, method: Callable[..., Any]) -> None:
-        """One after another. A stage that has been lost is started again when it is next needed."""
-        for index, host in [*self._running.items()]:
-            try:
-                host.submit(method).result()
-            except StageLostError:
-                self._stop([index])
-
-    def _hosts(self) -> list[Host]:
-        """One for each stage. Those that are not running are started, and load side by side."""
-        if missing := [index for index in range(len(self._stages)) if index not in self._running]:
-            try:
-                for index in missing:
-                    machine, spec = self._stages[index].site.machine, self._specs[index]
-                    with blaming(self._stages[index].place):
-                        self._running[index] = host = start_host(spec.config, machine.address if machine else None)
-                    host.submit(StageServer.start_loading, spec)
-                self._await_loads(missing)
-            except BaseException:
-                self._stop(missing)
-                raise
-        return [self._running[index] for index in range(len(self._stages))]
-
-    def _await_loads(self, indices: Sequence[int]) -> None:
-        """Shows the progress of the first stage that is still loading."""
-        loading, shown = [*indices], set()
-        while loading:
-            replies = {index: self._running[index].submit(StageServer.loading) for index in loading}
-            for index, reply in replies.items():
-                with blaming(self._stages[index].place):
-                    report = reply.result()
-                if index != loading[0]:
-                    continue
-                for label, (done, total) in report.jobs.items():
-                    if (index, label, done, total) not in shown:
-                        shown.add((index, label, done, total))
-                        self._progress(label, done, total)
-                if report.finished:
-                    loading.remove(index)
-                    for message in report.warnings:
-                        warnings.warn(message, stacklevel=1)
-
-    def _stop(self, indices: Sequence[int]) -> None:
-        for index in indices:
-            if host := self._running.pop(index, None):
-                host.close()
 
 
 @ram_errors()

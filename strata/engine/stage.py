@@ -150,6 +150,9 @@ class StageServer:
             self._load.result()
         return Loading(dict(self._jobs), finished, self._warnings)
 
+    def ping(self) -> None:
+        """Only shows that the process still answers."""
+
     def carry(self, spans: Sequence[Span], residual: Residual | None) -> Residual:
         return self._run(lambda: self._backend.carry(spans, _writable(residual)))
 

@@ -80,11 +80,11 @@ def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes, t
     requests, steps = [ask(code(40), 8, SEEDED, logits=True), ask(LOOP, 8)], iter(range(1000))
     with another_node(nodes, address, logs / "a.log"):
         engine = opened(nodes, f"cpu,cpu@{address}")
-        here, there = engine._loaded()._hosts()
+        here, there = engine._loaded().processes.hosts()
         assert engine.device == f"cpu (layers 0-1) + cpu at {address} (layer 2)"
         assert there.submit(node_of).result() == address != here.submit(node_of).result()
         assert_plain(engine, requests, between=lambda: next(steps) == 6 and there.close())
-        assert engine._backend._hosts()[0] is here and engine._backend._hosts()[1] is not there
+        assert engine._backend.processes.hosts()[0] is here and engine._backend.processes.hosts()[1] is not there
         engine.submit(ask(LOOP, 100))
         engine.step()
     with engine:
