@@ -175,6 +175,13 @@ def test_each_machine_has_its_own_ram_and_cores_and_this_one_the_prefix_cache(pl
         planner(GIB, None, machines=[None, replace(other, free_ram=1024)])
 
 
+def test_the_numpy_stages_of_a_machine_divide_its_cores(planner, monkeypatch):
+    monkeypatch.setattr("strata.memory.partition.available_cores", lambda: 16)
+    machines = [None, None, None, Machine("10.0.0.2", 8 * GIB, 6)]
+    _, parts, _ = planner(GIB, None, None, None, machines=machines, threads=None)
+    assert [part.capacity.threads for part in parts] == [16, 8, 8, 6]
+
+
 def test_a_machine_with_less_ram_gets_fewer_layers(planner):
     card = 10 * planner.layer - planner.experts * 9 // 12  # ten layers, and a cache for the experts of one
     roomy, small = (Machine("10.0.0.2", ram, 4) for ram in (8 * GIB, planner.experts * 4 // 10))

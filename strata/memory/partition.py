@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from strata.config import Config
+from strata.cpu.workers import available_cores
 from strata.errors import ConfigError
 from strata.memory.machine import WSL_REMEDY, DeviceInfo, Machine, under_wsl, with_pin_reserve
 from strata.memory.plan import (
@@ -126,14 +127,21 @@ def _device_share(device: DeviceInfo, devices: Sequence[DeviceInfo], config: Con
     machine, ram = device.machine, None
     if (neighbours := sum(other.machine == machine for other in devices)) < len(devices):
         ram = ram_budget(config, machine.free_ram if machine else free_ram) // neighbours
-    if machine:
-        config = replace(config, threads=config.threads or machine.cores)
+    config = replace(config, threads=config.threads or _cores(device, devices))
     count, cap = sum(other.name == device.name for other in devices), config.vram_bytes()
     vram = "auto" if cap is None else _size(cap // count)
     config = replace(config, vram=vram, vram_reserve_mib=-(-device.reserve_mib(config) // count))
     config = replace(config, devices=None, split=None, expert_cache="auto", prompt_cache=0)
     free = None if device.free_vram is None else max((device.free_vram + device.overhead) // count - device.overhead, 0)
     return _DeviceShare(replace(device, free_vram=free), config, ram)
+
+
+def _cores(device: DeviceInfo, devices: Sequence[DeviceInfo]) -> int:
+    """The numpy stages of a machine work at once, so they divide its cores. A GPU's stage needs them only at times."""
+    cores = device.machine.cores if device.machine else available_cores()
+    if device.gpu:
+        return cores
+    return max(cores // sum(other.machine == device.machine and not other.gpu for other in devices), 1)
 
 
 def _cut(network: Network, shares: Sequence[_DeviceShare], split: Sequence[float] | None) -> list[Stage]:
