@@ -12,7 +12,7 @@ from bench.granite import GRANITE
 from strata import Config, Engine, Request, Sampling
 
 CORES, PROMPT, LEAST_SPEEDUP = 4, 6144, 1.6
-MODEL = replace(GRANITE, layers=2, vocabulary=4096)
+MODEL = replace(GRANITE, layers=2, experts=96, vocabulary=4096)  # each layer has the weights to use four processes
 
 
 def whole_cores():
