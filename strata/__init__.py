@@ -3,9 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from strata.errors import ConfigError, FatalError, ModelError, NumericsError, RequestError, StrataError
+from strata.errors import (
+    ConfigError,
+    FatalError,
+    ModelError,
+    NumericsError,
+    RequestError,
+    StrataError,
+    UnavailableError,
+)
 
 if TYPE_CHECKING:
+    from strata.cluster.engine import Cluster
     from strata.config import Config
     from strata.engine.engine import Engine
     from strata.engine.requests import Completion, Constraint, Finish, PromptProgress, Request, Timings, Update
@@ -15,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Choice",
+    "Cluster",
     "Completion",
     "Config",
     "ConfigError",
@@ -31,6 +41,7 @@ __all__ = [
     "Sampling",
     "StrataError",
     "Timings",
+    "UnavailableError",
     "Update",
 ]
 
@@ -38,7 +49,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Import a name's module on first use, so that `strata --help` stays quick."""
     if name in __all__:
-        for path in ("config", "engine.sampling", "engine.requests", "engine.engine"):
+        for path in ("config", "engine.sampling", "engine.requests", "engine.engine", "cluster.engine"):
             if hasattr(module := import_module(f"strata.{path}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'strata' has no attribute {name!r}")

@@ -21,6 +21,7 @@ PoolingSetting = Literal["auto", "last", "mean", "first", "rank"]
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_DISK = "16GiB"
+MAX_REPLICAS = 1024
 MAX_ROPE_SCALE = 128
 MAX_TOKENS = 2**24  # that a setting may give as a context
 MAX_IMAGE_TOKENS = 2**14  # that a setting may give for one image

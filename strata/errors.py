@@ -35,6 +35,10 @@ class StageLostError(StrataError):
     """The process or the machine of one of a model's stages is gone. The same work may succeed once it is back."""
 
 
+class UnavailableError(StrataError):
+    """No replica can take a request at present. The same request may succeed later."""
+
+
 class FatalError(StrataError):
     """No later request can be served either, as after a CUDA error. The program should end."""
 

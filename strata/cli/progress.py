@@ -12,7 +12,7 @@ from strata.formats.progress import Progress
 from strata.sizes import format_size
 
 _LONG_JOBS = ("Downloading", "Converting", "Hashing", "Waiting")
-_COUNTED_JOBS = ("Preparing", "Checking the files", "Checking the GPU")
+_COUNTED_JOBS = ("Waiting for the replicas", "Preparing", "Checking the files", "Checking the GPU")
 
 
 @contextmanager

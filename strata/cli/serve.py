@@ -27,6 +27,7 @@ from strata.serve.config import ServerConfig
 from strata.text.files import read_template, read_text
 
 if TYPE_CHECKING:
+    from strata import Engine
     from strata.formats.gguf import ModelFile
     from strata.serve.server import Server
 
@@ -67,7 +68,7 @@ def serve(
         template_variables=_template_variables(chat_template_kwargs or []),
     )
 
-    from strata import Engine, Sampling
+    from strata import Sampling
     from strata.serve.guard import is_loopback
     from strata.serve.listener import bind
     from strata.serve.server import Server
@@ -77,7 +78,7 @@ def serve(
     with (
         bind(server_config) as listener,
         showing_progress() as progress,
-        Engine(_fetch(model, config, server_config, progress), config, progress=progress) as engine,
+        _open(model, config, server_config, progress) as engine,
     ):
         if not (server_config.api_keys or is_loopback(server_config.host)):
             terminal.note("warning: Anyone who can reach this machine can use the server. Consider --api-key.")
@@ -87,6 +88,21 @@ def serve(
         server = Server(engine, server_config, listener, _log)
         with _handling_signals(server):
             server.run()
+
+
+def _open(model: str, config: Config, server_config: ServerConfig, progress: Progress) -> "Engine":
+    from strata import Cluster, Engine
+    from strata.cluster.connection import require_ray
+    from strata.cluster.engine import without_devices
+
+    if not (replicas := server_config.replicas):
+        if config.ray_address and not config.spans_machines:
+            raise ConfigError("--ray-address has no effect here. Add --replicas N, or a device with @ to --devices.")
+        return Engine(_fetch(model, config, server_config, progress), config, progress=progress)
+    require_ray("--replicas")
+    _fetch(model, without_devices(config), server_config, progress)
+    # Each machine finds the model by its name, since the paths of their caches may differ.
+    return Cluster(model, config, replicas=replicas, progress=progress, log=_log, scores_prompts=True)
 
 
 def _fetch(model: str, config: Config, server_config: ServerConfig, progress: Progress) -> Path:

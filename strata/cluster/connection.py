@@ -15,6 +15,7 @@ from strata.errors import ConfigError, one_line
 
 _CONNECT_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 1 << 30  # Ray would reserve 30% of the RAM, which the experts need
+_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on every system
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -64,13 +65,10 @@ def _start_local() -> None:
         # Even with the dashboard and usage statistics off, this process would ask the clouds' metadata addresses.
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
-        ray.init(
-            "local",
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
+        try:
+            ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **_QUIET)
+        except Exception as error:  # Ray raises the base class itself
+            raise ConfigError(f"Ray cannot start: {one_line(str(error))} Its logs are in /tmp/ray.") from error
 
 
 def _join(address: str) -> None:
@@ -79,7 +77,7 @@ def _join(address: str) -> None:
     if address != "auto":
         _require_listener(address)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, **_QUIET)
     except ray.exceptions.AuthenticationError:
         raise ConfigError(
             f"The Ray cluster at {address} needs its token, and this machine has none or another. Copy "

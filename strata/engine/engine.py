@@ -181,9 +181,13 @@ class Engine:
         """Queue a request and return its id, or raise RequestError."""
         return self.submit_group([request])[0]
 
-    def submit_group(self, requests: Iterable[Request]) -> list[int]:
-        """Queue one client's requests, all or none. They take turns with other groups, so many do not crowd out few."""
-        return self._submit(_listed("The group", requests, "a list of strata.Request"))
+    def submit_group(self, requests: Iterable[Request], *, group: int | None = None) -> list[int]:
+        """Queue one client's requests, all or none. They take turns with other groups, so many do not crowd out few.
+
+        A group has the number of its first request. Give that as `group` to add to it.
+        """
+        checked("group", group, int | None, None, RequestError)
+        return self._submit(_listed("The group", requests, "a list of strata.Request"), group=group)
 
     def cancel(self, request_id: int) -> None:
         """End a request now; the next step returns its last update. Does nothing if it has ended."""
@@ -294,7 +298,7 @@ class Engine:
                 assert update.pooled is not None
                 yield indices[update.request_id], update.pooled
 
-    def _submit(self, requests: list[Request], name: str | None = None) -> list[int]:
+    def _submit(self, requests: list[Request], name: str | None = None, group: int | None = None) -> list[int]:
         """Queue a group. With a `name` for the list, an error says which of its requests is at fault."""
         config = SequenceConfig(
             tokenizer=self.tokenizer,
@@ -316,6 +320,9 @@ class Engine:
             if name:
                 raise RequestError(f"{name}[{len(seqs)}]: {error}") from None
             raise
+        if group is not None:
+            for seq in seqs:
+                seq.group = group
         self._enqueue(seqs)
         return [seq.id for seq in seqs]
 
@@ -375,11 +382,15 @@ class Engine:
                 f"prefix cache has {format_size(self.plan.prompt_cache)}. Raise --prompt-cache or --ram."
             )
         folder = Folder(Path(self.config.prompt_cache_dir).expanduser(), self.config.disk_bytes())
+        return DiskCache(folder, self.identity(), self._network, self.plan.capacity)
+
+    def identity(self) -> Identity:
+        """What another engine must have in common with this one to go on from its states. It hashes the weights."""
         model = f"{opened_hash(self.file, self._progress)} {self.fingerprint}"
         if self.config.spec_accept == "reject" and self._network.drafter:  # the head's KV cache then decides tokens
             model += f" {dense_hash(self._network.draft_inventory)}"
         encoder = opened_hash(self.encoder_file, self._progress) if self.encoder_file else ""
-        return DiskCache(folder, Identity(model, encoder), self._network, self.plan.capacity)
+        return Identity(model, encoder)
 
     def _time_costs(self, backend: Backend) -> None:
         speculator = self._runner.speculator

@@ -104,6 +104,14 @@ class Sequence:
         return self._prompt.cache_keys + self._answer if self._prompt.images else self.tokens
 
     @property
+    def answer(self) -> tuple[int, ...]:
+        return tuple(self._answer)
+
+    @property
+    def seed(self) -> int:
+        return self._sampler.seed
+
+    @property
     def length(self) -> int:
         return len(self._prompt) + len(self._answer)
 
@@ -238,6 +246,12 @@ class Sequence:
                 if update.finish:
                     return
 
+    def follow(self, token: int) -> None:
+        """Take in a token that a replica has chosen for it."""
+        self._answered = self._answered or time.perf_counter()
+        self._show(token)
+        self._add(token)
+
     def end(self, reason: FinishReason, error: StrataError | None = None) -> Update:
         """The last update of a sequence that is cut short."""
         return Update(request_id=self.id, text=self._text.flush(), finish=self._finish(reason, error))
@@ -322,9 +336,12 @@ class Sequence:
         return self._text.push(token) if token not in self._end_ids and token < self._config.tokenizer.size else ""
 
     def _finish(self, reason: FinishReason, error: StrataError | None = None) -> Finish:
+        return Finish(reason=reason, seed=self.seed, timings=self.timings(), error=error)
+
+    def timings(self) -> Timings:
         now, reused = time.perf_counter(), min(self._reused or 0, len(self._prompt))
         answered = self._answered or now
-        timings = Timings(
+        return Timings(
             prompt_n=max((len(self._prompt) if self._answered or self._answer else self.confirmed) - reused, 0),
             prompt_ms=1000 * (answered - (self._started or now)),
             predicted_n=len(self._answer),
@@ -335,7 +352,6 @@ class Sequence:
             draft_rounds=self._rounds,
             accepted_by_position=tuple(self._accepted),
         )
-        return Finish(reason=reason, seed=self._sampler.seed, timings=timings, error=error)
 
 
 def _check_length(length: int, max_new: int | None, context: int) -> None:

@@ -14,6 +14,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from strata.cluster.engine import Cluster
+from strata.cluster.messages import ScoredUpdate
 from strata.engine.engine import Engine
 from strata.engine.requests import Update
 from strata.errors import FatalError, StrataError
@@ -78,10 +80,11 @@ class AsyncEngine:
         self.loaded = False
         self.final_error: ApiError | None = None  # set once no more requests will be served
         self.totals = Totals()
+        self.cluster = engine if isinstance(engine, Cluster) else None
         self._engine = engine
         self._loop = loop
         self._log = log
-        self.capacity = self._room = engine.config.parallel + config.max_queue
+        self.capacity = self._room = engine.plan.capacity.sequences + config.max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._requests: dict[int, tuple[OutputCollector, Answer]] = {}
         self._outbox: deque[tuple[OutputCollector, Output]] = deque()
@@ -226,6 +229,8 @@ class AsyncEngine:
         if update.logits is not None:
             self._scorer.add(answer.prompt_logprobs, update.logits)
             update = replace(update, logits=None)
+        elif isinstance(update, ScoredUpdate):
+            answer.prompt_logprobs.add_scored(update.scores)
         if answer.request.logits and (update.choice or update.finish) and not (update.finish and update.finish.error):
             answer.prompt_logprobs.pending = False
         if update.choice:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from strata.config import MAX_REPLICAS
 from strata.errors import ConfigError
 from strata.settings import check_settings, setting
 
@@ -53,6 +54,9 @@ class ServerConfig:
     )
     sleep_idle: float | None = setting(
         None, "SECONDS", "Give the VRAM back after so long without a request. Unset: never.", (0, 2**22)
+    )
+    replicas: int | None = setting(
+        None, "N", "Run so many copies of the model on Ray, here or at --ray-address.", (1, MAX_REPLICAS)
     )
     api_keys: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)

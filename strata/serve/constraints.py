@@ -23,6 +23,8 @@ from strata.text.worker import Cancelled
 
 MAX_BAD_WORDS, LONGEST_BAD_WORD = 10_000, 256
 
+_Compiled = tuple[str, LLMatcher]  # a grammar's source, and its matcher
+
 
 class ReplyRules:
     """The rules of one generation request. Each grammar is compiled once, however many prompts and answers share it."""
@@ -70,15 +72,17 @@ class ReplyRules:
         return guide, ReplyParser(self._dialect, thinking, schemas, accept_calls)
 
     def _restrict(self, conversation: Conversation | None, thinking: Thinking) -> Restrictions:
-        matcher, free_calls = self._whole_reply(conversation, thinking), None
-        if conversation is None:
-            return Restrictions(matcher=matcher, bad_words=self._bad_words)
-        if matcher is None and (matcher := self._optional_calls(conversation)):
+        compiled, free_calls, budget = self._whole_reply(conversation, thinking), None, None
+        if conversation and not compiled and (compiled := self._optional_calls(conversation)):
             free_calls = {tool.name for tool in conversation.tools}
-        budget = conversation.thinking_budget if thinking in ("open", "possible") else None
-        return Restrictions(matcher=matcher, free_calls=free_calls, budget=budget, bad_words=self._bad_words)
+        if conversation and thinking in ("open", "possible"):
+            budget = conversation.thinking_budget
+        grammar, matcher = compiled or (None, None)
+        return Restrictions(
+            matcher=matcher, grammar=grammar, free_calls=free_calls, budget=budget, bad_words=self._bad_words
+        )
 
-    def _whole_reply(self, conversation: Conversation | None, thinking: Thinking) -> LLMatcher | None:
+    def _whole_reply(self, conversation: Conversation | None, thinking: Thinking) -> _Compiled | None:
         """The grammar of all that follows the reasoning, if the request gives one or forces a call."""
         request, tools = self._request, _callable(conversation) if conversation else []
         grammar = partial(reply_grammar, self._dialect, after_thought=thinking in ("open", "possible"))
@@ -92,7 +96,7 @@ class ReplyRules:
         lead = self._dialect.calls.answer_opening if conversation else ""
         if request.gbnf is not None:
             source = self._backend.from_gbnf(request.gbnf, self._cancelled)
-            return self._backend.compile(grammar(grammar=source, lead=lead) if lead else source, self._cancelled)
+            return self._compiled(grammar(grammar=source, lead=lead) if lead else source)
         if request.schema is None and request.regex is None and not request.choices:
             return None
         grammar = partial(grammar, schema=request.schema, regex=request.regex, choices=request.choices)
@@ -100,7 +104,7 @@ class ReplyRules:
             grammar = partial(grammar, many_calls=conversation.many_calls, lead=lead)
         return self._compile(grammar, tools)
 
-    def _optional_calls(self, conversation: Conversation) -> LLMatcher | None:
+    def _optional_calls(self, conversation: Conversation) -> _Compiled | None:
         """The grammar of optional calls, if anything restricts them."""
         tools = _callable(conversation)
         strict = [tool for tool in tools if _is_strict(tool)]
@@ -110,7 +114,7 @@ class ReplyRules:
         grammar = partial(free_calls_grammar, self._dialect, names, many_calls=conversation.many_calls)
         return self._compile(grammar, strict)
 
-    def _compile(self, grammar: Callable[..., str], tools: Sequence[Tool]) -> LLMatcher:
+    def _compile(self, grammar: Callable[..., str], tools: Sequence[Tool]) -> _Compiled:
         """Compile what `grammar` writes for the signatures of `tools`.
 
         Agents cannot edit their tools, so what no grammar can express is left out: a pattern alone, such as one with
@@ -121,7 +125,7 @@ class ReplyRules:
         signatures = {tool.name: _signature(tool, unusable) for tool in tools}
         source = grammar(tools=signatures)
         try:
-            return self._backend.compile(source, self._cancelled)
+            return self._compiled(source)
         except RequestError:
             if not (problems := self._problems(signatures)):
                 raise
@@ -131,7 +135,10 @@ class ReplyRules:
                     "tools", f"has {tool.name[:100]!r}, whose calls cannot be held to it: {problems[tool.name]}"
                 )
         source = grammar(tools=signatures | dict.fromkeys(problems, Signature(None)))
-        return self._backend.compile(source, self._cancelled)
+        return self._compiled(source)
+
+    def _compiled(self, source: str) -> _Compiled:
+        return source, self._backend.compile(source, self._cancelled)
 
     def _problems(self, signatures: Mapping[str, Signature]) -> dict[str, str]:
         """What is wrong with each of `signatures` that does not compile."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from strata.errors import RequestError, StrataError
+from strata.errors import RequestError, StrataError, UnavailableError
 from strata.serve.encoding import json_response
 
 _TYPES = {
@@ -33,6 +33,8 @@ class ApiError(StrataError):
     def of(error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, UnavailableError):
+            return ApiError(503, str(error))
         if isinstance(error, StrataError):
             return ApiError(400 if isinstance(error, RequestError) else 500, str(error))
         return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details; try again.")

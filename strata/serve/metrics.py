@@ -2,17 +2,24 @@
 
 import base64
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.cluster.engine import Cluster, ReplicaStatus
 from strata.engine.engine import Engine
 from strata.engine.requests import Finish, FinishReason
 from strata.serve.encoding import Json
 
 _SUMMED = "cache_n", "prompt_n", "prompt_ms", "predicted_ms", "draft_n", "draft_n_accepted", "draft_rounds"
+_REPLICA_GAUGES = {
+    "ready": "1 if the replica takes requests",
+    "running": "Answers that are running on the replica",
+    "waiting": "Answers that are waiting on the replica",
+}
 
 
 @dataclass(slots=True)
@@ -43,10 +50,13 @@ class Gauges:
     misses: int = 0
     cached_experts: int = 0
     experts: NDArray[np.bool_] = field(default_factory=lambda: np.zeros((0, 0), np.bool_))
+    replicas: Sequence[ReplicaStatus] = ()
+    failovers: int = 0
 
     @classmethod
     def read(cls, engine: Engine, *, with_map: bool) -> "Gauges":
         (hits, misses), experts = engine.expert_uses(), engine.expert_map()
+        replicas, failovers = (engine.replicas, engine.failovers) if isinstance(engine, Cluster) else ([], 0)
         return cls(
             running=engine.running,
             waiting=engine.waiting,
@@ -56,6 +66,8 @@ class Gauges:
             misses=misses,
             cached_experts=int(experts.sum()),
             experts=experts if with_map else experts[:0, :0],
+            replicas=replicas,
+            failovers=failovers,
         )
 
     def recounted(self, engine: Engine) -> "Gauges":
@@ -96,6 +108,8 @@ def status(totals: Totals, gauges: Gauges) -> Json:
             "hits": gauges.hits,
             "misses": gauges.misses,
         },
+        "replicas": [replica._asdict() for replica in gauges.replicas],
+        "failovers": gauges.failovers,
     }
 
 
@@ -123,6 +137,11 @@ def prometheus(totals: Totals, gauges: Gauges) -> str:
         "strata:expert_misses_total": ("Uses of an expert that was not cached", gauges.misses),
         "strata:experts_cached": ("Experts in the cache", gauges.cached_experts),
     }
+    if gauges.replicas:
+        figures["strata:failovers_total"] = "Times that an unfinished answer lost its replica", gauges.failovers
+        for key, meaning in _REPLICA_GAUGES.items():
+            values = {str(number): int(getattr(replica, key)) for number, replica in enumerate(gauges.replicas)}
+            figures[f"strata:replica_{key}"] = meaning, _labelled("replica", values)
     lines = []
     for name, (meaning, value) in figures.items():
         lines += [f"# HELP {name} {meaning}.", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]

@@ -54,7 +54,7 @@ class ServedModel:
         self.sees = engine.image_processor is not None
         self.retrieval = engine.retrieval
         self.context = engine.plan.max_context
-        self.parallel = engine.config.parallel
+        self.parallel = engine.plan.capacity.sequences
         self.device = engine.device
         self.vram_bytes = engine.plan.total if engine.plan.on_gpu else 0
         self.fingerprint = engine.fingerprint

@@ -5,17 +5,8 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata.cpu.arithmetic import best
-from strata.cpu.sampling import log_softmax
-from strata.cpu.workers import available_cores
+from strata.engine.scoring import Logits, score, scoring_threads
 from strata.ops import LOGIT_ROWS, Choice
-
-Logits = NDArray[np.float32]
-
-_MOST_THREADS = 8
 
 
 class PromptLogprobs:
@@ -37,18 +28,21 @@ class PromptLogprobs:
             self.choices.append(future.result() if future.done() else await asyncio.wrap_future(future))
 
     def compute(self, row: Logits, token: int) -> Choice | None:
-        if self.cancelled:
-            return None
-        logprobs = log_softmax(row)
-        others = _likeliest(row, min(self._alternatives, len(row)))
-        return Choice(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in others))
+        return None if self.cancelled else score(row, token, self._alternatives)
+
+    def add_scored(self, choices: Sequence[Choice]) -> None:
+        """Take the next entries from a replica, which scores its own rows."""
+        for choice in choices:
+            future: Future[Choice | None] = Future()
+            future.set_result(choice)
+            self.futures.append(future)
 
 
 class Scorer:
     """Threads that score one step's rows while the engine goes on. They start on first use."""
 
     def __init__(self, threads: int | None) -> None:
-        self._pool = ThreadPoolExecutor(min(threads or available_cores(), _MOST_THREADS), "scorer")
+        self._pool = ThreadPoolExecutor(scoring_threads(threads), "scorer")
         self._room = threading.Semaphore(LOGIT_ROWS)
 
     def add(self, scores: PromptLogprobs, logits: Logits) -> None:
@@ -58,12 +52,3 @@ class Scorer:
             self._room.acquire()
             scores.futures.append(future := self._pool.submit(scores.compute, row, token))
             future.add_done_callback(lambda _: self._room.release())
-
-
-def _likeliest(row: Logits, count: int) -> list[int]:
-    """The result of `best`, which would be slow on a whole vocabulary."""
-    if not count:
-        return []
-    least = row.max() if count == 1 else np.partition(row, -count)[-count]
-    candidates = np.flatnonzero(row >= least)
-    return [int(token) for token in candidates[best(row[candidates], count)]]

@@ -49,15 +49,38 @@ class Restrictions:
     """The constraints that all the replies to one prompt share.
 
     matcher     a compiled grammar in its initial state, which applies from the end of the reasoning
+    grammar     its source
     free_calls  the tools' names, if the grammar is lazy: it then applies only once the model begins a call
     budget      tokens of reasoning, after which a last line is written and the block is closed
     """
 
     matcher: LLMatcher | None = None
+    grammar: str | None = None
     free_calls: Collection[str] | None = None
     budget: int | None = None
     bad_words: BadWords | None = None
     mask_time: MaskTime = field(default_factory=MaskTime, compare=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GuideRecipe:
+    """What another process needs to make a `Guide` again, since a compiled grammar cannot be pickled."""
+
+    dialect: Dialect = field(compare=False)
+    thinking: Thinking
+    grammar: str | None
+    free_calls: frozenset[str] | None
+    budget: int | None
+    bad_words: tuple[str, ...]
+
+    def restrictions(self, backend: GrammarBackend) -> Restrictions:
+        return Restrictions(
+            matcher=None if self.grammar is None else backend.matcher(self.grammar),
+            grammar=self.grammar,
+            free_calls=self.free_calls,
+            budget=self.budget,
+            bad_words=BadWords(self.bad_words, backend) if self.bad_words else None,
+        )
 
 
 class _State(NamedTuple):
@@ -83,6 +106,7 @@ class Guide:
     ) -> None:
         self._backend = backend
         self._dialect = dialect
+        self._thinking = thinking
         self._restrictions = restrictions
         self._trigger = dialect.calls.trigger
         self._matcher_copy: LLMatcher | None = None
@@ -96,6 +120,20 @@ class Guide:
         if restrictions.matcher:
             state = state._replace(grammar="on" if restrictions.free_calls is None else "waiting")
         self._state = self._enforce_budget(state)
+
+    @property
+    def recipe(self) -> GuideRecipe:
+        """For this guide as it was before its first token."""
+        rules = self._restrictions
+        assert (rules.matcher is None) == (rules.grammar is None)
+        return GuideRecipe(
+            dialect=self._dialect,
+            thinking=self._thinking,
+            grammar=rules.grammar,
+            free_calls=None if rules.free_calls is None else frozenset(rules.free_calls),
+            budget=rules.budget,
+            bad_words=rules.bad_words.words if rules.bad_words else (),
+        )
 
     @property
     def held_to_grammar(self) -> bool:

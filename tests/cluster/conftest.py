@@ -30,25 +30,37 @@ def pytest_runtest_setup(item):
 
 
 @contextmanager
-def node(log, *flags):
-    """`ray start`, as the docs give it, but with ports and a folder that no other node of this machine has."""
-    ports = "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--object-store-memory=100000000"]
-    command.append(f"--temp-dir={log.with_suffix('') / 'ray'}")
-    with (
-        log.open("w") as file,
-        subprocess.Popen(
-            [*command, *ports, "--include-log-monitor=false", *flags], stdout=file, stderr=file, cwd=ROOT
-        ) as process,
-    ):
-        try:
-            yield lambda: process.poll() is not None or "Ray runtime started" in log.read_text()
-        finally:
+def node(folder, *flags):
+    """`ray start`, as the docs give it, but with ports and a folder that no other node of this machine has.
+
+    Ray gives its agents a fixed time to start, which a busy machine may miss. So it gets three tries.
+    """
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder / 'ray'}", *flags]
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    command += ["--object-store-memory=100000000", "--include-log-monitor=false"]
+    log = folder.with_suffix(".log")
+
+    def started():
+        return "Ray runtime started" in log.read_text()
+
+    for _ in range(3):
+        with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT) as process:
+            try:
+                eventually(lambda: started() or process.poll() is not None, pause=0.1)
+                if started():
+                    yield
+                    return
+            finally:
+                kill_tree(process)
+    pytest.fail(log.read_text())
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    with suppress(psutil.NoSuchProcess):
-                        child.kill()
-            process.kill()
+                child.kill()
+    process.kill()
 
 
 @pytest.fixture(scope="session")
@@ -74,12 +86,10 @@ def nodes():
         }.items():
             patch.setenv(name, value)
         head = "--head", f"--node-ip-address={HEAD}", "--num-cpus=0", "--include-dashboard=false", "--no-monitor"
-        eventually(stack.enter_context(node(home / "head.log", *head)))
+        stack.enter_context(node(home / "head", *head))
         worker = f"--address={HEAD}:6379", f"--num-cpus={WORKER_CPUS}", "--num-gpus=0"
-        starts = [stack.enter_context(node(home / f"{ip}.log", *worker, f"--node-ip-address={ip}")) for ip in WORKERS]
-        eventually(lambda: all(started() for started in starts))
-        for log in home.glob("*.log"):
-            assert "Ray runtime started" in log.read_text(), log.read_text()
+        for number, address in enumerate(WORKERS):
+            stack.enter_context(node(home / f"worker{number}", *worker, f"--node-ip-address={address}"))
         yield Nodes(f"{HEAD}:6379", WORKERS)
         if ray := sys.modules.get("ray"):
             ray.shutdown()

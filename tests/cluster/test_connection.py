@@ -1,12 +1,15 @@
 """A cluster that Strata starts is private, and one that it joins needs a token."""
 
 import os
+import socket
 import subprocess
 import sys
 
 import pytest
 
-from tests.serve.support import ROOT
+from strata import ConfigError
+from strata.cluster.connection import _require_listener
+from tests.serve.support import ROOT, TRAINED
 
 JOIN = """
 import sys
@@ -35,3 +38,23 @@ def test_joining_needs_the_token(nodes):
     assert "needs its token" in join(nodes.address, RAY_AUTH_TOKEN=None)
     assert "needs its token" in join(nodes.address, RAY_AUTH_TOKEN="0" * 64)
     assert "Set it to token" in join(nodes.address, RAY_AUTH_MODE="disabled")
+
+
+@pytest.mark.parametrize("address", ["head", "ray://127.0.0.1:10001", "127.0.0.1:port", ":6379", "127.0.0.1:99999"])
+def test_an_address_has_a_host_and_a_port(address):
+    with pytest.raises(ConfigError, match="write the head's HOST:PORT"):
+        _require_listener(address)
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once():
+    with socket.socket() as unused, pytest.raises(ConfigError, match="Nothing answers"):
+        unused.bind(("127.0.0.1", 0))
+        _require_listener(f"127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_without_the_extra_nothing_imports_ray_and_the_flag_says_what_to_install():
+    """None in `sys.modules` makes any import of Ray fail."""
+    program = "import sys; sys.modules['ray'] = None; from strata.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "serve", "--model", TRAINED, "--port", "0", "--replicas", "2"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode and "--replicas needs Ray" in done.stderr and "pip install '.[cluster]'" in done.stderr

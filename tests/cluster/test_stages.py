@@ -2,14 +2,12 @@
 
 import functools
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
 from strata import Config, ConfigError, Engine, ModelError, StrataError
 from strata.models import FAMILIES
 from tests.cluster.conftest import node
-from tests.serve.support import eventually
 from tests.spec.support import CONTEXT, LOOP, SEEDED, STATELESS, TRAINED, ask, assert_plain, code, together
 from tests.test_devices import converse, engine_for, on_one_device
 from tests.test_families import FIXTURES
@@ -68,17 +66,14 @@ def test_another_nodes_errors_name_it(nodes, quickly, tmp_path):
             engine.load()
 
 
-@contextmanager
-def another_node(nodes, address, log):
-    with node(log, f"--address={nodes.address}", f"--node-ip-address={address}", "--num-cpus=0") as started:
-        eventually(started)
-        yield
+def another_node(nodes, address, folder):
+    return node(folder, f"--address={nodes.address}", f"--node-ip-address={address}", "--num-cpus=0")
 
 
 def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes, tmp_path_factory):
     logs, address = tmp_path_factory.mktemp("n"), "127.0.0.4"
     requests, steps = [ask(code(40), 8, SEEDED, logits=True), ask(LOOP, 8)], iter(range(1000))
-    with another_node(nodes, address, logs / "a.log"):
+    with another_node(nodes, address, logs / "a"):
         engine = opened(nodes, f"cpu,cpu@{address}")
         here, there = engine._loaded().processes.hosts()
         assert engine.device == f"cpu (layers 0-1) + cpu at {address} (layer 2)"
@@ -95,5 +90,5 @@ def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes, t
         assert isinstance(error, StrataError) and f"layer 2 on cpu@{address}" in str(error)
         (refused,) = together(engine, requests[1:])
         assert f"has no node at {address}" in str(refused.finish.error)
-        with another_node(nodes, address, logs / "b.log"):
+        with another_node(nodes, address, logs / "b"):
             assert_plain(engine, requests)

@@ -40,7 +40,9 @@ class ScriptedEngine:
         self.image_processor, self.asleep = speaker.image_processor, False
         self.vocabulary = self.tokenizer.size + 3
         context = self.config.max_context or 2**18
-        self.plan = SimpleNamespace(max_context=context, on_gpu=False, capacity=SimpleNamespace(pages=64))
+        self.plan = SimpleNamespace(
+            max_context=context, on_gpu=False, capacity=SimpleNamespace(pages=64, sequences=self.config.parallel)
+        )
         self.sampling, self.device, self.fingerprint = Sampling(), "paper", "scripted"
         self.retrieval = SimpleNamespace(require_output_head=lambda: None, writes_text=True)
         self.gate, self.failures, self.prompts, self.requests = threading.Event(), [], [], []

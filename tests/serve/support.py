@@ -48,11 +48,11 @@ def asking(route, text):
     return {"input": text} if route == RESPONSES else {"messages": user(text)} if route in TOOLS else {"prompt": text}
 
 
-def eventually(condition, patience=PATIENCE_SECONDS):
+def eventually(condition, patience=PATIENCE_SECONDS, pause=0.01):
     deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

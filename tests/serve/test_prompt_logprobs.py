@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from strata.cpu.arithmetic import best
+from strata.engine import scoring
 from strata.ops import LOGIT_ROWS
-from strata.serve import prompt_logprobs
 from strata.serve.prompt_logprobs import PromptLogprobs, Scorer
 from tests.serve.support import PATIENCE_SECONDS, eventually
 
@@ -23,9 +23,7 @@ def test_alternatives_are_ranked_as_the_sampler_ranks_them(count):
 
 def test_one_steps_rows_wait_at_most_and_none_is_scored_for_a_client_that_has_left(monkeypatch):
     allowed, scored = threading.Event(), []
-    monkeypatch.setattr(
-        prompt_logprobs, "log_softmax", lambda row: scored.append(row) or allowed.wait(PATIENCE_SECONDS) * row
-    )
+    monkeypatch.setattr(scoring, "log_softmax", lambda row: scored.append(row) or allowed.wait(PATIENCE_SECONDS) * row)
     scores = PromptLogprobs([0] * 3 * LOGIT_ROWS, 0)
     adding = threading.Thread(target=Scorer(1).add, args=[scores, np.zeros((2 * LOGIT_ROWS, 2), np.float32)])
     adding.start()

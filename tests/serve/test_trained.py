@@ -11,7 +11,6 @@ import pytest
 
 from strata import Config, Engine, Request, Sampling
 from strata.cpu.sampling import log_softmax
-from strata.serve import prompt_logprobs
 from tests.serve import traffic
 from tests.serve.support import (
     CHAT,
@@ -122,7 +121,7 @@ def test_other_answers_go_on_while_a_prompt_is_scored(trained, monkeypatch):
 
     body = {"prompt": [*range(20, 40)], "echo": True, "logprobs": 2, "max_tokens": 0, "seed": 0}
     expected = trained.json(TEXT, body)["choices"]
-    monkeypatch.setattr(prompt_logprobs, "log_softmax", held)
+    monkeypatch.setattr("strata.engine.scoring.log_softmax", held)
     scoring = trained.open(TEXT, body)
     try:
         assert begun.wait(PATIENCE_SECONDS) and trained.json(LLAMA, {"prompt": CODE, "n_predict": 2})["content"]

@@ -23,9 +23,14 @@ class About:
     async def health(self, request: Request) -> Response:
         if error := self._engine.final_error:
             return _unhealthy("error", str(error))
-        if self._engine.loaded:
+        if not self._engine.loaded:
+            return _unhealthy("loading", "Loading model")
+        if not (cluster := self._engine.cluster):
             return json_response({"status": "ok", "loaded": True})
-        return _unhealthy("loading", "Loading model")
+        ready = [replica.ready for replica in cluster.replicas]
+        if not any(ready):
+            return _unhealthy("loading", "No replica is running.")
+        return json_response({"status": "ok", "loaded": True, "replicas": len(ready), "replicas_ready": sum(ready)})
 
     async def models(self, request: Request) -> Response:
         name = self._model.name

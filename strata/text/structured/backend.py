@@ -47,11 +47,11 @@ class GrammarBackend:
         if problem := self.problems([grammar], cancelled)[0]:
             raise RequestError(f"The schema or grammar cannot be used: {problem}")
         if time.monotonic() - started < _HEAVY_SECONDS:
-            return self._matcher(grammar)
+            return self.matcher(grammar)
         while not (cancelled and cancelled.is_set()):
             if self._heavy.acquire(timeout=0.02):
                 try:
-                    return self._matcher(grammar)
+                    return self.matcher(grammar)
                 finally:
                     self._heavy.release()
         raise Cancelled
@@ -89,7 +89,8 @@ class GrammarBackend:
         spellings = enumerate(map(self.tokenizer.token_bytes, range(self.tokenizer.size)))
         return self.mask([token for token, data in spellings if data.startswith(starts) or data == b"\n"])
 
-    def _matcher(self, grammar: str) -> LLMatcher:
+    def matcher(self, grammar: str) -> LLMatcher:
+        """`compile` without its trial in a worker, for a grammar that has passed that."""
         limits = LLParserLimits(**_LIMITS, verbose_errors=False, precompute_large_lexemes=True)
         matcher = LLMatcher(self._llguidance(), grammar, log_level=0, limits=limits)
         if not matcher.is_error():

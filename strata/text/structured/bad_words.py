@@ -13,9 +13,10 @@ class BadWords:
     """
 
     def __init__(self, words: Iterable[str], backend: GrammarBackend) -> None:
+        self.words = tuple(words)
         self._backend = backend
         self._last_tokens: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        for word in {word.lstrip() for word in words} - {""}:
+        for word in {word.lstrip() for word in self.words} - {""}:
             spellings = [backend.exact_tokens(word), backend.exact_tokens(" " + word)]
             if word in backend.tokenizer.markers:
                 spellings.append([backend.tokenizer.markers[word]])
