@@ -1,0 +1,192 @@
+"""From a file's bytes to the pixels that an encoder reads."""
+
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+
+from strata import RequestError
+from strata.vision.decode import MAX_FILE_BYTES, ImageSource
+from strata.vision.processor import MAX_IMAGES, GridProcessor, TileProcessor
+from strata.vision.resize import BICUBIC, LANCZOS, resize
+from tests.vision.support import noise, saved
+
+PAD = 7
+QWEN = GridProcessor(placeholder=PAD, marker="<pad>", side=32, min_tokens=64, max_tokens=4096)
+FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
+# A colour in each quarter, large enough for JPEG's blocks to keep them apart.
+QUARTERS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [0, 0, 0]]], np.uint8).repeat(32, 0).repeat(48, 1)
+sides = st.integers(1, 5000)
+
+
+def decoded(data):
+    return ImageSource(data).decode()
+
+
+def looks_like(got, wanted):
+    return got.shape == wanted.shape and np.abs(got.astype(int) - wanted).mean() < 3
+
+
+def png_header(width, height):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(9))) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_format_and_the_first_frame_of_an_animation(kind):
+    frames = {} if kind == "JPEG" else {"save_all": True, "append_images": [Image.fromarray(255 - QUARTERS)]}
+    assert looks_like(decoded(saved(QUARTERS, kind, **frames)), QUARTERS)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize(("orientation", "stored"), [(2, np.fliplr), (3, np.flip), (6, np.rot90)])
+def test_exif_turns_the_image(kind, orientation, stored):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    pixels = stored(QUARTERS, (0, 1)) if stored is np.flip else stored(QUARTERS)
+    assert looks_like(decoded(saved(pixels, kind, exif=exif)), QUARTERS)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_broken_exif_is_ignored(kind):
+    assert looks_like(decoded(saved(QUARTERS, kind, exif=b"Exif\0\0not a TIFF header")), QUARTERS)
+
+
+def test_transparency_of_every_kind_lies_over_white():
+    wanted = np.array([[[255] * 3, [0] * 3]], np.uint8)
+    rgba, keyed = np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8), np.array([[9, 0]], np.uint8)
+    palette = Image.fromarray(keyed).convert("P")
+    files = [
+        saved(rgba, "PNG"),
+        saved(rgba, "WEBP", lossless=True),
+        saved(rgba[..., 2:], "PNG"),
+        saved(palette, "PNG", transparency=9),
+        saved(palette, "GIF", transparency=9),
+        saved(keyed, "PNG", transparency=9),
+        saved(keyed.astype(np.uint16) * 256, "PNG", transparency=9 * 256),
+        saved(np.dstack([keyed] * 3), "PNG", transparency=(9, 9, 9)),
+    ]
+    assert [decoded(file).tolist() for file in files] == [wanted.tolist()] * len(files)
+    assert decoded(saved(np.array([[[255, 0, 0, 128]]], np.uint8), "PNG")).tolist() == [[[255, 127, 127]]]
+
+
+def test_grey_of_every_depth_and_cmyk():
+    grey = QUARTERS[..., 0]
+    for file in (saved(grey, "PNG"), saved(grey, "JPEG"), saved(grey.astype(np.uint16) * 257, "PNG")):
+        assert looks_like(decoded(file), np.dstack([grey] * 3))
+    assert looks_like(decoded(saved(grey > 100, "PNG")), np.dstack([grey > 100] * 3) * 255)
+    assert looks_like(decoded(saved(Image.fromarray(QUARTERS).convert("CMYK"), "JPEG")), QUARTERS)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_file_cut_anywhere_is_refused_or_has_all_its_pixels(kind):
+    data = saved(noise(24, 24), kind)
+    whole, refused = decoded(data), 0
+    for length in (lengths := [*range(40), *range(40, len(data), 13)]):
+        try:
+            assert np.array_equal(decoded(data[:length]), whole)
+        except RequestError as error:
+            refused += 1
+            assert "cut short" in str(error) or length < 12
+    assert refused >= len(lengths) - 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("kind", FORMATS)
+def test_damaged_bytes_give_pixels_or_a_request_error(kind):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    data, random, outcomes = saved(noise(16, 16), kind, exif=exif), np.random.default_rng(0), set()
+    for _ in range(300):
+        damaged = bytearray(data)
+        damaged[random.integers(min(len(data), 900))] = random.integers(256)
+        try:
+            source = ImageSource(bytes(damaged))
+            outcomes.add(source.decode().shape[2] if source.width * source.height < 1 << 16 else 3)
+        except RequestError:
+            outcomes.add("refused")
+    assert outcomes == {3, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ([b""], "The image is not a PNG, JPEG, WebP or GIF file"),
+        ([b"<svg xmlns='http://www.w3.org/2000/svg'/>"], "is not a PNG"),
+        ([b"RIFF\0\0\0\0WAVEfmt "], "is not a PNG"),
+        ([png_header(8, 8), saved(QUARTERS, "BMP")], "Image 2 is not a PNG"),
+        ([png_header(8193, 8192)], "8193 x 8192 pixels, and the limit is 67,108,864"),
+        ([png_header(2**31 - 1, 2**31 - 1)], "the limit is 67,108,864"),
+        ([png_header(201, 1)], "one side may be at most 200 times the other"),
+        ([b"\x89PNG" + bytes(MAX_FILE_BYTES)], "bytes, and the limit is 67,108,864"),
+        ([png_header(8, 8)] * (MAX_IMAGES + 1), "257 images, and the limit is 256"),
+        ([png_header(8000, 8000)] * 3, "at least 12288 tokens, which exceeds the context window of 8192"),
+    ],
+    ids=range(10),
+)
+def test_a_refusal_comes_before_any_large_allocation(monkeypatch, files, message):
+    monkeypatch.setattr(ImageSource, "decode", lambda source: pytest.fail("an image was decoded"))
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match=message):
+            QWEN.read(files, 8192)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@given(st.tuples(*[st.integers(1, 90)] * 4), st.sampled_from(["BICUBIC", "LANCZOS"]))
+def test_the_resize_gives_pillows_bytes(sizes, name):
+    pixels, kind = noise(*sizes[:2]), {"BICUBIC": BICUBIC, "LANCZOS": LANCZOS}[name]
+    wanted = Image.fromarray(pixels).resize(sizes[2:], Image.Resampling[name])
+    assert np.array_equal(resize(pixels, *sizes[2:], kind), wanted)
+
+
+def test_the_resize_has_the_same_bytes_everywhere():
+    pixels = (np.arange(97 * 61 * 3) ** 2 % 251).astype(np.uint8).reshape(97, 61, 3)
+    assert [zlib.crc32(resize(pixels, 200, 40, kind).tobytes()) for kind in (BICUBIC, LANCZOS)] == [0, 0]
+
+
+@given(sides, sides)
+def test_qwens_sizes_are_those_of_transformers(width, height):
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    if max(width, height) <= 200 * min(width, height):
+        wanted = smart_resize(height, width, 32, 64 * 32**2, 4096 * 32**2)
+        assert tuple(32 * side for side in QWEN._grid(width, height)) == wanted
+
+
+@given(sides, sides, st.integers(1, 300), st.integers(0, 300))
+def test_no_size_passes_the_most_tokens_that_the_plan_has_room_for(width, height, least, more):
+    processor = GridProcessor(placeholder=PAD, marker="<pad>", side=32, min_tokens=least, max_tokens=least + more)
+    assert 0 < processor.rows(width, height) <= least + more
+
+
+@pytest.mark.parametrize(("height", "width"), [(30, 40), (200, 51), (33, 33), (3, 150)])
+@pytest.mark.parametrize("across", [1, 4])
+def test_tiles_are_those_of_transformers(height, width, across):
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    sizes = {"size": {"longest_edge": 16 * across}, "max_image_size": {"longest_edge": 16}}
+    theirs = Idefics3ImageProcessorPil(**sizes, do_rescale=False, do_normalize=False)
+    wanted = np.moveaxis(theirs([Image.fromarray(pixels := noise(height, width))])["pixel_values"][0], 1, -1)
+    ours = TileProcessor(
+        placeholder=PAD, marker="@", side=16, across=across, tile_tokens=2, encode=lambda text: [PAD] * text.count("@")
+    )
+    image = ours.from_pixels(pixels)
+    assert np.array_equal(image.tiles, wanted) and len(image.slots) == ours.rows(width, height) and ours.fits(image)
+
+
+def test_the_digest_follows_the_pixels_and_not_the_file():
+    pixels, other = noise(256, 256), noise(256, 256)
+    other[100, 100, 1] ^= 1
+    images = QWEN.read([saved(pixels, "PNG"), saved(pixels, "WEBP", lossless=True), saved(other, "PNG")])
+    assert images[0].digest == images[1].digest == QWEN.from_pixels(pixels).digest != images[2].digest
+    assert len({QWEN.from_pixels(np.zeros((*size, 3), np.uint8)).digest for size in [(256, 512), (512, 256)]}) == 2
