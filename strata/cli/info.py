@@ -123,6 +123,8 @@ def _plan(stage: "Stage", config: Config) -> Iterator[Row]:
         yield "KV cache in RAM", format_size(plan.host_kv), f"{capacity.host_pages * PAGE_TOKENS} of its tokens, pinned"
     if plan.host_embedding:
         yield "embedding in RAM", format_size(plan.host_embedding), "pinned, to leave its VRAM to experts"
+    if plan.encoder:
+        yield "encoder in RAM", format_size(plan.encoder), "the vision encoder, which runs in the workspace"
     if plan.pinned:
         which = "the most used experts" if plan.on_file else "every expert"
         cap = "" if capacity.pin_bytes is None else f"; {format_size(capacity.pin_bytes)} at most is pinned in all"

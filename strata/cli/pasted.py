@@ -144,7 +144,7 @@ _FLAGS = {
     "-hf -hfr --hf-repo": _to("--model"),
     "-md --model-draft --spec-draft-model": _to("--mtp"),
     "-mm --mmproj": _to("--mmproj"),
-    "--mmproj-auto": Foreign(None, lambda _: ["--vision"]),
+    "--mmproj-auto": Foreign(None, lambda given: [] if given in ("0", "false", "off") else ["--vision"]),
     "--image-min-tokens": _to("--image-min-tokens", unless="-1|0"),
     "--image-max-tokens": _to("--image-max-tokens", unless="-1|0"),
     "--no-mmproj-auto --mmproj-offload --no-mmproj-offload": _SWITCH,

@@ -1,7 +1,7 @@
 """Resizing in integers, with the same bytes on every machine. docs/arithmetic.md defines it.
 
-The results are those of Pillow, with which the models were trained. Pillow itself is not used, since its filters
-depend on the platform's libm and on whether its compiler fuses products and sums.
+The filters are those of Pillow, with which the models were trained. Pillow itself is not used: its weights depend on the
+platform's libm and compiler, and the order of its two passes on its release.
 """
 
 import math

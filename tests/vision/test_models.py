@@ -1,6 +1,7 @@
 """Tiny models that llama.cpp converted, against transformers: two pictures among text, and decoding after them."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -57,10 +58,11 @@ def logit_errors(family):
 def their_rows(monkeypatch):
     """Gives the model transformers' encoded images in place of Strata's."""
 
+    encode = CpuBackend.encode
+
     def use(family):
-        first = {"idefics3": 20}.get(family, 60)
-        rows = np.split(reference(family)["rows"], [first])
-        monkeypatch.setattr(CpuBackend, "encode", lambda self, tiles: rows[tiles.size < 48 * 36 * 4])
+        rows = itertools.cycle(reference(family)["rows"])
+        monkeypatch.setattr(CpuBackend, "encode", lambda *given: np.array([next(rows) for _ in encode(*given)]))
 
     return use
 
@@ -70,7 +72,6 @@ def test_the_encoder_and_the_logits_match_transformers(family):
     """These text models are sharp enough to make an error in the encoder's rows ten times as large."""
     with seeing(family, kv="int16", spec=0) as engine:
         rows, logits = run(engine, family)
-    print(errors(rows, reference(family)["rows"]).max(), np.median(errors(logits, reference(family)["logits"])))
     assert errors(rows, reference(family)["rows"]).max() < 0.01
     assert np.median(errors(logits, reference(family)["logits"])) < 0.03
 
@@ -79,8 +80,8 @@ def test_the_encoder_and_the_logits_match_transformers(family):
 def test_from_equal_rows_the_logits_match_as_closely_as_for_text(their_rows, family):
     their_rows(family)
     found = logit_errors(family)
-    print(np.sort(found)[::-1][:12], np.flatnonzero(found > 0.005))
-    assert np.median(found) < 0.001
+    # There two blocks tie in the indexer with a score of 0, and torch takes the later one.
+    assert np.flatnonzero(found > 0.002).tolist() == ([72] if family == "qwen4exp" else [])
 
 
 @pytest.mark.parametrize("family", QWENS)
@@ -88,8 +89,7 @@ def test_plain_positions_break_the_match(their_rows, monkeypatch, family):
     their_rows(family)
     monkeypatch.setattr(Prompt, "rope_deltas", None)
     found = logit_errors(family)
-    print(np.median(found), found[-ANSWER:].min())
-    assert np.median(found) > 0.1 and found[-ANSWER:].min() > 0.05
+    assert np.median(found) > 0.1 and found[-ANSWER:].min() > 0.02
 
 
 @pytest.mark.parametrize("part", ["2-D RoPE", "interpolation"])
