@@ -26,7 +26,7 @@ PARTITION = 4  # segments that are merged first. The partitions of a row's keys 
 NO_SCORE = -(2.0**127)  # the maximum of a segment without keys
 
 PATCH_SEGMENT = 128  # keys under one softmax maximum in a vision encoder
-MAX_PATCH_HEAD_WIDTH = 128  # of a vision encoder. A segment of wider heads would not fit a GPU's shared memory
+MAX_PATCH_HEAD_WIDTH = 96  # of a vision encoder. Two segments of wider heads would not fit a GPU's shared memory
 LEAST_PATCH_SCORE = -17.0  # a key that scores this far below its segment's top gets a weight of 0
 
 SHARE_BITS = 24  # top-p is a fraction of 2**24

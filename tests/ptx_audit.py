@@ -147,7 +147,7 @@ def exercise(pdl=False):
 
 
 def exercise_vision():
-    """The encoders' kernels at the sizes of Qwen's, and attention at the widest head too."""
+    """The encoders' kernels at the sizes of Qwen's."""
     x, wide, places = torch.zeros(8, 1152), Forms(narrow=False, fine=False), torch.zeros((8, 4), dtype=torch.int32)
     norm = x[0], x[0], 1e-6
     patch_rows.scale_pixels(torch.zeros((8, 768), dtype=torch.uint8), x[0], x[0], wide)
@@ -157,7 +157,6 @@ def exercise_vision():
     for form in ("tanh", "erf"):
         patch_rows.gelu(x, x[0], form, wide)
     attend_patches(torch.zeros(8, 3456), x[0], Heads(16, 72), 1, (places, torch.zeros(18, dtype=torch.int64)))
-    attend_patches(x, x[0], Heads(3, 128), 1, None)
 
 
 def pretend_driver(architecture):

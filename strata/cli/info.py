@@ -55,6 +55,8 @@ def info(
         file = ModelFile.open(locate(model if named is None else named, progress, check))
         _print_contents(file, tensors=tensors)
         checked = preflight(file, config, progress)
+    if checked.encoder_file:
+        print_table(("Vision encoder", ""), [("file", str(checked.encoder_file.paths[0]))])
     if len(checked.stages) == 1:
         print_table(("Memory plan", "", ""), _plan(checked.stages[0], config))
         return

@@ -1,7 +1,7 @@
 """Resizing in integers, with the same bytes on every machine. docs/arithmetic.md defines it.
 
-The filters are those of Pillow, with which the models were trained. Pillow itself is not used: its weights depend on the
-platform's libm and compiler, and the order of its two passes on its release.
+The filters are those of Pillow, with which the models were trained. Pillow itself is not used: its weights depend on
+the platform's libm and compiler, and the order of its two passes on its release.
 """
 
 import math

@@ -55,7 +55,7 @@ def attend_on_both(gpu, qkv, bias, heads, tiles, rope):
 
 
 @pytest.mark.parametrize(
-    ("width", "tiles", "count", "turned"), [(72, 1, 300, True), (64, 2, 128, False), (128, 1, 1, True)]
+    ("width", "tiles", "count", "turned"), [(72, 1, 300, True), (64, 2, 128, False), (96, 1, 1, True)]
 )
 def test_attention_has_numpys_bytes(gpu, width, tiles, count, turned):
     heads = Heads(2, width)

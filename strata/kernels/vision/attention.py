@@ -20,7 +20,6 @@ from strata.kernels.launch import launch
 from strata.ops.vision import Heads
 
 _QUERIES = 64  # of one program. It must divide PATCH_SEGMENT
-_DOUBLE_BUFFERED = 96  # the widest keys for which two segments fit the shared memory of a consumer card
 
 
 def attend(qkv: Tensor, bias: Tensor, heads: Heads, tiles: int, rope: tuple[Tensor, Tensor] | None) -> Tensor:
@@ -44,8 +43,8 @@ def attend(qkv: Tensor, bias: Tensor, heads: Heads, tiles: int, rope: tuple[Tens
     prepared = codes, scales, values, value_scales, count
     shape = {"HEADS": heads.count, "WIDTH": heads.width, "DK": heads.key_width, "DV": heads.value_width}
     launch(_prepare_patches, (segments, all_heads, 3), qkv, bias, places, rates, *prepared, **shape, warps=8)
-    grid, stages = (triton.cdiv(count, _QUERIES), all_heads), 2 if heads.key_width <= _DOUBLE_BUFFERED else 1
-    launch(_attend_patches, grid, out, heads.query_scale, *prepared, **shape, BM=_QUERIES, stages=stages)
+    grid = triton.cdiv(count, _QUERIES), all_heads
+    launch(_attend_patches, grid, out, heads.query_scale, *prepared, **shape, BM=_QUERIES, stages=2)
     return out
 
 
