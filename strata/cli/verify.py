@@ -50,8 +50,9 @@ def _tabulate(model: str, config: Config, lengths: list[int], max_new: int | Non
     rows = []
     with showing_progress() as loading, showing_progress("{:,}".format) as progress:
         table = Table(model, config, lengths=lengths, max_new=max_new, loading=loading, progress=progress)
+        imaged = f"one of {table.image_length} with an image, " if table.image_length else ""
         terminal.write(
-            f"{table.fingerprint} on {table.device}: prompts of {', '.join(map(str, table.lengths))} tokens, "
+            f"{table.fingerprint} on {table.device}: prompts of {', '.join(map(str, table.lengths))} tokens, {imaged}"
             f"answers of {table.max_new}\n\n{_columns('Largest difference', 'logits', 'logprobs', '')}"
         )
         for row in table.rows():
@@ -84,7 +85,15 @@ def _columns(name: str, logits: str, logprobs: str, note: str) -> str:
 def _replay(path: Path, model: str, config: Config, given: set[str]) -> bool:
     from strata import Engine
     from strata.verify.receipt import Receipt
-    from strata.verify.replay import RECORDED_SETTINGS, find_model, replay, replay_config, require_numerics
+    from strata.verify.replay import (
+        RECORDED_SETTINGS,
+        find_model,
+        replay,
+        replay_config,
+        require_encoder,
+        require_numerics,
+        with_encoder,
+    )
 
     receipt = Receipt.read(path)
     require_numerics(receipt, path)
@@ -96,7 +105,8 @@ def _replay(path: Path, model: str, config: Config, given: set[str]) -> bool:
     with showing_progress() as loading, showing_progress("{:,}".format) as progress:
         config = replay_config(receipt, config)
         found = find_model(receipt, path, model if "model" in given else None, config, loading)
-        with Engine(found, config, progress=loading) as engine:
+        with Engine(found, with_encoder(receipt, path, found, config, loading), progress=loading) as engine:
+            require_encoder(engine, receipt, path, loading)
             mismatch = replay(engine, receipt, progress)
 
     if mismatch:

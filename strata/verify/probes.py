@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from strata import Choice, Completion, Request, Sampling
+from strata import Choice, Completion, Engine, Request, Sampling
 
 _ALTERNATIVES = 16
 _LOGIT_BYTES = 512 << 20  # the most that are kept of one prompt
+_IMAGE_PROMPT = 9  # the tokens of text around an image
 _ALPHABETS = 3, 0, 1  # how many tokens an answer may use, for each prompt in turn; 0 is all
 
 
@@ -21,6 +22,11 @@ class Probe(NamedTuple):
 
     prompt: int
     request: Request
+
+    @property
+    def length(self) -> int:
+        """The prompt's tokens as the model reads them."""
+        return len(self.request.prompt) + sum(len(image.tokens) - 1 for image in self.request.images)
 
 
 def make_probes(lengths: Sequence[int], max_new: int, vocabulary: int) -> list[Probe]:
@@ -48,6 +54,18 @@ def make_probes(lengths: Sequence[int], max_new: int, vocabulary: int) -> list[P
     return probes
 
 
+def image_probes(number: int, max_new: int, engine: Engine) -> list[Probe]:
+    """As for a short prompt, with a small image of noise among its tokens, which starts within an indexer's block."""
+    assert engine.image_processor
+    placeholder = engine.image_processor.placeholder
+    image = engine.image_processor.from_pixels(np.random.default_rng(0).integers(256, size=(16, 64, 3), dtype=np.uint8))
+    probes = []
+    for _, request in make_probes([_IMAGE_PROMPT], max_new, engine.vocabulary):
+        text = [int(token) for token in request.prompt if token != placeholder]
+        probes.append(Probe(number, replace(request, prompt=[*text[:3], placeholder, *text[3:]], images=[image])))
+    return probes
+
+
 @dataclass(frozen=True, slots=True)
 class Diff:
     """How many values were compared, how many of them differ in any byte, and the largest difference."""
@@ -69,20 +87,20 @@ class Diff:
         return cls(found.size, len(gaps), float(gaps.max(initial=0)))
 
 
-def compare(request: Request, found: Completion, expected: Completion) -> tuple[Diff, Diff]:
-    """The diffs of the logits and of the log-probabilities. `request` may have asked for a shorter answer.
+def compare(probe: Probe, found: Completion, expected: Completion) -> tuple[Diff, Diff]:
+    """The diffs of the logits and of the log-probabilities. `probe` may have asked for a shorter answer.
 
     Nothing after a token that differs is compared, since the two then read different texts.
     """
-    wanted = expected.choices[: request.max_new]
+    wanted = expected.choices[: probe.request.max_new]
     mismatches = (i for i, (a, b) in enumerate(zip(found.choices, wanted, strict=False), 1) if a.token != b.token)
     count = next(mismatches, len(wanted))
     (ids, values), (wanted_ids, wanted_values) = _columns(found.choices[:count]), _columns(wanted[:count])
     logprobs = Diff.between(values, wanted_values) + replace(Diff.between(ids, wanted_ids), largest=0.0)
-    if not request.logits:
+    if not probe.request.logits:
         return Diff(), logprobs
     assert found.logits is not None and expected.logits is not None
-    rows = len(request.prompt) + count - 1
+    rows = probe.length + count - 1
     return Diff.between(found.logits[:rows], expected.logits[:rows]), logprobs
 
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from strata import ConfigError, RequestError, Sampling
-from strata.config import MAX_ROPE_SCALE, MAX_TOKENS
+from strata.config import MAX_IMAGE_TOKENS, MAX_ROPE_SCALE, MAX_TOKENS
 from strata.errors import write_errors
 from strata.formats.atomic import exclusive, replacing
 from strata.text.files import MOST_BYTES, read_stream
 
 FORMAT: Final = "strata-receipt"
-VERSION = 2  # which adds `rope_scale` and `yarn_orig_ctx`. A receipt without them is still written as version 1
+VERSION = 3  # 2 adds YaRN's settings, and 3 adds images. A receipt is written in the lowest version that holds it
 
 _MARK_DIGITS = 8
 
@@ -80,11 +80,28 @@ class RecordedSampling(_Strict):
         return self
 
 
+class RecordedImage(_Strict):
+    """It stands for so many `tokens` of a prompt. `png` is in base64, and has its `tiles` one below the other."""
+
+    tokens: Annotated[_Count, Field(ge=1)]
+    grid: tuple[_Count, _Count] | None = None
+    tiles: Annotated[_Count, Field(ge=1)]
+    png: str
+
+
+class Placed(_Strict):
+    """The receipt's image of this number starts `at` an index of the whole prompt."""
+
+    image: _Count
+    at: _Count
+
+
 class Exchange(_Strict):
     """A prompt and its answer. The first `shared` tokens and their logits are the last exchange's, and are left out."""
 
     shared: _Count
     prompt: list[_Count]
+    images: list[Placed] | None = None
     answer: list[_Count]
     sampling: RecordedSampling
     marks: Annotated[str, Field(pattern="^[0-9a-f]*$")]
@@ -121,7 +138,10 @@ class Receipt(_Header):
     yarn_orig_ctx: Annotated[int, Field(ge=1, le=MAX_TOKENS)] | None = None
     spec_accept: Literal["match", "reject"]
     model: Model
+    encoder: Model | None = None
+    image_max_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] | None = None
     exchanges: Annotated[list[Exchange], Field(min_length=1)]
+    images: list[RecordedImage] | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Receipt":
@@ -138,12 +158,16 @@ class Receipt(_Header):
             raise RequestError(f"{path} is damaged ({problem}). Get another copy of the receipt.") from None
 
     def write(self, path: Path) -> None:
-        """Each key and each exchange goes on a line of its own."""
-        fields = self.model_dump(mode="json", exclude_none=True)
-        exchanges = ",\n".join(f"  {json.dumps(each, separators=(',', ':'))}" for each in fields.pop("exchanges"))
-        head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in fields.items())
+        """Each key, each exchange and each image goes on a line of its own."""
+        members = []
+        for key, value in self.model_dump(mode="json", exclude_none=True).items():
+            if isinstance(value, list):
+                items = ",\n".join(f"  {json.dumps(item, separators=(',', ':'))}" for item in value)
+                members.append(f' "{key}": [\n{items}\n ]')
+            else:
+                members.append(f' "{key}": {json.dumps(value)}')
         with write_errors(path), replacing(path) as scratch:
-            scratch.write_text(f'{{\n{head} "exchanges": [\n{exchanges}\n ]\n}}\n', "ascii")
+            scratch.write_text("{\n" + ",\n".join(members) + "\n}\n", "ascii")
 
     def full_exchanges(self) -> Iterator[FullExchange]:
         tokens: list[int] = []
@@ -169,6 +193,21 @@ class Receipt(_Header):
             if exchange.shared > rows:
                 raise ValueError(f"exchange {index} shares {exchange.shared} tokens of the {rows} before it")
             rows = exchange.rows
+        return self
+
+    @model_validator(mode="after")
+    def _check_images(self) -> Self:
+        images = self.images or []
+        if bool(images) != bool(self.encoder):
+            raise ValueError("it needs both images and an encoder, or neither")
+        for index, exchange in enumerate(self.exchanges):
+            end = 0
+            for placed in exchange.images or ():
+                if placed.image >= len(images) or placed.at < end:
+                    raise ValueError(f"exchange {index} has an image that is missing or out of order")
+                end = placed.at + images[placed.image].tokens
+            if end > exchange.shared + len(exchange.prompt):
+                raise ValueError(f"exchange {index} has an image beyond its prompt")
         return self
 
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from strata import Config, Engine, ModelError, Request, RequestError, numerics
+from strata import Config, Engine, Image, ModelError, Request, RequestError, numerics
 from strata.cache.identity import digest, last_seen, model_bytes, model_hash
 from strata.engine.preflight import preflight
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import locate
 from strata.formats.progress import Progress, tally
-from strata.verify.receipt import FullExchange, Receipt, mark, row_hashes
+from strata.verify.images import restore_image
+from strata.verify.receipt import FullExchange, Model, Receipt, mark, row_hashes
 
 RECORDED_SETTINGS = ("kv", "rope_scale", "yarn_orig_ctx")  # those that change the logits
 
@@ -28,21 +29,31 @@ def require_numerics(receipt: Receipt, path: Path) -> None:
 def find_model(receipt: Receipt, path: Path, given: str | None, config: Config, progress: Progress) -> Path:
     """The model that the user has `given`, or else a GGUF file on disk. A receipt never causes a download."""
     wanted = receipt.model
-
-    def is_wanted(shards: Sequence[Path]) -> bool:
-        return model_bytes(shards) == wanted.bytes and model_hash(shards, progress) == wanted.hash
-
-    named = f"{wanted.source[:200]!r} ({wanted.bytes:,} bytes, hash {wanted.hash[:12]})"
     if given is not None:
         located = locate(given, progress, partial(preflight, config=config, progress=progress))
-        if not is_wanted(shards := ModelFile.open(located).paths):
-            raise ModelError(f"{given} is not the model that {path} was made with. Give -m a copy of {named}.")
+        if not _is(wanted, shards := ModelFile.open(located).paths, progress):
+            raise ModelError(f"{given} is not the model that {path} was made with. Give -m a copy of {_named(wanted)}.")
         return shards[0]
-    for candidate in (*last_seen(wanted.hash), Path(wanted.source), path.parent / wanted.source):
-        with suppress(ModelError, ValueError):  # a path may hold NUL
-            if is_wanted(shards := ModelFile.open(candidate).paths):
-                return shards[0]
-    raise ModelError(f"{path} was made with the model {named}, which was not found here. Name it with -m.")
+    if not (found := _search(wanted, [Path(), path.parent], progress)):
+        raise ModelError(f"{path} was made with the model {_named(wanted)}, which was not found here. Name it with -m.")
+    return found
+
+
+def with_encoder(receipt: Receipt, path: Path, model: Path, config: Config, progress: Progress) -> Config:
+    """`config` with the vision encoder that the receipt needs, if the user has named none and the model holds none."""
+    if not (wanted := receipt.encoder) or wanted.hash == receipt.model.hash or config.mmproj or config.vision:
+        return config
+    if not (found := _search(wanted, [Path(), path.parent, model.parent], progress)):
+        raise ModelError(
+            f"{path} was made with the vision encoder {_named(wanted)}, which was not found here. "
+            "Name it with --mmproj, or pass --vision."
+        )
+    return replace(config, mmproj=found)
+
+
+def require_encoder(engine: Engine, receipt: Receipt, path: Path, progress: Progress) -> None:
+    if (wanted := receipt.encoder) and not (engine.encoder_file and _is(wanted, engine.encoder_file.paths, progress)):
+        raise ModelError(f"{path} was made with another vision encoder. Give --mmproj a copy of {_named(wanted)}.")
 
 
 def replay_config(receipt: Receipt, config: Config) -> Config:
@@ -51,6 +62,8 @@ def replay_config(receipt: Receipt, config: Config) -> Config:
     context = max(config.max_context or 0, longest)
     pool = max(config.kv_pool, context) if config.kv_pool else None
     recorded = {name: getattr(receipt, name) for name in RECORDED_SETTINGS}
+    if receipt.images:  # they are resized already, and the memory plan must have room for them
+        recorded |= {"image_min_tokens": None, "image_max_tokens": receipt.image_max_tokens}
     return replace(config, **recorded, spec_accept="match", max_context=context, kv_pool=pool)
 
 
@@ -58,22 +71,61 @@ def replay(engine: Engine, receipt: Receipt, progress: Progress) -> tuple[int, s
     """The index of the first exchange that differs, and a description of how. None if every bit agrees."""
     advance = tally(progress, "Replaying", sum(exchange.rows for exchange in receipt.exchanges))
     for index, full in enumerate(receipt.full_exchanges()):
-        if difference := _first_difference(engine, full, _request(receipt, full), advance):
+        request, drawn = _request(engine, receipt, full), receipt.spec_accept == "match"
+        if difference := _first_difference(engine, full, request, advance, drawn=drawn):
             return index, difference
     return None
 
 
-def _request(receipt: Receipt, full: FullExchange) -> Request:
+def _named(model: Model) -> str:
+    return f"{model.source[:200]!r} ({model.bytes:,} bytes, hash {model.hash[:12]})"
+
+
+def _is(wanted: Model, shards: Sequence[Path], progress: Progress) -> bool:
+    return model_bytes(shards) == wanted.bytes and model_hash(shards, progress) == wanted.hash
+
+
+def _search(wanted: Model, folders: Sequence[Path], progress: Progress) -> Path | None:
+    """Among the files that have been hashed before, and then at the recorded path from each of the folders."""
+    for candidate in (*last_seen(wanted.hash), *(folder / wanted.source for folder in folders)):
+        with suppress(ModelError, ValueError):  # a path may hold NUL
+            if _is(wanted, shards := ModelFile.open(candidate).paths, progress):
+                return shards[0]
+    return None
+
+
+def _request(engine: Engine, receipt: Receipt, full: FullExchange) -> Request:
     """Under `reject` the tokens depend on the drafter too, so they are read as given and not drawn again."""
-    answer = full.exchange.answer
-    request = Request(prompt=full.prompt + answer[:-1], max_new=0, ignore_eos=True, logits=True, cache_prompt=False)
-    if receipt.spec_accept == "reject":
-        return request
-    return replace(request, prompt=full.prompt, max_new=len(answer), sampling=full.exchange.sampling.sampling())
+    answer, (prompt, images) = full.exchange.answer, _with_placeholders(engine, receipt, full)
+    return Request(
+        prompt=prompt,
+        images=images,
+        answered=answer[:-1] if receipt.spec_accept == "reject" else (),
+        max_new=len(answer),
+        sampling=full.exchange.sampling.sampling(),
+        ignore_eos=True,
+        logits=True,
+        cache_prompt=False,
+    )
 
 
-def _first_difference(engine: Engine, full: FullExchange, request: Request, advance: Callable[[int], None]) -> str:
-    """Empty if there is none."""
+def _with_placeholders(engine: Engine, receipt: Receipt, full: FullExchange) -> tuple[list[int], list[Image]]:
+    """The prompt as it was sent, with one token in place of each image's, and the images."""
+    prompt: list[int] = []
+    images, done = [], 0
+    for placed in full.exchange.images or ():
+        assert receipt.images and engine.image_processor
+        recorded = receipt.images[placed.image]
+        prompt += [*full.prompt[done : placed.at], engine.image_processor.placeholder]
+        done = placed.at + recorded.tokens
+        images.append(restore_image(recorded, full.prompt[placed.at : done], engine.image_processor))
+    return prompt + full.prompt[done:], images
+
+
+def _first_difference(
+    engine: Engine, full: FullExchange, request: Request, advance: Callable[[int], None], *, drawn: bool
+) -> str:
+    """Empty if there is none. Choices are compared only if they are `drawn` as they were."""
     tokens = full.prompt + full.exchange.answer
     hashes: list[str] = []
 
@@ -89,7 +141,7 @@ def _first_difference(engine: Engine, full: FullExchange, request: Request, adva
             if mark(row_hash) != full.marks[position]:
                 return f"the logits first differ after {token_at(position)}"
         hashes += rows
-        if (choice := update.choice) and choice.token != tokens[len(hashes)]:
+        if drawn and (choice := update.choice) and choice.token != tokens[len(hashes)]:
             return f"the logits agree up to {token_at(len(hashes))}, but here the sampler chose {named(choice.token)}"
         advance(len(rows))
     if digest(hashes[full.exchange.shared :]) != full.exchange.digest:

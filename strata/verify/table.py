@@ -8,7 +8,7 @@ from typing import Any
 
 from strata import Completion, Config, ConfigError, Engine
 from strata.formats.progress import Progress, tally
-from strata.verify.probes import Diff, Probe, compare, make_probes
+from strata.verify.probes import Diff, Probe, compare, image_probes, make_probes
 from strata.verify.scenarios import ProbeRun, after_prefixes, alone, with_other_traffic
 
 # The longest exceeds a KV page, and on a GPU also a chunk of attention's keys and a sparse indexer's budget.
@@ -84,6 +84,10 @@ class Table:
                 f"{engine.plan.max_context}. Lower --length or --max-new, or raise --max-context."
             )
         self._probes = make_probes(self.lengths, self.max_new, engine.vocabulary)
+        self.image_length = 0  # of the prompt with an image, if there is one
+        if engine.image_processor and (config.vision or config.mmproj):  # only if asked, since an encoder is slow
+            self._probes += image_probes(len(self.lengths), self.max_new, engine)
+            self.image_length = self._probes[-1].length
         self._expected: dict[int, Completion] = {}
         self._prompt_steps = 0
 
@@ -101,7 +105,7 @@ class Table:
         return [
             Probe(probe.prompt, replace(probe.request, max_new=min(self.max_new, _BRIEF_ANSWER)))
             for probe in self._probes
-            if len(probe.request.prompt) <= longest
+            if probe.length <= longest
         ]
 
     def _on_first_engine(self) -> Iterator[Row]:
@@ -150,7 +154,7 @@ class Table:
         return run
 
     def _row(self, name: str, run: ProbeRun, evidence: Evidence) -> Row:
-        diffs = [compare(probe.request, answer, self._expected[probe.prompt]) for probe, answer in run.answers]
+        diffs = [compare(probe, answer, self._expected[probe.prompt]) for probe, answer in run.answers]
         logits, logprobs = (sum(column, Diff()) for column in zip(*diffs, strict=True))
         happened, note = evidence(run)
         return Row(name, happened or bool(logits.differing or logprobs.differing), note, logits, logprobs)
@@ -192,7 +196,7 @@ class Table:
         """Its few tokens need no larger KV pool, and filling an expert cache would take longer than they do."""
 
         def evidence(run: ProbeRun) -> tuple[bool, str]:
-            tokens = sum(len(probe.request.prompt) + len(answer.choices) for probe, answer in run.answers)
+            tokens = sum(probe.length + len(answer.choices) for probe, answer in run.answers)
             return run.engine.device == "cpu", f"{tokens} tokens on {run.engine.device}"
 
         changes = {"device": "cpu", "expert_cache": 0, "prompt_cache": 0, "parallel": 1}

@@ -24,7 +24,7 @@ _READERS: dict[tuple[bytes, ...], Callable[[io.BytesIO], Image.Image]] = {
     (b"GIF87a", b"GIF89a"): GifImagePlugin.GifImageFile,
     (b"RIFF",): WebPImagePlugin.WebPImageFile,
 }
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
+DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
 
 
 class ImageSource:
@@ -46,7 +46,7 @@ class ImageSource:
         with self._damage_errors():
             image = self._reader(io.BytesIO(self._data))
             image.load()
-            with suppress(*_DAMAGE, TypeError):  # viewers show an image whose EXIF data is broken, too
+            with suppress(*DAMAGE, TypeError):  # viewers show an image whose EXIF data is broken, too
                 ImageOps.exif_transpose(image, in_place=True)
             if image.mode == "I;16":
                 image = _grey_in_8_bits(image)
@@ -58,7 +58,7 @@ class ImageSource:
     def _damage_errors(self) -> Iterator[None]:
         try:
             yield
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise RequestError(
                 f"{self.name} is cut short or damaged ({one_line(str(error)).rstrip('.')}). Send the whole file."
             ) from error

@@ -146,7 +146,7 @@ def test_an_edit_is_found(strata, made, path, to, words):
     ("path", "to", "words"),
     [
         (("format",), "other", "is not a receipt"),
-        (("version",), 3, "Upgrade Strata"),
+        (("version",), 4, "Upgrade Strata"),
         (("numerics",), numerics.VERSION + 1, f"numerics version {numerics.VERSION + 1}"),
         (("kv",), "\x1b[2J", "damaged (kv"),
         (("model", "hash"), "0" * 64, "not found here"),
