@@ -12,6 +12,8 @@ from strata.cpu.ops import CpuOps
 from strata.cpu.workers import Workers
 from strata.formats.progress import silent
 from strata.kernels.attention.indexer import pick
+from strata.kernels.sampling.advance import next_position
+from strata.kernels.sampling.records import RECORD_WORDS
 from strata.numerics import whole_groups
 from strata.ops import (
     SPLIT_ROWS,
@@ -151,6 +153,23 @@ def test_sparse_attention_with_m_rope(gpu, ratio, steps):
     indexer = Indexer(heads=1, width=32, ratio=ratio, blocks=1, norm_weight=random(0, 2, 32))
     attention = attention_layer(1, 1, 32, 8, sections=(5, 2, 1))
     check_indexer(gpu, attention, indexer, steps, 0, rope_deltas=(random_deltas(9), None))
+
+
+def test_a_draft_chain_that_moves_on_finds_the_m_rope_of_its_blocks_first_token(gpu):
+    indexer = Indexer(heads=1, width=32, ratio=4, blocks=1, norm_weight=random(0, 2, 32))
+    attention = attention_layer(1, 1, 32, 8, sections=(3, 3, 2), indexer=indexer)
+    gpu_ops, cpu_ops, inputs = both(gpu, Inventory(stateful=[attention]))
+    gpu_ops._state.pages.load(0, cpu_ops.pages.save(0))
+    gpu_ops._state.states.load(0, cpu_ops.states.save(0))
+    span = Span([0], 21, np.zeros(1, np.int32), rope_deltas=random_deltas(22))
+    batch = inputs.batch(inputs.send([span], buckets=[2]))
+    for start in (21, 22, 23):
+        qkv, projected = random(start, 2, 96), random(start + 9, 2, 64)
+        gpu_ops.store_kv(to_gpu(gpu, qkv), to_gpu(gpu, projected), attention, batch)
+        cpu_ops.store_kv(qkv[:1], projected[:1], attention, [dataclasses.replace(span, start=start)])
+        next_position(batch.meta, to_gpu(gpu, np.zeros((2, RECORD_WORDS.value), np.int32)))
+    assert cpu_ops.state[attention]["index_scales"][0, 5]
+    assert_same(gpu_ops._state.pages.save(0), cpu_ops.pages.save(0))
 
 
 @pytest.mark.parametrize("position", [767, 770])
