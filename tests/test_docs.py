@@ -11,9 +11,11 @@ import typer
 import strata
 from strata.cli import pasted
 from strata.cli.app import make_app
+from tests.vision.support import noise, saved
 
 ROOT = Path(__file__).parent.parent
 MODEL = ROOT / "tests/fixtures/qwen3moe/model.gguf"
+SEEING_MODEL = ROOT / "tests/fixtures/vision/idefics3/checkpoint"
 PAGES = {
     path.name: path.read_text()
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -40,11 +42,14 @@ def commands():
     return {name: {flag for param in command.params for flag in param.opts} for name, command in found.items()}
 
 
-def test_the_python_examples_run(capsys):
+def test_the_python_examples_run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("chart.png").write_bytes(saved(noise(10, 40), "PNG"))
     examples = re.findall(r"```python\n(.*?)```", PAGES["README.md"] + PAGES["api.md"], re.DOTALL)
     assert examples
     for example in examples:
-        example, engines = re.subn(r'Engine\("[^"]+"', f"Engine({str(MODEL)!r}", example)
+        model = SEEING_MODEL if "read_image" in example else MODEL
+        example, engines = re.subn(r'Engine\("[^"]+"', f"Engine({str(model)!r}", example)
         assert engines, "the example would download a model"
         exec(
             re.sub(r"max_context=\d+", 'max_context=256, device="cpu"', example).replace("max_new=40", "max_new=3"), {}

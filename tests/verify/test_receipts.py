@@ -16,6 +16,7 @@ from strata.cli import terminal
 from strata.formats.progress import silent
 from strata.verify.receipt import RecordedSampling
 from tests.cli.support import CHECKPOINT, MODEL, PATIENCE_SECONDS, ROOT, TINY, always, on_terminal, tiny_engine
+from tests.cli.test_chat import PROMPT
 from tests.fixtures.make_receipts import RUNS
 
 RECEIPT = Path("receipt.json")
@@ -261,9 +262,9 @@ def test_an_interrupted_answer_has_a_receipt_as_far_as_it_came(strata, monkeypat
 def test_a_chat_saves_each_exchange_once(strata):
     with on_terminal("run", *TINY, *always("z"), "--max-new", 3, "--receipt", RECEIPT) as screen:
         for line in ("one", "two", "/undo", "two", "q" * 600, "/clear", "three"):
-            screen.until("> ")
+            screen.until(PROMPT)
             screen.type(line + "\r")
-        screen.until("> ")
+        screen.until(PROMPT)
         assert len(saved()["exchanges"]) == 4
         screen.type("\x04")
         assert screen.process.wait(PATIENCE_SECONDS) == 0
