@@ -26,6 +26,8 @@ from pygments.util import ClassNotFound
 
 Node = str | list[Any]
 
+MAX_TREE_BYTES = 8 << 20  # a short text can stand for a huge table, or repeat a long address
+
 # Pygments' kinds of tokens, and the classes that page/prose.css colours. The first match counts.
 _CLASSES = (
     (Token.Comment.Preproc, "keyword"),
@@ -47,14 +49,16 @@ _CLASSES = (
 )
 # \(x + y\) and \[x + y\]. Around a single word, as in \[1\], the latter are Markdown's escaped brackets.
 _BRACKETED_MATH = re.compile(r"\\\((?P<inline>.{1,4000}?)\\\)|\\\[(?!\w+\\\])(?P<display>.{1,4000}?)\\\]", re.DOTALL)
+_ALIGNED = re.compile(r"\\(begin|end)\{(?:aligned|gathered|gather\*?)\}")  # latex2mathml knows only align
 _LINE_BREAK = re.compile(r"<br ?/?>")
 
 
 def answer(request: bytes) -> tuple[str, str]:
-    """The outcome is "tree", with the JSON of the top-level blocks. Each has its first line's number, from 0."""
+    """The outcome is "tree", with the JSON of the top-level blocks and their first lines' numbers, or "refused"."""
     root = SyntaxTreeNode(_parser().parse(json.loads(request)))
     blocks = [{"line": block.map[0], "node": node} for block in root.children if block.map for node in _nodes(block)]
-    return "tree", json.dumps({"blocks": blocks}, separators=(",", ":"))
+    tree = json.dumps({"blocks": blocks}, separators=(",", ":"))
+    return ("tree", tree) if len(tree) <= MAX_TREE_BYTES else ("refused", f"made over {MAX_TREE_BYTES >> 20} MiB")
 
 
 @functools.cache
@@ -138,7 +142,7 @@ def _class_of(kind: Any) -> str:
 
 def _math(latex: str, display: str) -> Node:
     try:
-        return _mathml(convert_to_element(latex, display=display))
+        return _mathml(convert_to_element(_ALIGNED.sub(r"\\\1{align*}", latex), display=display))
     except Exception:  # its errors have no base class, and a formula that is still being written is bound to raise one
         return ["code", {}, latex]
 

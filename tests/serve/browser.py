@@ -15,7 +15,9 @@ from tests.serve.support import PATIENCE_SECONDS, Client
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
+    # Fewer processes, which take less time to start.
     *("--process-per-site", "--disable-features=BackForwardCache,SpareRendererForSitePerProcess"),
+    *("--in-process-gpu", "--enable-features=NetworkServiceInProcess2"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 TAB, ENTER, SHIFT, ESCAPE, RIGHT = "\ue004", "\ue007", "\ue008", "\ue00c", "\ue014"

@@ -71,9 +71,15 @@ def test_what_is_no_formula_stays_text(text, shown):
     assert "math" not in tags_of(block) and text_of(block) == shown
 
 
+def test_aligned_formulas_become_rows():
+    (block,) = nodes(r"$$\begin{aligned} a &= 1 \\ b &= 2 \end{aligned}$$")
+    assert tags_of(block).count("mtr") == 2 and text_of(block) == "a=1b=2"
+
+
 def test_the_route_and_its_limit(scripted):
     assert scripted.json("/markdown", {"text": "*a*"}) == {"blocks": blocks("*a*")}
     assert scripted.call("/markdown", {"text": "a" * (2**18 + 1)}).refused(400, "262,145 characters")
+    assert scripted.call("/markdown", {"text": "[a] " * 500 + "\n\n[a]: " + "b" * 20_000}).refused(400, "over 8 MiB")
     assert scripted.call("/markdown", {}).refused(400, "text is missing")
 
 

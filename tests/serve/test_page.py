@@ -1,6 +1,5 @@
 """The page in headless Chromium. STRATA_TEST_SCREENSHOTS names a folder in which to keep pictures of it."""
 
-import base64
 import io
 import json
 import math
@@ -42,6 +41,14 @@ def route(scores, k=2):
 | Large | 512 | 10 |
 
 The output is their weighted sum, $y = \sum_i g_i E_i(x)$."""
+
+# Notes the texts that the page has `sent` to be rendered, and how many it has `rendered`.
+SPY_ON_RENDERING = """((plainFetch) => Object.assign(window, { sent: [], rendered: 0, async fetch(path, options) {
+  if (path != "markdown") return plainFetch(path, options);
+  sent.push(JSON.parse(options.body).text);
+  const tree = await (await plainFetch(path, options)).json();
+  return { ok: true, json: async () => (setTimeout(() => rendered++), tree) };
+} }) && null)(fetch)"""
 
 
 @pytest.fixture(scope="module")
@@ -224,8 +231,7 @@ def test_a_reply_can_run_nothing_and_load_nothing(page, model):
         assert all(href.startswith(url) and rest == ["noopener noreferrer", "_blank"] for href, *rest in links)
         assert "[image: a cat]" in page.texts("#log a")
         page.run("$$('#log .prose :not(a, a *, button, button *)').forEach((each) => each.click?.())")
-        reload(page)
-        answered(page, 1)
+        keep(page, "harmless")  # which waits until all of it is drawn
         assert page.run("window.ran") is None
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):  # no connection has come
@@ -237,10 +243,7 @@ def test_a_long_answer_is_rendered_piece_by_piece(page, model):
         "## Part {0}\n\n1. One 🦩\n\n2. Two\n\n```c\nint x;\n\nint y;\n```\n\n| a |\n|---|\n| b |\n\nEnd of {0}.\n\n"
     )
     sections = [section.format(number) for number in range(10, 30)]
-    page.run(
-        "(window.sent = [], window.plainFetch = fetch, window.fetch = (path, options) => "
-        "(path == 'markdown' && sent.push(JSON.parse(options.body).text), plainFetch(path, options)))"
-    )
+    page.run(SPY_ON_RENDERING)
     model.replies.append("</think>\n\n" + "".join(sections))
     model.allowance = 2
     send(page, "Go on.")
@@ -255,10 +258,8 @@ def test_a_long_answer_is_rendered_piece_by_piece(page, model):
     model.allowance = math.inf
     answered(page, 1)
     page.wait("sent.at(-1).includes('Part 10') && sent.at(-1).includes('Part 29')")
-    assert page.run("first.isConnected")
-    reload(page)
-    answered(page, 1)
-    assert page.run("$('.answer .prose').outerHTML") == streamed
+    page.wait("rendered == sent.length")
+    assert page.run("first.isConnected") and page.run("$('.answer .prose').outerHTML") == streamed
 
 
 def test_a_reload_keeps_the_chat_the_unsent_text_and_the_settings(page, model):
@@ -417,7 +418,6 @@ def test_shaded_tokens_are_read_by_mouse_keyboard_and_touch(page, model):
     page.keys(RIGHT)
     page.until("#alternatives", r"Token 1 of 3[^]*‹E6›[^]*Token 3 of 3[^]*日\s*\(chosen\)")
     assert "\ufffd" not in page.text("body")
-    keep(page, "shaded")
     page.keys(ESCAPE)
     assert page.run("$('#alternatives').hidden")
     page.press(f"{shaded}:last-child")
@@ -439,7 +439,6 @@ def test_a_server_with_a_key_asks_for_it(browser):
     with serving(Storyteller(), api_keys=["a1"]) as client, visiting(browser, client.url) as page:
         assert client.call("/markdown", {"text": "a"}).status == 401
         page.wait("$('#key').matches(':modal') && document.activeElement == $('#key input')")
-        keep(page, "key")
         for wrong, complaint in (("é", "only ASCII"), ("a2", "does not take")):
             page.fill("#key input", wrong)
             page.keys(ENTER)
@@ -462,7 +461,6 @@ def test_numbers_are_exact_or_refused_and_the_box_grows(page, model):
     page.wait("document.activeElement.name == 'temperature'")
     assert page.texts("#settings .problem:not(:empty)") == ["Give a number of 0 or more.", f"Give {2**64 - 1} at most."]
     assert len(model.requests) == asked and page.run(height) > 8 * one_row
-    keep(page, "settings")
 
     set_settings(page, temperature="0", seed=(seed := "12345678901234567891"))
     page.click("#send")
@@ -526,8 +524,6 @@ def test_images_are_attached_pasted_kept_and_sent(page, model, tmp_path):
     reload(page)
     send(page, "Which colours?")
     answered(page, 1)
-    keep(page, "images")
-    reload(page)
     page.wait("$$('.question img').map((image) => image.naturalWidth) == '64,2560' && !$('#attached img')")
     send(page, "And now?")
     answered(page, 2)
@@ -563,23 +559,26 @@ def test_two_tabs_in_one_chat_lose_nothing(page, model):
     assert on_screen(page) == ["First", "Yes.", "From one", "For one.", "From two", "For two."]
 
 
-def test_a_full_store_loses_nothing(browser):
-    noise = base64.b64encode(np.random.default_rng(0).bytes(30_000)).decode()
+def test_a_full_store_loses_nothing_and_a_newer_one_is_left_alone(browser):
     with serving(Storyteller()) as client:
         browser.devtools("Storage.overrideQuotaForOrigin", origin=client.url, quotaSize=1)
         with visiting(browser, client.url) as page:
             page.until("#model", "scripted")
-            send(page, noise)
+            send(page, "Hi")
             page.until("#notices", "storage is full")
             answered(page, 1)
             page.click("#chats [data-new-chat]")
             page.click("#list a")
             answered(page, 1)
-            assert on_screen(page) == [noise, "Yes."]
+            assert on_screen(page) == ["Hi", "Yes."]
 
             page.devtools("Storage.overrideQuotaForOrigin", origin=client.url)
             button(page, "Try again", within="#notices")
             page.until("#notices", "^$")
+            page.wait(
+                "new Promise((give) => indexedDB.open('strata', 2).onsuccess = "
+                "({ target: { result: database } }) => give(!database.close()))"
+            )
             reload(page)
-            answered(page, 1)
-            assert on_screen(page) == [noise, "Yes."]
+            page.until("#notices", "stored by a newer Strata")
+            assert {message["content"] for message in stored(page, "messages")} == {"Hi", "Yes."}
