@@ -15,9 +15,10 @@ from tests.serve.support import PATIENCE_SECONDS, Client
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
-    # Fewer processes, which take less time to start.
-    *("--process-per-site", "--disable-features=BackForwardCache,SpareRendererForSitePerProcess"),
-    *("--in-process-gpu", "--enable-features=NetworkServiceInProcess2"),
+    # These save time: no toolbar is drawn, and a reload keeps its process.
+    *("--kiosk", "--process-per-site", "--force-prefers-reduced-motion"),
+    "--disable-features=BackForwardCache,RenderDocument,SpareRendererForSitePerProcess,PreloadTopChromeWebUI,"
+    "InitialWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIReloadButton",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 TAB, ENTER, SHIFT, ESCAPE, RIGHT = "\ue004", "\ue007", "\ue008", "\ue00c", "\ue014"
@@ -29,7 +30,7 @@ const done = arguments[0], deadline = performance.now() + %d;
 (async function look() {
   let value;
   try { value = await (%s); } catch {}
-  if (value || performance.now() > deadline) done(value); else setTimeout(look, 40);
+  if (value || performance.now() > deadline) done(value); else setTimeout(look, 80);
 })();"""
 
 
