@@ -196,7 +196,6 @@ def test_it_fits_a_desktop_and_a_phone_in_light_and_dark(page, model):
                 assert page.run(f"$('#send').getBoundingClientRect().bottom <= {size[1]} && innerWidth") == size[0]
         page.press("[aria-controls=activity]", pointer="touch")
         page.wait("$('#activity').matches(':modal')")
-        keep(page, "phone-activity")
     finally:
         page.emulate(DESKTOP)
 

@@ -36,7 +36,8 @@ export function endingOf(message, isFirst) {
     case "full":
       return { text: `This chat has filled the model’s context. Start a new one, ${larger}`, offers: ["new"] };
     case "overflow": {
-      const sizes = `${counted(message.used, "token")}, and the model’s context of ${number(message.context)} must hold the answer too`;
+      const room = `the model’s context of ${number(message.context)} must hold the answer too`;
+      const sizes = `${counted(message.used, "token")}, and ${room}`;
       return isFirst
         ? { text: `This message takes ${sizes}. Shorten it, ${larger}`, offers: ["retry"], isProblem: true }
         : { text: `This chat takes ${sizes}. Start a new one, ${larger}`, offers: ["move", "retry"], isProblem: true };
