@@ -18,18 +18,33 @@ def pick4(low, high, selector):
     return np.where(named & 8, picked >> 7, picked).view(np.int32)[..., 0]
 
 
+def mma(weights, codes, totals):
+    """Thread 4g + q of a warp has bytes 4q to 4q + 3 of each run of 16, in row g."""
+
+    def rows(quads):
+        return np.concatenate([_bytes(quad).reshape(-1, 8, 16) for quad in quads], -1).astype(np.int32)
+
+    halves = [(rows(weights[half::2]) @ rows(codes).mT).reshape(-1, 2) for half in (0, 1)]
+    return tuple(total + halves[i // 2][:, i % 2] for i, total in enumerate(totals))
+
+
 def _bytes(words):
     return np.ascontiguousarray(words)[..., None].view(np.int8)
 
 
 # Their plain forms are dozens of operations, which would be most of a product's time. See test_instructions.py.
-ON_NUMPY = {ptx.dot4.fn: dot4, ptx.pick4.fn: pick4}
+ON_NUMPY = {ptx.dot4.fn: dot4, ptx.pick4.fn: pick4, ptx.mma.fn: mma}
 
 
 def _on_numpy(function, arguments):
+    if function is mma:
+        return tuple(map(_as_tensor, mma(*([each.handle.data for each in registers] for registers in arguments))))
     values = [each.handle.data if isinstance(each, tl.tensor) else getattr(each, "value", each) for each in arguments]
-    result = function(*(array.astype(np.int32) for array in np.broadcast_arrays(*values)))
-    return tl.tensor(interpreter.TensorHandle(result, tl.int32), tl.block_type(tl.int32, list(result.shape)))
+    return _as_tensor(function(*(array.astype(np.int32) for array in np.broadcast_arrays(*values))))
+
+
+def _as_tensor(words):
+    return tl.tensor(interpreter.TensorHandle(words, tl.int32), tl.block_type(tl.int32, list(words.shape)))
 
 
 def tune_interpreter(patch):
