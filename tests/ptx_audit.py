@@ -106,7 +106,7 @@ def exercise(pdl=False):
             Inputs(gpu, limits),
         )
         drawing = SamplerInputs(gpu, limits, 1).batch(1)
-        for rows in (1, 40, 200):
+        for rows in (1, 40, 250):
             with dependent_launch(pdl and rows == 1):
                 batch = inputs.batch(inputs.send([Span([0] * rows, 0, np.zeros(4, np.int32), [draw])]))
                 x, normed = ops.add_norm(None, torch.zeros(rows, 512), 1.0, norm_weight, 1e-6)
@@ -125,8 +125,8 @@ def exercise(pdl=False):
                 ops.delta_net(torch.zeros(rows, 16480), recurrent, batch)
                 ops.inject(ops.rms_norm(x, norm_weight, 1e-6, 4), part := torch.zeros(rows, 128), x[:, -4:])
                 ops.inject_norm(x, (part, x[:, -4:]), norm_weight, 1e-6, 4)
-                for count in (rows, 4):
-                    ops.merge_streams(x.new_zeros(count, 512), ops.quantize(x.new_zeros(count, 512)), down, up, 4)
+                ops.merge_streams(x, normed, down, up, 4)
+                ops.read_streams(x, (part, x[:, -4:]), norm_weight, 1e-6, down, up, 4)
                 ops.silu(ops.convolve_silu(ops.similarity_gate(x, x, part), convolution, batch))
                 for matrix in matrices if rows == 1 else ():
                     ops.embed(matrix, batch)
@@ -188,6 +188,14 @@ def compile_all(architecture, launches, others=()):
     return list(kernels.values())
 
 
+def moves_threads(kernel):
+    """Whether Triton has given `ptx.mma` a layout in which a thread is not one element, in order."""
+    ir = kernel.asm["ttgir"]
+    plain = re.findall(r"(#\w+) = #ttg.blocked<{sizePerThread = \[1\], threadsPerWarp = \[32\]", ir)
+    used = set(re.findall(r"mma\.sync.* -> tensor<(\d+)xi32, (.*?)>", ir))
+    return not used <= {(str(32 * kernel.metadata.num_warps), layout) for layout in plain}
+
+
 def describe(kernel):
     code = "\n".join(line for line in kernel.asm["ptx"].splitlines() if not line.lstrip().startswith((".", "//")))
     return {
@@ -195,6 +203,7 @@ def describe(kernel):
         "architecture": kernel.metadata.target.arch,
         "shared": kernel.metadata.shared,
         "inexact": sorted(set(INEXACT.findall(code))),
+        "moves threads": moves_threads(kernel),
         "starts early": kernel.metadata.launch_pdl,
         "waits": "griddepcontrol.wait" in code,
     }

@@ -31,6 +31,7 @@ def audit_nvidia(architectures):
     kernels = compile_in_child("-m", "tests.ptx_audit", *architectures.split())
     assert {kernel["name"] for kernel in kernels} == launched_kernels()
     assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > SHARED_BYTES] == []
+    assert [kernel for kernel in kernels if kernel["moves threads"]] == []
     for architecture in map(int, architectures.split()):
         compiled = [kernel for kernel in kernels if kernel["architecture"] == architecture]
         assert {"_matmul", "_attend"} <= {kernel["name"] for kernel in compiled}

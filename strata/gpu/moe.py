@@ -19,7 +19,7 @@ from strata.kernels.launch import warming_up
 from strata.kernels.matmul.matvec import MATVEC_ROWS, matvec
 from strata.kernels.matmul.mma import block_rows, matmul
 from strata.kernels.matmul.panels import Routes
-from strata.kernels.moe.routing import combine, in_blocks, route
+from strata.kernels.moe.routing import combine, in_blocks, route, weigh
 from strata.ops import Experts, Matrix, Quantized, Vector
 
 if TYPE_CHECKING:
@@ -64,16 +64,17 @@ class GpuMoe:
             side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             predicted = self._predict(ops, router_input, following, batch) if following else None
+            predicted_event = side.record_event() if side else None
             shared_output = shared() if shared else None
 
         routes = self.route(scores[:, : experts.count], experts, batch)
         if side and self._store.stops_for_host(experts):
             torch.cuda.current_stream().wait_stream(side)
-            side = None
+            side = predicted_event = None
         placed = self._store.place(experts, routes, predicted)
         if following and predicted:
-            self._store.prefetch(following, predicted, side)
-        outputs = self.compute(x, experts, routes, placed)
+            self._store.prefetch(following, predicted, predicted_event)
+        outputs = self.compute(x, scores, experts, routes, placed)
         if side:
             torch.cuda.current_stream().wait_stream(side)
         biases, scales = self._vector(experts.down.bias), self._vector(experts.scales)
@@ -85,8 +86,10 @@ class GpuMoe:
         routes = route(scores, batch.meta.positions, experts.top_k, listed=grouped or self._store.counts_routes)
         return in_blocks(routes, block_rows(routes.choices.numel(), experts.count)) if grouped else routes
 
-    def compute(self, x: Quantized[Tensor], experts: Experts, routes: Routes, placed: Placement) -> Tensor:
-        """f32 [routes, width], without `down`'s bias."""
+    def compute(
+        self, x: Quantized[Tensor], scores: Tensor, experts: Experts, routes: Routes, placed: Placement
+    ) -> Tensor:
+        """f32 [routes, width], without `down`'s bias. The routes get their gates meanwhile."""
 
         def multiply(x: Quantized[Tensor], matrix: Matrix) -> Tensor:
             out = routes.gates.new_empty((routes.gates.numel(), matrix.outputs))
@@ -100,7 +103,10 @@ class GpuMoe:
 
         forms = Forms.read_by({panel.layout.scheme for panel in self._panels[experts.down]})
         biases = self._vector(experts.gate_up.bias)
-        hidden = glu(multiply(x, experts.gate_up), experts.activation, forms, biases, routes.choices)
+        gate_up = multiply(x, experts.gate_up)
+        weigh(scores, routes)
+        hidden = glu(gate_up, experts.activation, forms, biases, routes.choices)
+        del gate_up  # the memory plan counts on this
         outputs = multiply(hidden, experts.down)
         if placed.some_on_cpu and not warming_up():
             self._compute_on_cpu(x, experts, routes.choices, placed.addresses, outputs)

@@ -118,7 +118,7 @@ class GpuOps(Ops[Tensor, Batch]):
         self, x: Quantized[Tensor], scores: Tensor, experts: Experts, batch: Batch
     ) -> tuple[Tensor, Tensor, Tensor]:
         routes = self._moe.route(scores, experts, batch)
-        outputs = self._moe.compute(x, experts, routes, self._state.experts.place(experts, routes))
+        outputs = self._moe.compute(x, scores, experts, routes, self._state.experts.place(experts, routes))
         return routes.choices, routes.gates, outputs.view(*routes.gates.shape, -1)
 
     def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Tensor:
@@ -180,16 +180,28 @@ class GpuOps(Ops[Tensor, Batch]):
     def merge_streams(
         self, x: Tensor, quantized: Quantized[Tensor], down: Matrix, up: Matrix, streams: int
     ) -> tuple[Quantized[Tensor], Tensor]:
-        weights, panels = self._state.weights, self._state.panels
-        if low_rank.fits(len(x), panels[down], panels[up], up.inputs):
-            projected = low_rank.project_down(quantized, weights[down], panels[down][0], up.inputs, 1 / streams)
-            gated = low_rank.gate_up(projected, weights[up], panels[up][0], x)
-        else:
-            projected = self.matmul(quantized, down)
-            activated = activations.scaled_silu(projected[:, : up.inputs], 1 / streams, self._wanted(up.inputs))
-            gated = self._multiply(activated, up, panels[up], torch.empty_like(x), x)
+        projected = self.matmul(quantized, down)
+        activated = activations.scaled_silu(projected[:, : up.inputs], 1 / streams, self._wanted(up.inputs))
+        gated = self._multiply(activated, up, self._state.panels[up], torch.empty_like(x), x)
         mixed = activations.mean_of_streams(gated, streams, self._wanted(x.shape[1] // streams))
         return mixed, projected[:, up.inputs :]
+
+    def read_streams(
+        self,
+        x: Tensor,
+        update: tuple[Tensor, Tensor] | None,
+        weight: Vector,
+        epsilon: float,
+        down: Matrix,
+        up: Matrix,
+        streams: int,
+    ) -> tuple[Tensor, Quantized[Tensor], Tensor]:
+        weights, panels = self._state.weights, self._state.panels
+        if not low_rank.fits(len(x), panels[down], panels[up], up.inputs, streams):
+            return super().read_streams(x, update, weight, epsilon, down, up, streams)
+        x, normed, peaks = low_rank.norm_streams(x, update, self.vector(weight), epsilon, streams)
+        activated, rest = low_rank.project_down(normed, peaks, weights[down], panels[down][0], up.inputs)
+        return x, self.quantize(low_rank.gate_up(activated, weights[up], panels[up][0], normed, streams)), rest
 
     def multiply_pairs(self, first: Tensor, streams: Tensor, matrix: Matrix) -> Tensor:
         """PAIRED_ROWS at a time, since the pairs are twice as large as the streams."""

@@ -29,12 +29,12 @@ from strata.kernels.arithmetic import (
 )
 from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
 from strata.kernels.launch import launch, warps_for
-from strata.kernels.pdl import wait_for_inputs
+from strata.kernels.pdl import start_next, wait_for_inputs
 from strata.ops import Activation, Quantized
 from strata.quant import schemes
 
 _STREAM_TILE = 2048
-_SPLIT_ROWS = 8  # up to here the GPU has idle cores, so several programs share the work of storing a row
+_SPLIT_ROWS, _SPLIT_GROUPS = 32, 16  # up to so many rows the GPU has idle cores, so a program stores so many groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,13 @@ EVERY_FORM = Forms()
 
 def quantize_activations(x: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
     """From f32 [rows, width]."""
-    return _produce(_quantize, x, x.shape[1], forms)
+    (rows, width), groups = x.shape, numerics.whole_groups(x.shape[1])
+    out, tile = allocate(x, width, forms), numerics.power_of_two(groups)
+    if rows <= _SPLIT_ROWS and groups <= 16 * _SPLIT_GROUPS:
+        tile = min(tile, _SPLIT_GROUPS)
+    warps = warps_for(tile * numerics.GROUP, 4)
+    launch(_quantize, (rows, triton.cdiv(groups, tile)), out, x, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
+    return out
 
 
 def glu(
@@ -101,7 +107,7 @@ def sandwich_norm(
 ) -> tuple[Tensor, tuple[Quantized[Tensor], ...]]:
     """As `Ops.sandwich_norm`. A row has a program for each of the `norm_weights`, which run side by side."""
     total, width = torch.empty_like(x), x.shape[1]
-    outs = tuple(_allocate(x, width, forms) for _ in norm_weights)
+    outs = tuple(allocate(x, width, forms) for _ in norm_weights)
     tile = numerics.power_of_two(numerics.whole_groups(width))
     arguments = outs, total, x, outputs, branch_weights or None, output_weight, norm_weights, scale, epsilon
     warps = warps_for(tile * numerics.GROUP, 4)
@@ -114,21 +120,12 @@ def inject_norm(
 ) -> tuple[Tensor, Tensor, Quantized[Tensor]]:
     """As `Ops.inject_norm`. With an update, the launch before this one must have written neither x nor the logits."""
     y, logits = update or (None, None)
-    total, normed, out = torch.empty_like(x) if update else x, torch.empty_like(x), _allocate(x, x.shape[1], forms)
+    total, normed, out = torch.empty_like(x) if update else x, torch.empty_like(x), allocate(x, x.shape[1], forms)
     width, tall = x.shape[1] // streams, numerics.power_of_two(streams)
     wide, pitch = min(_STREAM_TILE // tall, numerics.power_of_two(width)), 0 if logits is None else logits.stride(0)
     shape = {"PITCH": pitch, "WIDTH": width, "STREAMS": streams, "BS": tall, "BN": wide}
     arguments = out, x, y, logits, total, normed, weight, epsilon
-    programs = triton.cdiv(width, wide) if len(x) <= _SPLIT_ROWS else 1
-    launch(
-        _inject_norm,
-        (len(x), programs),
-        *arguments,
-        **shape,
-        FORMS=forms,
-        SPLIT=programs > 1,
-        warps=warps_for(tall * wide, 4),
-    )
+    launch(_inject_norm, (len(x),), *arguments, **shape, FORMS=forms, warps=warps_for(tall * wide, 4))
     return total, normed, out
 
 
@@ -142,7 +139,8 @@ def mean_of_streams(x: Tensor, streams: int, forms: Forms) -> Quantized[Tensor]:
     return _produce(_mean_of_streams, x, x.shape[1] // streams, forms, streams)
 
 
-def _allocate(source: Tensor, width: int, forms: Forms) -> Quantized[Tensor]:
+def allocate(source: Tensor, width: int, forms: Forms) -> Quantized[Tensor]:
+    """Room for as many rows as `source` has."""
     rows, groups = len(source), numerics.whole_groups(width)
     narrow, fine, wide = (groups if wanted else 0 for wanted in (forms.narrow, forms.fine, forms.wide))
     return Quantized(
@@ -156,7 +154,7 @@ def _allocate(source: Tensor, width: int, forms: Forms) -> Quantized[Tensor]:
 
 
 def _produce(kernel: Any, source: Tensor, width: int, forms: Forms, *args: object) -> Quantized[Tensor]:
-    out, tile = _allocate(source, width, forms), numerics.power_of_two(numerics.whole_groups(width))
+    out, tile = allocate(source, width, forms), numerics.power_of_two(numerics.whole_groups(width))
     warps = warps_for(tile * numerics.GROUP, 4)
     launch(kernel, (len(source),), out, source, *args, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
     return out
@@ -206,7 +204,8 @@ def _store_units(out: tl.tuple, top: tl.tensor) -> None:
 
 
 @triton.jit
-def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr) -> None:
+def store_row(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr) -> None:
+    """Quantize the program's row, which x holds as [groups, 32] with zeros for padding."""
     G: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     group, top = tl.arange(0, x.shape[0])[:, None], peak(peak(x, 1), None)
     _store_groups(out, x, top, group, group < G, G, FORMS)
@@ -217,9 +216,19 @@ def _store(out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr
 def _quantize(
     out: tl.tuple, x: tl.tensor, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    row, column, inside = _row_tile(WIDTH, BG)
+    """Each of a row's programs finds the whole row's peak, and stores BG of its groups."""
+    start_next(PDL)
+    G: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    row, column, _ = _row_tile(WIDTH, BG)
+    first = tl.program_id(1) * BG if BG < G else 0
     wait_for_inputs(PDL)
-    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0), WIDTH, FORMS)
+    values = tl.load(x + row * WIDTH + first * GROUP + column, first * GROUP + column < WIDTH, 0.0)
+    parts: tl.tuple = (values,)
+    for start in tl.static_range(0, WIDTH if BG < G else 0, BG * GROUP):
+        parts += (tl.load(x + row * WIDTH + start + column, start + column < WIDTH, 0.0),)
+    group, top = first + tl.arange(0, BG)[:, None], peak(largest(parts), None)
+    _store_groups(out, values, top, group, group < G, G, FORMS)
+    _store_units(out, top)
 
 
 @triton.jit
@@ -234,6 +243,7 @@ def _glu(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)
     row, column, inside = _row_tile(WIDTH, BG)
     gates = gate_up + 2 * row * WIDTH + column
     if biases is not None:
@@ -245,7 +255,7 @@ def _glu(
     if biases is not None:
         gate += gate_bias
         up += up_bias
-    _store(out, activate(gate, up, ACTIVATION), WIDTH, FORMS)
+    store_row(out, activate(gate, up, ACTIVATION), WIDTH, FORMS)
 
 
 @triton.jit
@@ -261,11 +271,12 @@ def _gate_heads(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)
     row, column, inside = _row_tile(WIDTH, BG)
     at = logits + row * PITCH + column // HEAD * HEAD_PITCH + column % HEAD
     gate = sigmoid(tl.load(at, inside, 0.0, cache_modifier=".cg"))
     wait_for_inputs(PDL)
-    _store(out, tl.load(x + row * WIDTH + column, inside, 0.0) * gate, WIDTH, FORMS)
+    store_row(out, tl.load(x + row * WIDTH + column, inside, 0.0) * gate, WIDTH, FORMS)
 
 
 @triton.jit
@@ -282,6 +293,7 @@ def _add_norm(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)
     row, column, inside = _row_tile(WIDTH, BG)
     weight = tl.load(norm_weight + column, inside, 0.0)
     wait_for_inputs(PDL)
@@ -289,7 +301,7 @@ def _add_norm(
     if x is not None:
         total += tl.load(x + row * WIDTH + column, inside, 0.0)
     tl.store(totals + row * WIDTH + column, total, inside)
-    _store(out, _normed(total, weight, epsilon, WIDTH), WIDTH, FORMS)
+    store_row(out, _normed(total, weight, epsilon, WIDTH), WIDTH, FORMS)
 
 
 @triton.jit
@@ -314,6 +326,7 @@ def _sandwich_norm(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)
     row, column, inside = _row_tile(WIDTH, BG)
     at, reader = row * WIDTH + column, tl.program_id(1)
     out, norm_weight = outs[0], norm_weights[0]
@@ -332,7 +345,7 @@ def _sandwich_norm(
         y = _normed(y, first_weight, epsilon, WIDTH) + _normed(second, second_weight, epsilon, WIDTH)
     total = (residual + _normed(y, update_weight, epsilon, WIDTH)) * scale
     tl.store(totals + at, total, inside & (reader == 0))
-    _store(out, _normed(total, weight, epsilon, WIDTH), WIDTH, FORMS)
+    store_row(out, _normed(total, weight, epsilon, WIDTH), WIDTH, FORMS)
 
 
 @triton.jit
@@ -351,13 +364,10 @@ def _inject_norm(
     FORMS: tl.constexpr,
     BS: tl.constexpr,
     BN: tl.constexpr,
-    SPLIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The row is held as parts of [streams, BN], so that little of it is padding. A stream is whole groups.
-
-    With SPLIT, each program computes the whole row and stores one part.
-    """
+    """The row is held as parts of [streams, BN], so that little of it is padding. A stream is whole groups."""
+    start_next(PDL)
     PARTS: tl.constexpr = (WIDTH + BN - 1) // BN
     row, stream, column = tl.program_id(0).to(tl.int64), tl.arange(0, BS)[:, None], tl.arange(0, BN)[None, :]
     at, start = stream * WIDTH + column, row * STREAMS * WIDTH
@@ -386,16 +396,12 @@ def _inject_norm(
         norms += (parts[i] * shrink * inverse * weights[i],)
     top, index = peak(largest(norms), None), tl.arange(0, BS * BN // GROUP)[:, None]
     for i in tl.static_range(PARTS):
-        if not SPLIT or tl.program_id(1) == i:
-            owner, group = index // (BN // GROUP), index % (BN // GROUP) + i * BN // GROUP
-            real, grouped = (
-                (owner < STREAMS) & (group < WIDTH // GROUP),
-                tl.reshape(norms[i], (BS * BN // GROUP, GROUP)),
-            )
-            _store_groups(out, grouped, top, owner * (WIDTH // GROUP) + group, real, STREAMS * WIDTH // GROUP, FORMS)
-            tl.store(normed + start + at + i * BN, norms[i], inside[i])
-            if y is not None:
-                tl.store(totals + start + at + i * BN, parts[i], inside[i])
+        owner, group = index // (BN // GROUP), index % (BN // GROUP) + i * BN // GROUP
+        real, grouped = (owner < STREAMS) & (group < WIDTH // GROUP), tl.reshape(norms[i], (BS * BN // GROUP, GROUP))
+        _store_groups(out, grouped, top, owner * (WIDTH // GROUP) + group, real, STREAMS * WIDTH // GROUP, FORMS)
+        tl.store(normed + start + at + i * BN, norms[i], inside[i])
+        if y is not None:
+            tl.store(totals + start + at + i * BN, parts[i], inside[i])
     _store_units(out, top)
 
 
@@ -410,9 +416,10 @@ def _scaled_silu(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)
     row, column, inside = _row_tile(WIDTH, BG)
     wait_for_inputs(PDL)
-    _store(out, silu(tl.load(x + row * PITCH + column, inside, 0.0) * SCALE), WIDTH, FORMS)
+    store_row(out, silu(tl.load(x + row * PITCH + column, inside, 0.0) * SCALE), WIDTH, FORMS)
 
 
 @triton.jit
@@ -425,9 +432,10 @@ def _mean_of_streams(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)
     row, column, inside = _row_tile(WIDTH, BG)
     wait_for_inputs(PDL)
     total = tl.zeros(column.shape, tl.float32)
     for stream in tl.static_range(STREAMS):
         total += tl.load(x + (row * STREAMS + stream) * WIDTH + column, inside, 0.0)
-    _store(out, total * (1 / STREAMS), WIDTH, FORMS)
+    store_row(out, total * (1 / STREAMS), WIDTH, FORMS)

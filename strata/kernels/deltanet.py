@@ -5,6 +5,7 @@ and so on. Two values have only one sum, so neither the tile nor where a step en
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -21,6 +22,7 @@ from strata.ops import DeltaNet
 _TILE = 512  # values for each program, of a row's heads
 _THREADS = 128  # in a program, which reads each query and key from L2 once
 _SHORT_ROWS = 32  # up to here the recurrence does not look ahead, since more programs then fit on the GPU at once
+_LONG_ROWS, _LONG_REGISTERS = 256, 168  # with fewer registers, the assembler loads a token too late to hide the wait
 _WARM_AHEAD = tl.constexpr(16)  # how many tokens ahead the inputs are prefetched
 
 
@@ -41,11 +43,18 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
     grid = (rows, triton.cdiv(layer.convolution.channels, block * layer.width))
     weights = (tensors["convolution.weight"], tensors["decay_rates"], tensors["time_biases"])
     arguments = (projected, rings, meta, inputs, draft_inputs, *weights, layer.unit_epsilon, *layer.unit_weights)
-    launch(_prepare, grid, *arguments, **layout, REACH=layer.convolution.reach, **by_row)
+    one_warp = {"warps": 1} if rows > _LONG_ROWS else {}
+    launch(_prepare, grid, *arguments, **layout, REACH=layer.convolution.reach, **by_row | one_warp)
 
     values = min(_THREADS // layer.lanes, layer.width)
     sweep = (layer.width // values, layer.value_heads, len(meta.spans))
-    tile = {"LOOKAHEAD": rows > _SHORT_ROWS, "BLOCK": values, "warps": warps_for(values * layer.lanes, 1)}
+    tile: dict[str, Any] = {
+        "LOOKAHEAD": rows > _SHORT_ROWS,
+        "BLOCK": values,
+        "warps": warps_for(values * layer.lanes, 1),
+    }
+    if rows > _LONG_ROWS:
+        tile["registers"] = _LONG_REGISTERS
     arrays = inputs, draft_inputs, tensors["matrices"], meta, out
     launch(_recur, sweep, *arrays, **shape, **layout, **tile, KEY_RUN=layer.key_run)
 

@@ -5,6 +5,8 @@ kernel starts as soon as the one before it has its inputs. The rules:
 
 - Before `wait_for_inputs`, a kernel may read weights and anything else that the kernel before does not write.
 - It writes nothing before that call, and every program makes the call before it returns.
+- A kernel that only products follow lets them `start_next` before it has its own inputs. The kernel after it may then
+  read nothing early that either of the two before writes.
 - A kernel that shares its inputs with the one before, and touches nothing else of that one's, may run `beside` it.
 
 Without PDL these functions do nothing, and kernels run one by one.
@@ -14,6 +16,13 @@ import triton
 import triton.language as tl
 
 from strata.kernels.ptx import instruct
+
+
+@triton.jit
+def start_next(PDL: tl.constexpr) -> None:
+    """Let the next kernel start now. A launch and its weights take longer to arrive than a small kernel runs."""
+    if PDL:
+        instruct("griddepcontrol.launch_dependents;")
 
 
 @triton.jit

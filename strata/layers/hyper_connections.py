@@ -46,15 +46,14 @@ class HyperConnection:
         self.up = reader.matrix(rank, {f"{name}_up": width})
 
     def read(self, ops: Ops[T, Batch], x: Streams[T]) -> Quantized[T]:
-        mixed, x.gate_logits = ops.merge_streams(*self._norm(ops, x), self.down, self.up, self.streams)
+        x.rows, mixed, x.gate_logits = ops.read_streams(
+            x.rows, x.update, self.norm.weight, self.norm.epsilon, self.down, self.up, self.streams
+        )
+        x.update = None
         return mixed
 
     def read_unquantized(self, ops: Ops[T, Batch], x: Streams[T]) -> T:
-        mixed, x.gate_logits = ops.mix_streams(*self._norm(ops, x), self.down, self.up, self.streams)
-        return mixed
-
-    def _norm(self, ops: Ops[T, Batch], x: Streams[T]) -> tuple[T, Quantized[T]]:
-        """Add the pending update. Returns the normed streams, as values and quantized."""
         x.rows, normed, quantized = ops.inject_norm(x.rows, x.update, self.norm.weight, self.norm.epsilon, self.streams)
-        x.update = x.gate_logits = None
-        return normed, quantized
+        x.update = None
+        mixed, x.gate_logits = ops.mix_streams(normed, quantized, self.down, self.up, self.streams)
+        return mixed

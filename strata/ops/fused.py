@@ -100,6 +100,13 @@ class Ops(Primitives[T, Batch]):
         mixed, rest = self.mix_streams(x, quantized, down, up, streams)
         return self.quantize(mixed), rest
 
+    def read_streams(
+        self, x: T, update: tuple[T, T] | None, weight: Vector, epsilon: float, down: Matrix, up: Matrix, streams: int
+    ) -> tuple[T, Quantized[T], T]:
+        """`inject_norm` and then `merge_streams`: the updated streams, their mean, and `down`'s other outputs."""
+        x, normed, quantized = self.inject_norm(x, update, weight, epsilon, streams)
+        return x, *self.merge_streams(normed, quantized, down, up, streams)
+
     def multiply_pairs(self, first: T, streams: T, matrix: Matrix) -> T:
         """[first | stream] times the matrix's transpose, for each stream of first's width."""
         rows, width = first.shape

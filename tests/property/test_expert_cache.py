@@ -468,7 +468,7 @@ def test_an_embedding_that_cannot_be_pinned_takes_its_vram_back(gpu, monkeypatch
     assert state.weights[table].is_cuda == (refused and gpu.is_cuda)
     budget = sum(state.experts._divisions[0]) - tight.capacity.scratch_bytes
     assert budget == tight.capacity.expert_bytes - (tight.host_embedding if refused else 0)
-    state.close()
+    state.host.close()
 
 
 def tight_engine(gpu, path, **config):

@@ -161,28 +161,40 @@ def test_inject_norm(gpu):
     check(gpu, "inject_norm", call, *arrays, inventory=Inventory(vectors=[weight]))
 
 
-@pytest.mark.parametrize(
-    ("kind", "rows", "width", "rank"),
-    [
-        (WeightType.Q8_0, 1, 32, 32),
-        (WeightType.BF16, 5, 32, 32),
-        *(pytest.param(WeightType.BF16, rows, 2560, 320, marks=pytest.mark.gpu) for rows in (1, 2, 4, 8, 9)),
-        pytest.param(WeightType.F32, 7, 608, 96, marks=pytest.mark.gpu),
-    ],
-)
-def test_merge_streams(gpu, kind, rows, width, rank):
-    """A few rows of float weights have kernels of their own."""
-    streams = 3 if width < 1024 else 4
-    down, up = (
-        Matrix((awkward_tensor(kind, shape, 0),))
-        for shape in ((rank + streams, streams * width), (streams * width, rank))
-    )
+def connection(kind, width, rank, streams):
+    shapes = (rank + streams, streams * width), (streams * width, rank)
+    return [Matrix((awkward_tensor(kind, shape, 0),)) for shape in shapes]
+
+
+@pytest.mark.parametrize(("kind", "rows"), [(WeightType.Q8_0, 1), (WeightType.BF16, 5)])
+def test_merge_streams(gpu, kind, rows):
+    down, up = connection(kind, 32, 32, 3)
 
     def call(fusion, ops, _, x):
-        return fusion(x, ops.quantize(x), down, up, streams)
+        return fusion(x, ops.quantize(x), down, up, 3)
 
-    x = activations(0, (rows, streams * width), huge=30)
-    check(gpu, "merge_streams", call, x, inventory=Inventory(matrices=[down, up]))
+    check(gpu, "merge_streams", call, activations(0, (rows, 96), huge=30), inventory=Inventory(matrices=[down, up]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "width", "rank", "streams", "updated"),
+    [
+        ("BF16", 1, 32, 20, 2, False),
+        ("BF16", 9, 32, 96, 4, True),
+        *(pytest.param("BF16", rows, 2560, 320, 4, True, marks=pytest.mark.gpu) for rows in (1, 2, 3, 24, 128, 129)),
+        pytest.param("F32", 7, 608, 96, 8, False, marks=pytest.mark.gpu),
+    ],
+)
+def test_read_streams(gpu, kind, rows, width, rank, streams, updated):
+    """Short steps with float weights have kernels of their own."""
+    down, up = connection(WeightType[kind], width, rank, streams)
+    weight = vector(0, streams * width)
+
+    def call(fusion, _, __, x, y, low):
+        return fusion(x, (y, low[:, -streams:]) if updated else None, weight, 2.0**-20, down, up, streams)
+
+    arrays = (activations(1, (rows, size), huge=30) for size in (streams * width, width, 11))
+    check(gpu, "read_streams", call, *arrays, inventory=Inventory([weight], matrices=[down, up]))
 
 
 def test_multiply_pairs(gpu):

@@ -190,7 +190,7 @@ def test_gemm(gpu, kind, seed, rows, outputs, blocks):
     check_dense(gpu, buffered_gemm, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
 
 
-@pytest.mark.parametrize("tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 32, 4, 4, 3)])
+@pytest.mark.parametrize("tiling", [GemmTiling(64, 64, 2, 4, 3), GemmTiling(64, 32, 4, 4, 3)])
 def test_gemm_decodes_a_large_matrix_in_pieces(gpu, tiling):
     check_dense(
         gpu, partial(buffered_gemm, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling
@@ -216,12 +216,18 @@ def test_rows_past_512_groups(gpu, kernel, rows, tiling):
     check_dense(gpu, kernel, awkward_tensor(WeightType.Q4_1, (12, 32 * 515), 0), rows, 0, tiling)
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-@examples(5)
+@pytest.mark.parametrize(
+    "tiling",
+    [None, MatmulTiling(16, 16, 2, 4, 2), MatmulTiling(16, 16, 2, 1, 2, arranged=True)],
+    ids=["apart", "grouped", "arranged"],
+)
+@examples(4)
 @given(seed=seeds, kinds=st.tuples(*[st.sampled_from(WeightType)] * 2), rows=st.integers(1, 4), shared=st.booleans())
 @example(seed=2, kinds=(WeightType.IQ3_S, WeightType.Q4_K), rows=3, shared=True)
-def test_routed_products(gpu, grouped, seed, kinds, rows, shared):
+@example(seed=3, kinds=(WeightType.BF16, WeightType.Q8_0), rows=1, shared=False)
+def test_routed_products(gpu, tiling, seed, kinds, rows, shared):
     """Two panels of each expert, one expert left to the CPU, and one so popular that it has several blocks."""
+    grouped = tiling is not None
     experts, top_k, rows = 16, 2, rows * (11 if grouped else 1)
     parts = [awkward_tensor(kind, (experts, outputs, 256), seed) for kind, outputs in zip(kinds, (16, 7), strict=True)]
     weights, panels = pack(gpu, parts)
@@ -234,14 +240,7 @@ def test_routed_products(gpu, grouped, seed, kinds, rows, shared):
     out = torch.full((rows * top_k, 23), 7.0, device=gpu.device)
     for panel in panels:
         if grouped:
-            matmul(
-                to_gpu(gpu, x),
-                to_gpu(gpu, addresses),
-                panel,
-                out,
-                in_blocks(routes, 16),
-                MatmulTiling(16, 16, 2, 4, 2),
-            )
+            matmul(to_gpu(gpu, x), to_gpu(gpu, addresses), panel, out, in_blocks(routes, 16), tiling)
         else:
             matvec(to_gpu(gpu, x), to_gpu(gpu, addresses), panel, out, routes.choices)
     want = np.full(out.shape, 7, np.float32)

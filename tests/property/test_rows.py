@@ -40,11 +40,13 @@ def test_a_non_finite_value_spoils_its_row_and_no_other(gpu, bad):
 
 
 @examples(8)
-@given(seed=seeds, count=st.integers(1, 70), top_k=st.integers(1, 10))
-@example(seed=0, count=512, top_k=10)
-def test_route(gpu, seed, count, top_k):
-    scores, top_k = activations(seed, (9, count)), min(top_k, count)
-    routes = routing.route(to_gpu(gpu, scores), to_gpu(gpu, np.arange(9, dtype=np.int32)), top_k, listed=True)
+@given(seed=seeds, count=st.integers(1, 70), top_k=st.integers(1, 10), rows=st.sampled_from([1, 5, 9]))
+@example(seed=0, count=512, top_k=10, rows=9)
+@example(seed=0, count=37, top_k=10, rows=8)
+def test_route(gpu, seed, count, top_k, rows):
+    scores, top_k = activations(seed, (9, count))[-rows:], min(top_k, count)
+    routes = routing.route(to_gpu(gpu, scores), to_gpu(gpu, np.arange(rows, dtype=np.int32)), top_k, listed=True)
+    routing.weigh(to_gpu(gpu, scores), routes)
     choices, gates = experts.route(scores, top_k)
     assert_same((routes.choices, routes.gates), (choices, gates))
     assert choices.tolist() == np.argsort(-scores, axis=1, kind="stable")[:, :top_k].tolist()
@@ -53,11 +55,12 @@ def test_route(gpu, seed, count, top_k):
         assert sorted(listed[:length]) == np.flatnonzero(choices == expert).tolist()
 
 
-def test_routes_stay_in_bounds_on_nan(gpu):
-    scores = np.full((2, 5), -1, np.int32).view(np.float32)
+@pytest.mark.parametrize("rows", [2, 9])
+def test_routes_stay_in_bounds_on_nan(gpu, rows):
+    scores = np.full((rows, 5), -1, np.int32).view(np.float32)
     with np.errstate(all="ignore"):
-        routes = routing.route(to_gpu(gpu, scores), to_gpu(gpu, np.zeros(2, np.int32)), 3, listed=True)
-    assert routes.choices.tolist() == [[0, 1, 2]] * 2
+        routes = routing.route(to_gpu(gpu, scores), to_gpu(gpu, np.zeros(rows, np.int32)), 3, listed=True)
+    assert routes.choices.tolist() == [[0, 1, 2]] * rows
 
 
 def test_padding_gets_no_expert(gpu):
@@ -73,7 +76,10 @@ def test_blocks_hold_each_route_once(gpu, seed, count, rows, size):
     scores = np.random.default_rng(seed).standard_normal((rows, count), np.float32) + np.arange(count, dtype=np.float32)
     routes = routing.route(to_gpu(gpu, scores), to_gpu(gpu, np.zeros(rows, np.int32)), 2, listed=True)
     lists, choices, found = routes.lists.ravel().tolist(), routes.choices.ravel().tolist(), []
-    for expert, first, length in routing.in_blocks(routes, size).blocks.tolist():
+    runs_before = 0
+    for expert, first, length, runs in routing.in_blocks(routes, size).blocks.tolist():
         found += (own := lists[first : first + length] if length else [])
+        assert not length or runs == runs_before
+        runs_before += -(-length // 8)
         assert length <= size and [choices[route] for route in own] == [expert] * length
     assert sorted(found) == list(range(2 * rows))

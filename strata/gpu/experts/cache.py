@@ -50,6 +50,15 @@ class Division(NamedTuple):
     scratch: int
 
 
+@contextmanager
+def _after(ready: torch.cuda.Event | None, stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """The block's kernels run on `stream`, after the event."""
+    if stream and ready:
+        stream.wait_event(ready)
+    with torch.cuda.stream(stream):
+        yield
+
+
 class CachedExperts(ExpertStore):
     """A short step admits its misses to the cache. A long one uses so many experts that it would flush the cache, so
     its misses pass through a staging buffer. Both prefetch the next layer's predicted misses on a second stream.
@@ -71,7 +80,9 @@ class CachedExperts(ExpertStore):
         self._share = round(capacity.pcie_frac * SHARE_ONE)
         self._counting = True
         self._staged, self._fetched, self._prefetched = Event(gpu), Event(gpu), Event(gpu)
+        self._admitted, self._predictions_admitted = Event(gpu), Event(gpu)
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
+        self._deciding_stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
 
         self._scratch_bytes = capacity.scratch_bytes
         self._divisions = self._divide(capacity)
@@ -82,6 +93,7 @@ class CachedExperts(ExpertStore):
         self._staging = torch.empty(0, dtype=torch.uint8, device=gpu.device)
         self._staging_table = torch.zeros(4, dtype=torch.int64, device=gpu.device)
         self._caches: dict[Experts, LayerCache] = {}
+        self._predicted_caches: dict[Experts, LayerCache] = {}  # a short step's prefetch has lists of its own
         self._outputs: dict[Experts, Tensor] = {}
         for pool, members in zip(self._slots.pools, self._slots.members, strict=True):
             for index, layer in enumerate(members):
@@ -90,6 +102,7 @@ class CachedExperts(ExpertStore):
                 self._caches[layer] = LayerCache(
                     pool, index * layer.count, expert_size(layer), host[layer].sources, self._staging_table, *outputs
                 )
+                self._predicted_caches[layer] = self._caches[layer].with_new_outputs()
 
         if not host.all_pinned:
             pinned, pageable, file = (round(size / 2**20) for size in host.tiers().values())
@@ -120,15 +133,17 @@ class CachedExperts(ExpertStore):
         prefetched = long and self._predicted is not None
         if prefetched:  # only now, so that the GPU computes the layer before while the host waits
             self._send_predicted(experts)
-        if self._predicted and self._stream:
-            torch.cuda.current_stream().wait_stream(self._stream)
-        self._predicted = None
         dense = routes.choices.numel() >= _DENSE_USES * experts.count
         if long:
+            self._wait_for_prefetch()
             stage(cache, routes.counts, self._share, self._end(experts), prefetched=prefetched, recorded=not dense)
             self._staged.record()
-        else:
+        else:  # deciding while the prefetch still runs leaves PCIe no pause between it and this layer's misses
+            if self._predicted:
+                self._predictions_admitted.wait_on_stream()
             admit(cache, routes.counts, self._share, by_host=not all_pinned)
+            self._admitted.record()
+            self._wait_for_prefetch()
         if all_pinned:
             fetch(cache)
         elif predicted and not long and not self._host[following := self._next[experts]].address:
@@ -137,6 +152,8 @@ class CachedExperts(ExpertStore):
             on_host(partial(self._send_misses, experts, routes.counts, following))
         else:
             on_host(partial(self._send_misses, experts, routes.counts))
+        if not all_pinned:
+            self._admitted.record()  # again, since no event reaches from one piece of a graph into the next
         if long and not dense:
             admit_staged(cache, routes.counts)
         return Placement(cache.addresses, some_on_cpu=self._share < SHARE_ONE)
@@ -153,30 +170,34 @@ class CachedExperts(ExpertStore):
         # A wrong prediction must not take the room of an expert that the host has to send.
         return following if self._host[following].all_pinned or rows * experts.top_k >= experts.count else None
 
-    def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
+    def prefetch(self, experts: Experts, predicted: Routes, ready: torch.cuda.Event | None) -> None:
         assert predicted.counts is not None
         if len(predicted.choices) <= ADMISSION_ROWS and not self._host[experts].address:
             return  # `place` has left it to the host
-        self._predicted, cache = predicted, self._caches[experts]
+        self._predicted = predicted
         self._fetched.record()  # this layer's own misses go first
-        with torch.cuda.stream(self._stream):
-            if self._stream and source:
-                self._stream.wait_stream(source)
-            if len(predicted.choices) > ADMISSION_ROWS:  # the host reads the list while this layer's misses are copied
+        if len(predicted.choices) > ADMISSION_ROWS:  # the host reads the list while this layer's misses are copied
+            with _after(ready, self._stream):
                 self._staged.wait_on_stream()
-                stage_predicted(cache, predicted.counts, self._end(experts))
-            else:
-                self._fetched.wait_on_stream()
-                admit(cache, predicted.counts, SHARE_ONE, speculative=True)
-                fetch(cache)
+                stage_predicted(self._caches[experts], predicted.counts, self._end(experts))
+            return
+        with _after(ready, self._deciding_stream):  # not behind the copies, so that the next can follow them at once
+            self._admitted.wait_on_stream()
+            admit(self._predicted_caches[experts], predicted.counts, SHARE_ONE, speculative=True)
+            self._predictions_admitted.record()
+        with torch.cuda.stream(self._stream):
+            self._predictions_admitted.wait_on_stream()
+            self._fetched.wait_on_stream()
+            fetch(self._predicted_caches[experts])
 
     def uses(self) -> tuple[int, int]:
         hits, misses, *_ = torch.stack([pool.counters for pool in self._slots.pools]).sum(0).tolist()
         return hits, misses
 
     def clear(self) -> None:
-        if self._stream:
-            self._stream.synchronize()
+        for stream in (self._deciding_stream, self._stream):
+            if stream:
+                stream.synchronize()
         self._predicted, self._unsent = None, []
         for pool in self._slots.pools:
             pool.owners.fill_(-1)
@@ -230,6 +251,11 @@ class CachedExperts(ExpertStore):
 
         if any(self.uses()):
             save_usage(self._layers, self._by_layer(decayed))
+
+    def _wait_for_prefetch(self) -> None:
+        if self._predicted and self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        self._predicted = None
 
     def _by_layer(self, read: Callable[[Pool, int], Tensor]) -> NDArray[Any]:
         """[layers, experts], from a value for each expert of a pool with so many layers."""

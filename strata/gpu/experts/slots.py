@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strata.gpu.device import GpuDevice
 from strata.gpu.experts.host import expert_size
-from strata.kernels.moe.placement import CAPACITY, CLOCK, Pool
+from strata.kernels.moe.placement import AGE_OFFSET, CAPACITY, CLOCK, Pool
 from strata.ops import Experts
 
 _POOL_SLOTS = 1024  # one program looks at all of a pool's slots, so larger pools are split
@@ -82,7 +82,7 @@ class Slots:
         """Gather a pool's best experts in its first `count` slots, ranked as the kernel ranks them for eviction."""
         pool, addresses = self.pools[index], self.addresses(index).tolist()
         owners, uses, last, counters = (x.cpu().numpy() for x in (pool.owners, pool.uses, pool.last, pool.counters))
-        age = counters[CLOCK.value] - last[owners] + len(self.members[index])
+        age = counters[CLOCK.value] - last[owners] + len(self.members[index]) * AGE_OFFSET.value
         best = np.argsort(np.where(owners < 0, 1, -uses[owners] / age), kind="stable")[:count]
         leaving, vacated = best[best >= count], np.setdiff1d(np.arange(count), best)
         copy = self._gpu.copier()

@@ -48,8 +48,8 @@ class ExpertStore:
         """The next layer, if predicting its routes would help a step of so many rows."""
         return None
 
-    def prefetch(self, experts: Experts, predicted: Routes, source: torch.cuda.Stream | None) -> None:
-        """After `place`: start copying the next layer's experts, by routes that the stream `source` predicts."""
+    def prefetch(self, experts: Experts, predicted: Routes, ready: torch.cuda.Event | None) -> None:
+        """After `place`: start copying the next layer's experts, by routes that another stream may have `ready`."""
 
     def uses(self) -> tuple[int, int]:
         """Hits and misses so far."""

@@ -44,10 +44,8 @@ class GemmTiling:
         groups, scheme = panel.layout.groups, panel.layout.scheme
         if scheme.codes != "wide":  # offsets with halves need three registers for each output
             return cls(64, 32 if scheme.offset_reach and scheme.halves else 128, 1, 4, 4)
-        if groups < 64:
-            return cls(128, 32, math.gcd(groups, 2), 8, 3)
-        if power_of_two(rows) // 128 * triton.cdiv(panel.outputs, 64) >= cores:
-            return cls(128, 64, math.gcd(groups, 2), 8, 3)
+        if power_of_two(rows) // 64 * triton.cdiv(panel.outputs, 64) >= 2 * cores:
+            return cls(64, 64, math.gcd(groups, 2), 4, 3 if groups < 64 else 4)
         return cls(64, 32, math.gcd(groups, 4), 4, 3)
 
 

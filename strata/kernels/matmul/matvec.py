@@ -24,12 +24,18 @@ _FEW_OUTPUTS = 768
 
 @dataclass(frozen=True, slots=True)
 class MatvecTiling:
-    """A program takes `rows` activation rows and `outputs` weight rows, `groups` groups at a time."""
+    """A program takes `rows` activation rows and `outputs` weight rows, `groups` groups at a time.
+
+    lookahead  load the next weights before the arithmetic on these, at the cost of registers
+    registers  for a thread. Left to itself, the assembler saves registers by loading too late
+    """
 
     rows: int
     outputs: int
     groups: int
     warps: int
+    lookahead: bool = False
+    registers: int | None = None
 
     @classmethod
     def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
@@ -50,12 +56,20 @@ class MatvecTiling:
             return copies * -(-rows // 4) * panel.outputs * groups // 4
 
         groups = min(max(whole, 8), 64)
-        most = _BUSY_THREADS // (2 if copies > 1 else min(rows, 3))  # more registers, fewer threads
+        most = _BUSY_THREADS // min(max(rows, 2), 3)  # more registers, fewer threads
         while groups > (16 if whole > 32 else 8) and (
             threads(groups) > most or (-count % groups > count // 4 and threads(groups // 2) >= _ENOUGH_THREADS)
         ):
             groups //= 2
-        return cls(min(rows, 4), 16, groups, warps_for(16 * groups, 4))
+        outputs = 8 if groups == 64 else 16  # with few tiles, halves of them share out more evenly
+        warps, one_wave = warps_for(outputs * groups, 4), threads(groups) <= most
+        if rows > 1 or panel.layout.scheme.codes == "wide":  # these have no registers to spare
+            return cls(min(rows, 4), outputs, groups, warps)
+        if copies > 1 and one_wave and groups == 16:  # a warp would spend too long decoding
+            return cls(1, outputs, groups, 2 * warps, lookahead=True)
+        if copies > 1 or one_wave:  # all programs wait for their loads at the same time
+            return cls(1, outputs, groups, warps, lookahead=True, registers=128)
+        return cls(1, outputs, groups, warps)
 
 
 def matvec(
@@ -102,9 +116,10 @@ def matvec(
         BM=tiling.rows,
         BN=tiling.outputs,
         BG=tiling.groups,
-        LOOKAHEAD=choices is not None and tiling.groups < panel.layout.groups,
+        LOOKAHEAD=tiling.lookahead and tiling.groups < panel.layout.groups,
         READ_ONCE=len(out if choices is None else choices) == 1,
         warps=tiling.warps,
+        registers=tiling.registers,
     )
 
 
@@ -154,7 +169,6 @@ def _matvec(
 ) -> None:
     """It starts to load its weights before it waits for the activations.
 
-    LOOKAHEAD  load the next weights before the arithmetic on these, at the cost of registers
     READ_ONCE  no other program needs the same weights, so they are the first to leave the caches
     """
     G: tl.constexpr = layout.groups

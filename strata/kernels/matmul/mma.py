@@ -1,7 +1,7 @@
 """Matrix products for many rows, on int8 tensor cores.
 
 A warp is the unit of work. Its threads decode weights straight into the registers that the tensor cores read, and use
-them for up to four runs of eight activation rows. So every tensor in the loop has one element for each thread, and a
+them for up to eight runs of eight activation rows. So every tensor in the loop has one element for each thread, and a
 tuple of tensors is a thread's registers: see `ptx.mma`. terms.py defines the sum, whose order is free.
 """
 
@@ -21,7 +21,8 @@ from strata.kernels.decode import (
     thread_exponents,
 )
 from strata.kernels.launch import launch, multiprocessors
-from strata.kernels.matmul.panels import Panel, Routes
+from strata.kernels.matmul.fragments import arrange, fragment_words, load_fragments
+from strata.kernels.matmul.panels import BLOCK_WORDS, Panel, Routes
 from strata.kernels.matmul.terms import add_up, offset_term, side_by_side, store_product, term
 from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
 from strata.kernels.ptx import mma
@@ -38,12 +39,14 @@ _BUSY_WARPS = 9  # on one multiprocessor, to hide the latency of loads
 
 @dataclass(frozen=True, slots=True)
 class MatmulTiling:
-    """A warp takes `rows` activation rows (8, 16 or 32) and `outputs` weight rows (16 or 32).
+    """A warp takes `rows` activation rows (8 to 64) and `outputs` weight rows (16 or 32).
 
     output_warps  of a program, which share its activations
     group_warps   of a program, which split the groups of the same weight rows
     unroll        groups in one iteration of the loop: 1 or 2. Times `group_warps`, it must divide a row's groups
     lookahead     whether activations are loaded an iteration ahead, as weights always are
+    arranged      whether the routes' activations are first copied into fragments (see fragments.py)
+    registers     for a thread. Left to itself, the assembler saves registers by loading too late
     """
 
     rows: int
@@ -52,6 +55,8 @@ class MatmulTiling:
     group_warps: int
     unroll: int = 1
     lookahead: bool = False
+    arranged: bool = False
+    registers: int | None = None
 
     @classmethod
     def dense(cls, panel: Panel, rows: int, cores: int) -> "MatmulTiling":
@@ -76,14 +81,21 @@ class MatmulTiling:
     @classmethod
     def routed(cls, panel: Panel, routes: int, experts: int) -> "MatmulTiling":
         """For a step with so many routes in all, among so many experts."""
-        groups, rows = panel.layout.groups, block_rows(routes, experts)
-        split = _split(groups, 4 if routes <= experts and groups >= _LONG_GROUPS else 1)
-        return cls(rows, 32, 4 // split, split, _split(groups, 2 if rows == 16 and split == 1 else 1))
+        groups, scheme, rows = panel.layout.groups, panel.layout.scheme, block_rows(routes, experts)
+        if rows == 16:
+            split = _split(groups, 4 if routes <= experts and groups >= _LONG_GROUPS else 1)
+            return cls(rows, 32, 4 // split, split, _split(groups, 2 if split == 1 else 1))
+        if scheme.codes == "wide" or scheme.fine or scheme.offset_reach:  # these have more sums or parts to hold
+            return cls(rows, 32 * 32 // rows, 4, 1, arranged=True, registers=168)
+        unroll, registers = _split(groups, 64 // rows), 168 if rows == 64 or scheme.halves else 128
+        return cls(rows, 32, 4, 1, unroll, arranged=True, registers=registers)
 
 
 def block_rows(routes: int, experts: int) -> int:
     """The most routes of one expert that a program takes. Larger blocks decode less, and take more registers."""
-    return 16 if routes <= 5 * experts else 32
+    if routes <= 5 * experts:
+        return 16
+    return 32 if routes <= 60 * experts else 64
 
 
 def _split(groups: int, most: int) -> int:
@@ -104,16 +116,21 @@ def matmul(
     routes_ready: bool = False,
 ) -> None:
     """As matvec, but routes come in blocks, each of one expert and no longer than the tiling's rows."""
+    fragments = None
     if routes is None:
         tiling = tiling or MatmulTiling.dense(panel, len(out), multiprocessors(out.device))
         blocks = triton.cdiv(len(out), tiling.rows)
     else:
         assert routes.blocks is not None
         tiling, blocks = tiling or MatmulTiling.routed(panel, len(out), len(weights)), len(routes.blocks)
+        if tiling.arranged:
+            fragments, beside, routes_ready = arrange(x, panel, routes, tiling.rows), False, True
+    columns = triton.cdiv(panel.outputs, tiling.outputs * tiling.output_warps)
     launch(
         _matmul,
-        (blocks, triton.cdiv(panel.outputs, tiling.outputs * tiling.output_warps)),  # neighbours share weights in L2
+        (columns, blocks) if tiling.arranged else (blocks, columns),  # neighbours share the larger operand in L2
         x,
+        fragments,
         weights,
         panel.codebook,
         routes and routes.blocks,
@@ -126,12 +143,14 @@ def matmul(
         **panel.arguments(x, out),
         tiling=tiling,
         warps=tiling.output_warps * tiling.group_warps,
+        registers=tiling.registers,
     )
 
 
 @triton.jit(do_not_specialize=["rows", "beside", "routes_ready"])
 def _matmul(
     x: tl.tuple,
+    fragments: tl.tensor,
     weights: tl.tensor,
     codebook: tl.tensor,
     blocks: tl.tensor,
@@ -158,27 +177,33 @@ def _matmul(
     else:
         if routes_ready == 0:
             wait_for_inputs(PDL)
-        entry = blocks + 3 * tl.program_id(0)
+        entry = blocks + BLOCK_WORDS * tl.program_id(1 if tiling.arranged else 0)
         block = tl.load(entry + 1, cache_modifier=".cg"), tl.load(entry + 2, cache_modifier=".cg")
         address = tl.load(weights + tl.load(entry, cache_modifier=".cg"), block[1] > 0, 0, cache_modifier=".cg")
         if address == 0:
             wait_for_inputs(PDL)
             return
         base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
+        if fragments is not None:
+            first_run = tl.load(entry + 3, cache_modifier=".cg").to(tl.int64)
+            fragments += first_run * (layout.groups * fragment_words(layout.scheme))
 
     matrix, result = (base, codebook, outputs), (out, first_column, pitch)
     if blocks is None:
-        _multiply(x, matrix, block, None, gated, result, beside, layout, ROW_USES, tiling, RUNS, PDL)
+        _multiply(x, None, matrix, block, None, gated, result, beside, layout, ROW_USES, tiling, RUNS, PDL)
     else:  # most experts have few routes, so a block takes the loop with the fewest runs that holds it
         for power in tl.static_range(halvings(RUNS) + 1):
             if (block[1] <= 8 << power) & (block[1] > (4 << power if power else 0)):
-                _multiply(x, matrix, block, lists, None, result, beside, layout, ROW_USES, tiling, 1 << power, PDL)
+                _multiply(
+                    x, fragments, matrix, block, lists, None, result, beside, layout, ROW_USES, tiling, 1 << power, PDL
+                )
     wait_before_exit(PDL)
 
 
 @triton.jit
 def _multiply(
     x: tl.tuple,
+    fragments: tl.tensor,
     matrix: tl.tuple,
     block: tl.tuple,
     lists: tl.tensor,
@@ -201,9 +226,9 @@ def _multiply(
     BN: tl.constexpr = 8 * ROWS * WN
     base, codebook, outputs = matrix
 
-    thread = tl.arange(0, 32 * WN * WK)
+    thread, first_column = tl.arange(0, 32 * WN * WK), tl.program_id(0 if tiling.arranged else 1) * BN
     quarter, team, warp = thread % 4, thread // 4 % 8, thread // 32
-    row = tl.program_id(1) * BN + (warp % WN * 8 + team) * ROWS
+    row = first_column + (warp % WN * 8 + team) * ROWS
     tile = base + tl.minimum(row // TILE_ROWS, (outputs - 1) // TILE_ROWS).to(tl.int64) * layout.size
     row %= TILE_ROWS
     warp_group = warp // WN * U if WK > 1 else 0  # the warp's first group in each iteration
@@ -213,7 +238,7 @@ def _multiply(
 
     # In each run, a thread gives the codes of one row, and gets the sums of two others.
     sources: tl.tuple = ()
-    for run in tl.static_range(RUNS):
+    for run in tl.static_range(RUNS if fragments is None else 0):
         for place in tl.static_range(3):
             index = (team if place == 0 else 2 * quarter + (place - 1)) + 8 * run
             source = _target(block, lists, index) // ROW_USES * (2 * G if scheme.codes == "wide" else G)
@@ -224,7 +249,10 @@ def _multiply(
         runs = _activations(x, sources, 0, quarter, layout, U)
     for start in range(0, G, WK * U):
         following = tl.minimum(start + WK * U, G - WK * U)
-        loaded = _activations(x, sources, following if tiling.lookahead else start, quarter, layout, U)
+        if fragments is None:
+            loaded = _activations(x, sources, following if tiling.lookahead else start, quarter, layout, U)
+        else:
+            loaded = load_fragments(fragments + (start + warp_group) * fragment_words(scheme), thread, layout, RUNS, U)
         stored_next = fetch_quarters(tile, row, following + warp_group, quarter, layout, ROWS, U)
         # This always holds. Without a branch here, the assembler moves the loads above to the end of the loop.
         if start + beside >= 0:
@@ -238,7 +266,7 @@ def _multiply(
             runs = loaded
 
     total = _as_tile(totals, WN, WK, RUNS, ROWS)
-    place, column = tl.arange(0, 8 * RUNS)[:, None], tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    place, column = tl.arange(0, 8 * RUNS)[:, None], first_column + tl.arange(0, BN)[None, :]
     target = _target(block, lists, place)
     store_product(x, total, target, place < block[1], column, (base, outputs), gated, result, layout, ROW_USES)
 

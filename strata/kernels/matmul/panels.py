@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import triton.language as tl
 from torch import Tensor
 
 from strata.ops import Quantized
 from strata.quant.tiles import TileLayout
+
+BLOCK_WORDS = tl.constexpr(4)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,7 +40,8 @@ class Routes:
     gates    f32   [rows, top_k]
     counts   int32 [experts]        how many routes each expert has, if they were listed
     lists    int32 [experts, rows]  and which, in no particular order
-    blocks   int32 [blocks, 3]      the lists cut into pieces: an expert, a place in `lists`, and a length (0: unused)
+    blocks   int32 [blocks, 4]      the lists cut into pieces: an expert, a place in `lists`, a length (0: unused), and
+                                    how many runs of up to eight routes come before
     """
 
     choices: Tensor

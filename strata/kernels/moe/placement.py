@@ -21,6 +21,7 @@ SHARE_ONE = 1 << 16
 _SHARE_ONE = tl.constexpr(SHARE_ONE)
 HALF_LIFE = 128  # steps after which a use counts half, so that the cache follows a change of topic
 _HALF_LIFE = tl.constexpr(HALF_LIFE)
+AGE_OFFSET = tl.constexpr(16)  # added to an age, so that one recent use does not outweigh many earlier ones
 _SPECULATIVE_MOVES = tl.constexpr(4)  # about what PCIe carries during a layer; more could delay real misses
 _SURE_ROUTES = tl.constexpr(2)  # an expert with so many predicted routes is nearly sure to be needed
 _COPIERS, _COPY_WORDS = 32, 4096
@@ -84,11 +85,14 @@ class LayerCache(NamedTuple):
     addresses: Tensor
     moves: Tensor
 
+    def with_new_outputs(self) -> "LayerCache":
+        return self._replace(addresses=torch.empty_like(self.addresses), moves=torch.empty_like(self.moves))
+
 
 def admit(cache: LayerCache, counts: Tensor, share: int, *, by_host: bool = False, speculative: bool = False) -> None:
     """Find an address for each expert with a count above 0.
 
-    Of the misses, share / SHARE_ONE are for the GPU. They take the slots whose owners have the lowest uses / (age + 1).
+    Of the misses, share / SHARE_ONE are for the GPU. They evict the experts with the lowest uses / (age + AGE_OFFSET).
     Any that find no room are read in place from pinned memory, or go to the staging buffer if sent `by_host`.
 
     `speculative` counts are predicted. A few misses are admitted, which evict none of the running layer's. They must
@@ -117,8 +121,7 @@ def admit_staged(cache: LayerCache, counts: Tensor) -> None:
 
     Only a miss that is read in place crosses PCIe for that. The layer's outputs stay as they are.
     """
-    addresses, moves = torch.empty_like(cache.addresses), torch.empty_like(cache.moves)
-    staged = cache._replace(sources=cache.addresses, addresses=addresses, moves=moves)
+    staged = cache.with_new_outputs()._replace(sources=cache.addresses)
     tile = power_of_two(max(len(counts), len(cache.pool.owners)))
     _launch(_admit_staged, staged, counts, BS=tile, warps=warps_for(tile, 8))
     fetch(staged)
@@ -307,7 +310,7 @@ def _evict(
     slot = tl.arange(0, BS)
     owner = tl.load(pool.owners + slot, slot < capacity, -1)
     age = clock - tl.load(pool.last + owner, owner >= 0, 0)
-    priority = tl.div_rn(tl.load(pool.uses + owner, owner >= 0, -1.0), (age + layers).to(tl.float32))
+    priority = tl.div_rn(tl.load(pool.uses + owner, owner >= 0, -1.0), (age + layers * AGE_OFFSET).to(tl.float32))
     evictable = (slot < capacity) & (age > 0)
     priority, count = tl.where(evictable, priority, INFINITY), tl.minimum(wanted, tl.sum(evictable.to(tl.int32), 0))
     into = rank

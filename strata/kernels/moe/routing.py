@@ -1,59 +1,65 @@
 """Choosing each row's experts, and adding up their outputs."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import exp, fixed, ordered, sigmoid, unfixed, unordered
+from strata.kernels.arithmetic import as_float, exp, fixed, ordered, sigmoid, unfixed
 from strata.kernels.launch import launch, warps_for
-from strata.kernels.matmul.panels import Routes
-from strata.kernels.pdl import wait_for_inputs
+from strata.kernels.matmul.panels import BLOCK_WORDS, Routes
+from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
+from strata.kernels.ptx import read
 from strata.numerics import power_of_two
 
 _COLUMNS = 256
+_RANKED_ROWS, _RANKED_EXPERTS = 8, 2  # up to so many rows, a program ranks so many experts
 _TAKEN = tl.constexpr(-(2**31))  # the key of an expert that is already chosen: below every other
 
 
 def route(scores: Tensor, positions: Tensor, top_k: int, *, listed: bool) -> Routes:
-    """The best experts by f32 scores [rows, experts], ties to the lower index, with the softmax of their scores.
+    """The best experts by f32 scores [rows, experts], ties to the lower index. `weigh` fills in their gates.
 
     A row whose position is negative is padding, and gets no expert.
+
+    Picking a row's best experts one after the other is the least work. For few rows it is quicker to count, for all
+    experts at once, how many others beat them.
     """
     rows, experts = scores.shape
+    few = rows <= _RANKED_ROWS
+    new_counts = scores.new_empty if few else scores.new_zeros
     routes = Routes(
         choices=scores.new_empty((rows, top_k), dtype=torch.int32),
         gates=scores.new_empty((rows, top_k)),
-        counts=scores.new_zeros(experts, dtype=torch.int32) if listed else None,
+        counts=new_counts(experts, dtype=torch.int32) if listed else None,
         lists=scores.new_empty((experts, rows), dtype=torch.int32) if listed else None,
     )
-    launch(
-        _route,
-        (rows,),
-        scores,
-        positions,
-        routes.choices,
-        routes.gates,
-        routes.counts,
-        routes.lists,
-        EXPERTS=experts,
-        PITCH=scores.stride(0),
-        TOP_K=top_k,
-        BE=power_of_two(experts),
-        BK=power_of_two(top_k),
-        warps=1,
-    )
+    arguments = scores, positions, routes.choices, routes.counts, routes.lists
+    shape: dict[str, Any] = {"EXPERTS": experts, "PITCH": scores.stride(0), "TOP_K": top_k}
+    if few:
+        grid, tile = (triton.cdiv(experts, _RANKED_EXPERTS),), power_of_two(rows)
+        launch(_rank, grid, *arguments, rows, **shape, BM=tile, BX=_RANKED_EXPERTS, warps=tile)
+    else:
+        launch(_select, (rows,), *arguments, **shape, BE=power_of_two(experts), BK=power_of_two(top_k), warps=1)
     return routes
 
 
+def weigh(scores: Tensor, routes: Routes) -> None:
+    """Set the gates to the softmax of the chosen scores. It runs beside the launch before, so that is not `route`."""
+    rows, top_k = routes.choices.shape
+    shape = {"PITCH": scores.stride(0), "TOP_K": top_k, "BK": power_of_two(top_k)}
+    launch(_weigh, (rows,), scores, routes.choices, routes.gates, **shape, warps=1)
+
+
 def in_blocks(routes: Routes, size: int) -> Routes:
-    """Listed routes, with each expert's cut into blocks of at most `size`."""
+    """Listed routes, with each expert's cut into blocks of at most `size`, a multiple of eight."""
     assert routes.lists is not None
     (experts, rows), count = routes.lists.shape, routes.choices.numel()
     partial = min(experts, count)  # each expert may end in a block of one route
-    blocks = routes.lists.new_empty((partial + (count - partial) // size, 3))
+    blocks = routes.lists.new_empty((partial + (count - partial) // size, BLOCK_WORDS.value))
     sizes = {"EXPERTS": experts, "BE": power_of_two(experts)}
     launch(_cut_blocks, (1,), routes.counts, blocks, len(blocks), rows, size, **sizes)
     return replace(routes, blocks=blocks)
@@ -77,11 +83,57 @@ def combine(
 
 
 @triton.jit
-def _route(
+def _keys(scores: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """int32 in the order of the scores, and _TAKEN where there is no expert."""
+    score = as_float(read(scores.to(tl.pointer_type(tl.int32)) + tl.minimum(expert, EXPERTS - 1)))
+    return tl.where(expert < EXPERTS, tl.maximum(ordered(score), _TAKEN + 1), _TAKEN)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rank(
     scores: tl.tensor,
     positions: tl.tensor,
     choices: tl.tensor,
-    gates: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    rows: tl.int32,
+    EXPERTS: tl.constexpr,
+    PITCH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BM: tl.constexpr,
+    BX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program finds the ranks of BX experts in every row."""
+    row, lane = tl.arange(0, BM)[:, None], tl.arange(0, 32)[None, :]
+    real = tl.load(positions + row, row < rows, -1) >= 0
+    scores += tl.minimum(row, rows - 1) * PITCH + wait_for_inputs(PDL)
+    keys: tl.tuple = ()
+    for first in tl.static_range(0, EXPERTS, 32):
+        keys += (_keys(scores, lane + first, EXPERTS),)
+    ranks: tl.tuple = ()
+    for i in tl.static_range(BX):
+        expert = tl.minimum(tl.program_id(0) * BX + i, EXPERTS - 1)
+        key, better = _keys(scores, lane * 0 + expert, EXPERTS), tl.zeros((BM, 32), tl.int32)
+        for part in tl.static_range(len(keys)):
+            better += (keys[part] > key - (lane + 32 * part < expert).to(tl.int32)).to(tl.int32)
+        ranks += ((expert, tl.sum(better, 1, keep_dims=True)),)
+
+    for i in tl.static_range(BX):
+        expert, rank = ranks[i]
+        chosen, routes = (rank < TOP_K) & (row < rows), row * TOP_K + rank
+        tl.store(choices + routes + lane * 0, tl.where(real, expert, -1), chosen & (lane == 0))
+        if counts is not None:
+            used = (chosen & real).to(tl.int32)
+            tl.store(counts + expert, tl.sum(used))
+            tl.store(lists + expert * rows + tl.cumsum(used, 0) - 1, routes, used != 0)
+
+
+@triton.jit
+def _select(
+    scores: tl.tensor,
+    positions: tl.tensor,
+    choices: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -91,25 +143,40 @@ def _route(
     BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    scores += wait_for_inputs(PDL)
     row, expert, rank = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
     real = tl.load(positions + row) >= 0
-    keys = tl.maximum(ordered(tl.load(scores + row * PITCH + expert, expert < EXPERTS, 0.0)), _TAKEN + 1)
-    keys = tl.where(expert < EXPERTS, keys, _TAKEN)
-    chosen, chosen_keys = tl.zeros((BK,), tl.int32), tl.full((BK,), _TAKEN, tl.int32)
+    keys, chosen = _keys(scores + row * PITCH, expert, EXPERTS), tl.zeros((BK,), tl.int32)
     for i in tl.static_range(TOP_K):
-        best = tl.max(keys, 0)
-        winner = tl.min(tl.where(keys == best, expert, BE), 0)
-        keys = tl.where(expert == winner, _TAKEN, keys)
-        chosen, chosen_keys = tl.where(rank == i, winner, chosen), tl.where(rank == i, best, chosen_keys)
+        winner = tl.min(tl.where(keys == tl.max(keys, 0), expert, BE), 0)
+        keys, chosen = tl.where(expert == winner, _TAKEN, keys), tl.where(rank == i, winner, chosen)
 
     used, routes = rank < TOP_K, row * TOP_K + rank
-    weights = tl.where(used, exp(unordered(chosen_keys) - unordered(tl.max(chosen_keys, 0))), 0.0)
     tl.store(choices + routes, tl.where(real, chosen, -1), used)
-    tl.store(gates + routes, tl.div_rn(weights, unfixed(tl.sum(fixed(weights), 0))), used)
     if counts is not None:
         place = tl.atomic_add(counts + chosen, 1, used & real, sem="relaxed")
         tl.store(lists + chosen * tl.num_programs(0) + place, routes, used & real)
+
+
+@triton.jit
+def _weigh(
+    scores: tl.tensor,
+    choices: tl.tensor,
+    gates: tl.tensor,
+    PITCH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, rank = tl.program_id(0), tl.arange(0, BK)
+    wait_unless_beside(True, PDL)
+    routes, used = row * TOP_K + rank, rank < TOP_K
+    scores += row * PITCH
+    best = tl.load(scores + tl.maximum(tl.load(choices + row * TOP_K), 0))  # a row of padding has -1
+    chosen = tl.load(scores + tl.maximum(tl.load(choices + routes, used, 0), 0))
+    weights = tl.where(used, exp(chosen - best), 0.0)
+    tl.store(gates + routes, tl.div_rn(weights, unfixed(tl.sum(fixed(weights), 0))), used)
+    wait_before_exit(PDL)
 
 
 @triton.jit(do_not_specialize=["capacity", "rows", "size"])
@@ -127,14 +194,16 @@ def _cut_blocks(
     expert = tl.arange(0, BE)
     count = tl.load(counts + expert, expert < EXPERTS, 0)
     pieces = tl.cdiv(count, size)
-    first = tl.cumsum(pieces, 0) - pieces
+    runs = tl.cdiv(count, 8)
+    first, first_run = tl.cumsum(pieces, 0) - pieces, tl.cumsum(runs, 0) - runs
     for piece in range(tl.max(pieces, 0)):
-        entry, exists = blocks + 3 * (first + piece), piece < pieces
+        entry, exists = blocks + BLOCK_WORDS * (first + piece), piece < pieces
         tl.store(entry, expert, exists)
         tl.store(entry + 1, expert * rows + piece * size, exists)
         tl.store(entry + 2, tl.minimum(count - piece * size, size), exists)
+        tl.store(entry + 3, first_run + piece * size // 8, exists)
     for unused in range(tl.sum(pieces, 0), capacity, BE):
-        tl.store(blocks + 3 * (expert + unused) + 2, 0, expert + unused < capacity)
+        tl.store(blocks + BLOCK_WORDS * (expert + unused) + 2, 0, expert + unused < capacity)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata import numerics
-from strata.kernels.activations import Forms, _allocate, _normed, _row_tile, _store
+from strata.kernels.activations import Forms, _normed, _row_tile, allocate, store_row
 from strata.kernels.arithmetic import activate, binade, exp, fixed, over, over_binade, peak, polynomial, unfixed
 from strata.kernels.constants import NORMAL_TAIL, NORMAL_TAIL_SLOPE
 from strata.kernels.launch import launch, warps_for
@@ -21,7 +21,7 @@ Norm = tuple[Tensor, Tensor, float]  # a LayerNorm's weight, bias and epsilon
 def scale_pixels(pixels: Tensor, scale: Tensor, shift: Tensor, forms: Forms) -> Quantized[Tensor]:
     """pixels * scale + shift, from uint8 [rows, width]."""
     x = pixels.float()
-    out = _allocate(x, x.shape[1], forms)
+    out = allocate(x, x.shape[1], forms)
     launch(_scale_pixels, (len(x),), out, x, scale, shift, FORMS=forms, **_row_shape(x))
     return out
 
@@ -35,7 +35,7 @@ def interpolate(table: Tensor, corners: Tensor, weights: Tensor) -> Tensor:
 
 def add_norm(x: Tensor, y: Tensor, bias: Tensor, norm: Norm, forms: Forms) -> tuple[Tensor, Quantized[Tensor]]:
     """x + (y + bias), and its LayerNorm."""
-    total, out = torch.empty_like(x), _allocate(x, x.shape[1], forms)
+    total, out = torch.empty_like(x), allocate(x, x.shape[1], forms)
     launch(_add_layer_norm, (len(x),), out, x, y, bias, total, *norm, FORMS=forms, **_row_shape(x))
     return total, out
 
@@ -48,7 +48,7 @@ def final_norm(x: Tensor, y: Tensor, bias: Tensor, norm: Norm) -> Tensor:
 
 
 def gelu(x: Tensor, bias: Tensor, form: Gelu, forms: Forms) -> Quantized[Tensor]:
-    out = _allocate(x, x.shape[1], forms)
+    out = allocate(x, x.shape[1], forms)
     launch(_gelu, (len(x),), out, x, bias, FORM=form, FORMS=forms, **_row_shape(x))
     return out
 
@@ -71,7 +71,7 @@ def _scale_pixels(
 ) -> None:
     row, column, inside = _row_tile(WIDTH, BG)
     x = tl.load(pixels + row * WIDTH + column, inside, 0.0)
-    _store(out, x * tl.load(scale + column, inside, 0.0) + tl.load(shift + column, inside, 0.0), WIDTH, FORMS)
+    store_row(out, x * tl.load(scale + column, inside, 0.0) + tl.load(shift + column, inside, 0.0), WIDTH, FORMS)
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def _add_layer_norm(
         tl.store(floats + at, normed, inside)
     else:
         tl.store(floats + at, total, inside)
-        _store(out, normed, WIDTH, FORMS)
+        store_row(out, normed, WIDTH, FORMS)
 
 
 @triton.jit
@@ -134,4 +134,4 @@ def _gelu(
         t = over(1.0, tl.abs(x) * NORMAL_TAIL_SLOPE + 1.0)
         tail = polynomial(t, NORMAL_TAIL) * t * exp(x * x * -0.5)
         y = x * tl.where(x < 0, tail, 1.0 - tail)
-    _store(out, y, WIDTH, FORMS)
+    store_row(out, y, WIDTH, FORMS)
