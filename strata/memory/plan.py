@@ -20,7 +20,7 @@ _CHECKPOINT_TOKENS = 4096  # whose pages `--prompt-cache N` counts with each che
 _KERNEL_BYTES = 224 << 20  # compiled kernels, and what the driver keeps for streams and launches
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _BOUNCE_BYTES = 64 << 20
-_GRAPH_ROWS = 1024, 512, 256, 128, 64  # graphs go up to the first that fits. Beyond, launches cost less than kernels
+_GRAPH_ROWS = 2048, 1024, 512, 256, 128, 64  # graphs end at the first that fits. Beyond 2048, kernels outlast launches
 _NO_LIMIT = 1 << 62
 
 
