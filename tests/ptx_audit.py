@@ -150,7 +150,7 @@ def exercise_vision():
     """The encoders' kernels at the sizes of Qwen's."""
     x, wide, places = torch.zeros(8, 1152), Forms(narrow=False, fine=False), torch.zeros((8, 4), dtype=torch.int32)
     norm = x[0], x[0], 1e-6
-    patch_rows.scale_pixels(torch.zeros((8, 768), dtype=torch.uint8), x[0], x[0], wide)
+    patch_rows.quantize(x, wide, (x[0], x[0]))
     patch_rows.interpolate(x, places, x)
     patch_rows.add_norm(x, x, x[0], norm, wide)
     patch_rows.final_norm(x, x, x[0], norm)

@@ -19,7 +19,7 @@ from strata.formats.progress import Progress, tally
 from strata.gpu.events import Event
 from strata.gpu.pinned import PinnedAllocator
 from strata.gpu.weights import WeightLoader
-from strata.kernels.activations import Forms, quantize_activations
+from strata.kernels.activations import Forms
 from strata.kernels.elementwise import elementwise
 from strata.kernels.launch import multiprocessors
 from strata.kernels.matmul.gemm import GemmTiling, gemm
@@ -107,13 +107,13 @@ class GpuVisionOps:
         return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self._device)
 
     def scale_pixels(self, pixels: Tensor, scale: Vector, shift: Vector) -> Quantized[Tensor]:
-        return rows.scale_pixels(pixels, self._vectors[scale], self._vectors[shift], self._forms)
+        return rows.quantize(pixels.float(), self._forms, (self._vectors[scale], self._vectors[shift]))
 
     def interpolate(self, table: Vector, corners: Tensor, weights: Tensor) -> Tensor:
         return rows.interpolate(self._vectors[table], corners, weights)
 
     def quantize(self, x: Tensor) -> Quantized[Tensor]:
-        return quantize_activations(x, self._forms)
+        return rows.quantize(x, self._forms)
 
     def matmul(self, x: Quantized[Tensor], matrix: Matrix) -> Tensor:
         bundle, span = self._weights.places[matrix]

@@ -18,11 +18,10 @@ from strata.ops.vision import Gelu
 Norm = tuple[Tensor, Tensor, float]  # a LayerNorm's weight, bias and epsilon
 
 
-def scale_pixels(pixels: Tensor, scale: Tensor, shift: Tensor, forms: Forms) -> Quantized[Tensor]:
-    """pixels * scale + shift, from uint8 [rows, width]."""
-    x = pixels.float()
+def quantize(x: Tensor, forms: Forms, scaling: tuple[Tensor, Tensor] | None = None) -> Quantized[Tensor]:
+    """Of x, or of x * scale + shift. Unlike a step's, it is one kernel for any number of rows."""
     out = allocate(x, x.shape[1], forms)
-    launch(_scale_pixels, (len(x),), out, x, scale, shift, FORMS=forms, **_row_shape(x))
+    launch(_quantize_patches, (len(x),), out, x, scaling, FORMS=forms, **_row_shape(x))
     return out
 
 
@@ -60,18 +59,14 @@ def _row_shape(x: Tensor) -> dict[str, Any]:
 
 
 @triton.jit
-def _scale_pixels(
-    out: tl.tuple,
-    pixels: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    WIDTH: tl.constexpr,
-    FORMS: tl.constexpr,
-    BG: tl.constexpr,
+def _quantize_patches(
+    out: tl.tuple, inputs: tl.tensor, scaling: tl.tuple, WIDTH: tl.constexpr, FORMS: tl.constexpr, BG: tl.constexpr
 ) -> None:
     row, column, inside = _row_tile(WIDTH, BG)
-    x = tl.load(pixels + row * WIDTH + column, inside, 0.0)
-    store_row(out, x * tl.load(scale + column, inside, 0.0) + tl.load(shift + column, inside, 0.0), WIDTH, FORMS)
+    x = tl.load(inputs + row * WIDTH + column, inside, 0.0)
+    if scaling is not None:
+        x = x * tl.load(scaling[0] + column, inside, 0.0) + tl.load(scaling[1] + column, inside, 0.0)
+    store_row(out, x, WIDTH, FORMS)
 
 
 @triton.jit
