@@ -85,6 +85,14 @@ def measure_sleep(engine, length, wanted, in_use):
         say("woken", reused=reused, first_token_s=seconds, tokens_per_s=decoding(), vram_gib=in_use())
 
 
+def measure(engine, idle_gib=0):
+    """On a loaded engine with an empty `prompt_cache_dir`. `idle_gib` was in use on the card before this process."""
+    length = engine.plan.max_context - 2 * ANSWER
+    answer(engine, min(length, engine.plan.capacity.step_rows), 0, cache_prompt=False)
+    wanted = measure_disk(engine, Path(engine.config.prompt_cache_dir), length)
+    measure_sleep(engine, length, wanted, lambda: vram_gib(engine.device) - idle_gib)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -93,7 +101,7 @@ def main():
     parser.add_argument("--max-context", type=int, default=32768)
     parser.add_argument("--mtp")
     args = parser.parse_args()
-    idle, length = vram_gib(args.device), args.max_context - 2 * ANSWER
+    idle = vram_gib(args.device)
     settings = {"device": args.device, "max_context": args.max_context, "mtp": args.mtp, "parallel": 1}
     settings |= {"vram": args.vram} if args.device == "cuda" else {}
     with (
@@ -103,9 +111,7 @@ def main():
         started = time.perf_counter()
         engine.load()
         say("start", load_and_hash_s=time.perf_counter() - started)
-        answer(engine, min(length, engine.plan.capacity.step_rows), 0, cache_prompt=False)
-        wanted = measure_disk(engine, Path(folder), length)
-        measure_sleep(engine, length, wanted, lambda: vram_gib(args.device) - idle)
+        measure(engine, idle)
 
 
 if __name__ == "__main__":

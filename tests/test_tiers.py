@@ -105,6 +105,8 @@ def test_half_the_experts_in_ram_and_a_page_on_the_host(gpu, small):
     config = Config(device="cuda", expert_cache=4, max_context=128, kv_resident=1, prompt_cache=0)
     ram = plan(small, GIB, max_context=128, kv_resident=1).host_kv + experts_bytes(small) // 2
     with Engine(small, replace(config, ram=f"{ram}B")) as engine:
+        engine.load()
+        engine.sleep()  # waking must keep every tier
         engine._allocator.cache.pages.free.reverse()
         assert answer(engine) == on_numpy(small)
         assert engine._backend._state.host_experts.tiers()["file"] == experts_bytes(small) // 2
@@ -148,6 +150,8 @@ def test_long_prompts_and_answers(larger, tier):
         for length, seed, logits in ((300, 0, False), (40, 1, True), (310, 2, False), (300, 0, False)):
             options = {"logits": logits, "logprobs": 8}
             assert answer(engine, length, 12, seed, **options) == on_numpy(larger, length, 12, seed, **options)
+            if seed == 2:
+                engine.sleep()
 
 
 @pytest.mark.gpu

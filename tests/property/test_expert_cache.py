@@ -468,6 +468,11 @@ def test_an_embedding_that_cannot_be_pinned_takes_its_vram_back(gpu, monkeypatch
     assert state.weights[table].is_cuda == (refused and gpu.is_cuda)
     budget = sum(state.experts._divisions[0]) - tight.capacity.scratch_bytes
     assert budget == tight.capacity.expert_bytes - (tight.host_embedding if refused else 0)
+    woken = DeviceState(inventory, tight.capacity, gpu, Workers(1), silent, state.host)
+    assert torch.equal(woken.weights[table], state.weights[table])
+    assert (woken.weights[table] is state.weights[table]) != refused
+    assert woken.experts._divisions == state.experts._divisions
+    state.host.close()
     state.host.close()
 
 
