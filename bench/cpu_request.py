@@ -4,11 +4,12 @@ import json
 import resource
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
 
-from strata import Config, Engine, Request, Sampling
+from strata import Config, Engine, Request
 
 
 def family():
@@ -27,8 +28,8 @@ def peak_bytes():
 
 def main(model, threads, prompt, answer):
     ids = np.random.default_rng(0).integers(20, 300, prompt).tolist()
-    request = Request(prompt=ids, max_new=answer + 1, sampling=Sampling(seed=0), ignore_eos=True)
     with Engine(model, Config(device="cpu", threads=threads, spec=0)) as engine:
+        request = Request(prompt=ids, max_new=answer + 1, sampling=replace(engine.sampling, seed=0), ignore_eos=True)
         start = time.perf_counter()
         engine.load()
         loaded = time.perf_counter()

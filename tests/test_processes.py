@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -93,12 +94,23 @@ def answers_as_one_thread(engine, model):
 @needs_helpers
 @pytest.mark.parametrize("settings", [{}, {"expert_cache": 2}], ids=["all shared", "experts on threads"])
 def test_helpers_give_the_same_bits_and_end_with_the_engine(start, model, monkeypatch, settings):
+    maps = Path("/proc/self/maps")
+    earlier = maps.read_text().count("strata-weights")
     engine = start(**settings)
     started = [psutil.Process(helper.pid) for helper in team_of(engine)._helpers]
     monkeypatch.setattr(Semaphore, "take", lambda self: False)  # in this process only, so the helpers do it all
     assert len(started) == 2 and answers_as_one_thread(engine, model)
     engine.close()
     assert not any(helper.is_running() for helper in started)
+    assert maps.read_text().count("strata-weights") <= earlier
+
+
+@needs_helpers
+def test_a_forked_copy_computes_alone(start, model, monkeypatch):
+    engine = start()
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    monkeypatch.setattr(Semaphore, "take", None)
+    assert answers_as_one_thread(engine, model)
 
 
 @needs_helpers

@@ -183,9 +183,11 @@ def ordered(x: Array) -> Array:
 
 def best(x: Array, count: int) -> Array:
     """The indices of the `count` greatest values along the last axis: greatest first and, in a tie, the lower index."""
+    if not count:
+        return np.empty((*x.shape[:-1], 0), np.int64)
     keys = (~ordered(x)).astype(np.int64) << 32 | np.arange(x.shape[-1])  # distinct, and the least is the best
     if count < x.shape[-1]:
-        keys.partition(max(count - 1, 0))
+        keys.partition(count - 1)
         keys = keys[..., :count]
     keys.sort()
     return np.asarray(keys & 0x7FFFFFFF)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,7 +55,8 @@ class _Mapping:
 
     def slab(self, handle: Handle) -> Groups:
         if (weights := self._slabs.get(handle)) is None:
-            weights = self._slabs[handle] = Groups(*(place and self.array(place) for place in pickle.loads(handle)))
+            arrays = {name: self.array(place) for name, place in pickle.loads(handle).items()}
+            weights = self._slabs[handle] = Groups(**arrays)
         return weights
 
     def compute(self, product: Product, tasks: Sequence[tuple[Task, Handle]]) -> None:
@@ -68,6 +69,7 @@ class Processes:
 
     def __init__(self, count: int, weight_bytes: int) -> None:
         self.count = count
+        self._pid = os.getpid()
         self._descriptor = os.memfd_create("strata-weights")
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, _WEIGHTS + 2 * weight_bytes + (1 << 20))  # with room for the alignment
@@ -81,32 +83,34 @@ class Processes:
 
     def keep(self, weights: Groups) -> tuple[Groups, Handle]:
         """Copy a slab to where all processes can read it. Any thread may call this."""
+        arrays = {name: array for name, array in weights._asdict().items() if array is not None}
         with self._lock:
-            places, self._weights_end = _lay_out([array for array in weights if array is not None], self._weights_end)
-        remaining = iter(places)
-        fields = [None if array is None else next(remaining) for array in weights]
-        for array, place in zip(weights, fields, strict=True):
-            if array is not None and place:
-                self._write(np.ascontiguousarray(array), place[2])
-        handle = pickle.dumps(fields)
+            places, self._weights_end = _lay_out(arrays.values(), self._weights_end)
+        for array, (_, _, offset) in zip(arrays.values(), places, strict=True):
+            self._write(np.ascontiguousarray(array), offset)
+        handle = pickle.dumps(dict(zip(arrays, places, strict=True)))
         return self._mapping.slab(handle), handle
 
     def compute(self, product: Product, tasks: Sequence[tuple[Task, Handle]]) -> None:
         """Fill in the product's `out`. Where no task writes, it gets arbitrary values."""
-        if self._unfinished:
-            self._restart()
-        if not (self._helpers and self._share(product, tasks)):
+        forked = os.getpid() != self._pid  # a copy of this process must stay out of the original's products
+        if forked or not self._share(product, tasks):
             self._mapping.compute(product, tasks)
 
     def _share(self, product: Product, tasks: Sequence[tuple[Task, Handle]]) -> bool:
-        """Compute with the helpers. False if the product does not fit in the file, or if one of them has died."""
+        """Compute with the helpers. False if there are none, if one has died, or if the product is too large."""
+        if self._unfinished:
+            self._restart()
+        if not self._helpers:
+            return False
         mapping = self._mapping
         places, offset = _lay_out([*product.factors, product.out], _EXCHANGE)
         message = pickle.dumps((places, product.sources, tasks))
         if (end := offset + len(message)) > _WEIGHTS:
             return False
         if end > self._exchange_end:  # so that a lack of memory is an error now, and not SIGBUS later
-            self._allocate(end)
+            self._write(np.zeros(end - self._exchange_end, np.uint8), self._exchange_end)
+            self._exchange_end = end
         *factors, out = map(mapping.array, places)
         for target, source in zip(factors, product.factors, strict=True):
             target[...] = source
@@ -135,14 +139,14 @@ class Processes:
     def _start(self, helpers: int) -> None:
         for semaphore in self._mapping.semaphores:
             semaphore.reset()
-        paths = [str(Path(__file__).parents[2]), *sys.path]  # they must run this very code
+        paths = map(str, [*sys.path, Path(__file__).parents[2]])  # so that they import what this process did
         one_thread = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
         environment = {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(paths)}
         with suppress(OSError):  # if the system has no more processes to give, those that started will do
             for index in range(helpers):
                 self._helpers.append(
                     subprocess.Popen(
-                        [sys.executable, "-P", "-m", __name__, *map(str, (self._descriptor, index, os.getpid()))],
+                        [sys.executable, "-P", "-m", __name__, *map(str, (self._descriptor, index, self._pid))],
                         stdin=subprocess.DEVNULL,
                         stdout=subprocess.DEVNULL,
                         pass_fds=[self._descriptor],
@@ -158,10 +162,6 @@ class Processes:
         self._start(alive)
         self._unfinished = False
 
-    def _allocate(self, end: int) -> None:
-        self._write(np.zeros(end - self._exchange_end, np.uint8), self._exchange_end)
-        self._exchange_end = end
-
     def _write(self, array: Array, offset: int) -> None:
         data = array.data.cast("B")
         try:
@@ -172,7 +172,7 @@ class Processes:
             raise MemoryError(error.strerror) from error
 
 
-def _lay_out(arrays: Sequence[Array], offset: int) -> tuple[list[Place], int]:
+def _lay_out(arrays: Iterable[Array], offset: int) -> tuple[list[Place], int]:
     """Places for the arrays from this offset on, each at the start of a cache line, and the offset after them."""
     places: list[Place] = []
     for array in arrays:

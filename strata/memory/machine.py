@@ -87,8 +87,9 @@ def free_ram() -> int:
     """Bytes that can be taken without swapping, within a container's limit if there is one."""
     free = int(psutil.virtual_memory().available)
     with suppress(OSError, ValueError, KeyError):  # no cgroup, or no limit
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used))
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        held = int(used["anon"]) + int(used.get("shmem", 0))  # another engine's decoded weights are shared memory
+        free = min(free, int((_CGROUP / "memory.max").read_text()) - held)
     return free
 
 
