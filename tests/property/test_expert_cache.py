@@ -473,7 +473,6 @@ def test_an_embedding_that_cannot_be_pinned_takes_its_vram_back(gpu, monkeypatch
     assert (woken.weights[table] is state.weights[table]) != refused
     assert woken.experts._divisions == state.experts._divisions
     state.host.close()
-    state.host.close()
 
 
 def tight_engine(gpu, path, **config):
