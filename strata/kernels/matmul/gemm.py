@@ -278,13 +278,20 @@ def _add_offset_terms(
     layout: tl.constexpr,
 ) -> tl.tensor:
     scheme: tl.constexpr = layout.scheme
+    ahead = tl.load(scales + padded), tl.load(x_sums), tl.load(x_scales)
     for group in tl.range(layout.groups, num_stages=1, loop_unroll_factor=2):
+        loaded, following = ahead, tl.minimum(group + 1, layout.groups - 1)
+        ahead = (
+            tl.load(scales + padded * (following * _scale_planes(scheme) + 1)),
+            tl.load(x_sums + rows * following),
+            tl.load(x_scales + rows * following),
+        )
         factors = scales + padded * (group * _scale_planes(scheme) + 1)
-        shift = as_float(tl.load(factors))[None, :]
+        shift = as_float(loaded[0])[None, :]
         steps = (shift, shift, shift)  # only the last counts without halves
         if scheme.halves:
             steps = tl.load(factors + padded)[None, :], tl.load(factors + 2 * padded)[None, :], shift
-        sums, dx = tl.load(x_sums + rows * group)[:, None], tl.load(x_scales + rows * group)[:, None]
+        sums, dx = loaded[1][:, None], loaded[2][:, None]
         total += offset_term(sums, steps, dx, scheme.halves)
     return total
 
