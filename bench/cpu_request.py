@@ -1,4 +1,7 @@
-"""One timed request on numpy, for bench/cpu.py. It uses only the public API, so that it runs on any checkout."""
+"""One request on numpy, for bench/cpu.py. It uses only the public API, so that it runs on any checkout.
+
+It prints a line of JSON once it has loaded. Then, for each count that it reads, it times so many more tokens.
+"""
 
 import json
 import resource
@@ -26,27 +29,19 @@ def peak_bytes():
     return sum(process.memory_full_info().pss for process in family()) + max(freed, 0)
 
 
-def main(model, threads, prompt, answer):
+def main(model, threads, prompt):
     ids = np.random.default_rng(0).integers(20, 300, prompt).tolist()
     with Engine(model, Config(device="cpu", threads=threads, spec=0)) as engine:
-        request = Request(prompt=ids, max_new=answer + 1, sampling=replace(engine.sampling, seed=0), ignore_eos=True)
         start = time.perf_counter()
         engine.load()
-        loaded = time.perf_counter()
-        updates = engine.stream(request)
-        choices = [next(updates).choice]
-        prefilled = time.perf_counter()
-        cpu, decoding = cpu_seconds(), time.perf_counter()
-        choices += [update.choice for update in updates if update.choice]
-        figures = {
-            "decode": answer / (time.perf_counter() - decoding),
-            "decode_cpu": (cpu_seconds() - cpu) / answer * 1e3,
-            "prompt": prompt / (prefilled - loaded),
-            "load": loaded - start,
-            "ram": peak_bytes() / 1e9,
-            "choices": [(choice.token, choice.logprob) for choice in choices],
-        }
-    print(json.dumps(figures))
+        print(json.dumps({"seconds": time.perf_counter() - start}), flush=True)
+        updates = engine.stream(Request(prompt=ids, sampling=replace(engine.sampling, seed=0), ignore_eos=True))
+        for line in sys.stdin:
+            cpu, start = cpu_seconds(), time.perf_counter()
+            choices = [next(updates).choice for _ in range(int(line))]
+            turn = {"seconds": time.perf_counter() - start, "cpu": cpu_seconds() - cpu}
+            print(json.dumps(turn | {"choices": [(each.token, each.logprob) for each in choices]}), flush=True)
+        print(json.dumps({"bytes": peak_bytes()}), flush=True)
 
 
 if __name__ == "__main__":

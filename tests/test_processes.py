@@ -34,10 +34,10 @@ def by_definition(x, tensor):
         totals = (256 * x.wide[:, 0].astype(int) + x.wide[:, 1]) @ decoded.codes.T.astype(int)
         return totals.astype(np.float32) * decoded.units * x.units[:, 1:]
     codes = 32 * x.codes.astype(int) + x.rests * (tensor.type is WeightType.Q8_0)
-    sums = [(np.einsum("rgk,gok->gro", codes.reshape(*x.scales.shape, 32), decoded.codes) / 32, decoded.scales)]
+    sums = [(np.einsum("rgk,gko->gro", codes.reshape(*x.scales.shape, 32), decoded.codes) / 32, decoded.scales)]
     if decoded.offset_scales is not None:
-        steps = np.ones((*decoded.scales.shape, 2), int) if decoded.offset_steps is None else decoded.offset_steps
-        sums.append((np.einsum("rgk,gok->gro", x.sums.astype(int), steps), decoded.offset_scales))
+        steps = np.ones((1, 2, 1), int) if decoded.offset_steps is None else decoded.offset_steps
+        sums.append((np.einsum("rgk,gko->gro", x.sums.astype(int), steps), decoded.offset_scales))
     terms = [np.rint(s.astype(np.float32) * (dw[:, None] * x.scales.T[..., None])).astype(int) for s, dw in sums]
     return np.sum(terms, axis=(0, 1)).astype(np.float32) * decoded.units * x.units[:, :1]
 

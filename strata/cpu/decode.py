@@ -22,12 +22,14 @@ Floats = NDArray[np.float32]
 def decode(matrix: StoredTensor) -> Groups:
     """Decode a [rows, inputs] matrix."""
     if matrix.type.quantized:
-        return _decode_planes(read_planes(matrix))
+        groups = _decode_planes(read_planes(matrix))
+        return Groups._make(array if array is None else np.ascontiguousarray(array) for array in groups)
     codes, exponents = read_wide(matrix)
     return Groups(codes, np.ldexp(np.float32(1), exponents))
 
 
 def _decode_planes(planes: Planes) -> Groups:
+    """The codes and the offset steps are transposed views."""
     scheme = SCHEMES[planes.type]
     units = np.ldexp(np.float32(1), planes.exponents)
     words = [np.ascontiguousarray(plane.T) for plane in planes.words]
@@ -40,13 +42,13 @@ def _decode_planes(planes: Planes) -> Groups:
     offset_scale = scales[1] if scheme.offset_reach else None
     codes = _looked_up(scheme, planes, words, small) if scheme.signs else _sliced(scheme, words)
     if not scheme.steps:
-        return Groups(codes, units, scale, None, offset_scale)
+        return Groups(codes.mT, units, scale, None, offset_scale)
 
     steps, offset_steps = _steps(scheme, words, small)
     if scheme.halves:
         codes = steps.astype(np.int16).repeat(numerics.GROUP // 2, axis=-1) * codes
-        return Groups(codes, units, scale, offset_steps, offset_scale)
-    return Groups(codes, units, scale * steps, None, scales[1] * offset_steps if offset_steps is not None else None)
+        return Groups(codes.mT, units, scale, None if offset_steps is None else offset_steps.mT, offset_scale)
+    return Groups(codes.mT, units, scale * steps, None, scales[1] * offset_steps if offset_steps is not None else None)
 
 
 def dequantize(matrix: StoredTensor) -> Floats:
@@ -58,13 +60,11 @@ def dequantize(matrix: StoredTensor) -> Floats:
         groups = decode(matrix)
     values = groups.codes.astype(np.float32)
     if groups.scales is not None:
-        values *= groups.scales[..., None]
+        values *= groups.scales[:, None]
         if groups.offset_scales is not None:
-            steps = (
-                np.float32(1) if groups.offset_steps is None else groups.offset_steps.repeat(numerics.GROUP // 2, -1)
-            )
-            values += steps * groups.offset_scales[..., None]
-        values = values.transpose(1, 0, 2).reshape(matrix.shape)
+            steps = np.float32(1) if groups.offset_steps is None else groups.offset_steps.repeat(numerics.GROUP // 2, 1)
+            values += steps * groups.offset_scales[:, None]
+        values = values.transpose(2, 0, 1).reshape(matrix.shape)
     return np.asarray(values[:, : matrix.shape[1]] * groups.units[:, None], np.float32)
 
 

@@ -7,6 +7,7 @@ change a bit. Wide weights: one exact integer dot product a row.
 Every helper process imports this module, so it imports little.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,18 +19,21 @@ from strata import numerics
 Array = NDArray[Any]
 f32 = np.float32
 
-_BLOCK_WEIGHTS = 1 << 17  # that are floats at one time. They and the terms should stay in a core's own cache
+_BLOCK_WEIGHTS = 1 << 18  # that are floats at one time. They and the terms should stay in the processor's cache
 _BLOCK_TERMS = 1 << 16
+_MOST_VIEWS = 1024
 _ROUNDER = np.array(numerics.ROUNDER, f32)
 
 
 class Groups(NamedTuple):
-    """Decoded rows, groups outermost: weight = (code * scale + offset_step * offset_scale) * unit.
+    """Decoded rows, with the rows innermost, which BLAS is quickest at.
 
-    codes          [groups, rows, 32]  int8, or int16 where the steps of the halves are multiplied in
+    weight = (code * scale + offset_step * offset_scale) * unit
+
+    codes          [groups, 32, rows]  int8, or int16 where the steps of the halves are multiplied in
     units          [rows]              f32 powers of two
     scales         [groups, rows]      f32; None for wide rows, whose codes are int16 [rows, inputs]
-    offset_steps   [groups, rows, 2]   int8, one for each half; None where `offset_scales` has them multiplied in
+    offset_steps   [groups, 2, rows]   int8, one for each half; None where `offset_scales` has them multiplied in
     offset_scales  [groups, rows]      f32; None for a type without offsets
     """
 
@@ -53,15 +57,20 @@ class Scratch:
     def __init__(self, scale: int = 1) -> None:
         self.weights, self.terms = _BLOCK_WEIGHTS * scale, _BLOCK_TERMS * scale
         self._buffers: dict[str, Array] = {}
+        self._views: dict[tuple[str, tuple[int, ...], type], Array] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: type = f32) -> Array:
         """It lasts until the next call with this name."""
-        try:
-            return np.ndarray(shape, dtype, self._buffers[name])
-        except (KeyError, TypeError):  # there is no buffer yet, or it is too small
-            memory = np.empty(np.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
-            self._buffers[name] = memory[-memory.ctypes.data % 64 :]  # from the start of a cache line
-            return np.ndarray(shape, dtype, self._buffers[name])
+        if (view := self._views.get((name, shape, dtype))) is None:
+            size = math.prod(shape) * np.dtype(dtype).itemsize
+            if name not in self._buffers or len(self._buffers[name]) < size:
+                memory = np.empty(size + 64, np.uint8)
+                self._buffers[name] = memory[-memory.ctypes.data % 64 :]  # from the start of a cache line
+                self._views.clear()
+            if len(self._views) > _MOST_VIEWS:
+                self._views.clear()
+            view = self._views[name, shape, dtype] = np.ndarray(shape, dtype, self._buffers[name])
+        return view
 
 
 Task = tuple[int, int, int, int]
@@ -86,15 +95,20 @@ class Product(NamedTuple):
         factors, outputs = self.factors[form], len(weights.units)
         height = max(scratch.terms // outputs, 1) if weights.scales is not None else stop - start
         for first in range(start, stop, height):
-            rows = slice(first, min(first + height, stop))
-            x = factors[rows] if self.sources is None else factors.take(self.sources[rows], axis=0)
+            last = min(first + height, stop)
+            if self.sources is None:
+                x = factors[first:last]
+            elif last - first == 1:
+                x = factors[self.sources[first], None]
+            else:
+                x = factors.take(self.sources[first:last], axis=0)
             if weights.scales is None:
                 totals = _wide_sums(x[:, :-1], weights.codes, scratch)
             else:
                 totals = _term_sums(x, weights, weights.scales, scratch)
             totals = totals.astype(f32)
             totals *= weights.units
-            np.multiply(totals, x[:, -1:].astype(f32, copy=False), self.out[rows, column : column + outputs])
+            np.multiply(totals, x[:, -1:].astype(f32, copy=False), self.out[first:last, column : column + outputs])
 
 
 def _wide_sums(x: Array, codes: Array, scratch: Scratch) -> Array:
@@ -118,35 +132,37 @@ def _term_sums(x: Array, weights: Groups, scales: Array, scratch: Scratch) -> Ar
     codes = x[:, :inputs].reshape(rows, groups, numerics.GROUP).swapaxes(0, 1)
     x_scales = x[:, inputs : inputs + groups].T
     stride, total = max(scratch.terms // (rows * outputs), 1), None
-    for first in range(0, groups, stride):
-        block = slice(first, first + stride)
-        exact = scratch.array("exact", (min(stride, groups - first), rows, outputs))
-        _dot_products(codes[block], weights.codes[block], exact, scratch)
-        total = _add_terms(total, exact, scales[block], x_scales[block], scratch)
-        if weights.offset_scales is not None:
-            sums = x[:, inputs + groups : -1].reshape(rows, groups, 2).swapaxes(0, 1)[block]
-            if weights.offset_steps is None:
-                exact[...] = sums[..., :1] + sums[..., 1:]
-            else:
-                _dot_products(sums, weights.offset_steps[block], exact, scratch)
-            total = _add_terms(total, exact, weights.offset_scales[block], x_scales[block], scratch)
+    for x_block, dx, block, dw in _blocks(stride, codes, x_scales, weights.codes, scales):
+        total = _add_terms(total, _dot_products(x_block, block, scratch), dw, dx, scratch)
+    if weights.offset_scales is not None:
+        sums = x[:, inputs + groups : -1].reshape(rows, groups, 2).swapaxes(0, 1)
+        steps = weights.offset_steps
+        if steps is None:
+            steps = np.ones((groups, 2, outputs), np.int8)
+        for x_block, dx, block, dw in _blocks(stride, sums, x_scales, steps, weights.offset_scales):
+            total = _add_terms(total, _dot_products(x_block, block, scratch), dw, dx, scratch)
     assert total is not None
     terms = groups if weights.offset_scales is None else 2 * groups
-    total -= np.uint32(terms * numerics.ROUNDER_BITS % 2**32)
+    total -= terms * numerics.ROUNDER_BITS % 2**32
     return total.view(np.int32)
 
 
-def _dot_products(x: Array, codes: Array, out: Array, scratch: Scratch) -> None:
-    """out [groups, rows, outputs] from x [groups, rows, n] and integer codes [groups, outputs, n]."""
-    groups, outputs, length = codes.shape
-    stride = min(max(scratch.weights // (outputs * length), 1), groups)
-    floats = scratch.array("weights", (stride, outputs, length))
-    for first in range(0, groups, stride):
-        last = first + stride
-        if last > groups:
-            floats = floats[: groups - first]
-        floats[...] = codes[first:last]
-        np.matmul(x[first:last], floats.mT, out[first:last])
+def _blocks(size: int, *arrays: Array) -> Sequence[Sequence[Array]]:
+    """The arrays, cut alike along their first axis."""
+    if len(arrays[0]) <= size:
+        return (arrays,)
+    return [[array[first : first + size] for array in arrays] for first in range(0, len(arrays[0]), size)]
+
+
+def _dot_products(x: Array, codes: Array, scratch: Scratch) -> Array:
+    """[groups, rows, outputs] from x [groups, rows, n] and integer codes [groups, n, outputs]."""
+    groups, length, outputs = codes.shape
+    exact = scratch.array("exact", (groups, x.shape[1], outputs))
+    for x_block, block, out in _blocks(max(scratch.weights // (length * outputs), 1), x, codes, exact):
+        floats = scratch.array("weights", block.shape)
+        floats[...] = block
+        np.matmul(x_block, floats, out)
+    return exact
 
 
 def _add_terms(total: Array | None, exact: Array, dw: Array, dx: Array, scratch: Scratch) -> Array:

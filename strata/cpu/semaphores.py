@@ -11,6 +11,8 @@ from functools import cache, partial
 
 SEMAPHORE_BYTES = 64  # a cache line each. A sem_t takes 32
 _SPIN_SECONDS = 0.01  # longer than the gaps between a step's products, and between two steps
+_LOST_SECONDS = 0.001  # a yield that takes longer has let another program run
+_BACK_OFF = 30  # for so many times the lost time there is then no spinning
 
 
 @cache
@@ -25,6 +27,7 @@ class Semaphore:
         self._pointer = ctypes.c_void_p(address)
         self.post = partial(_libc(holding_gil=True).sem_post, self._pointer)
         self._try = partial(_libc(holding_gil=True).sem_trywait, self._pointer)
+        self._no_spinning_until = 0.0
 
     def reset(self) -> None:
         """To zero. Needed before the first use, and allowed only while no other process uses it."""
@@ -35,12 +38,18 @@ class Semaphore:
         return not self._try()
 
     def spin(self) -> bool:
-        """Take it if it comes soon. Waking a sleeper would take as long as a task does."""
-        start = time.monotonic()
+        """Take it if it comes soon. Waking a sleeper would take as long as a task does.
+
+        On a core that is in demand, sleeping is better: each yield would give away a whole time slice.
+        """
+        start = now = time.monotonic()
         while self._try():
-            if time.monotonic() - start > _SPIN_SECONDS:
+            if now < self._no_spinning_until or now - start > _SPIN_SECONDS:
                 return False
             os.sched_yield()
+            before, now = now, time.monotonic()
+            if now - before > _LOST_SECONDS:
+                self._no_spinning_until = now + _BACK_OFF * min(now - before, _SPIN_SECONDS)
         return True
 
     def wait(self, seconds: float) -> bool:

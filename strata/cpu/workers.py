@@ -87,7 +87,7 @@ class Workers:
     def scratch(self) -> Scratch:
         """This thread's own."""
         if (scratch := getattr(self._local, "scratch", None)) is None:
-            scale = min(self.threads, 8) if getattr(self._local, "is_worker", False) else 1
+            scale = min(self.threads, 4) if getattr(self._local, "is_worker", False) else 1
             scratch = self._local.scratch = Scratch(scale)
         return scratch
 
