@@ -7,7 +7,10 @@
 
 import os
 import statistics
+import subprocess
+import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,11 +21,16 @@ import pytest
 from bench.granite import GRANITE
 from bench.test_server import FLAGS, MODEL, ROUNDS, STRATA, stream
 from bench.test_stages import whole_cores
+from strata import Cluster, Config
+from strata.cluster.messages import Report
+from strata.serve.answer import Answer
+from strata.serve.async_engine import COLLECT_SECONDS
 from tests.cluster.isolated import skip_unless_isolated
-from tests.serve.support import TEXT, process
+from tests.serve.support import ROOT, TEXT, eventually, process, serving
 
 REPLICAS, CORES, PARALLEL, LEAST_SPEEDUP = 4, 4, 4, 3
 PROMPT, ANSWER, TURNS = 32, 32, 3  # each client sends so many requests, one after another
+TINY = ROOT / "tests/fixtures/qwen3moe/model.gguf"
 CPU_MODEL = replace(GRANITE, layers=4, vocabulary=4096)  # it has the weights to use four processes
 
 
@@ -91,3 +99,47 @@ def test_one_stream_behind_ray(benchmark, report):
     figures = report(plain=lambda _: alone, behind_ray=lambda _: behind, percent=lambda _: 100 * behind / alone)
     if figures and MODEL:
         assert figures["percent"] >= 90
+
+
+CLIENTS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from tests.serve.support import CHAT, Client, user
+url, (clients, requests, tokens) = sys.argv[1], map(int, sys.argv[2:])
+body = {"messages": user("Hello"), "max_tokens": tokens, "ignore_eos": True}
+list(ThreadPoolExecutor(clients).map(lambda _: Client(url).stream(CHAT, body), range(requests)))
+"""
+
+
+def test_the_servers_own_work(benchmark, report, monkeypatch):
+    """The CPU time of the process in front of the replicas, for each kind of work.
+
+    A write is one stream's share of a batch of updates. Five loads that mix the four kinds differently, one of them
+    with none, are solved for those and for what a second costs.
+    """
+    counts = Counter()
+
+    def count_calls(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **keys: counts.update([owner]) or method(*args, **keys))
+
+    def cost(clients, requests, tokens, collect_seconds=COLLECT_SECONDS):
+        counts.clear()
+        monkeypatch.setattr("strata.serve.async_engine.COLLECT_SECONDS", collect_seconds)
+        start, cpu = time.perf_counter(), time.process_time()
+        command = [sys.executable, "-c", CLIENTS, client.url, *map(str, (clients, requests, tokens))]
+        subprocess.run(command, cwd=ROOT, check=True)
+        work = counts[Report], counts[Answer], requests * tokens, requests, time.perf_counter() - start
+        return time.process_time() - cpu, *work
+
+    count_calls(Report, "_replace")
+    count_calls(Answer, "take")
+    config = Config(device="cpu", threads=1, parallel=32, spec=0, max_context=256, kv_pool=8192)
+    with Cluster(TINY, config, replicas=1) as cluster, serving(cluster) as client:
+        eventually(lambda: client.call("/health").status == 200, pause=0.5)
+        cost(1, 1, 1)
+        loads = (1, 0, 0), (1, 2, 200), (32, 32, 150), (32, 32, 150, 5.0), (32, 300, 1)
+        costs = np.array(benchmark.pedantic(lambda: [cost(*load) for load in loads], rounds=1))
+    print(costs.round(2).tolist())
+    each = zip(("report", "write", "token", "request"), np.linalg.solve(costs[:, 1:], costs[:, 0]), strict=False)
+    report(**{f"{name}_us": lambda _, seconds=seconds: 1e6 * seconds for name, seconds in each})

@@ -18,6 +18,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray._common.network_utils import build_address
+from ray._private import state as ray_state
 from ray.serve._private import replica as serve_replica
 
 from strata.cluster.messages import ReplicaSpec
@@ -27,7 +28,7 @@ from strata.errors import ConfigError, StrataError, one_line
 from strata.memory.machine import free_ram
 from strata.memory.plan import ram_budget
 
-ORPHAN_SECONDS = 60.0  # Serve's applications outlive their program, so a replica that gets no orders removes itself
+_LONELY_SECONDS = 10.0  # without an order, after which a replica asks whether its program has ended
 _SWITCH_SECONDS = 0.0005  # the longest that the engine waits for the GIL
 _CLOSE_SECONDS = 60.0  # for a replica to write its prefix cache to disk
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -48,7 +49,7 @@ class Deployment:
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=_CLOSE_SECONDS,
             logging_config=_QUIET,
-        ).bind(replace(spec, config=config), share, count)
+        ).bind(replace(spec, config=config), share, count, ray.get_runtime_context().get_job_id())
         name = f"strata-{secrets.token_hex(4)}"
         self._names = [f"{name}-{number}" for number in range(count)]
         serve.start(proxy_location="Disabled")
@@ -107,7 +108,8 @@ class _Endpoint:
 class _ServeReplica(Replica):
     """A replica that has a process to itself, with the hooks that Serve calls."""
 
-    def __init__(self, spec: ReplicaSpec, share: Share, count: int) -> None:
+    def __init__(self, spec: ReplicaSpec, share: Share, count: int, job: str) -> None:
+        self._job = job
         with suppress(OSError):
             os.chdir(spec.folder)
         here = next(_node(node) for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
@@ -121,10 +123,16 @@ class _ServeReplica(Replica):
         gc.freeze()  # a full collection would otherwise stop every stream to walk torch's and Triton's objects
 
     async def check_health(self) -> None:
-        if time.monotonic() - self.last_order > ORPHAN_SECONDS:
-            await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name, _blocking=False)
+        if self.error or time.monotonic() - self.last_order > _LONELY_SECONDS:
+            await asyncio.to_thread(self._leave_if_orphaned, serve.get_replica_context().app_name)
         if self.error:
             raise self.error
+
+    def _leave_if_orphaned(self, application: str) -> None:
+        """Serve's applications outlive a program that is killed, and would hold their GPUs for ever."""
+        if not any(job["JobID"] == self._job and not job["IsDead"] for job in ray_state.jobs()):
+            self.end_session()  # or Serve would wait for its stream
+            serve.delete(application, _blocking=False)
 
     def __del__(self) -> None:
         self.close()

@@ -38,6 +38,8 @@ MAX_LOSSES = 5  # replicas that a request may lose without getting any further, 
 _GROUP_DEPTH = 2  # a group has at most so many times --parallel on one replica. The rest go where room comes free
 _STEP_SECONDS = 0.005  # the longest that `step` waits, since its caller may have more to submit
 _CHECK_SECONDS = 0.1
+_LEAST_REPORT_SECONDS = 0.05  # so that Ray seldom takes the GIL from a replica's engine
+_REPORTS_PER_SECOND = 100  # from all replicas together. Each costs this process a millisecond or two
 
 
 class ReplicaStatus(NamedTuple):
@@ -99,6 +101,7 @@ class Cluster(Engine):
             folder=Path.cwd(),
             version=installed_version(),
             identity=self.identity(),
+            report_seconds=max(_LEAST_REPORT_SECONDS, self._count / _REPORTS_PER_SECOND),
             scores_prompts=scores_prompts,
         )
         self._log = log

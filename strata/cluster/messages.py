@@ -25,6 +25,7 @@ class ReplicaSpec:
     folder: Path
     version: str | None  # of Strata
     identity: Identity
+    report_seconds: float  # between two reports, unless one has a first or a last token
     scores_prompts: bool  # whether it sends a `ScoredUpdate` in place of logits
 
 

@@ -41,7 +41,6 @@ from strata.text.guide import Guide, GuideRecipe
 from strata.text.structured.backend import GrammarBackend
 from strata.version import installed_version
 
-REPORT_SECONDS = 0.05  # while tokens come quickly, so that Ray seldom takes the GIL from the engine
 _MAX_FAILURES = 3  # failed steps in a row, after which the replica ends
 _PREPARING_THREADS = 4
 
@@ -49,10 +48,11 @@ _PREPARING_THREADS = 4
 class _Session:
     """One connection of the cluster's. When it ends, so do its requests, which the cluster then sends again."""
 
-    def __init__(self) -> None:
+    def __init__(self, report_seconds: float) -> None:
         self.id = secrets.token_hex(8)
         self.wanted: set[int] = set()  # tasks that are neither finished nor cancelled
         self.ended = False
+        self._report_seconds = report_seconds
         self._reports: deque[Report] = deque()
         self._loop = asyncio.get_running_loop()
         self._arrived = asyncio.Event()
@@ -81,7 +81,7 @@ class _Session:
                 experts = next((report.experts for report in reversed(taken) if report.experts), None)
                 yield taken[-1]._replace(updates=updates, experts=experts)
             with suppress(TimeoutError):
-                async with asyncio.timeout(REPORT_SECONDS):
+                async with asyncio.timeout(self._report_seconds):
                     await self._arrived.wait()
 
     def _wake(self) -> None:
@@ -120,9 +120,8 @@ class Replica:
         if self.error or isinstance(self._greeting, StrataError):
             yield pickle.dumps(self.error)
             return
-        if self._session:
-            self._session.end()
-        session = self._session = _Session()
+        self.end_session()
+        session = self._session = _Session(self._spec.report_seconds)
         self._commands.put(partial(self._serve, session))
         try:
             yield pickle.dumps(self._greeting._replace(session=session.id))
@@ -154,6 +153,10 @@ class Replica:
                 else:
                     self._prepare(session, order)
         return True
+
+    def end_session(self) -> None:
+        if self._session:
+            self._session.end()
 
     def close(self) -> None:
         """Let the step end, and close the engine."""
@@ -192,8 +195,7 @@ class Replica:
             self.error = _explained(error)
             if not started.done():
                 started.set_result(self.error)
-            if self._session:
-                self._session.end()
+            self.end_session()
 
     def _load(self) -> Engine:
         if (version := installed_version()) != self._spec.version:

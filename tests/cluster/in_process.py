@@ -53,7 +53,7 @@ class Endpoint:
 
     def leave(self):
         self.away = True
-        self.replica._session.end()
+        self.replica.end_session()
 
 
 class Deployment:

@@ -6,11 +6,15 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 
-from strata import Config, Engine
+from strata import Cluster, Config, Engine, Request, Sampling
+from tests.cluster.conftest import node
 from tests.cluster.traffic import converse, numbered, outcome
 from tests.serve.support import CHAT, PATIENCE_SECONDS, REAL, ROOT, TRAINED, eventually, process, serving, user
 
@@ -84,11 +88,51 @@ def test_killed_replicas_change_no_byte(single, replicated):
 def test_with_no_replica_left_clients_get_a_503(replicated):
     def refusal():
         for replica in ready(replicated):
-            subprocess.run(["kill", "-9", str(replica["pid"])], capture_output=True)
+            with suppress(ProcessLookupError):
+                os.kill(replica["pid"], signal.SIGKILL)
         result = replicated.call(CHAT, {"messages": user("Hi"), "max_tokens": 1}) if not ready(replicated) else None
         return result if result and result.status != 200 else None
 
     assert eventually(refusal, pause=0.1).refused(503, "No replica is running")
+
+
+class Slowly:
+    """Allows every token, but takes its time, so that an answer lasts long and costs little."""
+
+    def masks(self, drafts):
+        time.sleep(0.2)
+        return [None]
+
+    def accept(self, token):
+        pass
+
+
+def test_an_answer_leaves_a_drained_node(nodes, tmp_path_factory):
+    """Only the two nodes that it adds have the cores for its replica."""
+    model, folder = TRAINED, tmp_path_factory.mktemp("n")
+    config = Config(device="cpu", threads=8, spec=0, ray_address=nodes.address)
+    request = Request(prompt=[5, 6], ignore_eos=True, sampling=Sampling(seed=1, presence_penalty=2), logprobs=2)
+
+    def large_node(name, address):
+        return node(folder / name, f"--address={nodes.address}", f"--node-ip-address={address}", "--num-cpus=8")
+
+    with large_node("a", "127.0.0.5"), Cluster(model, config, replicas=1) as cluster:
+        import ray
+
+        cluster.load()
+        (drained,) = (each["NodeID"] for each in ray.nodes() if each["NodeManagerAddress"] == "127.0.0.5")
+        with large_node("b", "127.0.0.6"), closing(cluster.stream(replace(request, constraint=Slowly()))) as updates:
+            choices = [next(updates).choice]
+            drain = "drain-node", f"--node-id={drained}", "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=x"
+            subprocess.run(
+                [sys.executable, "-m", "ray.scripts.scripts", *drain, f"--address={nodes.address}"], check=True
+            )
+            while not cluster.failovers:
+                choices.append(next(updates).choice)
+            choices += [next(updates).choice for _ in range(3)]
+            cluster.close()
+    with Engine(model, Config(device="cpu")) as engine:
+        assert choices == [*engine.generate(replace(request, max_new=len(choices))).choices]
 
 
 JOB = """
