@@ -69,12 +69,12 @@ def throughput(client, clients):
     return clients * TURNS * ANSWER / (time.perf_counter() - start), first
 
 
-def test_four_replicas(benchmark, report, pytestconfig, tmp_path):
+def test_four_replicas(benchmark, report, tmp_path):
     """A machine with fewer than 16 whole cores gives each replica fewer than four."""
     cores = whole_cores()
     if not (each := min(CORES, len(cores) // REPLICAS)):
         pytest.skip(f"needs {REPLICAS} cores")
-    model = pytestconfig.getoption("--cpu-model") or CPU_MODEL.write(tmp_path / "model.gguf")
+    model = CPU_MODEL.write(tmp_path / "model.gguf")
     flags = "--model", model, "--device", "cpu", "--threads", each, "--parallel", PARALLEL, "--spec", 0
     with server(*flags, cores=cores[:each]) as client:
         one, want = throughput(client, PARALLEL)

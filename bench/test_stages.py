@@ -40,10 +40,10 @@ def read_prompt(model, stages, cores):
         os.sched_setaffinity(0, usual)
 
 
-def test_two_stages_read_a_long_prompt(benchmark, report, pytestconfig, tmp_path):
+def test_two_stages_read_a_long_prompt(benchmark, report, tmp_path):
     if len(cores := whole_cores()) < 2 * CORES:
         pytest.skip(f"needs {2 * CORES} cores")
-    model = pytestconfig.getoption("--cpu-model") or MODEL.write(tmp_path / "model.gguf")
+    model = MODEL.write(tmp_path / "model.gguf")
     one, want = read_prompt(model, 1, cores)
     two, got = benchmark.pedantic(read_prompt, (model, 2, cores), rounds=1)
     report(one_stage=lambda _: PROMPT / one, two_stages=lambda _: PROMPT / two, speedup=lambda _: one / two)
