@@ -160,13 +160,15 @@ def _targets(checkpoint: Checkpoint, config: HfConfig, metadata: Metadata) -> It
             return map(_interleave, matrices[0].chunks(config.head_dim))
         return (chunk for matrix in matrices for chunk in matrix.chunks())
 
+    sees = "clip.has_vision_encoder" in metadata
     for name, source in sources.items():
         shape = recorder.shapes[name]
         chunks = family.convert_tensor(Conversion(name, shape, source, take), config) or as_stored(name, shape, source)
-        yield Target(name, shape, chunks), _weight_type(name, shape, source)
+        kind = WeightType.F16 if sees and idefics3.stays_f16(metadata, name) else _weight_type(name, shape, source)
+        yield Target(name, shape, chunks), kind
     for name, values in family.computed_tensors(config).items():
         yield Target(name, values.shape, iter([values])), WeightType.F32
-    if "clip.has_vision_encoder" in metadata:
+    if sees:
         yield from idefics3.encoder_targets(metadata, take)
 
     # Old checkpoints saved RoPE's frequencies, which follow from the settings.

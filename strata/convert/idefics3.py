@@ -14,6 +14,8 @@ MODEL_TYPE = "idefics3"
 
 _LANCZOS = 1  # Pillow's number for it
 _STEPS = ("do_resize", "do_rescale", "do_normalize")
+_SMALL_WIDTH = 1024  # a narrower text model is small
+_SENSITIVE = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_down")
 
 
 def encoder_keys(checkpoint: Checkpoint, config: HfConfig) -> dict[str, Any]:
@@ -54,6 +56,12 @@ def encoder_targets(keys: Metadata, take: Callable[[str, Shape], SourceTensor]) 
     for name, source, shape in _tensors(keys):
         kind = WeightType.F16 if len(shape) == 2 and name != "v.position_embd.weight" else WeightType.F32
         yield Target(name, shape, take(source, shape).chunks()), kind
+
+
+def stays_f16(keys: Metadata, name: str) -> bool:
+    """Whether a matrix of the text model is spared Q8_0. In SmolVLM-256M, these few cause most of its error."""
+    small = keys.integer("clip.vision.projection_dim") < _SMALL_WIDTH
+    return small and name.split(".")[-2] in _SENSITIVE
 
 
 def _tensors(keys: Metadata) -> Iterator[tuple[str, str, Shape]]:

@@ -1,4 +1,7 @@
-"""The one trained vision model that can be downloaded, against transformers in float32."""
+"""The one trained vision model that can be downloaded, against transformers in float32.
+
+The positions after the image are also checked apart: they give the answer, and the image's own far outnumber them.
+"""
 
 import os
 
@@ -65,4 +68,4 @@ def test_it_answers_as_transformers_does(draw, across, question, answer):
     divergences = (wanted.exp() * (wanted - ours)).sum(1)
     after_image = divergences[len(tokens) - prompt[::-1].index(engine.image_processor.placeholder) :]
     print(f"{got.text!r}: mean KL {divergences.mean():.5f} in all, and {after_image.mean():.5f} after the image")
-    assert divergences.mean() < 0.01
+    assert divergences.mean() < 0.01 and after_image.mean() < 0.01
