@@ -1,7 +1,7 @@
 """Steps on numpy, which does the work at launch."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -80,6 +80,18 @@ class CpuBackend:
         assert self._network.encoder
         with self._workers.engaged():
             return self._network.encoder.encode(CpuVisionOps(self._workers), tiles)
+
+    def encode_in_parts(self, tiles: NDArray[np.uint8]) -> Generator[None, None, NDArray[np.float32]]:
+        """As `encode`, but steps may run whenever it yields."""
+        assert self._network.encoder
+        parts = self._network.encoder.encode_in_parts(CpuVisionOps(self._workers), tiles)
+        while True:
+            with ram_errors(), self._workers.engaged():
+                try:
+                    next(parts)
+                except StopIteration as done:
+                    return np.asarray(done.value)
+            yield
 
     def expert_uses(self) -> tuple[int, int]:
         return self._ops.experts.hits, self._ops.experts.misses

@@ -17,8 +17,9 @@ from strata import numerics
 from strata.cache.disk import DiskCache, Identity
 from strata.cache.folder import Folder
 from strata.cache.identity import dense_hash, opened_hash
-from strata.cache.images import EncodedImages
+from strata.cache.images import EncodedImages, Parts
 from strata.config import Config
+from strata.cpu.backend import CpuBackend
 from strata.engine.allocator import Allocator
 from strata.engine.pipeline import Pipeline
 from strata.engine.pipeline_runner import PipelineRunner
@@ -95,7 +96,7 @@ class Engine:
         )
         backend = partial(Engine._loaded, weakref.proxy(self))
         self._allocator = Allocator(self.plan, backend)
-        self._encoded_images = EncodedImages(lambda tiles: backend().encode(tiles))
+        self._encoded_images = EncodedImages(lambda tiles: _encode(backend(), tiles))
         self._scheduler = Scheduler(
             self._allocator,
             self.plan.capacity.step_rows,
@@ -473,6 +474,13 @@ class Engine:
         taken = [update for update in self._undelivered if wanted(update.request_id)]
         self._undelivered = [update for update in self._undelivered if not wanted(update.request_id)]
         return taken
+
+
+def _encode(backend: Backend, tiles: Pixels) -> Parts:
+    """numpy needs minutes for a large image, so other sequences take steps between its parts. A GPU is soon done."""
+    if isinstance(backend, CpuBackend):
+        return (yield from backend.encode_in_parts(tiles))
+    return backend.encode(tiles)
 
 
 def _listed(name: str, given: Iterable[T], expected: str) -> list[T]:

@@ -84,8 +84,11 @@ class Runner:
     def _schedule(
         self, step: Step, windows: dict[Sequence, int], plan: Round[Sequence], fail: Fail
     ) -> dict[Sequence, Span]:
+        """A chunk whose images are not yet encoded is left to a later step."""
         spans = {}
         for seq, rows in step.items():
+            if seq not in windows and not seq.encode_images(rows):
+                continue
             try:
                 spans[seq] = seq.schedule(1 if seq in windows else rows, plan.drafts.get(seq, []))
             except RequestError as error:

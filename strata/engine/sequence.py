@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.cache.images import EncodedImages, Rows
+from strata.cache.images import EncodedImages, Encoding, Rows
 from strata.cpu.sampling import usable
 from strata.engine.pooler import Pooler
 from strata.engine.prompt import Prompt, checked_ids
@@ -187,11 +187,19 @@ class Sequence:
 
     def release(self) -> None:
         self.allocate(0, [], 0, 0)
-        self._unfinished_image: dict[Image, Rows] = {}  # the one within which its last chunk ended, if any
+        self._encodings: dict[Image, Encoding] = {}  # of the images that a chunk has reached, and none has passed
 
     def draft_span(self) -> Span:
         """Its last token, from which the head starts a chain."""
         return self._span(self.tokens[-1:], self.confirmed, sampling=[self._sampler.for_head(self._answer)])
+
+    def encode_images(self, count: int) -> bool:
+        """Work on the images among the next `count` tokens. Returns whether those tokens can now be scheduled."""
+        salt = self.request.cache_salt if self.request.cache_prompt else None
+        return all(
+            self._config.encoded_images.advance(self._encodings.setdefault(image, Encoding(image, salt)))
+            for image, _, _ in self._prompt.images_within(self.scheduled, self.scheduled + count)
+        )
 
     def schedule(self, count: int, drafts: list[Proposal]) -> Span:
         """The next `count` tokens. If they are its last, the drafts follow them, and the span samples."""
@@ -269,14 +277,17 @@ class Sequence:
         )
 
     def _embeddings(self, start: int, stop: int) -> dict[int, Rows]:
-        """The encoder's rows among these tokens. An image is encoded when a chunk first reaches it."""
-        salt = self.request.cache_salt if self.request.cache_prompt else None
+        """The encoder's rows among these tokens, which `encode_images` has made."""
         embeddings: dict[int, Rows] = {}
+        last_rows: dict[Image, int] = {}  # a prompt may have one image several times
         for image, wanted, indices in self._prompt.images_within(start, stop):
-            if (rows := self._unfinished_image.get(image)) is None:
-                rows = self._config.encoded_images.rows(image, salt)
-            self._unfinished_image = {image: rows} if wanted.stop < len(rows) else {}
+            rows = self._encodings[image].rows
+            assert rows is not None
             embeddings.update(zip(indices, rows[wanted], strict=True))
+            last_rows[image] = wanted.stop
+        for image, last_row in last_rows.items():
+            if last_row == len(image.slots):
+                del self._encodings[image]
         return embeddings
 
     def _resume(self, answered: list[int]) -> None:

@@ -32,8 +32,9 @@ def cpu_workspace(network: Network, capacity: Capacity) -> int:
     step = 2 * (rows * _row_bytes(network) + _sampler_bytes(network, capacity, rows))
     step += _logit_bytes(network, min(rows, LOGIT_ROWS)) + _received_bytes(network, rows)
     step += max((_unrolled_bytes(layer, capacity) for layer in network.inventory.attention), default=0)
-    if network.encoder:  # numpy joins each result from pieces, so it briefly has two copies
-        step = max(step, 2 * vision.activation_bytes(network.encoder, capacity.image_patches))
+    if network.encoder:  # beside its activations is a step, or the second copy of a result that numpy is joining
+        activations = vision.activation_bytes(network.encoder, capacity.image_patches)
+        step = activations + max(step, activations)
     return (
         step
         + _encoder_vector_bytes(network)

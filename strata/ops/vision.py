@@ -1,6 +1,7 @@
 """The contract between a vision encoder and the back ends. docs/arithmetic.md defines how each operation rounds."""
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -95,6 +96,9 @@ class Encoder(Protocol):
 
     def encode(self, ops: VisionOps[T], tiles: NDArray[np.uint8]) -> T:
         """[tokens, the model's width], from pixels [tiles, height, width, 3]."""
+
+    def encode_in_parts(self, ops: VisionOps[T], tiles: NDArray[np.uint8]) -> Generator[None, None, T]:
+        """The same, but it yields between the blocks of a large image."""
 
 
 def weight_slot_bytes(encoder: Encoder) -> int:

@@ -1,8 +1,9 @@
 """The vision transformer that all families share, read from a GGUF file in llama.cpp's `clip` layout."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from strata.vision.decode import Pixels
 from strata.vision.processor import ImageProcessor
 
 TENSOR_PREFIXES = ("v.", "mm.")
+PART_PATCHES = 8192  # times blocks: about the work of a long step on numpy
 
 
 class Linear(NamedTuple):
@@ -126,6 +128,14 @@ class VisionEncoder(ABC):
         """A token's embedding for each square of patches."""
 
     def encode(self, ops: VisionOps[T], tiles: Pixels) -> T:
+        parts = self.encode_in_parts(ops, tiles)
+        try:
+            while True:
+                next(parts)
+        except StopIteration as done:
+            return cast(T, done.value)
+
+    def encode_in_parts(self, ops: VisionOps[T], tiles: Pixels) -> Generator[None, None, T]:
         rows, columns = (side // self.patch_size for side in tiles.shape[1:3])
         places = self._in_squares(np.moveaxis(np.indices((rows, columns), np.int32), 0, -1)[None], 1)
         corners, weights = (ops.array(np.tile(part, (len(tiles), 1))) for part in self._bilinear(places))
@@ -134,7 +144,10 @@ class VisionEncoder(ABC):
 
         x = ops.interpolate(self._positions, corners, weights)
         y, bias = ops.matmul(pixels, self._embedding.matrix), self._embedding.bias
-        for block in self._blocks:
+        blocks_in_part = -(-PART_PATCHES // (len(tiles) * len(places)))
+        for index, block in enumerate(self._blocks):
+            if index and index % blocks_in_part == 0:
+                yield
             x, inputs = ops.add_norm(x, y, bias, block.attention_norm)
             y = ops.attend(ops.matmul(inputs, block.qkv.matrix), block.qkv.bias, self.heads, len(tiles), rope)
             y = ops.matmul(ops.quantize(y), block.attention_output.matrix)

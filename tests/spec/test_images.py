@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from strata import Request, RequestError
-from strata.cache.images import EncodedImages
+from strata.cache.images import EncodedImages, Encoding
 from strata.engine.prompt import Prompt
+from strata.errors import OutOfMemoryError
+from strata.vision import encoder
 from tests.spec.support import (
     CONTEXT,
     SEEDED,
@@ -67,9 +69,8 @@ def two_images(**others):
 
 
 def count_encodings(engine, patch):
-    backend, encoded = engine._loaded(), []
-    encode = backend.encode
-    patch.setattr(backend, "encode", lambda tiles: encoded.append(tiles) or encode(tiles))
+    encoded, encode = [], engine._encoded_images._encode
+    patch.setattr(engine._encoded_images, "_encode", lambda tiles: encoded.append(tiles) or encode(tiles))
     engine._encoded_images.clear()
     return encoded
 
@@ -103,6 +104,61 @@ def test_amid_other_traffic_and_preemptions(engines, monkeypatch, keep_state):
 
     assert_cold(engine, [two_images(), asking(7), asking(image(5, 3, 1), 3)], between=disturb)
     assert len(encoded) == 2
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """A numpy engine that encodes one block in each step, and the images that it has begun."""
+    monkeypatch.setattr(encoder, "PART_PATCHES", 1)
+    with seeing(FAMILY, spec=0, max_context=CONTEXT, prefill=24) as engine:
+        yield engine, count_encodings(engine, monkeypatch)
+
+
+def test_others_decode_while_an_image_is_encoded_in_parts(in_parts):
+    engine, encoded = in_parts
+    talker = engine.submit(asking(3, max_new=50))
+    engine.step()
+    engine.submit(asking(image(3, 4), 1, max_new=1, cache_prompt=False))
+    for _ in range(len(engine._network.encoder._blocks) - 1):
+        assert [update.request_id for update in engine.step()] == [talker] and len(encoded) == 1
+    assert len(engine.step()) == 2
+
+
+def test_parts_change_no_byte_and_one_image_is_encoded_at_a_time(in_parts):
+    engine, encoded = in_parts
+    twice = image(2, 5, 2)
+
+    def one_has_begun():
+        assert sum(bool(each.parts) for seq in engine._sequences.values() for each in seq._encodings.values()) <= 1
+
+    requests = [two_images(), asking(7), asking(image(5, 3, 1), 3), asking(twice, 1, twice, cache_prompt=False)]
+    assert_cold(engine, requests, between=one_has_begun)
+    assert len(encoded) in (3, 4)  # without the cache, an image that comes in two chunks is encoded for each
+
+
+def test_cancelling_ends_the_encoding(in_parts):
+    engine, encoded = in_parts
+    abandoned = engine.submit(asking(image(3, 4), 1))
+    engine.step()
+    engine.cancel(abandoned)
+    engine.step()
+    assert_cold(engine, [asking(image(5, 3, 1), 3)])
+    assert len(encoded) == 2 and len(engine._encoded_images._rows) == 1
+
+
+def test_an_encoding_starts_again_after_an_error():
+    def encode(tiles):
+        yield
+        if errors:
+            raise errors.pop()
+        return np.zeros(25, np.float32)
+
+    errors, cache = [OutOfMemoryError("No RAM.")], EncodedImages(encode)
+    begun, waiting = (Encoding(image(2, 2, seed), "") for seed in range(2))
+    assert not cache.advance(begun)
+    with pytest.raises(OutOfMemoryError):
+        cache.advance(waiting)
+    assert [cache.advance(begun), cache.advance(begun)] == [False, True]
 
 
 def test_lookup_drafts_may_guess_the_placeholder_which_then_is_text(engines):
@@ -184,9 +240,14 @@ def test_markers_that_a_user_types_stay_text():
 
 def test_the_rows_of_the_least_recently_used_image_go_first():
     encoded, (a, b, c) = [], (image(2, 2, seed) for seed in range(3))
-    cache = EncodedImages(lambda tiles: encoded.append(tiles) or np.zeros(25, np.float32), budget=200)
-    for each in (a, b, a, c, a, b):
-        cache.rows(each, "")
+
+    def encode(tiles):
+        encoded.append(tiles)
+        yield from ()
+        return np.zeros(25, np.float32)
+
+    cache = EncodedImages(encode, budget=200)
+    assert all(cache.advance(Encoding(each, "")) for each in (a, b, a, c, a, b))
     assert [id(tiles) for tiles in encoded] == [id(each.tiles) for each in (a, b, c, b)]
 
 

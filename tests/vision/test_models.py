@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from strata import Config, Engine, Request, Sampling
-from strata.cpu.backend import CpuBackend
 from strata.engine.prompt import Prompt
 from strata.vision.encoder import VisionEncoder
 from tests.vision.support import FIXTURES, QWENS, noise, seeing
@@ -57,12 +56,16 @@ def logit_errors(family):
 @pytest.fixture
 def their_rows(monkeypatch):
     """Gives the model transformers' encoded images in place of Strata's."""
-
-    encode = CpuBackend.encode
+    encode = VisionEncoder.encode_in_parts
 
     def use(family):
         rows = itertools.cycle(reference(family)["rows"])
-        monkeypatch.setattr(CpuBackend, "encode", lambda *given: np.array([next(rows) for _ in encode(*given)]))
+
+        def replaced(*given):
+            ours = yield from encode(*given)
+            return np.array([next(rows) for _ in ours])
+
+        monkeypatch.setattr(VisionEncoder, "encode_in_parts", replaced)
 
     return use
 
@@ -107,8 +110,9 @@ def test_a_converted_idefics3_sees_with_no_flag_and_has_the_encoder_of_llama_cpp
     with Engine(FIXTURES / "idefics3/checkpoint", Config(device="cpu", spec=0)) as ours, seeing("idefics3") as theirs:
         rows, logits = run(ours, "idefics3")
         assert ours.encoder_file is ours.file
+        assert [ours.file.tensor(f"blk.0.ffn_{role}.weight").type.name for role in ("up", "down")] == ["Q8_0", "F16"]
         assert errors(rows, run(theirs, "idefics3")[0]).max() < 1e-3
-    assert np.median(errors(logits, reference("idefics3")["logits"])) < 0.05  # the text model is Q8_0
+    assert np.median(errors(logits, reference("idefics3")["logits"])) < 0.05  # the text model is partly Q8_0
 
 
 def test_threads_change_no_byte():
