@@ -46,7 +46,7 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Save a receipt that `strata verify` can replay anywhere.")
     ] = None,
     history: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep what is typed in a chat here; /dev/null keeps nothing.")
+        Path | None, typer.Option(metavar="FILE", help="Keep what is typed in a chat here, for later chats.")
     ] = None,
     sampling: SamplerFlags,
     model: ModelFlag = DEFAULT_MODEL,

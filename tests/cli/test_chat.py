@@ -37,7 +37,8 @@ def length(*contents):
     return len(tiny_engine().template.encode(messages))
 
 
-def test_a_chat_remembers_until_it_is_told_to_forget():
+def test_a_chat_remembers_until_it_is_told_to_forget(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
     with on_terminal("run", *TINY, *always("z"), "--max-new", 3, "--max-context", 128, "--system", "S") as terminal:
         assert "Ctrl-D" in terminal.until(PROMPT)
         assert "zzz" in say(terminal, "one")
@@ -49,9 +50,10 @@ def test_a_chat_remembers_until_it_is_told_to_forget():
         assert prompt_tokens(say(terminal, "three")) == length("S", "one", "zzz", "three")
 
         say(terminal, "/clear")
-        assert prompt_tokens(say(terminal, "four")) == length("S", "four")
+        assert prompt_tokens(say(terminal, UP * 2)) == length("S", "three")
         terminal.type(CTRL_D)
         assert terminal.process.wait(PATIENCE_SECONDS) == 0
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"three" in path.read_bytes()]
 
 
 def test_ctrl_c_stops_an_answer_and_keeps_the_chat():
@@ -77,7 +79,7 @@ def questions(path):
 
 
 def test_lines_are_edited_pasted_and_recalled_in_a_later_chat():
-    flags = ("run", *TINY, *always("z"), "--max-new", 3)
+    flags = ("run", *TINY, *always("z"), "--max-new", 3, "--history", "state/typed")
     with on_terminal(*flags) as terminal:
         terminal.until(PROMPT)
         for keys in (f"ac{LEFT}b", f"é{ALT_ENTER}日本", pasted("/clear\r\tif x:\r"), "/save one.json"):
@@ -87,7 +89,7 @@ def test_lines_are_edited_pasted_and_recalled_in_a_later_chat():
         terminal.process.terminate()
         assert terminal.process.wait(PATIENCE_SECONDS) == 143
         assert termios.tcgetattr(terminal.descriptor)[3] & termios.ECHO
-    assert Path("state/strata/history").stat().st_mode & 0o077 == 0
+    assert Path("state/typed").stat().st_mode & 0o077 == 0
 
     with on_terminal(*flags, stdout="answers") as terminal:
         terminal.until(PROMPT)

@@ -1,4 +1,4 @@
-"""The chat's prompt: editing, a history that outlasts the chat, pastes of several lines, and completion."""
+"""The chat's prompt: editing, a history, pastes of several lines, and completion."""
 
 import os
 import sys
@@ -19,14 +19,14 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 
 class LineEditor:
-    """`commands` says of each command whether a file's name follows it."""
+    """`commands` says of each command whether a file's name follows it. Without `history`, no input is stored."""
 
     def __init__(self, commands: Mapping[str, bool], history: Path | None) -> None:
         keys = KeyBindings()
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
         self._output = create_output(always_prefer_tty=True)  # a pipe on stdout gets the answers alone
         self._session = PromptSession[str](
-            history=_open_history(history or _default_history()),
+            history=_open_history(history) if history else InMemoryHistory(),
             completer=_CommandCompleter(commands),
             complete_style=CompleteStyle.READLINE_LIKE,
             complete_while_typing=False,
@@ -78,10 +78,6 @@ class _BestEffortHistory(FileHistory):
     def store_string(self, string: str) -> None:
         with suppress(OSError, UnicodeError):  # a full disk must not end the conversation
             super().store_string(string)
-
-
-def _default_history() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "strata/history"
 
 
 def _open_history(path: Path) -> History:
