@@ -20,7 +20,7 @@ from strata.cli.inputs import only
 from strata.errors import ConfigError, RequestError, one_line
 from strata.text.files import read_text
 
-_HELP = "Read flags from a TOML file, as in max-context = 8192. The command line wins."
+_HELP = "Read flags from a TOML file, as in max-context = 8192. The command line wins; --no-SWITCH turns one off."
 CONFIG_FLAG = inspect.Parameter(
     "config_files",
     inspect.Parameter.KEYWORD_ONLY,
@@ -48,13 +48,22 @@ _OVERRIDES = {
 class ConfigurableCommand(TyperCommand):
     """A command that takes CONFIG_FLAG. The file's values become the defaults of its other flags."""
 
+    def make_parser(self, ctx: Any) -> Any:
+        """Each switch also gets a form such as --no-json, for when the file turns it on."""
+        parser = super().make_parser(ctx)
+        for key, flag in _flags_of(self).items():
+            if flag.is_flag:
+                parser.add_option(flag, [f"--no-{key}"], flag.name, action="store_const", const=False)
+        return parser
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given, _, _ = self.make_parser(ctx).parse_args([*args])
         if (name := only("--config", given.get(CONFIG_FLAG.name))) is None or "help" in given:
             return super().parse_args(ctx, args)
         typed = [parameter for parameter in self.params if given.get(parameter.name) is not None]
         names = [flag.opts[0] if isinstance(flag, TyperOption) else flag.metavar or "" for flag in typed]
-        overridden = {*names, *(flag for name in names for flag in _OVERRIDES.get(name, ()))}
+        in_force = [name for name, flag in zip(names, typed, strict=True) if given[flag.name] is not False]
+        overridden = {*names, *(flag for name in in_force for flag in _OVERRIDES.get(name, ()))}
         values = ConfigFile(Path(name), ctx.parent.command.commands).values_for(ctx.info_name)
         ctx.default_map = {flag.name: value for flag, value in values.items() if flag.opts[0] not in overridden}
         try:
@@ -104,7 +113,7 @@ class ConfigFile:
         if unused := [key for key in self._top if key not in shared]:
             terminal.note(f"Not for `strata {command}`, and ignored in {self._path}: {', '.join(unused)}.")
         values, own = self._values(shared, flags), self._values(self._tables.get(command, {}), flags)
-        overridden = {other for flag in own for other in _OVERRIDES.get(flag.opts[0], ())}
+        overridden = {other for flag in own if own[flag] is not False for other in _OVERRIDES.get(flag.opts[0], ())}
         return {flag: value for flag, value in values.items() if flag.opts[0] not in overridden} | own
 
     def _require_known(self, values: Mapping[str, object], keys: Collection[str], table: str | None) -> None:
