@@ -15,7 +15,7 @@ from strata.cli.progress import showing_progress
 from strata.cli.tables import print_table
 from strata.config import Config
 from strata.errors import ModelError
-from strata.formats.locate import DEFAULT_MODEL, locate
+from strata.formats.locate import DEFAULT_MODEL, HubName, locate, parse_source
 from strata.sizes import format_size
 
 if TYPE_CHECKING:
@@ -43,6 +43,9 @@ def pull(
     from strata.text.tokenizer import Tokenizer
     from strata.vision.families import holds_encoder
 
+    model = model if named is None else named
+    is_fetched = False
+
     def check(file: ModelFile) -> None:
         """Memory is not checked, since a server may be using it now, or the model may be for another machine."""
         read_network(file)
@@ -53,13 +56,20 @@ def pull(
     def check_encoder(encoder: ModelFile) -> None:
         read_network(file, encoder_file=encoder)
 
+    def check_download(header_only: ModelFile) -> None:
+        nonlocal is_fetched
+        is_fetched = True
+        check(header_only)
+
     with showing_progress() as progress:
-        path = locate(model if named is None else named, progress, check)
+        path = locate(model, progress, check_download)
         check(file := ModelFile.open(path))
         if config.mmproj:
             check_encoder(ModelFile.open(locate_encoder(config.mmproj, progress, check_encoder)))
         elif config.vision and not holds_encoder(file):
             check_encoder(ModelFile.open(find_encoder(path, progress, check_encoder)))
+    if not is_fetched and isinstance(parse_source(model), HubName):
+        terminal.note(f"{model} was already here, and is not updated. For its newest version, `strata rm` it first.")
     terminal.write(f"{path}\n")
 
 

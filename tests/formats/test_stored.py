@@ -64,9 +64,10 @@ def test_nothing_is_listed_or_made_in_empty_caches(strata):
 
 
 def test_a_checkpoint_is_pulled_listed_and_removed(strata, hub, checkpoint):
-    path = Path(strata("pull", REPO).out.strip())
+    path = Path((first := strata("pull", REPO)).out.strip())
     hub.calls.clear()
-    assert strata("pull", "-m", REPO).out.strip() == str(path) == str(locate(REPO))
+    assert (second := strata("pull", "-m", REPO)).out.strip() == str(path) == str(locate(REPO))
+    assert ["not updated" in result.err for result in (first, second, strata("pull", path))] == [False, True, False]
     download = sum(size for file, size in files().items() if hub.folder in file.parents)
     conversion = files()[path]
     sizes = {"size": path.stat().st_size, "download": download, "conversion": conversion}
