@@ -1,7 +1,7 @@
 """A conversation's attachments: images are decoded for a model that sees, and the rest are refused or left out.
 
-An agent resends its history and cannot edit it, so only what is in the user's newest turn is refused. Anywhere else, an
-attachment that cannot be read becomes a note that says why.
+An agent resends its history and cannot edit it, so only what is new is refused. Anywhere else, an attachment that
+cannot be read becomes a note that says why.
 """
 
 import binascii
@@ -84,8 +84,7 @@ class ImageReader:
     def _check(self, conversation: Conversation, field: str, salt: str | None) -> list[_Pending]:
         """All that can be refused before a pixel is decoded."""
         question = conversation.new_question()
-        new = question.attachments if question else []
-        for attachment in new:
+        for attachment in question.attachments if question else []:
             if attachment.source is None or not self._processor:
                 found = f"has {attachment.kind[:64]!r} in the newest user turn"
                 raise invalid(field, f"{found}, and {self._lacking(attachment)}")
@@ -93,7 +92,7 @@ class ImageReader:
             return []
         if (count := sum(attachment.source is not None for attachment in conversation.attachments)) > MAX_IMAGES:
             raise invalid(field, f"has {count:,} images, and the limit is {MAX_IMAGES}. Send fewer.")
-        names = {each: f"Image {number} of the newest user turn" for number, each in enumerate(new, 1)}
+        names = _new_images(conversation)
         opened = []
         for attachment in conversation.attachments:
             if attachment.source is None:
@@ -135,6 +134,21 @@ class ImageReader:
             while self._cached_bytes > IMAGE_CACHE_BYTES:
                 self._cached_bytes -= self._cache.popitem(last=False)[1].tiles.nbytes
         return image
+
+
+def _new_images(conversation: Conversation) -> dict[Attachment, str]:
+    """The images that are refused if they are bad, each with its name in the error."""
+    question = conversation.new_question()
+    places = {
+        "the conversation": conversation.turns if conversation.is_first_request() else [],
+        "the newest tool results": conversation.new_results(),
+        "the newest user turn": [question] if question else [],
+    }
+    names: dict[Attachment, str] = {}
+    for place, turns in places.items():
+        images = [each for turn in turns for each in turn.attachments if each.source is not None]
+        names |= {each: f"Image {number} of {place}" for number, each in enumerate(images, 1)}
+    return names
 
 
 def _decode(processor: ImageProcessor, source: ImageSource) -> Image:

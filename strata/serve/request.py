@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from strata.engine.requests import Request
@@ -120,11 +121,23 @@ class Conversation:
 
         There is none within a tool loop, where agents put a result's attachments in a user's turn after it.
         """
+        turns = self._dialogue()
+        roles = [turn.role for turn in turns[-2:]]
+        return turns[-1] if roles[-1:] == ["user"] and "tool" not in roles else None
+
+    def new_results(self) -> list[Turn]:
+        """The tools' results that it ends with. Once anything follows them, they are history."""
+        return [*takewhile(lambda turn: turn.role == "tool", reversed(self._dialogue()))][::-1]
+
+    def is_first_request(self) -> bool:
+        return all(turn.role == "user" for turn in self._dialogue())
+
+    def _dialogue(self) -> list[Turn]:
+        """Without system turns, and without the start of an answer that is to be continued."""
         turns = [turn for turn in self.turns if turn.role != "system"]
         if turns and turns[-1].role == "assistant" and not turns[-1].calls:
             turns.pop()
-        roles = [turn.role for turn in turns[-2:]]
-        return turns[-1] if roles[-1:] == ["user"] and "tool" not in roles else None
+        return turns
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

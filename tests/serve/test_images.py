@@ -169,7 +169,10 @@ def test_a_bad_image_is_refused_while_it_is_new_and_noted_afterwards(seeing, rou
     ]:
         parts = [image_part(route, plain(GREEN)), image_part(route, given)]
         assert seeing.call(route, history(route, user(parts))).refused(400, "Image 2 of the newest user turn", words)
-        for messages in (user(parts) + ANSWERED, tool_loop(route, parts)):
+        assert seeing.call(route, history(route, user(parts) + user("And?"))).refused(400, "of the conversation", words)
+        result = tool_loop(route, parts)
+        assert seeing.call(route, history(route, result)).refused(400, "Image 2 of the newest tool results", words)
+        for messages in (user(parts) + ANSWERED, result + user("Go on.")):
             assert " left out: it " in prompt_of(seeing, route, history(route, messages))
             assert colours(seeing) == [GREEN]
 
@@ -182,7 +185,7 @@ def test_no_address_is_fetched_and_no_path_opened(seeing, route, tmp_path):
         for given in (f"http://127.0.0.1:{bait.getsockname()[1]}/red.png", path.as_uri(), str(path), "some/red"):
             parts = [image_part(route, given)]
             assert seeing.call(route, history(route, user(parts))).refused(400, ONLY_INLINE)
-            assert " left out: it " in prompt_of(seeing, route, history(route, tool_loop(route, parts)))
+            assert " left out: it " in prompt_of(seeing, route, history(route, user(parts) + ANSWERED))
             assert not colours(seeing)
         with pytest.raises(BlockingIOError):
             bait.accept()
