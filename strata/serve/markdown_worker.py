@@ -49,6 +49,8 @@ _CLASSES = (
 )
 # \(x + y\) and \[x + y\]. Around a single word, as in \[1\], the latter are Markdown's escaped brackets.
 _BRACKETED_MATH = re.compile(r"\\\((?P<inline>.{1,4000}?)\\\)|\\\[(?!\w+\\\])(?P<display>.{1,4000}?)\\\]", re.DOTALL)
+# The start of $HOME/$USER or $a+$b. No formula ends in such a sign with a name right after it.
+_VARIABLE = re.compile(r"\$\{?[A-Za-z_][^\s$]{0,200}[/:,.=+(\[-](?=\$[A-Za-z_{(])")
 _ALIGNED = re.compile(r"\\(begin|end)\{(?:aligned|gathered|gather\*?)\}")  # latex2mathml knows only align
 _LINE_BREAK = re.compile(r"<br ?/?>")
 
@@ -67,6 +69,7 @@ def _parser() -> MarkdownIt:
     parser.use(gfm_autolink_plugin)
     parser.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
     parser.inline.ruler.before("escape", "bracketed_math", _bracketed_math)
+    parser.inline.ruler.before("math_inline", "variable", _variable)
     return parser
 
 
@@ -78,6 +81,16 @@ def _bracketed_math(state: StateInline, silent: bool) -> bool:
         token = state.push("math_inline" if match["inline"] else "math_inline_double", "math", 0)
         token.content = match["inline"] or match["display"]
     state.pos = match.end()
+    return True
+
+
+def _variable(state: StateInline, silent: bool) -> bool:
+    """A rule of markdown-it, which keeps the dollar of a shell's or PHP's variable from opening a formula."""
+    if not _VARIABLE.match(state.src, state.pos, state.posMax):
+        return False
+    if not silent:
+        state.pending += "$"
+    state.pos += 1
     return True
 
 

@@ -65,7 +65,14 @@ def test_formulas_become_mathml(text):
     assert "msup" in tags_of(root) and text_of(root).replace(" ", "") == "sox2."
 
 
-@pytest.mark.parametrize(("text", "shown"), [("$5 or $10", "$5 or $10"), (r"see \[1\]", "see [1]"), ("$x^$", "x^")])
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        *((text, text) for text in ("$5 or $10", "in $HOME/$USER/${x}", "$PATH:$HOME", "$a+$b")),
+        (r"see \[1\]", "see [1]"),
+        ("$x^$", "x^"),
+    ],
+)
 def test_what_is_no_formula_stays_text(text, shown):
     (block,) = nodes(text)
     assert "math" not in tags_of(block) and text_of(block) == shown
