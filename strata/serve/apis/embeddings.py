@@ -31,6 +31,7 @@ class EmbeddingsBody(PooledBody):
 class Embeddings(PooledReply):
     body: EmbeddingsBody
     body_type: type[EmbeddingsBody] = EmbeddingsBody
+    field = "input"  # what the API calls it, for errors
 
     def __init__(self, model: ServedModel, body: bytes) -> None:
         self._embedder = model.retrieval.embedder()
@@ -41,7 +42,7 @@ class Embeddings(PooledReply):
 
     def requests(self) -> Iterator[tuple[str, Request]]:
         for index, given in enumerate(self._inputs):
-            field = "input" if given is self.body.input else f"input[{index}]"
+            field = self.field if given is self.body.input else f"input[{index}]"
             if isinstance(given, str):
                 self.model.check_size(len(given), field)
             else:
@@ -82,6 +83,7 @@ class OllamaEmbeddings(Embeddings):
     """The older route, for one text."""
 
     body_type = OneTextBody
+    field = "prompt"
 
     def whole(self, rows: Rows, tokens: int) -> object:
         return {"embedding": self._encoded(rows[0])}

@@ -30,6 +30,12 @@ from strata.text.stream import Piece
 _FORMATS: dict[str, Json | None] = {"": None, "json": {"type": "object"}}
 
 
+def _schema_of(word: str) -> object:
+    if not isinstance(schema := _FORMATS.get(word, decoded(word)), dict | None):
+        raise ValueError('give "json", or a JSON schema')
+    return schema
+
+
 def _flattened(given: Json) -> Json:
     """`options` has the fields that other APIs have at the top, and `think` is either a switch or an effort."""
     options = given.get("options")
@@ -44,7 +50,7 @@ class OllamaBody(ConversationBody):
     n: Annotated[int, Field(ge=1, le=1)] = aliased("n", "n_cmpl", default=1)
     max_new: Annotated[Integer, Field(ge=-2, lt=2**63)] = aliased("num_predict", "max_tokens", default=-1)
     reasoning_effort: Effort | None = aliased("think", "reasoning_effort")
-    format: Annotated[Json | None, text_as(lambda text: _FORMATS.get(text, decoded(text)))] = None
+    format: Annotated[Json | None, text_as(_schema_of)] = None
     options: Json = {}
     keep_alive: Any = None
     logprobs: bool = False
