@@ -13,7 +13,6 @@ def isolated(tmp_path, monkeypatch):
     """Each test, and each process that it starts, works in an empty folder with an empty cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
