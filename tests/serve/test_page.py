@@ -323,11 +323,15 @@ def test_editing_retrying_and_copying_lose_no_version(page, model):
     page.wait("navigator.clipboard.readText().then((text) => text == '**Uno.**')")
 
     button(page, "Edit", within=".question")
-    page.keys(", edited" + ENTER)
+    page.keys(", ed")
+    reload(page)
+    page.wait("document.activeElement.closest('.editor')")
+    page.keys("ited" + ENTER)
     page.until(LAST, "Two")
     answered(page, 1)
     assert history(model) == ["First, edited"]
     button(page, "Previous version", within=".question")
+    assert not page.run("$('.editor')")
     button(page, "Previous version")
     button(page, "Edit")
     page.keys(" Mine." + ENTER)

@@ -35,6 +35,7 @@ export class Chat {
       retry: (answer) => this.#mayAsk() && this.#answer(answer.parent),
       continue: (answer) => this.#mayAsk() && this.#answer(answer.parent, answer),
       edit: (message, changes) => this.#edit(message, changes),
+      keepEdit: (message, edit) => this.#conversation.setEdit(message, edit),
       choose: (version) => this.#choose(version),
       new: () => this.startNew(),
       move: () => this.#moveQuestion(),

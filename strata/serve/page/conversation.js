@@ -87,6 +87,13 @@ export class Conversation {
     this.#saveDraft({ text });
   }
 
+  /** Keeps a message's unfinished edit, or forgets it if `edit` is null. */
+  setEdit(message, edit) {
+    const edits = { ...this.chat.edits, [message.id]: edit };
+    if (!edit) delete edits[message.id];
+    this.#store.save({ chats: [{ ...this.chat, edits }] });
+  }
+
   /** Adds `{name, url}`s to the unsent message. */
   attach(files) {
     const images = files.map(({ name, url }) => ({ id: newId(), chat: this.id, name, url }));

@@ -3,19 +3,21 @@
 import { element, fitHeight, isSendKey, textButton } from "./dom.js";
 import { thumbnail } from "./images.js";
 
-/** `onSubmit` gets the new `{content, images}`. */
-export function editor(message, images, onCancel, onSubmit) {
-  const kept = new Set(message.images);
+/** `onChange` and `onSubmit` get the new `{content, images}`. */
+export function editor(role, content, images, { onChange, onSubmit, onCancel }) {
+  const kept = new Set(images.map(({ id }) => id));
+  const changes = () => ({ content: field.value, images: [...kept] });
   const thumbnails = images.map((image) => {
     const item = thumbnail(image, () => {
       kept.delete(image.id);
       item.remove();
       field.focus();
+      onChange(changes());
     });
     return item;
   });
-  const field = element("textarea", { rows: 1, dir: "auto", "aria-label": "Edit the message" }, message.content);
-  const submit = element("button", { class: "primary" }, message.role === "user" ? "Send" : "Save");
+  const field = element("textarea", { rows: 1, dir: "auto", "aria-label": "Edit the message" }, content);
+  const submit = element("button", { class: "primary" }, role === "user" ? "Send" : "Save");
   const form = element(
     "form",
     { class: "editor box" },
@@ -26,9 +28,12 @@ export function editor(message, images, onCancel, onSubmit) {
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (field.value.trim() || kept.size) onSubmit({ content: field.value, images: [...kept] });
+    if (field.value.trim() || kept.size) onSubmit(changes());
   });
-  field.addEventListener("input", () => fitHeight(field));
+  field.addEventListener("input", () => {
+    onChange(changes());
+    fitHeight(field);
+  });
   field.addEventListener("keydown", (event) => {
     if (event.key === "Escape" && !event.isComposing) onCancel();
     if (!isSendKey(event)) return;

@@ -27,8 +27,8 @@ class Part {
 }
 
 /**
- * `actions` has a function for each offer, and `edit` and `choose`. Each takes a message.
- * The state that `show` takes is {message, images, versions, reply, busy, isFirst, isLast, shade}.
+ * `actions` has a function for each offer, and `edit`, `keepEdit` and `choose`. Each takes a message.
+ * The state that `show` takes is {message, images, edit, versions, reply, busy, isFirst, isLast, shade}.
  */
 export class MessageView {
   #actions;
@@ -48,7 +48,9 @@ export class MessageView {
   }
 
   show(state = this.#state) {
+    const isNew = !this.#state;
     this.#state = state;
+    if (isNew && state.edit) this.#openEditor(state.edit);
     this.#body.show(state);
     const { message, versions, reply, busy, isFirst, isLast } = state;
     const key = JSON.stringify([message.ending, versions.length, Boolean(reply), isFirst, isLast]);
@@ -112,14 +114,24 @@ export class MessageView {
   }
 
   #edit() {
+    this.#openEditor(this.#state.message);
+    this.show();
+  }
+
+  #openEditor({ content, images: ids }) {
     const { message, images } = this.#state;
     const close = () => {
       this.#editor = null;
+      this.#actions.keepEdit(message, null);
       this.show();
       this.element.focus();
     };
-    this.#editor = editor(message, images, close, (changes) => this.#actions.edit(message, changes) && close());
-    this.show();
+    const kept = images.filter(({ id }) => ids.includes(id));
+    this.#editor = editor(message.role, content, kept, {
+      onChange: (changes) => this.#actions.keepEdit(message, changes),
+      onSubmit: (changes) => this.#actions.edit(message, changes) && close(),
+      onCancel: close,
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 // What the browser keeps, in IndexedDB. Each table holds records with an `id`:
 //
-//   chats     {id, title, updated, leaf, draft: {text, images}}  `leaf` picks the versions that are shown
+//   chats     {id, title, updated, leaf, draft: {text, images}, edits}  `leaf` picks the versions that are shown, and
+//             `edits`, if present, has the unfinished edits by their messages' ids, each as {content, images}
 //   messages  {id, chat, parent, created, role, content, images, ...}  see conversation.js and reply.js
 //   images    {id, chat, name, url}  `url` is a data: URL
 //   settings  {id, value}

@@ -37,7 +37,8 @@ export class Transcript {
       const isLast = index === path.length - 1;
       const versions = children.get(message.parent) ?? [];
       const reply = isLast ? conversation.reply : null;
-      view.show({ message, images, versions, reply, busy, isFirst: index < 2, isLast, shade });
+      const edit = conversation.chat.edits?.[message.id];
+      view.show({ message, images, edit, versions, reply, busy, isFirst: index < 2, isLast, shade });
       return [message.id, view];
     });
     this.#views = new Map(views);
