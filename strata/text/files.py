@@ -28,7 +28,9 @@ def read_template(path: Path) -> str:
     text = read_text(path)
     try:
         config = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() == ".json":  # it would pass for Jinja, and put its keys into every prompt
+            raise RequestError(f"{path} is not valid JSON ({error}). Mend it, or give a .jinja file.") from None
         config = {"chat_template": text}
     template = config.get("chat_template") if isinstance(config, dict) else None
     if not (isinstance(template, str) and template.strip()):

@@ -63,6 +63,11 @@ def test_a_file_that_is_no_template_stops_the_start(start, tmp_path, text, words
     assert start("--chat-template-file", "template").refused(words)
 
 
+def test_damaged_json_is_not_taken_for_a_template(start, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"chat_template": TEMPLATE})[:-1] + ",}")
+    assert start("--chat-template-file", "config.json").refused("config.json is not valid JSON", "line 1")
+
+
 @pytest.mark.parametrize("given", ["{enable_thinking: false}", "[]", '{"messages": []}', '{"enable_thinking": "no"}'])
 def test_bad_variables_stop_the_start(start, given):
     assert start("--chat-template-kwargs", given).refused("--chat-template-kwargs")
