@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 import reprlib
 import resource
 import signal
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLES = ("STRATA_API_KEY", "LLAMA_API_KEY")
 _KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
+_COMMENT = re.compile(r"(^|\s)#.*")  # in a file of keys. A key itself may hold a #
 _M_ARENA_MAX = -8  # from malloc.h
 SWITCH_SECONDS = 0.0005  # the longest that the engine waits for the GIL; the default is ten times that
 
@@ -150,8 +152,8 @@ def _api_keys(lists: list[str], file: Path | None) -> list[str]:
         if not all(keys):
             raise ConfigError(f"{source} has a key that is empty. Write keys such as a1,b2, or leave it out for none.")
     if file:
-        lines = [line.strip() for line in read_text(file).splitlines()]
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+        lines = [_COMMENT.sub("", line).strip() for line in read_text(file).splitlines()]
+        if not (listed := [*filter(None, lines)]):
             raise ConfigError(f"{file} holds no API key. Write one on each line.")
         keys += listed
     return keys

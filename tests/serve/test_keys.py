@@ -14,7 +14,7 @@ VARIABLES = ("STRATA_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
 def start(monkeypatch, capsys, tmp_path):
     """Runs `strata serve` as far as its socket. Gives the keys, or the result of a start that was refused."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "keys.txt").write_text("# the team\r\nk1\r\n\r\n k,2 \r\n", encoding="utf-16")
+    (tmp_path / "keys.txt").write_text("# the team\r\nk1  # Ann\r\n\r\n k,#2 \r\n", encoding="utf-16")
     (tmp_path / "none.txt").write_text("# nobody yet\n")
 
     def run(flags, environment):
@@ -42,8 +42,8 @@ def start(monkeypatch, capsys, tmp_path):
         ([], {"LLAMA_API_KEY": "secret"}, ["secret"]),
         ([], {"STRATA_API_KEY": "a1, b2\n", "LLAMA_API_KEY": "secret"}, ["a1", "b2"]),
         (["--api-key", "a1", "--api-key", "b2"], {"STRATA_API_KEY": ""}, ["a1", "b2"]),
-        (["--api-key", "a1", "--api-key-file", "keys.txt"], {}, ["a1", "k1", "k,2"]),
-        ([], {"LLAMA_ARG_API_KEY_FILE": "keys.txt"}, ["k1", "k,2"]),
+        (["--api-key", "a1", "--api-key-file", "keys.txt"], {}, ["a1", "k1", "k,#2"]),
+        ([], {"LLAMA_ARG_API_KEY_FILE": "keys.txt"}, ["k1", "k,#2"]),
     ],
 )
 def test_the_sources_of_keys(start, flags, environment, keys):
