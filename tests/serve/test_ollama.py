@@ -103,6 +103,7 @@ def test_generate_with_a_template_raw_and_with_a_suffix(client, seeing):
 def test_a_request_streams_unless_it_says_otherwise_and_an_empty_one_loads(client, seeing):
     assert seeing.call(OLLAMA, {"messages": user(GREETING)}).headers["content-type"] == "application/x-ndjson"
     assert client.chat("x").done_reason == client.generate("x").done_reason == "load"
+    assert "promt" in GenerateBody.read(b'{"promt": "Hi"}').to_request().extra_keys  # so the log names it
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ class OllamaBody(ConversationBody):
             raise invalid("keep_alive", "asks to unload the model. Start the server with --sleep-idle instead.")
         # Reading one token waits for the weights, and wakes a server that sleeps.
         options = Request(prompt="", max_new=0, cache_prompt=False)
-        return GenerationRequest(prompts=[[0]], prompt_field=field, options=options)
+        return GenerationRequest(prompts=[[0]], prompt_field=field, options=options, extra_keys=self.extra_keys)
 
     def _formats(self) -> Iterator[FormatField]:
         yield FormatField("format", "schema", self.format)
