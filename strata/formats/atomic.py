@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +31,7 @@ def exclusive(path: Path) -> Iterator[Path]:
     those in the same folder are removed first.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()  # raises in a folder such as /proc, where filelock retries for ever
     for leftover in path.parent.glob(f".*{_SCRATCH}"):
         with suppress(OSError), _locked(leftover, blocking=False):
             pass
