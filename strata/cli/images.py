@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from strata import Engine, RequestError
+from strata.engine.prompt import require_processor
 from strata.errors import read_errors
 from strata.vision.decode import MAX_FILE_BYTES, ImageSource
 from strata.vision.image import Image
-from strata.vision.processor import ImageProcessor
 
 
 def read_image_file(path: Path) -> bytes:
@@ -20,12 +20,6 @@ def read_image_file(path: Path) -> bytes:
     return data
 
 
-def require_encoder(processor: ImageProcessor | None) -> ImageProcessor:
-    if not processor:
-        raise RequestError("The model takes no images without an encoder. --vision looks for one; --mmproj names one.")
-    return processor
-
-
 class ImageReader:
     """Decodes the images of one prompt after another. Those that the last one had are not decoded again."""
 
@@ -36,7 +30,7 @@ class ImageReader:
     def read(self, files: Sequence[bytes]) -> list[Image]:
         if not files:
             return []
-        processor = require_encoder(self._engine.image_processor)
+        processor = require_processor(self._engine.image_processor)
         new = [file for file in files if file not in self._decoded]
         known = self._decoded | dict(zip(new, processor.read(new, self._engine.plan.max_context), strict=True))
         self._decoded = {file: known[file] for file in files}

@@ -67,8 +67,9 @@ def run(
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
     from strata.cli.chat.conversation import Conversation
-    from strata.cli.images import ImageReader, read_image_file, require_encoder
+    from strata.cli.images import ImageReader, read_image_file
     from strata.engine.preflight import preflight
+    from strata.engine.prompt import require_processor
     from strata.verify.receipt import require_writable
     from strata.verify.recorder import Recorder
 
@@ -95,7 +96,7 @@ def run(
         checked = preflight(header_only, config, progress)
         checked.retrieval.require_output_head()
         if image_files:
-            require_encoder(checked.image_processor)
+            require_processor(checked.image_processor)
         if not (raw or tokens_file):
             checked.template.encode(opening.messages(str(given or "Hello")))
 

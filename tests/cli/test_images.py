@@ -38,4 +38,4 @@ def test_a_bad_image_is_named_before_the_model_is_looked_for(strata):
 @pytest.mark.filterwarnings("default")
 def test_a_model_without_an_encoder_does_not_answer_as_if_it_saw(strata):
     result = strata("run", *TINY, "What?", "--image", "a.png")
-    assert (result.code, result.out) == (1, "") and "takes no images" in result.err.splitlines()[-1]
+    assert (result.code, result.out) == (1, "") and "cannot take images" in result.err.splitlines()[-1]
