@@ -132,6 +132,7 @@ def test_the_servers_own_work(benchmark, report, monkeypatch):
         work = counts[Report], counts[Answer], requests * tokens, requests, time.perf_counter() - start
         return time.process_time() - cpu, *work
 
+    monkeypatch.setattr("strata.cluster.engine._STEP_SECONDS", 0.1)  # a saturated server does not wait and wake
     count_calls(Report, "_replace")
     count_calls(Answer, "take")
     config = Config(device="cpu", threads=1, parallel=32, spec=0, max_context=256, kv_pool=8192)
@@ -140,6 +141,5 @@ def test_the_servers_own_work(benchmark, report, monkeypatch):
         cost(1, 1, 1)
         loads = (1, 0, 0), (1, 2, 200), (32, 32, 150), (32, 32, 150, 5.0), (32, 300, 1)
         costs = np.array(benchmark.pedantic(lambda: [cost(*load) for load in loads], rounds=1))
-    print(costs.round(2).tolist())
     each = zip(("report", "write", "token", "request"), np.linalg.solve(costs[:, 1:], costs[:, 0]), strict=False)
     report(**{f"{name}_us": lambda _, seconds=seconds: 1e6 * seconds for name, seconds in each})

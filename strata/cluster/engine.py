@@ -37,7 +37,7 @@ OUTAGE_SECONDS = 60.0  # how long unfinished requests wait while there is no rep
 MAX_LOSSES = 5  # replicas that a request may lose without getting any further, since it may be what kills them
 _GROUP_DEPTH = 2  # a group has at most so many times --parallel on one replica. The rest go where room comes free
 _STEP_SECONDS = 0.005  # the longest that `step` waits, since its caller may have more to submit
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS = 0.25  # between two looks at the replicas while they load
 _LEAST_REPORT_SECONDS = 0.05  # so that Ray seldom takes the GIL from a replica's engine
 _REPORTS_PER_SECOND = 100  # from all replicas together. Each costs this process a millisecond or two
 

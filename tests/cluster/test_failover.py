@@ -1,5 +1,6 @@
 """A cluster gives one engine's results, wherever its answers are cut. test_replicas.py does the same with Ray."""
 
+import pickle
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -7,9 +8,16 @@ from dataclasses import replace
 import pytest
 
 from strata import Config, Engine, FatalError, ModelError, Request, RequestError, Sampling, UnavailableError
+from strata.serve.constraints import ReplyRules
+from strata.serve.request import Conversation, GenerationRequest, Tool
+from strata.text.dialect import Dialect
+from strata.text.guide import Guide
+from strata.text.structured.backend import GrammarBackend
 from tests.cluster.in_process import FragileReplica, cluster_in_process, endpoints, fragile
 from tests.cluster.traffic import KINDS, numbered, outcome
 from tests.serve.support import CHAT, ROOT, TEXT, TRAINED, eventually, serving, user
+from tests.text.speakers import SHIP, Speaker
+from tests.vision import support as vision
 
 TINY = ROOT / "tests/fixtures/qwen3moe/model.gguf"
 CONFIG = Config(device="cpu", threads=1, parallel=2, prefill=16, max_context=256)
@@ -42,17 +50,34 @@ def holder(cluster):
 
 
 def test_a_server_s_replies_are_the_same_though_every_step_loses_its_replica():
-    config = Config(device="cpu", threads=1, spec_fixed=True)
-    calls = [numbered(number + len(KINDS) * (number % 2), 6) for number in range(len(KINDS))]
-    with Engine(TRAINED, config) as engine, serving(engine) as client:
+    config = Config(device="cpu", threads=1)
+    calls = [numbered(number + 3 * len(KINDS) * (number % 2), 6) for number in range(len(KINDS))]
+    with Engine(TINY, config) as engine, serving(engine) as client:
         expected = [outcome(client, *call) for call in calls]
-    with cluster_in_process(TRAINED, config, scores_prompts=True) as cluster, serving(cluster) as client:
+    assert b'[["go", {"to": ' in expected[1]
+    with cluster_in_process(TINY, config, scores_prompts=True) as cluster, serving(cluster) as client:
         eventually(lambda: client.call("/health").status == 200)
         with fragile(cluster):
             assert [outcome(client, *call) for call in calls] == expected
         assert cluster.failovers >= 2 * len(calls)
         assert f"strata:failovers_total {cluster.failovers}\n".encode() in client.call("/metrics").data
         assert client.json("/props")["total_slots"] == 2 * config.parallel
+
+
+def test_a_guide_from_its_recipe_holds_an_optional_call_to_its_schema():
+    speaker = Speaker("xml")
+    tokenizer, template = speaker.tokenizer, speaker.template
+    dialect, backend = Dialect.of(template.source, tokenizer), GrammarBackend(tokenizer, tokenizer.size)
+    chat = Conversation(turns=[], tools=[Tool(name="ship", parameters=SHIP, strict=True)], thinking_budget=3)
+    request = GenerationRequest(prompts=[chat], prompt_field="messages", bad_words=["zip code"])
+    guide, _ = ReplyRules(request, dialect, backend, None).for_answer(chat, "open")
+    recipe = pickle.loads(pickle.dumps(guide.recipe))
+    copy = Guide(backend, recipe.dialect, recipe.thinking, recipe.restrictions(backend))
+    for token in tokenizer.encode("Hm</think>A zip.\n<tool_call>\n<function=ship>\n<parameter=zip>"):
+        assert guide.masks([])[0].tobytes() == copy.masks([])[0].tobytes()
+        guide.accept(token)
+        copy.accept(token)
+    assert guide.held_to_grammar and copy.held_to_grammar
 
 
 def test_rejection_sampling_goes_on_from_a_whole_round():
@@ -78,6 +103,15 @@ def test_a_batch_has_its_results_in_order(cluster, alone):
     assert cluster.failovers and not cluster.busy
     with pytest.raises(RequestError, match=r"requests\[1\]: The prompt is empty"):
         cluster.generate_many([requests[0], Request(prompt=[])])
+
+
+def test_an_answer_about_an_image_goes_on():
+    model = vision.FIXTURES / "qwen4exp/model.gguf"
+    config = replace(CONFIG, vision=True, image_min_tokens=4, image_max_tokens=256)
+    with Engine(model, config) as engine, cluster_in_process(model, config) as cluster, fragile(cluster):
+        prompt, image = [5, cluster.image_processor.placeholder, 6], cluster.read_image(vision.noise(16, 24, 0))
+        request = replace(ENDLESS, prompt=prompt, images=[image], max_new=3, logprobs=2)
+        assert whole(cluster.generate(request)) == whole(engine.generate(request)) and cluster.failovers
 
 
 def test_a_drawn_seed_and_the_progress_survive(cluster, alone):

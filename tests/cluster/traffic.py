@@ -4,17 +4,24 @@ import json
 import random
 import re
 
-from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, TOOLS, asking, streamed_gist, user
+from tests.serve.support import CHAT, LLAMA, MESSAGES, RESPONSES, TEXT, asking, streamed_gist, user
 
 TOPICS = ["def add(a, b):", "Return the sum of the items.", "class Node:\n    ", "щё 🦩 ", "import os\n" * 6]
 NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 4}
+PLACE = {
+    "type": "object",
+    "properties": {"to": {"enum": ["a", "b"]}},
+    "required": ["to"],
+    "additionalProperties": False,
+}
+GO = {"type": "function", "function": {"name": "go", "strict": True, "parameters": PLACE}}
 KINDS = [
     (CHAT, {"logprobs": True, "top_logprobs": 3}),
-    (CHAT, {"tools": TOOLS[CHAT], "tool_choice": "required"}),
+    (CHAT, {"tools": [GO], "tool_choice": "required", "parallel_tool_calls": False}),
     (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "numbers", "schema": NUMBERS}}}),
     (CHAT, {"n": 2, "frequency_penalty": 1.5, "presence_penalty": 0.5}),
     (TEXT, {"echo": True, "logprobs": 2}),
-    (TEXT, {"stop": ["self.x", '):\n    "', '):\n        "'], "bad_words": ["return", "if not"]}),
+    (TEXT, {"stop": ["import s", "self.x", "):\n"], "bad_words": ["return", "if not"]}),
     (TEXT, {"logit_bias": {"200": 9, "130": 9}, "logprobs": 0}),  # bytes, whose characters span tokens
     (LLAMA, {"grammar": 'root ::= ([a-z]+ " "){20}', "repeat_penalty": 1.3, "n_probs": 2}),
     (MESSAGES, {"temperature": 0}),
@@ -28,6 +35,8 @@ def numbered(number, tokens):
     route, options = KINDS[number % len(KINDS)]
     topic = random.Random(number).choice(TOPICS)
     body = asking(route, topic) | {"seed": number, "max_tokens": tokens} | options
+    if "tools" in options and number % (3 * len(KINDS)) < len(KINDS):  # some get room for the whole call
+        body["max_tokens"] = 100
     return route, body | {"stream": number // len(KINDS) % 2 == 1 and "n" not in options}
 
 
