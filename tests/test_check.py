@@ -67,6 +67,9 @@ def test_right_kernels_pass_and_numpy_runs_the_experts_once_for_all_their_forms(
     runs, run = [], ExpertRunner.run
     monkeypatch.setattr(ExpertRunner, "run", lambda *arguments: runs.append(1) or run(*arguments))
     with Engine(SMALLEST.write(tmp_path / "model.gguf"), Config(device="cuda", threads=1)) as engine:
+        engine.load()  # on a GPU, with a check of its own
+        compared.clear()
+        runs.clear()
         check(engine, 1, 2)
     assert set(compared) == {"embed", "add_norm", "matmul", "attend", "quantize", "moe", "rms_norm"}
     assert (compared.count("moe"), len(runs)) == (2, 1)

@@ -110,8 +110,10 @@ def test_an_entry_serves_other_drafts_and_devices(cluster, filled, model, writer
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [TRAINED, STATELESS, WINDOWED], ids=["recurrent", "stateless", "windowed"])
 def test_a_gpu_and_numpy_resume_each_others_entries(filled, model):
-    assert restarted(filled(model, device="cuda"), SECOND, model, spec=0) == KEPT
-    assert restarted(filled(model), SECOND, model, device="cuda", kv_resident=64) == KEPT
+    kept = restarted(filled(model), SECOND, model)
+    assert kept == KEPT + (model == STATELESS)  # which needs no checkpoint, and so keeps the last token too
+    assert restarted(filled(model, device="cuda"), SECOND, model, spec=0) == kept
+    assert restarted(filled(model), SECOND, model, device="cuda", kv_resident=64) == kept
 
 
 def test_the_kernels_store_gives_numpy_its_entries(gpu, filled):
