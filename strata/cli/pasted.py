@@ -145,6 +145,8 @@ _FLAGS = {
     "-md --model-draft --spec-draft-model": _to("--mtp"),
     "-mm --mmproj": _to("--mmproj"),
     "--mmproj-auto": Foreign(None, lambda given: [] if given in ("0", "false", "off") else ["--vision"]),
+    "-mmu --mmproj-url": _lacks("only text is read, unless --mmproj names the encoder's file or repository"),
+    "-mmdev --mmproj-device": _UNNEEDED,
     "--image-min-tokens": _to("--image-min-tokens", unless="-1|0"),
     "--image-max-tokens": _to("--image-max-tokens", unless="-1|0"),
     "--no-mmproj-auto --mmproj-offload --no-mmproj-offload": _SWITCH,
