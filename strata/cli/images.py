@@ -1,23 +1,10 @@
 """The images of `--image` and `/image`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from strata import Engine, RequestError
+from strata import Engine
 from strata.engine.prompt import require_processor
-from strata.errors import read_errors
-from strata.vision.decode import MAX_FILE_BYTES, ImageSource
 from strata.vision.image import Image
-
-
-def read_image_file(path: Path) -> bytes:
-    """The file's bytes, if its header is an image's."""
-    with read_errors(path, RequestError), path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise RequestError(f"{path} holds more than {MAX_FILE_BYTES >> 20} MiB. Give a smaller image.")
-    ImageSource(data, str(path))
-    return data
 
 
 class ImageReader:

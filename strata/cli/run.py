@@ -67,11 +67,12 @@ def run(
     from strata import Engine, Request, Sampling
     from strata.cli.answer import Answerer
     from strata.cli.chat.conversation import Conversation
-    from strata.cli.images import ImageReader, read_image_file
+    from strata.cli.images import ImageReader
     from strata.engine.preflight import preflight
     from strata.engine.prompt import require_processor
     from strata.verify.receipt import require_writable
     from strata.verify.recorder import Recorder
+    from strata.vision.decode import read_image_file
 
     request = Request(
         prompt="",

@@ -37,7 +37,6 @@ from strata.errors import (
     OutOfMemoryError,
     RequestError,
     StrataError,
-    read_errors,
 )
 from strata.formats.gguf import ModelFile
 from strata.formats.locate import DEFAULT_MODEL, locate
@@ -50,7 +49,7 @@ from strata.spec.costs import CostTable, time_costs
 from strata.spec.policy import Policy
 from strata.spec.speculator import Rules, Speculator
 from strata.text.draft_vocabulary import draft_ranges
-from strata.vision.decode import MAX_FILE_BYTES, Pixels
+from strata.vision.decode import Pixels, read_image_file
 from strata.vision.image import Image
 
 T = TypeVar("T")
@@ -168,8 +167,7 @@ class Engine:
         """An image for `Request.images`, from a file's path or bytes, or from uint8 RGB pixels [height, width, 3]."""
         processor = require_processor(self.image_processor)
         if isinstance(source, str | os.PathLike):
-            with read_errors(source, RequestError), Path(source).open("rb") as file:
-                source = file.read(MAX_FILE_BYTES + 1)
+            source = read_image_file(source)
         if isinstance(source, bytes):
             return processor.read([source], self.plan.max_context)[0]
         return processor.from_pixels(source)

@@ -1,15 +1,17 @@
 """An image file as the pixels that a person sees."""
 
 import io
+import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import GifImagePlugin, Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import GifImagePlugin, Image, ImageChops, ImageCms, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from strata.errors import RequestError, one_line
+from strata.errors import RequestError, one_line, read_errors
 
 Pixels = NDArray[np.uint8]  # [..., height, width, 3], in RGB
 
@@ -25,6 +27,7 @@ _READERS: dict[tuple[bytes, ...], Callable[[io.BytesIO], Image.Image]] = {
     (b"RIFF",): WebPImagePlugin.WebPImageFile,
 }
 DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
+_PROFILE_MODES = {"1": "L", "L": "L", "LA": "L", "I;16": "L", "CMYK": "CMYK"}  # any other mode has an RGB profile
 
 
 class ImageSource:
@@ -32,36 +35,41 @@ class ImageSource:
 
     def __init__(self, data: bytes, name: str = "The image") -> None:
         if len(data) > MAX_FILE_BYTES:
-            raise RequestError(f"{name} has {len(data):,} bytes, and the limit is {MAX_FILE_BYTES:,}. Shrink it.")
+            raise RequestError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Shrink it.")
         readers = [reader for signatures, reader in _READERS.items() if data.startswith(signatures)]
         if not readers or (data.startswith(b"RIFF") and data[8:12] != b"WEBP"):
             raise RequestError(f"{name} is not a PNG, JPEG, WebP or GIF file. Convert it to one of those.")
         self.name, self._data, self._reader = name, data, readers[0]
         with self._damage_errors():
+            if data.startswith(b"GIF"):  # Pillow fills a buffer of a GIF's size as soon as it opens one
+                width, height = struct.unpack_from("<HH", data, 6)
+                check_size(width or 1, height or 1, name)
             self.width, self.height = self._reader(io.BytesIO(data)).size  # as stored, before any EXIF rotation
         check_size(self.width, self.height, name)
 
     def decode(self) -> Pixels:
-        """The first frame, turned as its EXIF orientation says, with any transparency laid over white."""
+        """The first frame."""
         with self._damage_errors():
-            image = self._reader(io.BytesIO(self._data))
-            image.load()
-            with suppress(*DAMAGE, TypeError):  # viewers show an image whose EXIF data is broken, too
-                ImageOps.exif_transpose(image, in_place=True)
-            if image.mode == "I;16":
-                image = _grey_in_8_bits(image)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return np.asarray(image.convert("RGB"))
+            return _as_seen(self._reader(io.BytesIO(self._data)))
 
     @contextmanager
     def _damage_errors(self) -> Iterator[None]:
         try:
             yield
+        except Image.DecompressionBombError:
+            raise RequestError(f"{self.name} has more than the limit of {MAX_PIXELS:,} pixels. Shrink it.") from None
         except DAMAGE as error:
             raise RequestError(
                 f"{self.name} is cut short or damaged ({one_line(str(error)).rstrip('.')}). Send the whole file."
             ) from error
+
+
+def read_image_file(path: str | os.PathLike[str]) -> bytes:
+    """The file's bytes, if its header is an image's."""
+    with read_errors(path, RequestError), Path(path).open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    ImageSource(data, str(path))
+    return data
 
 
 def check_size(width: int, height: int, name: str) -> None:
@@ -72,6 +80,38 @@ def check_size(width: int, height: int, name: str) -> None:
             f"{name} has {width} x {height} pixels, but one side may be at most {MAX_ASPECT} times the other. "
             "Crop or pad it."
         )
+
+
+def _as_seen(image: Image.Image) -> Pixels:
+    """Turned as its EXIF orientation says, in sRGB, and with any transparency laid over white."""
+    image.load()
+    with suppress(*DAMAGE, TypeError):  # viewers show an image whose EXIF data is broken, too
+        ImageOps.exif_transpose(image, in_place=True)
+    profile, profile_mode = image.info.get("icc_profile"), _PROFILE_MODES.get(image.mode, "RGB")
+    if image.mode == "I;16":
+        image = _grey_in_8_bits(image)
+    opacity = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        opacity = image.getchannel("A")
+    image = _in_srgb(image.convert(profile_mode), profile) if profile else image.convert("RGB")
+    if opacity:
+        image.putalpha(opacity)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    return np.asarray(image)
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """The many profiles for sRGB itself differ by their rounding, and must give the same pixels as no profile."""
+    plain = image.convert("RGB")
+    try:
+        managed = ImageCms.profileToProfile(
+            image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+        )
+    except ImageCms.PyCMSError:  # viewers ignore a profile that is broken, or is for other channels
+        return plain
+    assert managed
+    return managed if np.max(ImageChops.difference(managed, plain).getextrema()) > 1 else plain
 
 
 def _grey_in_8_bits(image: Image.Image) -> Image.Image:

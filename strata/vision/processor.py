@@ -40,7 +40,10 @@ class ImageProcessor(ABC):
     def from_pixels(self, pixels: Pixels) -> Image:
         """The image for pixels that are already decoded."""
         if not (isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,)):
-            raise RequestError("The pixels are not in RGB. Give a numpy array of uint8 [height, width, 3].")
+            raise RequestError(
+                f"The image is a {type(pixels).__name__} that does not hold RGB pixels as uint8 [height, width, 3]. "
+                "Give such a numpy array, or the path or the bytes of an image file."
+            )
         check_size(pixels.shape[1], pixels.shape[0], "The image")
         return self._prepare(pixels)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from strata import RequestError
 from strata.vision.decode import MAX_FILE_BYTES, ImageSource
@@ -85,6 +85,43 @@ def test_grey_of_every_depth_and_cmyk():
     assert looks_like(decoded(saved(Image.fromarray(QUARTERS).convert("CMYK"), "JPEG")), QUARTERS)
 
 
+def profile(swapped=False, gamma=2.4):
+    """sRGB's, or a variant of it. `swapped` exchanges red and green."""
+    data = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    data = data.replace(struct.pack(">i", round(2.4 * 65536)), struct.pack(">i", round(gamma * 65536)))
+    return data.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ") if swapped else data
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_a_colour_profile_is_applied(kind):
+    assert looks_like(decoded(saved(QUARTERS[..., [1, 0, 2]], kind, icc_profile=profile(swapped=True))), QUARTERS)
+
+
+def test_a_colour_profile_is_applied_to_a_palette_with_transparency():
+    palette = Image.frombytes("P", (2, 1), b"\0\1")
+    palette.putpalette([0, 0, 0, 0, 255, 0])
+    file = saved(palette, "PNG", transparency=b"\0\x80", icc_profile=profile(swapped=True))
+    assert looks_like(decoded(file), np.array([[[255, 255, 255], [255, 127, 127]]]))
+
+
+def test_a_profile_for_srgb_a_broken_one_and_one_for_other_channels_change_no_pixel():
+    pixels = noise(32, 32)
+    for attached in (profile(), profile(gamma=2.405), b"broken"):
+        assert np.array_equal(decoded(saved(pixels, "PNG", icc_profile=attached)), pixels)
+    assert np.array_equal(decoded(saved(pixels[..., 0], "PNG", icc_profile=profile(gamma=1)))[..., 0], pixels[..., 0])
+    assert not looks_like(decoded(saved(pixels, "PNG", icc_profile=profile(gamma=1))), pixels)
+
+
+def test_a_huge_gif_or_webp_is_refused_for_its_size_before_pillow_allocates_it(monkeypatch):
+    gif = saved(Image.new("P", (4, 4)), "GIF", disposal=2).replace(b"\4\0\4\0", struct.pack("<HH", 13000, 13000))
+    webp = bytearray(saved(QUARTERS, "WEBP", save_all=True, append_images=[Image.fromarray(255 - QUARTERS)]))
+    webp[24:30] = (15999).to_bytes(3, "little") * 2
+    monkeypatch.setattr(Image.core, "fill", lambda *given: pytest.fail("Pillow allocated the image"))
+    for data in (gif, bytes(webp)):
+        with pytest.raises(RequestError, match=r"limit (is|of) 67,108,864"):
+            ImageSource(data)
+
+
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_file_cut_anywhere_is_refused_or_has_all_its_pixels(kind):
     data = saved(noise(24, 24), kind)
@@ -124,7 +161,7 @@ def test_damaged_bytes_give_pixels_or_a_request_error(kind):
         ([png_header(8193, 8192)], "8193 x 8192 pixels, and the limit is 67,108,864"),
         ([png_header(2**31 - 1, 2**31 - 1)], "the limit is 67,108,864"),
         ([png_header(201, 1)], "one side may be at most 200 times the other"),
-        ([b"\x89PNG" + bytes(MAX_FILE_BYTES)], "bytes, and the limit is 67,108,864"),
+        ([b"\x89PNG" + bytes(MAX_FILE_BYTES)], "larger than the limit of 64 MiB"),
         ([png_header(8, 8)] * (MAX_IMAGES + 1), "257 images, and the limit is 256"),
         ([png_header(8000, 8000)] * 3, "at least 12288 tokens, which exceeds the context window of 8192"),
     ],

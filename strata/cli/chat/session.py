@@ -18,11 +18,12 @@ from strata.cli.answer import Answerer
 from strata.cli.chat import markdown
 from strata.cli.chat.conversation import Conversation, Exchange, read_conversation, write_conversation
 from strata.cli.chat.editor import LineEditor
-from strata.cli.images import ImageReader, read_image_file
+from strata.cli.images import ImageReader
 from strata.cli.inputs import trimmed
 from strata.cli.reply import ReplyReader
 from strata.errors import read_errors
 from strata.formats.atomic import unwinding_on_signals
+from strata.vision.decode import read_image_file
 
 _COMMANDS = {
     "/image FILE": "Add an image to the next message",
