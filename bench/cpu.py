@@ -55,7 +55,8 @@ def time_strata(checkouts, model, cores, args):
     with ExitStack() as stack:
         engines, loads = [], []
         for checkout in checkouts:
-            engines.append(stack.enter_context(start(command, cores, PYTHONPATH=str(checkout.resolve()))))
+            path = os.pathsep.join(filter(None, [str(checkout.resolve()), os.environ.get("PYTHONPATH")]))
+            engines.append(stack.enter_context(start(command, cores, PYTHONPATH=path)))
             loads.append(next_json(engines[-1]))
         counts = [1, *(min(TURN, args.answer - done) for done in range(0, args.answer, TURN))]
         rounds = [[take_turn(engine, count) for engine in engines] for count in counts]

@@ -156,11 +156,10 @@ def _weight_caches(inventory: Inventory, capacity: Capacity, workers: Workers) -
     experts = sum(layer.count * decoded_bytes(layer.gate_up.parts + layer.down.parts) for layer in inventory.experts)
     evict = capacity.expert_bytes < experts
     processes = workers.start_processes(dense if evict else dense + experts)
-    pieces = processes.count if processes else workers.threads
+    # Processes want a slab each. Threads want large ones, since they queue for the GIL between numpy's calls.
+    pieces = processes.count if processes else 1
+    matrices = DecodedSlabs(capacity.matrix_bytes, evict=False, processes=processes, pieces=pieces)
+    if evict:
+        return matrices, DecodedSlabs(capacity.expert_bytes, evict=True)
     top_k = min((layer.top_k for layer in inventory.experts), default=1)
-    return (
-        DecodedSlabs(capacity.matrix_bytes, evict=False, processes=processes, pieces=pieces),
-        DecodedSlabs(
-            capacity.expert_bytes, evict=evict, processes=None if evict else processes, pieces=-(-pieces // top_k)
-        ),
-    )
+    return matrices, DecodedSlabs(capacity.expert_bytes, evict=False, processes=processes, pieces=-(-pieces // top_k))
