@@ -29,7 +29,7 @@ OTHER_FLAGS = {
     "gpus.md": {"--index-url"},
     "memory.md": {"--shutdown"},
     "models.md": {"--outtype"},
-    "performance.md": {"--cores", "--llama-cpp", "--other", "--tokens"},
+    "performance.md": {"--cores", "--llama-cpp", "--other", "--rows", "--tokens"},
     "server.md": {"--model_args"},
     "verify.md": {"--filter"},
 }
@@ -71,6 +71,8 @@ def test_the_api_page_lists_what_exists():
 @pytest.mark.parametrize("page", PAGES)
 def test_a_page_names_only_flags_that_exist(page, commands):
     known = {"--help", "--version", *pasted.FLAGS}.union(*commands.values())
+    run = typer.main.get_command(make_app()).commands["run"]
+    known |= {f"--no-{switch.opts[0][2:]}" for switch in run.params if getattr(switch, "is_flag", False)}
     assert set(FLAG.findall(PAGES[page])) - known - OTHER_FLAGS.get(page, set()) == set()
     for command, rest in re.findall(rf"\bstrata ({'|'.join(commands)}) ([^`|#\n]*)", PAGES[page]):
         foreign = pasted.FLAGS.keys() if command == "serve" else set()
