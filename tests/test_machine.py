@@ -95,10 +95,10 @@ def test_the_plan_bounds_the_buffers_of_a_step_s_inputs(network, parallel, spec,
 
 
 def test_the_sampler_s_buffers_are_in_the_plan(network):
-    wide = plan(network, parallel=64, vram=80 * GIB)
+    wide = plan(network, parallel=64, vram=96 * GIB)
     assert wide.inputs // MIB == 183
     with mock.patch("strata.ops.Capacity.sampler_words", return_value=-wide.capacity.span_words):
-        assert wide.workspace - plan(network, parallel=64, vram=80 * GIB).workspace == wide.inputs
+        assert wide.workspace - plan(network, parallel=64, vram=96 * GIB).workspace == wide.inputs
 
 
 def test_a_larger_pool_takes_only_its_pages(network):

@@ -169,7 +169,9 @@ def test_a_model_and_its_head_start_from_the_hub(head, hub):
 def test_an_outline_gets_the_plan_of_its_model(folder, hub, monkeypatch):
     monkeypatch.setattr(header, "_FIRST_READ_BYTES", 100)
     converted = (folder / WEIGHTS).exists()
-    hub.files = checkpoint(folder.parent.name) if converted else {GGUF: (folder / "model.gguf").read_bytes()}
+    hub.files = (
+        checkpoint(folder.parent.relative_to(FIXTURES)) if converted else {GGUF: (folder / "model.gguf").read_bytes()}
+    )
     outlines = []
     file = ModelFile.open(locate("owner/repo" if converted else "owner/repo:Q8_0", check=outlines.append))
     assert preflight(*outlines, Config(**CPU), silent).plan == preflight(file, Config(**CPU), silent).plan

@@ -17,7 +17,7 @@ def compute_on_numpy(engine, twin, patch):
     backend, ops, network = engine._loaded(), twin._loaded()._ops, twin._network
 
     def spans(batch):
-        tokens, (_, tables, pages, _, described, _) = batch.tokens.tolist(), (field.numpy() for field in batch.meta)
+        tokens, (_, tables, pages, _, described, *_) = batch.tokens.tolist(), (field.numpy() for field in batch.meta)
         return [
             Span(
                 tokens[first : first + count],
