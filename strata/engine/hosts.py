@@ -6,16 +6,18 @@ workspace, since torch has one cache of memory for all the cards of a process.
 
 import os
 import pickle
+import queue
 import socket
 import subprocess
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from strata.config import Config
 from strata.engine.stage import StageServer
@@ -115,6 +117,12 @@ class _ProcessReply(Generic[T]):
         return self.future.result()
 
 
+class _Call(NamedTuple):
+    method: Callable[..., Any]
+    args: tuple[object, ...]
+    future: futures.Future[Any]
+
+
 class ProcessHost:
     """A child process, which ends with this object or with its parent. A thread sends it one call at a time.
 
@@ -132,31 +140,49 @@ class ProcessHost:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(str(folder or ".") for folder in sys.path)},
                 start_new_session=True,  # Ctrl-C at the terminal is for the parent
             )
-            self._channel = ours.makefile("rwb")
-        self._sender = futures.ThreadPoolExecutor(1, "strata-host")
-        self._end = weakref.finalize(self, _end, self.process, self._channel)
+            channel = ours.makefile("rwb")
+        # An executor's thread would not do: Python lets it finish every queued step before it exits, after Ctrl-C too.
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._end = weakref.finalize(self, _end, self.process, self._calls)
+        arguments = self.process, channel, self._calls
+        with ram_errors():
+            threading.Thread(target=_send_calls, args=arguments, name="strata-host", daemon=True).start()
 
     def submit(self, method: Callable[..., T], *args: object) -> Reply[T]:
-        return _ProcessReply(self._sender.submit(self._call, method, args))
+        assert self._end.alive
+        future: futures.Future[T] = futures.Future()
+        self._calls.put(_Call(method, args, future))
+        return _ProcessReply(future)
 
     def close(self) -> None:
-        self.process.kill()
-        self._sender.shutdown()  # the calls that are left fail at once
         self._end()
 
-    def _call(self, method: Callable[..., Any], args: tuple[object, ...]) -> Any:
-        given = [arg.result() if isinstance(arg, _ProcessReply) else arg for arg in args]
+
+def _send_calls(process: subprocess.Popen[bytes], channel: Any, calls: queue.SimpleQueue[_Call | None]) -> None:
+    """Until the host is closed. The calls that are left then fail at once."""
+    for call in iter(calls.get, None):
         try:
-            _send(self._channel, (method, given))
-            result, error = pickle.load(self._channel)
-        except (OSError, EOFError, MemoryError, pickle.UnpicklingError):
-            self.process.kill()  # half a message cannot be taken back
-            code = self.process.wait()
-            ending = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise StageLostError(f"Its process {ending}. Check that the machine has not run out of memory.") from None
-        if error:
-            raise error
-        return result
+            call.future.set_result(_exchange(process, channel, call))
+        except Exception as error:
+            call.future.set_exception(error)
+        del call  # or its arrays would stay in memory until the next call
+    with suppress(OSError):  # it may hold bytes that were never sent
+        channel.close()
+
+
+def _exchange(process: subprocess.Popen[bytes], channel: Any, call: _Call) -> Any:
+    given = [arg.result() if isinstance(arg, _ProcessReply) else arg for arg in call.args]
+    try:
+        _send(channel, (call.method, given))
+        result, error = pickle.load(channel)
+    except (OSError, EOFError, MemoryError, pickle.UnpicklingError):
+        process.kill()  # half a message cannot be taken back
+        code = process.wait()
+        ending = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+        raise StageLostError(f"Its process {ending}. Check that the machine has not run out of memory.") from None
+    if error:
+        raise error
+    return result
 
 
 def serve(descriptor: int) -> None:
@@ -180,8 +206,7 @@ def _send(channel: Any, message: object) -> None:
     channel.flush()
 
 
-def _end(process: subprocess.Popen[bytes], channel: Any) -> None:
+def _end(process: subprocess.Popen[bytes], calls: queue.SimpleQueue[_Call | None]) -> None:
     process.kill()
+    calls.put(None)
     process.wait()
-    with suppress(OSError):  # it may hold bytes that were never sent
-        channel.close()
