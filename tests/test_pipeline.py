@@ -254,10 +254,16 @@ def test_a_stage_reports_its_progress_and_warnings(cluster, monkeypatch):
         warnings.warn("Slower.", stacklevel=1)
         return load_backend(*args)
 
+    def repeated_warning(file):
+        warnings.warn("The engine has said this already.", stacklevel=1)
+        return file
+
     monkeypatch.setattr("strata.engine.stage.load_backend", warning)
+    monkeypatch.setattr("strata.engine.stage.canonical", repeated_warning)
     progress = mock.Mock()
-    with Engine(TRAINED, opened().config, progress=progress) as engine, pytest.warns(UserWarning, match="Slower"):
+    with Engine(TRAINED, opened().config, progress=progress) as engine, pytest.warns(UserWarning) as caught:
         engine.load()
+    assert {str(each.message) for each in caught} == {"Slower."}
     assert [(label, done == total) for (label, done, total), _ in progress.call_args_list] == [("Loading", True)] * 2
 
 
@@ -301,6 +307,14 @@ def test_another_machine_finds_the_model_in_its_own_home(cluster, tmp_path, monk
         assert_plain(engine, [ask(noise(20, 0), 3)], STATELESS)
 
 
+def test_a_program_may_change_its_folder_before_the_stages_load(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(FIXTURES / "qwen35")
+    with opened("model.gguf", mtp="mtp.gguf") as engine:
+        monkeypatch.chdir(tmp_path)
+        engine.load()
+        assert engine._backend.processes.all_running
+
+
 def test_real_processes_are_started_again_and_end_with_the_engine():
     with opened() as engine:
         engine.load()
@@ -330,6 +344,18 @@ def test_a_script_needs_no_main_guard_and_its_stages_end_when_it_is_killed(tmp_p
     assert len(stages) == 2
     while stages := [stage for stage in stages if stage.is_running() and stage.status() != psutil.STATUS_ZOMBIE]:
         psutil.wait_procs(stages, 0.1)
+
+
+def test_a_script_exits_though_a_stage_is_in_the_middle_of_a_call():
+    program = (
+        "import signal, strata.engine.hosts as hosts\n"
+        "host = hosts.ProcessHost()\n"
+        "host.process.send_signal(signal.SIGSTOP)\n"
+        "host.submit(hosts.StageServer.ping)\n"
+        "print(host.process.pid)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, check=True, timeout=120)
+    assert not psutil.pid_exists(int(done.stdout))
 
 
 def test_without_the_extra_the_flag_says_what_to_install(monkeypatch):

@@ -15,7 +15,6 @@ Rows = NDArray[np.float32]
 Parts = Generator[None, None, Rows]  # yields between the parts of an image's encoding, and returns its rows
 
 FIRST_IMAGE_KEY = 1 << 256  # the prefix cache knows an image's tokens by this plus its digest. No token id is so large
-BUDGET = 256 << 20  # about thirty screenshots, for a model of width 2,560
 
 
 @dataclass(eq=False)
@@ -31,7 +30,7 @@ class Encoding:
 class EncodedImages:
     """Evicts the least recently used. As in the prefix cache, requests with different salts share nothing."""
 
-    def __init__(self, encode: Callable[[Pixels], Parts], budget: int = BUDGET) -> None:
+    def __init__(self, encode: Callable[[Pixels], Parts], budget: int) -> None:
         self._encode = encode
         self._budget = budget
         self._rows: OrderedDict[tuple[str | None, bytes], Rows] = OrderedDict()

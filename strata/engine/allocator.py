@@ -45,7 +45,8 @@ class Allocator:
         self._backend = backend
         self._slots = plan.capacity.sequences
         self._queue = FairQueue(self._slots)
-        self._new_cache = partial(PrefixCache, plan.capacity.pages, plan.prompt_cache or 0, plan.state > 0, backend)
+        budget = (plan.prompt_cache or 0) - plan.encoded_images
+        self._new_cache = partial(PrefixCache, plan.capacity.pages, budget, plan.state > 0, backend)
         self.cache = self._new_cache()
 
     def add(self, seq: Sequence) -> None:

@@ -29,7 +29,7 @@ from strata.engine.requests import Completion, Request, Update, refuse
 from strata.engine.runner import Runner
 from strata.engine.scheduler import Scheduler
 from strata.engine.sequence import Sequence, SequenceConfig
-from strata.engine.stage import StageSpec, load_backend
+from strata.engine.stage import StageFiles, StageSpec, load_backend
 from strata.errors import (
     ConfigError,
     FatalError,
@@ -79,6 +79,7 @@ class Engine:
         self.sampling, self.retrieval = parts.sampling, parts.retrieval
         self.plan, self.stages = parts.plan, parts.stages
         self.image_processor, self.encoder_file = parts.image_processor, parts.encoder_file
+        self._stage_files = StageFiles.of(self.file, self.encoder_file, self.config)
         self.vocabulary = self._network.head.outputs
         self.device = describe(self.stages)
         self._draft_ranges = draft_ranges(self.tokenizer, self.vocabulary) if self._network.drafter else ()
@@ -95,7 +96,7 @@ class Engine:
         )
         backend = partial(Engine._loaded, weakref.proxy(self))
         self._allocator = Allocator(self.plan, backend)
-        self._encoded_images = EncodedImages(lambda tiles: _encode(backend(), tiles))
+        self._encoded_images = EncodedImages(lambda tiles: _encode(backend(), tiles), self.plan.encoded_images)
         self._scheduler = Scheduler(
             self._allocator,
             self.plan.capacity.step_rows,
@@ -402,8 +403,10 @@ class Engine:
         capacities = [replace(stage.plan.capacity, draft_ranges=self._draft_ranges) for stage in self.stages]
         if not self.config.pipelined:
             return load_backend(self.stages[0].network, capacities[0], self.stages[0].site, self._progress)
-        files = self.file, self.encoder_file
-        specs = [StageSpec.of(*files, self.config, *each) for each in zip(self.stages, capacities, strict=True)]
+        specs = [
+            StageSpec.of(self._stage_files, self.file, self.config, stage, capacity)
+            for stage, capacity in zip(self.stages, capacities, strict=True)
+        ]
         return Pipeline(self.stages, specs, self._progress)
 
     def _advance(self) -> None:

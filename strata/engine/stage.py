@@ -42,6 +42,21 @@ def load_backend(network: Network, capacity: Capacity, site: DeviceInfo, progres
     return GpuBackend(network, capacity, site.gpu, progress)
 
 
+class StageFiles(NamedTuple):
+    """Absolute paths, since a program may change its folder between opening a model and loading it."""
+
+    model: Path
+    encoder: Path | None
+    head: Path | None  # if --mtp is a local path
+
+    @classmethod
+    def of(cls, file: ModelFile, encoder: ModelFile | None, config: Config) -> Self:
+        head = None
+        if config.mtp and os.path.exists(local := os.path.expanduser(config.mtp)):  # noqa: PTH110, PTH111
+            head = Path(local).absolute()
+        return cls(file.paths[0].absolute(), encoder.paths[0].absolute() if encoder else None, head)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StageSpec:
     """All that a process needs to load a stage. The paths are those of the engine's machine, whose home is `home`."""
@@ -56,14 +71,12 @@ class StageSpec:
     digest: str
 
     @classmethod
-    def of(cls, file: ModelFile, encoder: ModelFile | None, config: Config, stage: Stage, capacity: Capacity) -> Self:
-        if config.mtp and os.path.exists(head := os.path.expanduser(config.mtp)):  # noqa: PTH110, PTH111
-            config = replace(config, mtp=Path(head).absolute())
+    def of(cls, files: StageFiles, file: ModelFile, config: Config, stage: Stage, capacity: Capacity) -> Self:
         return cls(
-            model=file.paths[0].absolute(),
-            encoder=encoder.paths[0].absolute() if encoder and stage.network.opens else None,
+            model=files.model,
+            encoder=files.encoder if stage.network.opens else None,
             home=Path.home(),
-            config=config,
+            config=replace(config, mtp=files.head) if files.head else config,
             device=stage.site.name.partition("@")[0],
             layers=stage.network.layers,
             capacity=capacity,
@@ -137,9 +150,11 @@ class StageServer:
             self._jobs[label] = done, total
 
         def load() -> None:
+            with warnings.catch_warnings(action="ignore"):  # the engine has warned of all that is in the files
+                network = spec.open()
             with warnings.catch_warnings(record=True) as caught:
                 (site,) = find_devices(Config(devices=spec.device))
-                self._backend = load_backend(spec.open(), spec.capacity, site, report)
+                self._backend = load_backend(network, spec.capacity, site, report)
             self._warnings = [str(warning.message) for warning in caught if warning.category is UserWarning]
 
         self._load = self._thread.submit(load)

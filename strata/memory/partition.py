@@ -280,6 +280,7 @@ def _join(plans: Sequence[Plan], prompt_cache: int | None) -> Plan:
     return whole.with_capacity(
         matrix_bytes=sum(plan.capacity.matrix_bytes for plan in plans),
         expert_bytes=sum(plan.capacity.expert_bytes for plan in plans),
+        image_patches=plans[0].capacity.image_patches,
     )
 
 

@@ -16,6 +16,7 @@ from strata.sizes import format_size
 GPU_ROWS, LEAST_GPU_ROWS, CPU_ROWS = 4096, 256, 512  # of a step, without --prefill
 GPU_PROCESS_BYTES = 2 << 30  # the RAM that compiling and loading add to the process
 PROMPT_CACHE_BYTES = 3 << 30  # the most, without --prompt-cache
+_ENCODED_IMAGE_BYTES = 256 << 20  # the most: about thirty screenshots, for a model of width 2,560
 _CHECKPOINT_TOKENS = 4096  # whose pages `--prompt-cache N` counts with each checkpoint
 _KERNEL_BYTES = 224 << 20  # compiled kernels, and what the driver keeps for streams and launches
 _MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
@@ -53,6 +54,13 @@ class Plan:
     @property
     def total(self) -> int:
         return self.capacity.matrix_bytes + self.kv_cache + self.workspace + self.driver + self.capacity.expert_bytes
+
+    @property
+    def encoded_images(self) -> int:
+        """The part of `prompt_cache` that keeps the encoder's rows of recent images."""
+        if self.prompt_cache is None or not self.capacity.image_patches:
+            return 0
+        return min(max(self.prompt_cache - self.state, 0) // 8, _ENCODED_IMAGE_BYTES)
 
     @property
     def left_for_experts(self) -> int:

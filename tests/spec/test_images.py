@@ -153,7 +153,7 @@ def test_an_encoding_starts_again_after_an_error():
             raise errors.pop()
         return np.zeros(25, np.float32)
 
-    errors, cache = [OutOfMemoryError("No RAM.")], EncodedImages(encode)
+    errors, cache = [OutOfMemoryError("No RAM.")], EncodedImages(encode, budget=1 << 20)
     begun, waiting = (Encoding(image(2, 2, seed), "") for seed in range(2))
     assert not cache.advance(begun)
     with pytest.raises(OutOfMemoryError):
@@ -270,3 +270,10 @@ def test_what_is_no_image_for_this_prompt_is_refused(tmp_path):
             engine.read_image(source)
     with pytest.raises(RequestError, match=r"without a vision encoder.* --vision or --mmproj"):
         plain_engine(TRAINED).submit(request)
+
+
+@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
+def test_encoded_images_count_towards_the_prompt_cache(devices):
+    engine = seeing(FAMILY, device="auto", devices=devices, prompt_cache="8MiB")
+    images = engine._encoded_images._budget
+    assert 0 < images <= 1 << 20 and images + engine._allocator.cache._budget == 8 << 20
