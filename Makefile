@@ -31,8 +31,10 @@ test: .venv/installed-dev
 test-gpus: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal tests/other_gpus.py $(ARGS)
 
+# Ray's tests spend much of their time waiting, so two halves run side by side, each in a namespace of its own.
 test-cluster: .venv/installed-cluster
-	$(BIN)/python -m tests.cluster.isolated -m pytest -m ray tests/cluster $(ARGS)
+	printf '%s\n' 'tests/cluster/test_replicas.py' 'tests/cluster --ignore=tests/cluster/test_replicas.py' | \
+		xargs -P 2 -L 1 $(BIN)/python -m tests.cluster.isolated -m pytest -q -m ray $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,13 +1,14 @@
 """A real Ray cluster for the tests that are marked `ray`. `make test-cluster` runs those."""
 
+import itertools
 import os
 import secrets
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 import pytest
@@ -19,9 +20,29 @@ from tests.serve.support import ROOT, eventually
 HEAD, WORKERS, WORKER_CPUS = "127.0.0.9", ("127.0.0.2", "127.0.0.3"), 4
 
 
-class Nodes(NamedTuple):
-    address: str
-    workers: tuple[str, ...]  # their addresses
+class Nodes:
+    """The head's address, and the workers. A test that stops one of those starts it again."""
+
+    address, workers = f"{HEAD}:6379", WORKERS
+
+    def __init__(self, home):
+        self._home = home
+        self._running = {}
+        self._starts = itertools.count()
+
+    def start_workers(self):
+        """Those that are not running, side by side."""
+        with ThreadPoolExecutor() as pool:
+            [*pool.map(self._start, [worker for worker in self.workers if worker not in self._running])]
+
+    def stop(self, worker):
+        if stack := self._running.pop(worker, None):
+            stack.close()
+
+    def _start(self, worker):
+        flags = f"--address={self.address}", f"--num-cpus={WORKER_CPUS}", "--num-gpus=0", f"--node-ip-address={worker}"
+        self._running[worker] = stack = ExitStack()
+        stack.enter_context(node(self._home / f"worker{next(self._starts)}", *flags))
 
 
 def pytest_runtest_setup(item):
@@ -83,13 +104,17 @@ def nodes():
             "RAY_prestart_worker_first_driver": "0",
             "RAY_memory_monitor_refresh_ms": "0",
             "RAY_worker_niceness": "0",
+            # A killed node is missed sooner. A busy one still has ten seconds for each answer.
+            "RAY_health_check_period_ms": "500",
+            "RAY_health_check_failure_threshold": "3",
         }.items():
             patch.setenv(name, value)
         head = "--head", f"--node-ip-address={HEAD}", "--num-cpus=0", "--include-dashboard=false", "--no-monitor"
         stack.enter_context(node(home / "head", *head))
-        worker = f"--address={HEAD}:6379", f"--num-cpus={WORKER_CPUS}", "--num-gpus=0"
-        for number, address in enumerate(WORKERS):
-            stack.enter_context(node(home / f"worker{number}", *worker, f"--node-ip-address={address}"))
-        yield Nodes(f"{HEAD}:6379", WORKERS)
+        cluster = Nodes(home)
+        for worker in WORKERS:
+            stack.callback(cluster.stop, worker)
+        cluster.start_workers()
+        yield cluster
         if ray := sys.modules.get("ray"):
             ray.shutdown()

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,10 +35,14 @@ def join(address, **changes):
 
 @pytest.mark.ray
 def test_joining_needs_the_token(nodes):
-    assert join("auto") == "['127.0.0.2', '127.0.0.3', '127.0.0.9']\n"
-    assert "needs its token" in join(nodes.address, RAY_AUTH_TOKEN=None)
-    assert "needs its token" in join(nodes.address, RAY_AUTH_TOKEN="0" * 64)
-    assert "Set it to token" in join(nodes.address, RAY_AUTH_MODE="disabled")
+    with ThreadPoolExecutor(4) as pool:
+        right = pool.submit(join, "auto")
+        missing = pool.submit(join, nodes.address, RAY_AUTH_TOKEN=None)
+        wrong = pool.submit(join, nodes.address, RAY_AUTH_TOKEN="0" * 64)
+        disabled = pool.submit(join, nodes.address, RAY_AUTH_MODE="disabled")
+    assert right.result() == "['127.0.0.2', '127.0.0.3', '127.0.0.9']\n"
+    assert "needs its token" in missing.result() and "needs its token" in wrong.result()
+    assert "Set it to token" in disabled.result()
 
 
 @pytest.mark.parametrize("address", ["head", "ray://127.0.0.1:10001", "127.0.0.1:port", ":6379", "127.0.0.1:99999"])

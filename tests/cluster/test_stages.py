@@ -7,7 +7,6 @@ import pytest
 
 from strata import Config, ConfigError, Engine, ModelError, StrataError
 from strata.models import FAMILIES
-from tests.cluster.conftest import node
 from tests.spec.support import CONTEXT, LOOP, SEEDED, STATELESS, TRAINED, ask, assert_plain, code, together
 from tests.test_devices import converse, engine_for, on_one_device
 from tests.test_families import FIXTURES
@@ -66,29 +65,25 @@ def test_another_nodes_errors_name_it(nodes, quickly, tmp_path):
             engine.load()
 
 
-def another_node(nodes, address, folder):
-    return node(folder, f"--address={nodes.address}", f"--node-ip-address={address}", "--num-cpus=0")
-
-
-def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes, tmp_path_factory):
-    logs, address = tmp_path_factory.mktemp("n"), "127.0.0.4"
+def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes):
+    address = nodes.workers[1]
     requests, steps = [ask(code(40), 8, SEEDED, logits=True), ask(LOOP, 8)], iter(range(1000))
-    with another_node(nodes, address, logs / "a"):
-        engine = opened(nodes, f"cpu,cpu@{address}")
+    with opened(nodes, f"cpu,cpu@{address}") as engine:
         here, there = engine._loaded().processes.hosts()
         assert engine.device == f"cpu (layers 0-1) + cpu at {address} (layer 2)"
         assert there.submit(node_of).result() == address != here.submit(node_of).result()
         assert_plain(engine, requests, between=lambda: next(steps) == 6 and there.close())
         assert engine._backend.processes.hosts()[0] is here and engine._backend.processes.hosts()[1] is not there
         engine.submit(ask(LOOP, 100))
-        engine.step()
-    with engine:
-        updates = []
-        while engine.busy:
-            updates += engine.step()
-        error = updates[-1].finish.error
-        assert isinstance(error, StrataError) and f"layer 2 on cpu@{address}" in str(error)
-        (refused,) = together(engine, requests[1:])
-        assert f"has no node at {address}" in str(refused.finish.error)
-        with another_node(nodes, address, logs / "b"):
-            assert_plain(engine, requests)
+        updates = engine.step()
+        nodes.stop(address)
+        try:
+            while engine.busy:
+                updates += engine.step()
+            error = updates[-1].finish.error
+            assert isinstance(error, StrataError) and f"layer 2 on cpu@{address}" in str(error)
+            (refused,) = together(engine, requests[1:])
+            assert f"has no node at {address}" in str(refused.finish.error)
+        finally:
+            nodes.start_workers()
+        assert_plain(engine, requests)
