@@ -29,7 +29,7 @@ OTHER_FLAGS = {
     "gpus.md": {"--index-url"},
     "memory.md": {"--shutdown"},
     "models.md": {"--outtype"},
-    "performance.md": {"--cores", "--llama-cpp", "--other", "--rows", "--tokens"},
+    "performance.md": {"--answer", "--prompt", "--cores", "--llama-cpp", "--other", "--rows", "--tokens"},
     "server.md": {"--model_args"},
     "verify.md": {"--filter"},
 }
