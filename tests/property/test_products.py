@@ -40,7 +40,7 @@ from tests.synthetic import random_tensor
 
 matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 8, 64], [2, 4])))
 matmul_tilings = st.builds(
-    MatmulTiling, *map(st.sampled_from, ([16, 8, 32], [32, 16], [2, 1], [2, 1, 4], [2, 1], [True, False]))
+    MatmulTiling, *map(st.sampled_from, ([16, 8, 32, 24], [32, 16], [2, 1], [2, 1, 4], [2, 1], [True, False]))
 )
 
 
@@ -176,7 +176,7 @@ def test_matvec(gpu, kind, seed, rows, outputs, blocks, tiling):
 @pytest.mark.parametrize(**every_layout)
 @examples(3)
 @given(seed=seeds, rows=st.integers(1, 40), outputs=st.integers(1, 70), turns=st.integers(1, 2), tiling=matmul_tilings)
-@example(seed=0, rows=35, outputs=131, turns=2, tiling=MatmulTiling(32, 32, 4, 4))
+@example(seed=0, rows=35, outputs=131, turns=2, tiling=MatmulTiling(24, 32, 4, 4))
 def test_matmul(gpu, kind, seed, rows, outputs, turns, tiling):
     inputs = math.lcm(32 * tiling.group_warps * tiling.unroll * turns, kind.block_values) - 3 * (not kind.quantized)
     check_dense(gpu, matmul, awkward_tensor(kind, (outputs, inputs), seed), rows, seed, tiling)
@@ -199,10 +199,11 @@ def test_gemm_decodes_a_large_matrix_in_pieces(gpu, tiling):
 
 @pytest.mark.parametrize("kind", [WeightType.Q4_0, WeightType.BF16], ids=lambda kind: kind.name)
 @given(groups=st.integers(1, 400), outputs=st.integers(1, 20000), rows=st.integers(1, 4096), cores=st.integers(1, 200))
-def test_chosen_tilings_divide_the_groups_and_hold_for_a_doubling(kind, groups, outputs, rows, cores):
+def test_chosen_tilings_divide_the_groups_and_hold_between_buckets(kind, groups, outputs, rows, cores):
     panel = Panel(layout=tile_layout(kind, 32 * groups), outputs=outputs, offset=0, column=0, codebook=None)
     dense = MatmulTiling.dense(panel, rows, cores)
-    assert dense == MatmulTiling.dense(panel, power_of_two(rows), cores)
+    warmed_up = next(count for count in (16, 24, 32, 48, power_of_two(rows)) if count >= rows)
+    assert dense == MatmulTiling.dense(panel, warmed_up, cores)
     for tiling in (dense, MatmulTiling.routed(panel, rows, cores)):
         assert groups % (tiling.group_warps * tiling.unroll) == 0
         assert 4 <= tiling.output_warps * tiling.group_warps <= 16

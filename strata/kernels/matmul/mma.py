@@ -39,13 +39,13 @@ _BUSY_WARPS = 9  # on one multiprocessor, to hide the latency of loads
 
 @dataclass(frozen=True, slots=True)
 class MatmulTiling:
-    """A warp takes `rows` activation rows (8 to 64) and `outputs` weight rows (16 or 32).
+    """A warp takes `rows` activation rows (a power of two from 8 to 64, or 24) and `outputs` weight rows (16 or 32).
 
     output_warps  of a program, which share its activations
     group_warps   of a program, which split the groups of the same weight rows
     unroll        groups in one iteration of the loop: 1 or 2. Times `group_warps`, it must divide a row's groups
     lookahead     whether activations are loaded an iteration ahead, as weights always are
-    arranged      whether the routes' activations are first copied into fragments (see fragments.py)
+    arranged      whether the routes' activations are first copied into fragments (see fragments.py). Not with lookahead
     registers     for a thread. Left to itself, the assembler saves registers by loading too late
     """
 
@@ -64,10 +64,10 @@ class MatmulTiling:
 
         The choices are few, since each is one more kernel to compile for every type of weights.
         """
-        groups, wide, rows = panel.layout.groups, panel.layout.scheme.codes == "wide", max(power_of_two(rows), 16)
+        groups, wide, padded = panel.layout.groups, panel.layout.scheme.codes == "wide", max(power_of_two(rows), 16)
         for tile_rows, tile_outputs in _WIDE_TILES if wide else _QUANTIZED_TILES:
-            tile_rows = min(tile_rows, rows)
-            tiles = rows // tile_rows * triton.cdiv(panel.outputs, tile_outputs)
+            tile_rows = min(tile_rows, padded)
+            tiles = padded // tile_rows * triton.cdiv(panel.outputs, tile_outputs)
             if 5 * tiles >= 3 * cores:
                 break
         split = 4 if groups >= _LONG_GROUPS else 1
@@ -76,6 +76,8 @@ class MatmulTiling:
         split = _split(groups, split)
         unroll = _split(groups // split, 2 if tile_rows == 8 else 1)
         lookahead = not (wide and tile_rows == tile_outputs == 32)  # that tile has no registers to spare
+        if tile_rows == 32 and padded <= 64 and 4 * rows <= 3 * padded:  # a quarter of the sums would be for padding
+            tile_rows = 24
         return cls(tile_rows, tile_outputs, max(4 // split, 1), split, unroll, lookahead)
 
     @classmethod
@@ -173,7 +175,7 @@ def _matmul(
     RUNS: tl.constexpr = tiling.rows // 8
     if blocks is None:
         first = tl.program_id(0) * tiling.rows
-        base, block = weights + offset, (first, rows - first)
+        base, block = weights + offset, (first, tl.minimum(rows - first, tiling.rows))
     else:
         if routes_ready == 0:
             wait_for_inputs(PDL)
@@ -265,8 +267,10 @@ def _multiply(
         if tiling.lookahead:
             runs = loaded
 
-    total = _as_tile(totals, WN, WK, RUNS, ROWS)
-    place, column = tl.arange(0, 8 * RUNS)[:, None], first_column + tl.arange(0, BN)[None, :]
+    if RUNS == 3:  # a tensor's sides are powers of two. The added run is past the block's end
+        totals += totals[: ROWS // 2]
+    total = _as_tile(totals, WN, WK, 2 * len(totals) // ROWS, ROWS)
+    place, column = tl.arange(0, total.shape[0])[:, None], first_column + tl.arange(0, BN)[None, :]
     target = _target(block, lists, place)
     store_product(x, total, target, place < block[1], column, (base, outputs), gated, result, layout, ROW_USES)
 
