@@ -19,7 +19,7 @@ def stream_count(reader: Reader) -> int:
 class Streams(Generic[T]):
     """The streams side by side. The next connection adds the last block's output to them in its own kernel.
 
-    The fields change in place, so that a long step frees each `rows` as soon as it has the next.
+    The fields change in place, so that a long step frees each `rows` once the next connection has read them.
     """
 
     rows: T

@@ -38,6 +38,7 @@ from strata.kernels.moe.placement import (
 from strata.ops import ADMISSION_ROWS, Capacity, Experts
 
 _DENSE_USES = 16  # routes for each expert, from which a layer needs nearly all of them
+_ROUTES_A_MISS = 3  # in a long step, where routes share experts and the most used are cached
 _RECENT_STEPS = 64  # a short step keeps its memory for so many more, so that steps of changing size move nothing
 _LEAST_BLOCK = 16 << 20  # torch packs smaller blocks together, and could then not free one alone
 
@@ -290,12 +291,19 @@ class CachedExperts(ExpertStore):
         A layer seldom needs all that it might, and can read the rest in place if it is pinned. In a dense step it does,
         and half as much again lets the next layer's be prefetched.
         """
-        needs = {layer: min(layer.count, rows * layer.top_k) * expert_size(layer) for layer in self._layers}
-        least = max((need for layer, need in needs.items() if not self._host[layer].all_pinned), default=0)
+
+        def needs(routes_each: int) -> dict[Experts, int]:
+            return {
+                layer: min(layer.count, -(-rows * layer.top_k // routes_each)) * expert_size(layer)
+                for layer in self._layers
+            }
+
+        most, usual = needs(1), needs(_ROUTES_A_MISS)
+        least = max((need for layer, need in most.items() if not self._host[layer].all_pinned), default=0)
         if rows <= ADMISSION_ROWS:
             return least, 0, 0
         dense = any(rows * layer.top_k >= _DENSE_USES * layer.count for layer in self._layers)
-        return least, sum(needs.values()) // len(needs), max(needs.values()) * 3 // 2 if dense else 0
+        return least, sum(usual.values()) // len(usual), max(most.values()) * 3 // 2 if dense else 0
 
     def _apply(self, division: Division) -> None:
         """Memory changes hands through the driver, so the scratch memory is always one new, unfragmented block.

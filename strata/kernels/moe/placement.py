@@ -22,7 +22,7 @@ _SHARE_ONE = tl.constexpr(SHARE_ONE)
 HALF_LIFE = 128  # steps after which a use counts half, so that the cache follows a change of topic
 _HALF_LIFE = tl.constexpr(HALF_LIFE)
 AGE_OFFSET = tl.constexpr(16)  # added to an age, so that one recent use does not outweigh many earlier ones
-_SPECULATIVE_MOVES = tl.constexpr(4)  # about what PCIe carries during a layer; more could delay real misses
+_SPECULATIVE_MOVES, _SPECULATIVE_BYTES = 4, 10 << 20  # about what PCIe carries during a layer. More delays real misses
 _SURE_ROUTES = tl.constexpr(2)  # an expert with so many predicted routes is nearly sure to be needed
 _COPIERS, _COPY_WORDS = 32, 4096
 HITS, MISSES, CLOCK, CAPACITY = map(tl.constexpr, range(4))
@@ -99,7 +99,9 @@ def admit(cache: LayerCache, counts: Tensor, share: int, *, by_host: bool = Fals
     be pinned, unless sent `by_host`.
     """
     tile = power_of_two(max(len(counts), len(cache.pool.owners)))
-    _launch(_admit, cache, counts, share, int(by_host), SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
+    most = min(max(_SPECULATIVE_BYTES // cache.size, 1), _SPECULATIVE_MOVES) if speculative else len(counts)
+    arguments = cache, counts, share, int(by_host), most
+    _launch(_admit, *arguments, SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
 
 
 def stage(cache: LayerCache, counts: Tensor, share: int, end: int, *, prefetched: bool, recorded: bool) -> None:
@@ -138,7 +140,7 @@ def fetch(cache: LayerCache) -> None:
     launch(_fetch, (_COPIERS,), cache.addresses, cache.moves, cache.sources, cache.size, BLOCK=_COPY_WORDS, warps=8)
 
 
-_SCALARS = ["first", "size", "layers", "share", "by_host", "end", "prefetched", "recorded"]
+_SCALARS = ["first", "size", "layers", "share", "by_host", "most", "end", "prefetched", "recorded"]
 
 
 @triton.jit(do_not_specialize=_SCALARS)
@@ -154,6 +156,7 @@ def _admit(
     counts: tl.tensor,
     share: tl.int32,
     by_host: tl.int32,
+    most: tl.int32,
     SPECULATIVE: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
@@ -170,7 +173,7 @@ def _admit(
     if SPECULATIVE:
         needed &= (source != 0) | (by_host != 0)
     fetched, rank, wanted = _share_of(needed & (slot < 0), misses, share)
-    moved = tl.minimum(wanted, tl.minimum(capacity, _SPECULATIVE_MOVES) if SPECULATIVE else capacity)
+    moved = tl.minimum(wanted, tl.minimum(capacity, most))
     if moved > 0:
         tl.debug_barrier()
         into, moved = _evict(pool, rank, moved, clock, capacity, layers, BS)
