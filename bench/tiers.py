@@ -16,12 +16,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import psutil
 
 from bench.flagship import age, hashes, private_bytes
 from strata import Config, Engine
-from strata.cli.speed import hit_rate
+from strata.cli.speed import ROUNDS, hit_rate
 from strata.cli.speed import random_request as request
 
 CONTEXT, LONG_PROMPT, PROMPT, ANSWER = 131072, 131000, 4096, 32
@@ -52,15 +53,19 @@ def tiers(engine):
 
 
 def measure(model, case, long_prompt):
-    """Each speed is of one request. The digests come first, and warm the cache on other tokens."""
+    """Decoding is the median of three short answers, and any other speed is of one request.
+
+    The digests come first, and warm the cache on other tokens.
+    """
     with Engine(model, settings(model, case)) as engine:
         engine.load()
         figures = {"case": case, "ready_s": age(), "gb": tiers(engine)}
         figures["digests"] = hashes(engine)
         figures["prompt_4k"] = round(engine.generate(request(engine, PROMPT, 1, 30)).finish.timings.prompt_per_second)
         engine.generate(request(engine, 1, ANSWER, 10))
-        before, timings = engine.expert_uses(), engine.generate(request(engine, 1, ANSWER, 11)).finish.timings
-        figures["decode"] = round(timings.predicted_per_second, 1)
+        before, answers = engine.expert_uses(), (request(engine, 1, ANSWER, 11 + index) for index in range(ROUNDS))
+        rounds = [round(engine.generate(answer).finish.timings.predicted_per_second, 1) for answer in answers]
+        figures |= {"decode": median(rounds), "rounds": rounds}
         figures["hit_rate"] = round(hit_rate(*(b - a for a, b in zip(before, engine.expert_uses(), strict=True))), 3)
         if case in ("resident", "kv"):
             answer = engine.generate(request(engine, long_prompt, 2 * ANSWER, 40, logprobs=20))

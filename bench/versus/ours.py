@@ -15,7 +15,7 @@ import typer
 from bench.flagship import LENGTHS, age, hashes, private_bytes
 from bench.versus.idle import idle_share, timing_replays
 from bench.versus.profile import charges, tracing
-from bench.versus.rows import CAPPED_DRAFTS, DRAFTS, DRAFTS_CAP, RESIDENT, Probe
+from bench.versus.rows import CAP, CAPPED_DRAFTS, DRAFTS, README_CONTEXT, README_STREAMS, RESIDENT, Probe
 from bench.versus.script import scripted_drafts
 from bench.versus.sweep import sweep
 from strata import Config, Engine, Sampling
@@ -35,15 +35,15 @@ def command(args, model, load, alike):
     whole = load.placement in (RESIDENT, DRAFTS)
     probes = [*load.probes, *alike] if whole else load.probes
     cases = [case(probe, args.max_new) for probe in probes]
-    context = max(
-        DEFAULT_CONTEXT // args.shrink, *(-(-own.pool_tokens // CONTEXT_UNIT) * CONTEXT_UNIT for own in cases)
-    )
+    context, streams = (README_CONTEXT, README_STREAMS) if load.placement == CAPPED_DRAFTS else (DEFAULT_CONTEXT, 1)
+    context = max(context // args.shrink, *(-(-own.pool_tokens // CONTEXT_UNIT) * CONTEXT_UNIT for own in cases))
+    streams = max(streams, *(probe.streams for probe in probes))
     flags = {
         RESIDENT: ["--spec", 0],
         DRAFTS: ["--mtp", args.mtp],
-        CAPPED_DRAFTS: ["--mtp", args.mtp, "--vram", DRAFTS_CAP],
+        CAPPED_DRAFTS: ["--mtp", args.mtp, "--vram", CAP],
     }.get(load.placement, ["--spec", 0, "--vram", load.placement])
-    flags += ["--device", args.device, "--max-context", context, "--parallel", max(probe.streams for probe in probes)]
+    flags += ["--device", args.device, "--max-context", context, "--parallel", streams]
     flags += ["--max-new", args.max_new, *["--resident"] * whole, *shlex.split(args.strata_flags)]
     return [sys.executable, "-m", __spec__.name, "-m", model, *flags, *load.probes]
 
@@ -59,6 +59,8 @@ def case(probe, answer):
     return {
         "prompt": Case(probe.tokens),
         "decode": Case(probe.tokens, answer, probe.streams),
+        "plain": Case(1, answer, probe.streams),
+        "busy": Case(probe.tokens, answer, probe.streams),
         "policy": Case(1, answer),
         "forced": Case(1, FORCED_ANSWERS * answer, probe.streams),
         "scripted": Case(1, FORCED_ANSWERS * answer),
@@ -145,6 +147,31 @@ def restart_policy(engine, **changes):
     engine._runner.speculator = Speculator(replace(speculator.rules, **usual | changes), speculator.policy.costs.table)
 
 
+def without_drafts(engine, probe, answer, seeds):
+    restart_policy(engine, enabled=False)
+    *_, (_, figures) = speeds(engine, probe._replace(kind="decode"), answer, seeds)
+    yield probe, figures
+
+
+def busy_clients(engine, probe, answer, seeds):
+    """Prompts of very different lengths arrive at once, so that long steps, short steps and drafts mix."""
+    restart_policy(engine)
+    for index in range(probe.streams):
+        length = max(probe.tokens // 5**index, 1)
+        engine.submit(random_request(engine, length, answer, next(seeds), cache_prompt=False))
+    peak = 0
+    while engine.busy:
+        for update in engine.step():
+            if update.finish and update.finish.error:
+                raise update.finish.error
+        if engine.plan.on_gpu:
+            import torch
+
+            free, total = torch.cuda.mem_get_info()
+            peak = max(peak, total - free)
+    yield probe, {"peak_gib": peak / 2**30}
+
+
 def default_policy(engine, probe, answer, seeds):
     restart_policy(engine)
     yield probe, asdict(measure(engine, case(probe, answer), seeds)[1])
@@ -190,10 +217,12 @@ MEASURES = {
     "hashes": logit_hashes,
     "decode": speeds,
     "prompt": speeds,
+    "plain": without_drafts,
     "round": drafted_rounds,
     "policy": default_policy,
     "forced": forced_drafts,
     "scripted": scripted,
+    "busy": busy_clients,
     "sweep": sweep,
     "idle": idleness,
     "long-decode": long_context,
@@ -229,7 +258,7 @@ def serve(
     if engine.plan.on_gpu and engine.config.mtp:
         plan |= {"step_ms": [1000 * seconds for seconds in table.steps[1:17]], "draft_ms": 1000 * table.drafts[1]}
     print(json.dumps({"load": plan | {"step_rows": engine.plan.capacity.step_rows}}), flush=True)
-    for probe in sorted(map(parse, probes), key=lambda own: [*MEASURES].index(own.kind)):
+    for probe in sorted(map(parse, probes), key=lambda own: ([*MEASURES].index(own.kind), own)):
         try:
             for own, figures in MEASURES[probe.kind](engine, probe, max_new, seeds) if probe in left else ():
                 if own in left:

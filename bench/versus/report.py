@@ -1,6 +1,6 @@
 """A saved comparison as tables of Markdown. What was not measured is a dash, and ratios are rounded down."""
 
-from bench.versus.rows import CAPPED_GAIN, FORCED_GAINS, PLOTTED, RESIDENT, ROWS, results, shrunk
+from bench.versus.rows import CAP, CAPPED_GAIN, FORCED_GAINS, PLOTTED, RESIDENT, ROWS, results, shrunk
 from bench.versus.sweep import cliffs
 
 SPEED = "tokens_per_second"
@@ -58,7 +58,11 @@ def distinct_hashes(saved):
 def _own_cells(name, own, decode, prompt, hashes):
     if name == "hashes":
         return "the same in every load" if hashes == 1 else "DIFFERENT", "the same", " ".join(own["hashes"])
-    if name == "sweep":
+    if name == "readme-vram":
+        return f"{own['peak_gib']:.2f} GiB", f"at most {CAP}", "the driver's count after every step"
+    if name.startswith("readme"):
+        return f"{_speed(own)} tokens/s", "-", f"{own['hit_rate'] or 1:.1%} hits"
+    if name.endswith("sweep"):
         found = [f"{kind} {rows} to {rows + 1}: {ms:.1f} to {more:.1f} ms" for kind, rows, ms, more in cliffs(own)]
         return "; ".join(found) or "none", "none", f"{len(own['streams']) + len(own['prompts'])} sizes"
     if name == "idle":

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 RESIDENT, DRAFTS, CAPPED_DRAFTS = "resident", "drafts", "capped drafts"
-DRAFTS_CAP, CAPPED_GAIN = "11GiB", 0.98
+CAP, CAPPED_GAIN = "11GiB", 0.98  # what a 12 GB card leaves beside a desktop, and what drafts must keep there
+README_CONTEXT, README_STREAMS = 32768, 4  # CAPPED_DRAFTS has the settings of the README's `serve --mtp` line
 FORCED_GAINS = {1: 1.8, 4: 1.15, 8: 1.0}  # what drafts must gain, by the number of streams
 
 
@@ -32,7 +33,7 @@ class Load(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`placement` is one of the three above, or small. A row with a `required` ratio to llama.cpp runs on both."""
+    """`placement` is one of the three above, CAP or small. A row with a `required` ratio to llama.cpp runs on both."""
 
     title: str
     placement: str
@@ -65,11 +66,19 @@ ROWS = {
         for count in FORCED_GAINS
     },
     "capped-drafts": Row(
-        f"Drafts scripted to be right 80% of the time, against none, in {DRAFTS_CAP}", CAPPED_DRAFTS, Probe("scripted")
+        f"Drafts scripted to be right 80% of the time, against none, in {CAP}", CAPPED_DRAFTS, Probe("scripted")
+    ),
+    "readme-decode": Row(f"The README's settings in {CAP}: decode without drafts", CAPPED_DRAFTS, Probe("plain")),
+    "readme-streams": Row("The same: {streams} streams, in all", CAPPED_DRAFTS, Probe("plain", 1, README_STREAMS)),
+    "readme-vram": Row(
+        "The same: peak VRAM with {streams} busy clients", CAPPED_DRAFTS, Probe("busy", 4096, README_STREAMS)
     ),
     "round": Row("A four-row round with drafts, in plain steps", DRAFTS, Probe("round"), needs=("decode",)),
     "policy": Row("Decode with drafts that never match, against none", DRAFTS, Probe("policy"), needs=("decode",)),
     "sweep": Row("Cliffs, up to {streams} streams and prompts of {tokens:,}", RESIDENT, Probe("sweep", 4096, 64)),
+    "capped-sweep": Row(  # the state of 45 sequences would leave no room for experts
+        f"Cliffs in {CAP}, up to {{streams}} streams and prompts of {{tokens:,}}", CAP, Probe("sweep", 4096, 33)
+    ),
     "idle": Row("The GPU's idle share of decoding", RESIDENT, Probe("idle")),
     "prompt-128k": Row(
         "Time a token in a prompt of {tokens:,}, against the short prompt's",
@@ -106,6 +115,7 @@ def loads(rows, plotted, caps, caches):
         Load("strata", DRAFTS, drafts and hashes + drafts),
         Load("strata", caps[0], small and hashes + small),
         Load("strata", CAPPED_DRAFTS, probes(CAPPED_DRAFTS)),
+        Load("strata", CAP, probes(CAP)),
     ]
     # llama-batched-bench would run every length with every number of streams, so several streams have their own load.
     theirs = [
