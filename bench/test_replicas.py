@@ -47,7 +47,10 @@ def server(*flags, cores=None):
     try:
         with process(*STRATA, "serve", *flags, patience=900) as client:
             os.sched_setaffinity(0, usual)
-            yield client
+            try:
+                yield client
+            finally:
+                print(client.log())  # pytest shows it after a failure
             client.process.terminate()
             client.process.wait(120)
     finally:

@@ -18,7 +18,7 @@ from pathlib import Path
 MARK = "STRATA_TEST_ISOLATED"
 # The host's name and its one address besides loopback, from the range for documentation. Left alone, Ray listens there.
 LAN_ADDRESS = "192.0.2.1"
-UNSHARE = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
+UNSHARE = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
 SIOCSIFFLAGS, SIOCSIFADDR, IFF_UP = 0x8914, 0x8916, 1  # from sockios.h and if.h
 
 
@@ -48,9 +48,17 @@ def inside(arguments):
 
 def outside(arguments):
     command = [sys.executable, *arguments]
-    if shutil.which("unshare") and subprocess.run([*UNSHARE, "true"]).returncode == 0:
-        command = [*UNSHARE, sys.executable, __file__, "--inside", *arguments]
+    if unshare := working_unshare():
+        command = [*unshare, sys.executable, __file__, "--inside", *arguments]
     os.execvp(command[0], command)
+
+
+def working_unshare():
+    """Root needs no user namespace, and could not mount /proc in one where a GPU's driver has covered parts of it."""
+    for unshare in (UNSHARE, [*UNSHARE, "--map-root-user"]):
+        if shutil.which("unshare") and subprocess.run([*unshare, "true"], stderr=subprocess.DEVNULL).returncode == 0:
+            return unshare
+    return None
 
 
 if __name__ == "__main__":
