@@ -51,7 +51,7 @@ def test_no_blocking_changes_a_bit(monkeypatch, floats, terms, sources):
     monkeypatch.setattr(products, "_BLOCK_TERMS", terms)
     x = quantize_activations(np.random.default_rng(0).standard_normal((5, 512), np.float32))
     matrix = Matrix(tuple(random_tensor(kind, (40, 512), 0) for kind in KINDS))
-    blocks, uncached = [(slice(None), slab) for slab in weights.slabs(matrix)], weights.DecodedSlabs(0, evict=False)
+    blocks, uncached = [(range(len(sources)), weights.slabs(matrix))], weights.DecodedSlabs(0, evict=False)
     got = matmul.multiply(x, blocks, matrix.outputs, uncached, workers.Workers(1), sources)
     assert got.tobytes() == np.hstack([by_definition(x, part) for part in matrix.parts])[sources].tobytes()
 

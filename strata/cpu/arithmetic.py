@@ -1,15 +1,16 @@
 """Elementary functions and quantizers, from single f32 operations and integer sums. The kernels mirror them."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata import numerics
 from strata.errors import NumericsError
-from strata.ops import Activation
+
+if TYPE_CHECKING:  # helper processes import this module, so it imports little
+    from strata.ops import Activation
 
 Array = NDArray[Any]
 f32 = np.float32
@@ -34,13 +35,19 @@ def require_ieee() -> None:
         )
 
 
-def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+@lru_cache
+def _constants(values: tuple[float, ...]) -> list[Array]:
+    return [const(float(value)) for value in values]
+
+
+def polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
     """Horner's rule, rounding after every product and every sum."""
-    total = x * const(float(coefficients[0]))
-    for coefficient in coefficients[1:-1]:
-        total += const(float(coefficient))
+    first, *middle, last = _constants(coefficients)
+    total: Array = x * first
+    for coefficient in middle:
+        total += coefficient
         total *= x
-    total += const(float(coefficients[-1]))
+    total += last
     return total
 
 
@@ -55,12 +62,13 @@ def two_to(n: Array) -> Array:
 
 
 def exp2(x: Array) -> Array:
-    x = x.clip(const(-127.0), const(128.0))
-    whole = rounded(x)
-    x -= whole.astype(f32)
+    x = np.minimum(np.maximum(x, const(-127.0)), const(128.0))
+    whole = np.rint(x)
+    x -= whole
     power = polynomial(x, numerics.EXP2)
-    power *= two_to(whole)
-    return np.asarray(power)
+    whole += const(numerics.ROUNDER + 127)  # its low bits are now the exponent field of 2**whole
+    power *= (whole.view(np.int32) << const(23)).view(f32)
+    return power
 
 
 def exp(x: Array) -> Array:
@@ -87,7 +95,7 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(const(1.0) / (const(1.0) + exp(-x)))
 
 
-def activate(gate: Array, up: Array, activation: Activation) -> Array:
+def activate(gate: Array, up: Array, activation: "Activation") -> Array:
     if activation == "silu":
         return np.asarray(silu(gate) * up)
     if activation == "gelu":
@@ -156,13 +164,34 @@ def quantize(x: Array, limit: int) -> tuple[Array, Array]:
     return np.rint(exact), step
 
 
+def split_bytes(codes: Array) -> Array:
+    """int8 [2, ...]: high and low bytes, with codes = 256 * high + low."""
+    whole = codes.astype(np.int16)
+    return np.stack([whole + 128 >> 8, whole]).astype(np.int8)
+
+
+def join_bytes(planes: Array) -> Array:
+    """The inverse of `split_bytes`. One plane is int8 codes."""
+    if len(planes) == 1:
+        return np.asarray(planes[0])
+    whole = np.multiply(planes[0], 256, dtype=np.int16)
+    whole += planes[1]
+    return np.asarray(whole)
+
+
 def normalize(x: Array, weight: Array, epsilon: float) -> Array:
     """RMS norm along the last axis."""
-    shrink = const(1.0) / binade(peak(x, numerics.NORM_TINY))
+    shrink = 1.0 / _scalar_if_one(binade(peak(x, numerics.NORM_TINY)))
     y = x * shrink
-    mean = unfixed(fixed(y * y).sum(axis=-1, keepdims=True)) / const(float(x.shape[-1]))
-    y *= const(1.0) / np.sqrt(mean + const(float(epsilon)) * shrink * shrink)
+    total = _scalar_if_one(np.add.reduce(fixed(y * y), axis=-1, keepdims=True))
+    mean = f32(total) * (1 / numerics.FIXED_ONE) / x.shape[-1]
+    y *= 1.0 / np.sqrt(mean + float(epsilon) * shrink * shrink)
     return np.asarray(y * weight)
+
+
+def _scalar_if_one(x: Array) -> Any:
+    """numpy rounds scalars as it does arrays, in a tenth of the time."""
+    return x.flat[0] if x.size == 1 else x
 
 
 def similarity_gate(keys: Array, queries: Array, value: Array) -> Array:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.cpu.activations import take_rows
 from strata.cpu.arithmetic import require_ieee
-from strata.cpu.ops import CpuOps
+from strata.cpu.ops import DeferringOps
 from strata.cpu.speculation import propose, token_ids, until_failure, verify_span
 from strata.cpu.vision import CpuVisionOps
 from strata.cpu.workers import Workers
@@ -127,7 +127,7 @@ class CpuBackend:
         self._workers = Workers(self._capacity.threads)
         try:
             with ram_errors():
-                self._ops = CpuOps(self._network.inventory, self._capacity, self._workers, progress)
+                self._ops = DeferringOps(self._network.inventory, self._capacity, self._workers, progress)
         except BaseException:
             self._workers.close()
             raise

@@ -2,22 +2,20 @@
 
 import numpy as np
 
-from strata.cpu.activations import quantize_activations
-from strata.cpu.arithmetic import Array, activate, best, exp, f32, fixed, unfixed
+from strata.cpu.activations import Deferred
+from strata.cpu.arithmetic import Array, activate, exp, f32, fixed, ordered, unfixed
 from strata.cpu.matmul import multiply
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
 from strata.ops import Experts, Matrix, Quantized
 
-_BLOCK_VALUES = 1 << 17  # of the hidden rows that a thread activates and quantizes at a time
-
 
 def route(scores: Array, top_k: int) -> tuple[Array, Array]:
     """int32 choices and f32 gates, [rows, top_k]: the best experts, best first, and the softmax of their scores."""
-    choices = best(scores, top_k)
+    choices = (~ordered(scores)).argsort(kind="stable")[:, :top_k]
     chosen = scores[np.arange(len(scores))[:, None], choices]
     weights = exp(chosen - chosen[:, :1])
-    return choices.astype(np.int32), weights / unfixed(fixed(weights).sum(axis=1, keepdims=True))
+    return choices.astype(np.int32), weights / unfixed(np.add.reduce(fixed(weights), axis=1, keepdims=True))
 
 
 class ExpertRunner:
@@ -31,7 +29,7 @@ class ExpertRunner:
     def holds(self, experts: Experts, expert: int) -> bool:
         return self._decoded.slabs(experts.down, expert)[0] in self._decoded
 
-    def run(self, x: Quantized[Array], experts: Experts, rows: Array, choices: Array) -> Array:
+    def run(self, x: Quantized[Array] | Deferred, experts: Experts, rows: Array, choices: Array) -> Array:
         """f32 [routes, width]: route i is expert choices[i] applied to row rows[i], without `down`'s bias."""
         by_expert: dict[int, list[int]] = {}
         for index, expert in enumerate(choices.tolist()):
@@ -40,35 +38,24 @@ class ExpertRunner:
         self.hits, self.misses = self.hits + found, self.misses + len(by_expert) - found
 
         order: list[int] = []  # of the routes: each expert's in turn
-        places: dict[int, slice] = {}
+        places: dict[int, range] = {}
         for expert, routes in sorted(by_expert.items(), key=lambda item: -len(item[1])):  # so the short tasks come last
-            places[expert] = slice(len(order), len(order) + len(routes))
+            places[expert] = range(len(order), len(order) + len(routes))
             order += routes
 
         gate_up = self._apply(experts.gate_up, x, places, rows[order].tolist())
         if experts.gate_up.bias:
             for expert, place in places.items():
-                gate_up[place] += experts.gate_up.bias.values[expert]
-        hidden = self._activate(gate_up, experts)
+                gate_up[place.start : place.stop] += experts.gate_up.bias.values[expert]
+        width = experts.down.inputs
+        hidden = self._workers.map_rows(lambda x: activate(x[:, :width], x[:, width:], experts.activation), gate_up)
         del gate_up
         out = np.empty((len(rows), experts.down.outputs), f32)
-        out[order] = self._apply(experts.down, hidden, places)
+        out[order] = self._apply(experts.down, Deferred(hidden), places)
         return out
 
     def _apply(
-        self, matrix: Matrix, x: Quantized[Array], places: dict[int, slice], sources: list[int] | None = None
+        self, matrix: Matrix, x: Quantized[Array] | Deferred, places: dict[int, range], sources: list[int] | None = None
     ) -> Array:
-        blocks = [(place, slab) for expert, place in places.items() for slab in self._decoded.slabs(matrix, expert)]
+        blocks = [(place, self._decoded.slabs(matrix, expert)) for expert, place in places.items()]
         return multiply(x, blocks, matrix.outputs, self._decoded, self._workers, sources)
-
-    def _activate(self, gate_up: Array, experts: Experts) -> Quantized[Array]:
-        width = gate_up.shape[1] // 2
-        wide = not all(part.type.quantized for part in experts.down.parts)
-        height = max(_BLOCK_VALUES // width, 1)
-
-        def work(first: int) -> Quantized[Array]:
-            block = gate_up[first : first + height]
-            return quantize_activations(activate(block[:, :width], block[:, width:], experts.activation), wide=wide)
-
-        blocks = self._workers.map(work, range(0, len(gate_up), height))
-        return blocks[0] if len(blocks) == 1 else Quantized(*map(np.concatenate, zip(*blocks, strict=True)))

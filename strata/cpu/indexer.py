@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, best, f32, normalize, quantize
-from strata.cpu.attention import join_bytes, rope_positions, rotate, split_bytes
+from strata.cpu.arithmetic import Array, best, f32, join_bytes, normalize, quantize, split_bytes
+from strata.cpu.attention import rope_positions, rotate
 from strata.cpu.convolution import by_span, convolve
 from strata.numerics import PAGE_TOKENS
 from strata.ops import Attention, Span

@@ -1,6 +1,7 @@
 """The primitives of strata.ops on numpy."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -61,6 +62,8 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         jobs += [(cached, slab) for slab in cached.fitting(routed)]
         advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
         workers.map(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
+        if workers.processes:
+            workers.processes.map_weights()
 
     def _allocate(self, inventory: Inventory, scope: Scope, capacity: Capacity) -> ArrayStore:
         as_bytes = []
@@ -76,10 +79,10 @@ class CpuOps(Ops[Array, Sequence[Span]]):
     similarity_gate = staticmethod(similarity_gate)
 
     def add(self, x: Array, y: Array | float) -> Array:
-        return x + np.asarray(y, f32)
+        return x + (y if isinstance(y, np.ndarray) else f32(y))
 
     def multiply(self, x: Array, y: Array | float) -> Array:
-        return x * np.asarray(y, f32)
+        return x * (y if isinstance(y, np.ndarray) else f32(y))
 
     def concatenate(self, parts: Sequence[Array]) -> Array:
         return np.concatenate(parts, axis=-1)
@@ -140,14 +143,26 @@ class CpuOps(Ops[Array, Sequence[Span]]):
             out[:, ids.start : ids.stop] = logits[:, ids.start : ids.stop]
         return out
 
+    def _sum_in_order(self, x: Array) -> Array:
+        """In one call. numpy adds in order along any axis but the fastest."""
+        return np.asarray(np.add.reduce(np.ascontiguousarray(x), axis=1, initial=0.0))
+
     def _multiply(self, x: Quantized[Array], matrix: Matrix, wanted: Sequence[Slab]) -> Array:
-        y = multiply(x, [(slice(None), slab) for slab in wanted], matrix.outputs, self._dense, self._workers)
+        y = multiply(x, [(range(len(x[0])), wanted)], matrix.outputs, self._dense, self._workers)
         if matrix.bias:
             y += matrix.bias.values
         if matrix.soft_cap:
             for row in y:  # one at a time, since each of the cap's temporaries is as large as its input
                 row[:] = soft_cap(row, matrix.soft_cap)
         return y
+
+
+class DeferringOps(CpuOps):
+    """What the engine runs. Only a GPU reads activations as integers, so each product is left to quantize its input."""
+
+    @staticmethod
+    def quantize(x: Array) -> Quantized[Array]:
+        return cast(Quantized[Array], activations.Deferred(x))
 
 
 def _weight_caches(inventory: Inventory, capacity: Capacity, workers: Workers) -> tuple[DecodedSlabs, DecodedSlabs]:

@@ -1,9 +1,9 @@
-"""Helper processes for matrix products. Threads would queue for the GIL, since a decoding step's calls are so short.
+"""Helper processes for products and attention. Threads would queue for the GIL, as a decoding step's calls are short.
 
-The decoded weights lie in one anonymous file that all processes map. For a product, the engine's process writes the
-activations and a list of tasks there, and posts a semaphore for each share of the list. Whoever takes a share's
-semaphore computes it, and the engine's process takes part. So a helper that is starting, descheduled or gone just gets
-no share. Helpers hold no state: if one dies with a share in hand, the product is computed again.
+The decoded weights lie in one anonymous file that all processes map. For a job, the engine's process writes its arrays
+and a list of tasks there, and posts a semaphore for each share of the list. Whoever takes a share's semaphore computes
+it, and the engine's process takes part. So a helper that is starting, descheduled or gone just gets no share. Helpers
+hold no state: if one dies with a share in hand, the job is done again.
 """
 
 import mmap
@@ -13,13 +13,14 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from strata.cpu.products import Array, Groups, Product, Scratch, Task
+from strata.cpu.products import Array, Groups, Scratch
 from strata.cpu.semaphores import SEMAPHORE_BYTES, Semaphore
 
 MOST_PROCESSES = 64
@@ -28,12 +29,16 @@ _POLL_SECONDS = 0.5  # between a sleeper's looks at whether the other side is al
 
 # The file's regions. It is sparse, so only what has been written takes memory.
 _HEADER = (_MOST_SHARES + MOST_PROCESSES + 1) * SEMAPHORE_BYTES  # follows the semaphores
-_EXCHANGE = 1 << 16  # the current product's arrays and message
+_EXCHANGE = 1 << 16  # the current job's arrays and message
 _WEIGHTS = 2 << 30
-_SERIAL, _SHARES, _MESSAGE = range(3)  # the header's words: the product's number, its shares, its message's offset
+# The header's words: the job's number, its shares, its message's offset, and where the weights end once all are there.
+_SERIAL, _SHARES, _MESSAGE, _LOADED = range(4)
 
 Place = tuple[tuple[int, ...], str, int]  # an array's shape, type and offset in the file
-Handle = bytes  # the pickled places of a slab's arrays
+Handle = int  # the offset of the pickled places of a slab's arrays
+Work = Callable[..., None]
+"""A module's function. A task (what, *handles) calls it with the job's arrays and details, a Scratch, `what`, and the
+slabs of those handles. It fills in part of the last array."""
 
 
 class _Mapping:
@@ -53,15 +58,22 @@ class _Mapping:
         shape, dtype, offset = place
         return np.ndarray(shape, dtype, self.memory, offset)
 
+    def read(self, offset: int) -> Any:
+        return pickle.loads(memoryview(self.memory)[offset:])
+
     def slab(self, handle: Handle) -> Groups:
         if (weights := self._slabs.get(handle)) is None:
-            arrays = {name: self.array(place) for name, place in pickle.loads(handle).items()}
+            arrays = {name: self.array(place) for name, place in self.read(handle).items()}
             weights = self._slabs[handle] = Groups(**arrays)
         return weights
 
-    def compute(self, product: Product, tasks: Sequence[tuple[Task, Handle]]) -> None:
-        for task, handle in tasks:
-            product.compute(task, self.slab(handle), self._scratch)
+    def map_weights(self) -> None:
+        """Touch each page. The faults would otherwise slow every process's first product with each slab by a third."""
+        np.frombuffer(self.memory, np.uint8)[_WEIGHTS : self.header[_LOADED] : mmap.PAGESIZE].sum()
+
+    def compute(self, work: Work, arrays: Sequence[Array], details: object, tasks: Sequence[tuple[Any, ...]]) -> None:
+        for what, *handles in tasks:
+            work(arrays, details, self._scratch, what, *map(self.slab, handles))
 
 
 class Processes:
@@ -77,7 +89,7 @@ class Processes:
         self._weights_end, self._exchange_end = _WEIGHTS, _EXCHANGE
         self._lock = threading.Lock()
         self._helpers: list[subprocess.Popen[bytes]] = []
-        self._unfinished = False  # whether helpers may still be at a product that an exception cut short
+        self._unfinished = False  # whether helpers may still be at a job that an exception cut short
         self.close = weakref.finalize(self, _stop, self._helpers)
         self._start(count - 1)
 
@@ -85,34 +97,43 @@ class Processes:
         """Copy a slab to where all processes can read it. Any thread may call this."""
         arrays = {name: array for name, array in weights._asdict().items() if array is not None}
         with self._lock:
-            places, self._weights_end = _lay_out(arrays.values(), self._weights_end)
+            places, handle = _lay_out(arrays.values(), self._weights_end)
+            pickled = np.frombuffer(pickle.dumps(dict(zip(arrays, places, strict=True))), np.uint8)
+            _, self._weights_end = _lay_out([pickled], handle)
         for array, (_, _, offset) in zip(arrays.values(), places, strict=True):
             self._write(np.ascontiguousarray(array), offset)
-        handle = pickle.dumps(dict(zip(arrays, places, strict=True)))
+        self._write(pickled, handle)
         return self._mapping.slab(handle), handle
 
-    def compute(self, product: Product, tasks: Sequence[tuple[Task, Handle]]) -> None:
-        """Fill in the product's `out`. Where no task writes, it gets arbitrary values."""
-        forked = os.getpid() != self._pid  # a copy of this process must stay out of the original's products
-        if forked or not self._share(product, tasks):
-            self._mapping.compute(product, tasks)
+    def map_weights(self) -> None:
+        """Have all processes map the slabs that have been kept."""
+        self._mapping.header[_LOADED] = self._weights_end
+        for call in self._mapping.calls[: len(self._helpers)]:
+            call.post()
+        self._mapping.map_weights()
 
-    def _share(self, product: Product, tasks: Sequence[tuple[Task, Handle]]) -> bool:
-        """Compute with the helpers. False if there are none, if one has died, or if the product is too large."""
+    def run(self, work: Work, arrays: Sequence[Array], details: object, tasks: Sequence[tuple[Any, ...]]) -> None:
+        """Do a job's tasks, which fill in the last of its arrays. Where none writes, that gets arbitrary values."""
+        forked = os.getpid() != self._pid  # a copy of this process must stay out of the original's jobs
+        if forked or not self._share(work, arrays, details, tasks):
+            self._mapping.compute(work, arrays, details, tasks)
+
+    def _share(self, work: Work, arrays: Sequence[Array], details: object, tasks: Sequence[tuple[Any, ...]]) -> bool:
+        """Compute with the helpers. False if there are none, if one has died, or if the job is too large."""
         if self._unfinished:
             self._restart()
         if not self._helpers:
             return False
         mapping = self._mapping
-        places, offset = _lay_out([*product.factors, product.out], _EXCHANGE)
-        message = pickle.dumps((places, product.sources, tasks))
+        places, offset = _lay_out(arrays, _EXCHANGE)
+        message = pickle.dumps((work, places, details, tasks))
         if (end := offset + len(message)) > _WEIGHTS:
             return False
         if end > self._exchange_end:  # so that a lack of memory is an error now, and not SIGBUS later
             self._write(np.zeros(end - self._exchange_end, np.uint8), self._exchange_end)
             self._exchange_end = end
-        *factors, out = map(mapping.array, places)
-        for target, source in zip(factors, product.factors, strict=True):
+        shared = [*map(mapping.array, places)]
+        for target, source in zip(shared[:-1], arrays, strict=False):
             target[...] = source
         mapping.memory[offset:end] = message
         shares = min(len(tasks), _MOST_SHARES)
@@ -122,10 +143,10 @@ class Processes:
         self._unfinished = True
         for semaphore in mapping.claims[:shares] + mapping.calls[: min(len(self._helpers), shares - 1)]:
             semaphore.post()
-        shared, awaited = Product(factors, product.sources, out), shares
+        awaited = shares
         for share in range(shares):
             if mapping.claims[share].take():
-                mapping.compute(shared, tasks[share::shares])
+                mapping.compute(work, shared, details, tasks[share::shares])
                 awaited -= 1
         for _ in range(awaited):
             while not (mapping.done.spin() or mapping.done.wait(_POLL_SECONDS)):
@@ -133,7 +154,7 @@ class Processes:
                     self._restart()
                     return False
         self._unfinished = False
-        product.out[...] = out
+        arrays[-1][...] = shared[-1]
         return True
 
     def _start(self, helpers: int) -> None:
@@ -191,10 +212,13 @@ def _stop(helpers: list["subprocess.Popen[bytes]"]) -> None:
 
 def _help(descriptor: int, index: int, parent: int) -> None:
     """A helper's life, which ends with its parent's."""
-    mapping, serial = _Mapping(descriptor), 0
+    mapping, serial, loaded = _Mapping(descriptor), 0, 0
     header, call = mapping.header, mapping.calls[index]
     while os.getppid() == parent:
         called = call.wait(_POLL_SECONDS)
+        if loaded != header[_LOADED]:
+            loaded = header[_LOADED]
+            mapping.map_weights()
         while called:
             while call.take():  # calls that came while this helper was away
                 pass
@@ -204,9 +228,9 @@ def _help(descriptor: int, index: int, parent: int) -> None:
                     continue
                 if serial != header[_SERIAL]:
                     serial = header[_SERIAL]
-                    places, sources, tasks = pickle.loads(memoryview(mapping.memory)[header[_MESSAGE] :])
-                    *factors, out = map(mapping.array, places)
-                mapping.compute(Product(factors, sources, out), tasks[share % count :: header[_SHARES]])
+                    work, places, details, tasks = mapping.read(header[_MESSAGE])
+                    arrays = [*map(mapping.array, places)]
+                mapping.compute(work, arrays, details, tasks[share % count :: header[_SHARES]])
                 mapping.done.post()
             called = call.spin()
 

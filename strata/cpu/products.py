@@ -19,7 +19,7 @@ from strata import numerics
 Array = NDArray[Any]
 f32 = np.float32
 
-_BLOCK_WEIGHTS = 1 << 18  # that are floats at one time. They and the terms should stay in the processor's cache
+_BLOCK_WEIGHTS = 1 << 17  # that are floats at one time. They and the terms should stay in the processor's cache
 _BLOCK_TERMS = 1 << 16
 _MOST_VIEWS = 1024
 _ROUNDER = np.array(numerics.ROUNDER, f32)
@@ -74,41 +74,35 @@ class Scratch:
 
 
 Task = tuple[int, int, int, int]
-"""Which of a product's `factors` a slab reads, the first and the end of its rows of `out`, and its first column."""
+"""Which of a product's factors a slab reads, the first and the end of its rows of `out`, and its first column."""
 
 
-class Product(NamedTuple):
-    """What the tasks of one product share.
+def multiply_slab(
+    arrays: Sequence[Array], sources: list[int] | None, scratch: Scratch, task: Task, weights: Groups
+) -> None:
+    """Fill in a task's block of `out`, f32 [rows, outputs], which is the last of the arrays.
 
-    factors  the activations as floats, once for each form that some slab reads. A row has, side by side:
-             f32 codes [groups * 32], scales [groups], sums [groups * 2] and its unit, or f64 wide codes and its unit
-    sources  the row of the factors that each row of `out` is made from; None for the same row
-    out      f32 [rows, outputs]
+    The others are the factors: the activations as floats, once for each form that some slab reads. A row has, side by
+    side, f32 codes [groups * 32], scales [groups], sums [groups * 2] unless it is fine, and its unit. Or it has f64
+    wide codes and its unit. Row i of `out` is made from row sources[i] of those, or without `sources` from row i.
     """
-
-    factors: Sequence[Array]
-    sources: list[int] | None
-    out: Array
-
-    def compute(self, task: Task, weights: Groups, scratch: Scratch) -> None:
-        form, start, stop, column = task
-        factors, outputs = self.factors[form], len(weights.units)
-        height = max(scratch.terms // outputs, 1) if weights.scales is not None else stop - start
-        for first in range(start, stop, height):
-            last = min(first + height, stop)
-            if self.sources is None:
-                x = factors[first:last]
-            elif last - first == 1:
-                x = factors[self.sources[first], None]
-            else:
-                x = factors.take(self.sources[first:last], axis=0)
-            if weights.scales is None:
-                totals = _wide_sums(x[:, :-1], weights.codes, scratch)
-            else:
-                totals = _term_sums(x, weights, weights.scales, scratch)
-            totals = totals.astype(f32)
-            totals *= weights.units
-            np.multiply(totals, x[:, -1:].astype(f32, copy=False), self.out[first:last, column : column + outputs])
+    form, start, stop, column = task
+    factors, out, outputs = arrays[form], arrays[-1], len(weights.units)
+    height = max(scratch.terms // outputs, 1) if weights.scales is not None else stop - start
+    for first in range(start, stop, height):
+        last = min(first + height, stop)
+        if sources is None:
+            x = factors[first:last]
+        elif last - first == 1:
+            x = factors[sources[first], None]
+        else:
+            x = factors.take(sources[first:last], axis=0)
+        if weights.scales is None:
+            totals, unit = _wide_sums(x[:, :-1], weights.codes, scratch).astype(f32), x[:, -1:].astype(f32)
+        else:
+            totals, unit = _term_sums(x, weights, weights.scales, scratch).astype(f32), x[:, -1:]
+        totals *= weights.units
+        np.multiply(totals, unit, out[first:last, column : column + outputs])
 
 
 def _wide_sums(x: Array, codes: Array, scratch: Scratch) -> Array:
@@ -158,10 +152,14 @@ def _dot_products(x: Array, codes: Array, scratch: Scratch) -> Array:
     """[groups, rows, outputs] from x [groups, rows, n] and integer codes [groups, n, outputs]."""
     groups, length, outputs = codes.shape
     exact = scratch.array("exact", (groups, x.shape[1], outputs))
-    for x_block, block, out in _blocks(max(scratch.weights // (length * outputs), 1), x, codes, exact):
-        floats = scratch.array("weights", block.shape)
-        floats[...] = block
-        np.matmul(x_block, floats, out)
+    stride = max(scratch.weights // (length * outputs), 1)
+    floats = scratch.array("weights", (min(stride, groups), length, outputs))
+    for first in range(0, groups, stride):
+        last = first + stride
+        if last > groups:
+            floats = floats[: groups - first]
+        floats[...] = codes[first:last]
+        np.matmul(x[first:last], floats, exact[first:last])
     return exact
 
 

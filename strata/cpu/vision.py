@@ -59,8 +59,9 @@ class CpuVisionOps:
 
     def matmul(self, x: Quantized[Array], matrix: Matrix) -> Array:
         out = np.empty((len(x.units), matrix.outputs), f32)
-        blocks, uncached = [(slice(None), slab) for slab in slabs(matrix)], DecodedSlabs(0, evict=False)
+        wanted, uncached = slabs(matrix), DecodedSlabs(0, evict=False)
         for rows in _slices(len(out), _PRODUCT_ROWS):
+            blocks = [(range(len(out[rows])), wanted)]
             out[rows] = multiply(take_rows(x, rows), blocks, matrix.outputs, uncached, self._workers)
         return out
 

@@ -3,24 +3,27 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from strata import numerics
+from strata.cpu.activations import Form
 from strata.cpu.decode import decode
 from strata.cpu.processes import Handle, Processes
 from strata.cpu.products import Groups
 from strata.mapping import release
 from strata.ops import Matrix
+from strata.quant.schemes import SCHEMES, WIDE
 from strata.quant.types import StoredTensor, WeightType
 
-_LEAST_WEIGHTS, _MOST_WEIGHTS = 1 << 17, 1 << 20  # of a slab. Each costs some twenty calls of numpy
+_LEAST_WEIGHTS, _MOST_WEIGHTS = 1 << 16, 1 << 20  # of a slab. Each costs some twenty calls of numpy
 _LEAST_ROWS = 32
 
 
-class Slab(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Slab:
     """Some rows of a matrix, or of one expert's: one task of a product, and what is decoded and kept as one."""
 
     tensor: StoredTensor
@@ -28,6 +31,8 @@ class Slab(NamedTuple):
     first: int
     rows: int
     column: int  # of the product, where its outputs start
+    form: Form  # of the activations that it reads
+    weights: int
 
     def stored(self) -> StoredTensor:
         whole = self.tensor if self.expert is None else self.tensor[self.expert]
@@ -44,10 +49,11 @@ def slabs(matrix: Matrix, expert: int | None = None, *, pieces: int = 1) -> list
     height = max(numerics.power_of_two(weights // matrix.inputs + 1) // 2, _LEAST_ROWS)
     found, column = [], 0
     for part in matrix.parts:
-        rows = part.shape[-2]
-        found += [
-            Slab(part, expert, first, min(height, rows - first), column + first) for first in range(0, rows, height)
-        ]
+        rows, scheme = part.shape[-2], SCHEMES[part.type]
+        form: Form = "wide" if scheme is WIDE else "fine" if scheme.fine else "narrow"
+        for first in range(0, rows, height):
+            count = min(height, rows - first)
+            found.append(Slab(part, expert, first, count, column + first, form, count * matrix.inputs))
         column += rows
     return found
 

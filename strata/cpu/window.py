@@ -6,15 +6,9 @@ import numpy as np
 
 from strata.cpu.arithmetic import Array
 from strata.cpu.convolution import by_span, write_ring
-from strata.numerics import PARTITION, SEGMENT
+from strata.cpu.segments import first_segment
+from strata.numerics import SEGMENT
 from strata.ops import Span
-
-
-def first_segment(position: int, window: int | None) -> int:
-    """The first segment of the first partition in which a position sees a key."""
-    if not window:
-        return 0
-    return max(position - window + 1, 0) // (PARTITION * SEGMENT) * PARTITION
 
 
 def slide(

@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from strata.cpu.arithmetic import require_ieee
+from strata.cpu.arithmetic import Array, require_ieee
 from strata.cpu.processes import MOST_PROCESSES, Processes
 from strata.cpu.products import Scratch
 
@@ -21,6 +21,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_BLOCK_VALUES = 1 << 17  # in the rows that a thread takes at a time
 _BYTES_PER_PROCESS = 32 << 20  # of weights. With fewer, another process would not repay its start and its memory
 
 
@@ -46,7 +47,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(threads, "strata", _claim_cores, (itertools.count(), threads))
         self._local = threading.local()
         self._libraries = ThreadpoolController()
-        self._processes: list[Processes] = []
+        self.processes: Processes | None = None
 
     @contextmanager
     def engaged(self) -> Iterator[None]:
@@ -84,6 +85,13 @@ class Workers:
             helper.result()
         return [results[index] for index in range(len(tasks))]
 
+    def map_rows(self, function: Callable[[Array], Array], x: Array) -> Array:
+        """function(x), by blocks of rows. It must treat each row alone."""
+        if x.size <= _BLOCK_VALUES:
+            return function(x)
+        height = max(_BLOCK_VALUES // x.shape[1], 1)
+        return np.concatenate(self.map(lambda first: function(x[first : first + height]), range(0, len(x), height)))
+
     def scratch(self) -> Scratch:
         """This thread's own."""
         if (scratch := getattr(self._local, "scratch", None)) is None:
@@ -96,11 +104,11 @@ class Workers:
         count = min(self.threads, available_cores(), MOST_PROCESSES, weight_bytes // _BYTES_PER_PROCESS)
         if count > 1 and hasattr(os, "memfd_create"):
             with suppress(OSError):  # such as a limit on the address space
-                self._processes.append(Processes(count, weight_bytes))
-                return self._processes[-1]
-        return None
+                self.processes = Processes(count, weight_bytes)
+        return self.processes
 
     def close(self) -> None:
         self._pool.shutdown()
-        while self._processes:
-            self._processes.pop().close()
+        if self.processes:
+            self.processes.close()
+            self.processes = None

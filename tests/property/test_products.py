@@ -45,7 +45,7 @@ matmul_tilings = st.builds(
 
 
 def product(x, tensor):
-    blocks = [(slice(None), slab) for slab in slabs(Matrix((tensor,)))]
+    blocks = [(range(len(x.units)), slabs(Matrix((tensor,))))]
     return multiply(x, blocks, tensor.shape[0], DecodedSlabs(0, evict=False), Workers(1))
 
 
