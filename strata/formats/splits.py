@@ -25,7 +25,7 @@ _CASED_LETTERS = (
     "\U000118a0-\U000118df\U0001e900-\U0001e943"
 )
 
-DIGIT, NUMBER, THREE_DIGITS = r"\p{N}", r"\p{N}+", "[0-9][0-9][0-9]"
+DIGIT, THREE_DIGITS = r"\p{N}", "[0-9][0-9][0-9]"
 PUNCTUATION = r"[\p{P}$+<=>^`|~]+"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"

@@ -17,7 +17,7 @@ class PreTokenizer:
     """The settings that a name in `tokenizer.ggml.pre` stands for."""
 
     splits: tuple[str, ...]  # applied in turn; no merge crosses a split
-    byte_splits: tuple[str, ...] = ()  # applied after those, to the characters that spell the bytes
+    numerals_apart: bool = False  # no merge joins a byte that is spelled as a numeral, such as 7 or ½, to another kind
     nfc: bool = False
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
     wants_bos: bool = False  # for files without add_bos_token
@@ -35,7 +35,7 @@ RECIPES: Mapping[str, PreTokenizer] = {
         ("mpt olmo", PreTokenizer((splits.GPT2,), nfc=True)),
         ("smollm starcoder codeshell exaone minerva-7b mellum2", PreTokenizer((splits.DIGIT, splits.GPT2))),
         ("command-r", PreTokenizer((splits.DIGIT, splits.GPT2), nfc=True)),
-        ("falcon", PreTokenizer((splits.PUNCTUATION, splits.GPT2), (splits.NUMBER, splits.THREE_DIGITS))),
+        ("falcon", PreTokenizer((splits.PUNCTUATION, splits.GPT2, splits.THREE_DIGITS), numerals_apart=True)),
         ("deepseek-coder", PreTokenizer((*splits.DEEPSEEK_CODER, splits.DIGIT))),
         ("deepseek-llm", PreTokenizer((*splits.DEEPSEEK_LLM, splits.DIGIT))),
         (
@@ -87,11 +87,12 @@ class ByteLevel:
         # No merge leads to an entry stored as plain text, but `tokenizers` 1.x would prefer it to its byte-level twin.
         vocabulary = {token: token_id for token, token_id in vocabulary.items() if _READABLE.fullmatch(token)}
         merges = _listed_merges(metadata, vocabulary)
+        if pre.numerals_apart:  # the same as a split after the ByteLevel step, which `tokenizers` 1.x refuses
+            merges = [(left, right) for left, right in merges if left[-1].isnumeric() == right[0].isnumeric()]
         self.wants_bos = pre.wants_bos
         steps = [
             *map(_split_step, pre.splits),
             {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
-            *map(_split_step, pre.byte_splits),
         ]
         # Some vocabularies add runs of whitespace as plain text, which are matched before anything is split.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)

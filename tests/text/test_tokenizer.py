@@ -53,6 +53,7 @@ def test_ids_equal_the_published_tokenizers(repo, special):
         ("qwen35", "12 कि", ["1", "2", " कि"]),
         ("tekken", "getURL it's 12", ["get", "URL", " it", "'s", " ", "1", "2"]),
         ("falcon", "a.b$ 12345", ["a", ".", "b", "$", " ", "123", "45"]),
+        ("falcon", "aña aóa", ["aña", " a\ufffd", "\ufffd", "a"]),  # the second byte of ó is spelled ³
         ("deepseek-coder", "it's +12 a中\n\n", ["it", "'", "s", " +", "1", "2", " a", "中", "\n", "\n"]),
         ("deepseek-llm", "aé+b 中  ", ["a", "é", "+", "b", " ", "中", "  "]),
         ("gpt-4o", "getURL it's 1234", ["get", "URL", " it's", " ", "123", "4"]),
