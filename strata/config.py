@@ -42,13 +42,13 @@ class Config:
 
     device: Device = setting("auto", "NAME", "auto, cuda or cpu.")
     devices: str | None = setting(None, "LIST", "Devices that share the layers, as cuda:0,cuda:1 or cuda,cuda@HOST.")
-    split: str | None = setting(None, "LIST", "Their shares of the layers, such as 3,1. Unset: by their free memory.")
+    split: str | None = setting(None, "LIST", "Each device's share of the layers, as 3,1. Unset: by free memory.")
     ray_address: str | None = setting(None, "HOST:PORT", "The head of the Ray cluster to join, or auto.")
     kv: KvFormat = setting("int8", "FORMAT", "int8 or int16, for the KV cache. It changes the logits.")
     max_context: int | None = setting(
         None,
         "N",
-        f"A request's most tokens; 0 is the model's limit. Unset: up to {DEFAULT_CONTEXT}; for score, the input's.",
+        f"Tokens in a request; 0 is the model's limit. Unset: up to {DEFAULT_CONTEXT}; for score, the input's.",
         (0, MAX_TOKENS),
     )
     rope_scale: float | None = setting(
@@ -84,12 +84,12 @@ class Config:
     prompt_cache_dir: str | Path | None = setting(
         None, "DIR", "Keep the prefix cache in this folder too, so that conversations outlast a restart."
     )
-    prompt_cache_disk: int | str | None = setting(None, "SIZE", f"The most that it takes there. Unset: {DEFAULT_DISK}.")
+    prompt_cache_disk: int | str | None = setting(None, "SIZE", f"A cap on that folder's size. Unset: {DEFAULT_DISK}.")
     pooling: PoolingSetting = setting(
         "auto", "KIND", "last, mean or first for embeddings, or rank to rerank. auto: the file's, or else last."
     )
     mtp: str | Path | None = _speculation(None, "HEAD", "A draft head: a GGUF file, or a Hugging Face checkpoint.")
-    spec: int = _speculation(4, "N", f"A token and its drafts, up to {MAX_WINDOW}; 0 or 1 is off.", (0, MAX_WINDOW))
+    spec: int = _speculation(4, "N", f"Draft up to N - 1 tokens; {MAX_WINDOW} at most, 0 is off.", (0, MAX_WINDOW))
     spec_min_p: float = _speculation(0.0, "P", "The head drafts only at this confidence; over 1 is off.", (0, math.inf))
     spec_accept: AcceptRule = _speculation("match", "RULE", "match keeps a seed's text; reject only its distribution.")
     spec_fixed: bool = _speculation(False, None, "Always draft the whole window, even where that is slower.")

@@ -15,6 +15,7 @@ from strata.cli.bench import bench
 from strata.cli.config_file import CONFIG_FLAG, ConfigurableCommand
 from strata.cli.convert import convert
 from strata.cli.flags import with_flag_groups
+from strata.cli.help import Command, Group
 from strata.cli.info import info
 from strata.cli.models import list_models, pull, rm
 from strata.cli.run import run
@@ -86,14 +87,17 @@ def _brief_warnings() -> Iterator[None]:
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
-        add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+        cls=Group,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_strata)
     for command in COMMANDS:
         app.command(cls=ConfigurableCommand)(with_flag_groups(command, CONFIG_FLAG))
-    app.command("list")(list_models)
-    app.command()(rm)
-    app.command()(convert)
+    app.command("list", cls=Command)(list_models)
+    app.command(cls=Command)(rm)
+    app.command(cls=Command)(convert)
     return app
 
 

@@ -16,6 +16,7 @@ from typer.core import TyperCommand, TyperOption
 
 from strata.cli import terminal
 from strata.cli.flags import FlagError
+from strata.cli.help import Command
 from strata.cli.inputs import only
 from strata.errors import ConfigError, RequestError, one_line
 from strata.text.files import read_text
@@ -45,7 +46,7 @@ _OVERRIDES = {
 }
 
 
-class ConfigurableCommand(TyperCommand):
+class ConfigurableCommand(Command):
     """A command that takes CONFIG_FLAG. The file's values become the defaults of its other flags."""
 
     def make_parser(self, ctx: Any) -> Any:

@@ -89,9 +89,9 @@ def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print a JS
 
 
 def rm(
-    names: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Names that `strata list` shows.")],
+    names: Annotated[list[str], typer.Argument(metavar="MODEL", help="Names that `strata list` shows.")],
     keep: Annotated[
-        Part | None, typer.Option(metavar="PART", help="Of a checkpoint, keep the download or the conversion.")
+        Part | None, typer.Option(metavar="PART", help="download or conversion: keep that part of a checkpoint.")
     ] = None,
 ) -> None:
     """Remove downloaded or converted models, and say what that freed. Your own files are never removed."""

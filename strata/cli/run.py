@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def run(
     prompt: Annotated[
         str | None,
-        typer.Argument(metavar="PROMPT", help="It follows whatever is piped in. With neither: a chat."),
+        typer.Argument(metavar="PROMPT", help="Piped text goes before it. With neither, a chat starts."),
     ] = None,
     *,
     prompt_files: Annotated[
@@ -34,7 +34,7 @@ def run(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     max_new: Annotated[
-        int | None, typer.Option(metavar="N", help="The most tokens to write. Unset: until the context is full.")
+        int | None, typer.Option(metavar="N", help="The most tokens to write. Unset: no limit but the context.")
     ] = None,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the turn.")] = False,

@@ -45,9 +45,9 @@ def serve(
     *,
     server_config: Annotated[ServerConfig, flag_group(ServerConfig, "Server")],
     api_key: Annotated[
-        list[str] | None, _server(metavar="KEYS", help="Ask for one of these, such as a1,b2. Default: $STRATA_API_KEY.")
+        list[str] | None, _server(metavar="KEYS", help="Require one of these, such as a1,b2. Unset: $STRATA_API_KEY.")
     ] = None,
-    api_key_file: Annotated[Path | None, _server(metavar="FILE", help="Or for one of this file's lines.")] = None,
+    api_key_file: Annotated[Path | None, _server(metavar="FILE", help="A file of keys, one on each line.")] = None,
     chat_template_file: Annotated[
         Path | None, _server(metavar="FILE", help="A Jinja template to use in place of the model's.")
     ] = None,

@@ -96,6 +96,7 @@ def test_help_has_every_flag_that_the_table_leads_to_and_no_other_of_its_names(c
     monkeypatch.setenv("COLUMNS", "200")
     assert main(["serve", "--help"]) == 0
     shown = set(capsys.readouterr().out.replace(",", " ").split())
+    assert "<bool>" not in shown
     targets = {word for foreign in pasted.FLAGS.values() for word in foreign.translate("2")[:1]}
     shared = {"--device", "--kv", "--mtp", "--parallel", "--prefill", "--seed", "--threads"}
     shared |= {"--mmproj", "--image-min-tokens", "--image-max-tokens"}
