@@ -45,7 +45,8 @@ def commands():
 def test_the_python_examples_run(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("chart.png").write_bytes(saved(noise(10, 40), "PNG"))
-    examples = re.findall(r"```python\n(.*?)```", PAGES["README.md"] + PAGES["api.md"], re.DOTALL)
+    pages = "".join(PAGES[name] for name in ("README.md", "api.md", "calls.md", "text.md"))
+    examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     assert examples
     for example in examples:
         model = SEEING_MODEL if "read_image" in example else MODEL
