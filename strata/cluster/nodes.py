@@ -1,5 +1,6 @@
-"""Finds the machine that `--devices` names after an @ among the nodes of the Ray cluster."""
+"""Finds the machines that `--devices` names after an @ among the nodes of the Ray cluster."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from strata.cluster.connection import connect, require_ray
@@ -36,3 +37,10 @@ def find_node(config: Config, name: str | None) -> Node:
         raise ConfigError(f"The nodes at {addresses} all have the host name {name}. Name an address in --devices.")
     node = max(found, key=lambda node: node["NodeID"] == here)
     return Node(node["NodeID"], node["NodeManagerAddress"], node["NodeID"] == here)
+
+
+def all_alive(addresses: Collection[str]) -> bool:
+    """Whether the cluster has a node at each address that passes Ray's health checks. It waits for Ray's head."""
+    import ray
+
+    return {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}.issuperset(addresses)

@@ -16,6 +16,7 @@ from functools import partial
 
 from strata.cluster.engine import Cluster
 from strata.cluster.messages import ScoredUpdate
+from strata.cluster.nodes import all_alive
 from strata.engine.engine import Engine
 from strata.engine.requests import Update
 from strata.errors import FatalError, StrataError
@@ -137,6 +138,11 @@ class AsyncEngine:
             except TimeoutError:
                 return self._gauges.recounted(self._engine)
         return self._gauges
+
+    async def has_all_machines(self) -> bool:
+        """False while a machine that runs one of the model's stages is out of the Ray cluster."""
+        addresses = [stage.site.machine.address for stage in self._engine.stages if stage.site.machine]
+        return not addresses or await asyncio.to_thread(all_alive, addresses)
 
     def abort_all(self, error: ApiError) -> None:
         """End every request, present and future, with `error`, even in the middle of a step. The first error stays."""

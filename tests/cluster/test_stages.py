@@ -7,6 +7,7 @@ import pytest
 
 from strata import Config, ConfigError, Engine, ModelError, StrataError
 from strata.models import FAMILIES
+from tests.serve.support import serving
 from tests.spec.support import CONTEXT, LOOP, SEEDED, STATELESS, TRAINED, ask, assert_plain, code, together
 from tests.test_devices import converse, engine_for, on_one_device
 from tests.test_families import FIXTURES
@@ -84,6 +85,10 @@ def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes):
             assert isinstance(error, StrataError) and f"layer 2 on cpu@{address}" in str(error)
             (refused,) = together(engine, requests[1:])
             assert f"has no node at {address}" in str(refused.finish.error)
+            with serving(engine) as client:
+                assert client.call("/health").refused(503, "has left the Ray cluster")
+                nodes.start_workers()
+                assert client.call("/health").status == 200
         finally:
             nodes.start_workers()
         assert_plain(engine, requests)

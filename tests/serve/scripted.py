@@ -43,6 +43,7 @@ class ScriptedEngine:
         self.plan = SimpleNamespace(
             max_context=context, on_gpu=False, capacity=SimpleNamespace(pages=64, sequences=self.config.parallel)
         )
+        self.stages = []
         self.sampling, self.device, self.fingerprint = Sampling(), "paper", "scripted"
         self.retrieval = SimpleNamespace(require_output_head=lambda: None, writes_text=True)
         self.gate, self.failures, self.prompts, self.requests = threading.Event(), [], [], []

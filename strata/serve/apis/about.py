@@ -25,6 +25,8 @@ class About:
             return _unhealthy("error", str(error))
         if not self._engine.loaded:
             return _unhealthy("loading", "Loading model")
+        if not await self._engine.has_all_machines():
+            return _unhealthy("error", "A machine that runs some of the model's layers has left the Ray cluster.")
         if not (cluster := self._engine.cluster):
             return json_response({"status": "ok", "loaded": True})
         ready = [replica.ready for replica in cluster.replicas]
