@@ -1,5 +1,6 @@
-"""The numpy path's products: in any blocks, on threads and in helper processes, which must fail and end cleanly."""
+"""The numpy path's products and attention: in any blocks, and in helper processes, which must fail and end cleanly."""
 
+import copy
 import errno
 import os
 import signal
@@ -12,14 +13,15 @@ import psutil
 import pytest
 
 from strata import Config, Engine, Request, Sampling
-from strata.cpu import matmul, products, weights, workers
-from strata.cpu.activations import quantize_activations
+from strata.cpu import attention, matmul, products, weights, workers
+from strata.cpu.activations import Deferred, quantize_activations
 from strata.cpu.decode import decode
+from strata.cpu.processes import Processes
 from strata.cpu.semaphores import Semaphore
 from strata.errors import OutOfMemoryError
-from strata.ops import Matrix
+from strata.ops import Attention, Matrix, Span
 from strata.quant.types import WeightType
-from tests.synthetic import Model, random_tensor
+from tests.synthetic import Model, capacity, random_tensor
 
 KINDS = [WeightType[name] for name in ("Q8_0", "Q4_K", "Q2_K", "Q6_K", "IQ3_S", "BF16")]
 REQUEST = Request(prompt=range(20, 40), max_new=3, sampling=Sampling(seed=0), logits=True, cache_prompt=False)
@@ -49,11 +51,16 @@ def by_definition(x, tensor):
 def test_no_blocking_changes_a_bit(monkeypatch, floats, terms, sources):
     monkeypatch.setattr(products, "_BLOCK_WEIGHTS", floats)
     monkeypatch.setattr(products, "_BLOCK_TERMS", terms)
-    x = quantize_activations(np.random.default_rng(0).standard_normal((5, 512), np.float32))
+    rows = np.random.default_rng(0).standard_normal((5, 512), np.float32)
+    rows[4] = np.arange(512) % 32 * 131 / 64  # rounding ties, once each group's peak is 127
+    rows[4, ::32] = 127
+    x = quantize_activations(rows)
     matrix = Matrix(tuple(random_tensor(kind, (40, 512), 0) for kind in KINDS))
     blocks, uncached = [(range(len(sources)), weights.slabs(matrix))], weights.DecodedSlabs(0, evict=False)
-    got = matmul.multiply(x, blocks, matrix.outputs, uncached, workers.Workers(1), sources)
-    assert got.tobytes() == np.hstack([by_definition(x, part) for part in matrix.parts])[sources].tobytes()
+    wanted = np.hstack([by_definition(x, part) for part in matrix.parts])[sources]
+    for inputs in (x, Deferred(rows)):
+        got = matmul.multiply(inputs, blocks, matrix.outputs, uncached, workers.Workers(1), sources)
+        assert got.tobytes() == wanted.tobytes()
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +78,7 @@ def start(model, monkeypatch):
     monkeypatch.setattr(workers, "_BYTES_PER_PROCESS", 1)
     monkeypatch.setattr(matmul, "_LEAST_SHARED", 1)
     monkeypatch.setattr(weights, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(attention, "_SHARED_BYTES", range(1 << 30))
     engines = []
 
     def load(**settings):
@@ -103,6 +111,28 @@ def test_helpers_give_the_same_bits_and_end_with_the_engine(start, model, monkey
     engine.close()
     assert not any(helper.is_running() for helper in started)
     assert maps.read_text().count("strata-weights") <= earlier
+
+
+@needs_helpers
+@pytest.mark.parametrize("window", [None, 70])
+def test_attention_on_a_copy_of_the_pages_gives_the_same_bits(monkeypatch, window):
+    monkeypatch.setattr(attention, "_SHARED_BYTES", range(1 << 30))
+    rng, alone, team = np.random.default_rng(0), workers.Workers(1), workers.Workers(1)
+    team.processes = Processes(1, 1)
+    team.processes.count = 8  # cuts the blocks as for so many
+    shape = {"heads": 6, "kv_heads": 3, "width": 16, "rates": rng.integers(0, 1 << 60, 8), "window": window}
+    layer = Attention(**shape, scale=0.5, interleaved=True, norm_weight=None, epsilon=1e-6)
+    room = capacity()
+    state = {
+        name: rng.uniform(-100, 100, (array.entries(room), *array.shape)).astype(array.dtype)
+        for name, array in layer.state(room).items()
+    }
+    state["scales"] /= 1e4
+    pages = rng.permutation(16).astype(np.int32)
+    spans = [Span([0], 400, pages[:8], slot=0), Span([0] * 9, 60, pages[8:], slot=1)]
+    qkv = rng.standard_normal((10, 12 * 16), np.float32)
+    got, wanted = (attention.attend(qkv, layer, copy.deepcopy(state), spans, each) for each in (team, alone))
+    assert got.tobytes() == wanted.tobytes()
 
 
 @needs_helpers

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from strata import numerics
-from strata.cpu.arithmetic import Array, binade, const, f32, in_steps, peak, split_bytes
+from strata.cpu.arithmetic import Array, binade, const, f32, in_steps, quantize, split_bytes
 from strata.ops import Quantized
 
 Form = Literal["narrow", "fine", "wide"]
@@ -29,46 +29,33 @@ def take_rows(x: Inputs, rows: Array | slice) -> Inputs:
 
 
 def to_factors(x: Array, form: Form) -> Array:
-    """Quantize f32 [rows, inputs] to one of `Product.factors`.
-
-    Scales are divided by the binade of the row's peak, which becomes its unit.
-    """
-    rows, inputs = x.shape
-    if spare := -inputs % numerics.GROUP:
-        x = np.concatenate([x, np.zeros((rows, spare), f32)], axis=1)
+    """Quantize f32 [rows, inputs] to one form, laid out as `multiply_slab` reads it."""
+    x = _padded(x)
     if form == "wide":
-        factors = np.empty((rows, x.shape[1] + 1))
-        codes, factors[:, -1:] = in_steps(x, numerics.WIDE, peak(x))
-        factors[:, :-1] = np.rint(codes, codes)
-        return factors
-
-    tops = _group_peaks(x)
-    unit = binade(np.maximum.reduce(tops, axis=1))
-    codes, steps = in_steps(x.reshape(rows, -1, numerics.GROUP), numerics.NARROW, tops)
-    codes, scales = codes.reshape(rows, -1), steps.reshape(rows, -1) / unit
+        return np.concatenate(quantize(x, numerics.WIDE), axis=1, dtype=np.float64)
+    exact, scales, unit = _in_group_steps(x)
     if form == "fine":
-        rounder = const(numerics.ROUNDER / numerics.FINE)
-        codes += rounder
-        codes -= rounder
-        return np.concatenate([codes, scales, unit], axis=1)
-    np.rint(codes, codes)
-    sums = codes.reshape(-1, len(_HALF)) @ _HALF
-    return np.concatenate([codes, scales, sums.reshape(rows, -1), unit], axis=1)
+        return np.concatenate([_round_finely(exact), scales, unit], axis=1)
+    codes = np.rint(exact, exact)
+    return np.concatenate([codes, scales, _half_sums(codes), unit], axis=1)
 
 
 def quantize_activations(x: Array) -> Quantized[Array]:
-    """All three forms of f32 [rows, inputs], as integers."""
-    narrow, fine, wide = to_factors(x, "narrow"), to_factors(x, "fine"), to_factors(x, "wide")
-    groups = numerics.whole_groups(x.shape[1])
-    inputs = groups * numerics.GROUP
-    codes = narrow[:, :inputs]
+    """Quantize f32 [rows, inputs] to all three forms, as integers."""
+    x = _padded(x)
+    exact, scales, unit = _in_group_steps(x)
+    codes = np.rint(exact)
+    rests = _round_finely(exact)
+    rests -= codes
+    rests *= const(float(numerics.FINE))
+    wide, wide_unit = quantize(x, numerics.WIDE)
     return Quantized(
         codes=codes.astype(np.int8),
-        rests=((fine[:, :inputs] - codes) * const(float(numerics.FINE))).astype(np.int8),
-        scales=narrow[:, inputs : inputs + groups].copy(),
-        sums=narrow[:, inputs + groups : -1].astype(np.int16).reshape(-1, groups, 2),
-        wide=split_bytes(wide[:, :-1]).swapaxes(0, 1).copy(),
-        units=np.concatenate([narrow[:, -1:], wide[:, -1:]], axis=1, dtype=f32),
+        rests=rests.astype(np.int8),
+        scales=scales,
+        sums=_half_sums(codes).astype(np.int16).reshape(len(x), -1, 2),
+        wide=split_bytes(wide).swapaxes(0, 1).copy(),
+        units=np.concatenate([unit, wide_unit], axis=1),
     )
 
 
@@ -83,11 +70,35 @@ def unpack_factors(x: Quantized[Array], form: Form) -> Array:
     return np.concatenate([x.codes, x.scales, x.sums.reshape(len(x.sums), -1), x.units[:, :1]], axis=1, dtype=f32)
 
 
-def _group_peaks(x: Array) -> Array:
-    """The `peak` of each group, [rows, groups, 1]. Magnitudes order like their bits, on which numpy is far quicker."""
-    bits = np.abs(x).ravel().view(np.int32)
-    peaks = np.maximum.reduceat(bits, _group_starts(len(bits))).view(f32)
-    return np.asarray(np.maximum(peaks, const(numerics.TINY)).reshape(len(x), -1, 1))
+def _padded(x: Array) -> Array:
+    if spare := -x.shape[1] % numerics.GROUP:
+        return np.concatenate([x, np.zeros((len(x), spare), f32)], axis=1)
+    return x
+
+
+def _in_group_steps(x: Array) -> tuple[Array, Array, Array]:
+    """The unrounded int8 codes of x, its groups' scales, and each row's unit.
+
+    The unit is the binade of the row's peak, and the scales are divided by it.
+    """
+    rows = len(x)
+    bits = np.abs(x).ravel().view(np.int32)  # magnitudes order like their bits, on which numpy is far quicker
+    tops = np.maximum(np.maximum.reduceat(bits, _group_starts(len(bits))).view(f32), const(numerics.TINY))
+    unit = binade(np.maximum.reduce(tops.reshape(rows, -1), axis=1, keepdims=True))
+    exact, steps = in_steps(x.reshape(-1, numerics.GROUP), numerics.NARROW, tops[:, None])
+    return exact.reshape(rows, -1), steps.reshape(rows, -1) / unit, unit
+
+
+def _round_finely(exact: Array) -> Array:
+    """To multiples of 1 / FINE, in place. That is each code plus its rest."""
+    rounder = const(numerics.ROUNDER / numerics.FINE)
+    exact += rounder
+    exact -= rounder
+    return exact
+
+
+def _half_sums(codes: Array) -> Array:
+    return np.asarray(codes.reshape(-1, len(_HALF)) @ _HALF).reshape(len(codes), -1)
 
 
 @lru_cache(maxsize=16)
