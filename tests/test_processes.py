@@ -13,10 +13,9 @@ import psutil
 import pytest
 
 from strata import Config, Engine, Request, Sampling
-from strata.cpu import attention, matmul, products, weights, workers
+from strata.cpu import attention, matmul, processes, products, weights, workers
 from strata.cpu.activations import Deferred, quantize_activations
 from strata.cpu.decode import decode
-from strata.cpu.processes import Processes
 from strata.cpu.semaphores import Semaphore
 from strata.errors import OutOfMemoryError
 from strata.ops import Attention, Matrix, Span
@@ -26,7 +25,7 @@ from tests.synthetic import Model, capacity, random_tensor
 KINDS = [WeightType[name] for name in ("Q8_0", "Q4_K", "Q2_K", "Q6_K", "IQ3_S", "BF16")]
 REQUEST = Request(prompt=range(20, 40), max_new=3, sampling=Sampling(seed=0), logits=True, cache_prompt=False)
 
-needs_helpers = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="helper processes need Linux")
+needs_helpers = pytest.mark.skipif(sys.platform != "linux", reason="helper processes need Linux")
 
 
 def by_definition(x, tensor):
@@ -106,7 +105,7 @@ def test_helpers_give_the_same_bits_and_end_with_the_engine(start, model, monkey
     earlier = maps.read_text().count("strata-weights")
     engine = start(**settings)
     started = [psutil.Process(helper.pid) for helper in team_of(engine)._helpers]
-    monkeypatch.setattr(Semaphore, "take", lambda self: False)  # in this process only, so the helpers do it all
+    monkeypatch.setattr(Semaphore, "take", lambda self: False)  # in this process only, so helpers do the other shares
     assert len(started) == 2 and answers_as_one_thread(engine, model)
     engine.close()
     assert not any(helper.is_running() for helper in started)
@@ -118,7 +117,7 @@ def test_helpers_give_the_same_bits_and_end_with_the_engine(start, model, monkey
 def test_attention_on_a_copy_of_the_pages_gives_the_same_bits(monkeypatch, window):
     monkeypatch.setattr(attention, "_SHARED_BYTES", range(1 << 30))
     rng, alone, team = np.random.default_rng(0), workers.Workers(1), workers.Workers(1)
-    team.processes = Processes(1, 1)
+    team.processes = processes.Processes(1, 1)
     team.processes.count = 8  # cuts the blocks as for so many
     shape = {"heads": 6, "kv_heads": 3, "width": 16, "rates": rng.integers(0, 1 << 60, 8), "window": window}
     layer = Attention(**shape, scale=0.5, interleaved=True, norm_weight=None, epsilon=1e-6)
@@ -176,7 +175,9 @@ def test_an_error_in_the_middle_of_a_product_leaves_no_trace(start, model, monke
 
 
 @needs_helpers
-@pytest.mark.parametrize("refused", [(os, "memfd_create"), (subprocess, "Popen")], ids=["memory", "processes"])
+@pytest.mark.parametrize(
+    "refused", [(processes, "_anonymous_file"), (subprocess, "Popen")], ids=["memory", "processes"]
+)
 def test_a_system_that_refuses_them_still_answers(start, model, monkeypatch, refused):
     def refuse(*arguments, **options):
         raise OSError(errno.EPERM, "Operation not permitted")

@@ -23,9 +23,10 @@ def multiply(
     sources: list[int] | None = None,
 ) -> Array:
     """f32 [rows, outputs], where each block is some rows times some slabs. Row i is made from row sources[i] of x."""
-    forms = list({slab.form for slab in blocks[0][1]})  # the blocks are experts of one matrix, so they have the same
+    first = blocks[0][1]  # the blocks are experts of one matrix, so their slabs are alike
+    forms = [*{slab.form for slab in first}]
     out = np.empty((blocks[-1][0].stop, outputs), f32)
-    arrays = [*(_factors(x, form, workers) for form in forms), out]
+    arrays = [_factors(x, form, workers) for form in forms] + [out]
     tasks = [
         ((forms.index(slab.form), rows.start, rows.stop, slab.column), slab) for rows, slabs in blocks for slab in slabs
     ]
@@ -33,7 +34,7 @@ def multiply(
     def work(task: tuple[Task, Slab]) -> None:
         multiply_slab(arrays, sources, workers.scratch(), task[0], decoded.get(task[1]))
 
-    if len(tasks) == 1 or tasks[0][1].weights < _LEAST_SHARED:
+    if len(tasks) == 1 or first[0].weights < _LEAST_SHARED:
         for task in tasks:
             work(task)
         return out

@@ -7,7 +7,7 @@ import numpy as np
 
 from strata import numerics
 from strata.cpu import activations
-from strata.cpu.arithmetic import Array, activate, f32, normalize, sigmoid, silu, similarity_gate, soft_cap
+from strata.cpu.arithmetic import Array, activate, const, normalize, sigmoid, silu, similarity_gate, soft_cap
 from strata.cpu.attention import attend, store_kv
 from strata.cpu.convolution import convolve, previous
 from strata.cpu.decode import dequantize_rows
@@ -63,7 +63,7 @@ class CpuOps(Ops[Array, Sequence[Span]]):
         advance = tally(progress, "Loading", sum(slab.decoded_bytes for _, slab in jobs))
         workers.map(lambda job: advance(job[0].get(job[1]).nbytes), jobs)
         if workers.processes:
-            workers.processes.map_weights()
+            workers.processes.warm_up()
 
     def _allocate(self, inventory: Inventory, scope: Scope, capacity: Capacity) -> ArrayStore:
         as_bytes = []
@@ -79,10 +79,10 @@ class CpuOps(Ops[Array, Sequence[Span]]):
     similarity_gate = staticmethod(similarity_gate)
 
     def add(self, x: Array, y: Array | float) -> Array:
-        return x + (y if isinstance(y, np.ndarray) else f32(y))
+        return x + _as_array(y)
 
     def multiply(self, x: Array, y: Array | float) -> Array:
-        return x * (y if isinstance(y, np.ndarray) else f32(y))
+        return x * _as_array(y)
 
     def concatenate(self, parts: Sequence[Array]) -> Array:
         return np.concatenate(parts, axis=-1)
@@ -162,7 +162,11 @@ class DeferringOps(CpuOps):
 
     @staticmethod
     def quantize(x: Array) -> Quantized[Array]:
-        return cast(Quantized[Array], activations.Deferred(x))
+        return cast("Quantized[Array]", activations.Deferred(x))
+
+
+def _as_array(y: Array | float) -> Array:
+    return y if isinstance(y, np.ndarray) else const(float(y))
 
 
 def _weight_caches(inventory: Inventory, capacity: Capacity, workers: Workers) -> tuple[DecodedSlabs, DecodedSlabs]:

@@ -19,9 +19,9 @@ from strata import numerics
 Array = NDArray[Any]
 f32 = np.float32
 
-_BLOCK_WEIGHTS = 1 << 17  # that are floats at one time. They and the terms should stay in the processor's cache
+_BLOCK_WEIGHTS = 1 << 18  # that are floats at one time. They and the terms should stay in the processor's cache
 _BLOCK_TERMS = 1 << 16
-_MOST_VIEWS = 1024
+_MOST_LAYOUTS = 256
 _ROUNDER = np.array(numerics.ROUNDER, f32)
 
 
@@ -57,20 +57,78 @@ class Scratch:
     def __init__(self, scale: int = 1) -> None:
         self.weights, self.terms = _BLOCK_WEIGHTS * scale, _BLOCK_TERMS * scale
         self._buffers: dict[str, Array] = {}
-        self._views: dict[tuple[str, tuple[int, ...], type], Array] = {}
+        self._layouts: dict[tuple[int, int, int, int], _Layout] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: type = f32) -> Array:
-        """It lasts until the next call with this name."""
-        if (view := self._views.get((name, shape, dtype))) is None:
-            size = math.prod(shape) * np.dtype(dtype).itemsize
-            if name not in self._buffers or len(self._buffers[name]) < size:
-                memory = np.empty(size + 64, np.uint8)
-                self._buffers[name] = memory[-memory.ctypes.data % 64 :]  # from the start of a cache line
-                self._views.clear()
-            if len(self._views) > _MOST_VIEWS:
-                self._views.clear()
-            view = self._views[name, shape, dtype] = np.ndarray(shape, dtype, self._buffers[name])
-        return view
+        """All arrays of one name share their memory."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            memory = np.empty(size + 64, np.uint8)
+            self._buffers[name] = memory[-memory.ctypes.data % 64 :]  # from the start of a cache line
+            self._layouts.clear()
+        return np.ndarray(shape, dtype, self._buffers[name])
+
+    def layout(self, shape: tuple[int, int, int, int]) -> "_Layout":
+        if (layout := self._layouts.get(shape)) is None:
+            if len(self._layouts) == _MOST_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[shape] = _Layout(self, *shape)
+        return layout
+
+
+class _Block(NamedTuple):
+    """Some groups whose terms are rounded together.
+
+    parts   fewer groups that are floats at one time: which, their x, room for their weights, and their part of `exact`
+    dx      [groups, rows, 1]
+    exact   [groups, rows, outputs]  their dot products, and then their terms. `terms` is the same memory as uint32
+    scales  [groups, rows, outputs]  room for dw * dx
+    """
+
+    groups: slice
+    parts: list[tuple[slice, Array, Array, Array]]
+    dx: Array
+    exact: Array
+    terms: Array
+    scales: Array
+
+
+class _Layout:
+    """The temporaries for quantized weights of one shape. With one row, slicing them takes as long as using them."""
+
+    def __init__(self, scratch: Scratch, rows: int, columns: int, groups: int, outputs: int) -> None:
+        self.x = scratch.array("x", (rows, columns))
+        self.total = scratch.array("total", (rows, outputs), np.uint32)
+        self.signed_total = self.total.view(np.int32)
+        self.unit = self.x[:, -1:] if rows > 1 else self.x[0, -1, ...]  # numpy is quicker with no axes to broadcast
+
+        inputs = groups * numerics.GROUP
+        codes, dx, sums = np.split(self.x[:, :-1], [inputs, inputs + groups], axis=1)
+        self.code_blocks = _blocks(codes, dx, outputs, scratch)
+        self.sum_blocks = _blocks(sums, dx, outputs, scratch) if sums.size else []
+
+
+def _blocks(x: Array, dx: Array, outputs: int, scratch: Scratch) -> list[_Block]:
+    """For x [rows, groups * n] with the scales dx [rows, groups]."""
+    rows, groups = dx.shape
+    x = x.reshape(rows, groups, -1).swapaxes(0, 1)
+    block_size = min(max(scratch.terms // (rows * outputs), 1), groups)
+    part_size = min(max(scratch.weights // (x.shape[2] * outputs), 1), block_size)
+    floats = scratch.array("weights", (part_size, x.shape[2], outputs))
+    all_exact, all_scales = (scratch.array(name, (block_size, rows, outputs)) for name in ("exact", "scales"))
+    blocks = []
+    for start in range(0, groups, block_size):
+        stop, parts = min(start + block_size, groups), []
+        exact, scales = all_exact[: stop - start], all_scales[: stop - start]
+        for first in range(start, stop, part_size):
+            last = min(first + part_size, stop)
+            parts.append(
+                (slice(first, last), x[first:last], floats[: last - first], exact[first - start : last - start])
+            )
+        blocks.append(
+            _Block(slice(start, stop), parts, dx.T[start:stop, :, None], exact, exact.view(np.uint32), scales)
+        )
+    return blocks
 
 
 Task = tuple[int, int, int, int]
@@ -87,8 +145,8 @@ def multiply_slab(
     wide codes and its unit. Row i of `out` is made from row sources[i] of those, or without `sources` from row i.
     """
     form, start, stop, column = task
-    factors, out, outputs = arrays[form], arrays[-1], len(weights.units)
-    height = max(scratch.terms // outputs, 1) if weights.scales is not None else stop - start
+    factors, outputs = arrays[form], len(weights.units)
+    height = stop - start if weights.scales is None else scratch.terms // outputs or 1
     for first in range(start, stop, height):
         last = min(first + height, stop)
         if sources is None:
@@ -97,12 +155,16 @@ def multiply_slab(
             x = factors[sources[first], None]
         else:
             x = factors.take(sources[first:last], axis=0)
+        out = arrays[-1][first:last, column : column + outputs]
         if weights.scales is None:
-            totals, unit = _wide_sums(x[:, :-1], weights.codes, scratch).astype(f32), x[:, -1:].astype(f32)
+            out[...], unit = _wide_sums(x[:, :-1], weights.codes, scratch), x[:, -1:].astype(f32)
         else:
-            totals, unit = _term_sums(x, weights, weights.scales, scratch).astype(f32), x[:, -1:]
-        totals *= weights.units
-        np.multiply(totals, unit, out[first:last, column : column + outputs])
+            layout = scratch.layout(x.shape + weights.scales.shape)
+            layout.x[...] = x
+            _sum_terms(layout, weights, weights.scales)
+            out[...], unit = layout.signed_total, layout.unit
+        out *= weights.units
+        out *= unit
 
 
 def _wide_sums(x: Array, codes: Array, scratch: Scratch) -> Array:
@@ -119,63 +181,37 @@ def _wide_sums(x: Array, codes: Array, scratch: Scratch) -> Array:
     return totals
 
 
-def _term_sums(x: Array, weights: Groups, scales: Array, scratch: Scratch) -> Array:
-    """int32 [rows, outputs], a few groups at a time."""
-    rows, (groups, outputs) = len(x), scales.shape
-    inputs = groups * numerics.GROUP
-    codes = x[:, :inputs].reshape(rows, groups, numerics.GROUP).swapaxes(0, 1)
-    x_scales = x[:, inputs : inputs + groups].T
-    stride, total = max(scratch.terms // (rows * outputs), 1), None
-    for x_block, dx, block, dw in _blocks(stride, codes, x_scales, weights.codes, scales):
-        total = _add_terms(total, _dot_products(x_block, block, scratch), dw, dx, scratch)
+def _sum_terms(layout: _Layout, weights: Groups, scales: Array) -> None:
+    """Fill in the layout's total. Each term comes with ROUNDER_BITS too many, so the sum starts that much lower."""
+    count = len(scales) if weights.offset_scales is None else 2 * len(scales)
+    first, *others = layout.code_blocks
+    start = -count * numerics.ROUNDER_BITS % 2**32
+    np.add.reduce(_terms(first, weights.codes, scales), 0, np.uint32, out=layout.total, initial=start)
+    for block in others:
+        _add(layout.total, _terms(block, weights.codes, scales))
     if weights.offset_scales is not None:
-        sums = x[:, inputs + groups : -1].reshape(rows, groups, 2).swapaxes(0, 1)
         steps = weights.offset_steps
         if steps is None:
-            steps = np.ones((groups, 2, outputs), np.int8)
-        for x_block, dx, block, dw in _blocks(stride, sums, x_scales, steps, weights.offset_scales):
-            total = _add_terms(total, _dot_products(x_block, block, scratch), dw, dx, scratch)
-    assert total is not None
-    terms = groups if weights.offset_scales is None else 2 * groups
-    total -= terms * numerics.ROUNDER_BITS % 2**32
-    return total.view(np.int32)
+            steps = np.ones((len(scales), 2, 1), np.int8)
+        for block in layout.sum_blocks:
+            _add(layout.total, _terms(block, steps, weights.offset_scales))
 
 
-def _blocks(size: int, *arrays: Array) -> Sequence[Sequence[Array]]:
-    """The arrays, cut alike along their first axis."""
-    if len(arrays[0]) <= size:
-        return (arrays,)
-    return [[array[first : first + size] for array in arrays] for first in range(0, len(arrays[0]), size)]
-
-
-def _dot_products(x: Array, codes: Array, scratch: Scratch) -> Array:
-    """[groups, rows, outputs] from x [groups, rows, n] and integer codes [groups, n, outputs]."""
-    groups, length, outputs = codes.shape
-    exact = scratch.array("exact", (groups, x.shape[1], outputs))
-    stride = max(scratch.weights // (length * outputs), 1)
-    floats = scratch.array("weights", (min(stride, groups), length, outputs))
-    for first in range(0, groups, stride):
-        last = first + stride
-        if last > groups:
-            floats = floats[: groups - first]
-        floats[...] = codes[first:last]
-        np.matmul(x[first:last], floats, exact[first:last])
-    return exact
-
-
-def _add_terms(total: Array | None, exact: Array, dw: Array, dx: Array, scratch: Scratch) -> Array:
-    """uint32 [rows, outputs]: the total with these groups' terms added, each with ROUNDER_BITS too many."""
-    scales = scratch.array("scales", exact.shape)
+def _terms(block: _Block, codes: Array, dw: Array) -> Array:
+    """uint32 [the block's groups, rows, outputs], from integer codes [groups, n, outputs] and their scales."""
+    groups, parts, dx, exact, terms, scales = block
+    for part, x, floats, products in parts:
+        floats[...] = codes[part]
+        np.matmul(x, floats, products)
     if exact.shape[1] == 1:
-        np.multiply(dw[:, None], dx[..., None], scales)
+        np.multiply(dw[groups, None], dx, scales)
     else:  # the same products, which `multiply` is slower to broadcast
-        np.einsum("go,gr->gro", dw, dx, out=scales)
+        np.einsum("go,gr->gro", dw[groups], dx[..., 0], out=scales)
     exact *= scales
     exact += _ROUNDER
-    terms = exact.view(np.uint32)
-    if total is not None and len(terms) <= 2:
-        for term in terms:
-            total += term
-        return total
-    summed: Array = np.add.reduce(terms, axis=0, dtype=np.uint32)
-    return summed if total is None else np.add(total, summed, total)
+    return terms
+
+
+def _add(total: Array, terms: Array) -> None:
+    for term in terms if len(terms) <= 2 else [np.add.reduce(terms, 0, np.uint32)]:
+        total += term

@@ -27,11 +27,18 @@ class Semaphore:
         self._pointer = ctypes.c_void_p(address)
         self.post = partial(_libc(holding_gil=True).sem_post, self._pointer)
         self._try = partial(_libc(holding_gil=True).sem_trywait, self._pointer)
+        self._count = ctypes.c_int()
+        self._read = partial(_libc(holding_gil=True).sem_getvalue, self._pointer, ctypes.byref(self._count))
         self._no_spinning_until = 0.0
 
     def reset(self) -> None:
-        """To zero. Needed before the first use, and allowed only while no other process uses it."""
+        """To zero. Needed before the first use, and allowed only while no other process waits for it or posts it."""
         _libc(holding_gil=True).sem_init(self._pointer, 1, 0)
+
+    def count(self) -> int:
+        """Unlike taking, this need not order any memory."""
+        self._read()
+        return self._count.value
 
     def take(self) -> bool:
         """Without waiting."""

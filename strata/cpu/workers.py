@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -102,7 +103,7 @@ class Workers:
     def start_processes(self, weight_bytes: int) -> Processes | None:
         """Processes to multiply by so many decoded weights, until `close`. None where threads must do."""
         count = min(self.threads, available_cores(), MOST_PROCESSES, weight_bytes // _BYTES_PER_PROCESS)
-        if count > 1 and hasattr(os, "memfd_create"):
+        if count > 1 and sys.platform == "linux":
             with suppress(OSError):  # such as a limit on the address space
                 self.processes = Processes(count, weight_bytes)
         return self.processes
