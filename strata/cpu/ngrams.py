@@ -27,6 +27,18 @@ def table_rows(ngrams: Ngrams, before: Sequence[int], tokens: Sequence[int]) -> 
     return (hashes.repeat(len(ngrams.sizes) // reach, axis=1) % ngrams.sizes + ngrams.offsets).view(np.int64)
 
 
+def _rows_of_spans(ngrams: Ngrams, spans: Sequence[Span]) -> Array:
+    """In one pass, since a GPU is waiting. Each span is preceded by the tokens that its n-grams reach."""
+    reach = len(ngrams.multipliers) - 1
+    tokens: list[int] = []
+    wanted: list[int] = []
+    for span in spans:
+        tokens += [*[ngrams.separator] * reach, *span.before][-reach:]
+        wanted += range(len(tokens) - reach, len(tokens) - reach + len(span.tokens))
+        tokens += span.tokens
+    return table_rows(ngrams, tokens[:reach], tokens[reach:]).take(wanted, 0)
+
+
 class NgramReader:
     """Fetches the stored rows that a step needs, and starts on those of the next."""
 
@@ -36,7 +48,7 @@ class NgramReader:
 
     def read(self, spans: Sequence[Span], buffer: Array) -> Array:
         """uint8 [tokens * heads, row bytes], at the start of `buffer`."""
-        rows = np.concatenate([table_rows(self._ngrams, span.before, span.tokens) for span in spans]).ravel()
+        rows = _rows_of_spans(self._ngrams, spans).ravel()
         self._table.read(rows, buffer[: len(rows)])
         for span in spans:
             if span.after:

@@ -144,7 +144,7 @@ class _Memory:
 class _Mapped:
     """numpy copies without the GIL, so the threads' page faults overlap."""
 
-    inline_rows = 256  # up to here, a system call for each row costs less than waking threads
+    inline_rows = 2048  # up to here, a system call for each row costs less than the 3 ms of waking threads
 
     def __init__(self, data: Bytes, file: MappedFile, start: int) -> None:
         self._data, self._file, self._start = data, file, start
