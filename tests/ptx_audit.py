@@ -137,6 +137,8 @@ def exercise(pdl=False):
                 skip_accepted(drawn.results, batch.tokens, batch.meta, drawing.records)
                 next_position(batch.meta, drawing.records)
                 propose(drawn, batch.tokens)
+        pair = inputs.batch(inputs.send([Span([0] * 2, 0, np.zeros(4, np.int32), [draw])]))
+        ops.moe(ops.quantize(torch.zeros(2, 512)), inventory.experts[0], None, pair)  # two routes share a program
         # Every type has the smallest tile of the tensor cores. The others are tried on one type for each kind of term.
         products = [(8, large), (40, large), *((rows, long) for rows in (1, 4, 16, 40, 600, 4096))]
         products += [(16, matrix) for matrix in matrices]

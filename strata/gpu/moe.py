@@ -95,10 +95,8 @@ class GpuMoe:
             out = routes.gates.new_empty((routes.gates.numel(), matrix.outputs))
             for index, panel in enumerate(self._panels[matrix]):
                 beside, routes_ready = index > 0, matrix is experts.down
-                if routes.blocks is None:
-                    matvec(x, placed.addresses, panel, out, routes.choices, beside=beside, routes_ready=routes_ready)
-                else:
-                    matmul(x, placed.addresses, panel, out, routes, beside=beside, routes_ready=routes_ready)
+                kernel = matvec if routes.blocks is None else matmul
+                kernel(x, placed.addresses, panel, out, routes, beside=beside, routes_ready=routes_ready)
             return out
 
         forms = Forms.read_by({panel.layout.scheme for panel in self._panels[experts.down]})

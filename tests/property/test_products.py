@@ -243,7 +243,7 @@ def test_routed_products(gpu, tiling, seed, kinds, rows, shared):
         if grouped:
             matmul(to_gpu(gpu, x), to_gpu(gpu, addresses), panel, out, in_blocks(routes, 16), tiling)
         else:
-            matvec(to_gpu(gpu, x), to_gpu(gpu, addresses), panel, out, routes.choices)
+            matvec(to_gpu(gpu, x), to_gpu(gpu, addresses), panel, out, routes)
     want = np.full(out.shape, 7, np.float32)
     for i, expert in enumerate(routes.choices.ravel().tolist()):
         if expert != 6:

@@ -53,6 +53,10 @@ def test_route(gpu, seed, count, top_k, rows):
     np.testing.assert_allclose(gates.sum(axis=1), 1, rtol=1e-6)
     for expert, (listed, length) in enumerate(zip(routes.lists.tolist(), routes.counts.tolist(), strict=True)):
         assert sorted(listed[:length]) == np.flatnonzero(choices == expert).tolist()
+        if 1 < rows <= 8:
+            own = listed[:length]
+            wanted = [-1 if index % 2 else [*own, 0][index + 1] for index in range(length)]
+            assert routes.partners.ravel()[own].tolist() == wanted
 
 
 @pytest.mark.parametrize("rows", [2, 9])

@@ -10,7 +10,7 @@ from strata.kernels.arithmetic import as_float, sigmoid
 from strata.kernels.constants import FINE, TILE_ROWS
 from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
 from strata.kernels.launch import launch, warps_for
-from strata.kernels.matmul.panels import Panel
+from strata.kernels.matmul.panels import Panel, Routes
 from strata.kernels.matmul.terms import add_up, load_unit, offset_term, scale_back, side_by_side, term
 from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
 from strata.kernels.ptx import dot4, read, read4
@@ -77,7 +77,7 @@ def matvec(
     weights: Tensor,
     panel: Panel,
     out: Tensor,
-    choices: Tensor | None = None,
+    routes: Routes | None = None,
     tiling: MatvecTiling | None = None,
     *,
     bias: Tensor | None = None,
@@ -87,9 +87,9 @@ def matvec(
 ) -> None:
     """Write a panel's columns of out [rows, outputs] = x times the weights' transpose. See terms.py for the sum.
 
-    Without choices, `weights` is the matrix's bytes. With int32 choices [rows, top_k], it is each expert's int64
-    address (0 skips the route, as a choice of -1 does), `out` has a row for each route, and consecutive routes share
-    x's rows equally.
+    Without routes, `weights` is the matrix's bytes. With them, it is each expert's int64 address (0 skips the route, as
+    a choice of -1 does), `out` has a row for each route, and consecutive routes share x's rows equally. Two routes that
+    are partners take one program, which decodes their expert once.
 
     bias          [columns of out], which is added to the products
     gated         shaped as `out`, which then gets these values times the products' sigmoids
@@ -97,15 +97,16 @@ def matvec(
     routes_ready  the launch before this one wrote neither the choices nor the experts
     """
     rows = len(out)
-    tiling = tiling or (MatvecTiling.choose(panel, rows, 1) if choices is None else MatvecTiling.choose(panel, 1, rows))
-    assert choices is None or tiling.rows == 1
+    tiling = tiling or (MatvecTiling.choose(panel, rows, 1) if routes is None else MatvecTiling.choose(panel, 1, rows))
+    assert routes is None or tiling.rows == 1
     launch(
         _matvec,
         (triton.cdiv(rows, tiling.rows), triton.cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
         x,
         weights,
         panel.codebook,
-        choices,
+        routes and routes.choices,
+        routes and routes.partners,
         bias,
         gated,
         out,
@@ -113,11 +114,8 @@ def matvec(
         int(beside),
         int(beside or routes_ready),
         **panel.arguments(x, out),
-        BM=tiling.rows,
-        BN=tiling.outputs,
-        BG=tiling.groups,
-        LOOKAHEAD=tiling.lookahead and tiling.groups < panel.layout.groups,
-        READ_ONCE=len(out if choices is None else choices) == 1,
+        tiling=tiling,
+        READ_ONCE=len(out if routes is None else routes.choices) == 1,
         warps=tiling.warps,
         registers=tiling.registers,
     )
@@ -148,6 +146,7 @@ def _matvec(
     weights: tl.tensor,
     codebook: tl.tensor,
     choices: tl.tensor,
+    partners: tl.tensor,
     bias: tl.tensor,
     gated: tl.tensor,
     out: tl.tensor,
@@ -160,10 +159,7 @@ def _matvec(
     pitch: tl.tensor,
     layout: tl.constexpr,
     ROW_USES: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BG: tl.constexpr,
-    LOOKAHEAD: tl.constexpr,
+    tiling: tl.constexpr,
     READ_ONCE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -171,22 +167,58 @@ def _matvec(
 
     READ_ONCE  no other program needs the same weights, so they are the first to leave the caches
     """
-    G: tl.constexpr = layout.groups
-    scheme: tl.constexpr = layout.scheme
-    SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
-    first = tl.program_id(0) * BM
+    first, partner = tl.program_id(0) * tiling.rows, 0
     if choices is not None:
         if routes_ready == 0:
             wait_for_inputs(PDL)
         expert = tl.load(choices + first, cache_modifier=".cg")
-        address = tl.load(weights + expert, expert >= 0, 0, cache_modifier=".cg")
+        if partners is not None:
+            partner = tl.load(partners + first, cache_modifier=".cg")
+        address = tl.load(weights + expert, (expert >= 0) & (partner >= 0), 0, cache_modifier=".cg")
         if address == 0:
-            wait_for_inputs(PDL)
+            wait_unless_beside(beside != 0, PDL)
+            wait_before_exit(PDL)
             return
         base = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + offset
     else:
         base = weights + offset
 
+    matrix, result = (base, codebook, outputs), (out, first_column, pitch)
+    if partners is not None and partner > 0:
+        pair = first, partner - first, rows
+        _multiply(x, matrix, pair, bias, gated, result, beside, layout, ROW_USES, tiling, 2, READ_ONCE, PDL)
+    else:
+        block = first, 1, rows
+        _multiply(x, matrix, block, bias, gated, result, beside, layout, ROW_USES, tiling, tiling.rows, READ_ONCE, PDL)
+    wait_before_exit(PDL)
+
+
+@triton.jit
+def _multiply(
+    x: tl.tuple,
+    matrix: tl.tuple,
+    block: tl.tuple,
+    bias: tl.tensor,
+    gated: tl.tensor,
+    result: tl.tuple,
+    beside: tl.tensor,
+    layout: tl.constexpr,
+    ROW_USES: tl.constexpr,
+    tiling: tl.constexpr,
+    BM: tl.constexpr,
+    READ_ONCE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program's columns of BM rows of the product. `block` is the first, their spacing, and where all rows end."""
+    G: tl.constexpr = layout.groups
+    scheme: tl.constexpr = layout.scheme
+    SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
+    BN: tl.constexpr = tiling.outputs
+    BG: tl.constexpr = tiling.groups
+    LOOKAHEAD: tl.constexpr = tiling.lookahead and BG < G
+    base, codebook, outputs = matrix
+    first, spacing, rows = block
+    out, first_column, pitch = result
     column = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     row = (
         column
@@ -209,7 +241,7 @@ def _matvec(
         w = decode_codes(raw, codebook, layout, False)
         updated: tl.tuple = ()
         for m in tl.static_range(BM):
-            source = tl.minimum(first + m, rows - 1) // ROW_USES + after_wait
+            source = tl.minimum(first + m * spacing, rows - 1) // ROW_USES + after_wait
             if scheme.codes == "wide":
                 words = x.wide.to(tl.pointer_type(tl.int32)) + (2 * source * G + group) * 8
                 high, low = _quads(words), _quads(words + G * 8)
@@ -243,7 +275,7 @@ def _matvec(
         elif start + BG < G:
             raw = fetch(base, row, _groups(start + BG, G, BG)[0], layout, READ_ONCE)
 
-    target = first + tl.arange(0, BM)[None, :]
+    target = first + tl.arange(0, BM)[None, :] * spacing
     column, exponent = tl.reshape(column, (BN, 1)), tl.reshape(exponent, (BN, 1))
     at, inside = target.to(tl.int64) * pitch + first_column + column, (column < outputs) & (target < rows)
     unit = load_unit(x.units + tl.minimum(target, rows - 1) // ROW_USES * 2, scheme)
@@ -256,4 +288,3 @@ def _matvec(
     if bias is not None:
         product += tl.reshape(shift, (BN, 1))
     tl.store(out + at, product if gated is None else sigmoid(product) * value, inside)
-    wait_before_exit(PDL)

@@ -38,6 +38,8 @@ class Routes:
 
     choices  int32 [rows, top_k]    -1 in a row of padding
     gates    f32   [rows, top_k]
+    partners int32 [rows, top_k]    in a step of a few rows, an expert's routes are paired. The first of a pair has the
+                                    second's number, which has -1. A route that is left over has 0
     counts   int32 [experts]        how many routes each expert has, if they were listed
     lists    int32 [experts, rows]  and which, in no particular order
     blocks   int32 [blocks, 4]      the lists cut into pieces: an expert, a place in `lists`, a length (0: unused), and
@@ -48,4 +50,5 @@ class Routes:
     gates: Tensor
     counts: Tensor | None
     lists: Tensor | None
+    partners: Tensor | None = None
     blocks: Tensor | None = None

@@ -29,19 +29,20 @@ def route(scores: Tensor, positions: Tensor, top_k: int, *, listed: bool) -> Rou
     experts at once, how many others beat them.
     """
     rows, experts = scores.shape
-    few = rows <= _RANKED_ROWS
+    few = rows <= _RANKED_ROWS and top_k < 256  # `_rank` keeps a byte for each row in an int64
     new_counts = scores.new_empty if few else scores.new_zeros
     routes = Routes(
         choices=scores.new_empty((rows, top_k), dtype=torch.int32),
         gates=scores.new_empty((rows, top_k)),
         counts=new_counts(experts, dtype=torch.int32) if listed else None,
         lists=scores.new_empty((experts, rows), dtype=torch.int32) if listed else None,
+        partners=scores.new_empty((rows, top_k), dtype=torch.int32) if few and rows > 1 else None,
     )
     arguments = scores, positions, routes.choices, routes.counts, routes.lists
     shape: dict[str, Any] = {"EXPERTS": experts, "PITCH": scores.stride(0), "TOP_K": top_k}
     if few:
         grid, tile = (triton.cdiv(experts, _RANKED_EXPERTS),), power_of_two(rows)
-        launch(_rank, grid, *arguments, rows, **shape, BM=tile, BX=_RANKED_EXPERTS, warps=tile)
+        launch(_rank, grid, *arguments, routes.partners, rows, **shape, BM=tile, BX=_RANKED_EXPERTS, warps=tile)
     else:
         launch(_select, (rows,), *arguments, **shape, BE=power_of_two(experts), BK=power_of_two(top_k), warps=1)
     return routes
@@ -96,6 +97,7 @@ def _rank(
     choices: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
+    partners: tl.tensor,
     rows: tl.int32,
     EXPERTS: tl.constexpr,
     PITCH: tl.constexpr,
@@ -123,10 +125,31 @@ def _rank(
         expert, rank = ranks[i]
         chosen, routes = (rank < TOP_K) & (row < rows), row * TOP_K + rank
         tl.store(choices + routes + lane * 0, tl.where(real, expert, -1), chosen & (lane == 0))
-        if counts is not None:
-            used = (chosen & real).to(tl.int32)
-            tl.store(counts + expert, tl.sum(used))
-            tl.store(lists + expert * rows + tl.cumsum(used, 0) - 1, routes, used != 0)
+        if counts is not None or partners is not None:
+            count, earlier, following = _fellow_routes(tl.where(chosen & real, rank, -1), TOP_K)
+            if counts is not None:
+                tl.store(counts + expert, count)
+                tl.store(lists + expert * rows + earlier, routes, chosen & real)
+            if partners is not None:
+                tl.store(partners + routes + lane * 0, tl.where(earlier % 2 == 0, following, -1), chosen & (lane == 0))
+
+
+@triton.jit
+def _fellow_routes(rank: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
+    """From an expert's rank [rows, 1], or -1 where it is not chosen: how many routes it has in all.
+
+    Also, for each row, how many it has in earlier rows, and its route in the next row that has one, or 0.
+    """
+    ROWS: tl.constexpr = rank.shape[0]
+    row = tl.arange(0, ROWS)[:, None]
+    packed = tl.sum((rank + 1).to(tl.int64) << 8 * row)
+    count, earlier, following = 0, tl.zeros_like(row), tl.zeros_like(row)
+    for other in tl.static_range(ROWS - 1, -1, -1):
+        other_rank = (packed >> 8 * other & 255).to(tl.int32) - 1
+        count += (other_rank >= 0).to(tl.int32)
+        earlier += ((other_rank >= 0) & (row > other)).to(tl.int32)
+        following = tl.where((other_rank >= 0) & (row < other), other * TOP_K + other_rank, following)
+    return count, earlier, following
 
 
 @triton.jit
