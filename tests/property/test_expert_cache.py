@@ -60,7 +60,8 @@ def make_cache(gpu, layers, budget, pcie_frac=1.0, idle=0, **limits):
 
 def routes_to(gpu, choices, count=COUNT):
     counts = np.bincount(np.ravel(choices), minlength=count).astype(np.int32)
-    return Routes(choices=torch.tensor(choices), gates=None, counts=to_gpu(gpu, counts), lists=None)
+    lists = np.array([np.resize(np.flatnonzero(np.ravel(choices) == e), len(choices)) for e in range(count)], np.int32)
+    return Routes(choices=torch.tensor(choices), gates=None, counts=to_gpu(gpu, counts), lists=to_gpu(gpu, lists))
 
 
 def read(gpu, address, size):
@@ -319,6 +320,17 @@ def test_a_guess_fetches_early_and_counts_as_a_miss(gpu):
     cache.prefetch(cache.following(layers[0]), routes_to(gpu, [[4, 5]]), None)
     cache.place(layers[1], routes_to(gpu, [[4, 5]]))
     assert (cache.uses(), np.flatnonzero(cache.held()).tolist()) == ((2, 2), [0, 1, COUNT + 4, COUNT + 5])
+
+
+@pytest.mark.parametrize(("guess", "fetched"), [([[5, 2]], 5), ([[0, 4]], 4), ([[5, 3], [2, 3]], 3)])
+def test_a_guess_of_large_experts_fetches_only_its_likeliest_miss(gpu, monkeypatch, guess, fetched):
+    monkeypatch.setattr("strata.kernels.moe.placement._SPECULATIVE_BYTES", 1)
+    layers = [LAYERS[0], LAYERS[2]]
+    cache = make_cache(gpu, layers, 6 * expert_size(LAYERS[0]))
+    cache.clear()
+    cache.place(layers[1], routes_to(gpu, [[0, 1]]))
+    prefetch(gpu, cache, layers[0], guess)
+    assert np.flatnonzero(cache.held()[1]).tolist() == [0, 1, fetched]
 
 
 def test_a_long_step_stages_early_what_its_guess_is_sure_of(gpu):

@@ -16,6 +16,7 @@ from torch import Tensor
 from strata.gpu.device import GpuDevice
 from strata.gpu.events import Event
 from strata.gpu.experts.host import HostExperts, expert_size
+from strata.gpu.experts.misses import Misses
 from strata.gpu.experts.slots import Slots
 from strata.gpu.experts.store import ExpertStore, Placement
 from strata.gpu.experts.usage import load_usage, save_usage
@@ -30,6 +31,7 @@ from strata.kernels.moe.placement import (
     LayerCache,
     Pool,
     admit,
+    admit_predicted,
     admit_staged,
     fetch,
     stage,
@@ -82,6 +84,8 @@ class CachedExperts(ExpertStore):
         self._counting = True
         self._staged, self._fetched, self._prefetched = Event(gpu), Event(gpu), Event(gpu)
         self._admitted, self._predictions_admitted = Event(gpu), Event(gpu)
+        self._misses, self._predicted_misses = Misses(gpu, layers[0].count), Misses(gpu, layers[0].count)
+        self._listed = Event(gpu)  # those have reached the host
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
         self._deciding_stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
 
@@ -147,14 +151,8 @@ class CachedExperts(ExpertStore):
             self._wait_for_prefetch()
         if all_pinned:
             fetch(cache)
-        elif predicted and not long and not self._host[following := self._next[experts]].address:
-            assert predicted.counts is not None
-            admit(self._caches[following], predicted.counts, SHARE_ONE, by_host=True, speculative=True)
-            on_host(partial(self._send_misses, experts, routes.counts, following))
         else:
-            on_host(partial(self._send_misses, experts, routes.counts))
-        if not all_pinned:
-            self._admitted.record()  # again, since no event reaches from one piece of a graph into the next
+            self._stop_for_host(experts, routes.counts, None if long else predicted)
         if long and not dense:
             admit_staged(cache, routes.counts)
         return Placement(cache.addresses, some_on_cpu=self._share < SHARE_ONE)
@@ -184,7 +182,7 @@ class CachedExperts(ExpertStore):
             return
         with _after(ready, self._deciding_stream):  # not behind the copies, so that the next can follow them at once
             self._admitted.wait_on_stream()
-            admit(self._predicted_caches[experts], predicted.counts, SHARE_ONE, speculative=True)
+            admit_predicted(self._predicted_caches[experts], predicted)
             self._predictions_admitted.record()
         with torch.cuda.stream(self._stream):
             self._predictions_admitted.wait_on_stream()
@@ -328,45 +326,48 @@ class CachedExperts(ExpertStore):
                     raise
             self._slots.shrink(self._slots.size - 1)
 
-    def _send_misses(self, layer: Experts, counts: Tensor, following: Experts | None = None) -> None:
-        """The host gets here while the GPU still computes the layer before, and uses that time for predicted misses.
+    def _stop_for_host(self, layer: Experts, counts: Tensor, predicted: Routes | None) -> None:
+        """A kernel fetches the pinned misses while the host looks for others. Only those hold up the GPU."""
+        stored, following = self._host[layer], self._next.get(layer)
+        self._misses.copy(self._outputs[layer], counts if stored.on_file else None)
+        prefetching = False
+        if predicted and following and not self._host[following].address:
+            admit_predicted(self._caches[following], predicted, by_host=True)
+            self._predicted_misses.copy(self._outputs[following])
+            prefetching = True
+        if stored.address:
+            on_host(self._listed.record)
+            fetch(self._caches[layer])
+        on_host(partial(self._send_misses, layer, prefetching=prefetching))
+        self._admitted.record()  # again, since no event reaches from one piece of a graph into the next
 
-        Then a kernel fetches the pinned misses while the host looks for others. Only those hold up the GPU.
-        """
+    def _send_misses(self, layer: Experts, *, prefetching: bool) -> None:
+        """The host gets here while the GPU still computes the layer before, and uses that time for predicted misses."""
+        stored = self._host[layer]
+        if not stored.address:
+            self._listed.record()
         if self._unsent:
             with torch.cuda.stream(self._stream):
                 self._host.send(layer, self._unsent)
                 self._prefetched.record()
-        if (stored := self._host[layer]).address:
-            self._staged.record()
-            fetch(self._caches[layer])
-            with torch.cuda.stream(self._stream):
-                self._staged.wait_on_stream()
-                misses = [miss for miss in self._read_misses(layer, counts) if stored.rows[miss[0]] < 0]
-        else:
-            misses = self._read_misses(layer, counts)
-        unsent = self._read_misses(following) if following else []
-        if self._unsent:  # a wrong prediction's slot may have been given to one of the misses
-            self._prefetched.wait_on_stream()
-        self._unsent = unsent
-        if misses:
+            self._prefetched.wait_on_stream()  # a wrong prediction's slot may have been given to one of the misses
+        self._listed.wait()
+        self._unsent = self._predicted_misses.read() if prefetching else []
+        self._count_routes(layer, self._misses)
+        if misses := [miss for miss in self._misses.read() if not stored.address or stored.rows[miss[0]] < 0]:
             self._host.send(layer, misses)
 
     def _send_predicted(self, layer: Experts) -> None:
         """By the copy engine, which takes no cores from a long step's products."""
-        assert self._predicted and self._predicted.counts is not None
+        assert self._predicted
         with torch.cuda.stream(self._stream):
-            misses = self._read_misses(layer, self._predicted.counts)
+            counts = self._predicted.counts if self._host[layer].on_file else None
+            self._predicted_misses.copy(self._outputs[layer], counts)
+            self._gpu.wait()
+            self._count_routes(layer, self._predicted_misses)
             self._fetched.wait_on_stream()
-            self._host.send(layer, misses)
+            self._host.send(layer, self._predicted_misses.read())
 
-    def _read_misses(self, layer: Experts, counts: Tensor | None = None) -> list[tuple[int, int]]:
-        """Wait for the current stream. Returns the experts that the layer's last kernel listed, and their addresses."""
-        if warming_up():
-            return []
-        if counts is not None and self._host[layer].on_file and self._counting:
-            self._host.count_routes(layer, counts.cpu().numpy())
-        outputs = self._outputs[layer].cpu().numpy()
-        moves = outputs[layer.count :].view(np.int32)
-        experts = moves[1 : 1 + moves[0]]
-        return list(zip(experts.tolist(), outputs[experts].tolist(), strict=True))
+    def _count_routes(self, layer: Experts, misses: Misses) -> None:
+        if self._host[layer].on_file and self._counting and not warming_up():
+            self._host.count_routes(layer, misses.counts)

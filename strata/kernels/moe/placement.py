@@ -15,6 +15,7 @@ from torch import Tensor
 from strata.kernels.arithmetic import exp2
 from strata.kernels.constants import INFINITY
 from strata.kernels.launch import launch, warps_for
+from strata.kernels.matmul.panels import Routes
 from strata.numerics import power_of_two
 
 SHARE_ONE = 1 << 16
@@ -89,19 +90,24 @@ class LayerCache(NamedTuple):
         return self._replace(addresses=torch.empty_like(self.addresses), moves=torch.empty_like(self.moves))
 
 
-def admit(cache: LayerCache, counts: Tensor, share: int, *, by_host: bool = False, speculative: bool = False) -> None:
+def admit(cache: LayerCache, counts: Tensor, share: int, *, by_host: bool = False) -> None:
     """Find an address for each expert with a count above 0.
 
     Of the misses, share / SHARE_ONE are for the GPU. They evict the experts with the lowest uses / (age + AGE_OFFSET).
     Any that find no room are read in place from pinned memory, or go to the staging buffer if sent `by_host`.
-
-    `speculative` counts are predicted. A few misses are admitted, which evict none of the running layer's. They must
-    be pinned, unless sent `by_host`.
     """
-    tile = power_of_two(max(len(counts), len(cache.pool.owners)))
-    most = min(max(_SPECULATIVE_BYTES // cache.size, 1), _SPECULATIVE_MOVES) if speculative else len(counts)
-    arguments = cache, counts, share, int(by_host), most
-    _launch(_admit, *arguments, SPECULATIVE=speculative, BS=tile, warps=warps_for(tile, 8))
+    _launch(_admit, cache, counts, share, int(by_host), None, 0, 0, 0, **_slot_tile(cache))
+
+
+def admit_predicted(cache: LayerCache, predicted: Routes, *, by_host: bool = False) -> None:
+    """Admit the likeliest few misses, which evict none of the running layer's experts.
+
+    They must be pinned, unless sent `by_host`.
+    """
+    assert predicted.counts is not None and predicted.lists is not None
+    most = min(max(_SPECULATIVE_BYTES // cache.size, 1), _SPECULATIVE_MOVES)
+    guesses = predicted.lists, *predicted.choices.shape, most
+    _launch(_admit, cache, predicted.counts, SHARE_ONE, int(by_host), *guesses, **_slot_tile(cache))
 
 
 def stage(cache: LayerCache, counts: Tensor, share: int, end: int, *, prefetched: bool, recorded: bool) -> None:
@@ -124,9 +130,13 @@ def admit_staged(cache: LayerCache, counts: Tensor) -> None:
     Only a miss that is read in place crosses PCIe for that. The layer's outputs stay as they are.
     """
     staged = cache.with_new_outputs()._replace(sources=cache.addresses)
-    tile = power_of_two(max(len(counts), len(cache.pool.owners)))
-    _launch(_admit_staged, staged, counts, BS=tile, warps=warps_for(tile, 8))
+    _launch(_admit_staged, staged, counts, **_slot_tile(cache))
     fetch(staged)
+
+
+def _slot_tile(cache: LayerCache) -> dict[str, Any]:
+    tile = power_of_two(max(len(cache.addresses), len(cache.pool.owners)))
+    return {"BS": tile, "warps": warps_for(tile, 8)}
 
 
 def _launch(kernel: Any, cache: LayerCache, counts: Tensor, *args: object, warps: int = 4, **constants: Any) -> None:
@@ -140,7 +150,7 @@ def fetch(cache: LayerCache) -> None:
     launch(_fetch, (_COPIERS,), cache.addresses, cache.moves, cache.sources, cache.size, BLOCK=_COPY_WORDS, warps=8)
 
 
-_SCALARS = ["first", "size", "layers", "share", "by_host", "most", "end", "prefetched", "recorded"]
+_SCALARS = ["first", "size", "layers", "share", "by_host", "rows", "top_k", "most", "end", "prefetched", "recorded"]
 
 
 @triton.jit(do_not_specialize=_SCALARS)
@@ -156,24 +166,31 @@ def _admit(
     counts: tl.tensor,
     share: tl.int32,
     by_host: tl.int32,
+    lists: tl.tensor,
+    rows: tl.int32,
+    top_k: tl.int32,
     most: tl.int32,
-    SPECULATIVE: tl.constexpr,
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     BS: tl.constexpr,
 ) -> None:
+    """Predicted routes come with their `lists`."""
+    SPECULATIVE: tl.constexpr = lists is not None
     expert = tl.arange(0, BE)
     index, exists = first + expert, expert < EXPERTS
-    slot, needed = tl.load(pool.slots + index, exists, -1), tl.load(counts + expert, exists, 0) > 0
+    slot, count = tl.load(pool.slots + index, exists, -1), tl.load(counts + expert, exists, 0)
+    needed = count > 0
     source, spilled = tl.load(sources + expert, exists, 0), tl.load(staging)
     capacity = tl.load(pool.counters + CAPACITY).to(tl.int32)
     address = tl.load(pool.addresses + slot, slot >= 0, 0)
     hits, misses, clock = _record(pool, index, needed, slot, layers, 1 - SPECULATIVE)
 
     if SPECULATIVE:
-        needed &= (source != 0) | (by_host != 0)
+        needed &= (slot < 0) & ((source != 0) | (by_host != 0))
+        place = tl.load(lists + expert * rows, needed, 0) % top_k  # among the choices of one of its rows
+        needed = _least(((rows - count) * top_k + place) * BE + expert, needed, most)
     fetched, rank, wanted = _share_of(needed & (slot < 0), misses, share)
-    moved = tl.minimum(wanted, tl.minimum(capacity, most))
+    moved = tl.minimum(wanted, capacity)
     if moved > 0:
         tl.debug_barrier()
         into, moved = _evict(pool, rank, moved, clock, capacity, layers, BS)
@@ -289,6 +306,15 @@ def _record(
         tl.store(pool.counters + MISSES, misses + tl.sum((needed & (slot < 0)).to(tl.int32), 0))
         tl.store(pool.counters + CLOCK, clock)
     return hits, misses, clock
+
+
+@triton.jit
+def _least(keys: tl.tensor, among: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Which are the `count` least of some distinct keys, none of them negative."""
+    cut = tl.full((), -1, tl.int32)
+    for _ in range(count):
+        cut = tl.min(tl.where(among & (keys > cut), keys, 2**31 - 1), 0)
+    return among & (keys <= cut)
 
 
 @triton.jit
