@@ -28,12 +28,7 @@ FLAGSHIP = {
 }
 LEAST_GB_PER_SECOND = dict.fromkeys(FLAGSHIP, 1800) | {"IQ3_S": 2000, "MXFP4": 2500}  # for one row, on an H100
 INPUTS, LAUNCHES, COPIES = 2560, 24, 3
-NO_BASELINE = {"MXFP4", "IQ1_S", "TQ1_0", "TQ2_0"}
 regression = pytest.mark.regression
-every_type = pytest.mark.parametrize(
-    "kind",
-    [pytest.param(kind, id=kind.name, marks=() if kind.name in NO_BASELINE else regression) for kind in WeightType],
-)
 
 
 def product(gpu, rows):
@@ -66,7 +61,8 @@ def replay(benchmark, gpu, kind, rows, outputs):
     return min(piece.data.size, len(tiles)) * (outputs // 2560)  # F32 is read as int16; padding does not count
 
 
-@every_type
+@regression
+@pytest.mark.parametrize("kind", WeightType, ids=lambda kind: kind.name)
 def test_one_row(benchmark, report, gpu, kind):
     """The shape of the flagship's output head: 139 MB or more."""
     size = replay(benchmark, gpu, kind, 1, 248320)

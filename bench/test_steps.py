@@ -66,6 +66,7 @@ def test_long_prompt(benchmark, report, granite):
     report(tokens_per_second=lambda seconds: LONG_PROMPT / seconds)
 
 
+@pytest.mark.regression
 @pytest.mark.parametrize("prompt", [28, 101, 512])
 def test_short_prompt(benchmark, report, granite, prompt):
     run(benchmark, granite, prompt, 1)
@@ -73,11 +74,7 @@ def test_short_prompt(benchmark, report, granite, prompt):
 
 
 @pytest.mark.regression
-def test_decode_eight_streams(benchmark, report, granite):
-    test_decode_streams(benchmark, report, granite, 8)
-
-
-@pytest.mark.parametrize("streams", [17, 64])
+@pytest.mark.parametrize("streams", [8, 17, 64])
 def test_decode_streams(benchmark, report, granite, streams):
     run(benchmark, granite, 1, ANSWER, streams=streams, kv_pool=max(8192, streams * 2 * ANSWER))
     report(tokens_per_second=lambda seconds: streams * ANSWER / seconds)

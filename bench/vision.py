@@ -2,8 +2,9 @@
 
     python -m bench.vision twin-00001-of-00002.gguf
 
-Prints a line of JSON as each part ends. Fails unless a 1280 x 720 image is encoded in at most twice the time of
-transformers' bf16 encoder, the cap on VRAM holds, and decoding after an image keeps 97% of its speed.
+The model's vocabulary must have Qwen's three image markers. Prints a line of JSON as each part ends. Fails unless a
+1280 x 720 image is encoded in at most twice the time of transformers' bf16 encoder, the cap on VRAM holds, and decoding
+after an image keeps 97% of its speed.
 
 encode_ms     from resized pixels in RAM to rows in RAM. `after_decoding_ms` includes shrinking the expert cache
 transformers  from normalized pixels in VRAM to rows in VRAM, with PyTorch's fused attention
