@@ -3,13 +3,13 @@
 import os
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bench.granite import GRANITE
 from strata import Config, Engine, Request, Sampling
+from strata.cluster.cores import physical_cores
 
 CORES, PROMPT, LEAST_SPEEDUP = 4, 6144, 1.6
 MODEL = replace(GRANITE, layers=2, experts=96, vocabulary=4096)  # each layer has the weights to use four processes
@@ -17,11 +17,7 @@ MODEL = replace(GRANITE, layers=2, experts=96, vocabulary=4096)  # each layer ha
 
 def whole_cores():
     """One hardware thread of each core that this process may use."""
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    by_core = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        by_core.setdefault(path.read_text() if (path := Path(siblings.format(cpu))).exists() else cpu, cpu)
-    return [*by_core.values()]
+    return [core[0] for core in physical_cores()]
 
 
 def read_prompt(model, stages, cores):

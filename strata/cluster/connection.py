@@ -24,6 +24,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it kills workers once the RAM is nearly full, as the memory plan intends
     "RAY_worker_niceness": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # each round of Serve's controller takes a core from a replica
 }
 
 

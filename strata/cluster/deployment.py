@@ -21,6 +21,7 @@ from ray._common.network_utils import build_address
 from ray._private import state as ray_state
 from ray.serve._private import replica as serve_replica
 
+from strata.cluster.cores import claim_cores
 from strata.cluster.messages import ReplicaSpec
 from strata.cluster.placement import Node, Share, share_out
 from strata.cluster.replica import Replica
@@ -30,6 +31,7 @@ from strata.memory.plan import ram_budget
 
 _LONELY_SECONDS = 10.0  # without an order, after which a replica asks whether its program has ended
 _SWITCH_SECONDS = 0.0005  # the longest that the engine waits for the GIL
+_CPU_REPORT_SECONDS = 0.1  # the least between two reports without a GPU, where sending one holds up the step
 _CLOSE_SECONDS = 60.0  # for a replica to write its prefix cache to disk
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -40,6 +42,9 @@ class Deployment:
     def __init__(self, spec: ReplicaSpec, count: int) -> None:
         logging.getLogger("ray.serve").disabled = True  # what matters of it is in the cluster's own log
         share, config = share_out(spec.config, count, [_node(node) for node in ray.nodes() if node["Alive"]])
+        if not share.gpus:
+            spec = replace(spec, report_seconds=max(spec.report_seconds, _CPU_REPORT_SECONDS))
+        name = f"strata-{secrets.token_hex(4)}"
         replica = serve.deployment(
             _ServeReplica,
             name="replica",
@@ -49,8 +54,7 @@ class Deployment:
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=_CLOSE_SECONDS,
             logging_config=_QUIET,
-        ).bind(replace(spec, config=config), share, count, ray.get_runtime_context().get_job_id())
-        name = f"strata-{secrets.token_hex(4)}"
+        ).bind(replace(spec, config=config), share, count, name, ray.get_runtime_context().get_job_id())
         self._names = [f"{name}-{number}" for number in range(count)]
         serve.start(proxy_location="Disabled")
         targets = [serve.RunTarget(replica, name, route_prefix=None) for name in self._names]
@@ -108,12 +112,15 @@ class _Endpoint:
 class _ServeReplica(Replica):
     """A replica that has a process to itself, with the hooks that Serve calls."""
 
-    def __init__(self, spec: ReplicaSpec, share: Share, count: int, job: str) -> None:
+    def __init__(self, spec: ReplicaSpec, share: Share, count: int, deployment: str, job: str) -> None:
         self._job = job
         with suppress(OSError):
             os.chdir(spec.folder)
         here = next(_node(node) for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-        if spec.config.ram is None and (neighbours := min(here.room_for(share), count)) > 1:
+        neighbours = min(here.room_for(share), count)
+        if neighbours > 1 and not share.gpus:
+            self._cores = claim_cores(deployment, neighbours, spec.config.threads or 1)
+        if neighbours > 1 and spec.config.ram is None:
             budget = ram_budget(spec.config, min(free_ram(), here.ram // neighbours))
             spec = replace(spec, config=replace(spec.config, ram=budget))
         _listen_on_node_only()

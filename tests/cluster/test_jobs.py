@@ -66,6 +66,7 @@ def alive_nodes(ray):
 JOB = """
 import json, os, sys
 import numpy as np, psutil, strata
+from strata.cpu.workers import available_cores
 
 class Even:
     def masks(self, drafts):
@@ -86,6 +87,8 @@ with strata.Engine(sys.argv[1], config) as engine:
 imported = "ray" in sys.modules
 with strata.Cluster(sys.argv[1], config, replicas=2) as cluster:
     together = tokens(cluster)
+    first, second = (os.sched_getaffinity(replica.pid) for replica in cluster.replicas)
+    assert first.isdisjoint(second) or available_cores() == 1
     children = psutil.Process().children(recursive=True)
     sockets = [each for process in (psutil.Process(), *children) for each in process.net_connections()]
     listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
