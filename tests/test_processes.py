@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from strata import Config, Engine, Request, Sampling
-from strata.cpu import attention, matmul, processes, products, weights, workers
+from strata.cpu import attention, matmul, processes, products, shared_file, weights, workers
 from strata.cpu.activations import Deferred, quantize_activations
 from strata.cpu.decode import decode
 from strata.cpu.semaphores import Semaphore
@@ -76,7 +76,7 @@ def start(model, monkeypatch):
     monkeypatch.setattr(workers, "available_cores", lambda: 3)
     monkeypatch.setattr(workers, "_BYTES_PER_PROCESS", 1)
     monkeypatch.setattr(matmul, "_LEAST_SHARED", 1)
-    monkeypatch.setattr(weights, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(weights, "LEAST_WEIGHTS", 1)
     monkeypatch.setattr(attention, "_SHARED_BYTES", range(1 << 30))
     engines = []
 
@@ -176,7 +176,7 @@ def test_an_error_in_the_middle_of_a_product_leaves_no_trace(start, model, monke
 
 @needs_helpers
 @pytest.mark.parametrize(
-    "refused", [(processes, "_anonymous_file"), (subprocess, "Popen")], ids=["memory", "processes"]
+    "refused", [(shared_file, "_anonymous_file"), (subprocess, "Popen")], ids=["memory", "processes"]
 )
 def test_a_system_that_refuses_them_still_answers(start, model, monkeypatch, refused):
     def refuse(*arguments, **options):

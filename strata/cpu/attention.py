@@ -18,7 +18,7 @@ _BLOCK_CODES = 1 << 20  # of keys in one thread's task. Fewer would not repay ha
 
 # Helper processes get a copy of the pages, if that is of so many bytes. With more, numpy's calls are long enough for
 # threads, which need no copy.
-_SHARED_BYTES = range(1 << 19, 1 << 23)
+_SHARED_BYTES = range(1 << 17, 1 << 23)
 
 
 def kv_views(state: Mapping[str, Array]) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from strata.cpu.activations import Deferred
-from strata.cpu.arithmetic import Array, activate, exp, f32, fixed, ordered, unfixed
+from strata.cpu.arithmetic import Array, activate, exp, fixed, ordered, unfixed
 from strata.cpu.matmul import multiply
 from strata.cpu.weights import DecodedSlabs
 from strata.cpu.workers import Workers
@@ -50,9 +50,12 @@ class ExpertRunner:
         width = experts.down.inputs
         hidden = self._workers.map_rows(lambda x: activate(x[:, :width], x[:, width:], experts.activation), gate_up)
         del gate_up
-        out = np.empty((len(rows), experts.down.outputs), f32)
-        out[order] = self._apply(experts.down, Deferred(hidden), places)
-        return out
+        outputs = self._apply(experts.down, Deferred(hidden), places)
+        if order == sorted(order):
+            return outputs
+        unsorted = np.empty_like(outputs)
+        unsorted[order] = outputs
+        return unsorted
 
     def _apply(
         self, matrix: Matrix, x: Quantized[Array] | Deferred, places: dict[int, range], sources: list[int] | None = None

@@ -7,11 +7,13 @@ import numpy as np
 from strata.cpu.activations import Deferred, Form, to_factors, unpack_factors
 from strata.cpu.arithmetic import Array, f32
 from strata.cpu.products import Task, multiply_slab
-from strata.cpu.weights import DecodedSlabs, Slab
+from strata.cpu.weights import LEAST_WEIGHTS, DecodedSlabs, Slab
 from strata.cpu.workers import Workers
 from strata.ops import Quantized
 
-_LEAST_SHARED = 1 << 16  # weights in a slab. Handing over a smaller one would take longer than multiplying by it
+# Weights in a slab, times its rows of activations. Handing over less would take longer than multiplying. Cutting a
+# matrix into slabs never leaves one so small.
+_LEAST_SHARED = LEAST_WEIGHTS // 2
 
 
 def multiply(
@@ -34,7 +36,7 @@ def multiply(
     def work(task: tuple[Task, Slab]) -> None:
         multiply_slab(arrays, sources, workers.scratch(), task[0], decoded.get(task[1]))
 
-    if len(tasks) == 1 or first[0].weights < _LEAST_SHARED:
+    if len(tasks) == 1 or first[0].weights * len(blocks[0][0]) < _LEAST_SHARED:
         for task in tasks:
             work(task)
         return out

@@ -19,7 +19,7 @@ from strata import numerics
 Array = NDArray[Any]
 f32 = np.float32
 
-_BLOCK_WEIGHTS = 1 << 18  # that are floats at one time. They and the terms should stay in the processor's cache
+_BLOCK_WEIGHTS = 1 << 17  # that are floats at one time. They and the terms should stay in the processor's cache
 _BLOCK_TERMS = 1 << 16
 _MOST_LAYOUTS = 256
 _ROUNDER = np.array(numerics.ROUNDER, f32)

@@ -62,7 +62,7 @@ def attend_block(arrays: Sequence[Array], window: int | None, scratch: Scratch, 
     for first in range(first_segment(position, window), segments, _RUN):
         last = min(first + _RUN, segments)
         if selected is None:
-            pages = np.asarray(table[first:last])
+            pages = _as_index(table[first:last])
             cached = codes[pages, :, heads], scales[pages, :, heads]
         else:
             ranks = np.arange(first * SEGMENT, last * SEGMENT).reshape(-1, SEGMENT)
@@ -78,6 +78,13 @@ def attend_block(arrays: Sequence[Array], window: int | None, scratch: Scratch, 
     whole = _fold(joined, len(joined.top))
     result = np.concatenate([whole.sums, whole.top], axis=-1)
     out[start:stop, heads] = result.reshape(-1, rows, *out.shape[2:]).swapaxes(0, 1)
+
+
+def _as_index(pages: list[int] | Array) -> slice | Array:
+    """A slice if the pages are consecutive, which saves a copy of them."""
+    listed = list(pages)
+    run = range(listed[0], listed[0] + len(listed))
+    return slice(run.start, run.stop) if listed == list(run) else np.array(listed)
 
 
 @lru_cache(maxsize=16)

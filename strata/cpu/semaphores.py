@@ -11,6 +11,7 @@ from functools import cache, partial
 
 SEMAPHORE_BYTES = 64  # a cache line each. A sem_t takes 32
 _SPIN_SECONDS = 0.01  # longer than the gaps between a step's products, and between two steps
+_POLLS = 32  # between two yields, which are system calls
 _LOST_SECONDS = 0.001  # a yield that takes longer has let another program run
 _BACK_OFF = 30  # for so many times the lost time there is then no spinning
 
@@ -50,14 +51,16 @@ class Semaphore:
         On a core that is in demand, sleeping is better: each yield would give away a whole time slice.
         """
         start = now = time.monotonic()
-        while self._try():
+        while True:
+            for _ in range(_POLLS):
+                if not self._try():
+                    return True
             if now < self._no_spinning_until or now - start > _SPIN_SECONDS:
                 return False
             os.sched_yield()
             before, now = now, time.monotonic()
             if now - before > _LOST_SECONDS:
                 self._no_spinning_until = now + _BACK_OFF * min(now - before, _SPIN_SECONDS)
-        return True
 
     def wait(self, seconds: float) -> bool:
         """Sleep until it can be taken, or for so long, or until a signal comes."""

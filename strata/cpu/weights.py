@@ -11,14 +11,15 @@ import numpy as np
 from strata import numerics
 from strata.cpu.activations import Form
 from strata.cpu.decode import decode
-from strata.cpu.processes import Handle, Processes
+from strata.cpu.processes import Processes
 from strata.cpu.products import Groups
+from strata.cpu.shared_file import Handle
 from strata.mapping import release
 from strata.ops import Matrix
 from strata.quant.schemes import SCHEMES, WIDE
 from strata.quant.types import StoredTensor, WeightType
 
-_LEAST_WEIGHTS, _MOST_WEIGHTS = 1 << 16, 1 << 20  # of a slab. Each costs some twenty calls of numpy
+LEAST_WEIGHTS, _MOST_WEIGHTS = 1 << 16, 1 << 20  # of a slab. Each costs some twenty calls of numpy
 _LEAST_ROWS = 32
 
 
@@ -45,7 +46,7 @@ class Slab:
 
 def slabs(matrix: Matrix, expert: int | None = None, *, pieces: int = 1) -> list[Slab]:
     """At least so many `pieces`, if the matrix is large enough."""
-    weights = min(max(matrix.outputs * matrix.inputs // pieces, _LEAST_WEIGHTS), _MOST_WEIGHTS)
+    weights = min(max(matrix.outputs * matrix.inputs // pieces, LEAST_WEIGHTS), _MOST_WEIGHTS)
     height = max(numerics.power_of_two(weights // matrix.inputs + 1) // 2, _LEAST_ROWS)
     found, column = [], 0
     for part in matrix.parts:
@@ -108,5 +109,5 @@ class DecodedSlabs:
             self._kept[slab] = groups
             self._free -= groups.nbytes
         if self.processes:
-            self._kept[slab], self.handles[slab] = self.processes.keep(groups)
+            self._kept[slab], self.handles[slab] = self.processes.file.keep(groups)
         return groups
