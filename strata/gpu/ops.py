@@ -204,9 +204,13 @@ class GpuOps(Ops[Tensor, Batch]):
         return x, self.quantize(low_rank.gate_up(activated, weights[up], panels[up][0], normed, streams)), rest
 
     def multiply_pairs(self, first: Tensor, streams: Tensor, matrix: Matrix) -> Tensor:
-        """PAIRED_ROWS at a time, since the pairs are twice as large as the streams."""
+        """At most PAIRED_ROWS at a time, since the pairs are twice as large as the streams.
+
+        The pieces are of one size. A short last one would need kernels that no long step has compiled.
+        """
+        pieces = -(-len(first) // PAIRED_ROWS)
         out = first.new_empty((len(first), streams.shape[1] // first.shape[1] * matrix.outputs))
-        for left, right, products in zip(*(part.split(PAIRED_ROWS) for part in (first, streams, out)), strict=True):
+        for left, right, products in zip(*(part.tensor_split(pieces) for part in (first, streams, out)), strict=True):
             apart = right.view(len(left), -1, left.shape[1])
             pairs = self.quantize(torch.cat([left[:, None].expand_as(apart), apart], 2).view(-1, matrix.inputs))
             self._multiply(pairs, matrix, self._state.panels[matrix], products.view(-1, matrix.outputs))
