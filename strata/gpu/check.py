@@ -164,9 +164,11 @@ class CheckedOps:
     def _run(self, name: str, *arguments: Any, **options: Any) -> Any:
         arguments = tuple(cache(value) if callable(value) else value for value in arguments)  # a branch runs once
         if (experts := _experts_among(arguments)) and experts in self._expert_inputs:
-            # With the same row as before, numpy already has the answer for any new form.
+            # With the same row as before, numpy already has the answer for any new form. The row before it is made
+            # the same too, so that their routes pair up.
+            last_rows = slice(max(self._last_row.start - 1, 0), self._last_row.stop)
             for field, row in zip(_quantized_fields(arguments), self._expert_inputs[experts], strict=True):
-                field[self._last_row].copy_(torch.from_numpy(row))
+                field[last_rows].copy_(torch.from_numpy(row))
         with recording() as launches:
             result = getattr(self._ops, name)(*arguments, **options)
         untried = {form: kernel for form, kernel in launches.items() if form not in self._passed}
