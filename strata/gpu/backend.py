@@ -253,6 +253,7 @@ class GpuBackend:
     def _capture(self, capacity: Capacity) -> None:
         """A graph can neither leave experts to the CPU nor copy memory that is not pinned."""
         pinned = self._results.host.is_pinned() and all(rows.pinned for rows in self._state.ngrams.values())
+        pinned = pinned and self._state.experts.buffers_pinned
         if not pinned:
             warnings.warn(
                 "A step's buffers could not be pinned in RAM, so steps are not run as graphs. The answers are the "

@@ -85,6 +85,7 @@ class CachedExperts(ExpertStore):
         self._staged, self._fetched, self._prefetched = Event(gpu), Event(gpu), Event(gpu)
         self._admitted, self._predictions_admitted = Event(gpu), Event(gpu)
         self._misses, self._predicted_misses = Misses(gpu, layers[0].count), Misses(gpu, layers[0].count)
+        self.buffers_pinned = host.all_pinned or (self._misses.pinned and self._predicted_misses.pinned)
         self._listed = Event(gpu)  # those have reached the host
         self._stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None
         self._deciding_stream = torch.cuda.Stream(gpu.device, priority=-1) if gpu.is_cuda else None

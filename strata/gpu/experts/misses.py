@@ -17,6 +17,10 @@ class Misses:
         self._addresses, self._moves = self._outputs.numpy()[:experts], self._outputs.numpy()[experts:].view(np.int32)
         self.counts = self._counts.numpy()
 
+    @property
+    def pinned(self) -> bool:
+        return self._outputs.is_pinned() and self._counts.is_pinned()
+
     def copy(self, outputs: Tensor, counts: Tensor | None = None) -> None:
         """Start on the current stream. `outputs` has a `LayerCache`'s addresses and then its moves."""
         self._outputs.copy_(outputs, non_blocking=True)

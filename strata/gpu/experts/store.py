@@ -28,6 +28,7 @@ class ExpertStore:
     """The defaults suit experts that never move."""
 
     counts_routes: bool = False  # whether `place` needs the routes' counts
+    buffers_pinned: bool = True  # those in RAM that a step copies to, as a graph needs
     lent_bytes: int = 0  # of the scratch memory, which it holds just now
 
     def make_room(self, rows: int) -> None:
