@@ -1,11 +1,16 @@
 """Finds the machines that `--devices` names after an @ among the nodes of the Ray cluster."""
 
+import asyncio
+import threading
 from collections.abc import Collection
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from strata.cluster.connection import connect, require_ray
 from strata.config import Config
 from strata.errors import ConfigError
+
+_HEAD_SECONDS = 2.0  # how long a health check waits for Ray's head
 
 
 class Node(NamedTuple):
@@ -39,8 +44,33 @@ def find_node(config: Config, name: str | None) -> Node:
     return Node(node["NodeID"], node["NodeManagerAddress"], node["NodeID"] == here)
 
 
-def all_alive(addresses: Collection[str]) -> bool:
+def _all_alive(addresses: Collection[str]) -> bool:
     """Whether the cluster has a node at each address that passes Ray's health checks. It waits for Ray's head."""
     import ray
 
     return {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}.issuperset(addresses)
+
+
+class Liveness:
+    """Asks Ray's head which machines are alive. A lost head never answers, so all callers share one daemon thread."""
+
+    def __init__(self) -> None:
+        self._answer: Future[bool] | None = None
+
+    async def all_alive(self, addresses: Collection[str]) -> bool:
+        """False also if the head fails or is silent."""
+        if not self._answer or self._answer.done():
+            self._answer = Future()
+            self._answer.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
+            threading.Thread(target=_ask, args=(addresses, self._answer), daemon=True).start()
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._answer), _HEAD_SECONDS)
+        except TimeoutError:
+            return False
+
+
+def _ask(addresses: Collection[str], answer: Future[bool]) -> None:
+    try:
+        answer.set_result(_all_alive(addresses))
+    except Exception:  # Ray has many classes of error for a lost head
+        answer.set_result(False)

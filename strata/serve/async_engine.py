@@ -16,7 +16,7 @@ from functools import partial
 
 from strata.cluster.engine import Cluster
 from strata.cluster.messages import ScoredUpdate
-from strata.cluster.nodes import all_alive
+from strata.cluster.nodes import Liveness
 from strata.engine.engine import Engine
 from strata.engine.requests import Update
 from strata.errors import FatalError, StrataError
@@ -96,6 +96,7 @@ class AsyncEngine:
         self._collectors: set[OutputCollector] = set()
         self._sleep_idle = config.sleep_idle
         self._last_busy = 0.0
+        self._liveness = Liveness()
 
     @property
     def asleep(self) -> bool:
@@ -142,7 +143,7 @@ class AsyncEngine:
     async def has_all_machines(self) -> bool:
         """False while a machine that runs one of the model's stages is out of the Ray cluster."""
         addresses = [stage.site.machine.address for stage in self._engine.stages if stage.site.machine]
-        return not addresses or await asyncio.to_thread(all_alive, addresses)
+        return not addresses or await self._liveness.all_alive(addresses)
 
     def abort_all(self, error: ApiError) -> None:
         """End every request, present and future, with `error`, even in the middle of a step. The first error stays."""
