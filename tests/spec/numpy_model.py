@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from strata.cpu.activations import quantize_activations
 from strata.numerics import SEGMENT
 from strata.ops import Quantized, Span
 
@@ -35,7 +36,8 @@ def compute_on_numpy(engine, twin, patch):
         return Quantized(*map(convert, x))
 
     def padded(x, batch):
-        """Rows of padding repeat the real ones."""
+        """Rows of padding repeat the real ones. numpy's back end has not quantized `x` yet."""
+        x = quantize_activations(x.rows)
         return each(lambda field: torch.tensor(np.resize(field, (len(batch.tokens), *field.shape[1:]))), x)
 
     def draft(_, batch, hidden):
