@@ -44,17 +44,18 @@ def test_every_kernel_for_nvidia(architectures):
     audit_nvidia(architectures)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel_for_amd(architecture):
-    kernels = compile_in_child("-m", "tests.amd_audit", architecture)
-    assert {kernel["name"] for kernel in kernels} == launched_kernels()
-    assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > AMD_SHARED_BYTES] == []
-    assert {kernel["warp"] for kernel in kernels} == {32}
-
-
 def test_the_amd_audit_sees_each_planted_fault(tmp_path):
     (script := tmp_path / "careless.py").write_text(CARELESS)
     found = compile_in_child(script)
     assert found.pop("none") == [""] * len(ARCHITECTURES)
     signs = {"fusion": "fused", "flush": "subnormals", "fma": "llvm.fma", "exp2": "exp2", "sqrt": "amdgcn.sqrt"}
     assert [fault for fault, sign in signs.items() if not all(sign in report for report in found[fault])] == []
+
+
+# Last, so that of two workers one gets these and the other all the rest, which takes as long.
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_for_amd(architecture):
+    kernels = compile_in_child("-m", "tests.amd_audit", architecture)
+    assert {kernel["name"] for kernel in kernels} == launched_kernels()
+    assert [kernel for kernel in kernels if kernel["inexact"] or kernel["shared"] > AMD_SHARED_BYTES] == []
+    assert {kernel["warp"] for kernel in kernels} == {32}

@@ -17,6 +17,7 @@ SHARED_BYTES = 99 * 1024  # what consumer cards give one program
 def compile_in_child(*arguments):
     """Triton chooses between compiling and interpreting when it is imported. Line numbers would only cost time."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment["MALLOC_TOP_PAD_"] = str(256 << 20)  # or every compilation returns its memory, and faults it in again
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
