@@ -198,9 +198,8 @@ def _iq2_s(blocks: Bytes) -> Fields:
 def _iq2_xs(blocks: Bytes) -> Fields:
     scale, entries, steps = _cut(blocks, 2, 64, 8)
     indices, tops = (np.ascontiguousarray(entries[:, half::2]).view(np.uint32) for half in range(2))
-    signs = _transpose(
-        tops >> 1 & 0x7F7F7F7F | (tops & 0x01010101) << 7, 4
-    )  # the eighth sign's place holds index bit 9
+    # The eighth sign's place holds index bit 9.
+    signs = _transpose(tops >> 1 & 0x7F7F7F7F | (tops & 0x01010101) << 7, 4)
     return Fields([indices, signs], [steps], [_f16(scale)])
 
 

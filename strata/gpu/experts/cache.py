@@ -162,9 +162,8 @@ class CachedExperts(ExpertStore):
         following = self._next.get(experts)
         if following is None or self._share < SHARE_ONE:
             return None
-        if (
-            rows <= ADMISSION_ROWS
-        ):  # a kernel prefetches from pinned RAM, and the host from other RAM if it stops anyway
+        if rows <= ADMISSION_ROWS:
+            # A kernel prefetches from pinned RAM, and the host from other RAM if it stops anyway.
             by_host = self.stops_for_host(experts) and not self._host[following].on_file
             return following if self._host[following].address or by_host else None
         # A wrong prediction must not take the room of an expert that the host has to send.

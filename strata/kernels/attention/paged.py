@@ -59,9 +59,8 @@ def attend(
     tiling["RING"] = cache.entries.codes.shape[1] if step else 0
     # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows. Wide heads have 16, and need the registers.
     tiling["warps"] = 8 if padded > 256 else 4
-    if (
-        chosen is not None and partials is None and padded == 256
-    ):  # many small programs, whose warps wait for each other
+    if chosen is not None and partials is None and padded == 256:
+        # Many small programs, whose warps wait for each other.
         tiling |= {"warps": 2, "registers": 255}
     launch(_attend, grid, *inputs, partials, out, partitions, **cache.layout(), **shape, **tiling)
     if partials is not None:
