@@ -121,6 +121,16 @@ def test_a_pool_that_cannot_serve_is_refused(network, settings, message):
         plan(network, **settings)
 
 
+@pytest.mark.parametrize("ram", [32 * GIB, 1024 * GIB])
+def test_the_helpers_page_tables_are_in_the_plan(network, ram):
+    """They map the experts only if all fit, and eight bytes map 4 KiB."""
+    alone, team = (make_plan(network, Config(threads=threads), ram, None) for threads in (1, 33))
+    fits = team.capacity.expert_bytes == team.all_experts
+    mapped = team.all_weights + fits * team.all_experts
+    assert fits == (ram > team.all_experts)
+    assert team.workspace - alone.workspace == 32 * (32 * MIB + mapped // 512)
+
+
 def test_a_headless_card_loses_nothing(network):
     planned = plan(network)
     assert (planned.budget, planned.reserve, planned.capacity.vram, planned.capacity.pin_bytes) == (

@@ -25,6 +25,7 @@ from strata.memory.plan import (
     pool_flag,
     ram_budget,
 )
+from strata.memory.workspace import helper_page_tables
 from strata.ops import Capacity, Network
 from strata.sizes import format_size
 
@@ -250,7 +251,7 @@ def _wanted_ram(plan: Plan, config: Config) -> tuple[int, int]:
     asked = config.expert_cache_bytes(plan.all_experts, plan.expert_count)
     cached = plan.all_experts if asked is None else min(asked, plan.all_experts)
     if not plan.on_gpu:
-        return 0, plan.all_weights + cached
+        return 0, plan.all_weights + cached + helper_page_tables(plan.capacity, plan.all_weights + plan.all_experts)
     return plan.all_experts if min(cached, plan.left_for_experts) < plan.all_experts else 0, 0
 
 

@@ -7,7 +7,14 @@ from strata.config import Config
 from strata.cpu.weights import decoded_bytes
 from strata.cpu.workers import available_cores
 from strata.errors import ConfigError
-from strata.memory.workspace import beside_expert_cache, cpu_workspace, gpu_workspace, graph_bytes
+from strata.memory.workspace import (
+    PAGE_TABLE_SHARE,
+    beside_expert_cache,
+    cpu_workspace,
+    gpu_workspace,
+    graph_bytes,
+    helper_page_tables,
+)
 from strata.numerics import PAGE_TOKENS
 from strata.ops import MIN_GRAPH_ROWS, Capacity, Inventory, Network
 from strata.quant.tiles import tiled_bytes
@@ -19,7 +26,6 @@ PROMPT_CACHE_BYTES = 3 << 30  # the most, without --prompt-cache
 _ENCODED_IMAGE_BYTES = 256 << 20  # the most: about thirty screenshots, for a model of width 2,560
 _CHECKPOINT_TOKENS = 4096  # whose pages `--prompt-cache N` counts with each checkpoint
 _KERNEL_BYTES = 224 << 20  # compiled kernels, and what the driver keeps for streams and launches
-_MAPPING_SHARE = 512  # pinned memory takes this fraction of its size in the GPU's page tables
 _BOUNCE_BYTES = 64 << 20
 _GRAPH_ROWS = 2048, 1024, 512, 256, 128, 64  # graphs end at the first that fits. Beyond 2048, kernels outlast launches
 _NO_LIMIT = 1 << 62
@@ -145,7 +151,7 @@ def estimate(network: Network, config: Config, ram: int, free_vram: int | None, 
         budget = min(free_vram - reserve + overhead, _NO_LIMIT if cap is None else cap)
         matrices = network.encoder.inventory.matrices if network.encoder else []
         plan = replace(plan, encoder=sum(tiled_bytes(matrix.parts) for matrix in matrices))
-        driver = overhead + _KERNEL_BYTES + (experts + host_kv + plan.encoder) // _MAPPING_SHARE
+        driver = overhead + _KERNEL_BYTES + (experts + host_kv + plan.encoder) // PAGE_TABLE_SHARE
         inputs = 4 * capacity.sequences * (capacity.span_words + capacity.sampler_words(network.head.outputs))
         plan = replace(plan, budget=budget, reserve=reserve, driver=driver, inputs=inputs)
     return _with_steps(plan, network, capacity.step_rows)
@@ -234,6 +240,10 @@ def _with_weights(plan: Plan, config: Config) -> Plan:
     if plan.capacity.image_patches:
         remedy = f"lower --image-max-tokens, or {remedy}"
     left = plan.budget - plan.driver - plan.kv_cache - plan.workspace
+    if not plan.on_gpu and left > 0:  # the helpers get the experts only if all of them are kept
+        everything = plan.all_weights + plan.all_experts
+        mapping = helper_page_tables(plan.capacity, everything if everything <= left else min(plan.all_weights, left))
+        plan, left = replace(plan, workspace=plan.workspace + mapping), left - mapping
     weights = plan.all_weights if plan.on_gpu else min(plan.all_weights, max(left, 0))
     if weights > left:
         dense = f"{format_size(weights)} of weights, {format_size(plan.driver)} for the driver, " if weights else ""

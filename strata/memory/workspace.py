@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from strata import numerics
+from strata.cpu.processes import MOST_PROCESSES
 from strata.ops import (
     ADMISSION_ROWS,
     LOGIT_ROWS,
@@ -18,6 +19,7 @@ from strata.ops import (
     vision,
 )
 
+PAGE_TABLE_SHARE = 512  # mapping memory takes this fraction of its size, on a GPU as on the host
 _PROCESS_BYTES = 256 << 20  # the interpreter, its libraries and the tokenizer
 _THREAD_BYTES = 32 << 20  # the temporaries of one numpy task
 _SLACK_BYTES = 112 << 20  # torch's rounding, small weights and a step's tokens
@@ -42,6 +44,11 @@ def cpu_workspace(network: Network, capacity: Capacity) -> int:
         + _PROCESS_BYTES
         + capacity.threads * _THREAD_BYTES
     )
+
+
+def helper_page_tables(capacity: Capacity, weights: int) -> int:
+    """Each of numpy's helper processes maps so many bytes of decoded weights."""
+    return (min(capacity.threads, MOST_PROCESSES) - 1) * (weights // PAGE_TABLE_SHARE)
 
 
 def gpu_workspace(network: Network, capacity: Capacity, context: int) -> tuple[Capacity, int]:
