@@ -11,6 +11,7 @@ from strata import Completion, Config, ConfigError, Engine, NumericsError, Reque
 from strata.cpu.ops import CpuOps
 from strata.formats.gguf import ModelFile
 from strata.memory.plan import make_plan
+from strata.memory.workspace import cpu_workspace, helper_page_tables
 from strata.models import read_network
 from strata.ops import MIN_GRAPH_ROWS
 from strata.quant.types import WeightType
@@ -226,10 +227,10 @@ def test_a_failed_step_fails_its_requests_and_no_later_one(engine, monkeypatch):
 
 def test_a_ram_budget_too_small_for_the_weights_changes_no_bit(path, engine):
     config = Config(device="cpu", max_context=100, prefill=16, parallel=2)
-    with Engine(
-        path, dataclasses.replace(config, ram=f"{engine.plan.kv_cache + engine.plan.workspace + 9000}B")
-    ) as tight:
-        assert (tight.plan.capacity.matrix_bytes, tight.plan.capacity.expert_bytes) == (9000, 0)
+    ram = engine.plan.kv_cache + cpu_workspace(engine._network, engine.plan.capacity) + 9000
+    with Engine(path, dataclasses.replace(config, ram=f"{ram}B")) as tight:
+        kept = 9000 - helper_page_tables(tight.plan.capacity, 9000)
+        assert (tight.plan.capacity.matrix_bytes, tight.plan.capacity.expert_bytes) == (kept, 0)
         assert tight.generate(REQUEST).choices == engine.generate(REQUEST).choices
         assert tight.expert_uses()[0] == 0 == engine.expert_uses()[1]
 
