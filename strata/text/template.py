@@ -99,15 +99,15 @@ class ChatTemplate:
     @cached_property
     def _takes_only_parts(self) -> bool:
         """Some templates for images drop a content that is a plain string."""
-        if "image" not in self.source:
-            return False
-        message = {"role": "user", "content": "zqqz"}
-        with contextlib.suppress(RequestError):
-            if "zqqz" in self._run({"messages": [message]}):
+
+        def writes(message: dict[str, Any]) -> bool:
+            try:
+                return "zqqz" in self._run({"messages": [message], "add_generation_prompt": True})
+            except RequestError:
                 return False
-        with contextlib.suppress(RequestError):
-            return "zqqz" in self._run({"messages": [with_text_as_part(message)]})
-        return False
+
+        plain = {"role": "user", "content": "zqqz"}
+        return "image" in self.source and not writes(plain) and writes(with_text_as_part(plain))
 
     def _render(self, inputs: dict[str, Any], image: str) -> str:
         """An `image` character that is still in a text, because the template takes no part there, becomes markers."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from strata.serve.request import Tool
 from tests.text.reading import CALLS, SHIPPED, SPEAKER, THOUGHTS, read, shown
-from tests.text.speakers import SHIP
+from tests.text.speakers import SHIP, Speaker
 from tests.text.test_guide import admits, allowed, answers, forced, guide, steered, wander
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -109,6 +109,30 @@ def test_harmonys_recipient_may_stand_before_or_after_any_channel(header):
 )
 def test_a_message_to_a_doubtful_recipient_stays_text(reply):
     assert read(reply, "harmony", "possible") == ("", reply, [])
+
+
+# It has the habits of Gemma 4's template: turns that end in a line break, parts for images, and names that it skips.
+GEMMAS_HABITS = """{# <|tool_call> #}
+{%- for tool in tools or [] %}{{ tool.function.name }}
+  {%- for name in tool.function.parameters.properties | sort if name not in ['description', 'type'] %},{{ name }}
+  {%- endfor %}
+{%- endfor %}
+{%- for m in messages %}
+  {{- '<|turn>' + m.role + '\\n' + (m.content if m.content is string else 'image') + '<turn|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|turn>model\\n' }}{% endif %}"""
+GREETING, GREETED = [{"role": "user", "content": "Hi"}], "<|turn>user\nHi<turn|>\n<|turn>model\n"
+
+
+def test_gemmas_template_may_know_of_images():
+    assert Speaker("gemma4", GEMMAS_HABITS).template.render(GREETING) == GREETED
+
+
+def test_gemma_is_told_of_parameters_that_are_named_like_keywords():
+    properties = {name: {"type": "string"} for name in ("type_id", "type", "description", "command")}
+    tools = [{"type": "function", "function": {"name": "run", "parameters": {"properties": properties}}}]
+    prompt = Speaker("gemma4", GEMMAS_HABITS).template.render(GREETING, tools=tools)
+    assert prompt == "run,command,description,type,type_id" + GREETED
 
 
 def test_gemma_may_call_without_closing_its_thought():

@@ -147,6 +147,12 @@ def test_gpt_oss_declares_a_tool_whose_default_is_a_number():
     assert "n?: number, // default: 2" in prompt
 
 
+def test_gemma_declares_a_parameter_that_is_named_like_a_keyword():
+    function = {"name": "f", "parameters": {"properties": {"description": {"type": "string"}}}}
+    prompt = prompt_of("gemma4", CONVERSATION[:2], tools=[{"type": "function", "function": function}])
+    assert 'properties:{description:{type:<|"|>STRING<|"|>}}' in prompt
+
+
 @pytest.mark.parametrize(
     ("style", "ending"), [("harmony", "<|start|>assistant"), ("gemma4", "<turn|>\n<|turn>model\n")]
 )

@@ -11,7 +11,7 @@ from strata.text.calls.bare_values import other_keys, string_pattern
 from strata.text.calls.base import CallFormat, PastCalls, ReasoningFormat, Tools, Variables, WrittenCall
 from strata.text.calls.cursor import MAX_DEPTH, Cursor, Incomplete, Malformed
 from strata.text.json_values import Value, quote
-from strata.text.schema import ValueSchema, Variant, standalone
+from strata.text.schema import ValueSchema, Variant, map_schemas, standalone
 from strata.text.structured.lark import Lark, Signature, all_of, check_properties, object_variants, repeated
 
 OPEN, CLOSE, MARK = "<|tool_call>", "<tool_call|>", '<|"|>'
@@ -19,6 +19,9 @@ _OPEN_CHANNEL, _CLOSE_CHANNEL = "<|channel>", "<channel|>"
 _TURN, _END_TURN = "<|turn>", "<turn|>\n"
 _BARE_KEY = r"""[^\s<"'{},:]([^\n<"{},:]{0,62}[^\s<"'{},:])?"""
 _JSON_TYPES = {"string", "number", "boolean", "null", "array", "object"}
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
+_DISGUISE = " \uffff"  # the space keeps a name's place when the template sorts them, and U+FFFF is not a character
+_DISGUISED = re.compile(f"({'|'.join(_KEYWORDS)}){_DISGUISE}")
 
 _THOUGHT = ReasoningFormat(
     open=_OPEN_CHANNEL, labels=("thought", f"{_OPEN_CHANNEL}thought"), close=_CLOSE_CHANNEL, resumes_after="", gap=""
@@ -55,12 +58,22 @@ class Gemma4(CallFormat):
         return "".join(f"{OPEN}call:{call['name']}{_write(call['arguments'])}{CLOSE}" for call in calls)
 
     def prompt(self, render: Callable[[Variables], str], variables: Variables) -> str:
-        """After calls with text beside them, the template ends the model's turn but fails to open its next one."""
-        first, *later = render(variables).split(_END_TURN)
+        """The template leaves out a tool's parameter that is named like a keyword, so such a name is disguised.
+
+        And after calls with text beside them, it ends the model's turn but fails to open its next one.
+        """
+        text = render(variables | {"tools": map_schemas(variables["tools"], _with_disguised_names)})
+        first, *later = _DISGUISED.sub(r"\1", text).split(_END_TURN)
         for index, turn in enumerate(later):
             if not turn.startswith(_TURN) and (turn or variables["add_generation_prompt"]):
                 later[index] = f"{_TURN}model\n{turn}"
         return _END_TURN.join([first, *later])
+
+
+def _with_disguised_names(schema: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(named := schema.get("properties"), dict):
+        return schema
+    return schema | {"properties": {name + _DISGUISE if name in _KEYWORDS else name: named[name] for name in named}}
 
 
 def _read_value(cursor: Cursor, depth: int) -> Value:
