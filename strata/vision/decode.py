@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import GifImagePlugin, Image, ImageChops, ImageCms, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import GifImagePlugin, Image, ImageChops, ImageCms, ImageOps, JpegImagePlugin, WebPImagePlugin
 
 from strata.errors import RequestError, one_line, read_errors
+from strata.vision.png import open_png
 
 Pixels = NDArray[np.uint8]  # [..., height, width, 3], in RGB
 
@@ -21,7 +22,7 @@ MAX_ASPECT = 200  # the longer side over the shorter
 
 # `Image.open` would choose among these too, but it has a limit on pixels of its own, and warns before it refuses.
 _READERS: dict[tuple[bytes, ...], Callable[[io.BytesIO], Image.Image]] = {
-    (b"\x89PNG",): PngImagePlugin.PngImageFile,
+    (b"\x89PNG",): open_png,
     (b"\xff\xd8\xff",): JpegImagePlugin.JpegImageFile,
     (b"GIF87a", b"GIF89a"): GifImagePlugin.GifImageFile,
     (b"RIFF",): WebPImagePlugin.WebPImageFile,

@@ -32,12 +32,18 @@ def looks_like(got, wanted):
     return got.shape == wanted.shape and np.abs(got.astype(int) - wanted).mean() < 3
 
 
-def png_header(width, height):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(9))) + chunk(b"IEND", b"")
+
+def png_header(width, height, depth=8, colour_type=2, rows=bytes(9)):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def with_chunk(png, added):
+    """Right after the header."""
+    return png[:33] + added + png[33:]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -77,6 +83,33 @@ def test_transparency_of_every_kind_lies_over_white():
     assert decoded(saved(np.array([[[255, 0, 0, 128]]], np.uint8), "PNG")).tolist() == [[[255, 127, 127]]]
 
 
+@pytest.mark.parametrize(("depth", "row", "grey"), [(2, b"\x60", 170), (4, b"\x12", 34)])
+def test_the_transparent_grey_of_a_png_with_few_bits(depth, row, grey):
+    file = with_chunk(png_header(2, 1, depth, 0, b"\0" + row), chunk(b"tRNS", b"\0\1"))
+    assert decoded(file)[0, :, 0].tolist() == [255, grey]
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        chunk(b"zTXt", b"Raw profile type xmp\0\0" + zlib.compress(bytes(2 << 20))),
+        *(chunk(b"tEXt", name + b"\0none") for name in (b"transparency", b"icc_profile", b"interlace", b"bbox")),
+        chunk(b"tEXt", b"Title\0A")[:-4] + bytes(4),
+        chunk(b"iCCP", b"Cut\0"),
+    ],
+    ids=range(7),
+)
+def test_a_pngs_metadata_never_spoils_its_picture(added):
+    assert np.array_equal(decoded(with_chunk(saved(QUARTERS, "PNG"), added)), QUARTERS)
+
+
+def test_a_pngs_exif_may_be_text():
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    text = f"Raw profile type exif\0\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n"
+    file = with_chunk(saved(np.rot90(QUARTERS), "PNG"), chunk(b"tEXt", text.encode()))
+    assert np.array_equal(decoded(file), QUARTERS)
+
+
 def test_grey_of_every_depth_and_cmyk():
     grey = QUARTERS[..., 0]
     for file in (saved(grey, "PNG"), saved(grey, "JPEG"), saved(grey.astype(np.uint16) * 257, "PNG")):
@@ -93,8 +126,10 @@ def profile(swapped=False, gamma=2.4):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
-def test_a_colour_profile_is_applied(kind):
-    assert looks_like(decoded(saved(QUARTERS[..., [1, 0, 2]], kind, icc_profile=profile(swapped=True))), QUARTERS)
+@pytest.mark.parametrize("padding", [0, 2 << 20])
+def test_a_colour_profile_is_applied(kind, padding):
+    attached = profile(swapped=True) + bytes(padding)
+    assert looks_like(decoded(saved(QUARTERS[..., [1, 0, 2]], kind, icc_profile=attached)), QUARTERS)
 
 
 def test_a_colour_profile_is_applied_to_a_palette_with_transparency():
