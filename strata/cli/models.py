@@ -67,7 +67,7 @@ def pull(
         if config.mmproj:
             check_encoder(ModelFile.open(locate_encoder(config.mmproj, progress, check_encoder)))
         elif config.vision and not holds_encoder(file):
-            check_encoder(ModelFile.open(find_encoder(path, progress, check_encoder)))
+            check_encoder(ModelFile.open(find_encoder(file, progress, check_encoder)))
     if not is_fetched and isinstance(parse_source(model), HubName):
         terminal.note(f"{model} was already here, and is not updated. For its newest version, `strata rm` it first.")
     terminal.write(f"{path}\n")

@@ -1,6 +1,9 @@
 """`strata run`: from flags to a request."""
 
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +13,7 @@ import typer
 from strata.cli.flags import EngineFlags, FlagError, ModelFlag, SamplerFlags, refuse_together
 from strata.cli.inputs import only, read_prompt, read_prompt_ids
 from strata.cli.progress import showing_progress
+from strata.errors import ModelError
 from strata.formats.locate import DEFAULT_MODEL, locate
 
 if TYPE_CHECKING:
@@ -69,7 +73,6 @@ def run(
     from strata.cli.chat.conversation import Conversation
     from strata.cli.images import ImageReader
     from strata.engine.preflight import preflight
-    from strata.engine.prompt import require_processor
     from strata.verify.receipt import require_writable
     from strata.verify.recorder import Recorder
     from strata.vision.decode import read_image_file
@@ -96,12 +99,11 @@ def run(
         """Before a download, the chat template is tried too, if it will be needed."""
         checked = preflight(header_only, config, progress)
         checked.retrieval.require_output_head()
-        if image_files:
-            require_processor(checked.image_processor)
         if not (raw or tokens_file):
             checked.template.encode(opening.messages(str(given or "Hello")))
 
     with (
+        _requiring_encoder() if image_files else nullcontext(),
         showing_progress() as progress,
         Engine(locate(model, progress, check), config, progress=progress) as engine,
     ):
@@ -128,3 +130,15 @@ def run(
             answerer.answer(engine.tokenizer.encode(given, add_bos=True), images)
         else:
             answerer.answer(engine.template.encode(opening.messages(given, image_files)), images)
+
+
+@contextmanager
+def _requiring_encoder() -> Iterator[None]:
+    """`--vision` goes on without an encoder, but `--image` cannot."""
+    from strata.engine.preflight import NoEncoderWarning
+
+    try:
+        with warnings.catch_warnings(action="error", category=NoEncoderWarning):
+            yield
+    except NoEncoderWarning as warning:
+        raise ModelError(f"--image cannot be used. {warning.args[0]}") from None

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from strata.errors import ModelError, read_errors
-from strata.formats.gguf import Check
+from strata.formats.gguf import Check, ModelFile
 from strata.formats.hub.catalog import quant_of
 from strata.formats.locate import HubName, parse_source
 from strata.formats.progress import Progress
 from strata.formats.shards import model_stem
+from strata.vision.families import require_seeing
 
 _PRECISIONS = ("BF16", "F16", "F32", "Q8_0")  # the best first. Checkpoints are in BF16, so F32 is only larger
 
@@ -23,10 +24,12 @@ def locate_encoder(source: str | Path, progress: Progress, check: Check) -> Path
         return parsed / _choose(_names(parsed), "", str(parsed)) if parsed.is_dir() else parsed
 
 
-def find_encoder(model: Path, progress: Progress, check: Check) -> Path:
+def find_encoder(file: ModelFile, progress: Progress, check: Check) -> Path:
     """For `--vision`: the encoder in the repository that a model's file came from, or else beside that file."""
     from strata.formats.hub.cache import repo_of
 
+    require_seeing(file.metadata)
+    model = file.paths[0]
     with read_errors(model):
         if repo := repo_of(model):
             return _fetch(repo, "", model.name, progress, check)

@@ -25,6 +25,13 @@ from strata.vision.families import holds_encoder
 from strata.vision.processor import ImageProcessor
 
 
+class NoEncoderWarning(UserWarning):
+    """`--vision` found no encoder that fits. Its one argument is the error that says why."""
+
+    def __str__(self) -> str:
+        return f"--vision has no effect, and only text is read. {self.args[0]}"
+
+
 class Checked(NamedTuple):
     network: Network
     tokenizer: Tokenizer
@@ -64,8 +71,8 @@ def preflight(file: ModelFile, config: Config, progress: Progress) -> Checked:
     if not config.vision:
         return check(headed)
     try:
-        return check(headed, ModelFile.open(find_encoder(file.paths[0], progress, partial(check, headed))))
+        return check(headed, ModelFile.open(find_encoder(file, progress, partial(check, headed))))
     except ModelError as error:  # the C++ Strata's command lines have the flag whatever the model
         checked = check(headed)
-        warnings.warn(f"--vision has no effect, and only text is read. {error}", stacklevel=1)
+        warnings.warn(NoEncoderWarning(error), stacklevel=1)
         return checked

@@ -86,6 +86,7 @@ class VisionEncoder(ABC):
     """
 
     architectures: ClassVar[tuple[str, ...]]  # of the models that it serves
+    markers: ClassVar[tuple[str, ...]]  # the tokens that those models have for an image
     merge_key: ClassVar[str]
     rope_rates: NDArray[np.int64] | None = None
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from strata.errors import ConfigError, ModelError
 from strata.formats.gguf import ModelFile
-from strata.formats.metadata import unsupported
+from strata.formats.metadata import Metadata, unsupported
 from strata.layers.rope import rotation_rates
 from strata.ops import Quantized, T
 from strata.ops.vision import VisionOps
@@ -21,6 +21,7 @@ class QwenEncoder(VisionEncoder):
     """Of Qwen3.5 and its successors: 2-D RoPE, and an MLP that merges the patches."""
 
     architectures = ("qwen35", "qwen35moe", "qwen4exp")
+    markers = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
     merge_key = "spatial_merge_size"
 
     def __init__(self, reader: EncoderReader, model_width: int) -> None:
@@ -40,10 +41,9 @@ class QwenEncoder(VisionEncoder):
             raise ConfigError(
                 f"--image-min-tokens is {min_tokens}, but --image-max-tokens is {most}. Raise the latter."
             )
-        marker = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
         return GridProcessor(
-            placeholder=_marker_ids(tokenizer, *marker)[1],
-            marker="".join(marker),
+            placeholder=_marker_ids(tokenizer, self.markers)[1],
+            marker="".join(self.markers),
             side=self.patch_size * self.merge,
             min_tokens=min_tokens or min(self._min_tokens, most),
             max_tokens=most,
@@ -61,6 +61,7 @@ class Idefics3Encoder(VisionEncoder):
     """Of SmolVLM: SigLIP on square tiles, and one matrix that merges the patches."""
 
     architectures = ("llama",)
+    markers = ("<image>", "<fake_token_around_image>")
     merge_key = "projector.scale_factor"
 
     def __init__(self, reader: EncoderReader, model_width: int) -> None:
@@ -75,8 +76,8 @@ class Idefics3Encoder(VisionEncoder):
         if max_tokens and max_tokens < self._tile_tokens:
             raise ConfigError(f"--image-max-tokens is {max_tokens}, but this model needs {self._tile_tokens} or more.")
         return TileProcessor(
-            placeholder=_marker_ids(tokenizer, "<image>", "<fake_token_around_image>")[0],
-            marker="<image>",
+            placeholder=_marker_ids(tokenizer, self.markers)[0],
+            marker=self.markers[0],
             side=self.image_size,
             across=self._tiles_across(max_tokens),
             tile_tokens=self._tile_tokens,
@@ -104,6 +105,16 @@ def holds_encoder(file: ModelFile) -> bool:
     return file.metadata.flag("clip.has_vision_encoder", False)
 
 
+def require_seeing(metadata: Metadata) -> None:
+    """Refuse a model that no encoder could serve, so that none is looked for."""
+    architecture, tokens = metadata.string("general.architecture"), metadata.strings("tokenizer.ggml.tokens")
+    if not any(architecture in kind.architectures and kind.markers[0] in tokens for kind in ENCODERS.values()):
+        raise ModelError(
+            f"Strata has no vision encoder for this {architecture} model. For images, choose SmolVLM, or Qwen3.5 or a "
+            "successor."
+        )
+
+
 def read_encoder(file: ModelFile, architecture: str, model_width: int) -> VisionEncoder:
     """Check an encoder against a model of this architecture and width, and describe its parts. No matrix is read."""
     metadata, remedy = file.metadata, "Give --mmproj the encoder that was published with this model."
@@ -125,7 +136,7 @@ def read_encoder(file: ModelFile, architecture: str, model_width: int) -> Vision
     return encoder
 
 
-def _marker_ids(tokenizer: Tokenizer, *markers: str) -> list[int]:
+def _marker_ids(tokenizer: Tokenizer, markers: tuple[str, ...]) -> list[int]:
     if missing := [marker for marker in markers if marker not in tokenizer.markers]:
         raise ModelError(
             f"The model's vocabulary lacks {missing[0]}, so it cannot take this encoder's images. Use the model that "

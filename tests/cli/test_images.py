@@ -36,6 +36,8 @@ def test_a_bad_image_is_named_before_the_model_is_looked_for(strata):
 
 
 @pytest.mark.filterwarnings("default")
-def test_a_model_without_an_encoder_does_not_answer_as_if_it_saw(strata):
-    result = strata("run", *TINY, "What?", "--image", "a.png")
-    assert (result.code, result.out) == (1, "") and "cannot take images" in result.err.splitlines()[-1]
+def test_a_model_without_an_encoder_is_refused_in_one_line(strata):
+    assert strata("run", *TINY, "What?", "--image", "a.png").refused("--image", "no vision encoder for this qwen3moe")
+    Path("alone.gguf").symlink_to(SEEING[1])
+    result = strata("run", "-m", "alone.gguf", "--device", "cpu", "What?", "--image", "a.png")
+    assert result.refused("--image", "has no vision encoder (mmproj*.gguf)", "--mmproj")
