@@ -9,12 +9,15 @@ import html
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.tree import SyntaxTreeNode
 from mdit_py_plugins.dollarmath import dollarmath_plugin
@@ -49,10 +52,16 @@ _CLASSES = (
 )
 # \(x + y\) and \[x + y\]. Around a single word, as in \[1\], the latter are Markdown's escaped brackets.
 _BRACKETED_MATH = re.compile(r"\\\((?P<inline>.{1,4000}?)\\\)|\\\[(?!\w+\\\])(?P<display>.{1,4000}?)\\\]", re.DOTALL)
-# The start of $HOME/$USER or $a+$b. No formula ends in such a sign with a name right after it.
-_VARIABLE = re.compile(r"\$\{?[A-Za-z_][^\s$]{0,200}[/:,.=+(\[-](?=\$[A-Za-z_{(])")
+# The first dollar of $HOME/$USER or $a+$b. No formula ends in such a sign with a name right after it.
+_VARIABLE = re.compile(r"\$(?=\{?[A-Za-z_][^\s$]{0,200}[/:,.=+(\[-]\$[A-Za-z_{(])")
 _ALIGNED = re.compile(r"\\(begin|end)\{(?:aligned|gathered|gather\*?)\}")  # latex2mathml knows only align
 _LINE_BREAK = re.compile(r"<br ?/?>")
+# The signs of 2*3*4 and x**2, and names such as __init__.
+_NO_EMPHASIS = re.compile(r"(?<=[\w)\]])(?:\*(?=[\w(])|\*\*(?=\d))|__[a-z][a-z_]{0,40}__", re.ASCII)
+_CODE_OR_FORMULA = re.compile(r"(?<!`)(`++)[^`\n]++\1|(?<![\w$])\$(?!\s)[^$\n]++(?<!\s)\$(?!\w)|\\\(.{1,200}?\\\)")
+_PIPE = re.compile(r"(?<!\\)\|")
+_HIDDEN_PIPE = "\0"  # markdown-it has taken any others out
+_FORMULA_ENDS = {"$$": "$$", "\\[": "\\]"}
 
 
 def answer(request: bytes) -> tuple[str, str]:
@@ -66,11 +75,62 @@ def answer(request: bytes) -> tuple[str, str]:
 @functools.cache
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("js-default", {"html": False})  # with tables and strikethrough. HTML stays text
+    parser.use(as_models_write)
     parser.use(gfm_autolink_plugin)
     parser.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
     parser.inline.ruler.before("escape", "bracketed_math", _bracketed_math)
-    parser.inline.ruler.before("math_inline", "variable", _variable)
+    parser.inline.ruler.before("math_inline", "variable", functools.partial(_literal, _VARIABLE))
     return parser
+
+
+def as_models_write(parser: MarkdownIt) -> None:
+    """A plugin, which the terminal's chat uses too. Models escape nothing, so strict Markdown drops signs and cells."""
+    parser.core.ruler.before("block", "hide_pipes", _hide_pipes)
+    parser.core.ruler.after("block", "restore_cells", _restore_cells)
+    parser.block.ruler.before("table", "formula_lines", _formula_lines, {"alt": ["paragraph"]})
+    parser.inline.ruler.before("emphasis", "no_emphasis", functools.partial(_literal, _NO_EMPHASIS))
+
+
+def _hide_pipes(state: StateCore) -> None:
+    """Those of `int | None` and $|x|$ end no cell of a table."""
+    state.src = _CODE_OR_FORMULA.sub(lambda span: _PIPE.sub(_HIDDEN_PIPE, span[0]), state.src)
+
+
+def _restore_cells(state: StateCore) -> None:
+    """The cells that a row has beyond the table's columns join its last one, and the hidden pipes return."""
+    lines, row = state.src.split("\n"), []
+    for before, token in pairwise(state.tokens):
+        if before.type == "td_open":
+            row.append(token)
+        elif token.type == "tr_close" and row and row[0].map:
+            cells = escapedSplit(lines[row[0].map[0]].lstrip("> \t").removeprefix("|"))
+            if any(map(str.strip, cells[len(row) :])):
+                row[-1].content = "|".join(cells[len(row) - 1 :]).strip("| \t")
+            row = []
+    for token in state.tokens:
+        token.content = token.content.replace(_HIDDEN_PIPE, "|")
+
+
+def _formula_lines(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """A formula below a lone $$ or \\[, whose lines are no lists or headings. While it is written, it has no end."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
+
+    if not (closing := _FORMULA_ENDS.get(line(first))) or state.is_code_block(first):
+        return False
+    if state.src.count("$$", state.bMarks[state.line], state.bMarks[first]) % 2:  # it ends one that began in a line
+        return False
+    breaks = (number for number in range(first + 1, end) if closing in line(number) or line(number) in ("", "\\["))
+    last = next(breaks, end)
+    if last < end and not line(last).endswith(closing):
+        return False
+    if not silent:
+        token = state.push("math_block", "math", 0)
+        state.line = min(last + 1, end)
+        token.content = state.getLines(first + 1, state.line, state.sCount[first], False).rstrip().removesuffix(closing)
+        token.map = [first, state.line]
+    return True
 
 
 def _bracketed_math(state: StateInline, silent: bool) -> bool:
@@ -84,13 +144,13 @@ def _bracketed_math(state: StateInline, silent: bool) -> bool:
     return True
 
 
-def _variable(state: StateInline, silent: bool) -> bool:
-    """A rule of markdown-it, which keeps the dollar of a shell's or PHP's variable from opening a formula."""
-    if not _VARIABLE.match(state.src, state.pos, state.posMax):
+def _literal(pattern: re.Pattern[str], state: StateInline, silent: bool) -> bool:
+    """A rule of markdown-it: what `pattern` matches is text, and opens nothing."""
+    if not (match := pattern.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
-        state.pending += "$"
-    state.pos += 1
+        state.pending += match[0]
+    state.pos = match.end()
     return True
 
 

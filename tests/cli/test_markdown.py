@@ -65,6 +65,12 @@ def test_an_answer_ends_the_same_however_it_was_cut(drawn):
     assert text.count("x") == 150 and text.count("END") == 3 and "deep" in text and "`" not in text
 
 
+def test_no_sign_of_a_formula_and_no_cell_of_a_table_is_lost(drawn):
+    answer = "2*3*4 is\n\\[\na\n=\nb\n+ c \\\\\n\\]\n| a | b |\n|-|-|\n| `x | y` | either |"
+    screen = screen_of(drawn(answer), COLUMNS, ROWS)
+    assert screen[:6] == ["2*3*4 is", "", "a", "=", "b", "+ c \\\\"] and re.search(r"x \| y +either", screen[-1])
+
+
 def test_code_can_be_copied_with_its_indentation_and_its_long_lines(drawn):
     assert f"\n    {LONG}\r\n".encode() in re.sub(rb"\x1b\[[\d;]*m", b"", drawn([ANSWER]))
 

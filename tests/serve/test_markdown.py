@@ -40,6 +40,38 @@ def test_html_stays_text_but_for_a_line_break_in_a_cell():
     assert table[3][2][2] == ["td", {"class": "right"}, ["strong", {}, "b", ["br", {}], "c"]]
 
 
+@pytest.mark.parametrize("margin", ["", "> "])
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("| `int | None` | `a || b` |", ["int | None", "a || b"]),
+        (r"| `a \| b` | $5 | |", ["a | b", "$5"]),
+        (r"| $|x|$ | \(a|b\) |", ["|x|", "a|b"]),
+        ("|$5|$10|", ["$5", "$10"]),
+        ("| P(A|B) | a *chance* |", ["P(A", "B) | a chance"]),
+    ],
+)
+def test_a_pipe_in_a_cell_loses_no_text(margin, row, cells):
+    (block,) = nodes("\n".join(margin + line for line in ("| a | b |", "|---|---|", row)))
+    table = block[2] if margin else block
+    assert [*map(text_of, table[3][2][2:])] == cells
+
+
+def test_products_powers_and_special_names_keep_their_signs():
+    text = "2*3*4, (a)*b + c*(d), x**2 + y**2, __init__.py"
+    assert nodes(f"{text} *a* **b**: 日*本*語") == [
+        ["p", {}, f"{text} ", ["em", {}, "a"], " ", ["strong", {}, "b"], ": 日", ["em", {}, "本"], "語"]
+    ]
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("$$", "$$"), (r"\[", r"\]")])
+@pytest.mark.parametrize(("lead", "margin"), [("so", ""), ("1. so", ""), ("1. so", "   "), ("> so", "> ")])
+def test_a_formulas_lines_are_no_lists_or_headings(lead, margin, opening, closing):
+    lines = [lead, *(margin + line for line in (opening, "a", "=", "b", "+ c", closing, "end"))]
+    assert text_of(["root", {}, *nodes("\n".join(lines))]) == "soa=b+cend"
+    assert text_of(["root", {}, *nodes("\n".join(lines[:-2]))]) == "soa=b+c"
+
+
 def test_an_image_becomes_a_link():
     assert nodes("![a cat](cat.png)") == [["p", {}, ["a", {"href": "cat.png"}, "[image", ": ", "a cat", "]"]]]
 
@@ -58,7 +90,8 @@ def test_code_is_highlighted():
 
 
 @pytest.mark.parametrize(
-    "text", ["so $x^2$.", r"so \(x^2\).", "so\n\\[\nx^2\n\\].", "so $$x^2$$.", "so\n\n$$\nx^2\n$$\n."]
+    "text",
+    ["so $x^2$.", r"so \(x^2\).", "so\n\\[\nx^2\n\\].", "so $$x^2$$.", "so\n\n$$\nx^2\n$$\n.", "so $$\nx^2\n$$\n."],
 )
 def test_formulas_become_mathml(text):
     root = ["root", {}, *nodes(text)]

@@ -19,6 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from strata.cli import terminal
+from strata.serve.markdown_worker import as_models_write
 
 _FRAME_SECONDS = 0.05
 _DRAWING_SHARE = 0.05  # of the time, at most: drawing happens between the engine's steps
@@ -28,7 +29,7 @@ _DEEPEST_LEVEL = 12  # of lists and quotes. Deeper ones would leave no room for 
 def _parser() -> MarkdownIt:
     """HTML, entities, links and images stay as they were written, so nothing is hidden and no control is decoded."""
     literal = ["html_block", "html_inline", "entity", "link", "autolink", "image", "reference"]
-    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable(literal)
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable(literal).use(as_models_write)
 
 
 @contextmanager
@@ -134,5 +135,6 @@ class _Markdown(Markdown):
     elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
         "fence": _Code,
         "code_block": _Code,
+        "math_block": _Code,
         "table_open": _Table,
     }
