@@ -6,6 +6,7 @@ engine therefore only appends to a queue, and while tokens come quickly the loop
 
 import asyncio
 import contextlib
+import math
 import queue
 import time
 import traceback
@@ -103,6 +104,11 @@ class AsyncEngine:
         return self._engine.asleep
 
     @property
+    def seconds_to_sleep(self) -> float:
+        """If no request comes. Infinite for a server that never sleeps."""
+        return math.inf if self._sleep_idle is None else max(self._last_busy + self._sleep_idle - time.monotonic(), 0)
+
+    @property
     def has_requests(self) -> bool:
         return bool(self._collectors) and not self.final_error
 
@@ -196,7 +202,7 @@ class AsyncEngine:
         """Wait for one, and put the engine to sleep once it has not stepped for `sleep_idle` seconds."""
         if self._sleep_idle is not None and not self._engine.asleep:
             with contextlib.suppress(queue.Empty):
-                return self._commands.get(timeout=max(self._last_busy + self._sleep_idle - time.monotonic(), 0))
+                return self._commands.get(timeout=self.seconds_to_sleep)
             self._engine.sleep()
             self._log(f"Asleep after {self._sleep_idle:g} idle seconds. The next request wakes the model.")
         return self._commands.get()

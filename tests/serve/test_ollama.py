@@ -1,6 +1,7 @@
 """Ollama's routes, through its official client."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import ollama
@@ -85,6 +86,22 @@ def test_options_reach_the_sampler(client, seeing):
     assert len(reply.logprobs[0].top_logprobs) == 2 and not [line for line in seeing.log if "num_ctx" in line]
 
 
+def test_an_option_may_be_a_whole_float_and_outlasts_a_null_at_the_top(seeing):
+    options = {"seed": 5, "top_k": 7.0, "num_predict": 1.0, "temperature": 1.0}
+    assert seeing.json(GENERATE, {"prompt": "Hi", "stream": False, "seed": None, "options": options})["seed"] == 5
+    assert (seeing.engine.requests[-1].sampling.top_k, seeing.engine.requests[-1].max_new) == (7, 1)
+
+
+def test_the_running_model_says_when_it_will_sleep(client):
+    def left(client):
+        return eventually(lambda: client.ps().models)[0].expires_at - datetime.now(UTC)
+
+    assert left(client) > timedelta(days=20 * 366)  # which `ollama ps` shows as "Forever"
+    with serving(ScriptedEngine(), sleep_idle=3600) as server:
+        (sleepy := ollama.Client(server.url)).generate("x")
+        assert timedelta(minutes=30) < left(sleepy) <= timedelta(hours=1)
+
+
 @pytest.mark.parametrize(("body", "theirs"), [(ChatBody, ChatRequest), (GenerateBody, GenerateRequest)])
 def test_every_field_of_the_client_is_accounted_for(body, theirs):
     keys = {*theirs.model_fields, *ollama.Options.model_fields} - {"width", "height", "steps"}  # for drawing images
@@ -112,6 +129,8 @@ def test_a_request_streams_unless_it_says_otherwise_and_an_empty_one_loads(clien
         ({"prompt": TOO_LONG}, "exceeds the context window"),
         ({"options": {"mirostat": 2}}, "mirostat is 2"),
         ({"options": {"top_p": 2}}, "top_p is 2"),
+        ({"options": {"top_k": 2.5}}, "top_k is 2.5"),
+        ({"options": {"seed": 1e19}}, "seed is 1e+19"),
         ({"think": "hard"}, "think is 'hard'"),
         ({"template": "{{ .Prompt }}"}, "template is not supported"),
         ({"context": [1, 2]}, "context is not supported"),

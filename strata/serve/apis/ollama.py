@@ -36,10 +36,16 @@ def _schema_of(word: str) -> object:
     return schema
 
 
+def _whole(option: object) -> object:
+    """Ollama takes 40.0 for 40, so its clients may send that. A very large float may have lost digits."""
+    return int(option) if isinstance(option, float) and option.is_integer() and abs(option) < 2**53 else option
+
+
 def _flattened(given: Json) -> Json:
     """`options` has the fields that other APIs have at the top, and `think` is either a switch or an effort."""
     options = given.get("options")
-    flat = (options if isinstance(options, dict) else {}) | given
+    flat = {key: _whole(value) for key, value in options.items()} if isinstance(options, dict) else {}
+    flat |= {key: value for key, value in given.items() if value is not None}
     if isinstance(flat.get("think"), bool):
         flat["enable_thinking"] = flat.pop("think")
     return flat

@@ -16,6 +16,7 @@ from strata.serve.model import ServedModel
 from strata.version import installed_version
 
 OLLAMA_VERSION = "0.12.11"  # the release whose API this is. Clients compare it with the least that they need
+_FOREVER_SECONDS = 100 * 365 * 86400  # a model that never sleeps needs a date too, or `ollama ps` says "Stopping..."
 
 
 class OllamaModels:
@@ -45,6 +46,7 @@ class OllamaModels:
     async def ps(self, request: Request) -> Response:
         """The model is listed while its weights are loaded."""
         running = self._entry() | {"size_vram": self._model.vram_bytes, "context_length": self._model.context}
+        running["expires_at"] = timestamp(time.time() + min(self._engine.seconds_to_sleep, _FOREVER_SECONDS))
         return json_response({"models": [running] if self._engine.loaded and not self._engine.asleep else []})
 
     async def show(self, request: Request) -> Response:
