@@ -85,7 +85,8 @@ def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print a JS
     else:
         total = format_size(disk_bytes(path for model in models for path in model.paths))
         rows = [*map(_row, models), ("all", "", "", "", "", total)]
-        print_table(("Model", "State", "Size", "Download", "Conversion", "On disk"), rows, text_columns=2)
+        headings = ("Model", "State", "Size", "Download", "Conversion", "On disk")
+        print_table(headings, rows, text_columns=2, folds=False)
 
 
 def rm(

@@ -79,6 +79,14 @@ def test_a_checkpoint_is_pulled_listed_and_removed(strata, hub, checkpoint):
     assert hub.calls == []
 
 
+def test_a_narrow_terminal_leaves_a_name_whole_to_be_copied(strata, monkeypatch):
+    locate(f"{REPO}:Q8_0")
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "50")
+    assert f"{REPO}:Q8_0 " in strata("list").out
+
+
 def test_pull_refuses_what_cannot_run_before_its_weights(strata, hub):
     assert strata("pull", f"{REPO}:Q8_0").refused("general.architecture")
     assert listed(strata) == {}
