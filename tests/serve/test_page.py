@@ -300,6 +300,7 @@ def test_the_screen_and_the_history_agree(page, model):
     send(page, "Second")
     page.until(LAST, "Half")
     assert history(model) == ["First", "Second"]
+    page.click(".reasoning summary")  # which takes the focus from the message box
     page.keys(ESCAPE)
     page.until(LAST, "Stopped")
 

@@ -4,6 +4,7 @@ import { $, counted, fitHeight, isSendKey, isTouchScreen, number, percent, setIc
 import { readImage, thumbnail } from "./images.js";
 
 const CROWDED_SHARE = 0.9;
+const USES_ESCAPE = ":modal, input, select, .editor, .shaded"; // there it closes something, and stops no answer
 
 export class Composer {
   #conversation;
@@ -24,10 +25,12 @@ export class Composer {
       fitHeight(field);
     });
     field.addEventListener("keydown", (event) => {
-      if (event.key === "Escape" && !event.isComposing) this.#conversation.reply?.stop();
       if (!isSendKey(event)) return;
       event.preventDefault();
       if (!event.repeat) send();
+    });
+    addEventListener("keydown", ({ key, isComposing, target }) => {
+      if (key === "Escape" && !isComposing && !target.closest(USES_ESCAPE)) this.#conversation?.reply?.stop();
     });
     $("#send").addEventListener("click", (event) => {
       event.preventDefault();
@@ -96,7 +99,7 @@ export class Composer {
     const conversation = this.#conversation;
     const complain = (text) => this.#notices.show("images", text, { Dismiss: () => this.#notices.clear("images") });
     this.#notices.clear("images");
-    if (!this.#sees) return complain("This model reads only text, so nothing was attached.");
+    if (!this.#sees) return complain("Only images can be attached, and this model takes none. Text can be pasted.");
     for (const file of files) {
       this.#reading = this.#reading
         .then(async () => conversation.attach([await readImage(file)]))
