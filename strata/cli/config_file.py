@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from strata.cli import terminal
+from strata.cli import pasted, terminal
 from strata.cli.flags import FlagError
 from strata.cli.help import Command
 from strata.cli.inputs import only
@@ -65,7 +65,10 @@ class ConfigurableCommand(Command):
         names = [flag.opts[0] if isinstance(flag, TyperOption) else flag.metavar or "" for flag in typed]
         in_force = [name for name, flag in zip(names, typed, strict=True) if given[flag.name] is not False]
         overridden = {*names, *(flag for name in in_force for flag in _OVERRIDES.get(name, ()))}
-        values = ConfigFile(Path(name), ctx.parent.command.commands).values_for(ctx.info_name)
+        try:
+            values = ConfigFile(Path(name), ctx.parent.command.commands).values_for(ctx.info_name)
+        except FlagError as error:
+            raise FlagError(error.message, ctx) from None  # so that it points to this command's help
         ctx.default_map = {flag.name: value for flag, value in values.items() if flag.opts[0] not in overridden}
         try:
             return super().parse_args(ctx, args)
@@ -117,6 +120,9 @@ class ConfigFile:
         overridden = {other for flag in own if own[flag] is not False for other in _OVERRIDES.get(flag.opts[0], ())}
         return {flag: value for flag, value in values.items() if flag.opts[0] not in overridden} | own
 
+    def _is_flag(self, key: str) -> bool:
+        return any(_key(key) in flags for flags in self._flags.values())
+
     def _require_known(self, values: Mapping[str, object], keys: Collection[str], table: str | None) -> None:
         for key, value in values.items():
             if _key(key) in keys:
@@ -124,6 +130,11 @@ class ConfigFile:
             if isinstance(value, dict) and not table:
                 tables = ", ".join(f"[{name}]" for name in self._flags)
                 raise FlagError(f"{self._path} has a table [{key}]. Put its keys at the top, or in one of {tables}.")
+            if f"--{_key(key)}" in pasted.FLAGS and not self._is_flag(key):
+                raise FlagError(
+                    f"{self._path} sets {key!r}, which is another program's flag. A file takes only Strata's own, "
+                    "and docs/moving.md says which to use."
+                )
             close = difflib.get_close_matches(_key(key).lower(), keys, n=1, cutoff=0.7)
             advice = f"Did you mean {close[0]}?" if close else "A key is a flag's name, without the dashes before it."
             owner = f"`strata {table}` has no such flag" if table else "there is no such flag"
@@ -144,6 +155,12 @@ class ConfigFile:
                 raise FlagError(f"{self._path}: {key} is a switch. Write true or false, without quotes.")
             return value
         if isinstance(value, dict) and metavar == "JSON":
+            # An api-key that is added at the end of the file would otherwise be lost, and leave the server open.
+            if strays := [name for name in value if self._is_flag(name)]:
+                raise FlagError(
+                    f"{self._path} has the flag {strays[0]} within {key}. Move it above that table. If it does "
+                    f"belong there, write {key} as JSON in single quotes."
+                )
             value = json.dumps(value, default=lambda other: float(other) if isinstance(other, Decimal) else str(other))
         elif isinstance(value, dict) and "=" in metavar:
             value = [f"{left}={right}" for left, right in value.items()]

@@ -153,6 +153,11 @@ def _api_keys(lists: list[str], file: Path | None) -> list[str]:
             raise ConfigError(f"{source} has a key that is empty. Write keys such as a1,b2, or leave it out for none.")
     if file:
         lines = [_COMMENT.sub("", line).strip() for line in read_text(file).splitlines()]
+        for number, line in enumerate(lines, start=1):
+            if odd := re.search("[^ -~]", line):
+                raise ConfigError(
+                    f"{file}, line {number}: the key has the character {odd[0]!a}. Write it in printable ASCII."
+                )
         if not (listed := [*filter(None, lines)]):
             raise ConfigError(f"{file} holds no API key. Write one on each line.")
         keys += listed

@@ -1,5 +1,6 @@
 """The server's settings, and its limits. No limit is near what real clients send."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +71,9 @@ class ServerConfig:
             raise ConfigError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every network.")
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
             raise ConfigError("An API key is empty or not printable ASCII. Write keys such as a1,b2.")
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"[\w.-]+", name):  # any other would never match
+                raise ConfigError(f"--allowed-host is {name!r}; write one name without a port, such as box.lan.")
         for origin in self.cors_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") > 2):
                 raise ConfigError(f"--cors-origin is {origin!r}; write an origin such as https://example.com, or *.")

@@ -167,8 +167,9 @@ def test_nothing_is_lost_without_a_question(chat, brief):
 def test_other_files_are_neither_loaded_nor_replaced(chat, brief):
     head = '{"format": "strata-chat", "version": '
     files = {
-        "notes": ("Mine.", "is not a saved chat"),
-        "cut": (head + '1, "exchanges": [', "or not a whole one"),
+        "notes": ("Mine.", "is not a chat that /save wrote"),
+        "cut": (head + '1, "exchanges": [', "damaged.*EOF"),
+        "comma": (head + '1,\n"exchanges": [],}', "trailing comma at line 2"),
         "newer": (head + "2}", "version 2"),
         "edited": (head + '1, "exchanges": [{"question": "Q", "anser": "A"}]}', "exchanges.0.ans"),
     }

@@ -88,6 +88,8 @@ def test_a_file_from_windows_is_the_same(parsed, encoding):
     [
         ("max-contxt = 1", ["'max-contxt'", "Did you mean max-context?"], 2),
         ("Port = 1", ["Did you mean port?"], 2),
+        ("ctx-size = 1", ["another program's flag", "moving.md", "`strata serve --help`"], 2),
+        ("[serve.chat-template-kwargs]\nthink = false\n\napi_key = 'a'", ["api_key within chat-template-kwargs"], 2),
         ("[run]\nport = 1", ["`strata run` has no such flag"], 2),
         ("[server]\nport = 1", ["[server]", "[serve]"], 2),
         ("config = 'other.toml'", ["no such flag"], 2),

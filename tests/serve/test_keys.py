@@ -15,6 +15,7 @@ def start(monkeypatch, capsys, tmp_path):
     """Runs `strata serve` as far as its socket. Gives the keys, or the result of a start that was refused."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "keys.txt").write_text("# the team\r\nk1  # Ann\r\n\r\n k,#2 \r\n", encoding="utf-16")
+    (tmp_path / "pasted.txt").write_text("# Zoë's\nk1\u200b\n", encoding="utf-8")
     (tmp_path / "none.txt").write_text("# nobody yet\n")
 
     def run(flags, environment):
@@ -57,6 +58,7 @@ def test_the_sources_of_keys(start, flags, environment, keys):
         ([], {"LLAMA_API_KEY": " "}, "LLAMA_API_KEY has a key that is empty"),
         (["--api-key", ""], {}, "--api-key has a key that is empty"),
         (["--api-key-file", "none.txt"], {}, "none.txt holds no API key"),
+        (["--api-key-file", "pasted.txt"], {}, r"pasted.txt, line 2: the key has the character '\u200b'"),
         (["--api-key-file", "absent.txt"], {}, "Cannot read absent.txt"),
         ([], {"LLAMA_ARG_API_KEY_FILE": ""}, "Cannot read"),
     ],

@@ -64,19 +64,17 @@ class _File(Conversation, _Header):
 def read_conversation(path: Path) -> Conversation:
     if path.exists() and not path.is_file():  # reading a pipe or a terminal would wait for ever
         raise RequestError(f"{path} is not a file. Give the name of a file.")
+    if f'"{FORMAT}"' not in (text := read_text(path)):
+        raise RequestError(f"{path} is not a chat that /save wrote. Give another name.")
     try:
-        header = _Header.model_validate_json(text := read_text(path))
-    except ValidationError:
-        raise RequestError(f"{path} is not a saved chat, or not a whole one. Give another name.") from None
-    if header.version > VERSION:
-        raise RequestError(
-            f"{path} is a chat of version {header.version}, and this release reads up to {VERSION}. Upgrade Strata."
-        )
-    try:
+        if (version := _Header.model_validate_json(text).version) > VERSION:
+            raise RequestError(
+                f"{path} is a chat of version {version}, and this release reads up to {VERSION}. Upgrade Strata."
+            )
         file = _File.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = one_line(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+        problem = one_line(f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": "))
         raise RequestError(f"{path} is damaged ({problem}). Mend it, or give another name.") from None
     return Conversation(system=file.system, exchanges=file.exchanges)
 
