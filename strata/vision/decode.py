@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import GifImagePlugin, Image, ImageChops, ImageCms, ImageOps, JpegImagePlugin, WebPImagePlugin
+from PIL import ExifTags, GifImagePlugin, Image, ImageChops, ImageCms, JpegImagePlugin, WebPImagePlugin
 
 from strata.errors import RequestError, one_line, read_errors
 from strata.vision.png import open_png
@@ -29,6 +29,16 @@ _READERS: dict[tuple[bytes, ...], Callable[[io.BytesIO], Image.Image]] = {
 }
 DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
 _PROFILE_MODES = {"1": "L", "L": "L", "LA": "L", "I;16": "L", "CMYK": "CMYK"}  # any other mode has an RGB profile
+# By EXIF orientation. `ImageOps.exif_transpose` also writes the EXIF data back, and fails on a tag of the wrong type.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageSource:
@@ -87,7 +97,8 @@ def _as_seen(image: Image.Image) -> Pixels:
     """Turned as its EXIF orientation says, in sRGB, and with any transparency laid over white."""
     image.load()
     with suppress(*DAMAGE, TypeError):  # viewers show an image whose EXIF data is broken, too
-        ImageOps.exif_transpose(image, in_place=True)
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[orientation])
     profile, profile_mode = image.info.get("icc_profile"), _PROFILE_MODES.get(image.mode, "RGB")
     if image.mode == "I;16":
         image = _grey_in_8_bits(image)

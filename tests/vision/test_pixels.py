@@ -1,5 +1,6 @@
 """From a file's bytes to the pixels that an encoder reads."""
 
+import io
 import struct
 import tracemalloc
 import zlib
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from strata import RequestError
 from strata.vision.decode import MAX_FILE_BYTES, ImageSource
@@ -53,10 +54,18 @@ def test_each_format_and_the_first_frame_of_an_animation(kind):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
-@pytest.mark.parametrize(("orientation", "stored"), [(2, np.fliplr), (4, np.flipud), (6, np.rot90)])
-def test_exif_turns_the_image(kind, orientation, stored):
+@pytest.mark.parametrize("orientation", range(10))
+def test_exif_turns_the_image(kind, orientation):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
-    assert looks_like(decoded(saved(stored(QUARTERS), kind, exif=exif)), QUARTERS)
+    file = saved(QUARTERS, kind, exif=exif)
+    assert np.array_equal(decoded(file), ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
+
+
+def test_exif_turns_the_image_though_another_tag_has_the_wrong_type():
+    (exif := Image.Exif()).update({ExifTags.Base.Orientation: 6, ExifTags.Base.XResolution: 72.0})
+    resolution, maker = (struct.pack(">H", ExifTags.Base[name]) for name in ("XResolution", "Make"))
+    number_as_maker = exif.tobytes().replace(resolution, maker)
+    assert looks_like(decoded(saved(np.rot90(QUARTERS), "JPEG", exif=number_as_maker)), QUARTERS)
 
 
 @pytest.mark.filterwarnings("error")
