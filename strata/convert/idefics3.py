@@ -20,8 +20,7 @@ _SENSITIVE = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_down")
 
 def encoder_keys(checkpoint: Checkpoint, config: HfConfig) -> dict[str, Any]:
     """llama.cpp's keys for the encoder. The defaults are those of transformers."""
-    settings = checkpoint.settings("preprocessor_config.json", required=True)
-    text, vision, images = config.part("text_config"), config.part("vision_config"), HfConfig(settings, settings.source)
+    text, vision, images = config.part("text_config"), config.part("vision_config"), _image_settings(checkpoint)
     if text.string("model_type", "llama") != "llama":
         raise text.unsupported("model_type", "a text model other than Llama")
     if vision.string("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
@@ -62,6 +61,15 @@ def stays_f16(keys: Metadata, name: str) -> bool:
     """Whether a matrix of the text model is spared Q8_0. In SmolVLM-256M, these few cause most of its error."""
     small = keys.integer("clip.vision.projection_dim") < _SMALL_WIDTH
     return small and name.split(".")[-2] in _SENSITIVE
+
+
+def _image_settings(checkpoint: Checkpoint) -> HfConfig:
+    """transformers 5 saves them within the processor's settings, and earlier versions in a file of their own."""
+    processor = checkpoint.settings("processor_config.json")
+    if nested := HfConfig(processor, processor.source).part("image_processor"):
+        return nested
+    settings = checkpoint.settings("preprocessor_config.json", required=True)
+    return HfConfig(settings, settings.source)
 
 
 def _tensors(keys: Metadata) -> Iterator[tuple[str, str, Shape]]:

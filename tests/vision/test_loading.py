@@ -159,6 +159,14 @@ def test_an_idefics3_that_would_see_otherwise_is_not_converted(tmp_path, name, c
         opened(path.parent)
 
 
+def test_an_idefics3_converts_as_transformers_5_saves_it(tmp_path):
+    folder = shutil.copytree(FIXTURES / "idefics3/checkpoint", tmp_path / "checkpoint")
+    wanted, old = opened(folder).file.metadata, folder / "preprocessor_config.json"
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": json.loads(old.read_text())}))
+    old.unlink()
+    assert opened(folder).file.metadata == wanted
+
+
 @pytest.fixture(scope="module")
 def flagships(tmp_path_factory):
     """Qwen3.8-Flash-Next's sizes, without an encoder and with one. Its 27 blocks share the first one's tensors."""

@@ -23,6 +23,7 @@ _SETTINGS_FILES = (  # as shell patterns
     "adapter_config.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
