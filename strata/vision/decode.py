@@ -53,8 +53,7 @@ class ImageSource:
         self.name, self._data, self._reader = name, data, readers[0]
         with self._damage_errors():
             if data.startswith(b"GIF"):  # Pillow fills a buffer of a GIF's size as soon as it opens one
-                width, height = struct.unpack_from("<HH", data, 6)
-                check_size(width or 1, height or 1, name)
+                check_size(*_gif_size(data), name)
             self.width, self.height = self._reader(io.BytesIO(data)).size  # as stored, before any EXIF rotation
         check_size(self.width, self.height, name)
 
@@ -91,6 +90,20 @@ def check_size(width: int, height: int, name: str) -> None:
             f"{name} has {width} x {height} pixels, but one side may be at most {MAX_ASPECT} times the other. "
             "Crop or pad it."
         )
+
+
+def _gif_size(data: bytes) -> tuple[int, int]:
+    """That of its screen, which grows to hold the first frame."""
+    width, height, flags = struct.unpack_from("<HHB", data, 6)
+    file = io.BytesIO(data)
+    file.seek(13 + (6 << (flags & 7) if flags & 128 else 0))  # past the header and any palette
+    while (introducer := file.read(1)) not in (b",", b""):
+        if introducer == b"!":  # an extension: its label, and blocks up to an empty one
+            file.read(1)
+            while file.read(int.from_bytes(file.read(1))):
+                pass
+    left, top, frame_width, frame_height = struct.unpack("<4H", file.read(8))
+    return max(width, left + frame_width), max(height, top + frame_height)
 
 
 def _as_seen(image: Image.Image) -> Pixels:

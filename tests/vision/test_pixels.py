@@ -156,12 +156,15 @@ def test_a_profile_for_srgb_a_broken_one_and_one_for_other_channels_change_no_pi
     assert not looks_like(decoded(saved(pixels, "PNG", icc_profile=profile(gamma=1))), pixels)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_huge_gif_or_webp_is_refused_for_its_size_before_pillow_allocates_it(monkeypatch):
-    gif = saved(Image.new("P", (4, 4)), "GIF", disposal=2).replace(b"\4\0\4\0", struct.pack("<HH", 13000, 13000))
+    gif, huge = saved(Image.new("P", (4, 4)), "GIF", disposal=2, comment=",!"), struct.pack("<HH", 13000, 13000)
+    start, screen_to_frame, end = gif.split(size := b"\4\0\4\0")
+    gifs = [start + screen + screen_to_frame + frame + end for screen, frame in ((huge, size), (size, huge))]
     webp = bytearray(saved(QUARTERS, "WEBP", save_all=True, append_images=[Image.fromarray(255 - QUARTERS)]))
     webp[24:30] = (15999).to_bytes(3, "little") * 2
     monkeypatch.setattr(Image.core, "fill", lambda *given: pytest.fail("Pillow allocated the image"))
-    for data in (gif, bytes(webp)):
+    for data in (*gifs, bytes(webp)):
         with pytest.raises(RequestError, match=r"limit (is|of) 67,108,864"):
             ImageSource(data)
 
