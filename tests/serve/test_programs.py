@@ -68,7 +68,7 @@ def test_lm_evaluation_harness_scores_a_local_task(trained, tmp_path):
 
 
 def test_templates_render_as_in_transformers_and_calls_are_read_back():
-    paths = sorted(Path(asked_for("STRATA_TEST_TEMPLATES", "a folder of Qwen's .jinja templates")).glob("*.jinja"))
+    paths = sorted(Path(asked_for("STRATA_TEST_TEMPLATES", "a folder of Qwen3.5's .jinja templates")).glob("*.jinja"))
     render = pytest.importorskip("transformers.utils.chat_template_utils").render_jinja_template
     settings = ({}, {"enable_thinking": False}, {"reasoning_effort": "low"})
     cases = list(itertools.product((2, 4, 5), ([], user("a < b[0]?")), (False, True), settings))
