@@ -122,9 +122,17 @@ class Allocator:
 
     def prefilling(self) -> list[Sequence]:
         """The sequences with tokens to prefill, in the queue's order. Waiting ones count if a slot is available."""
-        if self._slot_available():
+        if self.slot_available():
             return [seq for seq in self._queue.ranks if not seq.decoding]
         return sorted((seq for seq in self.running if not seq.decoding), key=self._queue.ranks.__getitem__)
+
+    def slot_available(self) -> bool:
+        """Whether any waiting sequence could have a slot."""
+        if not self.waiting or len(self.running) < self._slots:
+            return bool(self.waiting)
+        held = Counter(seq.group for seq in self.running)
+        most = max(held.values())
+        return most > 1 and any(held[group] < min(len(seqs), most - 1) for group, seqs in self._queue.groups.items())
 
     def uncomputed(self, seq: Sequence) -> int:
         """How many tokens a sequence has left to prefill. For one that waits, this is an estimate."""
@@ -191,7 +199,7 @@ class Allocator:
 
         If so, they get the pages for that token. Only spare pages are used, so no sequence is preempted.
         """
-        if len(seqs) < len(self.running) or self._slot_available():
+        if len(seqs) < len(self.running) or self.slot_available():
             return False
         if not all(seq.has_next_step and not self._checkpoint_due(seq) for seq in seqs):
             return False
@@ -245,14 +253,6 @@ class Allocator:
 
     def _last_in_queue(self) -> Sequence:
         return max(self.running, key=self._queue.ranks.__getitem__)
-
-    def _slot_available(self) -> bool:
-        """Whether any waiting sequence could have a slot."""
-        if not self.waiting or len(self.running) < self._slots:
-            return bool(self.waiting)
-        held = Counter(seq.group for seq in self.running)
-        most = max(held.values())
-        return most > 1 and any(held[group] < min(len(seqs), most - 1) for group, seqs in self._queue.groups.items())
 
     def _slot_donor(self, seq: Sequence) -> Sequence | None:
         """Groups share the slots evenly: one that holds two more than this sequence's gives up its last."""

@@ -132,11 +132,15 @@ class Scheduler:
         prefilling = [seq for seq in allocator.prefilling() if not seq.launched or seq.max_chunk]
         if first := self._first_in_queue(budget, prefilling, longest):
             self._book(budget, first, -(-budget.room(first) // 2))
+        slot_available = allocator.slot_available()
         for seq in sorted(prefilling, key=allocator.uncomputed):
             if not budget.free_rows or allocator.uncomputed(seq) > longest:
                 break
-            if seq in allocator.running or (allocator.may_overtake(seq) and self._start(budget, seq, longest)):
+            if seq in allocator.running or (
+                slot_available and allocator.may_overtake(seq) and self._start(budget, seq, longest)
+            ):
                 self._book(budget, seq, budget.room(seq))
+                slot_available = allocator.slot_available()
 
     def _first_in_queue(self, budget: _Budget, prefilling: list[Sequence], longest: int) -> Sequence | None:
         """The first that runs or can start. Once one cannot start, those behind it may only overtake if they fit."""

@@ -72,6 +72,19 @@ def test_a_shorter_prompt_gets_half_of_each_step(small):
     assert run.finish(*run.submit(job(150))) == [[64, 64], [64, 64], [106, 22]]
 
 
+def test_groups_beyond_the_queue_s_limit_join_in_their_order(small, monkeypatch):
+    monkeypatch.setattr("strata.engine.fair_queue.WAITING_GROUPS", 1)
+    run = Run(small, max_context=64, parallel=1)
+    (first,), (second,), (third,), (cancelled,), pair = (
+        run.submit(*map(job, lengths)) for lengths in ([9], [8], [7], [6], [5, 4])
+    )
+    run.engine.cancel(cancelled)
+    assert [seq.id for seq in run.engine._allocator._queue.ranks] == [first, second]
+    run.finish()
+    assert list(run.ended) == [cancelled, first, second, third, *pair]
+    assert said(run.answer(pair[1])) == said(plain(job(4), small))
+
+
 def test_a_long_prompt_cannot_starve(small):
     run = Run(small, max_context=1024, prefill=64)
     (long,) = run.submit(job(320))
