@@ -1,8 +1,9 @@
 """Steps on numpy, which does the work at launch."""
 
+import ctypes
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -111,6 +112,8 @@ class CpuBackend:
             self.close()
             self._asleep = True
             del self._ops, self._workers, self.pages, self.states
+            with suppress(AttributeError):  # only glibc has this. It keeps freed heap from the system until it is asked
+                ctypes.CDLL(None).malloc_trim(0)
 
     def wake(self) -> None:
         if self._asleep:
