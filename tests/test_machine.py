@@ -58,6 +58,8 @@ def test_yarn_takes_the_flagship_to_a_million_tokens_on_a_small_card(file):
     network = read_network(with_rope_scale(file, Config(rope_scale=4)))
     planned = plan(network, vram=16 * GIB, max_context=0, kv_resident=32768, parallel=1)
     assert planned.max_context == 1 << 20 and planned.total <= 16 * GIB and planned.expert_slots > 512
+    with pytest.raises(ConfigError, match="--rope-scale 4 takes the model only to 1048576"):
+        plan(network, max_context=1 << 21, rope_scale=4)
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(Config)])

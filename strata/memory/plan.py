@@ -192,9 +192,12 @@ def asked_prompt_cache(config: Config, inventory: Inventory, capacity: Capacity,
 def _capacity(network: Network, config: Config, context: int, *, on_gpu: bool) -> Capacity:
     """All that follows from the settings alone."""
     if context > network.trained_context:
+        reach, remedy = "the model was trained for", "stretch the model's context with"
+        if config.rope_scale:
+            reach, remedy = f"--rope-scale {config.rope_scale:g} takes the model only to", "raise"
         raise ConfigError(
-            f"--max-context is {context}, but the model was trained for {network.trained_context}. Choose that or "
-            "less, or stretch the model's context with --rope-scale."
+            f"--max-context is {context}, but {reach} {network.trained_context}. Choose that or less, or {remedy} "
+            "--rope-scale."
         )
     if (pool := config.kv_pool or context) < context:
         raise ConfigError(
