@@ -71,9 +71,16 @@ class ServerConfig:
             raise ConfigError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every network.")
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
             raise ConfigError("An API key is empty or not printable ASCII. Write keys such as a1,b2.")
-        for name in self.allowed_hosts:
-            if not re.fullmatch(r"[\w.-]+", name):  # any other would never match
-                raise ConfigError(f"--allowed-host is {name!r}; write one name without a port, such as box.lan.")
+        object.__setattr__(self, "allowed_hosts", [*map(_host_name, self.allowed_hosts)])
         for origin in self.cors_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") > 2):
                 raise ConfigError(f"--cors-origin is {origin!r}; write an origin such as https://example.com, or *.")
+
+
+def _host_name(typed: str) -> str:
+    """A name or an address, without the scheme and the port that it has in a browser's address bar."""
+    if not (match := re.fullmatch(r"(?:https?://)?([\w.-]+|[\[\]\da-f:]+)(?::\d+)?/?", typed.lower())):
+        raise ConfigError(
+            f"--allowed-host is {typed!r}; write one name, such as box.lan, and repeat the flag for more."
+        )
+    return match[1]

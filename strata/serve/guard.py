@@ -32,7 +32,7 @@ class Access:
     def __init__(self, config: ServerConfig) -> None:
         self._keys = [key.encode() for key in config.api_keys]
         self._origins = set(config.cors_origins)
-        self._hosts = {name.lower() for name in (config.host, *config.allowed_hosts)}
+        self._hosts = {config.host.lower(), *config.allowed_hosts}
         if not is_loopback(config.host):
             self._hosts |= {socket.gethostname().lower(), "host.docker.internal"}
 

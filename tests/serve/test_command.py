@@ -16,8 +16,8 @@ def test_bad_settings_are_refused_before_the_model_is_opened(capsys):
     assert refused("serve", "--port", "70000", words="--port is 70000")
     assert refused("serve", "--api-key", "a1,", words="--api-key has a key that is empty")
     assert refused("serve", "--cors-origin", "app.invalid", words="--cors-origin is")
-    for name in ("box.invalid:8080", "http://box.invalid", "a.invalid,b.invalid", "*"):
-        assert refused("serve", "--allowed-host", name, words="one name without a port")
+    for name in ("a.invalid,b.invalid", "*"):
+        assert refused("serve", "--allowed-host", name, words="write one name")
     assert refused("serve", "--top-p", "2", words="top_p is 2.0")
     assert refused("serve", "--warp", words="--warp", code=2)
     for flag in ("-mg", "-hff", "-nkvo"):

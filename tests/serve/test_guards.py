@@ -135,8 +135,9 @@ def test_without_a_key_only_the_servers_own_names_and_pages_pass(scripted):
     assert scripted.call(CHAT, HELLO, headers={"Content-Type": "application/x-www-form-urlencoded"}).status == 200
 
 
-def test_listed_hosts_and_origins_pass():
-    with serving(ScriptedEngine(), allowed_hosts=["Box.invalid"], cors_origins=["https://app.invalid"]) as client:
+@pytest.mark.parametrize("typed", ["Box.invalid", "box.invalid:8080", "http://box.invalid/"])
+def test_listed_hosts_and_origins_pass(typed):
+    with serving(ScriptedEngine(), allowed_hosts=[typed, "::1"], cors_origins=["https://app.invalid"]) as client:
         headers = {"Host": "box.invalid:80", "Origin": "https://app.invalid"}
         asked = headers | {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
         for result in (client.call(CHAT, HELLO, headers=headers), client.call(CHAT, method="OPTIONS", headers=asked)):
