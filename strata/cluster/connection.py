@@ -8,14 +8,15 @@ import logging
 import os
 import secrets
 import socket
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 from unittest import mock
 
 from strata.errors import ConfigError, one_line
 
 _CONNECT_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 1 << 30  # Ray would reserve 30% of the RAM, which the experts need
-_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on every system
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -41,6 +42,8 @@ def connect(address: str | None) -> None:
 
     A process has one connection, which lasts until it exits. If it has one already, this does nothing.
     """
+    if address:
+        _check_address(address)
     require_ray("--ray-address" if address else "--replicas")
     if os.environ.setdefault("RAY_AUTH_MODE", "token") != "token":
         raise ConfigError(
@@ -57,48 +60,91 @@ def connect(address: str | None) -> None:
         _start_local()
 
 
-def _start_local() -> None:
+def _init(address: str, **settings: Any) -> None:
     import ray
+
+    # This thread would print a report of each lost process on the standard output, among the program's results.
+    with mock.patch("ray._private.worker.listen_error_messages"):
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+
+
+def _start_local() -> None:
+    from ray._common.utils import get_default_ray_temp_dir
 
     os.environ.update(_LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     with (
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # it was read when Ray was imported
-        # Even with the dashboard and usage statistics off, this process would ask the clouds' metadata addresses.
-        mock.patch("ray._private.node.Node.start_api_server"),
+        # Even with the dashboard and usage statistics off, the API server would ask the clouds' metadata addresses.
+        mock.patch("ray._private.node.Node.start_api_server", _announce_agents),
+        mock.patch("ray._private.node.Node.start_monitor"),  # the autoscaler
+        mock.patch("ray._private.node.Node.start_log_monitor"),
     ):
         try:
-            ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **_QUIET)
+            _init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
         except Exception as error:  # Ray raises the base class itself
-            raise ConfigError(f"Ray cannot start: {one_line(str(error))} Its logs are in /tmp/ray.") from error
+            cause = one_line(str(error)).rstrip(". ")
+            raise ConfigError(f"Ray cannot start: {cause}. Its logs are in {get_default_ray_temp_dir()}.") from error
+
+
+def _announce_agents(node: Any, **_: object) -> None:
+    """A node aborts unless it learns its two agents' ports within 15 seconds, which a busy machine may not manage.
+
+    So it is told them beforehand. -1 is Ray's mark for a service that is not in use, as the dashboard's are not.
+    """
+    core = import_module("ray._raylet")  # whose stubs lack these names
+    for name in core.DASHBOARD_AGENT_LISTEN_PORT_NAME, core.METRICS_AGENT_PORT_NAME, core.METRICS_EXPORT_PORT_NAME:
+        core.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
+    node._ray_params.runtime_env_agent_port = _reserved_port()
+
+
+def _reserved_port() -> int:
+    """After a server has closed a connection, its port goes for a minute only to a program that asks for it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return int(server.getsockname()[1])
 
 
 def _join(address: str) -> None:
     import ray
 
-    if address != "auto":
-        _require_listener(address)
+    head = _find_head(address)
     try:
-        ray.init(address, **_QUIET)
+        _init(head)
     except ray.exceptions.AuthenticationError:
         raise ConfigError(
-            f"The Ray cluster at {address} needs its token, and this machine has none or another. Copy "
+            f"The Ray cluster at {head} needs its token, which this machine lacks, or it was started without one. Copy "
             "~/.ray/auth_token from the head, and start every node with RAY_AUTH_MODE=token."
         ) from None
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(
-            f"Cannot join the Ray cluster at {address}: {one_line(str(error))} This machine must be one of its nodes: "
-            "run `ray start` here first."
+            f"Cannot join the Ray cluster at {head}: {one_line(str(error)).rstrip('. ')}. This machine must be one of "
+            "its nodes: run `ray start` here first."
         ) from None
 
 
-def _require_listener(address: str) -> None:
-    """Ray itself would retry a wrong address for minutes."""
+def _check_address(address: str) -> None:
     host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 2**16) or "://" in host:
+    if address != "auto" and (not (host and port.isdecimal() and int(port) < 2**16) or "://" in host):
         raise ConfigError(f"--ray-address is {address!r}; write the head's HOST:PORT, such as 10.0.0.1:6379, or auto.")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"Nothing answers at {address}: {error}. Run `ray start --head` there, and check the firewall."
-        ) from None
+
+
+def _find_head(address: str) -> str:
+    """The address of a head that answers. Ray itself would retry one that is gone, or another program, for minutes."""
+    import grpc  # type: ignore[import, unused-ignore]  # it comes with Ray
+    from ray._private.gcs_utils import create_gcs_channel
+    from ray._private.services import get_ray_address_from_environment
+
+    if address == "auto":
+        try:
+            address = get_ray_address_from_environment(address, None)
+        except ConnectionError:
+            raise ConfigError("This machine is in no Ray cluster. Run `ray start` here first.") from None
+        _check_address(address)
+    with create_gcs_channel(address) as channel:
+        try:
+            grpc.channel_ready_future(channel).result(_CONNECT_SECONDS)
+        except grpc.FutureTimeoutError:
+            raise ConfigError(
+                f"No Ray head answers at {address}. Run `ray start --head` there, and check the firewall."
+            ) from None
+    return address

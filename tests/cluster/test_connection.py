@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from strata import ConfigError
-from strata.cluster.connection import _require_listener
+from strata.cluster import connection
 from tests.serve.support import ROOT, TRAINED
 
 JOIN = """
@@ -48,13 +48,20 @@ def test_joining_needs_the_token(nodes):
 @pytest.mark.parametrize("address", ["head", "ray://127.0.0.1:10001", "127.0.0.1:port", ":6379", "127.0.0.1:99999"])
 def test_an_address_has_a_host_and_a_port(address):
     with pytest.raises(ConfigError, match="write the head's HOST:PORT"):
-        _require_listener(address)
+        connection.connect(address)
 
 
-def test_an_address_where_nothing_listens_is_refused_at_once():
-    with socket.socket() as unused, pytest.raises(ConfigError, match="Nothing answers"):
-        unused.bind(("127.0.0.1", 0))
-        _require_listener(f"127.0.0.1:{unused.getsockname()[1]}")
+@pytest.mark.ray
+def test_a_head_that_is_gone_or_is_another_program_is_refused(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")  # before Ray is imported
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        address = f"127.0.0.1:{other.getsockname()[1]}"
+        with pytest.raises(ConfigError, match=f"No Ray head answers at {address}"):
+            connection._find_head(address)
+    monkeypatch.setenv("RAY_ADDRESS", address)  # which auto then stands for, as for the address of a crashed head
+    with pytest.raises(ConfigError, match=f"No Ray head answers at {address}"):
+        connection._find_head("auto")
 
 
 def test_without_the_extra_nothing_imports_ray_and_the_flag_says_what_to_install():
