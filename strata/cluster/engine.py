@@ -4,9 +4,11 @@ It keeps a `Sequence` for each request, which checks it and follows its answer. 
 far go to another as `Request.answered`. Logits and noise are the same everywhere, so the same tokens follow.
 """
 
+import copy
 import pickle
 import queue
 import time
+from collections import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -56,7 +58,8 @@ class _Job:
     """A request, where it runs, and how much of its output has been passed on."""
 
     seq: Sequence
-    constraint: GuideRecipe | bytes | None
+    prompt: str | abc.Sequence[int]  # as it was submitted, since the caller may go on to change the list
+    constraint: GuideRecipe | bytes | None = None
     link: Link | None = None
     blocks: list[int] = field(default_factory=list)
     rows: int = 0  # of logits or scores
@@ -69,8 +72,8 @@ class _Job:
 class Cluster(Engine):
     """`replicas` copies of a model behind the methods of one `Engine`, with the same results.
 
-    `config` is each replica's, and its `ray_address` names the cluster. `log` gets a line when a replica comes or goes.
-    With `scores_prompts`, a request for logits gets `ScoredUpdate`s, which are all that a server needs of them.
+    `config` is each replica's, and its `ray_address` names the cluster. `log` gets a line when a replica comes, goes
+    or warns. With `scores_prompts`, a request for logits gets `ScoredUpdate`s, which are all that a server needs.
     """
 
     def __init__(
@@ -194,11 +197,21 @@ class Cluster(Engine):
         running = min(link.report.running, load) if link.report else 0
         return ReplicaStatus(True, link.hello.host, link.hello.pid, link.hello.device, running, load - running)
 
+    def _submit(self, requests: list[Request], name: str | None = None, group: int | None = None) -> list[int]:
+        """Constraints are packed before they take in the tokens of `answered`, which a replica tells them again."""
+        constraints = [_packed(request.constraint) if isinstance(request, Request) else None for request in requests]
+        ids = super()._submit(requests, name, group)
+        for request_id, constraint in zip(ids, constraints, strict=True):
+            self._jobs[request_id].constraint = constraint
+        return ids
+
     def _enqueue(self, seqs: list[Sequence]) -> None:
-        for job in [_Job(seq, _packed(seq.request.constraint)) for seq in seqs]:
-            self._sequences[job.seq.id] = job.seq
-            self._jobs[job.seq.id] = job
-            self._queued.setdefault(job.seq.group, {})[job] = None
+        given = {id(seq.request.prompt): seq.request.prompt for seq in seqs}  # answers to one prompt share it
+        prompts = {key: copy.copy(prompt) for key, prompt in given.items()}
+        for seq in seqs:
+            self._sequences[seq.id] = seq
+            self._jobs[seq.id] = job = _Job(seq, prompts[id(seq.request.prompt)])
+            self._queued.setdefault(seq.group, {})[job] = None
 
     def _advance(self) -> None:
         """Send out what can go, and take in what the replicas have reported."""
@@ -272,7 +285,9 @@ class Cluster(Engine):
             sampling = replace(sampling, seed=seq.seed)
         logits = request.logits and not (self._spec.scores_prompts and seq.answer)
         job.repeated_rows = job.rows
-        resumed = replace(request, sampling=sampling, answered=seq.answer, logits=logits, constraint=None)
+        resumed = replace(
+            request, prompt=job.prompt, sampling=sampling, answered=seq.answer, logits=logits, constraint=None
+        )
         return Task(seq.id, resumed, job.constraint)
 
     def _pass_on(self, job: _Job, update: Update) -> None:

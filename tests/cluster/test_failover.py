@@ -5,6 +5,7 @@ import shutil
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from strata import Config, Engine, FatalError, ModelError, Request, RequestError, Sampling, UnavailableError
@@ -103,6 +104,35 @@ def test_a_batch_has_its_results_in_order(cluster, alone):
     assert cluster.failovers and not cluster.busy
     with pytest.raises(RequestError, match=r"requests\[1\]: The prompt is empty"):
         cluster.generate_many([requests[0], Request(prompt=[])])
+
+
+class Counting:
+    """Allows one token: 10 at first, and the next after each that it has accepted."""
+
+    token = 10
+
+    def masks(self, drafts):
+        return [np.array([1 << self.token] + [0] * 9, np.int32)]
+
+    def accept(self, token):
+        self.token += 1
+
+
+def test_a_constraint_takes_in_the_given_answer_once(cluster):
+    pytest.importorskip("ray")  # for its pickler
+    with fragile(cluster):
+        completion = cluster.generate(replace(ENDLESS, answered=[10, 11], max_new=5, constraint=Counting()))
+    assert completion.token_ids == [12, 13, 14]
+
+
+def test_the_caller_may_change_its_prompt_while_the_answer_comes(cluster, alone):
+    def history(engine):
+        tokens = [5, 6, 7]
+        tokens.extend(update.choice.token for update in engine.stream(replace(ENDLESS, prompt=tokens, max_new=5)))
+        return tokens
+
+    with fragile(cluster):
+        assert history(cluster) == history(alone)
 
 
 def test_an_answer_about_an_image_goes_on():
