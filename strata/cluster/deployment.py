@@ -10,6 +10,7 @@ import os
 import secrets
 import sys
 import time
+import warnings
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import replace
@@ -67,7 +68,10 @@ class Deployment:
             if (application := applications.get(name)) and application.status == "DEPLOY_FAILED":
                 messages = [application.message, *(status.message for status in application.deployments.values())]
                 cause = one_line("\n".join(messages).strip().rpartition("\n")[2])
-                raise ConfigError(f"Ray cannot start replica {number}: {cause} Install strata[cluster] on every node.")
+                raise ConfigError(
+                    f"Ray cannot start replica {number}: {cause.rstrip('.')}. Check that every node has "
+                    "strata[cluster], and the memory for the model."
+                )
 
     def close(self) -> None:
         """Wait until the replicas have closed their engines, unless the cluster has gone."""
@@ -124,16 +128,22 @@ class _ServeReplica(Replica):
             budget = ram_budget(spec.config, min(free_ram(), here.ram // neighbours))
             spec = replace(spec, config=replace(spec.config, ram=budget))
         _listen_on_node_only()
+        warnings.showwarning = self._show_warning
         super().__init__(spec)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # a full collection would otherwise stop every stream to walk torch's and Triton's objects
 
     async def check_health(self) -> None:
+        """Serve sends no call to a replica that fails this, so one that has failed first tells the cluster why."""
         if self.error or time.monotonic() - self.last_order > _LONELY_SECONDS:
             await asyncio.to_thread(self._leave_if_orphaned, serve.get_replica_context().app_name)
-        if self.error:
+        if self.error and self.error_told:
             raise self.error
+
+    def _show_warning(self, message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        if category is UserWarning:
+            self.warn(str(message))
 
     def _leave_if_orphaned(self, application: str) -> None:
         """Serve's applications outlive a program that is killed, and would hold their GPUs for ever."""

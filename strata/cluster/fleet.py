@@ -122,8 +122,6 @@ class Fleet:
         self.events.put((link, ()))
         self.links[link.number] = link
         self._log(f"{name} is ready, on {hello.device} of {hello.host}.")
-        for warning in hello.warnings:
-            self._log(f"warning: {name}: {warning}")
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(link.send_orders(endpoint))
@@ -140,6 +138,8 @@ class Fleet:
             if isinstance(report := pickle.loads(data), StrataError):
                 raise report
             link.report = report._replace(updates=())
+            for warning in report.warnings:
+                self._log(f"warning: Replica {link.number}: {warning}")
             if report.experts:
                 link.experts = report.experts
                 self.expert_uses[link.hello.process] = report.experts.hits, report.experts.misses

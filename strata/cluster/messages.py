@@ -65,7 +65,6 @@ class Hello(NamedTuple):
     host: str
     pid: int
     device: str
-    warnings: Sequence[str]
 
 
 class Experts(NamedTuple):
@@ -81,6 +80,7 @@ class Report(NamedTuple):
     running: int
     free_pages: int
     experts: Experts | None  # now and then, since reading them waits for the GPU
+    warnings: Sequence[str]  # since the last report
 
 
 Greeting = Hello | StrataError

@@ -12,7 +12,6 @@ import socket
 import threading
 import time
 import traceback
-import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -79,7 +78,8 @@ class _Session:
             if taken := [self._reports.popleft() for _ in range(len(self._reports))]:
                 updates = [update for report in taken for update in report.updates]
                 experts = next((report.experts for report in reversed(taken) if report.experts), None)
-                yield taken[-1]._replace(updates=updates, experts=experts)
+                warnings = [warning for report in taken for warning in report.warnings]
+                yield taken[-1]._replace(updates=updates, experts=experts, warnings=warnings)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._report_seconds):
                     await self._arrived.wait()
@@ -101,6 +101,7 @@ class Replica:
 
     def __init__(self, spec: ReplicaSpec) -> None:
         self._spec = spec
+        self._warnings: deque[str] = deque()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
         self._scorers = ThreadPoolExecutor(scoring_threads(spec.config.threads), "scorer")
@@ -108,6 +109,7 @@ class Replica:
         self._served: _Session | None = None  # the session of `_running`, as the engine's thread sees it
         self._running: dict[int, _Running] = {}  # by the engine's id
         self.error: StrataError | None = None  # why it can serve no more
+        self.error_told = False  # whether the cluster has asked for a session since, and so knows why
         self.last_order = time.monotonic()
         started: Future[Greeting] = Future()
         self._thread = threading.Thread(target=self._run, args=[started], name="engine", daemon=True)
@@ -118,6 +120,7 @@ class Replica:
     async def reports(self) -> AsyncIterator[bytes]:
         """Begin a session in place of the last one, and stream a `Greeting` and then `Report`s."""
         if self.error or isinstance(self._greeting, StrataError):
+            self.error_told = True
             yield pickle.dumps(self.error)
             return
         self.end_session()
@@ -154,6 +157,10 @@ class Replica:
                     self._prepare(session, order)
         return True
 
+    def warn(self, message: str) -> None:
+        """From any thread. It goes to the cluster's log with the next report."""
+        self._warnings.append(message)
+
     def end_session(self) -> None:
         if self._session:
             self._session.end()
@@ -183,10 +190,8 @@ class Replica:
 
     def _run(self, started: Future[Greeting]) -> None:
         try:
-            with warnings.catch_warnings(record=True) as caught:
-                self._engine = self._load()
-            notes = [str(warning.message) for warning in caught if warning.category is UserWarning]
-            hello = Hello("", secrets.token_hex(8), socket.gethostname(), os.getpid(), self._engine.device, notes)
+            self._engine = self._load()
+            hello = Hello("", secrets.token_hex(8), socket.gethostname(), os.getpid(), self._engine.device)
             self._grammars = GrammarBackend(self._engine.tokenizer, self._engine.vocabulary)
             started.set_result(hello)
             with self._engine:
@@ -286,7 +291,8 @@ class Replica:
         engine = self._engine
         experts = Experts(*engine.expert_uses(), engine.expert_map()) if with_experts else None
         if self._served and not self._served.ended:
-            self._served.put(Report(updates, engine.running, engine.free_pages, experts), urgent=urgent)
+            warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
+            self._served.put(Report(updates, engine.running, engine.free_pages, experts, warnings), urgent=urgent)
 
 
 def _explained(error: Exception) -> StrataError:

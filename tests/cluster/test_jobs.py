@@ -67,6 +67,7 @@ JOB = """
 import json, os, sys
 import numpy as np, psutil, strata
 from strata.cpu.workers import available_cores
+from tests.serve.support import eventually
 
 class Even:
     def masks(self, drafts):
@@ -81,12 +82,14 @@ def tokens(engine):
     ]
     return [completion.token_ids for completion in engine.generate_many(requests)]
 
-config = strata.Config(device="cpu", threads=1)
-with strata.Engine(sys.argv[1], config) as engine:
+with strata.Engine(sys.argv[1], strata.Config(device="cpu", threads=1)) as engine:
     alone = tokens(engine)
 imported = "ray" in sys.modules
-with strata.Cluster(sys.argv[1], config, replicas=2) as cluster:
+config = strata.Config(device="cpu", threads=1, prompt_cache_dir=sys.argv[2], prompt_cache_disk=1)
+log = []
+with strata.Cluster(sys.argv[1], config, replicas=2, log=log.append) as cluster:
     together = tokens(cluster)
+    eventually(lambda: "The prefix cache cannot be written" in "".join(log))
     first, second = (os.sched_getaffinity(replica.pid) for replica in cluster.replicas)
     assert first.isdisjoint(second) or available_cores() == 1
     children = psutil.Process().children(recursive=True)
@@ -94,17 +97,23 @@ with strata.Cluster(sys.argv[1], config, replicas=2) as cluster:
     listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
     commands = " ".join(word for child in children for word in child.cmdline())
     assert os.environ["RAY_AUTH_TOKEN"] not in commands  # which every user can read
+    os.kill(cluster.replicas[0].pid, 9)  # Ray would report this on the standard output
+    eventually(lambda: not cluster.replicas[0].ready)
+    assert tokens(cluster) == together
 print(json.dumps([alone, together, imported, listening, commands]))
 """
 
 
-def test_a_batch_job_starts_a_private_cluster():
+def test_a_batch_job_starts_a_private_cluster(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    done = subprocess.run([sys.executable, "-c", JOB, TRAINED], env=environment, cwd=ROOT, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", JOB, TRAINED, tmp_path], env=environment, cwd=ROOT, capture_output=True
+    )
     assert (done.returncode, done.stderr) == (0, b"")
     alone, together, imported, listening, commands = json.loads(done.stdout)
     assert together == alone and not any(token % 2 for tokens in alone for token in tokens)
     assert not imported
     assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
-    assert "raylet" in commands and "dashboard.py" not in commands
+    assert "raylet" in commands and "dashboard.py" not in commands and "monitor.py" not in commands
+    assert "--runtime_env_agent_port=0" not in commands  # the node would wait for it, and only so long

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from strata import Config, Engine
+from strata import Cluster, Config, ConfigError, Engine
 from tests.cluster.traffic import converse, numbered, outcome
 from tests.serve.support import CHAT, PATIENCE_SECONDS, REAL, TRAINED, eventually, process, serving, user
 
@@ -35,6 +35,12 @@ def replicated(nodes):
 
 def ready(client):
     return [replica for replica in client.status()["replicas"] if replica["ready"]]
+
+
+def test_a_replica_says_why_it_cannot_start(nodes):
+    config = Config(device="cpu", threads=1, ram="1KiB", ray_address=nodes.address)
+    with pytest.raises(ConfigError, match=r"^Replica 0 cannot start\. 1 KiB of RAM .* raise --ram\.$"):
+        Cluster(TRAINED, config, replicas=1).load()
 
 
 def test_conversations_reuse_as_much_as_on_one_replica(single, replicated):
