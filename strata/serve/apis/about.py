@@ -26,7 +26,8 @@ class About:
         if not self._engine.loaded:
             return _unhealthy("loading", "Loading model")
         if not await self._engine.has_all_machines():
-            return _unhealthy("error", "A machine that runs some of the model's layers has left the Ray cluster.")
+            lost = "A machine that runs some of the model's layers has left the Ray cluster"
+            return _unhealthy("error", f"{lost}, or Ray's head does not answer.")
         if not (cluster := self._engine.cluster):
             return json_response({"status": "ok", "loaded": True})
         ready = [replica.ready for replica in cluster.replicas]
