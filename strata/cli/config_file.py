@@ -88,7 +88,8 @@ class ConfigurableCommand(Command):
             if not keys:
                 raise
             (path,) = ctx.params[CONFIG_FLAG.name]
-            raise type(error)(f"{error} {path} sets {' and '.join(keys)}.") from error
+            message = f"{error} {path} sets {' and '.join(keys)}."
+            raise (FlagError(message, ctx) if isinstance(error, FlagError) else type(error)(message)) from error
 
 
 class ConfigFile:

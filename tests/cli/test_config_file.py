@@ -101,6 +101,7 @@ def test_a_file_from_windows_is_the_same(parsed, encoding):
         ("port = 'many'", ["--port"], 2),
         ("port = 99999", ["99999", "sets port"], 1),
         ("top-p = 2", ["sets top-p"], 1),
+        ("greedy = true\ntemperature = 1", ["sets greedy and temperature", "`strata serve --help`"], 2),
     ],
 )
 def test_a_mistake_is_named_with_its_file(strata, text, phrases, code):
