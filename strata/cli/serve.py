@@ -110,13 +110,17 @@ def _open(model: str, config: Config, server_config: ServerConfig, progress: Pro
 def _fetch(model: str, config: Config, server_config: ServerConfig, progress: Progress) -> Path:
     """A model without a working chat template still serves completions, so that gets a warning before its download."""
     from strata.engine.preflight import preflight
+    from strata.serve.prompts import default_variables
+    from strata.text.dialect import Dialect
 
     def check(header_only: "ModelFile") -> None:
-        template = preflight(header_only, config, progress).template
+        checked = preflight(header_only, config, progress)
+        template = checked.template
         if server_config.chat_template:
             template = template.replaced(server_config.chat_template, "--chat-template-file")
+        variables = default_variables(server_config, Dialect.of(template.source, checked.tokenizer))
         try:
-            template.encode([{"role": "user", "content": "Hello"}])
+            template.encode([{"role": "user", "content": "Hello"}], **variables)
         except StrataError as error:
             if server_config.chat_template:
                 raise

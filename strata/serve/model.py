@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from strata.engine.engine import Engine
 from strata.engine.sampling import BAN, MAX_BIAS, Sampling, check_bias
-from strata.errors import ConfigError
 from strata.formats.cache import without_digests
 from strata.models import FAMILIES
 from strata.serve.answer import Answer
@@ -18,7 +17,7 @@ from strata.serve.config import MAX_ANSWERS, ServerConfig
 from strata.serve.constraints import ReplyRules
 from strata.serve.encoding import Json
 from strata.serve.errors import ApiError, ContextOverflow, invalid
-from strata.serve.prompts import TemplateInputs, continuation, template_inputs, template_variables
+from strata.serve.prompts import TemplateInputs, continuation, default_variables, template_inputs
 from strata.serve.request import Conversation, GenerationRequest, RawPrompt, Turn
 from strata.serve.unsupported import UnknownKeys
 from strata.text.dialect import Dialect, Thinking
@@ -67,7 +66,7 @@ class ServedModel:
         family = FAMILIES.get(engine.file.metadata.string("general.architecture", ""))
         self._without_thinking = family.sampling_without_thinking if family else {}
         self.check_ids("--logit-bias", self.sampling.logit_bias)
-        self._variables = self._default_variables()
+        self._variables = default_variables(config, self.dialect)
         if config.chat_template:  # a broken one stops the start
             self.template.encode([{"role": "user", "content": "Hello"}], **self._variables)
 
@@ -137,19 +136,18 @@ class ServedModel:
         if characters > max(16 * self.context, 2**20):
             raise ContextOverflow(characters // 4, None, self.context, field, about=True)
 
-    def _default_variables(self) -> Json:
-        effort = "off" if self._config.reasoning_budget == 0 else None
-        try:
-            return template_variables(self._config.template_variables, effort, self.dialect)
-        except ApiError as error:
-            raise ConfigError(str(error).replace("chat_template_kwargs", "--chat-template-kwargs", 1)) from None
-
     def _with_default_budget(self, conversation: Conversation | None) -> Conversation | None:
         if conversation and conversation.thinking_budget is None and self._config.reasoning_budget >= 0:
             return replace(conversation, thinking_budget=self._config.reasoning_budget)
         return conversation
 
     def _inputs(self, conversation: Conversation, field: str) -> TemplateInputs:
+        if not self.template.source:  # no fault of the model's: those for infill or embeddings often have none
+            raise invalid(
+                field,
+                "needs a chat template, and this model has none. Send the prompt to /v1/completions, or start the "
+                "server with --chat-template-file.",
+            )
         self.check_size(sum(len(turn.text) for turn in conversation.turns), field)  # before any copy is made
         inputs, images, continued = template_inputs(conversation, self.dialect, self._variables)
         self.check_size(len(json.dumps(inputs, ensure_ascii=False)) + len(continued.reasoning + continued.text), field)

@@ -7,10 +7,11 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
+from strata.errors import ConfigError
 from strata.serve.body import parse_json
-from strata.serve.config import MAX_TOOLS
+from strata.serve.config import MAX_TOOLS, ServerConfig
 from strata.serve.encoding import Json
-from strata.serve.errors import invalid
+from strata.serve.errors import ApiError, invalid
 from strata.serve.fields import effort_of
 from strata.serve.request import Attachment, Conversation, Turn, joined
 from strata.text.dialect import Dialect, Thinking
@@ -28,10 +29,10 @@ class TemplateInputs(NamedTuple):
 
 
 def template_inputs(conversation: Conversation, dialect: Dialect, defaults: Json) -> TemplateInputs:
-    """`defaults` are the server's variables, as `template_variables` gives them."""
+    """`defaults` are the server's variables, as `default_variables` gives them."""
     _check(conversation)
     turns, continued = list(conversation.turns), Turn(role="assistant")
-    variables = template_variables(conversation.variables, conversation.effort, dialect)
+    variables = _template_variables(conversation.variables, conversation.effort, dialect)
     if variables.get("enable_thinking") is False:
         defaults = {name: value for name, value in defaults.items() if name != "reasoning_effort"}
     if conversation.ending == "continue" and turns and turns[-1].role == "assistant" and not turns[-1].calls:
@@ -89,7 +90,15 @@ def _check(conversation: Conversation) -> None:
         raise invalid("tool_choice", f"allows {undeclared[0][:100]!r}, which is not in tools. Declare it.")
 
 
-def template_variables(given: Mapping[str, Any], effort: str | None, dialect: Dialect) -> Json:
+def default_variables(config: ServerConfig, dialect: Dialect) -> Json:
+    """The template's variables that the server's flags set."""
+    try:
+        return _template_variables(config.template_variables, "off" if config.reasoning_budget == 0 else None, dialect)
+    except ApiError as error:
+        raise ConfigError(str(error).replace("chat_template_kwargs", "--chat-template-kwargs", 1)) from None
+
+
+def _template_variables(given: Mapping[str, Any], effort: str | None, dialect: Dialect) -> Json:
     """The variables that were `given`, over those that ask the template for an `effort`."""
     variables = {name: value for name, value in given.items() if value is not None}
     if reserved := [name for name in _RESERVED if name in variables]:

@@ -14,7 +14,7 @@ from strata.formats.metadata import Metadata
 from strata.text.dialect import Dialect
 from strata.text.templating.coverage import with_needed_rewrites
 from strata.text.templating.images import ImageMarkup, with_images_inline, with_text_as_part
-from strata.text.templating.sandbox import Sandbox
+from strata.text.templating.sandbox import WITHOUT_TEMPLATE, Sandbox
 from strata.text.tokenizer import Tokenizer, named_id
 
 Message = Mapping[str, Any]
@@ -119,7 +119,7 @@ class ChatTemplate:
     def _run(self, inputs: dict[str, object]) -> str:
         template = self.source if inputs.get("tools") else self._metadata.string(_KEY, "")
         if not template:
-            raise ModelError(f"{self._metadata.source} has no chat template. Use --raw to send the prompt as it is.")
+            raise ModelError(f"{self._metadata.source} has no chat template. {WITHOUT_TEMPLATE}")
         variables = self._defaults | inputs
         if "functools[" in template:  # FireFunction's template expects the tools as text, and the date
             functions = json.dumps(inputs.get("tools") or [], ensure_ascii=False, indent=2)

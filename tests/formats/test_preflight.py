@@ -215,6 +215,16 @@ def test_the_chat_template_is_tried_before_the_download(edit, cause, hub, capsys
     assert main(["run", "Hi", "--raw", "--max-new", "1", *model]) == 0
 
 
+def test_a_template_is_tried_with_the_servers_variables_before_the_download(hub, capsys, tmp_path):
+    hub.files = {GGUF: gguf()}
+    (template := tmp_path / "template").write_text("{{ persona.name }}: {{ messages[0].content }}")
+    serve = ["serve", "--port", "0", "-m", "owner/repo:Q8_0", "--device", "cpu", "--chat-template-file", str(template)]
+    with mock.patch("strata.formats.hub.cache.download", side_effect=KeyboardInterrupt):
+        assert main([*serve, "--chat-template-kwargs", '{"persona": {"name": "Ada"}}']) == 130
+        assert main([*serve, "--chat-template-kwargs", '{"persona": {}, "messages": []}']) == 1
+    assert "--chat-template-kwargs sets messages" in capsys.readouterr().err
+
+
 def test_info_shows_a_model_that_it_refuses_without_fetching_it(hub, capsys):
     hub.files = {GGUF: swap(b"qwen3moe", b"deepseek")(gguf())}
     assert main(["info", "owner/repo:Q8_0"]) == 1

@@ -73,6 +73,14 @@ def test_bad_variables_stop_the_start(start, given):
     assert start("--chat-template-kwargs", given).refused("--chat-template-kwargs")
 
 
+def test_a_model_without_a_template_refuses_chats_and_names_the_remedy(tmp_path):
+    (path := tmp_path / "base.gguf").write_bytes(TRAINED.read_bytes().replace(b"chat_template", b"chat_templatx"))
+    with Engine(path, Config(device="cpu", threads=1)) as engine, serving(engine) as client:
+        for route in (CHAT, "/v1/messages", "/api/chat", "/apply-template"):
+            assert client.call(route, {"messages": user("Hi"), "max_tokens": 1}).refused(400, "--chat-template-file")
+        assert client.json(LLAMA, {"prompt": "def", "n_predict": 1})["tokens_predicted"] == 1
+
+
 def test_a_request_overrides_the_servers_variables():
     with serving(ScriptedEngine(), template_variables={"enable_thinking": False}) as client:
         assert prompt_of(client, CHAT, THOUGHTFUL).endswith("</think>\n\n")

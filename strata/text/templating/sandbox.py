@@ -13,6 +13,7 @@ from strata.text.worker import WorkerPool
 
 SECONDS = 5.0
 MEBIBYTES = 512
+WITHOUT_TEMPLATE = "Use --raw with `strata run`, or give `strata serve` a --chat-template-file that works."
 
 
 class Sandbox:
@@ -30,13 +31,10 @@ class Sandbox:
         if outcome == "died":
             raise ModelError(
                 f"The process that renders the chat template of {self._source} {text}. "
-                "Try again; if it recurs, check the free memory and reinstall Strata, or use --raw."
+                "Try again; if it recurs, check the free memory and reinstall Strata."
             )
         if outcome == "refused":
             raise RequestError(f"The model's chat template does not accept this conversation: {one_line(text)}")
         if outcome in ("broken", "timeout"):
-            raise ModelError(
-                f"The chat template in {self._source} {one_line(text)}. "
-                "Use --raw to send a prompt without it, or use another file."
-            )
+            raise ModelError(f"The chat template in {self._source} {one_line(text)}. {WITHOUT_TEMPLATE}")
         return text
