@@ -69,7 +69,7 @@ class ReplyRules:
             return not escaped and (count == 1 or conversation.many_calls)
 
         schemas = {tool.name: tool.parameters for tool in _callable(conversation)}
-        return guide, ReplyParser(self._dialect, thinking, schemas, accept_calls)
+        return guide, ReplyParser(self._dialect, thinking, schemas, accept_calls, held_to_form=self._request.has_format)
 
     def _restrict(self, conversation: Conversation | None, thinking: Thinking) -> Restrictions:
         compiled, free_calls, budget = self._whole_reply(conversation, thinking), None, None

@@ -16,6 +16,9 @@ class ReplyParser:
 
     The events depend on the tokens alone, so a stream and a whole reply cannot differ. At the reply's end,
     `accept_calls` is given the number of calls, and if it returns False they stay text too.
+
+    A grammar allows line breaks after reasoning, and cannot tell whether any came. So a reply that is `held_to_form`
+    loses them even if the model chose not to reason.
     """
 
     def __init__(
@@ -24,6 +27,8 @@ class ReplyParser:
         thinking: Thinking,
         tools: Mapping[str, Schema],
         accept_calls: Callable[[int], bool] = lambda count: True,
+        *,
+        held_to_form: bool = False,
     ) -> None:
         self._dialect = dialect
         self._accept_calls = accept_calls
@@ -31,6 +36,8 @@ class ReplyParser:
         schemas = {name: ValueSchema.of(schema) for name, schema in tools.items()}
         self._reasoning = ToolCallParser("reasoning", dialect, schemas)
         self._content = ToolCallParser("content", dialect, schemas)
+        if held_to_form and thinking == "possible":
+            self._content.note_markup()
         self._undecided: list[Piece] = []  # a marker that may open or close the reasoning, and what follows it
         self._turn_over = False
 

@@ -384,6 +384,13 @@ def test_a_budget_closes_an_open_fence_first():
     assert steered(limited(), "```\nab" + "." * 99 + " Yes")[0].endswith(" Yes")
 
 
+@pytest.mark.parametrize("style", ["json", "gemma4"])
+def test_a_form_holds_if_the_model_could_reason_and_does_not(style):
+    assert steered(answers(style, "possible", choices=["yes", "no"])(), "\n\nyes", style) == ("yes", [])
+    assert steered(answers(style, "closed", regex=r"\n+yes")(), "\n\nyes", style) == ("\n\nyes", [])
+    assert steered(answers(style, "possible", tools=[PING], many_calls=False)(), "\n\nyes", style) == ("\n\nyes", [])
+
+
 def test_the_grammar_starts_after_the_reasoning_which_cannot_end_the_turn():
     assert admits(guide(thinking="open", schema={"type": "integer"}), "Any {text.\n</think>\n\n12")
     assert not admits(guide(thinking="open", schema={"type": "integer"}), "Any text.")
