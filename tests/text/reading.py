@@ -44,6 +44,8 @@ def parse(pieces, dialect, thinking="closed", tools=TOOLS, **options):
     """Reasoning, content and calls."""
     parser = ReplyParser(dialect, thinking, tools, **options)
     events = [*(event for piece in pieces for event in parser.push(piece)), *parser.flush()]
+    # Log-probabilities are listed by piece, and must spell the text.
+    assert all(event.piece and event.piece.text == event.text for event in events if event.kind != "call")
     texts = ["".join(event.text for event in events if event.kind == kind) for kind in ("reasoning", "content")]
     return *texts, [(event.name, json.loads(event.text)) for event in events if event.kind == "call"]
 

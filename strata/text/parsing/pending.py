@@ -72,7 +72,7 @@ class PendingText:
             piece, self._after_markup = piece._replace(text=text), False
         if piece.text:
             if self._needs_gap and not piece.text[0].isspace():
-                self._events.append(Event(self._kind, "\n\n"))
+                piece = piece._replace(text="\n\n" + piece.text)
             self._needs_gap, self._ends_in_word = False, not piece.text[-1].isspace()
         self._has_text |= bool(piece.text.strip())
         self._events.append(Event(self._kind, piece.text, piece))
