@@ -22,6 +22,7 @@ f32 = np.float32
 _BLOCK_WEIGHTS = 1 << 17  # that are floats at one time. They and the terms should stay in the processor's cache
 _BLOCK_TERMS = 1 << 16
 _MOST_LAYOUTS = 256
+_CACHE_LINE = 64
 _ROUNDER = np.array(numerics.ROUNDER, f32)
 
 
@@ -63,8 +64,8 @@ class Scratch:
         """All arrays of one name share their memory."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
-            memory = np.empty(size + 64, np.uint8)
-            self._buffers[name] = memory[-memory.ctypes.data % 64 :]  # from the start of a cache line
+            memory = np.empty(size + _CACHE_LINE, np.uint8)
+            self._buffers[name] = memory[-memory.ctypes.data % _CACHE_LINE :]
             self._layouts.clear()
         return np.ndarray(shape, dtype, self._buffers[name])
 
@@ -201,7 +202,7 @@ def _terms(block: _Block, codes: Array, dw: Array) -> Array:
     """uint32 [the block's groups, rows, outputs], from integer codes [groups, n, outputs] and their scales."""
     groups, parts, dx, exact, terms, scales = block
     for part, x, floats, products in parts:
-        floats[...] = codes[part]
+        floats[...] = _prefetched(codes[part])
         np.matmul(x, floats, products)
     if exact.shape[1] == 1:
         np.multiply(dw[groups, None], dx, scales)
@@ -210,6 +211,12 @@ def _terms(block: _Block, codes: Array, dw: Array) -> Array:
     exact *= scales
     exact += _ROUNDER
     return terms
+
+
+def _prefetched(codes: Array) -> Array:
+    """Read a code from each cache line. These loads overlap, while a cast waits for RAM at one line after another."""
+    codes.ravel()[:: _CACHE_LINE // codes.itemsize].copy()
+    return codes
 
 
 def _add(total: Array, terms: Array) -> None:
