@@ -71,16 +71,23 @@ class ServerConfig:
             raise ConfigError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every network.")
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
             raise ConfigError("An API key is empty or not printable ASCII. Write keys such as a1,b2.")
-        object.__setattr__(self, "allowed_hosts", [*map(_host_name, self.allowed_hosts)])
+        object.__setattr__(self, "allowed_hosts", [*map(_allowed_host, self.allowed_hosts)])
         for origin in self.cors_origins:
             if origin != "*" and ("://" not in origin or origin.count("/") > 2):
                 raise ConfigError(f"--cors-origin is {origin!r}; write an origin such as https://example.com, or *.")
 
 
-def _host_name(typed: str) -> str:
-    """A name or an address, without the scheme and the port that it has in a browser's address bar."""
-    if not (match := re.fullmatch(r"(?:https?://)?([\w.-]+|[\[\]\da-f:]+)(?::\d+)?/?", typed.lower())):
+def host_name(authority: str) -> str:
+    """The name or address in a `Host` header, without its port. Empty if the header is malformed."""
+    match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?", authority)
+    return match[1] or match[2] if match else ""
+
+
+def _allowed_host(typed: str) -> str:
+    """It may have the scheme and the port that it has in an address bar, or be an IPv6 address without brackets."""
+    authority = re.sub("^https?://", "", typed.lower()).removesuffix("/")
+    if not (name := host_name(authority) or host_name(f"[{authority}]")):
         raise ConfigError(
             f"--allowed-host is {typed!r}; write one name, such as box.lan, and repeat the flag for more."
         )
-    return match[1]
+    return name

@@ -16,12 +16,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from strata.errors import StrataError
-from strata.serve.config import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, ServerConfig
+from strata.serve.config import BODY_SECONDS, MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, ServerConfig, host_name
 from strata.serve.errors import ApiError
 from strata.serve.listener import Listener
 
 _PUBLIC = re.compile(r"/|(/api|/v1)?/health|/page/[\w.]+")
-_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
 _APP_SCHEMES = re.compile(r"[a-z-]+-extension|app|tauri|vscode-file|vscode-webview")  # no web page can claim these
 _LINGER_SECONDS = 5.0
 
@@ -54,7 +53,7 @@ class Access:
 
     def _check_host(self, authority: str) -> None:
         """Guards against DNS rebinding: an attacker's name can be made to point here, but an IP address cannot."""
-        name = _host_name(authority)
+        name = host_name(authority)
         if not (name in self._hosts or is_loopback(name) or _address(name)):
             raise ApiError(403, f"The host {authority[:100]!r} is not this server's. Use --allowed-host or --api-key.")
 
@@ -62,7 +61,7 @@ class Access:
         origin = headers["origin"]
         scheme, _, authority = origin.lower().partition("://")
         is_local = scheme in ("http", "https") and (
-            authority == headers.get("host", "").lower() or is_loopback(_host_name(authority))
+            authority == headers.get("host", "").lower() or is_loopback(host_name(authority))
         )
         if not (is_local or self._origins & {origin, "*"} or (authority and _APP_SCHEMES.fullmatch(scheme))):
             raise ApiError(403, f"Pages of {origin[:100]!r} may not call this server. Allow them with --cors-origin.")
@@ -193,11 +192,6 @@ class _Upload:
 def is_loopback(name: str) -> bool:
     address = _address(name)
     return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
-
-
-def _host_name(authority: str) -> str:
-    match = _AUTHORITY.fullmatch(authority)
-    return match[1] or match[2] if match else ""
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
