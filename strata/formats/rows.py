@@ -80,9 +80,11 @@ class RowReader:
         while len(self._ahead) >= _AHEAD_CALLS or sum(len(old.rows) for old in self._ahead) + len(rows) > _AHEAD_ROWS:
             for task in self._ahead.popleft().tasks:
                 task.cancel()
-        data = np.empty((len(rows), self._row_bytes), np.uint8)
-        size, tasks = self._start(self._later, rows, data)
-        self._ahead.append(_ReadAhead(rows, data, size, tasks, np.ones(len(rows), bool)))
+        data, parts = np.empty((len(rows), self._row_bytes), np.uint8), _parts(len(rows))
+        ahead = _ReadAhead(rows, data, parts[0].stop, [], np.ones(len(rows), bool))
+        # A cancelled task stays in the pool's queue until a thread is free, so it must not keep the rows alive.
+        ahead.tasks.extend(self._later.submit(self._gather_ahead, weakref.ref(ahead), part) for part in parts)
+        self._ahead.append(ahead)
 
     def close(self) -> None:
         for pool in (self._now, self._later):
@@ -97,19 +99,18 @@ class RowReader:
 
     def _fetch(self, rows: Rows, out: Bytes) -> None:
         if len(rows) > self._source.inline_rows:
-            _finish(self._start(self._now, rows, out)[1])
+            _finish([self._now.submit(self._source.gather, rows[part], out[part]) for part in _parts(len(rows))])
             return
         if isinstance(self._source, _Mapped):
             self._source.prefetch(rows)
         self._source.gather(rows, out)
 
-    def _start(self, pool: ThreadPoolExecutor, rows: Rows, out: Bytes) -> tuple[int, list[Future[None]]]:
-        size = -(-len(rows) // _THREADS)
-        parts = (slice(first, first + size) for first in range(0, len(rows), size))
-        return size, [pool.submit(self._source.gather, rows[part], out[part]) for part in parts]
+    def _gather_ahead(self, wanted: "weakref.ref[_ReadAhead]", part: slice) -> None:
+        if ahead := wanted():
+            self._source.gather(ahead.rows[part], ahead.data[part])
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class _ReadAhead:
     """Sorted, distinct rows that are being read into `data`. Each of `tasks` reads `size` of them."""
 
@@ -228,6 +229,12 @@ def _load(data: Bytes, progress: Progress) -> Bytes:
     with ThreadPoolExecutor(4, "strata-rows") as pool:
         _finish([pool.submit(load, slice(first, first + _LOAD_BYTES)) for first in range(0, data.size, _LOAD_BYTES)])
     return copy.reshape(data.shape)
+
+
+def _parts(count: int) -> list[slice]:
+    """An equal share of the rows for each thread."""
+    size = -(-count // _THREADS)
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def _finish(tasks: list[Future[None]]) -> None:

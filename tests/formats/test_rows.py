@@ -25,16 +25,24 @@ every_mode = pytest.mark.parametrize("mode", get_args(TableIo))
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be read directly")
 
 
+def write(tensor, folder):
+    (folder / "table").write_bytes(bytes(START) + tensor.data.tobytes())
+    return folder / "table"
+
+
+def mapped(path, tensor):
+    data = np.frombuffer(MappedFile.open(path), np.uint8)[START:].reshape(ROWS, -1)
+    return StoredTensor("table", tensor.type, tensor.shape, data)
+
+
 @pytest.fixture
 def path(tmp_path):
-    (tmp_path / "table").write_bytes(bytes(START) + PLAIN.data.tobytes())
-    return tmp_path / "table"
+    return write(PLAIN, tmp_path)
 
 
 @pytest.fixture
 def table(path):
-    data = np.frombuffer(MappedFile.open(path), np.uint8)[START:].reshape(ROWS, -1)
-    return StoredTensor("table", PLAIN.type, PLAIN.shape, data)
+    return mapped(path, PLAIN)
 
 
 class Disk:
@@ -118,17 +126,27 @@ def test_a_read_does_not_wait_for_other_rows_read_ahead(table, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["mmap", "direct"])
-def test_what_is_never_read_is_dropped(table, mode, monkeypatch):
+def test_what_is_never_read_is_dropped_even_while_the_disk_stalls(tmp_path, mode, monkeypatch):
+    """Of 40 calls, the newest two may keep their rows, and so may one for each of the two stalled threads."""
+    wide = random_tensor(PLAIN.type, (ROWS, 2560), 0)
+    flowing, reading = threading.Event(), MappedFile.reading
+
+    def stalled(file):
+        assert flowing.wait(60)
+        return reading(file)
+
     monkeypatch.setattr(module, "_AHEAD_ROWS", 2 * ROWS)
     monkeypatch.setattr(module, "_THREADS", 2)
-    with closing(RowReader(table, mode)) as reader:
+    with closing(RowReader(mapped(write(wide, tmp_path), wide), mode)) as reader:
+        monkeypatch.setattr(MappedFile, "reading", stalled)
         tracemalloc.start()
         for _ in range(40):
             reader.read_ahead(np.arange(ROWS))
-        check(reader, range(ROWS))
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-    assert held < 5 * PLAIN.data.size
+        flowing.set()
+        reader.read(np.arange(ROWS), out := np.empty_like(wide.data))
+    assert held < 5 * wide.data.size and np.array_equal(out, wide.data)
 
 
 @every_mode
