@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from llguidance import LLMatcher
 
@@ -13,7 +13,7 @@ from strata.text.dialect import Dialect, Thinking
 from strata.text.grammar import free_calls_grammar, patterns_in, reply_grammar, without_patterns
 from strata.text.guide import Guide, Restrictions
 from strata.text.json_values import Schema
-from strata.text.reply import ReplyParser
+from strata.text.reply import LeadingBreaks, ReplyParser
 from strata.text.structured.backend import GrammarBackend
 from strata.text.structured.bad_words import BadWords
 from strata.text.structured.lark import Signature
@@ -46,17 +46,19 @@ class ReplyRules:
         self._cancelled = cancelled
         self._bad_words = BadWords(request.bad_words, grammar_backend) if request.bad_words else None
         self._restrictions: dict[tuple[int, Thinking], Restrictions] = {}  # by the id of the conversation
+        self._matchers: dict[str, LLMatcher] = {}  # by their source
 
     def for_answer(
         self, conversation: Conversation | None, thinking: Thinking
     ) -> tuple[Guide | None, ReplyParser | None]:
         """A new constraint, if one is needed, and a new parser, unless the prompt is raw."""
         key = id(conversation), thinking
-        if key not in self._restrictions:
-            try:
+        try:
+            if key not in self._restrictions:
                 self._restrictions[key] = self._restrict(conversation, thinking)
-            except Cancelled:
-                raise ApiError(499, "The client closed the connection.") from None
+            leading_breaks = self._leading_breaks
+        except Cancelled:
+            raise ApiError(499, "The client closed the connection.") from None
         restrictions = self._restrictions[key]
         guide = None if restrictions == Restrictions() else Guide(self._backend, self._dialect, thinking, restrictions)
         if conversation is None:
@@ -69,7 +71,23 @@ class ReplyRules:
             return not escaped and (count == 1 or conversation.many_calls)
 
         schemas = {tool.name: tool.parameters for tool in _callable(conversation)}
-        return guide, ReplyParser(self._dialect, thinking, schemas, accept_calls, held_to_form=self._request.has_format)
+        return guide, ReplyParser(self._dialect, thinking, schemas, accept_calls, leading_breaks=leading_breaks)
+
+    @cached_property
+    def _leading_breaks(self) -> LeadingBreaks:
+        request = self._request
+        if not request.has_format:
+            return "dropped_after_markup"
+        if request.gbnf is None and request.regex is None:
+            may_break = any(choice.startswith("\n") for choice in request.choices)
+        else:
+            _, matcher = self._compiled(self._from_gbnf or reply_grammar(self._dialect, regex=request.regex))
+            may_break = matcher.validate_tokens(self._backend.exact_tokens("\n")) > 0
+        return "kept" if may_break else "dropped"
+
+    @cached_property
+    def _from_gbnf(self) -> str | None:
+        return None if self._request.gbnf is None else self._backend.from_gbnf(self._request.gbnf, self._cancelled)
 
     def _restrict(self, conversation: Conversation | None, thinking: Thinking) -> Restrictions:
         compiled, free_calls, budget = self._whole_reply(conversation, thinking), None, None
@@ -94,11 +112,11 @@ class ReplyRules:
             many = conversation.many_calls and conversation.must_call is True
             return self._compile(partial(grammar, many_calls=many), tools)
         lead = self._dialect.calls.answer_opening if conversation else ""
-        if request.gbnf is not None:
-            source = self._backend.from_gbnf(request.gbnf, self._cancelled)
-            return self._compiled(grammar(grammar=source, lead=lead) if lead else source)
-        if request.schema is None and request.regex is None and not request.choices:
+        if not request.has_format:
             return None
+        grammar = partial(grammar, blank_first=self._leading_breaks == "dropped")
+        if (source := self._from_gbnf) is not None:
+            return self._compiled(grammar(grammar=source, lead=lead) if lead else source)
         grammar = partial(grammar, schema=request.schema, regex=request.regex, choices=request.choices)
         if conversation:
             grammar = partial(grammar, many_calls=conversation.many_calls, lead=lead)
@@ -138,7 +156,9 @@ class ReplyRules:
         return self._compiled(source)
 
     def _compiled(self, source: str) -> _Compiled:
-        return source, self._backend.compile(source, self._cancelled)
+        if source not in self._matchers:
+            self._matchers[source] = self._backend.compile(source, self._cancelled)
+        return source, self._matchers[source]
 
     def _problems(self, signatures: Mapping[str, Signature]) -> dict[str, str]:
         """What is wrong with each of `signatures` that does not compile."""

@@ -23,10 +23,12 @@ def reply_grammar(
     many_calls: bool = False,
     lead: str = "",
     after_thought: bool = False,
+    blank_first: bool = True,
 ) -> str:
     """A Lark grammar for `lead` and then an answer, or for calls of `tools`.
 
-    The answer is JSON of `schema`, a match of `regex`, one of `choices`, or a sentence of the Lark `grammar`.
+    The answer is JSON of `schema`, a match of `regex`, one of `choices`, or a sentence of the Lark `grammar`. After
+    reasoning, the format's bridge may come first, or with `blank_first` a blank line.
     """
     lark, forms = Lark(dialect.markers), []
     with _refusing_complex_schemas():
@@ -42,8 +44,10 @@ def reply_grammar(
         if tools:
             forms.append(dialect.calls.grammar(lark, tools, many=many_calls, free=False))
     before = ""
-    if after_thought and dialect.reasoning:
-        before = f"({lark.tag(dialect.reasoning.bridge)})?" if dialect.reasoning.bridge else r"/\n\n?/?"
+    if after_thought and dialect.reasoning and dialect.reasoning.bridge:
+        before = f"({lark.tag(dialect.reasoning.bridge)})?"
+    elif after_thought and dialect.reasoning and blank_first:
+        before = r"/\n\n?/?"
     return "\n".join([f"start: {before} ({' | '.join(forms)})", *lark.lines])
 
 

@@ -182,6 +182,8 @@ class Guide:
             mask |= self._backend.mask([opening])
         if state.reasoning.phase == "maybe_closed":
             mask |= self._backend.quotation_tokens
+            if state.reasoning.markdown.last != "\n":  # one line break decides nothing, and a second begins the answer
+                mask |= self._backend.mask(self._backend.exact_tokens("\n"))
         return mask
 
     def _mask_after(self, tokens: list[int]) -> Mask:

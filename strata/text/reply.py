@@ -1,6 +1,7 @@
 """Streaming parser that splits a reply into reasoning, content and tool calls."""
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from strata.text.dialect import Dialect, Thinking
 from strata.text.json_values import Schema
@@ -10,6 +11,8 @@ from strata.text.parsing.tool_parser import ToolCallParser
 from strata.text.schema import ValueSchema
 from strata.text.stream import Piece
 
+LeadingBreaks = Literal["dropped_after_markup", "dropped", "kept"]  # line breaks at the start of the content
+
 
 class ReplyParser:
     """Drops only markup and the whitespace around it. Whatever is not a call of one of `tools` stays text.
@@ -17,8 +20,8 @@ class ReplyParser:
     The events depend on the tokens alone, so a stream and a whole reply cannot differ. At the reply's end,
     `accept_calls` is given the number of calls, and if it returns False they stay text too.
 
-    A grammar allows line breaks after reasoning, and cannot tell whether any came. So a reply that is `held_to_form`
-    loses them even if the model chose not to reason.
+    The content of a constrained answer must be just what its form matched. So its `leading_breaks` are kept if the form
+    can begin with one. Otherwise they are dropped even if the model chose not to reason, which a grammar cannot tell.
     """
 
     def __init__(
@@ -28,15 +31,16 @@ class ReplyParser:
         tools: Mapping[str, Schema],
         accept_calls: Callable[[int], bool] = lambda count: True,
         *,
-        held_to_form: bool = False,
+        leading_breaks: LeadingBreaks = "dropped_after_markup",
     ) -> None:
         self._dialect = dialect
         self._accept_calls = accept_calls
+        self._keeps_breaks = leading_breaks == "kept"
         self._state = ReasoningState.first(thinking, dialect)
         schemas = {name: ValueSchema.of(schema) for name, schema in tools.items()}
         self._reasoning = ToolCallParser("reasoning", dialect, schemas)
-        self._content = ToolCallParser("content", dialect, schemas)
-        if held_to_form and thinking == "possible":
+        self._content = ToolCallParser("content", dialect, schemas, keeps_breaks=self._keeps_breaks)
+        if leading_breaks == "dropped" and thinking == "possible":
             self._content.note_markup()
         self._undecided: list[Piece] = []  # a marker that may open or close the reasoning, and what follows it
         self._turn_over = False
@@ -52,6 +56,8 @@ class ReplyParser:
             return []
         pieces, self._undecided = self._undecided, []
         if not self._state.in_reasoning:
+            if was_reasoning and self._keeps_breaks:
+                del pieces[1:-1]  # a line break after a marker that might have been quoted, which the grammar skips
             return self._close_reasoning(pieces) if was_reasoning else _pushed(self._content, pieces)
         if not was_reasoning:
             self._reasoning.note_markup()

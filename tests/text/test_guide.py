@@ -391,6 +391,29 @@ def test_a_form_holds_if_the_model_could_reason_and_does_not(style):
     assert steered(answers(style, "possible", tools=[PING], many_calls=False)(), "\n\nyes", style) == ("\n\nyes", [])
 
 
+@pytest.mark.parametrize("style", ["xml", "json", "gemma4", "harmony", "functionary3.2"])
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"regex": r"\n+yes"}, r"\n+yes"),
+        ({"regex": r"[a\n]{4}"}, r"[a\n]{4}"),
+        ({"choices": ["\nyes", "no"]}, r"\nyes|no"),
+        ({"gbnf": r'root ::= "\n- yes"'}, r"\n- yes"),
+        ({"gbnf": 'root ::= "yes"'}, "yes"),
+    ],
+    ids=range(5),
+)
+def test_the_content_is_what_the_form_matched_whatever_line_breaks_follow_markup(style, form, pattern):
+    dialect = SPEAKER[style].dialect
+    beginnings = [("never", "")]
+    if reasoning := dialect.reasoning:
+        end = "Hm." + reasoning.close + reasoning.bridge
+        beginnings = [("closed", ""), ("possible", ""), ("possible", reasoning.opening + end), ("open", "```\n" + end)]
+    for (thinking, thought), breaks in itertools.product(beginnings, range(4)):
+        reply = thought + dialect.calls.answer_opening + "\n" * breaks + "yes"
+        assert re.fullmatch(pattern, steered(answers(style, thinking, **form)(), reply, style)[0]), reply
+
+
 def test_the_grammar_starts_after_the_reasoning_which_cannot_end_the_turn():
     assert admits(guide(thinking="open", schema={"type": "integer"}), "Any {text.\n</think>\n\n12")
     assert not admits(guide(thinking="open", schema={"type": "integer"}), "Any text.")

@@ -20,13 +20,15 @@ class Event(NamedTuple):
 class PendingText:
     """The tokens that are not yet shown, by their offsets in the text.
 
-    Line breaks right after markup are dropped, unless they separate the text before it from the text after it. Where
-    nothing but markup separates two passages, such as two messages, a blank line is put between them.
+    Line breaks right after markup are dropped, unless they separate the text before it from the text after it, or the
+    text `keeps_breaks`. Where nothing but markup separates two passages, such as two messages, a blank line is put
+    between them.
     """
 
-    def __init__(self, kind: Section) -> None:
+    def __init__(self, kind: Section, *, keeps_breaks: bool) -> None:
         self.end = 0
         self._kind = kind
+        self._keeps_breaks = keeps_breaks
         self._after_markup = False
         self._has_text = False
         self._ends_in_word = False  # the text that was shown ends without whitespace
@@ -62,7 +64,7 @@ class PendingText:
 
     def note_markup(self) -> None:
         """Markup was left out after the text that has been shown."""
-        self._after_markup = not self._has_text
+        self._after_markup = not (self._has_text or self._keeps_breaks)
         self._needs_gap = self._ends_in_word
 
     def _show(self, piece: Piece) -> None:

@@ -34,14 +34,16 @@ class ToolCallParser:
     line and nothing else follows. The result depends on the tokens alone, and takes time linear in their number.
     """
 
-    def __init__(self, kind: Section, dialect: Dialect, tools: Mapping[str, ValueSchema]) -> None:
+    def __init__(
+        self, kind: Section, dialect: Dialect, tools: Mapping[str, ValueSchema], *, keeps_breaks: bool = False
+    ) -> None:
         self._kind = kind
         self._dialect = dialect
         self._format = calls = dialect.calls
         self._tools = tools
         self._reads_calls = bool(tools) or (kind == "content" and calls.frames_text)
 
-        self._pending = PendingText(kind)
+        self._pending = PendingText(kind, keeps_breaks=keeps_breaks)
         self._marker_offsets: list[int] = []  # in the undecided text
         self._thought_markers: deque[tuple[int, bool]] = deque()  # in the undecided text: (offset, whether it opens)
         self._line_ended = True

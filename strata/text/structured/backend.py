@@ -87,7 +87,7 @@ class GrammarBackend:
         """The tokens that, after a `</think>` in Markdown code, may show that it was only quoted."""
         starts = tuple(char.encode() for char in QUOTATION_FOLLOWERS)
         spellings = enumerate(map(self.tokenizer.token_bytes, range(self.tokenizer.size)))
-        return self.mask([token for token, data in spellings if data.startswith(starts) or data == b"\n"])
+        return self.mask([token for token, data in spellings if data.startswith(starts)])
 
     def matcher(self, grammar: str) -> LLMatcher:
         """`compile` without its trial in a worker, for a grammar that has passed that."""
