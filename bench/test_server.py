@@ -1,8 +1,10 @@
 """Streams through `strata serve`, timed by their clients.
 
-`test_one_stream` compares a chat with `strata run`.
+`test_one_stream` compares a chat with `strata run`. `test_waking` measures --sleep-idle, and nothing else may use
+the GPU meanwhile.
+
 STRATA_BENCH_MODEL names a model, as for --model, and STRATA_BENCH_FLAGS adds engine flags for both. Without a model,
-the small trained one runs on the CPU. Each of STRATA_BENCH_ROUNDS (3) loads the model twice.
+the small trained one runs on the CPU. Each of STRATA_BENCH_ROUNDS (3) loads the model twice, or wakes it once.
 """
 
 import json
@@ -18,7 +20,8 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from tests.serve.support import CHAT, ROOT, TEXT, TRAINED, process, user
+from bench.resume import vram_gib
+from tests.serve.support import CHAT, ROOT, TEXT, TRAINED, eventually, process, user
 
 MODEL = os.environ.get("STRATA_BENCH_MODEL")
 FLAGS = [
@@ -63,6 +66,29 @@ def test_one_stream(benchmark, report):
     figures = report(tokens_per_second=lambda _: served, run=lambda _: alone, percent=lambda _: 100 * served / alone)
     if figures and MODEL:
         assert figures["percent"] >= 95
+
+
+def test_waking(benchmark, report):
+    """A round is a whole answer of four tokens from a sleeping server. Its log-probabilities rest on every logit."""
+    body = {"messages": user(PROMPT), "max_tokens": 4, "ignore_eos": True, "cache_prompt": False}
+    body |= {"logprobs": True, "top_logprobs": 20}
+    device = "cuda" if MODEL and torch.cuda.is_available() else "cpu"
+    before, held, answers = vram_gib(device), [], []
+    with process(*STRATA, "serve", *FLAGS, "--sleep-idle", 0.1 if benchmark.disabled else 2, patience=900) as client:
+
+        def answer():
+            answers.append(client.json(CHAT, body)["choices"])
+
+        def fall_asleep():
+            sleeps = client.log().count("Asleep")
+            answer()
+            eventually(lambda: client.log().count("Asleep") > sleeps and client.json("/props")["is_sleeping"])
+            held.append(vram_gib(device) - before)
+
+        benchmark.pedantic(answer, setup=fall_asleep, rounds=ROUNDS)
+    assert answers[0][0]["logprobs"]["content"] and all(found == answers[0] for found in answers)
+    if figures := report(seconds=lambda seconds: seconds, vram_asleep_gib=lambda _: max(held)):
+        assert max(held) < 1 and figures["seconds"] <= 5
 
 
 @pytest.fixture(scope="module")
