@@ -1,5 +1,6 @@
 """Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
 
+import gc
 import os
 
 import pytest
@@ -22,6 +23,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not COMPILED:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_stay_frozen():
+    """Or each full collection walks all of torch, Triton and transformers. A server would thaw them when it stops."""
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -47,6 +47,30 @@ def _as_tensor(words):
     return tl.tensor(interpreter.TensorHandle(words, tl.int32), tl.block_type(tl.int32, list(words.shape)))
 
 
+def _remember_types(patch):
+    """The originals work out a numpy type, a block type and a shape anew for each operation."""
+
+    def remembered(build, key):
+        built = {}
+
+        def look_up(*arguments):
+            if (name := key(*arguments)) not in built:
+                built[name] = build(*arguments)
+            return built[name]
+
+        return look_up
+
+    def new_fields(kind):
+        new_tensor(empty := object.__new__(core.tensor), None, kind)
+        return vars(empty)
+
+    new_tensor, fields = core.tensor.__init__, remembered(new_fields, lambda kind: kind.name)
+    patch.setattr(core.tensor, "__init__", lambda self, handle, type: vars(self).update(fields(type), handle=handle))
+    retyped = remembered(core.block_type.with_element_ty, lambda block, scalar: (block.name, scalar.name))
+    patch.setattr(core.block_type, "with_element_ty", retyped)
+    patch.setattr(interpreter, "_get_np_dtype", remembered(interpreter._get_np_dtype, lambda kind: kind.scalar.name))
+
+
 def tune_interpreter(patch):
     patch_tensor = interpreter._patch_lang_tensor
 
@@ -67,14 +91,7 @@ def tune_interpreter(patch):
         spread = splat(self, kind, scalar)
         return interpreter.TensorHandle(spread.data != 0, tl.int1) if scalar.data.dtype == bool else spread
 
-    def remembered_numpy_type(kind):
-        """The original builds its whole table for each operation."""
-        if (name := kind.scalar.name) not in numpy_types:
-            numpy_types[name] = numpy_type(kind)
-        return numpy_types[name]
-
-    numpy_type, numpy_types = interpreter._get_np_dtype, {}
-    patch.setattr(interpreter, "_get_np_dtype", remembered_numpy_type)
+    _remember_types(patch)
     splat = interpreter.InterpreterBuilder.create_splat
     patch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_keeping_truth)
     patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_index)

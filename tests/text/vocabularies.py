@@ -15,13 +15,13 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTROL = ["<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 MARKUP = ["<think>", "</think>", "<tool_call>", "[TOOL]", "@@mark"]
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_STAND_INS = {byte: 256 + place for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 
 
 def spell(data):
     """Bytes as a byte-level vocabulary writes them."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return "".join(chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in data)
+    return "".join(chr(_STAND_INS.get(byte, byte)) for byte in data)
 
 
 def metadata(template=None, **keys):
