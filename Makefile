@@ -28,8 +28,9 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+# The six tests take minutes each. They all start at once, so that no core idles while the last one ends.
 test-gpus: .venv/installed-dev
-	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal tests/other_gpus.py $(ARGS)
+	$(BIN)/pytest -n 6 --dist worksteal tests/other_gpus.py $(ARGS)
 
 # Ray's tests spend much of their time waiting, so two halves run side by side, each in a namespace of its own.
 test-cluster: .venv/installed-cluster
@@ -63,6 +64,6 @@ bench-save bench-check: bench-%: .venv/installed-dev
 	$(BIN)/python -m pip install --editable '.[dev]'
 	@touch .venv/installed $@
 
-.venv/installed-cluster: .venv/installed-dev
+.venv/installed-cluster: pyproject.toml .venv/created
 	$(BIN)/python -m pip install --editable '.[dev,cluster]'
-	@touch $@
+	@touch .venv/installed .venv/installed-dev $@

@@ -52,7 +52,6 @@ def test_the_amd_audit_sees_each_planted_fault(tmp_path):
     assert [fault for fault, sign in signs.items() if not all(sign in report for report in found[fault])] == []
 
 
-# Last, so that of two workers one gets these and the other all the rest, which takes as long.
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_for_amd(architecture):
     kernels = compile_in_child("-m", "tests.amd_audit", architecture)
