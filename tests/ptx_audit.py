@@ -69,7 +69,8 @@ def exercise(pdl=False):
         for h, kv, w, i, g in shapes
     ]
     stacks = [
-        Matrix((random_tensor(WeightType.IQ3_S, (8, rows, inputs), 0),)) for rows, inputs in ((512, 512), (512, 256))
+        Matrix((random_tensor(kind, (8, 512, inputs), 0),))
+        for kind, inputs in ((WeightType.IQ3_S, 512), (WeightType.Q4_K, 256))  # a long step tiles these differently
     ]
     router, large = matrices[0], Matrix((random_tensor(WeightType.IQ3_S, (1024, 512), 0),))
     long = Matrix((random_tensor(WeightType.BF16, (16, 10240), 0),))
