@@ -28,7 +28,7 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# The six tests take minutes each. They all start at once, so that no core idles while the last one ends.
+# Each audit takes minutes, so each has a worker of its own, and they end at about the same time.
 test-gpus: .venv/installed-dev
 	$(BIN)/pytest -n 6 --dist worksteal tests/other_gpus.py $(ARGS)
 
