@@ -15,7 +15,7 @@ from strata.kernels.arithmetic import as_float, exp, halvings, norm_factors, sig
 from strata.kernels.batch import BatchMetadata, load_span, load_window
 from strata.kernels.convolution import convolve, load_history, write_ring_row
 from strata.kernels.launch import launch, warps_for
-from strata.kernels.pdl import wait_for_inputs
+from strata.kernels.pdl import start_next, wait_for_inputs
 from strata.kernels.ptx import read, read4, warm_line
 from strata.ops import DeltaNet
 
@@ -94,6 +94,7 @@ def _prepare(
     RING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    start_next(PDL)  # the recurrence loads its matrices and replays accepted drafts before it needs this
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     row, head, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, D)[None, :]
     channel, exists = head * D + i, head < HEADS

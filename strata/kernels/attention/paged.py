@@ -16,7 +16,7 @@ from strata.kernels.attention.window import first_key, locate_in_window, slide
 from strata.kernels.batch import BatchMetadata, load_span
 from strata.kernels.constants import INFINITY, LOG2_E, NO_SCORE, PARTITION, SEGMENT, TERM_ONE, WIDE
 from strata.kernels.launch import launch
-from strata.kernels.pdl import wait_for_inputs
+from strata.kernels.pdl import start_next, wait_for_inputs
 
 BLOCK_ROWS = 64
 _SPLITS = 32  # programs that share the partitions of one row and KV head
@@ -281,6 +281,8 @@ def _fold(
     AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    if not WINDOW:  # or else `slide` follows, which must not start before `_attend` has ended
+        start_next(PDL)
     wait_for_inputs(PDL)
     head, i = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1), tl.arange(0, D)[None, :]
     position = tl.load(positions + tl.program_id(0))
