@@ -8,8 +8,10 @@ from triton.runtime import interpreter
 from strata.kernels import ptx
 
 
-def dot4(a, b, total):
-    return total + (_bytes(a).astype(np.int32) * _bytes(b)).sum(-1, dtype=np.int32)
+def dot4(a, b, total, unsigned=False):
+    return total + (_bytes(a).view(np.uint8 if np.any(unsigned) else np.int8).astype(np.int32) * _bytes(b)).sum(
+        -1, dtype=np.int32
+    )
 
 
 def pick4(low, high, selector):

@@ -91,9 +91,9 @@ def _sliced(scheme: Scheme, words: list[Array]) -> NDArray[np.int8]:
         mask = ((1 << bits) - 1) * 0x01010101
         return _join([words[first + quad % bits] >> bits * (quad // bits) & mask for quad in range(8)])
 
-    codes = field(0, scheme.low)
     if scheme.codes == "levels":
-        return _level_pairs(scheme.levels).take(codes.view(np.uint16)).view(np.int8)
+        return _level_pairs(scheme.levels).take(_join(words).view(np.uint8)).view(np.int8)
+    codes = field(0, scheme.low)
     if scheme.high:
         codes |= field(scheme.low, scheme.high) << scheme.low
     if scheme.zero:
@@ -103,9 +103,8 @@ def _sliced(scheme: Scheme, words: list[Array]) -> NDArray[np.int8]:
 
 @cache
 def _level_pairs(levels: tuple[int, ...]) -> NDArray[np.uint16]:
-    """The levels of two neighbouring 4-bit codes, by the word that their bytes make. This halves the lookups."""
-    pairs = np.arange(0x0F0F + 1, dtype=np.uint16).view(np.uint8) & 15
-    return np.array(levels, np.int8).take(pairs).view(np.uint16)
+    """The levels of a byte's two codes, the low one first. This halves the lookups."""
+    return np.array([(low, high) for high in levels for low in levels], np.int8).view(np.uint16).ravel()
 
 
 def _looked_up(scheme: Scheme, planes: Planes, words: list[Array], small: list[Array]) -> NDArray[np.int8]:

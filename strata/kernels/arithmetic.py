@@ -61,6 +61,17 @@ def column_of(table: tl.tuple, index: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def side_by_side(parts: tl.tuple) -> tl.tensor:
+    """Stack a power of two of tensors along new last axes of length two, so that one reduction serves them all."""
+    for _ in tl.static_range(halvings(len(parts))):
+        pairs: tl.tuple = ()
+        for i in tl.static_range(len(parts) // 2):
+            pairs += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        parts = pairs
+    return parts[0]
+
+
+@triton.jit
 def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
     total = x * coefficients[0] + coefficients[1]
     for i in tl.static_range(2, _length(coefficients)):

@@ -10,32 +10,65 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from strata.kernels.arithmetic import as_float, column_of, two_to
+from strata.kernels.arithmetic import as_float, column_of, side_by_side, two_to
 from strata.kernels.constants import TILE_ROWS
-from strata.kernels.ptx import gather, pick4, stream
+from strata.kernels.ptx import await_table, fetch_table, look_up, pick4, read4, stream, thread_zero, whole_register
 from strata.quant.codebooks import IQ1_LEVELS, IQ2_LEVELS, codebook
 from strata.quant.schemes import SCHEMES, Scheme
 from strata.quant.types import WeightType
 
-
-def _as_words(*runs: tuple[int, ...]) -> tl.constexpr:
-    return tl.constexpr(tuple(np.array(runs, np.int8).view(np.int32).ravel().tolist()))
-
-
-_IQ2 = _as_words((*IQ2_LEVELS, 0), (*(-level for level in IQ2_LEVELS), 0))
-_IQ1 = _as_words((*IQ1_LEVELS, 0), (*(level - 2 for level in IQ1_LEVELS), 0))
 _ONES, _SIGNS = tl.constexpr(0x01010101), tl.constexpr(~0x7F7F7F7F)
 
 
 def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
-    """A word for each entry: four signed bytes, or eight nibbles that each name one of three levels."""
-    if not SCHEMES[kind].signs:
-        return np.zeros(1, np.int32)
-    book = codebook(kind)
-    if book.shape[1] == 4:
-        return book.view(np.int32).ravel()
-    levels = np.searchsorted(IQ1_LEVELS if SCHEMES[kind].signs == "shift" else IQ2_LEVELS, book)
-    return np.asarray((levels << 4 * np.arange(8)).sum(axis=1), np.int32)
+    """Four words with the type's levels as bytes, and then a word for each entry of its codebook.
+
+    Of sixteen levels, those are the magnitudes. An entry is four signed bytes, or eight nibbles that each name one of
+    three levels. A sign or a shift adds 4 to a nibble, so the levels of the second word are negated or shifted.
+    """
+    scheme = SCHEMES[kind]
+    levels, entries = np.zeros(16, np.int8), np.zeros(0, np.int32)
+    if scheme.codes == "levels":
+        levels[:] = np.abs(scheme.levels)
+    elif scheme.codes == "quads":
+        entries = codebook(kind).view(np.int32).ravel()
+    elif scheme.codes == "octets":
+        levels[:3] = IQ1_LEVELS if scheme.signs == "shift" else IQ2_LEVELS
+        levels[4:7] = levels[:3] - 2 if scheme.signs == "shift" else -levels[:3]
+        entries = (np.searchsorted(levels[:3], codebook(kind)) << 4 * np.arange(8)).sum(axis=1)
+    return np.concatenate([levels.view(np.int32), entries], dtype=np.int32)
+
+
+@triton.constexpr_function
+def _codebook_words(scheme: Scheme) -> int:
+    if scheme.signs == "shift":
+        return 2048
+    if not scheme.index:
+        return 256
+    return 1024 if (scheme.codes, scheme.index) == ("octets", "bytes") else 512
+
+
+@triton.jit
+def fetch_codebook(codebook: tl.tensor, layout: tl.constexpr) -> tl.tuple:
+    """Start to bring any entries into shared memory, and any levels into registers. Returns a table and four words.
+
+    As constants, or as values that all threads share, the levels would be moved into a register anew for each use.
+    """
+    table, levels = codebook + 4, ()
+    if layout.scheme.codes == "levels" or layout.scheme.codes == "octets":
+        levels = read4(codebook + thread_zero())
+    if layout.scheme.signs != "":
+        table = fetch_table(table, _codebook_words(layout.scheme))
+    return table, levels
+
+
+@triton.jit
+def await_codebook(book: tl.tuple, layout: tl.constexpr) -> tl.tuple:
+    """The `book` that the decoder takes, from that of `fetch_codebook`."""
+    table, levels = book
+    if layout.scheme.signs != "":
+        table = await_table(table)
+    return table, levels
 
 
 @triton.constexpr_function
@@ -52,11 +85,13 @@ def _load(
     plane: tl.constexpr,
     kind: tl.constexpr,
     READ_ONCE: tl.constexpr = False,
+    RUN: tl.constexpr = 1,
 ) -> tl.tensor:
-    """Weights bypass L1 or leave it first, so that it keeps the codebook and the activations."""
+    """Weights bypass L1 or leave it first, so that it keeps the activations. An item may hold a RUN of rows."""
     size: tl.constexpr = kind.primitive_bitwidth // 8
-    tile = base.to(tl.pointer_type(kind)) + (row // TILE_ROWS).to(tl.int64) * (layout.size // size) + row % TILE_ROWS
-    at = tile + group // plane.value.span * TILE_ROWS + plane.value.start // size
+    ITEMS: tl.constexpr = TILE_ROWS // RUN
+    tile = base.to(tl.pointer_type(kind)) + (row // ITEMS).to(tl.int64) * (layout.size // size) + row % ITEMS
+    at = tile + group // plane.value.span * ITEMS + plane.value.start // size
     return tl.load(at, eviction_policy="evict_first") if READ_ONCE else tl.load(at, cache_modifier=".cg")
 
 
@@ -65,27 +100,86 @@ def row_exponents(base: tl.tensor, row: tl.tensor, layout: tl.constexpr) -> tl.t
     return _load(base, row, 0, layout, tl.constexpr(layout.exponents), tl.int8).to(tl.int32)
 
 
+@triton.constexpr_function
+def _run_type(kind: tl.dtype, count: int) -> tl.dtype:
+    """The integer that holds so many items."""
+    return tl.dtype(f"uint{kind.primitive_bitwidth * count}")
+
+
 @triton.jit
 def fetch(
-    base: tl.tensor, row: tl.tensor, group: tl.tensor, layout: tl.constexpr, READ_ONCE: tl.constexpr = False
+    base: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    layout: tl.constexpr,
+    READ_ONCE: tl.constexpr = False,
+    runs: tl.tensor = None,
 ) -> tl.tuple:
-    """What is stored of some groups: a tuple of their words, one of their scales and one of their bytes."""
+    """What is stored of some groups: a tuple of their words, one of their scales and one of their bytes.
+
+    `runs` counts the same rows in twos or fours. A run's scales or bytes then stay in one integer until `split_runs`.
+    The compiler would part them as soon as they are loaded, and so wait for a load that is meant to run ahead.
+    """
+    SCALE: tl.constexpr = _scale_type(layout.scheme)
     words: tl.tuple = ()
     scales: tl.tuple = ()
     small: tl.tuple = ()
     for i in tl.static_range(len(layout.words)):
         words += (_load(base, row, group, layout, tl.constexpr(layout.words[i]), tl.int32, READ_ONCE),)
     for i in tl.static_range(len(layout.scales)):
-        scales += (_load(base, row, group, layout, tl.constexpr(layout.scales[i]), _scale_type(layout.scheme)),)
+        scales += (_load_small(base, row, runs, group, layout, tl.constexpr(layout.scales[i]), SCALE),)
     for i in tl.static_range(len(layout.bytes)):
-        small += (_load(base, row, group, layout, tl.constexpr(layout.bytes[i]), tl.uint8),)
+        small += (_load_small(base, row, runs, group, layout, tl.constexpr(layout.bytes[i]), tl.uint8),)
     return words, scales, small
+
+
+@triton.jit
+def _load_small(
+    base: tl.tensor,
+    row: tl.tensor,
+    runs: tl.tensor,
+    group: tl.tensor,
+    layout: tl.constexpr,
+    plane: tl.constexpr,
+    kind: tl.constexpr,
+) -> tl.tensor:
+    if runs is None:
+        items = _load(base, row, group, layout, plane, kind)
+    else:
+        RUN: tl.constexpr = row.numel // runs.numel
+        items = whole_register(_load(base, runs, group, layout, plane, _run_type(kind, RUN), False, RUN))
+    return items
+
+
+@triton.jit
+def _items(packed: tl.tensor, kind: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
+    items: tl.tuple = ()
+    for i in tl.static_range(RUN):
+        items += ((packed >> i * kind.primitive_bitwidth).to(_run_type(kind, 1)).to(kind, bitcast=True),)
+    return items
+
+
+@triton.jit
+def _split_planes(planes: tl.tuple, kind: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """Each from [groups, runs] to [groups, ROWS]."""
+    split: tl.tuple = ()
+    for i in tl.static_range(len(planes)):
+        items = side_by_side(_items(planes[i], kind, ROWS // planes[i].shape[1]))
+        split += (tl.reshape(items, (planes[i].shape[0], ROWS)),)
+    return split
+
+
+@triton.jit
+def split_runs(stored: tl.tuple, layout: tl.constexpr) -> tl.tuple:
+    words, scales, small = stored
+    ROWS: tl.constexpr = words[0].shape[1]
+    return words, _split_planes(scales, _scale_type(layout.scheme), ROWS), _split_planes(small, tl.uint8, ROWS)
 
 
 @triton.constexpr_function
 def quads_adjoin(scheme: Scheme) -> bool:
     """Whether quarter q is quads 2q and 2q + 1. Where a word holds several fields, it is quads q and q + 4."""
-    return scheme.low not in (2, 4)
+    return scheme.codes != "bits" or scheme.low not in (2, 4)
 
 
 @triton.constexpr_function
@@ -127,14 +221,9 @@ def _neighbours(
     """A small plane's items of group `group + BEYOND`, for ROWS rows of a tile from `row` on, in one load."""
     BITS: tl.constexpr = kind.primitive_bitwidth
     STRIDE: tl.constexpr = TILE_ROWS * BITS // 8
-    item: tl.constexpr = tl.uint16 if BITS == 16 else tl.uint8
-    run: tl.constexpr = tl.uint64 if BITS * ROWS == 64 else tl.uint32 if BITS * ROWS == 32 else tl.uint16
     at = tile + row * (BITS // 8) + tl.cast(group, tl.uint32) // plane.value.span * STRIDE
-    packed = tl.load((at + (plane.value.start + BEYOND // plane.value.span * STRIDE)).to(tl.pointer_type(run)))
-    items: tl.tuple = ()
-    for i in tl.static_range(ROWS):
-        items += ((packed >> i * BITS).to(item).to(kind, bitcast=True),)
-    return items
+    at += plane.value.start + BEYOND // plane.value.span * STRIDE
+    return _items(tl.load(at.to(tl.pointer_type(_run_type(kind, ROWS)))), kind, ROWS)
 
 
 @triton.jit
@@ -211,24 +300,22 @@ def _bit_codes(words: tl.tuple, quarter: tl.tensor, scheme: tl.constexpr, centre
 
 
 @triton.constexpr_function
-def _four_levels(scheme: Scheme, first: int) -> int:
-    """As the bytes of an int32. Triton allows no call to numpy here."""
-    return int.from_bytes([level & 255 for level in scheme.levels[first : first + 4]], "little", signed=True)
+def _negative_first(scheme: Scheme) -> bool:
+    """Whether the first eight levels are the negative ones, or the last eight."""
+    return scheme.levels[1] < 0
 
 
 @triton.jit
-def _eight_levels(scheme: tl.constexpr, FIRST: tl.constexpr, selector: tl.tensor) -> tl.tensor:
-    """The quad that a selector picks from the eight levels that start at FIRST."""
-    return pick4(_four_levels(scheme, FIRST), _four_levels(scheme, FIRST + 4), selector)
-
-
-@triton.jit
-def _level_codes(word: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
-    """Look each nibble up in both halves of the table, choose by its top bit, and part low nibbles from high ones."""
-    within, side = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-    a = pick4(_eight_levels(scheme, 0, within), _eight_levels(scheme, 8, within), side)
-    b = pick4(_eight_levels(scheme, 0, within >> 16), _eight_levels(scheme, 8, within >> 16), side >> 16)
-    return _pick(a, b, 0x6420), _pick(a, b, 0x7531)
+def _level_codes(word: tl.tensor, magnitudes: tl.tuple, scheme: tl.constexpr, centred: tl.constexpr) -> tl.tuple:
+    """Look each nibble up in both halves of the levels. The wrong half gives a magnitude's sign, which is 0."""
+    flipped = word ^ ~0x77777777
+    quads: tl.tuple = ()
+    for i in tl.static_range(2):
+        first = pick4(magnitudes[0], magnitudes[1], word >> 16 * i)
+        last = pick4(magnitudes[2], magnitudes[3], flipped >> 16 * i)
+        raised = (last - first if _negative_first(scheme) else first - last) + _SIGNS  # so no byte borrows
+        quads += (raised ^ _SIGNS if centred else raised,)
+    return quads
 
 
 @triton.jit
@@ -244,44 +331,38 @@ def _octet_signs(word: tl.tensor, octet: tl.tensor, scheme: tl.constexpr, OTHERS
 
 
 @triton.jit
-def _quad_codes(stored: tl.tuple, quarter: tl.tensor, book: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
+def _quad_codes(stored: tl.tuple, quarter: tl.tensor, book: tl.tuple, scheme: tl.constexpr) -> tl.tuple:
     indices, signs = stored[0]
     selectors = _octet_signs(signs, quarter, scheme, 0x32103210)
     quads: tl.tuple = ()
     for i in tl.static_range(2):
-        if scheme.index == "bytes":  # the product sets four ninth bits a byte apart
-            ninth = (_byte(stored, 0) >> quarter // 2 * 4 & 15) * 0x00204081 & _ONES
-            index = _pick(indices, ninth, (quarter % 2 * 2 + i) * 0x11 + 0xCC40)
-        else:
-            index = _pick(indices, 0, quarter % 2 * 2 + i + 0x4440)
-        entry = gather(book, index)
+        ninth = _byte(stored, 0) << -2 * quarter + (10 - i) & 0x400 if scheme.index == "bytes" else 0
+        entry = look_up(book[0], indices, quarter % 2 * 2 + i, ninth)
         quads += (pick4(entry, 0x01010100 - entry, selectors >> i * 16),)  # no byte is 0, so this negates each
     return quads
 
 
 @triton.jit
-def _octet_codes(stored: tl.tuple, octet: tl.tensor, book: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
+def _octet_codes(stored: tl.tuple, octet: tl.tensor, book: tl.tuple, scheme: tl.constexpr) -> tl.tuple:
     words = stored[0]
-    index = _pick(words[0], 0, octet + 0x4440)
+    table, levels = book
     if scheme.signs == "shift":
         top = (_byte(stored, 0) | _byte(stored, 1) << 8) >> octet * (4 if scheme.index == "nibbles" else 3)
-        entry = gather(book, index | (top & 7) << 8)
+        entry = look_up(table, words[0], octet, (top & 7) << 10)
         shift = top >> 3 & 1 if scheme.index == "nibbles" else _byte(stored, 1) >> 7
-        levels = entry | shift * 0x44444444
-        quads = pick4(_IQ1[0], _IQ1[1], levels), pick4(_IQ1[0], _IQ1[1], levels >> 16)
+        selectors = entry | shift * 0x44444444
     else:
         if scheme.index == "bytes":
-            index |= _byte(stored, 0) << -2 * octet + 8 & 0x300
-        elif scheme.index == "signs":
-            index |= words[1] >> octet + 20 & 0x100
-        levels = gather(book, index) | _octet_signs(words[1], octet, scheme, 0)
-        quads = pick4(_IQ2[0], _IQ2[1], levels), pick4(_IQ2[0], _IQ2[1], levels >> 16)
-    return quads
+            beyond = _byte(stored, 0) << -2 * octet + 10 & 0xC00
+        else:
+            beyond = words[1] >> octet + 18 & 0x400 if scheme.index == "signs" else 0
+        selectors = look_up(table, words[0], octet, beyond) | _octet_signs(words[1], octet, scheme, 0)
+    return pick4(levels[0], levels[1], selectors), pick4(levels[0], levels[1], selectors >> 16)
 
 
 @triton.jit
 def decode_quarter(
-    stored: tl.tuple, quarter: tl.tensor, book: tl.tensor, scheme: tl.constexpr, centred: tl.constexpr = True
+    stored: tl.tuple, quarter: tl.tensor, book: tl.tuple, scheme: tl.constexpr, centred: tl.constexpr = True
 ) -> tl.tuple:
     """Two quads of signed bytes. A wide quarter has four: those of its high bytes, then those of its low ones.
 
@@ -292,7 +373,7 @@ def decode_quarter(
     elif scheme.codes == "bits":
         quads = _bit_codes(stored[0], quarter, scheme, centred)
     elif scheme.codes == "levels":
-        quads = _level_codes(stored[0][0], scheme)
+        quads = _level_codes(stored[0][0], book[1], scheme, centred)
     elif scheme.codes == "quads":
         quads = _quad_codes(stored, quarter, book, scheme)
     else:
@@ -301,7 +382,7 @@ def decode_quarter(
 
 
 @triton.jit
-def decode_codes(stored: tl.tuple, book: tl.tensor, layout: tl.constexpr, centred: tl.constexpr = True) -> tl.tuple:
+def decode_codes(stored: tl.tuple, book: tl.tuple, layout: tl.constexpr, centred: tl.constexpr = True) -> tl.tuple:
     """A whole group's eight quads, in order. A wide group has sixteen: its high bytes, then its low ones."""
     scheme: tl.constexpr = layout.scheme
     words = stored[0]

@@ -6,7 +6,16 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import two_to
 from strata.kernels.constants import GROUP
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, split_stepped, unpack
+from strata.kernels.decode import (
+    await_codebook,
+    decode_codes,
+    decode_scale,
+    fetch,
+    fetch_codebook,
+    row_exponents,
+    split_stepped,
+    unpack,
+)
 from strata.kernels.launch import launch
 from strata.kernels.matmul.panels import Panel
 from strata.kernels.pdl import wait_for_inputs
@@ -31,12 +40,13 @@ def _embed(
     BG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    book = fetch_codebook(codebook, layout)
     wait_for_inputs(PDL)
     token = tl.load(tokens + tl.program_id(0))
     wanted = tl.program_id(1) * BG + tl.arange(0, BG)[:, None]
     group, within = tl.minimum(wanted, layout.groups - 1), tl.arange(0, GROUP)[None, :]
     raw = fetch(weights, token, group, layout)
-    quads = decode_codes(raw, codebook, layout)
+    quads = decode_codes(raw, await_codebook(book, layout), layout)
     if layout.scheme.codes == "wide":
         values = _wide(quads) * two_to(row_exponents(weights, token, layout))
     else:

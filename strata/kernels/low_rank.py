@@ -24,6 +24,7 @@ from strata.kernels.arithmetic import (
     norm_factors_of_parts,
     over,
     peak,
+    side_by_side,
     sigmoid,
     silu,
 )
@@ -31,7 +32,7 @@ from strata.kernels.constants import GROUP, ROUNDER, TILE_ROWS, WIDE
 from strata.kernels.decode import row_exponents
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.matmul.panels import Panel
-from strata.kernels.matmul.terms import add_up, load_unit, scale_back, side_by_side
+from strata.kernels.matmul.terms import add_up, load_unit, scale_back
 from strata.kernels.pdl import start_next, wait_for_inputs
 from strata.kernels.ptx import mma, pick4, read, read4, stream
 from strata.numerics import power_of_two, whole_groups

@@ -12,13 +12,14 @@ _INLINE = tl.constexpr(not (INTERPRETED or AMD))
 
 
 @triton.jit
-def dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + the dot product of two int32's signed bytes."""
+def dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor, UNSIGNED: tl.constexpr = False) -> tl.tensor:
+    """total + the dot product of two int32's bytes. They are signed, unless those of `a` are UNSIGNED."""
     if _INLINE:
-        total = tl.inline_asm_elementwise("dp4a.s32.s32 $0,$1,$2,$3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+        CODE: tl.constexpr = "dp4a.u32.s32 $0,$1,$2,$3;" if UNSIGNED else "dp4a.s32.s32 $0,$1,$2,$3;"
+        total = tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, total], tl.int32, True, 1)
     else:
-        total += (a << 24 >> 24) * (b << 24 >> 24) + (a << 16 >> 24) * (b << 16 >> 24)
-        total += (a << 8 >> 24) * (b << 8 >> 24) + (a >> 24) * (b >> 24)
+        for i in tl.static_range(4):
+            total += (a >> 8 * i & 255 if UNSIGNED else a << 24 - 8 * i >> 24) * (b << 24 - 8 * i >> 24)
     return total
 
 
@@ -105,23 +106,54 @@ def shuffle(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.constexpr_function
+def _copy_to_shared(size: int) -> str:
+    """Each thread copies 16 bytes at a time."""
+    return f"""{{
+        .shared .align 16 .b8 table[{size}]; .reg .b32 at, stride, to; .reg .b64 from; .reg .pred done;
+        mov.u32 $0, table; mov.u32 at, %tid.x; shl.b32 at, at, 4; mov.u32 stride, %ntid.x;
+        again: .pragma "nounroll"; setp.ge.u32 done, at, {size}; @done bra end;
+        add.u32 to, $0, at; cvt.u64.u32 from, at; add.u64 from, from, $1; cp.async.ca.shared.global [to], [from], 16;
+        mad.lo.u32 at, stride, 16, at; bra again;
+        end: }}"""
+
+
 @triton.jit
-def gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """words[index], of int32 that no running kernel writes. A tl.load would move the indices to another layout."""
+def fetch_table(words: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Start to copy COUNT int32 to shared memory, once in a kernel. The plain form leaves them where they are."""
     if _INLINE:
-        # With a 32-bit offset, the carry into the address's high word leaves the integer unit, which bounds decoding.
-        CODE: tl.constexpr = (
-            "{.reg .b32 o; .reg .b64 a; shl.b32 o,$2,2; cvt.u64.u32 a,o; add.s64 a,a,$1; ld.global.nc.b32 $0,[a];}"
-        )
-        word = tl.inline_asm_elementwise(CODE, "=r,l,r", [words, index], tl.int32, True, 1)
+        words = tl.inline_asm_elementwise(_copy_to_shared(4 * COUNT), "=r,l", [words], tl.int32, False, 1)
+    return words
+
+
+@triton.jit
+def await_table(table: tl.tensor) -> tl.tensor:
+    """The table for `look_up`, once it has arrived. All threads of the program must call this."""
+    if _INLINE:
+        CODE: tl.constexpr = "cp.async.wait_all; bar.sync 0; mov.b32 $0,$1;"
+        table = tl.inline_asm_elementwise(CODE, "=r,r", [table], tl.int32, False, 1)
+    return table
+
+
+@triton.jit
+def look_up(table: tl.tensor, indices: tl.tensor, byte: tl.tensor, beyond: tl.tensor) -> tl.tensor:
+    """The word that one byte of `indices` names, counted from `beyond` bytes into the table."""
+    if _INLINE:  # one dp4a takes the byte, multiplies it by four and adds the rest
+        CODE: tl.constexpr = "{.reg .b32 a; dp4a.u32.u32 a,$2,$3,$4; add.u32 a,a,$1; ld.shared.b32 $0,[a];}"
+        zero = tl.zeros_like(indices)
+        operands = [table, indices, zero + 4 << 8 * byte, zero + beyond]
+        word = tl.inline_asm_elementwise(CODE, "=r,r,r,r,r", operands, tl.int32, True, 1)
     else:
-        word = tl.load(words + index)
+        word = tl.load(table + ((indices >> 8 * byte & 255) + beyond // 4))
     return word
 
 
 @triton.jit
 def read(pointers: tl.tensor) -> tl.tensor:
-    """Like `gather`, for what the kernel before this one wrote. The pointers must depend on `wait_for_inputs`."""
+    """An int32 that the kernel before this one wrote. A tl.load would move the pointers to another layout.
+
+    They must depend on `wait_for_inputs`.
+    """
     if _INLINE:
         word = tl.inline_asm_elementwise("ld.global.b32 $0,[$1];", "=r,l", [pointers], tl.int32, True, 1)
     else:
@@ -166,6 +198,24 @@ def stream(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
 def instruct(instructions: tl.constexpr) -> tl.tensor:
     """Instructions without operands, which no access to memory is moved across. Returns a 0 that follows them."""
     return tl.inline_asm_elementwise(instructions + " mov.b32 $0,0;", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def thread_zero() -> tl.tensor:
+    """0, but the assembler takes it to differ between threads. What depends on it stays in their own registers."""
+    zero = 0
+    if _INLINE:
+        CODE: tl.constexpr = "mov.b32 $0,%lanemask_eq; popc.b32 $0,$0; sub.s32 $0,$0,1;"
+        zero = tl.inline_asm_elementwise(CODE, "=r", [], tl.int32, False, 1)
+    return zero
+
+
+@triton.jit
+def whole_register(x: tl.tensor) -> tl.tensor:
+    """A uint16 as a uint32, and any other type as it is. The assembler would pack two of the former into a register."""
+    if _INLINE and x.dtype == tl.uint16:
+        x = tl.inline_asm_elementwise("cvt.u32.u16 $0,$1;", "=r,h", [x], tl.uint32, True, 1)
+    return x
 
 
 @triton.jit

@@ -6,6 +6,7 @@ All types share a few encodings:
 
 - A field of b bits a weight is b words, read as 4b bytes: byte j holds weights j, j + 4b, j + 8b, ..., lowest first.
   So one shift and one mask of a word yield four neighbouring weights.
+- Codes that pick one of 16 levels are nibbles in the order of their weights, so half a word is a byte selector.
 - A sign word has the sign of weight e of octet j at bit 4e + j, which one shift turns into a byte selector.
 - Index bits come before steps among the byte planes, and the steps of the offsets last.
 """
@@ -95,6 +96,12 @@ def _interleaved(field: Bytes, bits: int, stride: int) -> Bytes:
     return _parts(field.reshape(len(field), -1, stride), bits, axis=2)
 
 
+def _nibbles_in_order(field: Bytes) -> list[Words]:
+    """From groups of 16 bytes, of which byte j holds weights j and j + 16."""
+    even, odd = (field[:, first::2].reshape(len(field), -1, 8) for first in range(2))
+    return _words(np.concatenate([even & 15 | odd << 4, even >> 4 | odd & 0xF0], axis=2), 4)
+
+
 @cache
 def _transposed_halves(rows: int, bits: int) -> Words:
     """Where the low 16 bits of a word go when the word, as `rows` rows of `bits`-bit cells, is transposed."""
@@ -130,7 +137,7 @@ def _q8_0(blocks: Bytes) -> Fields:
 
 
 def _q4(blocks: Bytes) -> Fields:
-    """Q4_0 and IQ4_NL, and Q4_1 with its second scale."""
+    """Q4_0, and Q4_1 with its second scale."""
     return Fields(_words(blocks[:, -16:], 4), [], list(_f16(blocks[:, :-16]).T))
 
 
@@ -174,10 +181,15 @@ def _q6_k(blocks: Bytes) -> Fields:
     return Fields(words, [steps[:, ::2], steps[:, 1::2]], [_f16(scale)])
 
 
+def _iq4_nl(blocks: Bytes) -> Fields:
+    scale, codes = _cut(blocks, 2, 16)
+    return Fields(_nibbles_in_order(codes), [], [_f16(scale)])
+
+
 def _iq4_xs(blocks: Bytes) -> Fields:
     scale, steps_high, steps_low, codes = _cut(blocks, 2, 2, 4, 128)
     steps = (_parts(steps_low, 4).reshape(-1, 8) | _parts(steps_high, 2).reshape(-1, 8) << 4) - 32
-    return Fields(_words(codes, 4), [steps], [_f16(scale)])
+    return Fields(_nibbles_in_order(codes), [steps], [_f16(scale)])
 
 
 def _iq3_s(blocks: Bytes) -> Fields:
@@ -219,7 +231,7 @@ def _iq1_m(blocks: Bytes) -> Fields:
 
 def _mxfp4(blocks: Bytes) -> Fields:
     scale, codes = _cut(blocks, 1, 16)
-    return Fields(_words(codes, 4), [], [scale])
+    return Fields(_nibbles_in_order(codes), [], [scale])
 
 
 def _iq1_s(blocks: Bytes) -> Fields:
@@ -247,7 +259,7 @@ _SPLITTERS: Mapping[WeightType, Callable[[Bytes], Fields]] = {
     WeightType.Q8_0: _q8_0,
     WeightType.Q4_0: _q4,
     WeightType.Q4_1: _q4,
-    WeightType.IQ4_NL: _q4,
+    WeightType.IQ4_NL: _iq4_nl,
     WeightType.Q5_0: _q5,
     WeightType.Q5_1: _q5,
     WeightType.Q2_0: _q2_0,

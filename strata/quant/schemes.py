@@ -21,6 +21,7 @@ class Scheme:
 
     codes   "bits": `low` bits and then `high` more, less `zero`; "levels": four bits that pick one of `levels`;
             "quads", "octets": indices into a codebook of runs of 4 or 8; "wide": a high and a low signed byte
+    zero    of "levels" is not stored. The kernels add it to make them unsigned
     signs   of a codebook type. "stored": a word of 32; "parity": 28, each octet's eighth making its count even;
             "shift": a bit that moves an octet's codes down by two, stored beside the index
     index   where a codebook index has its bits beyond 8. "bytes": the first byte plane; "signs": the sign word's top.
@@ -58,7 +59,7 @@ class Scheme:
 
 
 _bits = partial(Scheme, codes="bits")
-_levels = partial(Scheme, codes="levels", low=4)
+_levels = partial(Scheme, codes="levels", low=4, zero=128)
 _quads = partial(Scheme, codes="quads", odd=True)
 _octets = partial(Scheme, codes="octets", odd=True, factor=0.125)
 

@@ -14,19 +14,20 @@ SIZE = 1024
 
 
 @triton.jit
-def _both(words, out, SIZE: tl.constexpr):
+def _each(words, out, SIZE: tl.constexpr):
     i = tl.arange(0, SIZE)
     a, b, c = tl.load(words + i), tl.load(words + SIZE + i), tl.load(words + 2 * SIZE + i)
     tl.store(out + i, dot4(a, b, c))
-    tl.store(out + SIZE + i, pick4(a, b, c))
+    tl.store(out + SIZE + i, dot4(a, b, c, True))
+    tl.store(out + 2 * SIZE + i, pick4(a, b, c))
 
 
 def test_on_random_words(gpu, monkeypatch):
     monkeypatch.setattr(interpreter, "ON_NUMPY", {})
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (3, SIZE), np.int32)
-    out = torch.zeros(2, SIZE, dtype=torch.int32, device=gpu.device)
-    _both[(1,)](to_gpu(gpu, words), out, SIZE)
-    assert_same(out, np.stack([interpreter.dot4(*words), interpreter.pick4(*words)]))
+    out = torch.zeros(3, SIZE, dtype=torch.int32, device=gpu.device)
+    _each[(1,)](to_gpu(gpu, words), out, SIZE)
+    assert_same(out, np.stack([interpreter.dot4(*words), interpreter.dot4(*words, True), interpreter.pick4(*words)]))
 
 
 @triton.jit

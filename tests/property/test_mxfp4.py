@@ -55,7 +55,7 @@ def test_products_are_right_at_every_exponent(rows, size):
 
 @pytest.mark.parametrize(
     ("kernel", "tiling"),
-    [(matvec, MatvecTiling(1, 128, 4, 4)), (matmul, MatmulTiling(8, 32, 4, 1)), (buffered_gemm, None)],
+    [(matvec, MatvecTiling(1, 16, 4, 1)), (matmul, MatmulTiling(8, 32, 4, 1)), (buffered_gemm, None)],
 )
 def test_kernels_equal_numpy_at_every_exponent(gpu, kernel, tiling):
     check_dense(gpu, kernel, every_exponent(), 1, 0, tiling)

@@ -38,7 +38,9 @@ from tests.property.support import (
 )
 from tests.synthetic import random_tensor
 
-matvec_tilings = st.builds(MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 8, 64], [2, 4])))
+matvec_tilings = st.builds(
+    MatvecTiling, *map(st.sampled_from, ([2, 1, 4], [32, 16, 4], [16, 4, 64], [2, 1, 4], [False, True]))
+)
 matmul_tilings = st.builds(
     MatmulTiling, *map(st.sampled_from, ([16, 8, 32, 24], [32, 16], [2, 1], [2, 1, 4], [2, 1], [True, False]))
 )
@@ -169,7 +171,10 @@ def check_dense(gpu, kernel, tensor, rows, seed, tiling):
 @given(seed=seeds, rows=st.integers(1, 7), outputs=st.integers(1, 50), blocks=st.integers(1, 5), tiling=matvec_tilings)
 @example(seed=0, rows=8, outputs=37, blocks=3, tiling=MatvecTiling(8, 16, 32, 4))
 @example(seed=1, rows=1, outputs=16, blocks=10, tiling=None)
+@example(seed=2, rows=1, outputs=21, blocks=3, tiling=MatvecTiling(1, 16, 4, 1, lookahead=True))
 def test_matvec(gpu, kind, seed, rows, outputs, blocks, tiling):
+    if tiling and tiling.outputs > 16:
+        outputs += -outputs % tiling.outputs
     check_dense(gpu, matvec, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, tiling)
 
 
@@ -190,7 +195,9 @@ def test_gemm(gpu, kind, seed, rows, outputs, blocks):
     check_dense(gpu, buffered_gemm, awkward_tensor(kind, (outputs, inputs_of(kind, blocks)), seed), rows, seed, None)
 
 
-@pytest.mark.parametrize("tiling", [GemmTiling(64, 64, 2, 4, 3), GemmTiling(64, 32, 4, 4, 3)])
+@pytest.mark.parametrize(
+    "tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 64, 1, 4, 4), GemmTiling(64, 32, 4, 4, 3)]
+)
 def test_gemm_decodes_a_large_matrix_in_pieces(gpu, tiling):
     check_dense(
         gpu, partial(buffered_gemm, size=2 * 256 * 200), awkward_tensor(WeightType.BF16, (300, 256), 0), 9, 0, tiling

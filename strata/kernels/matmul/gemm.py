@@ -11,12 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import as_bits, as_float
+from strata.kernels.arithmetic import as_bits, as_float, side_by_side
 from strata.kernels.constants import FINE, GROUP
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents, split_stepped
-from strata.kernels.launch import launch, multiprocessors
+from strata.kernels.decode import (
+    await_codebook,
+    decode_codes,
+    decode_scale,
+    fetch,
+    fetch_codebook,
+    row_exponents,
+    split_stepped,
+)
+from strata.kernels.launch import AMD, launch, multiprocessors
 from strata.kernels.matmul.panels import Panel
-from strata.kernels.matmul.terms import add_up, offset_term, side_by_side, store_product, term
+from strata.kernels.matmul.terms import add_up, offset_term, store_product, term
 from strata.numerics import power_of_two
 from strata.ops import PACKED_ROWS, Quantized
 from strata.quant.schemes import Scheme
@@ -44,9 +52,13 @@ class GemmTiling:
         groups, scheme = panel.layout.groups, panel.layout.scheme
         if scheme.codes != "wide":  # offsets with halves need three registers for each output
             return cls(64, 32 if scheme.offset_reach and scheme.halves else 128, 1, 4, 4)
-        if power_of_two(rows) // 64 * triton.cdiv(panel.outputs, 64) >= 2 * cores:
-            return cls(64, 64, math.gcd(groups, 2), 4, 3 if groups < 64 else 4)
-        return cls(64, 32, math.gcd(groups, 4), 4, 3)
+        if power_of_two(rows) // 64 * triton.cdiv(panel.outputs, 64) < 2 * cores:
+            return cls(64, 32, math.gcd(groups, 4), 4, 3)
+        if groups <= 16:  # a short loop starts sooner with small loads
+            return cls(64, 64, 1, 4, 4)
+        if groups >= 64 and groups % 2 == 0:  # a long one is bound by reading L2, and taller tiles read less
+            return cls(128, 64, 2, 8, 3 if AMD else 4)  # RDNA has 64 KB of shared memory
+        return cls(64, 64, math.gcd(groups, 2), 4, 3 if groups < 64 else 4)
 
 
 def decoding_pays(panel: Panel, rows: int, cores: int) -> bool:
@@ -150,7 +162,7 @@ def _decode(
     group, column = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
     row = tl.minimum(column, outputs - 1)
     stored = fetch(weights + offset, row, group, layout)
-    quads = decode_codes(stored, codebook, layout)
+    quads = decode_codes(stored, await_codebook(fetch_codebook(codebook, layout), layout), layout)
     if scheme.codes != "wide":
         exponent = row_exponents(weights + offset, row, layout)
         scale = decode_scale(stored, group, exponent, layout, False)

@@ -6,12 +6,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import as_float, sigmoid
+from strata.kernels.arithmetic import as_float, side_by_side, sigmoid
 from strata.kernels.constants import FINE, TILE_ROWS
-from strata.kernels.decode import decode_codes, decode_scale, fetch, row_exponents
+from strata.kernels.decode import (
+    await_codebook,
+    decode_codes,
+    decode_scale,
+    fetch,
+    fetch_codebook,
+    row_exponents,
+    split_runs,
+)
 from strata.kernels.launch import launch, warps_for
 from strata.kernels.matmul.panels import Panel, Routes
-from strata.kernels.matmul.terms import add_up, load_unit, offset_term, scale_back, side_by_side, term
+from strata.kernels.matmul.terms import add_up, load_unit, offset_term, scale_back, term
 from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
 from strata.kernels.ptx import dot4, read, read4
 from strata.numerics import power_of_two
@@ -26,6 +34,7 @@ _FEW_OUTPUTS = 768
 class MatvecTiling:
     """A program takes `rows` activation rows and `outputs` weight rows, `groups` groups at a time.
 
+    outputs    at most a tile's rows, or else a divisor of the panel's
     lookahead  load the next weights before the arithmetic on these, at the cost of registers
     registers  for a thread. Left to itself, the assembler saves registers by loading too late
     """
@@ -40,10 +49,11 @@ class MatvecTiling:
     @classmethod
     def choose(cls, panel: Panel, rows: int, copies: int) -> "MatvecTiling":
         """A small product spreads its groups over threads to cut latency. A large one loops, to cut the reduction."""
+        wide = panel.layout.scheme.codes == "wide"
         count, whole, rows = panel.layout.groups, power_of_two(panel.layout.groups), power_of_two(rows)
         if copies * panel.outputs <= _FEW_OUTPUTS:  # too few programs to fill a GPU, so make them smaller
             if whole <= 128:
-                return cls(1, 8, max(whole, 16), warps_for(8 * max(whole, 16), 4))
+                return cls(1 if wide else min(rows, 4), 8, max(whole, 16), warps_for(8 * max(whole, 16), 4))
             return (
                 cls(1, 4, min(whole, 512), warps_for(4 * whole, 4))
                 if rows == 1
@@ -63,13 +73,18 @@ class MatvecTiling:
             groups //= 2
         outputs = 8 if groups == 64 else 16  # with few tiles, halves of them share out more evenly
         warps, one_wave = warps_for(outputs * groups, 4), threads(groups) <= most
-        if rows > 1 or panel.layout.scheme.codes == "wide":  # these have no registers to spare
+        if rows > 1 or wide or (copies == 1 and not one_wave):
             return cls(min(rows, 4), outputs, groups, warps)
-        if copies > 1 and one_wave and groups == 16:  # a warp would spend too long decoding
-            return cls(1, outputs, groups, 2 * warps, lookahead=True)
-        if copies > 1 or one_wave:  # all programs wait for their loads at the same time
-            return cls(1, outputs, groups, warps, lookahead=True, registers=128)
-        return cls(1, outputs, groups, warps)
+        if copies == 1:
+            return cls(1, outputs, groups, warps, registers=128)
+        if not one_wave:  # few registers let more programs hide each other's waits
+            if whole <= 32 and panel.outputs % 32 == 0:  # a program's start and end would outweigh such short rows
+                return cls(1, 32, 4, 1, registers=80)
+            return cls(1, outputs, groups, warps, registers=80)
+        # All programs wait for their loads at the same time, so they look ahead.
+        if groups == 16:  # a warp would spend too long decoding
+            return cls(1, outputs, groups, 2 * warps, lookahead=True, registers=72)
+        return cls(1, outputs, groups, warps, lookahead=True, registers=128)
 
 
 def matvec(
@@ -99,6 +114,7 @@ def matvec(
     rows = len(out)
     tiling = tiling or (MatvecTiling.choose(panel, rows, 1) if routes is None else MatvecTiling.choose(panel, 1, rows))
     assert routes is None or tiling.rows == 1
+    assert tiling.outputs <= TILE_ROWS or panel.outputs % tiling.outputs == 0
     launch(
         _matvec,
         (triton.cdiv(rows, tiling.rows), triton.cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
@@ -127,9 +143,9 @@ def _quads(words: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _dot(w: tl.tuple, x: tl.tuple, total: tl.tensor) -> tl.tensor:
+def _dot(w: tl.tuple, x: tl.tuple, total: tl.tensor, UNSIGNED: tl.constexpr = False) -> tl.tensor:
     for i in tl.static_range(len(w)):
-        total = dot4(w[i], x[i], total)
+        total = dot4(w[i], x[i], total, UNSIGNED)
     return total
 
 
@@ -183,7 +199,7 @@ def _matvec(
     else:
         base = weights + offset
 
-    matrix, result = (base, codebook, outputs), (out, first_column, pitch)
+    matrix, result = (base, fetch_codebook(codebook, layout), outputs), (out, first_column, pitch)
     if partners is not None and partner > 0:
         pair = first, partner - first, rows
         _multiply(x, matrix, pair, bias, gated, result, beside, layout, ROW_USES, tiling, 2, READ_ONCE, PDL)
@@ -215,65 +231,31 @@ def _multiply(
     SUMS: tl.constexpr = 3 if scheme.codes == "wide" else 1
     BN: tl.constexpr = tiling.outputs
     BG: tl.constexpr = tiling.groups
-    LOOKAHEAD: tl.constexpr = tiling.lookahead and BG < G
-    base, codebook, outputs = matrix
+    AHEAD: tl.constexpr = 1 if tiling.lookahead and BG < G else 0
+    RUN: tl.constexpr = max(min(BG * BN // (32 * tiling.warps), 4), 1)  # neighbouring weight rows of one thread
+    base, book, outputs = matrix
     first, spacing, rows = block
     out, first_column, pitch = result
     column = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
-    row = (
-        column
-        if BN <= TILE_ROWS
-        else tl.minimum(column // TILE_ROWS, (outputs - 1) // TILE_ROWS) * TILE_ROWS + column % TILE_ROWS
-    )
-    exponent = row_exponents(base, row, layout)
-    raw = fetch(base, row, _groups(0, G, BG)[0], layout, READ_ONCE)
+    runs = tl.program_id(1) * (BN // RUN) + tl.arange(0, BN // RUN)[None, :]
+    exponent = row_exponents(base, column, layout)
+    fetched: tl.tuple = ()
+    for i in tl.static_range(1 + AHEAD):
+        fetched += (fetch(base, column, _groups(i * BG, G, BG)[0], layout, READ_ONCE, runs),)
     shift = None if bias is None else tl.load(bias + first_column + column, column < outputs, 0.0)
+    book = await_codebook(book, layout)
     after_wait = wait_unless_beside(beside != 0, PDL)
 
-    zero = tl.zeros((BG, BN), tl.int32)
-    totals = (zero,) * (BM * SUMS)
+    totals = (tl.zeros((BG, BN), tl.int32),) * (BM * SUMS)
     for start in range(0, G, BG):
-        group, real = _groups(start, G, BG)
-        following = raw
-        if LOOKAHEAD:  # noqa: SIM102  (the outer test is settled at compile time)
-            if start + BG < G:
-                following = fetch(base, row, _groups(start + BG, G, BG)[0], layout, READ_ONCE)
-        w = decode_codes(raw, codebook, layout, False)
-        updated: tl.tuple = ()
-        for m in tl.static_range(BM):
-            source = tl.minimum(first + m * spacing, rows - 1) // ROW_USES + after_wait
-            if scheme.codes == "wide":
-                words = x.wide.to(tl.pointer_type(tl.int32)) + (2 * source * G + group) * 8
-                high, low = _quads(words), _quads(words + G * 8)
-                sums = _dot(w[:8], high, zero), _dot(w, low + high, zero), _dot(w[8:], low, zero)
-                for i in tl.static_range(3):
-                    updated += (totals[3 * m + i] + (sums[i] if G % BG == 0 else tl.where(real, sums[i], 0)),)
-            else:
-                at = source * G + group
-                codes = _quads(x.codes.to(tl.pointer_type(tl.int32)) + at * 8)
-                dx = as_float(read(x.scales.to(tl.pointer_type(tl.int32)) + at))
-                dx = dx if G % BG == 0 else tl.where(real, dx, 0.0)
-                scale = decode_scale(raw, group, exponent, layout, False)
-                halves = read(x.sums.to(tl.pointer_type(tl.int32)) + at)
-                # The codes' zero comes off once for all of a thread's weight rows, through the activations' sums.
-                left, right = (halves << 16 >> 16) * -scheme.zero, (halves >> 16) * -scheme.zero
-                if scheme.halves:
-                    exact = (
-                        _dot(w[:4], codes[:4], zero + left) * scale[0] + _dot(w[4:], codes[4:], zero + right) * scale[1]
-                    )
-                else:
-                    exact = _dot(w, codes, zero + (left + right))
-                if scheme.fine:
-                    exact = _dot(w, _quads(x.rests.to(tl.pointer_type(tl.int32)) + at * 8), exact * FINE)
-                total = totals[m] + term(exact, scale[2], dx, scheme.fine)
-                if scheme.offset_reach:
-                    total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
-                updated += (total,)
-        totals = updated
-        if LOOKAHEAD:
-            raw = following
-        elif start + BG < G:
-            raw = fetch(base, row, _groups(start + BG, G, BG)[0], layout, READ_ONCE)
+        # This always holds. Without a branch here, the assembler scatters the loads that follow among the arithmetic.
+        if (start + beside >= 0) | tiling.lookahead:
+            block_rows = first, spacing, rows, after_wait
+            totals = _add_groups(totals, x, block_rows, fetched[0], book, exponent, start, layout, ROW_USES, BG)
+        last, following = fetched[AHEAD], start + (1 + AHEAD) * BG
+        if following < G:
+            last = fetch(base, column, _groups(following, G, BG)[0], layout, READ_ONCE, runs)
+        fetched = (fetched[1], last) if AHEAD else (last,)
 
     target = first + tl.arange(0, BM)[None, :] * spacing
     column, exponent = tl.reshape(column, (BN, 1)), tl.reshape(exponent, (BN, 1))
@@ -288,3 +270,55 @@ def _multiply(
     if bias is not None:
         product += tl.reshape(shift, (BN, 1))
     tl.store(out + at, product if gated is None else sigmoid(product) * value, inside)
+
+
+@triton.jit
+def _add_groups(
+    totals: tl.tuple,
+    x: tl.tuple,
+    block: tl.tuple,
+    stored: tl.tuple,
+    book: tl.tuple,
+    exponent: tl.tensor,
+    start: tl.tensor,
+    layout: tl.constexpr,
+    ROW_USES: tl.constexpr,
+    BG: tl.constexpr,
+) -> tl.tuple:
+    """`totals` [groups, outputs] after the groups from `start` on. A row has one, or three for wide weights."""
+    G: tl.constexpr = layout.groups
+    scheme: tl.constexpr = layout.scheme
+    first, spacing, rows, after_wait = block
+    group, real = _groups(start, G, BG)
+    zero = tl.zeros(totals[0].shape, tl.int32)
+    raw = split_runs(stored, layout)
+    w = decode_codes(raw, book, layout, False)
+    updated: tl.tuple = ()
+    for m in tl.static_range(len(totals) // (3 if scheme.codes == "wide" else 1)):
+        source = tl.minimum(first + m * spacing, rows - 1) // ROW_USES + after_wait
+        if scheme.codes == "wide":
+            words = x.wide.to(tl.pointer_type(tl.int32)) + (2 * source * G + group) * 8
+            high, low = _quads(words), _quads(words + G * 8)
+            sums = _dot(w[:8], high, zero), _dot(w, low + high, zero), _dot(w[8:], low, zero)
+            for i in tl.static_range(3):
+                updated += (totals[3 * m + i] + (sums[i] if G % BG == 0 else tl.where(real, sums[i], 0)),)
+        else:
+            at = source * G + group
+            codes = _quads(x.codes.to(tl.pointer_type(tl.int32)) + at * 8)
+            dx = as_float(read(x.scales.to(tl.pointer_type(tl.int32)) + at))
+            dx = dx if G % BG == 0 else tl.where(real, dx, 0.0)
+            scale = decode_scale(raw, group, exponent, layout, False)
+            halves = read(x.sums.to(tl.pointer_type(tl.int32)) + at)
+            # The codes' zero comes off once for all of a thread's weight rows, through the activations' sums.
+            left, right = (halves << 16 >> 16) * -scheme.zero, (halves >> 16) * -scheme.zero
+            if scheme.halves:
+                exact = _dot(w[:4], codes[:4], zero + left) * scale[0] + _dot(w[4:], codes[4:], zero + right) * scale[1]
+            else:
+                exact = _dot(w, codes, zero + (left + right), scheme.codes == "levels")
+            if scheme.fine:
+                exact = _dot(w, _quads(x.rests.to(tl.pointer_type(tl.int32)) + at * 8), exact * FINE)
+            total = totals[m] + term(exact, scale[2], dx, scheme.fine)
+            if scheme.offset_reach:
+                total += offset_term(halves, decode_scale(raw, group, exponent, layout, True), dx, scheme.halves)
+            updated += (total,)
+    return updated

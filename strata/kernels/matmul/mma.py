@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.kernels.arithmetic import column_of, halvings
+from strata.kernels.arithmetic import column_of, halvings, side_by_side
 from strata.kernels.constants import FINE, GROUP, TILE_ROWS
 from strata.kernels.decode import (
+    await_codebook,
     decode_quarter,
     decode_scale,
+    fetch_codebook,
     fetch_quarters,
     quads_adjoin,
     thread_exponents,
@@ -23,7 +25,7 @@ from strata.kernels.decode import (
 from strata.kernels.launch import launch, multiprocessors
 from strata.kernels.matmul.fragments import arrange, fragment_words, load_fragments
 from strata.kernels.matmul.panels import BLOCK_WORDS, Panel, Routes
-from strata.kernels.matmul.terms import add_up, offset_term, side_by_side, store_product, term
+from strata.kernels.matmul.terms import add_up, offset_term, store_product, term
 from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
 from strata.kernels.ptx import mma
 from strata.numerics import power_of_two
@@ -190,7 +192,7 @@ def _matmul(
             first_run = tl.load(entry + 3, cache_modifier=".cg").to(tl.int64)
             fragments += first_run * (layout.groups * fragment_words(layout.scheme))
 
-    matrix, result = (base, codebook, outputs), (out, first_column, pitch)
+    matrix, result = (base, fetch_codebook(codebook, layout), outputs), (out, first_column, pitch)
     if blocks is None:
         _multiply(x, None, matrix, block, None, gated, result, beside, layout, ROW_USES, tiling, RUNS, PDL)
     else:  # most experts have few routes, so a block takes the loop with the fewest runs that holds it
@@ -226,7 +228,7 @@ def _multiply(
     U: tl.constexpr = tiling.unroll
     ROWS: tl.constexpr = tiling.outputs // 8  # neighbouring weight rows, of which each thread decodes a quarter
     BN: tl.constexpr = 8 * ROWS * WN
-    base, codebook, outputs = matrix
+    base, book, outputs = matrix
 
     thread, first_column = tl.arange(0, 32 * WN * WK), tl.program_id(0 if tiling.arranged else 1) * BN
     quarter, team, warp = thread % 4, thread // 4 % 8, thread // 32
@@ -236,6 +238,7 @@ def _multiply(
     warp_group = warp // WN * U if WK > 1 else 0  # the warp's first group in each iteration
     exponents = thread_exponents(tile, row, layout, ROWS)
     stored = fetch_quarters(tile, row, warp_group, quarter, layout, ROWS, U)
+    book = await_codebook(book, layout)
     wait_unless_beside(beside != 0, PDL)
 
     # In each run, a thread gives the codes of one row, and gets the sums of two others.
@@ -260,9 +263,7 @@ def _multiply(
         if start + beside >= 0:
             for u in tl.static_range(U):
                 group = runs[u] if tiling.lookahead else loaded[u]
-                totals = _add_group(
-                    totals, group, stored[u], exponents, start + warp_group + u, quarter, codebook, layout
-                )
+                totals = _add_group(totals, group, stored[u], exponents, start + warp_group + u, quarter, book, layout)
         stored = stored_next
         if tiling.lookahead:
             runs = loaded
@@ -340,7 +341,7 @@ def _add_group(
     exponents: tl.tuple,
     group: tl.tensor,
     quarter: tl.tensor,
-    codebook: tl.tensor,
+    book: tl.tuple,
     layout: tl.constexpr,
 ) -> tl.tuple:
     """`totals` has an entry for each run and each pair of the thread's weight rows: one result of `mma`, or three."""
@@ -350,7 +351,7 @@ def _add_group(
     scales: tl.tuple = ()
     offsets: tl.tuple = ()
     for i in tl.static_range(len(stored)):
-        quads += (decode_quarter(stored[i], quarter, codebook, scheme),)
+        quads += (decode_quarter(stored[i], quarter, book, scheme),)
         if scheme.codes != "wide":
             scales += (decode_scale(stored[i], group, exponents[i].to(tl.int32), layout, False),)
         if scheme.offset_reach:

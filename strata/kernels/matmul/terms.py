@@ -9,7 +9,7 @@ Either way the order of the sum, and so any tiling, is free.
 import triton
 import triton.language as tl
 
-from strata.kernels.arithmetic import as_bits, halvings, sigmoid, two_to
+from strata.kernels.arithmetic import as_bits, sigmoid, two_to
 from strata.kernels.constants import FINE, ROUNDER, ROUNDER_BITS
 from strata.kernels.decode import row_exponents
 
@@ -42,17 +42,6 @@ def add_up(totals: tl.tuple) -> tl.tensor:
     if len(totals) == 3:
         total = (total.to(tl.int64) << 16) + (totals[1].to(tl.int64) << 8) + totals[2].to(tl.int64)
     return total
-
-
-@triton.jit
-def side_by_side(parts: tl.tuple) -> tl.tensor:
-    """Stack a power of two of tensors along new last axes of length two, so that one reduction serves them all."""
-    for _ in tl.static_range(halvings(len(parts))):
-        pairs: tl.tuple = ()
-        for i in tl.static_range(len(parts) // 2):
-            pairs += (tl.join(parts[i], parts[i + len(parts) // 2]),)
-        parts = pairs
-    return parts[0]
 
 
 @triton.jit
