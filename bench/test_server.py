@@ -71,7 +71,7 @@ def test_one_stream(benchmark, report):
 def test_waking(benchmark, report):
     """A round is a whole answer of four tokens from a sleeping server. Its log-probabilities rest on every logit."""
     body = {"messages": user(PROMPT), "max_tokens": 4, "ignore_eos": True, "cache_prompt": False}
-    body |= {"logprobs": True, "top_logprobs": 20}
+    body |= {"logprobs": True, "top_logprobs": 20, "chat_template_kwargs": {"enable_thinking": False}}
     device = "cuda" if MODEL and torch.cuda.is_available() else "cpu"
     before, held, answers = vram_gib(device), [], []
     with process(*STRATA, "serve", *FLAGS, "--sleep-idle", 0.1 if benchmark.disabled else 2, patience=900) as client:
