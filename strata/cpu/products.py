@@ -202,7 +202,7 @@ def _terms(block: _Block, codes: Array, dw: Array) -> Array:
     """uint32 [the block's groups, rows, outputs], from integer codes [groups, n, outputs] and their scales."""
     groups, parts, dx, exact, terms, scales = block
     for part, x, floats, products in parts:
-        floats[...] = _prefetched(codes[part])
+        floats[...] = codes[part]
         np.matmul(x, floats, products)
     if exact.shape[1] == 1:
         np.multiply(dw[groups, None], dx, scales)
@@ -211,12 +211,6 @@ def _terms(block: _Block, codes: Array, dw: Array) -> Array:
     exact *= scales
     exact += _ROUNDER
     return terms
-
-
-def _prefetched(codes: Array) -> Array:
-    """Read a code from each cache line. These loads overlap, while a cast waits for RAM at one line after another."""
-    codes.ravel()[:: _CACHE_LINE // codes.itemsize].copy()
-    return codes
 
 
 def _add(total: Array, terms: Array) -> None:
