@@ -251,7 +251,7 @@ def test_long_graphs_take_only_what_no_expert_needs(path):
     roomy = plan(path, GIB)
     tighter = plan(path, roomy.total - 1)
     assert [(own.capacity.graph_rows, own.expert_slots) for own in (roomy, tighter)] == [(512, 8), (256, 8)]
-    assert tighter.capacity.buckets == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
+    assert tighter.capacity.buckets == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256]
     assert plan(path, GIB, expert_cache=7).capacity.graph_rows == MIN_GRAPH_ROWS
 
 

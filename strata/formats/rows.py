@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import warnings
 import weakref
 from collections import deque
@@ -28,6 +29,9 @@ _BLOCK_BYTES = 4096  # O_DIRECT's alignment on common disks
 _LOAD_BYTES = 32 << 20
 _AHEAD_ROWS = 1 << 18  # four prefill chunks: 24 MB of the flagship's rows
 _AHEAD_CALLS = 16
+_PIECE_ROWS = 64  # that are read between two counts of the page faults
+_WARY_READS = 1024  # after a wait for the disk, so many reads expect one too
+_OWN_USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class RowReader:
@@ -98,6 +102,10 @@ class RowReader:
         return not len(rows) or bool(rows.min() >= 0 and rows.max() < self._count)
 
     def _fetch(self, rows: Rows, out: Bytes) -> None:
+        if isinstance(self._source, _Mapped):
+            if (done := self._source.gather_while_cached(rows, out)) == len(rows):
+                return
+            rows, out = rows[done:], out[done:]
         if len(rows) > self._source.inline_rows:
             _finish([self._now.submit(self._source.gather, rows[part], out[part]) for part in _parts(len(rows))])
             return
@@ -146,10 +154,34 @@ class _Mapped:
     """numpy copies without the GIL, so the threads' page faults overlap."""
 
     inline_rows = 2048  # up to here, a system call for each row costs less than the 3 ms of waking threads
+    cached_rows = 16384  # and up to here, so does copying rows that take no page fault
 
     def __init__(self, data: Bytes, file: MappedFile, start: int) -> None:
         self._data, self._file, self._start = data, file, start
+        self._wary_reads = 0
         advise(data, "MADV_RANDOM")
+
+    def gather_while_cached(self, rows: Rows, out: Bytes) -> int:
+        """Read the first rows with neither advice nor threads, which a GPU would wait for. Returns how many.
+
+        It stops after a piece that waited for the disk, or that had to map pages which threads would map sooner.
+        """
+        if self._wary_reads or len(rows) > self.cached_rows:
+            self._wary_reads = max(self._wary_reads - 1, 0)
+            return 0
+        done, before = 0, resource.getrusage(_OWN_USAGE)
+        with self._file.reading():
+            self._file.require_unchanged()
+            while done < len(rows):
+                piece = slice(done, done := min(done + _PIECE_ROWS, len(rows)))
+                self._data.take(rows[piece], 0, out[piece], "clip")
+                usage = resource.getrusage(_OWN_USAGE)
+                if usage.ru_majflt > before.ru_majflt:
+                    self._wary_reads = _WARY_READS
+                    break
+                if len(rows) - done > self.inline_rows and usage.ru_minflt - before.ru_minflt > done // 4:
+                    break
+        return done
 
     def prefetch(self, rows: Rows) -> None:
         """Ask the kernel to read the pages of all the rows, without waiting for any."""

@@ -44,7 +44,7 @@ class Capacity:
         """The rows that steps are padded to, rising: 1, 2, 4, 8, 12, 16, 24, 32, 48, ..., `graph_rows`."""
         powers = [1 << power for power in range(self.graph_rows.bit_length() + 1)]
         ladder = powers + [power * 3 // 2 for power in powers if power >= 8]
-        ladder += [power * 5 // 4 for power in powers if power >= 256]  # padding by half would cost a quarter more time
+        ladder += [power * 5 // 4 for power in powers if power >= 64]  # padding by half would cost a quarter more time
         return sorted({min(rows, self.graph_rows) for rows in ladder} - {0})
 
     @property

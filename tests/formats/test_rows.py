@@ -5,6 +5,7 @@ import os
 import threading
 import tracemalloc
 from contextlib import closing
+from copy import copy
 from pathlib import Path
 from typing import get_args
 
@@ -203,3 +204,41 @@ def test_a_failing_disk_fails_only_the_reads_that_meet_it(table, path, monkeypat
             check(reader, range(32))
         disk.error = None
         check(reader, range(64))
+
+
+class Faults:
+    """Stands in for the system's count of page faults, and notes the rows that the reader asks the kernel for."""
+
+    def __init__(self, monkeypatch):
+        self.ru_majflt = self.ru_minflt = self.major_each = self.minor_each = 0
+        self.advised = []
+        monkeypatch.setattr(module, "resource", self)
+        monkeypatch.setattr(module._Mapped, "prefetch", lambda _, rows: self.advised.append(len(rows)))
+
+    def getrusage(self, who):
+        self.ru_majflt += self.major_each
+        self.ru_minflt += self.minor_each
+        return copy(self)
+
+
+def read_some(reader, count):
+    rows, out = np.arange(count) * 7 % ROWS, np.zeros((count, PLAIN.data.shape[1]), np.uint8)
+    reader.read(rows, out)
+    assert np.array_equal(out, PLAIN.data[rows])
+
+
+def test_pages_are_asked_for_only_for_a_while_after_a_wait_for_the_disk(table, monkeypatch):
+    faults = Faults(monkeypatch)
+    monkeypatch.setattr(module, "_WARY_READS", 2)
+    with closing(RowReader(table, "mmap")) as reader:
+        for count, faults.major_each in ((200, 0), (200, 1), (16, 0), (17, 0), (18, 0)):
+            read_some(reader, count)
+    assert faults.advised == [200 - 64, 16, 17]
+
+
+@pytest.mark.parametrize(("minor_each", "on_threads"), [(0, False), (64, True)])
+def test_threads_take_over_a_long_read_of_pages_that_are_not_mapped(table, monkeypatch, minor_each, on_threads):
+    Faults(monkeypatch).minor_each = minor_each
+    with closing(RowReader(table, "mmap")) as reader:
+        read_some(reader, 5000)
+        assert bool(reader._now._threads) == on_threads
