@@ -170,6 +170,8 @@ class _Mapped:
             self._wary_reads = max(self._wary_reads - 1, 0)
             return 0
         done, before = 0, resource.getrusage(_OWN_USAGE)
+        if not before.ru_minflt:  # some sandboxes count no faults
+            return 0
         with self._file.reading():
             self._file.require_unchanged()
             while done < len(rows):

@@ -83,7 +83,7 @@ def glu(
 
 
 def gate_heads(x: Tensor, logits: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tensor]:
-    """x times the sigmoid of logits [rows, heads, head width], which the launch before this one must not write."""
+    """x times the sigmoid of logits [rows, heads, head width], which neither of the last two launches writes."""
     return _produce(_gate_heads, x, x.shape[1], forms, logits, *logits.stride()[:2], logits.shape[2])
 
 

@@ -23,8 +23,9 @@ _ONES, _SIGNS = tl.constexpr(0x01010101), tl.constexpr(~0x7F7F7F7F)
 def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
     """Four words with the type's levels as bytes, and then a word for each entry of its codebook.
 
-    Of sixteen levels, those are the magnitudes. An entry is four signed bytes, or eight nibbles that each name one of
-    three levels. A sign or a shift adds 4 to a nibble, so the levels of the second word are negated or shifted.
+    A type with sixteen levels keeps their magnitudes, and has no entries. An entry is four signed bytes, or eight
+    nibbles that each name one of three levels. A sign or a shift adds 4 to a nibble, so the second word has those
+    levels negated or shifted.
     """
     scheme = SCHEMES[kind]
     levels, entries = np.zeros(16, np.int8), np.zeros(0, np.int32)
@@ -307,7 +308,10 @@ def _negative_first(scheme: Scheme) -> bool:
 
 @triton.jit
 def _level_codes(word: tl.tensor, magnitudes: tl.tuple, scheme: tl.constexpr, centred: tl.constexpr) -> tl.tuple:
-    """Look each nibble up in both halves of the levels. The wrong half gives a magnitude's sign, which is 0."""
+    """Look each nibble up in both halves of the levels, with its top bit flipped for the second.
+
+    Where that bit is set, `pick4` gives the sign of a magnitude, which is 0. So only the right half counts.
+    """
     flipped = word ^ ~0x77777777
     quads: tl.tuple = ()
     for i in tl.static_range(2):

@@ -6,7 +6,7 @@ kernel starts as soon as the one before it has its inputs. The rules:
 - Before `wait_for_inputs`, a kernel may read weights and anything else that the kernel before does not write.
 - It writes nothing before that call, and every program makes the call before it returns.
 - A small kernel may let the one after it `start_next` before it has its own inputs. That one may then read nothing
-  early that either of the two before writes.
+  early that the small kernel or the one before it writes, nor the one before that if it too started its next early.
 - A kernel that shares its inputs with the one before, and touches nothing else of that one's, may run `beside` it.
 
 Without PDL these functions do nothing, and kernels run one by one.

@@ -210,7 +210,7 @@ class Faults:
     """Stands in for the system's count of page faults, and notes the rows that the reader asks the kernel for."""
 
     def __init__(self, monkeypatch):
-        self.ru_majflt = self.ru_minflt = self.major_each = self.minor_each = 0
+        self.ru_majflt, self.ru_minflt, self.major_each, self.minor_each = 0, 1, 0, 0
         self.advised = []
         monkeypatch.setattr(module, "resource", self)
         monkeypatch.setattr(module._Mapped, "prefetch", lambda _, rows: self.advised.append(len(rows)))
@@ -234,6 +234,13 @@ def test_pages_are_asked_for_only_for_a_while_after_a_wait_for_the_disk(table, m
         for count, faults.major_each in ((200, 0), (200, 1), (16, 0), (17, 0), (18, 0)):
             read_some(reader, count)
     assert faults.advised == [200 - 64, 16, 17]
+
+
+def test_pages_are_always_asked_for_where_no_faults_are_counted(table, monkeypatch):
+    (faults := Faults(monkeypatch)).ru_minflt = 0
+    with closing(RowReader(table, "mmap")) as reader:
+        read_some(reader, 200)
+    assert faults.advised == [200]
 
 
 @pytest.mark.parametrize(("minor_each", "on_threads"), [(0, False), (64, True)])

@@ -16,6 +16,7 @@ from strata.cpu.matmul import multiply
 from strata.cpu.weights import DecodedSlabs, slabs
 from strata.cpu.workers import Workers
 from strata.kernels.embed import embed
+from strata.kernels.launch import AMD
 from strata.kernels.matmul.gemm import GemmTiling, gemm
 from strata.kernels.matmul.matvec import MatvecTiling, matvec
 from strata.kernels.matmul.mma import MatmulTiling, matmul
@@ -196,7 +197,7 @@ def test_gemm(gpu, kind, seed, rows, outputs, blocks):
 
 
 @pytest.mark.parametrize(
-    "tiling", [GemmTiling(128, 64, 2, 8, 3), GemmTiling(64, 64, 1, 4, 4), GemmTiling(64, 32, 4, 4, 3)]
+    "tiling", [GemmTiling(128, 64, 2, 8, 3 if AMD else 4), GemmTiling(64, 64, 1, 4, 4), GemmTiling(64, 32, 4, 4, 3)]
 )
 def test_gemm_decodes_a_large_matrix_in_pieces(gpu, tiling):
     check_dense(

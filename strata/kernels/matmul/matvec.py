@@ -249,6 +249,7 @@ def _multiply(
     totals = (tl.zeros((BG, BN), tl.int32),) * (BM * SUMS)
     for start in range(0, G, BG):
         # This always holds. Without a branch here, the assembler scatters the loads that follow among the arithmetic.
+        # A lookahead's loads are early enough anywhere, so for it the compiler drops the branch.
         if (start + beside >= 0) | tiling.lookahead:
             block_rows = first, spacing, rows, after_wait
             totals = _add_groups(totals, x, block_rows, fetched[0], book, exponent, start, layout, ROW_USES, BG)
