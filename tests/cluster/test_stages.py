@@ -7,7 +7,7 @@ import pytest
 
 from strata import Config, ConfigError, Engine, ModelError, StrataError
 from strata.models import FAMILIES
-from tests.serve.support import serving
+from tests.serve.support import eventually, serving
 from tests.spec.support import CONTEXT, LOOP, SEEDED, STATELESS, TRAINED, ask, assert_plain, code, together
 from tests.test_devices import converse, engine_for, on_one_device
 from tests.test_families import FIXTURES
@@ -86,6 +86,7 @@ def test_a_lost_actor_resumes_and_a_lost_machine_fails_until_it_is_back(nodes):
             (refused,) = together(engine, requests[1:])
             assert f"has no node at {address}" in str(refused.finish.error)
             with serving(engine) as client:
+                eventually(lambda: client.call("/health").json["status"] != "loading")
                 assert client.call("/health").refused(503, "has left the Ray cluster")
                 nodes.start_workers()
                 assert client.call("/health").status == 200
