@@ -197,18 +197,26 @@ class Allocator:
     def reserve_next_token(self, seqs: list[Sequence]) -> bool:
         """Whether the next step can be these same sequences, each decoding the token that is now being sampled.
 
-        If so, they get the pages for that token. Only spare pages are used, so no sequence is preempted.
+        If so, they get the pages for that token.
         """
         if len(seqs) < len(self.running) or self.slot_available():
             return False
         if not all(seq.has_next_step and not self._checkpoint_due(seq) for seq in seqs):
             return False
-        full = [seq for seq in seqs if _pages_for(seq.length + 1) > len(seq.pages)]
-        if len(full) > self.cache.pages.spare:
+        return self.reserve({seq: seq.length + 1 for seq in seqs})
+
+    def reserve(self, tokens: dict[Sequence, int]) -> bool:
+        """`cover` for work that is launched early: all of these running sequences get their pages, or none does.
+
+        Only spare pages are used, so no sequence is preempted. None gets a page that its answer could never reach.
+        """
+        short = {seq: count for seq, count in tokens.items() if _pages_for(count) > len(seq.pages)}
+        missing = sum(_pages_for(count) - len(seq.pages) for seq, count in short.items())
+        if missing > self.cache.pages.spare or any(count > seq.max_length for seq, count in short.items()):
             return False
-        for seq in full:
+        for seq, count in short.items():
             with self.guarded():
-                self.cover(seq, seq.length + 1)
+                self.cover(seq, count)
         return True
 
     def evict_ahead(self, seq: Sequence, tokens: int) -> None:

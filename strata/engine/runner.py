@@ -19,8 +19,7 @@ from strata.engine.allocator import Allocator
 from strata.engine.scheduler import Step
 from strata.engine.sequence import Sequence
 from strata.errors import RequestError, StrataError
-from strata.numerics import PAGE_TOKENS
-from strata.ops import Backend, Drafted, Forward, Outcome, Span
+from strata.ops import Backend, Drafted, Forward, Outcome, Sampled, Span
 from strata.spec.speculator import Round, Speculator
 
 Fail = Callable[[list[Sequence], StrataError], None]
@@ -30,17 +29,14 @@ Result = tuple[Sequence, Span, Outcome]
 class _Chain(NamedTuple):
     """A draft chain that has been launched for some sequences."""
 
-    spans: dict[Sequence, Span]
+    seqs: list[Sequence]
     length: int
     drafted: Drafted
 
     def can_repeat(self, verified: dict[Sequence, Span]) -> bool:
-        """Whether all of it is being verified, with pages for as many drafts again and no penalties to update."""
-        return list(verified) == list(self.spans) and all(
-            span.drafts == self.length
-            and span.stop + self.length <= len(span.pages) * PAGE_TOKENS
-            and not span.sampling[0].penalised
-            for span in verified.values()
+        """Whether all of it is being verified, with no penalties to update."""
+        return list(verified) == self.seqs and all(
+            span.drafts == self.length and not span.sampling[0].penalised for span in verified.values()
         )
 
 
@@ -72,9 +68,8 @@ class Runner:
         batch, outcomes = list(spans.values()), []
         if batch:
             sampled = backend.sample(forward or backend.launch(batch), batch)
-            if chain and chain.can_repeat(spans):  # a wrong guess costs only time: a chain leaves no lasting state
-                moved = [replace(span, start=span.stop) for span in chain.spans.values()]
-                self._next_chain = chain._replace(drafted=backend.draft(moved, chain.length, after=sampled))
+            if chain and chain.can_repeat(spans):
+                self._repeat(backend, chain, spans, sampled)
             elif plan.idle and len(batch) <= backend.overlap_rows and self._allocator.reserve_next_token(list(spans)):
                 self._next_forward = backend.launch([seq.schedule_next() for seq in spans], sampled)
             outcomes = sampled.result()
@@ -99,14 +94,19 @@ class Runner:
         """Add the head's drafts to the plan. If their verification is launched too, returns it and their chain."""
         forward = chain = None
         for length, seqs in plan.chains.items():
-            spans = {seq: seq.draft_span() for seq in seqs}
-            if (early := self._next_chain) and (list(early.spans), early.length) == (seqs, length):
+            if (early := self._next_chain) and (early.seqs, early.length) == (seqs, length):
                 drafted = early.drafted
             else:
-                drafted = backend.draft(list(spans.values()), length)
+                drafted = backend.draft([seq.draft_span() for seq in seqs], length)
             self._next_chain = None  # any other chain overwrites its results
-            if overlap and plan.verifies_all and len(spans) * (1 + length) <= backend.overlap_rows:
-                windows = [replace(span, tokens=span.tokens + [0] * length, drafts=length) for span in spans.values()]
-                forward, chain = backend.launch(windows, drafted), _Chain(spans, length, drafted)
+            if overlap and plan.verifies_all and len(seqs) * (1 + length) <= backend.overlap_rows:
+                forward = backend.launch([seq.window_span(length) for seq in seqs], drafted)
+                chain = _Chain(seqs, length, drafted)
             self.speculator.receive(plan, length, drafted.result())
         return forward, chain
+
+    def _repeat(self, backend: Backend, chain: _Chain, verified: dict[Sequence, Span], sampled: Sampled) -> None:
+        """Launch the next round's chain. A wrong guess costs only time, since a chain leaves no lasting state."""
+        if self._allocator.reserve({seq: span.stop + chain.length for seq, span in verified.items()}):
+            moved = [replace(seq.draft_span(), start=seq.length) for seq in chain.seqs]
+            self._next_chain = chain._replace(drafted=backend.draft(moved, chain.length, after=sampled))

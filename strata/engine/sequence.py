@@ -116,6 +116,10 @@ class Sequence:
         return len(self._prompt) + len(self._answer)
 
     @property
+    def max_length(self) -> int:
+        return len(self._prompt) + self._max_new
+
+    @property
     def decoding(self) -> bool:
         """Whether all that is left to compute is the token that it has just sampled."""
         return bool(self._answer) and self.confirmed == len(self.tokens) - 1
@@ -192,6 +196,10 @@ class Sequence:
     def draft_span(self) -> Span:
         """Its last token, from which the head starts a chain."""
         return self._span(self.tokens[-1:], self.confirmed, sampling=[self._sampler.for_head(self._answer)])
+
+    def window_span(self, drafts: int) -> Span:
+        """Its last token, and placeholders for the drafts that a chain is still sampling."""
+        return self._span(self.tokens[-1:] + [0] * drafts, self.confirmed, drafts=drafts)
 
     def encode_images(self, count: int) -> bool:
         """Work on the images among the next `count` tokens. Returns whether those tokens can now be scheduled."""

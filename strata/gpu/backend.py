@@ -315,9 +315,8 @@ class GpuBackend:
         shape = self._inputs.send(spans, self._buckets)
         self._state.experts.make_room(shape.rows)
         if source:
-            count, length, _ = source.on_device.shape
-            rows = self._inputs.tokens(shape)[: count * len(spans[0].tokens)].view(count, -1)
-            torch.clamp(source.on_device[..., 0], min=0, out=rows[:, -length:])  # a failed sample goes on as id 0
+            tokens = source.on_device[..., 0]
+            torch.clamp(tokens, min=0, out=self._inputs.last_tokens(spans, tokens.shape[1]))  # a failed one becomes 0
         else:
             self._forward_done.wait()  # a pass that nobody waited for may not have fetched its n-gram rows yet
 

@@ -131,8 +131,10 @@ class Inputs:
         self._buffer.send(end)
         return shape
 
-    def tokens(self, shape: Shape) -> Tensor:
-        return self._buffer.device[_sections(shape)[0]]
+    def last_tokens(self, spans: Sequence[Span], count: int) -> Tensor:
+        """[spans, count]: a view of the tokens that end each span, if all are of one length."""
+        length = len(spans[0].tokens)
+        return self._buffer.device.as_strided((len(spans), count), (length, 1), length - count)
 
     def batch(self, shape: Shape, pause: Pause = lambda: None, embeddings: Embeddings | None = None) -> Batch:
         whole = self._buffer.device

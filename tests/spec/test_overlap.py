@@ -161,6 +161,24 @@ def test_from_drafts_to_their_verification_and_on_to_the_next_drafts(request, wh
     assert "".join(launches).startswith("FSDfSdfSd") and "dD" in "".join(launches)  # the last guess was wrong
 
 
+@pytest.mark.parametrize("where", ["on_numpy", "on_device"])
+def test_chains_are_launched_early_into_new_pages(request, where, monkeypatch):
+    engine, oracle = request.getfixturevalue(where), Engine(TRAINED, Config(device="cpu", **WHOLE_WINDOWS))
+    requests, launches = [ask(code(56), 20, SEEDED, ignore_eos=True)], watch_launches(engine)
+    got, want = (watch_drafts(watched, monkeypatch) for watched in (engine, oracle))
+    assert_plain(engine, requests)
+    assert_plain(oracle, requests)
+    assert got == want and "SD" not in "".join(launches[2:])
+    audit(engine)
+
+
+def test_an_early_chain_takes_no_page_that_the_answer_cannot_reach(on_numpy):
+    """Its only window ends a token before the page does, and the answer ends with the page."""
+    launches = watch_launches(on_numpy)
+    assert_plain(on_numpy, [ask(code(60), 4, SEEDED, ignore_eos=True)])
+    assert "".join(launches).startswith("FSDfS") and "d" not in launches
+
+
 def test_no_chain_is_launched_early_under_penalties(on_numpy):
     launches = watch_launches(on_numpy)
     assert_plain(on_numpy, [ask(code(20), 10, replace(SEEDED, presence_penalty=1.5), ignore_eos=True)])

@@ -19,6 +19,7 @@ LISTS_AT, EDITS, DRAFT_IDS, MASKED, DRAFT = map(tl.constexpr, range(7, 12))
 LOG_MIN_P, LIST_CUTOFF, INVERSE_TEMPERATURE, REPEAT, FREQUENCY, PRESENCE = map(tl.constexpr, range(12, 18))
 
 # A result starts with a token (-1 on failure) and its log-probability. It ends in pairs of a token and a number.
+_PAIR = struct.Struct("<if")
 ACCEPTED, TOP, LOG_TOTAL, CONFIDENCE, PAIR_COUNT, PAIRS = map(tl.constexpr, (2, 3, 4, 5, 6, 8))
 RESULT_WORDS = tl.constexpr(PAIRS.value + 2 * numerics.MAX_ALTERNATIVES)
 
@@ -63,12 +64,15 @@ def unpack_choice(
     result: NDArray[np.int32], params: SamplingParams, named: NDArray[np.float32] | None = None
 ) -> Choice | None:
     """`named` is the logits of the ids that `params` names."""
-    if result[0] < 0:
+    token, logprob = _PAIR.unpack_from(result.data)
+    if token < 0:
         return None
-    floats, pairs = result.view(np.float32), slice(PAIRS.value, PAIRS.value + 2 * params.alternatives)
-    alternatives = tuple(zip(result[pairs][::2].tolist(), floats[pairs][1::2].tolist(), strict=True))
-    logprobs = [] if named is None else (named - floats[TOP.value] - floats[LOG_TOTAL.value] + np.float32(0)).tolist()
-    return Choice(int(result[0]), float(floats[1]), alternatives, tuple(zip(params.named, logprobs, strict=True)))
+    alternatives = tuple(_PAIR.iter_unpack(result.data[PAIRS.value : PAIRS.value + 2 * params.alternatives]))
+    if named is None:
+        return Choice(token, logprob, alternatives)
+    floats = result.view(np.float32)
+    logprobs = named - floats[TOP.value] - floats[LOG_TOTAL.value] + np.float32(0)
+    return Choice(token, logprob, alternatives, tuple(zip(params.named, logprobs.tolist(), strict=True)))
 
 
 def unpack_proposal(result: NDArray[np.int32]) -> Proposal | None:
