@@ -37,16 +37,8 @@ def packed_codebook(kind: WeightType) -> NDArray[np.int32]:
         levels[:3] = IQ1_LEVELS if scheme.signs == "shift" else IQ2_LEVELS
         levels[4:7] = levels[:3] - 2 if scheme.signs == "shift" else -levels[:3]
         entries = (np.searchsorted(levels[:3], codebook(kind)) << 4 * np.arange(8)).sum(axis=1)
+    assert len(entries) == scheme.entries
     return np.concatenate([levels.view(np.int32), entries], dtype=np.int32)
-
-
-@triton.constexpr_function
-def _codebook_words(scheme: Scheme) -> int:
-    if scheme.signs == "shift":
-        return 2048
-    if not scheme.index:
-        return 256
-    return 1024 if (scheme.codes, scheme.index) == ("octets", "bytes") else 512
 
 
 @triton.jit
@@ -59,7 +51,7 @@ def fetch_codebook(codebook: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     if layout.scheme.codes == "levels" or layout.scheme.codes == "octets":
         levels = read4(codebook + thread_zero())
     if layout.scheme.signs != "":
-        table = fetch_table(table, _codebook_words(layout.scheme))
+        table = fetch_table(table, layout.scheme.entries)
     return table, levels
 
 

@@ -20,7 +20,7 @@ class Scheme:
     """How a type's codes and steps are stored, and how large they get.
 
     codes   "bits": `low` bits and then `high` more, less `zero`; "levels": four bits that pick one of `levels`;
-            "quads", "octets": indices into a codebook of runs of 4 or 8; "wide": a high and a low signed byte
+            "quads", "octets": indices into a codebook of `entries` runs of 4 or 8; "wide": a high and a low signed byte
     zero    of "levels" is not stored. The kernels add it to make them unsigned
     signs   of a codebook type. "stored": a word of 32; "parity": 28, each octet's eighth making its count even;
             "shift": a bit that moves an octet's codes down by two, stored beside the index
@@ -43,6 +43,7 @@ class Scheme:
     high: int = 0
     zero: int = 0
     levels: tuple[int, ...] = ()
+    entries: int = 0
     signs: str = ""
     index: str = ""
     steps: str = ""
@@ -82,14 +83,14 @@ SCHEMES: Mapping[WeightType, Scheme] = {
     WeightType.Q6_K: _bits(low=4, high=2, zero=32, steps="bytes", halves=True, reach=32 * 128),
     WeightType.IQ4_NL: _levels(levels=IQ4_LEVELS, reach=127),
     WeightType.IQ4_XS: _levels(levels=IQ4_LEVELS, steps="bytes", reach=127 * 32),
-    WeightType.IQ3_S: _quads(signs="stored", index="bytes", steps="nibbles", reach=15 * 31),
-    WeightType.IQ3_XXS: _quads(signs="parity", steps="signs", factor=0.25, reach=62 * 31),
-    WeightType.IQ2_S: _octets(signs="stored", index="bytes", steps="nibbles", halves=True, reach=43 * 31),
-    WeightType.IQ2_XS: _octets(signs="parity", index="signs", steps="nibbles", halves=True, reach=43 * 31),
-    WeightType.IQ2_XXS: _octets(signs="parity", steps="signs", reach=43 * 31),
-    WeightType.IQ1_M: _octets(signs="shift", index="nibbles", steps="nibbles", halves=True, reach=9 * 15),
+    WeightType.IQ3_S: _quads(entries=512, signs="stored", index="bytes", steps="nibbles", reach=15 * 31),
+    WeightType.IQ3_XXS: _quads(entries=256, signs="parity", steps="signs", factor=0.25, reach=62 * 31),
+    WeightType.IQ2_S: _octets(entries=1024, signs="stored", index="bytes", steps="nibbles", halves=True, reach=43 * 31),
+    WeightType.IQ2_XS: _octets(entries=512, signs="parity", index="signs", steps="nibbles", halves=True, reach=43 * 31),
+    WeightType.IQ2_XXS: _octets(entries=256, signs="parity", steps="signs", reach=43 * 31),
+    WeightType.IQ1_M: _octets(entries=2048, signs="shift", index="nibbles", steps="nibbles", halves=True, reach=9 * 15),
     WeightType.MXFP4: _levels(levels=MXFP4_LEVELS, scale="e8m0", factor=0.5, reach=12),
-    WeightType.IQ1_S: _octets(signs="shift", index="triples", steps="triples", reach=9 * 15),
+    WeightType.IQ1_S: _octets(entries=2048, signs="shift", index="triples", steps="triples", reach=9 * 15),
     WeightType.TQ1_0: _bits(low=2, zero=1, reach=2),  # its planes are TQ2_0's
     WeightType.TQ2_0: _bits(low=2, zero=1, reach=2),
 }
