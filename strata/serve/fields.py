@@ -247,9 +247,12 @@ class ConversationBody(GenerationBody):
         thinking = self.thinking or Thinking(type="unset")
         budgets = (self.thinking_budget, self.reasoning.max_tokens, thinking.budget_tokens)
         enabled = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
+        effort = self.reasoning_effort or self.reasoning.effort or effort or thinking.effort()
+        if enabled is None and effort is None and thinking.type in ("enabled", "adaptive"):
+            enabled = True
         variables = {"enable_thinking": enabled, "documents": self.documents or None}
         return Conversation(
-            effort=self.reasoning_effort or self.reasoning.effort or effort or thinking.effort(),
+            effort=effort,
             thinking_budget=next((budget for budget in budgets if budget >= 0), None),
             notes=[*notes, *self.verbosity, *self.response_format.notes()],
             variables=variables | self.chat_template_kwargs,

@@ -9,7 +9,7 @@ from strata.cli import main
 from strata.serve.apis.chat import ChatBody
 from tests.cli.support import Result
 from tests.serve.scripted import ScriptedEngine, saying
-from tests.serve.support import CHAT, LLAMA, TRAINED, asking, eventually, serving, user
+from tests.serve.support import CHAT, LLAMA, MESSAGES, TRAINED, asking, eventually, serving, user
 from tests.serve.test_apis import prompt_of
 
 TEMPLATE = "{{ style }}é\n{% for m in messages %}\n[{{ m.content }}]{% endfor %}\n"
@@ -88,6 +88,16 @@ def test_a_request_overrides_the_servers_variables():
     with serving(ScriptedEngine(), template_variables={"reasoning_effort": "medium"}) as client:
         assert prompt_of(client, CHAT, THOUGHTFUL).endswith("(medium)<think>\n")
         assert prompt_of(client, CHAT, THOUGHTFUL | {"reasoning_effort": "none"}).endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+@pytest.mark.parametrize("kind", ["enabled", "adaptive"])
+def test_thinking_without_a_budget_turns_reasoning_on(route, kind):
+    body = asking(route, "Hi") | {"thinking": {"type": kind}}
+    with serving(ScriptedEngine(), template_variables={"enable_thinking": False}) as client:
+        assert prompt_of(client, route, body).endswith("<think>\n")
+        assert prompt_of(client, route, body | {"reasoning_effort": "none"}).endswith("</think>\n\n")
+        assert prompt_of(client, route, body | {"enable_thinking": False}).endswith("</think>\n\n")
 
 
 def test_the_reasoning_budget_applies_where_a_request_sets_none(scripted):
