@@ -93,7 +93,8 @@ class ReplyRules:
         compiled, free_calls, budget = self._whole_reply(conversation, thinking), None, None
         if conversation and not compiled and (compiled := self._optional_calls(conversation)):
             free_calls = {tool.name for tool in conversation.tools}
-        if conversation and thinking in ("open", "possible"):
+        resumes = self._dialect.reasoning and self._dialect.reasoning.resumes_after is not None
+        if conversation and (thinking in ("open", "possible") or resumes):
             budget = conversation.thinking_budget
         grammar, matcher = compiled or (None, None)
         return Restrictions(

@@ -143,6 +143,11 @@ def test_gemma_may_call_without_closing_its_thought():
     )
 
 
+def test_gemma_may_call_in_its_second_thought_too():
+    reply = f"<|channel>thought\n<channel|>Now.<|channel>thought\nHm.{CALLS['gemma4']}<|tool_response>"
+    assert read(reply, "gemma4", "possible") == ("Hm.", "Now.", [SHIPPED])
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text('a"\\\n{}[],: <é🦩', max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('k"}: [', max_size=2), inner, max_size=3),
@@ -236,6 +241,14 @@ def test_a_budget_closes_the_channel_for_good(style):
     assert read(ids, style, "possible")[0].startswith("abc\n\nI am out of time")
     assert admits(limited, form.bridge + SPEAKER[style].dialect.calls.answer_opening + "An analysis.")
     assert not admits(limited, form.bridge + form.opening + "a")
+
+
+@pytest.mark.parametrize("style", THOUGHTS)
+def test_a_budget_holds_where_the_prompt_has_closed_the_channel(style):
+    thought, answer = THOUGHTS[style], SPEAKER[style].dialect.calls.answer_opening + "Yes."
+    none, little, enough = (guide(style, "closed", thinking_budget=budget) for budget in (0, 1, 9))
+    assert admits(none, answer) and admits(none, CALLS[style]) and admits(enough, thought + answer)
+    assert not admits(none, thought + answer) and not admits(little, thought + answer)
 
 
 @pytest.mark.parametrize("style", THOUGHTS)

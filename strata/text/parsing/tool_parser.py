@@ -105,6 +105,7 @@ class ToolCallParser:
         """Flush reasoning that ends at its closing marker. Calls in it were only thoughts, so they stay text."""
         self._read(final=True, turn_over=False)
         self._discard_calls()
+        self._reads_calls = bool(self._tools)  # a later block may still end the turn with a call
         self._pending.replace(self._blanks_start(), self._decided, [])
         self._pending.show_whole(self._decided)
         return self._pending.events()
