@@ -1,3 +1,4 @@
+import cProfile
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from strata.errors import ModelError, RequestError
 from strata.formats.metadata import Metadata
 from strata.text.template import ChatTemplate
 from strata.text.templating import sandbox
+from strata.text.templating.render_worker import compile_template
 from strata.text.tokenizer import Tokenizer
 from tests.text.speakers import Speaker
 from tests.text.vocabularies import CONTROL, GRANITE, MARKUP, SMOLLM, byte_level, published, published_files
@@ -140,6 +142,8 @@ needs_memory_limit = pytest.mark.skipif(sys.platform != "linux", reason="only Li
         ("{{ ''.__class__.__mro__ }}", "sandbox forbids"),
         ("{{ raise_exception.__globals__.sys }}", "sandbox forbids"),
         ("{{ messages.append(1) }}", "sandbox forbids"),
+        ("{{ namespace().__class__.mro() }}", "sandbox forbids"),
+        ("{{ namespace(all=messages).all.append(1) }}", "sandbox forbids"),
         ("{{ range(10**9)|list|length }}", "sandbox forbids"),
         ("{{ 'x' * 10**7 }}", "writes more than"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recurses too deeply"),
@@ -151,6 +155,14 @@ needs_memory_limit = pytest.mark.skipif(sys.platform != "linux", reason="only Li
 def test_a_bad_template_is_one_line(source, cause):
     with pytest.raises(ModelError, match=rf"\AThe chat template in toy\.gguf .*{cause}.*--raw.*\Z"):
         chat(source).render(user("hi"))
+
+
+def test_reading_a_namespace_takes_few_calls():
+    """Gemma 4's template reads one for each pair of messages, so this decides how long a conversation can be."""
+    template = compile_template("{% set ns = namespace(a=0) %}{% for _ in range(1000) %}{{ ns.a }}{% endfor %}")
+    with cProfile.Profile() as profile:
+        assert template.render() == "0" * 1000
+    assert sum(entry.callcount for entry in profile.getstats()) < 20_000
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 
 class GenerationTag(Extension):
@@ -21,6 +22,15 @@ class GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class Environment(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's rule for a namespace, without its slow tests for other types.
+
+        Gemma 4's template reads one for each pair of messages, and those tests would take most of its time.
+        """
+        return not attr.startswith("_") if type(obj) is Namespace else super().is_safe_attribute(obj, attr, value)
 
 
 def refuse(message: object) -> NoReturn:
@@ -35,9 +45,7 @@ def to_json(value: object, ensure_ascii: bool = False, indent: int | None = None
 @functools.cache
 def compile_template(source: str) -> Template:
     """Compile in the dialect that chat templates are written for, that of transformers."""
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
-    )
+    jinja = Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
     jinja.filters["tojson"] = to_json
     jinja.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
     return jinja.from_string(source)
