@@ -127,8 +127,9 @@ def _normalized(turns: Sequence[Turn]) -> list[Turn]:
         if results:
             calls = ordered[-1].calls if ordered else []
             ranks, names = {call.id: rank for rank, call in enumerate(calls)}, {call.id: call.name for call in calls}
-            for turn in sorted(run, key=lambda turn: ranks.get(turn.call_id, len(ranks))):
-                ordered.append(replace(turn, name=turn.name or names.get(turn.call_id, "")))
+            for rank, turn in enumerate(sorted(run, key=lambda turn: ranks.get(turn.call_id, len(ranks)))):
+                name = calls[rank].name if rank < len(calls) and not turn.call_id else names.get(turn.call_id, "")
+                ordered.append(replace(turn, name=turn.name or name))
         else:
             said = (turn for turn in run if turn.role == "user" or turn.text or turn.reasoning or turn.calls)
             ordered += [replace(turn, role="user") if turn.role == "system" else turn for turn in said]

@@ -20,6 +20,15 @@ def test_a_call_is_given_and_taken_back(style):
         assert client.both(CHAT, body) == ("Sent.", "", [], "stop")
 
 
+def test_results_without_ids_are_named_after_their_calls_in_order():
+    template = "{% for m in messages %}{{ m.tool_calls }}{{ m.name }}:{{ m.content }};{% endfor %}"
+    calls = [{"id": "", "function": {"name": name, "arguments": "{}"}} for name in ("ping", "ship")]
+    results = [{"role": "tool", "content": text} for text in ("Pong", "Sent", "Stray")]
+    with serving(ScriptedEngine(template=template)) as client:
+        reply = client.json("/apply-template", {"messages": [{"role": "assistant", "tool_calls": calls}, *results]})
+    assert reply["prompt"].endswith("ping:Pong;ship:Sent;ship:Stray;")
+
+
 def with_result(route, body, reply):
     """The next request of a tool loop, as a client of that API writes it."""
     if route == CHAT:
