@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, whatever happens to the process that writes them."""
 
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -21,6 +22,15 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+
+
+@contextmanager
+def rewriting(path: Path) -> Iterator[Path]:
+    """`replacing` for a file that the user keeps. A link to it and its permissions stay."""
+    with replacing(target := Path(os.path.realpath(path))) as scratch:
+        if target.exists():
+            shutil.copymode(target, scratch)
+        yield scratch
 
 
 @contextmanager

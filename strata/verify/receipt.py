@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from strata import ConfigError, RequestError, Sampling
 from strata.config import MAX_IMAGE_TOKENS, MAX_ROPE_SCALE, MAX_TOKENS
 from strata.errors import write_errors
-from strata.formats.atomic import exclusive, replacing
+from strata.formats.atomic import exclusive, rewriting
 from strata.text.files import MOST_BYTES, read_stream
 
 FORMAT: Final = "strata-receipt"
@@ -166,7 +167,7 @@ class Receipt(_Header):
                 members.append(f' "{key}": [\n{items}\n ]')
             else:
                 members.append(f' "{key}": {json.dumps(value)}')
-        with write_errors(path), replacing(path) as scratch:
+        with write_errors(path), rewriting(path) as scratch:
             scratch.write_text("{\n" + ",\n".join(members) + "\n}\n", "ascii")
 
     def full_exchanges(self) -> Iterator[FullExchange]:
@@ -216,8 +217,9 @@ def require_writable(path: Path) -> None:
     with write_errors(path):
         if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_receipt(path))):
             raise ConfigError(f"{path} exists and is not a receipt. Give --receipt another name.")
-        with exclusive(path):
-            pass
+        with exclusive(Path(os.path.realpath(path))):
+            if path.exists():
+                path.open("ab").close()
 
 
 def _is_receipt(path: Path) -> bool:

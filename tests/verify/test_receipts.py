@@ -275,6 +275,13 @@ def test_a_chat_saves_each_exchange_once(strata):
     assert f"in exchange 2 of 4: the logits first differ after token {second['shared'] + 3} " in strata(*VERIFY).out
 
 
+def test_a_receipt_keeps_its_permissions_and_a_link_to_it(strata):
+    Path("private").touch(0o600)
+    RECEIPT.symlink_to("private")
+    assert strata(*RUN, *TINY).code == 0
+    assert RECEIPT.is_symlink() and saved()["exchanges"] and RECEIPT.stat().st_mode & 0o777 == 0o600
+
+
 def test_no_other_file_is_overwritten_and_a_full_disk_loses_nothing(strata, made, monkeypatch):
     Path("notes.json").write_text("{}")
     for path, words in (("notes.json", "not a receipt"), (".", "not a receipt"), ("notes.json/r", "cannot be written")):

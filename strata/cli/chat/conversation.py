@@ -1,6 +1,5 @@
 """A conversation, and the file that `/save` makes of it. Every later release must open what this one writes."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Final, Literal
@@ -8,7 +7,7 @@ from typing import Annotated, Final, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from strata.errors import RequestError, one_line, write_errors
-from strata.formats.atomic import replacing
+from strata.formats.atomic import rewriting
 from strata.text.files import MOST_BYTES, read_text
 from strata.text.template import Message
 
@@ -85,9 +84,7 @@ def write_conversation(conversation: Conversation, path: Path) -> None:
     data = file.model_dump_json(indent=1, exclude_defaults=True).encode() + b"\n"
     if len(data) > MOST_BYTES:
         raise RequestError(f"A saved chat holds up to {MOST_BYTES >> 20} MiB. Take back some images with /undo.")
-    with write_errors(path, RequestError), replacing(path.resolve()) as scratch:
-        if path.exists():
-            shutil.copymode(path, scratch)
+    with write_errors(path, RequestError), rewriting(path) as scratch:
         scratch.write_bytes(data)
 
 
