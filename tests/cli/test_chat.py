@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from strata import Engine, Sampling
-from strata.cli.chat.editor import LineEditor
+from strata.cli.chat.editor import LineEditor, _open_history
 from strata.text.template import ChatTemplate
 from tests.cli.support import PATIENCE_SECONDS, ROOT, SEEING, TINY, always, on_terminal, screen_of, tiny_engine
 from tests.vision.support import noise, saved
@@ -191,6 +191,30 @@ def test_a_save_keeps_links_and_permissions_and_fails_whole(chat, brief, monkeyp
     result, _ = chat([*lines, lambda: monkeypatch.setattr("os.fsync", full), "/save"], *brief)
     assert "No space left" in result.err and result.code == 0 and questions("real") == ["one", "two"]
     assert Path("link").is_symlink() and Path("real").stat().st_mode & 0o777 == 0o600 and not [*Path().glob(".*")]
+
+
+def test_a_save_to_a_link_that_leads_nowhere_keeps_the_chat(chat, brief):
+    Path("loop").symlink_to("loop")
+    result, sent = chat(["one", "/save loop", "two"], *brief)
+    assert result.code == 0 and len(sent) == 3
+
+
+def test_a_chat_outlasts_a_receipt_that_cannot_be_written(chat, brief):
+    def block():
+        Path("folder").rmdir()
+        Path("folder").touch()
+
+    result, _ = chat([block, "one", Path("folder").unlink, "two", "/save chat"], *brief, "--receipt", "folder/receipt")
+    assert "folder/receipt cannot be written" in result.err and questions("chat") == ["one", "two"]
+    assert len(json.loads(Path("folder/receipt").read_bytes())["exchanges"]) == 2
+
+
+@pytest.mark.parametrize("text", ['{"format": "strata-chat"}', "# Notes\n"])
+def test_the_history_is_not_added_to_another_file(text, tmp_path):
+    (path := tmp_path / "mine").write_text(text)
+    with pytest.warns(UserWarning, match="holds something else"):
+        _open_history(path).append_string("one")
+    assert path.read_text() == text
 
 
 def test_images_stay_with_their_messages_also_in_a_saved_chat(chat, monkeypatch):

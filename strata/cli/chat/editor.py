@@ -1,6 +1,7 @@
 """The chat's prompt: editing, a history, pastes of several lines, and completion."""
 
 import os
+import re
 import sys
 import termios
 import tty
@@ -16,6 +17,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
+
+_HISTORY_START = re.compile(rb"\s*(# \d{4}-\d\d-\d\d \d|\+|$)")  # an entry's time, a line of one, or nothing
 
 
 class LineEditor:
@@ -83,8 +86,11 @@ class _BestEffortHistory(FileHistory):
 def _open_history(path: Path) -> History:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))  # only its owner may read what was asked
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as file:  # only its owner may read what was asked
+            if _HISTORY_START.match(os.pread(file.fileno(), 64, 0)):
+                return _BestEffortHistory(path)
+        problem = "holds something else. Give --history another name; /load opens a saved chat"
     except OSError as error:
-        warnings.warn(f"The history is not kept, since {path} cannot be written: {error.strerror}.", stacklevel=1)
-        return InMemoryHistory()
-    return _BestEffortHistory(path)
+        problem = f"cannot be written: {error.strerror}"
+    warnings.warn(f"The history is not kept, since {path} {problem}.", stacklevel=1)
+    return InMemoryHistory()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from strata import RequestError, Update
+from strata import FatalError, RequestError, StrataError, Update
 from strata.cli import terminal
 from strata.cli.answer import Answerer
 from strata.cli.chat import markdown
@@ -74,7 +74,9 @@ class Chat:
                     self._take(self._editor.read())
                 except KeyboardInterrupt:
                     pass
-                except RequestError as error:
+                except FatalError:
+                    raise
+                except StrataError as error:  # such as a full disk. Leaving would lose an unsaved conversation
                     terminal.note(f"error: {error}")
 
     def _take(self, line: str) -> None:
