@@ -113,6 +113,8 @@ def _without(model: "StoredModel", kept: Part | None) -> "StoredModel":
     if kept and not (model.downloads and model.conversions):
         lacking = Part.CONVERSION if model.downloads else Part.DOWNLOAD
         raise ModelError(f"{model.name} has no {lacking}. Leave out --keep to remove it.")
+    if kept is Part.CONVERSION and model.state == "unfinished":
+        raise ModelError(f"The conversion of {model.name} is unfinished. Pull it again first, or leave out --keep.")
     if kept is Part.DOWNLOAD:
         return replace(model, downloads=())
     return replace(model, conversions=()) if kept else model

@@ -39,7 +39,7 @@ class CachedConversion:
     @property
     def size(self) -> int | None:
         """That of the newest whole file."""
-        files = [path.stat() for path in self.paths if path.suffix == ".gguf" and path.exists()]
+        files = [path.stat() for path in self.paths if path.suffix == ".gguf" and is_sound(path)]
         return max(files, key=lambda status: status.st_mtime_ns).st_size if files else None
 
     def require_idle(self) -> None:

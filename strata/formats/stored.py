@@ -13,7 +13,7 @@ from strata.formats.cache import CachedConversion
 from strata.formats.hub import contents
 from strata.formats.hub.catalog import choose_model, list_models, quant_of
 from strata.formats.hub.contents import Download
-from strata.formats.hub.fetch import cached_checkpoint, is_settings_file, is_weights_file
+from strata.formats.hub.fetch import cached_checkpoint, is_lone_head, is_settings_file, is_weights_file
 from strata.formats.shards import shard_names
 
 Convertible = Callable[[Path], bool]
@@ -94,9 +94,10 @@ def _gguf_models(repo: str, downloads: Sequence[Download]) -> Iterator[StoredMod
         own = [download for download in downloads if download.name in shards]
         copies = ([each.snapshot / shard for shard in shards] for each in own if each.snapshot)
         whole = next((copy for copy in copies if all(map(Path.is_file, copy))), None)
-        state = "unfinished" if not whole else "ready" if first in list_models(files) else "head or encoder"
+        is_model = first in list_models(files) and not (whole and is_lone_head(whole[0]))
+        state = "unfinished" if not whole else "ready" if is_model else "head or encoder"
         size = sum(path.stat().st_size for path in whole) if whole else None
-        yield StoredModel(f"{repo}:{_short_name(first, files)}", state, size, own)
+        yield StoredModel(f"{repo}:{_short_name(first, files) if is_model else first}", state, size, own)
 
 
 def _short_name(first: str, files: Iterable[str]) -> str:

@@ -100,6 +100,17 @@ def test_pull_fetches_a_head(strata, hub):
     assert removes(strata, REPO) and not files()
 
 
+def test_a_head_that_is_named_like_a_model_does_not_stand_for_it(strata, hub):
+    model, head = (FIXTURES / "qwen4exp" / name for name in ("model.gguf", "mtp.gguf"))
+    hub.files = {"m-Q8_0.gguf": model.read_bytes(), "m-MTP-Q8_0.gguf": head.read_bytes()}
+    hub.files["m-MTP-Q4_0.gguf"] = (FIXTURES / "trained/model.gguf").read_bytes()  # a model with its head inside
+    assert strata("pull", f"{REPO}:Q4_0").code == strata("pull", model, "--mtp", f"{REPO}:Q8_0").code == 0
+    assert listed(strata) == {f"{REPO}:Q4_0": "ready", f"{REPO}:m-MTP-Q8_0.gguf": "head or encoder"}
+    hub.calls.clear()
+    assert locate(f"{REPO}:Q4_0").name == "m-MTP-Q4_0.gguf" and not hub.calls
+    assert locate(f"{REPO}:Q8_0").name == "m-Q8_0.gguf"
+
+
 def test_pull_fetches_an_encoder(strata, hub):
     family = FIXTURES / "vision/qwen35"
     hub.files = {"m-F32.gguf": (family / "model.gguf").read_bytes()}
@@ -207,10 +218,11 @@ def test_an_unfinished_download_is_listed_and_removed_by_its_name(strata, hub):
     assert removes(strata, f"{REPO}:Q8") and not folder_of(REPO).exists()
 
 
-def test_what_a_killed_conversion_left_goes_too(strata, checkpoint):
-    path = locate(REPO)
-    path.rename(scratch_of(path))
+@pytest.mark.parametrize("spoil", [lambda path: path.rename(scratch_of(path)), lambda path: os.truncate(path, 50_000)])
+def test_what_a_killed_conversion_left_goes_too(strata, checkpoint, spoil):
+    spoil(locate(REPO))
     assert listed(strata) == {REPO: "unfinished"}
+    assert strata("rm", REPO, "--keep", "conversion").refused("is unfinished")
     assert removes(strata, REPO) and not files()
 
 

@@ -43,7 +43,8 @@ def fetch_gguf(repo: str, quant: str, progress: Progress, check: Check, choose: 
     for snapshot in hub_cache.snapshots(repo):
         with suppress(ModelError):
             shards = choose((path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")), quant, repo)
-            if all((snapshot / shard).is_file() for shard in shards):
+            is_whole = all((snapshot / shard).is_file() for shard in shards)
+            if is_whole and not (choose is choose_model and is_lone_head(snapshot / shards[0])):
                 return snapshot / shards[0]
     revision = Revision.latest(repo)
     hub_cache.remove_outdated(revision)
@@ -106,6 +107,15 @@ def fetch_checkpoint(
         check(header_only)
     hub_cache.download(files, f"Downloading {repo}", progress)
     return folder
+
+
+def is_lone_head(path: Path) -> bool:
+    """Whether a file that mentions MTP lacks a model's first layer. Models that hold their head have such names too."""
+    with suppress(ModelError):
+        return "MTP" in path.name.upper() and not any(
+            name.startswith("blk.0.") for name in ModelFile.open(path).tensors
+        )
+    return False
 
 
 def is_weights_file(name: str) -> bool:
