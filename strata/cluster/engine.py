@@ -8,11 +8,10 @@ import copy
 import pickle
 import queue
 import time
-from collections import abc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,7 +57,7 @@ class _Job:
     """A request, where it runs, and how much of its output has been passed on."""
 
     seq: Sequence
-    prompt: str | abc.Sequence[int]  # as it was submitted, since the caller may go on to change the list
+    request: Request  # as it was submitted, since the caller may go on to change its lists
     constraint: GuideRecipe | bytes | None = None
     link: Link | None = None
     blocks: list[int] = field(default_factory=list)
@@ -206,11 +205,14 @@ class Cluster(Engine):
         return ids
 
     def _enqueue(self, seqs: list[Sequence]) -> None:
-        given = {id(seq.request.prompt): seq.request.prompt for seq in seqs}  # answers to one prompt share it
-        prompts = {key: copy.copy(prompt) for key, prompt in given.items()}
+        given = {id(each): each for seq in seqs for each in _lists(seq.request).values()}  # answers may share one
+        copies = {
+            key: copy.copy(each) if isinstance(each, str | np.ndarray) else (*each,) for key, each in given.items()
+        }
         for seq in seqs:
+            own: dict[str, Any] = {name: copies[id(each)] for name, each in _lists(seq.request).items()}
             self._sequences[seq.id] = seq
-            self._jobs[seq.id] = job = _Job(seq, prompts[id(seq.request.prompt)])
+            self._jobs[seq.id] = job = _Job(seq, replace(seq.request, **own))
             self._queued.setdefault(seq.group, {})[job] = None
 
     def _advance(self) -> None:
@@ -278,16 +280,14 @@ class Cluster(Engine):
 
     def _task(self, job: _Job) -> Task:
         """The request as it goes on from here. Its logits come again from the first row, unless only scores matter."""
-        seq, request = job.seq, job.seq.request
+        seq, request = job.seq, job.request
         seq.start_clock()
         sampling = request.sampling or self.sampling
         if sampling.seed is None:
             sampling = replace(sampling, seed=seq.seed)
         logits = request.logits and not (self._spec.scores_prompts and seq.answer)
         job.repeated_rows = job.rows
-        resumed = replace(
-            request, prompt=job.prompt, sampling=sampling, answered=seq.answer, logits=logits, constraint=None
-        )
+        resumed = replace(request, sampling=sampling, answered=seq.answer, logits=logits, constraint=None)
         return Task(seq.id, resumed, job.constraint)
 
     def _pass_on(self, job: _Job, update: Update) -> None:
@@ -349,6 +349,10 @@ def _deploy(spec: ReplicaSpec, count: int) -> "Deployment":
     from strata.cluster.deployment import Deployment
 
     return Deployment(spec, count)
+
+
+def _lists(request: Request) -> dict[str, Iterable[object]]:
+    return {name: getattr(request, name) for name in ("prompt", "images", "stop", "stop_ids", "allowed")}
 
 
 def _blocks(seq: Sequence) -> list[int]:

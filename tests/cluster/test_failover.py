@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata import Config, Engine, FatalError, ModelError, Request, RequestError, Sampling, UnavailableError
+from strata import Completion, Config, Engine, FatalError, ModelError, Request, RequestError, Sampling, UnavailableError
 from strata.serve.constraints import ReplyRules
 from strata.serve.request import Conversation, GenerationRequest, Tool
 from strata.text.dialect import Dialect
@@ -133,6 +133,20 @@ def test_the_caller_may_change_its_prompt_while_the_answer_comes(cluster, alone)
 
     with fragile(cluster):
         assert history(cluster) == history(alone)
+
+
+def test_the_caller_may_reuse_a_submitted_request_s_other_lists(cluster, alone):
+    lists = {"allowed": [7], "stop_ids": [], "stop": []}
+    request = replace(ENDLESS, max_new=3, **lists)
+    expected = whole(alone.generate(request))
+    cluster.submit(request)
+    lists["allowed"][0] = 8
+    lists["stop_ids"].append(7)
+    lists["stop"].append(alone.tokenizer.decode([7]))
+    updates = []
+    while cluster.busy:
+        updates += cluster.step()
+    assert whole(Completion.gather(updates)) == expected
 
 
 def test_an_answer_about_an_image_goes_on():
