@@ -25,7 +25,10 @@ _MAX_DEPTH = 100
 # Escape characters: ideographs and Hangul, the rarest first. Trimming, changing case and repr all leave them alone.
 _STAND_INS = (range(0x20000, 0x2A6D7), range(0x3400, 0x4DB6), range(0xAC00, 0xD7A4), range(0x4E00, 0x9FA6))
 # Reasoning that was left in a turn's text. Where the prompt opened it, only its end shows, at the start of a line.
-_PAST_REASONING = re.compile(r"\s*<think>.*?</think>|(?:(?!```|</think>).)*+(?<![^\n])</think>", re.DOTALL)
+_PAST_REASONING = re.compile(
+    r"\s*<think>.*?</think>|\s*<\|channel>thought.*?<channel\|>|(?:(?!```|</think>).)*+(?<![^\n])</think>", re.DOTALL
+)
+_CUTTING_BRACKET = re.compile(r"<(?=/think>|\|channel>|channel\|>)")  # of the markers at which templates cut it out
 
 
 class ChatTemplate:
@@ -155,13 +158,13 @@ class _MarkerEscaper:
         return text
 
     def escape_quoted_think(self, message: Message) -> Message:
-        """Templates drop all of the assistant's text before a `</think>`, even one that it only quotes."""
+        """Templates drop the assistant's text before a `</think>` or after a `<|channel>`, even if it only quotes."""
         text = message.get("content")
         if message.get("role") != "assistant" or not isinstance(text, str) or "<" not in self._stand_ins:
             return message
         reasoning = _PAST_REASONING.match(text)
         end = reasoning.end() if reasoning else 0
-        return {**message, "content": text[:end] + text[end:].replace("</think>", self._stand_ins["<"] + "/think>")}
+        return {**message, "content": text[:end] + _CUTTING_BRACKET.sub(self._stand_ins["<"], text[end:])}
 
     def unescape(self, text: str) -> str:
         for initial, stand_in in self._stand_ins.items():

@@ -118,6 +118,13 @@ def test_a_quoted_end_of_reasoning_cuts_nothing(text, kept):
     assert template.encode([{"role": "assistant", "content": text}]) == turn(kept)
 
 
+@pytest.mark.parametrize("reasoning", ["", "<|channel>thought\nHm.<channel|>"])
+def test_a_quoted_channel_of_gemmas_cuts_nothing(reasoning):
+    template = chat(TURNS.replace("m.content", "m.content.split('<channel|>')[-1].split('<|channel>')[0]"))
+    text = "End it with `<channel|>`, and open it with `<|channel>`."
+    assert template.encode([{"role": "assistant", "content": reasoning + text}]) == turn(text)
+
+
 @pytest.mark.parametrize(
     ("wanted", "opening", "count"), [(True, "", 1), (True, "{{ bos_token }}", 1), (False, "", 0), (None, "", 1)]
 )
