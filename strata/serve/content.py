@@ -79,7 +79,10 @@ def _is_part(entry: object) -> bool:
 
 
 def _is_media(part: Json) -> bool:
-    return "image_url" in part or "inline_data" in part or bool(_MEDIA.fullmatch(str(part.get("type"))))
+    """An address in `image_url` beside keys that no part has is data, such as a product with its picture."""
+    is_alone = part.keys() - {"type", "text", "detail", "cache_control"} == {"image_url"}
+    is_image = is_alone or ";base64," in str(part.get("image_url"))
+    return is_image or "inline_data" in part or bool(_MEDIA.fullmatch(str(part.get("type"))))
 
 
 class BaseMessage(Fields):

@@ -108,12 +108,19 @@ def test_broken_unicode_in_a_history_locks_nobody_out(scripted, route):
         {"type": "ok", "file": "a"},
         [1, {"a": None}],
         [{"text": "A hit.", "url": "kb/7"}],
+        [{"title": "A hat", "image_url": "shop/7.png"}],
+        {"title": "A hat", "image_url": "shop/7.png"},
         42,
     ],
 )
 def test_a_result_that_is_data_reaches_the_model_as_json(scripted, route, data):
     prompt = prompt_of(scripted, route, history(route, tool_loop(route, data)))
     assert f"tool\n{json.dumps(data, ensure_ascii=False)}<|im_end|>" in prompt
+
+
+@pytest.mark.parametrize("result", [{"image_url": "a.png"}, {"image_url": {"url": "data:;base64,AA"}, "title": "A"}])
+def test_a_result_that_is_an_image_without_a_type_is_not_given_as_json(scripted, result):
+    assert "tool\n[image_url left out" in prompt_of(scripted, CHAT, history(CHAT, tool_loop(CHAT, result)))
 
 
 def test_arguments_too_deep_for_a_template_are_kept_as_text(scripted):
