@@ -30,6 +30,11 @@ def test_an_editors_request(seeing):
     assert seeing.json(INFILL, {"input_prefix": "", "input_suffix": "", "n_predict": 0})["tokens_evaluated"] == 3
 
 
+def test_an_indent_cuts_before_both_characters_of_a_windows_line_end(seeing):
+    body = {"input_prefix": saying("a\r\n  b\r\nc"), "input_suffix": "", "n_indent": 2}
+    assert seeing.json(INFILL, body)["content"] == "a\r\n  b"
+
+
 @pytest.mark.parametrize(
     ("route", "body", "words"),
     [

@@ -136,7 +136,7 @@ class Infill(Completion):
         """With `n_indent`, the answer ends before the first new line that is indented less."""
         text = "".join(piece.text for piece in pieces)
         if indent := self.body.n_indent:
-            outdented = re.search(rf"\n[ \t]{{0,{indent - 1}}}\S", text)
+            outdented = re.search(rf"\r?\n[ \t]{{0,{indent - 1}}}\S", text)
             pieces = _first_characters(pieces, outdented.start()) if outdented else pieces
         return super()._fragment(answer, pieces)
 
