@@ -12,7 +12,17 @@ from numpy.typing import NDArray
 
 from strata.kernels.arithmetic import as_float, column_of, side_by_side, two_to
 from strata.kernels.constants import TILE_ROWS
-from strata.kernels.ptx import await_table, fetch_table, look_up, pick4, read4, stream, thread_zero, whole_register
+from strata.kernels.ptx import (
+    await_table,
+    blend4,
+    fetch_table,
+    look_up,
+    pick4,
+    read4,
+    stream,
+    thread_zero,
+    whole_register,
+)
 from strata.quant.codebooks import IQ1_LEVELS, IQ2_LEVELS, codebook
 from strata.quant.schemes import SCHEMES, Scheme
 from strata.quant.types import WeightType
@@ -334,7 +344,7 @@ def _quad_codes(stored: tl.tuple, quarter: tl.tensor, book: tl.tuple, scheme: tl
     for i in tl.static_range(2):
         ninth = _byte(stored, 0) << -2 * quarter + (10 - i) & 0x400 if scheme.index == "bytes" else 0
         entry = look_up(book[0], indices, quarter % 2 * 2 + i, ninth)
-        quads += (pick4(entry, 0x01010100 - entry, selectors >> i * 16),)  # no byte is 0, so this negates each
+        quads += (blend4(entry, 0x01010100 - entry, selectors >> i * 16),)  # no byte is 0, so this negates each
     return quads
 
 

@@ -97,6 +97,19 @@ def pick4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def blend4(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """`pick4` where nibble i of the selector is i or 4 + i, so that no byte moves. Its plain form is far shorter."""
+    if _INLINE:
+        word = pick4(low, high, selector)
+    else:
+        bits = selector >> 2 & 0x1111
+        bits = (bits | bits << 8) & 0x00110011
+        bits = (bits | bits << 4) & 0x01010101  # each in the byte that it decides
+        word = low ^ (low ^ high) & bits * 255
+    return word
+
+
+@triton.jit
 def shuffle(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """The f32 x of another thread of the same warp. Both tensors have one element for each thread of the program."""
     if _INLINE:
@@ -162,6 +175,13 @@ def read(pointers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_pair(pointers: tl.tensor) -> tl.tuple:
+    """Two int32 in one load, since Triton's time to compile a kernel grows with its loads times its length."""
+    pair = tl.load(pointers.to(tl.pointer_type(tl.int64)))
+    return pair.to(tl.int32), (pair >> 32).to(tl.int32)
+
+
+@triton.jit
 def read4(pointers: tl.tensor) -> tl.tuple:
     """Like `read`, for four int32 from an address that is a multiple of 16."""
     if _INLINE:
@@ -169,7 +189,7 @@ def read4(pointers: tl.tensor) -> tl.tuple:
             "ld.global.v4.b32 {$0,$1,$2,$3},[$4];", "=r,=r,=r,=r,l", [pointers], (tl.int32,) * 4, True, 1
         )
     else:
-        a, b, c, d = tl.load(pointers), tl.load(pointers + 1), tl.load(pointers + 2), tl.load(pointers + 3)
+        a, b, c, d = _load_pair(pointers) + _load_pair(pointers + 2)
     return a, b, c, d
 
 
@@ -181,8 +201,8 @@ def stream(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tuple:
     """
     if not _INLINE:
         words: tl.tuple = ()
-        for i in tl.static_range(WORDS):
-            words += (tl.load(pointers + i),)
+        for i in tl.static_range(0, WORDS, 2):
+            words += _load_pair(pointers + i)
     elif WORDS == 2:
         words = tl.inline_asm_elementwise(
             "ld.global.cg.L2::256B.v2.b32 {$0,$1},[$2];", "=r,=r,l", [pointers], (tl.int32,) * 2, False, 1

@@ -1,4 +1,4 @@
-"""`dot4`, `pick4` and `mma`, inline on a GPU and plain elsewhere, against the numpy forms that stand in for them."""
+"""Integer instructions, inline on a GPU and plain elsewhere, against the numpy forms that stand in for them."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from strata.kernels.ptx import dot4, mma, pick4
+from strata.kernels.ptx import blend4, dot4, mma, pick4
 from tests import interpreter
 from tests.property.support import assert_same, to_gpu
 
@@ -20,14 +20,16 @@ def _each(words, out, SIZE: tl.constexpr):
     tl.store(out + i, dot4(a, b, c))
     tl.store(out + SIZE + i, dot4(a, b, c, True))
     tl.store(out + 2 * SIZE + i, pick4(a, b, c))
+    tl.store(out + 3 * SIZE + i, blend4(a, b, c & ~0xBBBB | 0x3210))
 
 
 def test_on_random_words(gpu, monkeypatch):
     monkeypatch.setattr(interpreter, "ON_NUMPY", {})
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (3, SIZE), np.int32)
-    out = torch.zeros(3, SIZE, dtype=torch.int32, device=gpu.device)
+    out = torch.zeros(4, SIZE, dtype=torch.int32, device=gpu.device)
     _each[(1,)](to_gpu(gpu, words), out, SIZE)
-    assert_same(out, np.stack([interpreter.dot4(*words), interpreter.dot4(*words, True), interpreter.pick4(*words)]))
+    picks = interpreter.pick4(*words), interpreter.pick4(*words[:2], words[2] & ~0xBBBB | 0x3210)
+    assert_same(out, np.stack([interpreter.dot4(*words), interpreter.dot4(*words, True), *picks]))
 
 
 @triton.jit
