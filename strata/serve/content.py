@@ -15,6 +15,7 @@ _TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_t
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document|attachment)(s|_url|_data|_embeds)?|inline_data")
 _IMAGE = re.compile(r"(input_)?image(s|_url)?")
 _SOURCE_KEYS = ("image_url", "image", "source", "url", "data")  # OpenAI's, transformers', Anthropic's and MCP's
+_CONTENT_KEYS = {"image_url", "image", "source", "data", "inline_data", "input_audio", "file", "file_data", "resource"}
 
 
 def tools_left_out(kinds: Iterable[str]) -> list[str]:
@@ -64,11 +65,21 @@ def result_blocks(result: object) -> object:
     """A tool's result as parts. Clients also send a lone part, or the tool's own data, which becomes its JSON."""
     if isinstance(result, str):
         return as_blocks(result)
-    if isinstance(result, list) and all(map(_is_part, result)):
-        return result
-    if isinstance(result, dict) and (str(result.get("type")) in _TEXT_TYPES or _is_media(result)):
-        return [result]
+    if isinstance(result, list):
+        entries, are_parts = result, all(map(_is_part, result))
+    else:
+        entries = [result]
+        are_parts = isinstance(result, dict) and (str(result.get("type")) in _TEXT_TYPES or _is_media(result))
+    if are_parts and not (entries and all(map(_is_record, entries))):
+        return entries
     return as_blocks(json.dumps(result, ensure_ascii=False))
+
+
+def _is_record(entry: Json) -> bool:
+    """It names a thing and holds no content, as a file in a listing does. Its `type` is then the tool's own."""
+    kind = str(entry.get("type"))
+    has_content = entry.keys() & _CONTENT_KEYS or kind in _TEXT_TYPES or ";base64," in str(entry.get("url"))
+    return bool(entry.keys() & {"id", "name", "path"}) and not (has_content or kind.startswith("tool_"))
 
 
 def _is_part(entry: object) -> bool:

@@ -37,6 +37,8 @@ def template_inputs(conversation: Conversation, dialect: Dialect, defaults: Json
         defaults = {name: value for name, value in defaults.items() if name != "reasoning_effort"}
     if conversation.ending == "continue" and turns and turns[-1].role == "assistant" and not turns[-1].calls:
         continued = turns.pop()
+        if not turns:
+            raise invalid("messages", "has only the assistant's turn, which is continued. Put a user's before it.")
         if any(attachment.image for attachment in continued.attachments):
             raise invalid("messages", "ends in a turn to continue that has an image. Put it in a turn of the user's.")
         if continued.reasoning or continued.text:

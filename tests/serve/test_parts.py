@@ -110,6 +110,9 @@ def test_broken_unicode_in_a_history_locks_nobody_out(scripted, route):
         [{"text": "A hit.", "url": "kb/7"}],
         [{"title": "A hat", "image_url": "shop/7.png"}],
         {"title": "A hat", "image_url": "shop/7.png"},
+        [{"name": "a.py", "type": "file", "url": "repo/a.py"}, {"name": "src", "type": "directory"}],
+        [{"id": 7, "type": "comment", "text": "Agreed.", "author": "Ada"}],
+        {"path": "a.py", "type": "file", "size": 3},
         42,
     ],
 )
@@ -121,6 +124,24 @@ def test_a_result_that_is_data_reaches_the_model_as_json(scripted, route, data):
 @pytest.mark.parametrize("result", [{"image_url": "a.png"}, {"image_url": {"url": "data:;base64,AA"}, "title": "A"}])
 def test_a_result_that_is_an_image_without_a_type_is_not_given_as_json(scripted, result):
     assert "tool\n[image_url left out" in prompt_of(scripted, CHAT, history(CHAT, tool_loop(CHAT, result)))
+
+
+@pytest.mark.parametrize("route", TOOLS)
+def test_parts_that_have_ids_are_still_parts(scripted, route):
+    text, image = {"type": "text", "text": "Found.", "id": "a"}, {"type": "image", "data": "AA==", "id": "b"}
+    for part, shown in ((text, "Found."), (image, f"[image {NOTE}")):
+        assert f"tool\n{shown}<|im_end|>" in prompt_of(scripted, route, history(route, tool_loop(route, [part])))
+
+
+def test_a_part_outside_a_message_is_the_users(scripted):
+    part = {"type": "input_text", "text": "Look."}
+    assert prompt_of(scripted, RESPONSES, {"input": [part]}) == prompt_of(scripted, RESPONSES, {"input": user([part])})
+    image = {"type": "input_image", "image_url": "data:,"}
+    assert scripted.call(RESPONSES, {"input": [image]}).refused(400, "--mmproj")
+
+
+def test_a_turn_to_continue_needs_one_before_it(scripted):
+    assert scripted.call(MESSAGES, {"messages": ANSWERED[:1]}).refused(400, "only the assistant's turn")
 
 
 def test_arguments_too_deep_for_a_template_are_kept_as_text(scripted):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from strata.serve.answer import Answer, Part, PartChange
 from strata.serve.apis.openai import chosen_entry, token_entry
@@ -63,6 +63,12 @@ class Item(BaseMessage):
     input: Any = ""
     output: Annotated[Content, BeforeValidator(result_blocks)] = []
     tools: Items[Declaration] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lone_part_as_message(cls, given: object) -> object:
+        is_part = isinstance(given, dict) and given.get("type") in ("input_text", "input_image")
+        return {"content": [given]} if is_part else given
 
     @property
     def from_model(self) -> bool:
