@@ -17,7 +17,7 @@ from strata.cli.flags import EngineFlags, FlagError, ModelFlag, refuse_together
 from strata.cli.inputs import name_of, only, text_of, token_ids_of
 from strata.cli.progress import showing_progress
 from strata.errors import ConfigError, RequestError, write_errors
-from strata.formats.atomic import replacing
+from strata.formats.atomic import rewriting
 from strata.formats.locate import DEFAULT_MODEL, locate
 
 if TYPE_CHECKING:
@@ -108,5 +108,5 @@ def _saving(path: Path) -> Iterator[BinaryIO]:
     with write_errors(path):
         if path.exists() and not (path.is_file() and path.suffix == ".npy"):
             raise ConfigError(f"{path} exists and is not a .npy file. Give --logits another name.")
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with rewriting(path) as scratch, scratch.open("wb") as file:
             yield file

@@ -56,6 +56,12 @@ def test_a_bad_logits_path_is_refused_before_the_model_is_looked_for(strata, pat
     assert Path("ids.txt").read_text() == str(IDS)
 
 
+def test_logits_are_written_through_a_link(strata):
+    Path("out.npy").symlink_to("elsewhere.npy")
+    strata(*SCORE, "--logits", "out.npy")
+    assert Path("out.npy").is_symlink() and np.load("elsewhere.npy").shape == (300, 320)
+
+
 def test_an_interruption_leaves_the_old_logits_and_nothing_else(strata, monkeypatch):
     def interrupt(row):
         raise KeyboardInterrupt
