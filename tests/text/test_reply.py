@@ -141,12 +141,23 @@ def test_a_call_in_code_is_a_quotation(style):
         "```markdown\n# Use\n```sh\nls\n```\n```\n",
         "Run it (```ls```), or press ` twice.\n",
         'See:```py\nfence = "```"\n```',
+        "1. ```c++\nx\n\n```\n",
+        "It answers in ```json fences.\nI will strip them.\n",
+        "It begins with ```json.\n",
         "x = y / 0\n    ~~~^~~\n",
         'I use <tool_call>, and "</tool_call>" too.',
     ],
 )
 def test_a_call_counts_after_code_and_after_mentions_of_its_tags(text):
     assert read(text + CALLS["xml"]) == ("", text.strip(), [SHIPPED])
+
+
+@pytest.mark.parametrize("line", ['r"```(?:json)?"', 'f"```{name}"', '"```\\n"', "/```/g", "# strip the ``` too"])
+@pytest.mark.parametrize("opening", ["So:\n```py", "So:```py"])
+def test_code_that_handles_fences_does_not_close_its_own(opening, line):
+    code = f"{opening}\n{line}\n"
+    assert read(f"{code}```\n{CALLS['xml']}") == ("", f"{code}```", [SHIPPED])
+    assert read(code + CALLS["xml"]) == ("", code + CALLS["xml"], [])
 
 
 def test_alternatives_that_multiply_leave_a_value_untyped_at_once():
