@@ -56,6 +56,12 @@ def test_gemmas_thought_channel_divides_a_reply(thinking, reply, reasoning, cont
     assert read(reply, "gemma4", thinking, tools={}) == (reasoning, content, [])
 
 
+@pytest.mark.parametrize("rest", [" so on.", "\n\njson", ""])
+def test_more_messages_may_follow_an_answer_that_the_prompt_began(rest):
+    assert read(f"{rest}<|end|>", "harmony") == ("", rest, [])
+    assert read(f"{rest}{NEXT}{ANALYSIS}Hm.{NEXT}{CALLS['harmony']}", "harmony") == ("Hm.", rest, [SHIPPED])
+
+
 @pytest.mark.parametrize("style", THOUGHTS)
 def test_a_reply_that_is_cut_anywhere_shows_no_header(style):
     speaker = SPEAKER[style]

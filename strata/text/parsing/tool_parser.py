@@ -152,6 +152,9 @@ class ToolCallParser:
                 self._failed_at = self._decided + cursor.at - start
             else:
                 return self._take_calls(calls, cursor.text[start : cursor.at], cursor.repaired)
+            from_prompt = self._kind == "content" and self._decided < len(self._format.prompt_ending)
+            if from_prompt and not self._format.quotable:
+                return self._take_text(tag)  # a continued answer has no header, and a damaged one has stray markers
         elif not (self._format.quotable or is_marker):
             return self._take_text(tag)
 
