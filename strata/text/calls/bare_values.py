@@ -8,6 +8,9 @@ from strata.text.structured.lark import Lark, Signature, all_of, object_variants
 from strata.text.structured.patterns import FORMATS, any_match, whole_match
 
 ANYTHING = "/(?s:.*)/"
+# Unlike ANYTHING, which is only valid UTF-8, llguidance sees at once that this leaves nothing out. Otherwise it would
+# search a string of `maxLength` characters for a way around an unwanted tag, and give up.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 ANY_KEY = r'/[^\s<>"\']([^\n<>"\']{0,62}[^\s<>"\'])?/'
 
 
@@ -60,7 +63,7 @@ class BareParameters:
 
 def without(strings: str, *unwanted: str) -> str:
     """Those of `strings` that hold nothing `unwanted`. All are regular expressions in Lark's notation."""
-    return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {ANYTHING}))"
+    return f"(({strings}) & ~({ANYTHING} ({' | '.join(unwanted)}) {_ANY_BYTES}))"
 
 
 def other_keys(variant: Variant, any_key: str) -> str | None:
