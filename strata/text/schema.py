@@ -7,6 +7,8 @@ from urllib.parse import unquote
 
 from strata.text.json_values import Schema, Value, dump, quote
 
+NO_VALUE: Schema = {"not": {}}  # zod 3 writes `undefined` so, as one of an `anyOf`
+
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MAX_STEPS, _MAX_DEPTH = 200_000, 50  # in following the references and alternatives of one schema
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
@@ -44,6 +46,7 @@ class _Document:
         ways: list[list[Schema]] = [[{key: value for key, value in schema.items() if key not in _COMBINATORS}]]
         lists = {key: value for key, value in schema.items() if isinstance(value, list)}
         all_of, any_of, one_of = (lists.get(key, []) for key in ("allOf", "anyOf", "oneOf"))
+        any_of = [choice for choice in any_of if choice != NO_VALUE]
         target = [_follow(schema["$ref"], self.root)] if "$ref" in schema else []
         for choices in filter(None, [*([part] for part in target + all_of), any_of, one_of]):
             options = [way for choice in choices for way in self.expand(choice, (*path, id(schema)))]

@@ -219,6 +219,9 @@ def test_a_pattern_that_no_grammar_can_express_is_passed_over_alone(style, field
         ({"type": "string", "format": "date"}, "2024-02-29", "2024-04-31"),
         ({"type": ["integer", "string"], "maximum": 9, "maxLength": 1}, "7", "77"),
         ({"type": "array", "items": {"$ref": "#/properties/x"}}, "[[], [[]]]", "[1]"),
+        ({"type": "string", "maxLength": 100_000}, "a", "a</parameter>b"),
+        ({"type": "string", "maxLength": 1, "nullable": True}, "null", "ab"),
+        ({"anyOf": [{"not": {}}, {"type": "integer"}]}, "7", "a"),
         ({"type": "string"}, "a `</parameter>` b", "a</parameter><parameter=y>b"),
     ],
 )
@@ -459,6 +462,29 @@ def test_masks_for_drafts_are_those_of_one_token_at_a_time(seed):
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):
     with pytest.raises(RequestError, match=r"^The schema or grammar cannot be used: .+$"):
         guide(schema=schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": SHIP}, {}, {"a": 1}),
+        ({"type": "string", "format": "ends_with", "pattern": r".*\.py$"}, "a.py", "a.js"),
+        ({"type": "string", "format": "ends_with", "allOf": [{"pattern": "^a"}, {"pattern": "b$"}]}, "ab", "b"),
+        ({"type": "string", "format": "date", "pattern": "^2024"}, "2024-02-29", "2024"),
+        ({"type": "string", "format": "path"}, "/a", 1),
+        ({"anyOf": [{"anyOf": [{"not": {}}, {"type": "string"}]}, {"type": "null"}]}, "a", 1),
+        ({"type": "integer", "nullable": True}, None, "a"),
+    ],
+)
+def test_an_answer_is_held_to_a_schema_as_pydantic_and_zod_write_it(schema, good, bad):
+    constraint = guide(schema={"properties": {"format": schema}})
+    assert admits(constraint, json.dumps({"format": good})) and not admits(constraint, json.dumps({"format": bad}))
+
+
+@pytest.mark.parametrize("fields", [{"schema": {"type": "string", "pattern": "(?!x)y"}}, {"regex": "(?!x)y"}])
+def test_a_refusal_names_the_regex_and_what_is_wrong_with_it(fields):
+    with pytest.raises(RequestError, match=r"look-around.* is not supported, in the regex .*\(\?!x\)y"):
+        guide(**fields)
 
 
 def chain(length):

@@ -1,6 +1,7 @@
 """Compiles grammars into llguidance matchers for one vocabulary, and makes token bitmasks."""
 
 import json
+import re
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -26,6 +27,7 @@ _LIMITS = {
     "step_lexer_fuel": 2_000_000,
     "initial_lexer_fuel": 20_000_000,
 }
+_REGEX_ERROR = re.compile(r"regex parse error:\n +(?P<pattern>.*)\n.*\nerror: (?P<reason>.*)")
 
 
 class GrammarBackend:
@@ -151,5 +153,7 @@ def error_summary(problem: str) -> str:
     """One line for the user from an llguidance error, which goes on to quote the whole grammar."""
     if "max is" in problem or "too expensive" in problem or "Too many items" in problem:
         return "it leaves too many ways open at once. Give one with fewer alternatives, or less ambiguous ones."
+    if regex := _REGEX_ERROR.search(problem):
+        return one_line(f"{regex['reason']}, in the regex {regex['pattern']}")
     line = problem.strip().partition("\n")[0]
     return one_line(line.rpartition("failed to compile JSON schema: ")[2])  # without its place in our own grammar

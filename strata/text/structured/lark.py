@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from strata.errors import RequestError
 from strata.text.json_values import Schema, quote
-from strata.text.schema import ValueSchema, Variant, map_schemas, standalone
+from strata.text.schema import NO_VALUE, ValueSchema, Variant, map_schemas, standalone
+from strata.text.structured.patterns import FORMATS
 
 MAX_GRAMMAR_CHARACTERS = 16 << 20
 MAX_PROPERTIES = 1000  # of one object. The work of a mask grows with the square of the optional ones
@@ -19,6 +20,8 @@ _JSON_OPTIONS = {
     "json_allow_general_unicode_escapes": True,  # or a model that begins \u00e9 is led to another character
     "coerce_one_of": True,
 }
+_ENFORCED_FORMATS = (*FORMATS, "duration", "ipv6", "uri")  # by llguidance
+_FORMATS_OF_ANY_TEXT = ("binary", "password", "path")  # pydantic's bytes, SecretStr and Path
 
 
 class Signature(NamedTuple):
@@ -64,7 +67,7 @@ class Lark:
 
     def json(self, schema: Schema, *, lenient: bool) -> str:
         """`lenient` ignores the keywords that no grammar can express, which agents' tools often have."""
-        map_schemas(schema, check_properties)
+        schema = map_schemas(schema, lambda part: _for_llguidance(check_properties(part)))
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}")
 
     def arguments(self, signature: Signature) -> str:
@@ -112,6 +115,20 @@ def _as_object(variant: Variant) -> dict[str, Any]:
         return merged
     properties = {key: all_of(variant.member(key)) for key in variant.keys}
     return {"additionalProperties": False} | merged | {"properties": properties, "required": list(variant.required)}
+
+
+def _for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
+    """The same schema, without the ways of pydantic and zod that llguidance would refuse or misread."""
+    name, spelled_out = schema.get("format"), "pattern" in schema or "allOf" in schema
+    if name in _FORMATS_OF_ANY_TEXT or (spelled_out and name not in _ENFORCED_FORMATS):
+        schema.pop("format", None)  # zod names each check, such as `starts_with`, beside its pattern
+    if schema.get("propertyNames") == {"type": "string"}:
+        del schema["propertyNames"]
+    if isinstance(choices := schema.get("anyOf"), list):
+        schema["anyOf"] = [False if choice == NO_VALUE else choice for choice in choices]
+    if schema.get("nullable") is True and (types := schema.get("type")):
+        schema["type"] = [*types, "null"] if isinstance(types, list) else [types, "null"]
+    return schema
 
 
 def check_properties(schema: dict[str, Any]) -> dict[str, Any]:
