@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from strata import Completion, Config, ConfigError, Engine, NumericsError, Request, RequestError, Sampling
+from strata import Completion, Config, ConfigError, Engine, NumericsError, Request, RequestError, Sampling, Update
 from strata.cpu.ops import CpuOps
 from strata.formats.gguf import ModelFile
 from strata.memory.plan import make_plan
@@ -152,6 +152,15 @@ def test_a_stream_keeps_the_updates_of_other_requests(engine):
     updates = engine.step()
     assert {update.request_id for update in updates} == {other}
     assert Completion.gather(updates).choices == want.choices
+
+
+def test_updates_that_wait_for_a_step_do_not_slow_a_stream(engine, monkeypatch):
+    request, field, reads = ask(max_new=30, ignore_eos=True), Update.request_id, []
+    counted = property(lambda update: reads.append(update) or field.__get__(update), field.__set__)
+    monkeypatch.setattr(Update, "request_id", counted)
+    engine.submit(request)
+    engine.generate(request)
+    assert len(engine.step()) == 30 and len(reads) <= 4 * 30
 
 
 def test_a_step_leaves_an_open_streams_updates_alone(engine):

@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -107,8 +107,9 @@ class Engine:
         costs = CostTable.guess(self.plan.capacity.graph_rows or self.plan.capacity.step_rows)
         self._runner = (PipelineRunner if self.config.pipelined else Runner)(self._allocator, Speculator(rules, costs))
         self._sequences: dict[int, Sequence] = {}
-        self._undelivered: list[Update] = []
-        self._streamed: set[int] = set()
+        self._undelivered: list[Update] = []  # until `_take` sorts them into inboxes
+        self._step_inbox: list[Update] = []
+        self._streamed: dict[int, list[Update]] = {}  # the inbox of each request that a blocking call follows
         self._ids = itertools.count()
 
     @property
@@ -119,7 +120,8 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has more to return, or has checkpoints to write to `prompt_cache_dir`."""
-        ids = itertools.chain(self._sequences, (update.request_id for update in self._undelivered))
+        updates = itertools.chain(self._step_inbox, self._undelivered)
+        ids = itertools.chain(self._sequences, (update.request_id for update in updates))
         return any(request_id not in self._streamed for request_id in ids) or self._allocator.writing
 
     @property
@@ -199,7 +201,7 @@ class Engine:
     def step(self) -> list[Update]:
         """Run one batch of prefill chunks and decoding tokens, and return what is new."""
         self._advance()
-        return self._take(lambda request_id: request_id not in self._streamed)
+        return self._take(self._step_inbox)
 
     def stream(self, request: Request) -> Iterator[Update]:
         """Yield one request's updates, and raise its error if it fails. Closing the iterator cancels it.
@@ -342,23 +344,25 @@ class Engine:
     @contextmanager
     def _following(self, ids: set[int]) -> Iterator[Iterator[Update]]:
         """These requests' updates, which `step` then leaves out. Those that outlast the block are cancelled."""
+        inbox: list[Update] = []
 
         def updates() -> Iterator[Update]:
-            while (taken := self._take(ids.__contains__)) or not ids.isdisjoint(self._sequences):
+            while (taken := self._take(inbox)) or not ids.isdisjoint(self._sequences):
                 if not taken:
                     self._advance()
                 yield from taken
             if not self._sequences:  # there may be no later step to do it in
                 self._allocator.flush()
 
-        self._streamed |= ids
+        self._streamed |= dict.fromkeys(ids, inbox)
         try:
             yield updates()
         finally:
             for request_id in ids:
                 self.cancel(request_id)
-            self._take(ids.__contains__)
-            self._streamed -= ids
+            self._take(inbox)
+            for request_id in ids:
+                del self._streamed[request_id]
 
     def _loaded(self) -> Backend:
         if self._backend is None:
@@ -471,9 +475,12 @@ class Engine:
                 self._allocator.discard_cached(seq)
                 self._encoded_images.clear()
 
-    def _take(self, wanted: Callable[[int], bool]) -> list[Update]:
-        taken = [update for update in self._undelivered if wanted(update.request_id)]
-        self._undelivered = [update for update in self._undelivered if not wanted(update.request_id)]
+    def _take(self, inbox: list[Update]) -> list[Update]:
+        """Empty an inbox. Each update is sorted once, so those that wait in other inboxes cost a step nothing."""
+        posted, self._undelivered = self._undelivered, []
+        for update in posted:
+            self._streamed.get(update.request_id, self._step_inbox).append(update)
+        taken, inbox[:] = inbox[:], []
         return taken
 
 
