@@ -15,7 +15,7 @@ from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, reference
 from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
@@ -76,6 +76,7 @@ def answer(request: bytes) -> tuple[str, str]:
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("js-default", {"html": False})  # with tables and strikethrough. HTML stays text
     parser.use(as_models_write)
+    parser.block.ruler.at("reference", _shown_reference)
     parser.use(gfm_autolink_plugin)
     parser.use(dollarmath_plugin, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
     parser.inline.ruler.before("escape", "bracketed_math", _bracketed_math)
@@ -131,6 +132,17 @@ def _formula_lines(state: StateBlock, first: int, end: int, silent: bool) -> boo
         token.content = state.getLines(first + 1, state.line, state.sCount[first], False).rstrip().removesuffix(closing)
         token.map = [first, state.line]
     return True
+
+
+def _shown_reference(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """A link's definition is a paragraph too, or a list of sources and the line "[Bob]: Hello" would vanish."""
+    if (found := reference(state, first, end, silent)) and not silent:
+        source = state.getLines(first, state.line, state.blkIndent, False).strip()
+        state.push("paragraph_open", "p", 1).map = [first, state.line]
+        text = state.push("inline", "", 0)
+        text.content, text.children = source.replace("[", "&#91;", 1), []  # so that its label is no link
+        state.push("paragraph_close", "p", -1)
+    return found
 
 
 def _bracketed_math(state: StateInline, silent: bool) -> bool:

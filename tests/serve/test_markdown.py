@@ -72,6 +72,13 @@ def test_a_formulas_lines_are_no_lists_or_headings(lead, margin, opening, closin
     assert text_of(["root", {}, *nodes("\n".join(lines[:-2]))]) == "soa=b+c"
 
 
+@pytest.mark.parametrize("margin", ["", "> ", "- "])
+def test_what_looks_like_a_links_definition_is_shown(margin):
+    lines = ["[Bob]: こんにちは", "[^1]: Ibid. (1999)", "[2]: https://example.com/a"]
+    root = ["root", {}, *nodes("See [it][2].\n\n" + "\n".join(margin + line for line in lines))]
+    assert text_of(root) == "See it." + "".join(lines) and tags_of(root).count("a") == 2
+
+
 def test_an_image_becomes_a_link():
     assert nodes("![a cat](cat.png)") == [["p", {}, ["a", {"href": "cat.png"}, "[image", ": ", "a cat", "]"]]]
 
