@@ -204,6 +204,23 @@ def test_it_fits_a_desktop_and_a_phone_in_light_and_dark(page, model):
     assert len(controls) > 10 and all(node["name"]["value"] for node in controls)
 
 
+def test_a_wide_formula_and_many_images_stay_within_a_phone(page, model, tmp_path):
+    says(model, f"So ${'x+' * 30}y$.")
+    send(page, "Sum?")
+    answered(page, 1)
+    Image.new("RGB", (8, 8)).save(tmp_path / "dot.png")
+    page.choose_file("#attach-files", "\n".join([str(tmp_path / "dot.png")] * 5))
+    page.wait("$$('#attached img').length == 5")
+    page.fill("#prompt", "line\n" * 10)
+    try:
+        page.emulate((PHONE[0], 330))  # what the keyboard leaves
+        page.wait("innerHeight == 330 && !$('dialog[open]')")
+        assert page.run("$('#scroller').scrollWidth") <= PHONE[0]
+        assert page.run("$('#send').getBoundingClientRect().bottom") <= 330
+    finally:
+        page.emulate(DESKTOP)
+
+
 def test_a_reply_can_run_nothing_and_load_nothing(page, model):
     with socket.create_server(("127.0.0.1", 0)) as mock:
         url = f"http://127.0.0.1:{mock.getsockname()[1]}"
