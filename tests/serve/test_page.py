@@ -528,6 +528,33 @@ def test_chats_are_named_found_exported_and_deleted(page, model, tmp_path):
     page.click("#list .row:last-child a")
     page.until("#log", "About sreviR")
 
+    page.fill("#search", "ponds")
+    says(model, "Ponds too.")
+    button(page, "Retry")
+    page.wait("$$('#list a').map((link) => link.innerText) == 'Streams'")
+
+
+def test_an_unsent_chat_that_went_on_elsewhere_is_imported_and_painted_in_few_steps(page, tmp_path):
+    page.fill("#prompt", "Unsent")
+    (chat,) = eventually(lambda: stored(page, "chats"))
+    common = {"chat": chat["id"], "content": "Text", "reasoning": "", "images": [], "ending": "done"}
+    messages = [
+        common | {"id": str(at), "parent": str(at - 1) if at else None, "role": ("user", "assistant")[at % 2]}
+        for at in range(30)
+    ]
+    chat |= {"title": "Long", "leaf": "29", "draft": {"text": "", "images": []}}
+    backup = {"format": "strata-chats", "version": 1, "chats": [chat], "messages": messages, "images": []}
+    (tmp_path / "long.json").write_text(json.dumps(backup))
+    page.run(
+        "new MutationObserver(() => (window.steps ??= new Set()).add($$('.prose p').length))"
+        ".observe($('#log'), { subtree: true, childList: true })"
+    )
+    page.choose_file("#import-file", tmp_path / "long.json")
+    page.until("#notices", "Imported 1 chat and 30 messages")
+    answered(page, 15)
+    assert page.texts("#list a") == ["Long"] and page.value("#prompt") == "Unsent"
+    assert page.run("[...steps]") == [0, 1, 3, 7, 15]
+
 
 def test_images_are_attached_pasted_kept_and_sent(page, model, tmp_path):
     Image.new("RGB", (64, 32), "red").save(tmp_path / "red.png")

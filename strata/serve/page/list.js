@@ -18,13 +18,14 @@ export class ChatList {
   #rows = new Map(); // by the chat's id: {name, element}
   #headings = new Map(PERIODS.map(([name]) => [name, element("h3", {}, name)]));
   #search = $("#search");
-  #texts = null; // while there is a search: for each chat's id, its messages
+  #messages = null; // while there is a search: all messages, by their ids
 
   constructor(store) {
     this.#store = store;
-    store.listen(({ saved: { chats = [] }, deletedChat }) => {
+    store.listen(({ saved: { chats = [], messages = [] }, deletedChat }) => {
       this.#chats.delete(deletedChat);
-      if (chats.length || deletedChat) this.#take(chats);
+      for (const message of messages) this.#messages?.set(message.id, message);
+      if (chats.length || deletedChat || this.#messages) this.#take(chats);
     });
     this.#search.addEventListener("input", () => this.#onSearch());
     addEventListener("hashchange", () => this.#show());
@@ -40,23 +41,22 @@ export class ChatList {
   }
 
   async #onSearch() {
-    if (!this.#search.value) this.#texts = null;
-    else this.#texts ??= Map.groupBy(await this.#store.read("messages"), (message) => message.chat);
+    if (!this.#search.value) this.#messages = null;
+    else this.#messages ??= new Map((await this.#store.read("messages")).map((message) => [message.id, message]));
     this.#show();
   }
 
-  #matches(chat) {
+  #found() {
     const wanted = this.#search.value.trim().toLowerCase();
-    const messages = this.#texts?.get(chat.id) ?? [];
-    return [nameOf(chat), ...messages.map(({ content }) => content)].some((text) =>
-      text.toLowerCase().includes(wanted),
-    );
+    const matches = (text) => text.toLowerCase().includes(wanted);
+    const messages = [...(this.#messages?.values() ?? [])];
+    const ids = new Set(messages.filter(({ content }) => matches(content)).map(({ chat }) => chat));
+    return [...this.#chats.values()].filter((chat) => nameOf(chat) && (ids.has(chat.id) || matches(nameOf(chat))));
   }
 
   #show() {
-    const chats = [...this.#chats.values()].filter((chat) => nameOf(chat) && this.#matches(chat));
     const periods = Map.groupBy(
-      chats.sort((a, b) => b.updated - a.updated),
+      this.#found().sort((a, b) => b.updated - a.updated),
       periodOf,
     );
     const rows = [...periods].flatMap(([name, group]) => [
