@@ -583,9 +583,11 @@ def test_two_tabs_in_one_chat_lose_nothing(page, model):
     send(page, "First")
     answered(page, 1)
     says(model, "For one.", "For two.")
+    button(page, "Edit")
     model.allowance = 0
     send(page, "From one")
     page.until(LAST, "Reading")
+    assert page.run("$('.editor .primary').disabled")
     one, address = page.do("window"), page.do("url")
 
     two = page.new_tab()
@@ -598,7 +600,8 @@ def test_two_tabs_in_one_chat_lose_nothing(page, model):
         page.wait("/For one[^]*For two/.test($('#log').innerText)")
         page.fill("#prompt", "Unsent")
         page.switch_to(one)
-        page.wait("$('#prompt').value == 'Unsent'")
+        page.wait("$('#prompt').value == 'Unsent' && !$('.editor .primary').disabled")
+        button(page, "Cancel", within=".editor")
     finally:
         page.switch_to(two)
         page.close_tab()

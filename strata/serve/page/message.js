@@ -1,6 +1,6 @@
 // One message on the screen.
 
-import { copyButton, element, iconButton, setChildren, setText, textButton } from "./dom.js";
+import { $, copyButton, element, iconButton, setChildren, setText, textButton } from "./dom.js";
 import { editor } from "./editor.js";
 import { thumbnail } from "./images.js";
 import { FormattedText } from "./markdown.js";
@@ -57,6 +57,7 @@ export class MessageView {
     if (key !== this.#footerKey) this.#footer.replaceChildren(...(reply ? [] : this.#footerParts()));
     this.#footerKey = key;
     for (const group of this.#footer.querySelectorAll("fieldset")) group.disabled = busy;
+    if (this.#editor) $(".primary", this.#editor).disabled = busy;
     this.element.setAttribute("aria-busy", Boolean(reply));
     setChildren(this.element, [this.#heading, ...(this.#editor ? [this.#editor] : [this.#body.element, this.#footer])]);
   }
