@@ -30,13 +30,18 @@ export async function exportChats(store) {
   URL.revokeObjectURL(href);
 }
 
-/** Adds the records that the store lacks, and returns them. Nothing that it has is replaced. */
+/** Adds the records that the store lacks, and returns them. Nothing that the user wrote is replaced. */
 async function importChats(store, text) {
   const backup = parse(text);
   const added = {};
   for (const table of CHAT_TABLES) {
     const present = new Set((await store.read(table)).map(({ id }) => id));
     added[table] = backup[table].filter(({ id }) => !present.has(id));
+  }
+  // A chat that is still unsent here may have gone on elsewhere. Without a leaf it would show none of its messages.
+  const begun = new Map(backup.chats.filter(({ leaf }) => leaf).map((chat) => [chat.id, chat]));
+  for (const { id, leaf, title, draft } of await store.read("chats")) {
+    if (!leaf && begun.has(id)) added.chats.push({ ...begun.get(id), ...(title && { title }), draft });
   }
   await store.save(added);
   return added;

@@ -12,10 +12,14 @@ const CHARACTERS_PER_MS = 16; // a long block, such as a whole program, is rende
 const OPEN_BLOCKS = 2; // the last block's first line may yet join the block before it, as "2" does when "2." arrives
 const CONTAINERS = "p, h1, h2, h3, h4, h5, h6, ul, ol, li, blockquote, div, table, thead, tbody, tr, th, td, pre";
 
-/** Sends one text at a time, so that a long chat leaves the browser's other connections free. The newest goes first. */
+/**
+ * Sends one text at a time, so that a long chat leaves the browser's other connections free. The newest goes first.
+ * Each change has the browser paint the whole chat, so the results are given out in groups that double in size.
+ */
 export class Renderer {
   #api;
   #waiting = [];
+  #groupSize = 1;
   #busy = false;
 
   constructor(api) {
@@ -23,8 +27,9 @@ export class Renderer {
   }
 
   render(text) {
-    return new Promise((resolve, reject) => {
-      this.#waiting.push({ text, resolve, reject });
+    return new Promise((resolve) => {
+      this.#waiting.push({ text, resolve });
+      this.#groupSize = 1;
       queueMicrotask(() => this.#work());
     });
   }
@@ -32,9 +37,15 @@ export class Renderer {
   async #work() {
     if (this.#busy) return;
     this.#busy = true;
-    while (this.#waiting.length) {
-      const { text, resolve, reject } = this.#waiting.pop();
-      await this.#api.json("markdown", { body: { text } }).then(({ blocks }) => resolve(blocks), reject);
+    for (; this.#waiting.length; this.#groupSize *= 2) {
+      const group = [];
+      while (this.#waiting.length && group.length < this.#groupSize) {
+        const { text, resolve } = this.#waiting.pop();
+        const result = this.#api.json("markdown", { body: { text } }).then(({ blocks }) => blocks);
+        await Promise.allSettled([result]);
+        group.push({ resolve, result });
+      }
+      for (const { resolve, result } of group) resolve(result);
     }
     this.#busy = false;
   }
