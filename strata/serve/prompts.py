@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
@@ -13,7 +14,7 @@ from strata.serve.config import MAX_TOOLS, ServerConfig
 from strata.serve.encoding import Json
 from strata.serve.errors import ApiError, invalid
 from strata.serve.fields import effort_of
-from strata.serve.request import Attachment, Conversation, Turn, joined
+from strata.serve.request import Attachment, Call, Conversation, Turn, joined
 from strata.text.dialect import Dialect, Thinking
 from strata.text.tokenizer import Tokenizer
 from strata.vision.image import Image
@@ -127,15 +128,23 @@ def _normalized(turns: Sequence[Turn]) -> list[Turn]:
     ordered: list[Turn] = []
     for results, run in groupby(turns, lambda turn: turn.role == "tool"):
         if results:
-            calls = ordered[-1].calls if ordered else []
-            ranks, names = {call.id: rank for rank, call in enumerate(calls)}, {call.id: call.name for call in calls}
-            for rank, turn in enumerate(sorted(run, key=lambda turn: ranks.get(turn.call_id, len(ranks)))):
-                name = calls[rank].name if rank < len(calls) and not turn.call_id else names.get(turn.call_id, "")
-                ordered.append(replace(turn, name=turn.name or name))
+            ordered += _matched(ordered[-1].calls if ordered else [], [*run])
         else:
             said = (turn for turn in run if turn.role == "user" or turn.text or turn.reasoning or turn.calls)
             ordered += [replace(turn, role="user") if turn.role == "system" else turn for turn in said]
     return ordered
+
+
+def _matched(calls: Sequence[Call], results: Sequence[Turn]) -> list[Turn]:
+    """Results in their calls' order, with their names. Those whose id is missing or shared take the calls left over."""
+    vague = {"", *(name for name, count in Counter(call.id for call in calls).items() if count > 1)}
+    by_id = {call.id: rank for rank, call in enumerate(calls)}
+    answered = {turn.call_id for turn in results} - vague
+    left, last = (rank for rank, call in enumerate(calls) if call.id not in answered), len(calls)
+    ranks = [next(left, last) if turn.call_id in vague else by_id.get(turn.call_id, last) for turn in results]
+    names = [*(call.name for call in calls), ""]
+    ranked = sorted(zip(ranks, results, strict=True), key=lambda pair: pair[0])
+    return [replace(turn, name=turn.name or names[rank]) for rank, turn in ranked]
 
 
 def _system_turn(opening: Sequence[Turn], notes: Sequence[str]) -> Turn:

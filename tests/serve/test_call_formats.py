@@ -20,13 +20,17 @@ def test_a_call_is_given_and_taken_back(style):
         assert client.both(CHAT, body) == ("Sent.", "", [], "stop")
 
 
-def test_results_without_ids_are_named_after_their_calls_in_order():
+@pytest.mark.parametrize(("called", "answered"), [(["", ""], ["", ""]), ("ab", ["", "b"]), ("aa", "aa")])
+def test_results_without_ids_of_their_own_are_named_after_their_calls_in_order(called, answered):
     template = "{% for m in messages %}{{ m.tool_calls }}{{ m.name }}:{{ m.content }};{% endfor %}"
-    calls = [{"id": "", "function": {"name": name, "arguments": "{}"}} for name in ("ping", "ship")]
-    results = [{"role": "tool", "content": text} for text in ("Pong", "Sent", "Stray")]
+    calls = [
+        {"id": called[i], "function": {"name": name, "arguments": "{}"}} for i, name in enumerate(["ping", "ship"])
+    ]
+    texts = zip([*answered, ""], ("Pong", "Sent", "Stray"), strict=True)
+    results = [{"role": "tool", "tool_call_id": call, "content": text} for call, text in texts]
     with serving(ScriptedEngine(template=template)) as client:
         reply = client.json("/apply-template", {"messages": [{"role": "assistant", "tool_calls": calls}, *results]})
-    assert reply["prompt"].endswith("ping:Pong;ship:Sent;ship:Stray;")
+    assert reply["prompt"].endswith("ping:Pong;ship:Sent;:Stray;")
 
 
 def with_result(route, body, reply):
