@@ -218,6 +218,7 @@ def test_a_reranker_refuses_bad_calls(tmp_path):
             (lambda: engine.embed(["a"]), "is a reranker"),
             (lambda: engine.rerank("", ["a"]), "query is ''"),
             (lambda: engine.rerank("a", "b"), "give a list of texts"),
+            (lambda: engine.rerank("a", {"text": "b"}), "give a list of texts"),
             (lambda: engine.rerank("a", ["b", None]), r"documents\[1\] is None"),
             (lambda: engine.rerank("a", ["b", "c" * 128]), r"documents\[1\] .* exceeds the context window"),
             (lambda: engine.rerank("a", ["b"], instruction="c"), "no place for an instruction"),

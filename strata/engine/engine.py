@@ -492,6 +492,6 @@ def _encode(backend: Backend, tiles: Pixels) -> Parts:
 
 
 def _listed(name: str, given: Iterable[T], expected: str) -> list[T]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         refuse(name, given, expected)
     return list(given)
