@@ -95,14 +95,11 @@ class ByteLevel:
             {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
         ]
         # Some vocabularies add runs of whitespace as plain text, which are matched before anything is split.
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         self._encode = _pipeline(
             model={"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre.whole_words},
             normalizer=_normalizer(metadata, nfc=pre.nfc),
             pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
-            added_tokens=[
-                {"id": vocabulary[token], "content": token, **flags} for token in vocabulary if token.isspace()
-            ],
+            added_tokens=_added_tokens({token: vocabulary[token] for token in vocabulary if token.isspace()}),
         )
 
     def encode(self, text: str, *, first: bool) -> list[int]:
@@ -120,14 +117,17 @@ class SentencePiece:
 
     wants_bos = True
 
-    def __init__(self, metadata: Metadata, vocabulary: dict[str, int]) -> None:
+    def __init__(self, metadata: Metadata, vocabulary: dict[str, int], added: Mapping[str, int]) -> None:
         scores = metadata.numbers("tokenizer.ggml.scores")
         if len(scores) <= max(vocabulary.values(), default=0):
             raise ModelError(f"{metadata.source} has more tokens than token scores. Download or convert it again.")
+        # Added whitespace in plain text is matched before any merge. In SentencePiece's spelling, merges make it.
+        blanks = {token.replace(" ", _SPACE): token_id for token, token_id in added.items() if token.isspace()}
         merges = _implied_merges(vocabulary, scores)
         self._encode = _pipeline(
-            model={"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
+            model={"type": "BPE", "vocab": vocabulary | blanks, "merges": merges, "byte_fallback": True},
             normalizer=_normalizer(metadata, nfc=False),
+            added_tokens=_added_tokens(blanks),
         )
         self._prepend = metadata.string(_PREPEND_SCHEME, "always" if metadata.flag(_SPACE_PREFIX, True) else "never")
         if self._prepend not in ("always", "first", "never"):
@@ -167,8 +167,19 @@ class Gemma4:
         return _piece_bytes(token)
 
 
-def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | SentencePiece | Gemma4:
-    """The encoder that the file names, over the ordinary tokens. It has no markers, so no text can produce one."""
+def is_blank(metadata: Metadata, token: str) -> bool:
+    """Whether an added token stands for nothing but whitespace."""
+    byte_level = metadata.string("tokenizer.ggml.model") == "gpt2"
+    return not (token if byte_level else token.replace(_SPACE, " ")).strip()
+
+
+def build_bpe(
+    metadata: Metadata, vocabulary: dict[str, int], added: Mapping[str, int]
+) -> ByteLevel | SentencePiece | Gemma4:
+    """The encoder that the file names, over the ordinary tokens. It has no markers, so no text can produce one.
+
+    `added` are those of them that were added to the vocabulary, and not learned.
+    """
     for key, feature in _UNSUPPORTED_KEYS.items():
         if metadata.get(key):
             raise unsupported(metadata, key, feature)
@@ -176,7 +187,7 @@ def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | Sen
         case "gpt2":
             return ByteLevel(metadata, vocabulary)
         case "llama":
-            return SentencePiece(metadata, vocabulary)
+            return SentencePiece(metadata, vocabulary, added)
         case "gemma4":
             return Gemma4(metadata, vocabulary)
         case other:
@@ -189,6 +200,11 @@ def build_bpe(metadata: Metadata, vocabulary: dict[str, int]) -> ByteLevel | Sen
 def _normalizer(metadata: Metadata, *, nfc: bool) -> dict[str, str] | None:
     """`nfc` is for files that do not say."""
     return {"type": "NFC"} if metadata.flag("tokenizer.ggml.normalizer.nfc", nfc) else None
+
+
+def _added_tokens(tokens: Mapping[str, int]) -> list[dict[str, object]]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    return [{"id": token_id, "content": token, **flags} for token, token_id in tokens.items()]
 
 
 def _split_step(pattern: str) -> dict[str, object]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from strata.errors import ModelError, RequestError
 from strata.formats.markers import roles_of
 from strata.formats.metadata import Metadata
-from strata.text.bpe import Gemma4, SentencePiece, build_bpe
+from strata.text.bpe import Gemma4, SentencePiece, build_bpe, is_blank
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
 
@@ -38,7 +38,7 @@ class Tokenizer:
         ordinary: dict[str, int] = {}
         self.markers: dict[str, int] = {}
         for token_id, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token.strip():
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and not is_blank(metadata, token):
                 self.markers.setdefault(token, token_id)
             elif kind != _UNUSED:
                 ordinary.setdefault(token, token_id)
@@ -54,7 +54,8 @@ class Tokenizer:
         hidden = (token for token in self.markers.values() if types[token] != _USER_DEFINED or token in ends)
         self.control_ids = frozenset(hidden) - shown
         self._tokens, self._types = tokens, types
-        self._bpe = build_bpe(metadata, ordinary)
+        added = {token: token_id for token, token_id in ordinary.items() if types[token_id] == _USER_DEFINED}
+        self._bpe = build_bpe(metadata, ordinary, added)
         if self.bos_id is None and isinstance(self._bpe, SentencePiece):
             self.bos_id = self.markers.get("<s>")  # SentencePiece's default
         self._wants_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._bpe.wants_bos)

@@ -221,6 +221,15 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes():
     assert tokenizer.decode(tokenizer.encode("é\n<0x41>")) == " é\n<0x41>"
 
 
+@pytest.mark.parametrize("space", ["▁", " "])  # as tokenizer.json spells it, and as llama.cpp's converter does
+def test_sentencepiece_reads_and_shows_added_blanks_as_whitespace(space):
+    tokens = ["▁", "a", "▁a", "\r", "a\r", space * 2, "\n", "\n\n\n"]
+    keys = {"tokens": tokens, "token_type": [1] * 5 + [4] * 3, "scores": [-1] * 5 + [0] * 3}
+    tokenizer, text = Tokenizer(metadata(model="llama", add_space_prefix=False, **keys)), "a\r\n\n\n\n  a a"
+    assert pieces(tokenizer, text, special=False) == ["a\r", "\n\n\n", "\n", "  ", "a", " a"]
+    assert not tokenizer.markers
+
+
 def test_sentencepiece_starts_each_run_with_a_space():
     assert pieces(sentencepiece(), " a</s>a<s> a") == [" ", " a", "</s>", " a", "<s>", " a"]
     assert pieces(sentencepiece(add_space_prefix=False), "a</s>a") == ["a", "</s>", "a"]
