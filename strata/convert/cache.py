@@ -11,7 +11,7 @@ from strata.formats.checkpoint import POOLING_FOLDERS, Checkpoint
 from strata.formats.gguf import ModelFile
 from strata.formats.progress import Progress
 
-KEYS_VERSION = 2
+KEYS_VERSION = 3
 """Raise this whenever the converter writes other keys for some checkpoint. Only their conversions are made again."""
 
 

@@ -33,6 +33,10 @@ class HfConfig(Metadata):
         """RoPE's settings as transformers 5 spells them."""
         given = section(self.get("rope_scaling") or self.get("rope_parameters", {}), self.source)
         defaults = {"rope_theta": self.get("rope_theta", 10000.0), "rope_type": given.get("type", "default")}
+        if (key := "original_max_position_embeddings") in self:  # where Phi-3 and its descendants have it
+            defaults[key] = self[key]
+            if given.get(key, self[key]) != self[key]:
+                raise self.unsupported(key, "another value for that among its RoPE settings")
         return HfConfig({**defaults, **given}, self.source)
 
     def layer_types(self, usual: str, period: int) -> list[str]:

@@ -253,6 +253,14 @@ def test_qwen2s_published_settings_change_nothing_while_they_are_off(window, cop
     assert_converts_as("qwen2", checkpoint, out)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt-oss"])
+def test_the_original_context_may_stand_outside_ropes_settings(family, copy_of, out):
+    path, key = copy_of(family) / "config.json", "original_max_position_embeddings"
+    rope = json.loads(path.read_bytes())["rope_parameters"]
+    edit_json(path, rope_parameters=rope | {key: None}, **{key: rope[key]})
+    assert_converts_as(family, path.parent, out)
+
+
 def test_qwen2_with_an_untied_head(copy_of, out):
     def logits(checkpoint):
         convert(checkpoint, out)
@@ -343,6 +351,7 @@ def test_sentencepiece_style_bpe(style, copy_of, out):
     [
         ("llama", {"model_type": "mamba"}, "'mamba'"),
         ("llama", {"attention_bias": True}, "biases"),
+        ("llama", {"original_max_position_embeddings": 256}, "original_max_position_embeddings = 256"),
         ("llama", {"hidden_act": "gelu"}, "SiLU"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ("llama", {"num_attention_heads": 0}, "impossible value 0"),
