@@ -82,7 +82,8 @@ def read_config(checkpoint: Checkpoint) -> tuple[str, HfConfig, dict[str, Any]]:
     family = FAMILIES[architecture := architectures[model_type]]
     multimodal = family.other_model_types or model_type == idefics3.MODEL_TYPE
     text_settings = HfConfig(settings, settings.source).part("text_config") if multimodal else {}
-    config = HfConfig({**family.config_defaults, **settings, **text_settings}, settings.source)
+    defaults = idefics3.TEXT_DEFAULTS if model_type == idefics3.MODEL_TYPE else family.config_defaults
+    config = HfConfig({**defaults, **settings, **text_settings}, settings.source)
     for section in (config, config.rope):
         for key, (assumed, meaning) in _FIXED_SETTINGS.items():
             if section.get(key, assumed) != assumed and key not in family.config_settings:

@@ -11,6 +11,15 @@ from strata.layers.reader import Shape
 from strata.quant.types import WeightType
 
 MODEL_TYPE = "idefics3"
+# Some versions of transformers leave out of `text_config` whatever has Llama's default value.
+TEXT_DEFAULTS = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "max_position_embeddings": 2048,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "vocab_size": 32000,
+}
 
 _LANCZOS = 1  # Pillow's number for it
 _STEPS = ("do_resize", "do_rescale", "do_normalize")
@@ -44,7 +53,7 @@ def encoder_keys(checkpoint: Checkpoint, config: HfConfig) -> dict[str, Any]:
         "image_mean": images.numbers("image_mean", [0.5] * 3),
         "image_std": images.numbers("image_std", [0.5] * 3),
         "projector.scale_factor": config.size("scale_factor", 2),
-        "projection_dim": text.size("hidden_size"),
+        "projection_dim": text.size("hidden_size", TEXT_DEFAULTS["hidden_size"]),
     }
     kind = {"clip.has_vision_encoder": True, "clip.projector_type": MODEL_TYPE, "clip.use_gelu": True}
     return kind | {f"clip.vision.{key}": value for key, value in sizes.items()}

@@ -19,8 +19,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
 from strata import Config, Engine, Request
-from strata.convert.checkpoint import convert
+from strata.convert.checkpoint import convert, read_config
 from strata.formats import splits
+from strata.formats.checkpoint import Checkpoint
 from strata.formats.gguf import ModelFile
 from strata.quant.types import WeightType
 from strata.text.tokenizer import Tokenizer
@@ -259,6 +260,14 @@ def test_the_original_context_may_stand_outside_ropes_settings(family, copy_of, 
     rope = json.loads(path.read_bytes())["rope_parameters"]
     edit_json(path, rope_parameters=rope | {key: None}, **{key: rope[key]})
     assert_converts_as(family, path.parent, out)
+
+
+def test_an_idefics3_may_leave_out_llamas_default_sizes(copy_of):
+    checkpoint = copy_of("vision/idefics3")
+    edit_json(checkpoint / "config.json", text_config={"model_type": "llama", "num_key_value_heads": 8})
+    keys = read_config(Checkpoint(checkpoint))[2]
+    assert keys["llama.attention.head_count"] == keys["llama.block_count"] == 32
+    assert keys["llama.embedding_length"] == keys["clip.vision.projection_dim"] == 4096
 
 
 def test_qwen2_with_an_untied_head(copy_of, out):
