@@ -75,7 +75,7 @@ _SPACE_PREFIX, _PREPEND_SCHEME = "tokenizer.ggml.add_space_prefix", "tokenizer.g
 class ByteLevel:
     """GPT-2's scheme: split into words by regular expressions, then merge each word's bytes."""
 
-    def __init__(self, metadata: Metadata, vocabulary: dict[str, int]) -> None:
+    def __init__(self, metadata: Metadata, vocabulary: dict[str, int], added: Mapping[str, int]) -> None:
         name = metadata.string("tokenizer.ggml.pre", "default")
         if name not in RECIPES:
             raise ModelError(
@@ -94,12 +94,13 @@ class ByteLevel:
             *map(_split_step, pre.splits),
             {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
         ]
-        # Some vocabularies add runs of whitespace as plain text, which are matched before anything is split.
+        # Some vocabularies add runs of whitespace as plain text. Like all added tokens, they are matched first.
+        blanks = {token: token_id for token, token_id in vocabulary.items() if token.isspace()}
         self._encode = _pipeline(
             model={"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre.whole_words},
             normalizer=_normalizer(metadata, nfc=pre.nfc),
             pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
-            added_tokens=_added_tokens({token: vocabulary[token] for token in vocabulary if token.isspace()}),
+            added_tokens=_added_tokens({**blanks, **added}),
         )
 
     def encode(self, text: str, *, first: bool) -> list[int]:
@@ -167,10 +168,11 @@ class Gemma4:
         return _piece_bytes(token)
 
 
-def is_blank(metadata: Metadata, token: str) -> bool:
-    """Whether an added token stands for nothing but whitespace."""
-    byte_level = metadata.string("tokenizer.ggml.model") == "gpt2"
-    return not (token if byte_level else token.replace(_SPACE, " ")).strip()
+def is_plain_text(metadata: Metadata, token: str) -> bool:
+    """Whether an added token is only whitespace, or is a byte's only token, as "!" is where it serves as padding."""
+    if metadata.string("tokenizer.ggml.model") == "gpt2":
+        return not token.strip() or (len(token) == 1 and "!" <= token <= "~")
+    return not token.replace(_SPACE, " ").strip()
 
 
 def build_bpe(
@@ -185,7 +187,7 @@ def build_bpe(
             raise unsupported(metadata, key, feature)
     match metadata.string("tokenizer.ggml.model"):
         case "gpt2":
-            return ByteLevel(metadata, vocabulary)
+            return ByteLevel(metadata, vocabulary, added)
         case "llama":
             return SentencePiece(metadata, vocabulary, added)
         case "gemma4":

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from strata.errors import ModelError, RequestError
 from strata.formats.markers import roles_of
 from strata.formats.metadata import Metadata
-from strata.text.bpe import Gemma4, SentencePiece, build_bpe, is_blank
+from strata.text.bpe import Gemma4, SentencePiece, build_bpe, is_plain_text
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
+_ADDED = (_UNKNOWN, _CONTROL, _USER_DEFINED)
 
 # The roles whose tokens end a reply. The last three would begin another file, in a model that fills in code.
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -38,7 +39,7 @@ class Tokenizer:
         ordinary: dict[str, int] = {}
         self.markers: dict[str, int] = {}
         for token_id, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and not is_blank(metadata, token):
+            if kind in _ADDED and not is_plain_text(metadata, token):
                 self.markers.setdefault(token, token_id)
             elif kind != _UNUSED:
                 ordinary.setdefault(token, token_id)
@@ -54,7 +55,7 @@ class Tokenizer:
         hidden = (token for token in self.markers.values() if types[token] != _USER_DEFINED or token in ends)
         self.control_ids = frozenset(hidden) - shown
         self._tokens, self._types = tokens, types
-        added = {token: token_id for token, token_id in ordinary.items() if types[token_id] == _USER_DEFINED}
+        added = {token: token_id for token, token_id in ordinary.items() if token and types[token_id] in _ADDED}
         self._bpe = build_bpe(metadata, ordinary, added)
         if self.bos_id is None and isinstance(self._bpe, SentencePiece):
             self.bos_id = self.markers.get("<s>")  # SentencePiece's default

@@ -108,6 +108,13 @@ def test_added_blanks_are_ordinary_text():
     assert tokenizer.decode([0, 1, 0]) == "a  a"
 
 
+def test_a_character_that_serves_as_padding_is_still_text():
+    keys = {"tokens": ["!", "a", "!!"], "token_type": [3, 1, 1], "merges": ["! !"], "padding_token_id": 0}
+    tokenizer = Tokenizer(metadata(model="gpt2", pre="llama-bpe", **keys))
+    assert tokenizer.encode("a!!", special=False) == tokenizer.encode("a!!") == [1, 0, 0]
+    assert tokenizer.decode([1, 0], special=False) == "a!"
+
+
 def test_an_entry_stored_as_plain_text_is_shown_but_not_produced():
     keys = {"tokens": ["™", "â", "Ħ", "¢", "âĦ", "âĦ¢"], "merges": ["â Ħ", "âĦ ¢"]}
     tokenizer = Tokenizer(metadata(model="gpt2", pre="command-r", **keys))
