@@ -148,7 +148,7 @@ class Cluster(Engine):
             return
         try:
             self._deployment = deployment = _deploy(self._spec, self._count)
-            self._fleet = fleet = Fleet(deployment.endpoints, self._log)
+            self._fleet = fleet = Fleet(deployment.endpoints, self._log, lambda: self.asleep)
             while (ready := sum(link is not None for link in fleet.links)) < self._count:
                 self._progress("Waiting for the replicas", ready, self._count)
                 for failure in [*fleet.failures.values()]:

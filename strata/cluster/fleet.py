@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Protocol
 
-from strata.cluster.messages import Experts, Hello, Report
+from strata.cluster.messages import Experts, Hello, Report, Sleep
 from strata.engine.requests import Update
 from strata.errors import StrataError
 
@@ -65,16 +65,19 @@ class Link:
 class Fleet:
     """`events` gets (link, updates) for each report. A link's first event has no updates, and its last has None.
 
+    A replica that starts while `asleep()` holds is put to sleep.
+
     links     by number: the replica's link, or None while it is away
     failures  by number: why it last failed to start, until it has started
     """
 
-    def __init__(self, endpoints: Sequence[Endpoint], log: Callable[[str], None]) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], log: Callable[[str], None], asleep: Callable[[], bool]) -> None:
         self.events: queue.SimpleQueue[tuple[Link, Sequence[Update] | None]] = queue.SimpleQueue()
         self.links: list[Link | None] = [None] * len(endpoints)
         self.failures: dict[int, StrataError] = {}
         self.expert_uses: dict[str, tuple[int, int]] = {}  # of every process that has been a replica
         self._log = log
+        self._asleep = asleep
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, args=[endpoints], name="fleet", daemon=True)
@@ -119,6 +122,8 @@ class Fleet:
         hello, name = link.hello, f"Replica {link.number}"
         self.failures.pop(link.number, None)
         self.expert_uses.setdefault(hello.process, (0, 0))
+        if self._asleep():  # before the event, so that no request gets ahead of this order
+            link.send(pickle.dumps(Sleep()))
         self.events.put((link, ()))
         self.links[link.number] = link
         self._log(f"{name} is ready, on {hello.device} of {hello.host}.")

@@ -185,6 +185,16 @@ def test_replicas_sleep_and_wake_one_by_one(cluster):
     assert not cluster.asleep and sorted(engine.asleep for engine in engines) == [False, True]
 
 
+def test_a_replica_that_starts_while_the_others_sleep_sleeps_too(cluster):
+    endpoint = endpoints(cluster)[0]
+    endpoint.leave()
+    eventually(lambda: not cluster.replicas[0].ready)
+    cluster.sleep()
+    endpoint.away = False
+    eventually(lambda: endpoint.replica._engine.asleep)
+    assert cluster.generate(replace(ENDLESS, max_new=1)).finish.reason == "length"
+
+
 @pytest.mark.parametrize("fault", ["silence", "a CUDA error"])
 def test_a_replica_is_given_up_after(fault, cluster, alone, monkeypatch):
     request = replace(ENDLESS, max_new=6)
