@@ -4,10 +4,12 @@ Each is an application of its own, so that a handle reaches one certain replica.
 """
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
 import secrets
+import signal
 import sys
 import time
 import warnings
@@ -118,6 +120,7 @@ class _ServeReplica(Replica):
 
     def __init__(self, spec: ReplicaSpec, share: Share, count: int, deployment: str, job: str) -> None:
         self._job = job
+        _end_on_sigterm()
         with suppress(OSError):
             os.chdir(spec.folder)
         here = next(_node(node) for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
@@ -153,6 +156,11 @@ class _ServeReplica(Replica):
 
     def __del__(self) -> None:
         self.close()
+
+
+def _end_on_sigterm() -> None:
+    """Ray's handler leaves the process alive, with its memory, but deaf. Python resets one only on the main thread."""
+    ctypes.CDLL(None).signal(signal.SIGTERM, None)  # SIG_DFL
 
 
 def _listen_on_node_only() -> None:
