@@ -8,6 +8,9 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
+import sys
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -78,12 +81,28 @@ def _start_local() -> None:
         mock.patch("ray._private.node.Node.start_api_server", _announce_agents),
         mock.patch("ray._private.node.Node.start_monitor"),  # the autoscaler
         mock.patch("ray._private.node.Node.start_log_monitor"),
+        # Left alone, Ray's processes would end with the calling thread, and with a signal to this process's group.
+        mock.patch("ray._private.utils.detect_fate_sharing_support", return_value=False),
+        mock.patch("ray._private.node.Node.start_reaper_process"),
+        mock.patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, process_group=_start_reaper())),
     ):
         try:
             _init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
         except Exception as error:  # Ray raises the base class itself
             cause = one_line(str(error)).rstrip(". ")
             raise ConfigError(f"Ray cannot start: {cause}. Its logs are in {get_default_ray_temp_dir()}.") from error
+
+
+def _start_reaper() -> int:
+    """A new process group, led by Ray's reaper, which ends the whole group once this process has ended in any way."""
+    from ray._private import ray_process_reaper
+
+    reader, _ = os.pipe()  # it waits for the other end to close
+    files = (os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)
+    command = [sys.executable, "-I", ray_process_reaper.__file__]
+    group = os.posix_spawn(sys.executable, command, os.environ, file_actions=files, setpgroup=0)
+    os.close(reader)
+    return group
 
 
 def _announce_agents(node: Any, **_: object) -> None:

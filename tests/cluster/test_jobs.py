@@ -65,6 +65,7 @@ def alive_nodes(ray):
 
 JOB = """
 import json, os, sys
+from concurrent.futures import ThreadPoolExecutor
 import numpy as np, psutil, strata
 from strata.cpu.workers import available_cores
 from tests.serve.support import eventually
@@ -87,20 +88,24 @@ with strata.Engine(sys.argv[1], strata.Config(device="cpu", threads=1)) as engin
 imported = "ray" in sys.modules
 config = strata.Config(device="cpu", threads=1, prompt_cache_dir=sys.argv[2], prompt_cache_disk=1)
 log = []
-with strata.Cluster(sys.argv[1], config, replicas=2, log=log.append) as cluster:
+with ThreadPoolExecutor() as threads:  # Ray has to outlive the thread that starts it
+    made = threads.submit(strata.Cluster, sys.argv[1], config, replicas=2, log=log.append)
+with made.result() as cluster:
     together = tokens(cluster)
     eventually(lambda: "The prefix cache cannot be written" in "".join(log))
     first, second = (os.sched_getaffinity(replica.pid) for replica in cluster.replicas)
     assert first.isdisjoint(second) or available_cores() == 1
     children = psutil.Process().children(recursive=True)
+    assert os.getpgrp() not in [os.getpgid(child.pid) for child in children]  # or `kill %1` would end Ray first
     sockets = [each for process in (psutil.Process(), *children) for each in process.net_connections()]
     listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
     commands = " ".join(word for child in children for word in child.cmdline())
     assert os.environ["RAY_AUTH_TOKEN"] not in commands  # which every user can read
-    os.kill(cluster.replicas[0].pid, 9)  # Ray would report this on the standard output
+    os.kill(cluster.replicas[0].pid, 15)  # Ray would report this on the standard output
     eventually(lambda: not cluster.replicas[0].ready)
+    assert "Replica 0 is lost. Its process has ended, or cannot be reached." in log, log
     assert tokens(cluster) == together
-print(json.dumps([alone, together, imported, listening, commands]))
+print(json.dumps([alone, together, imported, listening, commands, [child.pid for child in children]]))
 """
 
 
@@ -111,9 +116,10 @@ def test_a_batch_job_starts_a_private_cluster(tmp_path):
         [sys.executable, "-c", JOB, TRAINED, tmp_path], env=environment, cwd=ROOT, capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")
-    alone, together, imported, listening, commands = json.loads(done.stdout)
+    alone, together, imported, listening, commands, children = json.loads(done.stdout)
     assert together == alone and not any(token % 2 for tokens in alone for token in tokens)
     assert not imported
     assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert "raylet" in commands and "dashboard.py" not in commands and "monitor.py" not in commands
     assert "--runtime_env_agent_port=0" not in commands  # the node would wait for it, and only so long
+    eventually(lambda: not any(map(psutil.pid_exists, children)))
