@@ -122,4 +122,9 @@ def test_a_batch_job_starts_a_private_cluster(tmp_path):
     assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert "raylet" in commands and "dashboard.py" not in commands and "monitor.py" not in commands
     assert "--runtime_env_agent_port=0" not in commands  # the node would wait for it, and only so long
-    eventually(lambda: not any(map(psutil.pid_exists, children)))
+    eventually(lambda: alive_processes().isdisjoint(children))
+
+
+def alive_processes():
+    """An orphan that has ended stays a zombie in a container with no init."""
+    return {each.pid for each in psutil.process_iter(["status"]) if each.info["status"] != psutil.STATUS_ZOMBIE}
