@@ -2,7 +2,7 @@
 
 cold    none of the table is in the page cache
 cached  all of it is, but this process has touched none of it
-mapped  this process has touched all of it
+mapped  and `map_cached` has run, as it does on a GPU
 ahead   cold, and `read_ahead` has had a prompt chunk's time
 """
 
@@ -61,7 +61,7 @@ def test_rows(benchmark, report, path, case, count):
 
     with closing(RowReader(StoredTensor("table", WeightType.IQ4_NL, (len(data), 160), data), mode)) as reader:
         if state == "mapped":
-            data[::32, 0].sum()
+            reader.map_cached()
         benchmark.pedantic(reader.read, (rows, out), setup=prepare, rounds=5 if count > 16 else 100)
     assert np.array_equal(out[:, :4].view(np.uint32)[:, 0], rows)
     report(milliseconds=lambda seconds: seconds * 1e3, microseconds_a_row=lambda seconds: seconds * 1e6 / len(rows))

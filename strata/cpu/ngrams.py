@@ -64,5 +64,8 @@ class NgramReader:
         pieces = [rows.rows(slice(first, first + _TASK_ROWS)) for first in range(0, count, _TASK_ROWS)]
         return np.concatenate(workers.map(dequantize_rows, pieces)).reshape(-1, self._ngrams.width)
 
+    def map_cached(self) -> None:
+        self._table.map_cached()
+
     def close(self) -> None:
         self._table.close()

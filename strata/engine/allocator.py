@@ -194,16 +194,14 @@ class Allocator:
             seq.pages = np.append(seq.pages, [self.cache.take() for _ in range(missing)]).astype(np.int32)
         return True
 
-    def reserve_next_token(self, seqs: list[Sequence]) -> bool:
+    def reserve_next_step(self, tokens: dict[Sequence, int]) -> bool:
         """Whether the next step can be these same sequences, each decoding the token that is now being sampled.
 
-        If so, they get the pages for that token.
+        If so, they get the pages for so many tokens.
         """
-        if len(seqs) < len(self.running) or self.slot_available():
+        if len(tokens) < len(self.running) or self.slot_available():
             return False
-        if not all(seq.has_next_step and not self._checkpoint_due(seq) for seq in seqs):
-            return False
-        return self.reserve({seq: seq.length + 1 for seq in seqs})
+        return all(seq.has_next_step and not self._checkpoint_due(seq) for seq in tokens) and self.reserve(tokens)
 
     def reserve(self, tokens: dict[Sequence, int]) -> bool:
         """`cover` for work that is launched early: all of these running sequences get their pages, or none does.

@@ -6,7 +6,7 @@ runner launches the work that will take it as input:
     after                     it launches
     sampling without drafts   the next step's forward pass
     a draft chain             the forward pass that verifies it
-    that verification         the next draft chain
+    that verification         the next draft chain, and its verification as soon as the accepted tokens arrive
 
 Sampling is never launched early, since penalties and constraints need the last token on the host.
 """
@@ -57,8 +57,7 @@ class Runner:
         decode_only, chain = len(windows) == len(step), None
         if any(seq.in_flight for seq in step):
             plan = self.speculator.plan({seq: seq.window for seq in step})
-            plan.drafts.clear()  # it is too late for them, but the plan tells whether the next step wants some
-            forward = self._next_forward
+            forward, chain = self._next_forward, self._take_launched_drafts(plan, step)
         else:
             plan = self.speculator.plan(windows)
             forward, chain = self._draft(backend, plan, overlap=decode_only)
@@ -70,11 +69,26 @@ class Runner:
             sampled = backend.sample(forward or backend.launch(batch), batch)
             if chain and chain.can_repeat(spans):
                 self._repeat(backend, chain, spans, sampled)
-            elif plan.idle and len(batch) <= backend.overlap_rows and self._allocator.reserve_next_token(list(spans)):
+                if plan.persists:
+                    self._verify_early(backend, spans, sampled)
+            elif plan.idle and len(batch) <= backend.overlap_rows and self._reserve_next_step(spans, drafts=0):
                 self._next_forward = backend.launch([seq.schedule_next() for seq in spans], sampled)
             outcomes = sampled.result()
         self.speculator.stepped(batch, decode_only=decode_only)
         return list(zip(spans, batch, outcomes, strict=True))
+
+    def _take_launched_drafts(self, plan: Round[Sequence], step: Step) -> _Chain | None:
+        """It is too late for the plan's drafts, so they give way to any that the step was launched with.
+
+        The plan still tells what the next step wants. Returns the chain of the launched drafts, if it wants another.
+        """
+        plan.drafts.clear()
+        if not (chain := self._next_chain):
+            return None
+        wanted = plan.chains == {chain.length: chain.seqs}
+        drafts = {seq: own for seq, own in zip(chain.seqs, chain.drafted.result(), strict=True) if seq in step}
+        self.speculator.overrule(plan, chain.length, drafts)
+        return chain if wanted else None
 
     def _schedule(
         self, step: Step, windows: dict[Sequence, int], plan: Round[Sequence], fail: Fail
@@ -93,6 +107,8 @@ class Runner:
     def _draft(self, backend: Backend, plan: Round[Sequence], *, overlap: bool) -> tuple[Forward | None, _Chain | None]:
         """Add the head's drafts to the plan. If their verification is launched too, returns it and their chain."""
         forward = chain = None
+        if self._next_forward:  # its sequences have been preempted, and it has overwritten their chain's results
+            self._next_chain = None
         for length, seqs in plan.chains.items():
             if (early := self._next_chain) and (early.seqs, early.length) == (seqs, length):
                 drafted = early.drafted
@@ -110,3 +126,15 @@ class Runner:
         if self._allocator.reserve({seq: span.stop + chain.length for seq, span in verified.items()}):
             moved = [replace(seq.draft_span(), start=seq.length) for seq in chain.seqs]
             self._next_chain = chain._replace(drafted=backend.draft(moved, chain.length, after=sampled))
+
+    def _verify_early(self, backend: Backend, verified: dict[Sequence, Span], sampled: Sampled) -> None:
+        """Launch that chain's verification, if every answer goes on. A state cannot be taken back to an earlier end."""
+        if not ((chain := self._next_chain) and self._reserve_next_step(verified, chain.length)):
+            return
+        taken = list(zip(chain.seqs, sampled.tokens(), strict=True))
+        if all(seq.goes_on_after(tokens, chain.length) for seq, tokens in taken):
+            spans = [seq.schedule_next_window(tokens, chain.length) for seq, tokens in taken]
+            self._next_forward = backend.launch(spans, chain.drafted)
+
+    def _reserve_next_step(self, spans: dict[Sequence, Span], drafts: int) -> bool:
+        return self._allocator.reserve_next_step({seq: span.stop + 1 + drafts for seq, span in spans.items()})

@@ -88,7 +88,8 @@ class Sequence:
         self._accepted = [0] * config.drafts  # by a draft's position in its window
         self._real_samples = 0  # of its last span (see `SamplerState.for_rows`)
         self._end_ids = request.end_ids(tokenizer.stop_ids)
-        self._text = TextStream(tokenizer, request.end_strings(tokenizer.stop_strings))
+        self._end_strings = request.end_strings(tokenizer.stop_strings)
+        self._text = TextStream(tokenizer, self._end_strings)
         self._started: float | None = None
         self._answered: float | None = None
         self._resume(checked_ids("answered", request.answered, config.vocabulary))
@@ -237,6 +238,32 @@ class Sequence:
         """A placeholder for the token that is still being sampled."""
         self.scheduled += 1
         return self._span([0], self.length)
+
+    def goes_on_after(self, taken: list[int], drafts: int) -> bool:
+        """Whether it is sure to confirm all these sampled tokens, and then to have room for so many drafts."""
+        return (
+            len(taken) <= self._real_samples
+            and len(self._answer) + len(taken) + drafts < self._max_new
+            and taken[-1] >= 0
+            and self._end_ids.isdisjoint(taken)
+            and not self._end_strings
+        )
+
+    def schedule_next_window(self, taken: list[int], drafts: int) -> Span:
+        """What `window_span` will be once these sampled tokens have been confirmed."""
+        *accepted, last = taken
+        start = self.confirmed + len(taken)
+        self.scheduled = start + 1
+        return Span(
+            [last] + [0] * drafts,
+            start,
+            self.pages,
+            slot=self.slot,
+            drafts=drafts,
+            replay=len(accepted),
+            before=(self.tokens[-NGRAM_REACH:] + accepted)[-NGRAM_REACH:],
+            rope_deltas=self._prompt.rope_deltas,
+        )
 
     def confirm(self, span: Span, outcome: Outcome) -> Iterator[Update]:
         """Take in the outcome of `span`, a token at a time as plain decoding would, up to the first that ends it."""

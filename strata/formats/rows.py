@@ -30,6 +30,7 @@ _LOAD_BYTES = 32 << 20
 _AHEAD_ROWS = 1 << 18  # four prefill chunks: 24 MB of the flagship's rows
 _AHEAD_CALLS = 16
 _PIECE_ROWS = 64  # that are read between two counts of the page faults
+_FAULT_BYTES = 65536  # Linux maps all the cached pages in so many bytes at one page fault
 _WARY_READS = 1024  # after a wait for the disk, so many reads expect one too
 _OWN_USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
@@ -89,6 +90,12 @@ class RowReader:
         # A cancelled task stays in the pool's queue until a thread is free, so it must not keep the rows alive.
         ahead.tasks.extend(self._later.submit(self._gather_ahead, weakref.ref(ahead), part) for part in parts)
         self._ahead.append(ahead)
+
+    def map_cached(self) -> None:
+        """If the table is in the page cache, take its page faults now. They cost several times a read of a row."""
+        if isinstance(self._source, _Mapped):
+            rows = np.arange(0, self._count, max(_FAULT_BYTES // self._row_bytes, 1))
+            _finish([self._now.submit(self._source.touch_while_cached, rows[part]) for part in _parts(len(rows))])
 
     def close(self) -> None:
         for pool in (self._now, self._later):
@@ -184,6 +191,16 @@ class _Mapped:
                 if len(rows) - done > self.inline_rows and usage.ru_minflt - before.ru_minflt > done // 4:
                     break
         return done
+
+    def touch_while_cached(self, rows: Rows) -> None:
+        """Stops after a piece that waited for the disk. The first is one row, so a cold table costs next to nothing."""
+        done, before = 0, resource.getrusage(_OWN_USAGE)
+        while done < len(rows):
+            piece = rows[done : (done := done + min(done + 1, _PIECE_ROWS))]
+            self.gather(piece, np.empty((len(piece), self._data.shape[1]), np.uint8))
+            usage = resource.getrusage(_OWN_USAGE)
+            if usage.ru_majflt > before.ru_majflt or not usage.ru_minflt:  # some sandboxes count no faults
+                return
 
     def prefetch(self, rows: Rows) -> None:
         """Ask the kernel to read the pages of all the rows, without waiting for any."""

@@ -110,7 +110,7 @@ class GpuBackend:
             result = cache(lambda: self._outcomes(forward, spans))
             if any(span.wants_logits or span.wants_hidden or any(row.named for row in span.sampling) for span in spans):
                 result()  # now, since the next graph overwrites the rows that these come from
-            return Pending(result, lambda: self._results.read()[:, :1].tolist(), results[:, None])
+            return Pending(result, partial(self._tokens, spans), results[:, None])
 
     def draft(self, spans: Sequence[Span], length: int, after: Sampled | None = None) -> Drafted:
         with self._stepping():
@@ -358,19 +358,21 @@ class GpuBackend:
                 verify(samples)
         return samples.results
 
+    def _tokens(self, spans: Sequence[Span]) -> list[list[int]]:
+        results = self._results.read()
+        tokens = results[:, 0].tolist()
+        return [tokens[kept] for kept in _kept_results(results, spans)]
+
     @vram_errors()
     def _outcomes(self, forward: Forward, spans: Sequence[Span]) -> list[Outcome]:
         results, outcomes = self._results.read(), []
-        for span in spans:
+        for span, kept in zip(spans, _kept_results(results, spans), strict=True):
             rows, choices = forward.rows(span), []
-            for index, params in enumerate(span.sampling):
-                result, row, named = results[index], rows[index - len(span.sampling)], None
+            for index, (params, result) in enumerate(zip(span.sampling, results[kept], strict=False)):
+                row, named = rows[index - len(span.sampling)], None
                 if params.named:
                     named = self._logits(forward, range(row, row + 1))[0, list(params.named)].cpu().numpy()
                 choices.append(unpack_choice(result, params, named))
-                if params.draft < 0 or not result[ACCEPTED.value]:
-                    break
-            results = results[len(span.sampling) :]
             logits = self._logits(forward, rows).cpu().numpy() if span.wants_logits else None
             hidden = forward.hidden[rows.start : rows.stop].cpu().numpy() if span.wants_hidden else None
             outcomes.append(Outcome(choices, logits, hidden))
@@ -382,6 +384,19 @@ class GpuBackend:
     def _head(self, x: Quantized[Tensor]) -> Tensor:
         with self._ops.dependent_launch(len(x.units)):
             return self._ops.matmul(x, self._network.head)
+
+
+def _kept_results(results: NDArray[np.int32], spans: Sequence[Span]) -> Iterator[slice]:
+    """Where each span's accepted drafts are among the sampler's results, with the token after them."""
+    accepted, first = results[:, ACCEPTED.value].tolist(), 0
+    for span in spans:
+        stop = first
+        for params in span.sampling:
+            stop += 1
+            if params.draft < 0 or not accepted[stop - 1]:
+                break
+        yield slice(first, stop)
+        first += len(span.sampling)
 
 
 def _first(x: Quantized[Tensor], rows: int) -> Quantized[Tensor]:

@@ -18,6 +18,7 @@ class NgramRows:
     ) -> None:
         self._ngrams = ngrams
         self.reader = reader
+        reader.map_cached()  # the GPU waits for every read
         shape = (capacity.step_rows * len(ngrams.sizes), ngrams.table.data.shape[1])
         self._host = gpu.host_zeros(shape, torch.uint8)
         self._rows = self._host.numpy()

@@ -20,6 +20,7 @@ _FIRST_RATES: dict[Source, float] = {"head": 0.75, "lookup": 0.5, "long lookup":
 _FIRST_WEIGHT = 3  # the drafts that those rates count for
 _SHARED_WEIGHT = 24  # the drafts that the rate of all requests counts for, beside a sequence's
 _STALE_ROUNDS, _STALE_WEIGHT = 64, 4  # a head's record counts for only so many drafts after so many idle rounds
+_SETTLED_ROUNDS = 5  # a head that has run so many in a row has outlasted a trial, and will probably go on
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,6 +65,7 @@ class Round(Generic[S]):
     chains: dict[int, list[S]] = field(default_factory=dict)  # whom the head drafts for, by the length of the chain
     verifies_all: bool = False  # every sequence verifies the whole of one chain, whatever its tokens turn out to be
     idle: bool = True  # no drafts are wanted, so the next step need not wait for any
+    persists: bool = False  # the next round may be given the same chain before it is planned
 
 
 class Speculator:
@@ -76,6 +78,7 @@ class Speculator:
         self._started = 0.0
         self._head_ran = False  # in that round
         self._head_idle = 0  # rounds since it last did
+        self._head_streak = 0  # rounds since it last did not
 
     def plan(self, windows: Mapping[S, int]) -> Round[S]:
         """Start a round, in which each sequence gets no more drafts than its window."""
@@ -94,6 +97,7 @@ class Speculator:
                 plan.chains.setdefault(chain, []).append(seq)
         plan.verifies_all = 0 < max(from_head) == min(from_head) and not self.rules.min_confidence
         plan.idle = not (self.rules.fixed or plan.chains or any(from_lookup))
+        plan.persists = self._head_streak >= _SETTLED_ROUNDS and not self.rules.fixed
         return plan
 
     def receive(self, plan: Round[S], length: int, chains: Sequence[Sequence[Proposal]]) -> None:
@@ -106,12 +110,19 @@ class Speculator:
                     acceptance.weight = min(acceptance.weight, _STALE_WEIGHT)
         self._head_ran, self._head_idle = True, 0
 
+    def overrule(self, plan: Round[S], length: int, chains: Mapping[S, Sequence[Proposal]]) -> None:
+        """Take the head's drafts in place of the planned ones, since their verification has been launched already."""
+        plan.drafts, plan.chains, plan.idle = {seq: [] for seq in chains}, {length: [*chains]}, False
+        self._shape = RoundShape(len(chains), len(chains) * (1 + length), length)
+        self.receive(plan, length, [*chains.values()])
+
     def stepped(self, spans: Sequence[Span], *, decode_only: bool) -> None:
         """After every step. One without prefill is timed, until the next round is planned."""
         if not (decode_only and self._shape and self._shape.sequences == len(spans)):
             self._shape = None
         elif not (self._head_ran or any(span.drafts for span in spans)):  # it may have been launched before the plan
             self._shape = RoundShape(len(spans), len(spans))
+        self._head_streak = self._head_streak + 1 if self._head_ran else 0
         if not self._head_ran:
             self._head_idle += 1
 

@@ -243,6 +243,18 @@ def test_pages_are_always_asked_for_where_no_faults_are_counted(table, monkeypat
     assert faults.advised == [200]
 
 
+@pytest.mark.parametrize(("major_each", "minor", "touched"), [(0, 1, ROWS), (1, 1, 1), (0, 0, 1)])
+def test_a_table_is_mapped_only_as_far_as_it_is_known_to_be_cached(table, monkeypatch, major_each, minor, touched):
+    faults, seen = Faults(monkeypatch), []
+    faults.major_each, faults.ru_minflt = major_each, minor
+    monkeypatch.setattr(module, "_THREADS", 1)
+    monkeypatch.setattr(module, "_FAULT_BYTES", 1)
+    monkeypatch.setattr(module._Mapped, "gather", lambda _, rows, out: seen.extend(rows))
+    with closing(RowReader(table, "mmap")) as reader:
+        reader.map_cached()
+    assert seen == [*range(touched)]
+
+
 @pytest.mark.parametrize(("minor_each", "on_threads"), [(0, False), (64, True)])
 def test_threads_take_over_a_long_read_of_pages_that_are_not_mapped(table, monkeypatch, minor_each, on_threads):
     Faults(monkeypatch).minor_each = minor_each

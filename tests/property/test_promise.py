@@ -22,7 +22,7 @@ from strata import Completion, Config, Engine, Request, Sampling
 from strata.quant.types import WeightType
 from tests.conftest import COMPILED
 from tests.property.support import examples
-from tests.spec.support import audit, overlapping
+from tests.spec.support import audit, overlapping, with_free_drafts
 from tests.synthetic import Model
 from tests.test_families import FIXTURES
 
@@ -43,6 +43,7 @@ SAMPLINGS = (
     Sampling(seed=1),
     Sampling(top_k=20, top_p=0.9, min_p=0.02, temperature=0.7, repeat_penalty=1.3, logit_bias={7: 3.0}, seed=2),
     Sampling(temperature=3, frequency_penalty=0.2, logit_bias={7: 60.0, 8: 60.0}, seed=17),  # lookups often hit
+    Sampling(temperature=2, top_k=2, logit_bias={7: 100.0, 8: 100.0}, seed=4),  # so does a random head
 )
 
 
@@ -200,6 +201,35 @@ def test_on_numpy(model):
 
 def test_recurrent_state_on_numpy():
     run(HYBRID, "cpu", [37, 1, 2, 5, 64], 10, 25)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_with_verifications_launched_early(device, monkeypatch):
+    """Answers are long enough for a head's rounds to follow each other."""
+    monkeypatch.setattr("strata.spec.speculator._SETTLED_ROUNDS", 0)
+    seen = Counter()
+
+    class Drafting(Traffic):
+        @initialize(window=st.sampled_from([2, 4]), cache=st.sampled_from(["auto", 7]))
+        def start(self, window, cache):
+            config = Config(device=device, mtp=HEAD, spec=window, expert_cache=cache, max_context=CONTEXT, threads=1)
+            self.engine = with_free_drafts(Engine(HYBRID, config))
+            self.scheduler, self.allocator = self.engine._scheduler, self.engine._allocator
+            self.submit_one(self.lengths[0], 24, 4, True, CONTEXT)
+
+        @rule(length=st.sampled_from([2, 55]), logits=st.booleans())
+        def submit(self, length, logits):
+            self.submit_one(length, 24, 4, logits, CONTEXT)
+
+        @rule()
+        def step_thrice(self):
+            for _ in range(3):
+                self.step()
+                seen.update(early=any(seq.in_flight and seq.replay for seq in self.allocator.running))
+
+    machine = functools.partial(Drafting, HYBRID, device, [55], None, seen)
+    run_state_machine_as_test(machine, settings=settings(examples(4), stateful_step_count=20))
+    assert seen["early"] and 0 < seen["accepted"] < seen["drafted"], seen
 
 
 def test_with_several_steps_in_a_pipeline(model, cluster):

@@ -9,6 +9,8 @@ import numpy as np
 from strata import Completion, Config, Engine, Request, Sampling
 from strata.cpu.backend import CpuBackend
 from strata.ops import Proposal
+from strata.spec.costs import CostTable
+from strata.spec.policy import Policy
 from strata.spec.speculator import Round
 from tests.test_families import FIXTURES
 
@@ -98,6 +100,14 @@ def overlapping(engine):
     """Loads the engine. numpy gains nothing by launching early, so it must be told to."""
     if isinstance(backend := engine._loaded(), CpuBackend):
         backend.overlap_rows = engine.plan.capacity.step_rows
+    return engine
+
+
+def with_free_drafts(engine):
+    """Loads the engine. Its policy then always wants the head's whole window, without being fixed to it."""
+    speculator = overlapping(engine)._runner.speculator
+    speculator.policy, speculator.clock = Policy(CostTable([1.0] * 65, [0.0] * 65)), lambda: 0.0
+    speculator._rate = lambda seq, source: 0.9 if source == "head" else 0.0
     return engine
 
 

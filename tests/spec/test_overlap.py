@@ -7,6 +7,8 @@ from itertools import pairwise
 import pytest
 
 from strata import Config, Engine
+from strata.spec.costs import CostTable
+from strata.spec.policy import Policy
 from tests.conftest import COMPILED
 from tests.spec.conftest import PLACES
 from tests.spec.numpy_model import compute_on_numpy
@@ -29,6 +31,7 @@ from tests.spec.support import (
     reused,
     together,
     watch_drafts,
+    with_free_drafts,
 )
 from tests.test_families import FIXTURES
 
@@ -113,6 +116,86 @@ def test_drafts_start_once_the_text_repeats(start):
     engine._runner.speculator.clock = lambda: float(len(steps))  # every step costs the same
     (answer,) = assert_plain(engine, [ask(LOOP, 40)])
     assert early(steps) and counts(answer)[1]
+
+
+@pytest.fixture
+def drafting(start, monkeypatch):
+    """As `start`, with a step that is launched early being a verification."""
+    monkeypatch.setattr("strata.spec.speculator._SETTLED_ROUNDS", 0)
+
+    def get(model=TRAINED, **settings):
+        engine, steps = start(model, spec=4, **settings)
+        return with_free_drafts(engine), steps
+
+    return get
+
+
+@pytest.mark.parametrize("family", ["trained", "qwen4exp"])
+def test_verifications_follow_each_other_across_a_page(drafting, family):
+    """Two tokens are left to choose from, so that even a random head is often right."""
+    model, head = FIXTURES / family / "model.gguf", FIXTURES / family / "mtp.gguf"
+    engine, steps = drafting(model, parallel=2, mtp=head if family == "qwen4exp" else None)
+    two = replace(SEEDED, temperature=2, logit_bias={7: 100.0, 8: 100.0}, top_k=2)
+    requests = [ask([7] * 50, 40, two, ignore_eos=True), ask([8, 9], 23, two, ignore_eos=True, logits=True)]
+    answers = assert_plain(engine, requests, model)
+    assert early(steps) >= len(steps) // 2 and all(counts(answer)[1] > 5 for answer in answers)
+
+
+@pytest.mark.parametrize("ending", ["stop_ids", "stop"])
+def test_an_answer_that_ends_amid_accepted_drafts_leaves_its_own_state(drafting, ending):
+    engine, steps = drafting()
+    request = ask(chat(), 60, ignore_eos=True)
+    tokens = [choice.token for choice in plain(request).choices]
+    for at in [at for at in range(18, 60) if tokens[at] not in tokens[:at]][:6]:  # shorter ones get no checkpoint
+        engine._allocator.reset(), steps.clear()
+        end = tokens[at] if ending == "stop_ids" else plain(replace(request, max_new=at + 1)).text
+        (answer,) = assert_plain(engine, [replace(request, **{ending: [end]})])
+        assert answer.finish.reason == "stop" and bool(early(steps)) == (ending == "stop_ids")
+        turn = [*chat(), *(choice.token for choice in answer.choices)]
+        (second,) = assert_plain(engine, [ask([*turn, 5, 6], 3)])
+        assert reused(second) == len(turn) - 1
+
+
+def test_cancelling_one_of_two_verifications_in_flight(drafting):
+    engine, steps = drafting(parallel=2)
+    cancelled, tokens, in_flight = engine.submit(ask(chat(), 60, ignore_eos=True)), [], []
+
+    def cancel():
+        if len(steps) == 9:
+            seq = engine._sequences[cancelled]
+            in_flight.append(seq.in_flight), tokens.extend(seq.tokens), engine.cancel(cancelled)
+
+    with engine._following({cancelled}):
+        assert_plain(engine, [ask(LOOP, 60, ignore_eos=True)], between=cancel)
+    assert in_flight == [True] and steps[9] == (1, True)
+    (second,) = assert_plain(engine, [ask([*tokens, 5, 6], 3)])
+    assert reused(second) == len(tokens)
+
+
+def test_preemption_with_a_verification_in_flight(drafting):
+    engine, steps = drafting()
+    in_flight = []
+
+    def preempt():
+        if len(steps) in (3, 8):
+            in_flight.extend(seq.in_flight for seq in engine._allocator.running)
+            preempt_all(engine)
+
+    assert_plain(engine, [ask(code(30), 40, ignore_eos=True)], between=preempt)
+    assert in_flight == [True, True]
+
+
+def test_a_verification_is_launched_early_once_drafts_have_settled_and_then_outlasts_them(start):
+    engine, steps = start(spec=4)
+    launches = watch_launches(with_free_drafts(engine))
+
+    def give_up():
+        if len(steps) == 9:
+            engine._runner.speculator.policy = Policy(CostTable.guess(0))
+
+    assert_plain(engine, [ask(code(20), 50, ignore_eos=True)], between=give_up)
+    assert "".join(launches).startswith("FSFS" + "DfS" + "dfS" * 7 + "FSfSf")
+    assert [step.early for step in steps[:12]] == [False] * 8 + [True, True, False, True]
 
 
 WHOLE_WINDOWS = {"max_context": CONTEXT, "spec": 3, "spec_fixed": True, "suffix_draft": 0, "prompt_cache": 0}
