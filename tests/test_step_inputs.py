@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from strata import Config, Engine
-from strata.ops import Span
-from tests.property.test_promise import HYBRID, MODEL
+from strata.ops import SamplingParams, Span
+from tests.conftest import COMPILED
+from tests.property.test_promise import HEAD, HYBRID, MODEL
 
 TOKENS, OTHERS = [5, 6, 7, 8, 9], [1, 2]
 DELTAS = np.array([[0, 0, 0], [0, 0, 0], [0, -1, 0], [-2, 1, 40]], np.int32)
@@ -88,3 +89,28 @@ def test_beside_graphs_of_the_same_shape(oracle):
         assert_equals_numpy(oracle, engine, False, True)
         for fields in ({}, {"rope_deltas": DELTAS}):  # these are graphs
             assert step(engine, **fields).logits.tobytes() == step(oracle, **fields).logits.tobytes()
+
+
+def test_the_last_layer_fetches_experts_only_for_rows_that_are_read(oracle, gpu):
+    if oracle._network.inventory.ngrams and not COMPILED:
+        pytest.skip("needs a CUDA GPU, since the interpreter would take a minute")
+    last, pages = oracle._network.inventory.experts[-1], np.arange(2, dtype=np.int32)
+    sampling = Span(TOKENS, 0, pages[:1], [SamplingParams(alternatives=4)])
+    spans = [sampling, Span(OTHERS, 0, pages[1:], slot=1, wants_logits=True)]
+    with opened(oracle.file.paths[0], device="cuda", expert_cache=3) as engine:
+        backend, routed = engine._loaded(), {}
+        place = backend._state.experts.place
+
+        def watched(experts, routes, predicted=None):
+            routed[experts.final] = (routes.choices >= 0).all(1).tolist()[:7]
+            return place(experts, routes, predicted)
+
+        backend._state.experts.place, backend._buckets = watched, ()  # a graph would not call it
+        got, want = (each.sample(each.launch(spans), spans).result() for each in (backend, oracle._loaded()))
+    assert got[0].choices == want[0].choices and got[1].logits.tobytes() == want[1].logits.tobytes()
+    assert last.final and routed == {False: [True] * 7, True: [False] * 4 + [True] * 3}
+
+
+def test_no_layer_is_final_beside_a_draft_head():
+    parts = Engine(HYBRID, Config(device="cpu", mtp=HEAD))._network.inventory
+    assert parts.experts and not any(part.final for part in (*parts.experts, *parts.attention))

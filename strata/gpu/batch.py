@@ -16,7 +16,7 @@ from strata.gpu.graphs import Pause
 from strata.kernels.attention.paged import BLOCK_ROWS
 from strata.kernels.batch import SPAN_WORDS, BatchMetadata
 from strata.kernels.sampling.records import RECORD_WORDS, pack_lists, pack_record
-from strata.ops import ROPE_REACH, SPLIT_ROWS, Capacity, SamplingParams, Span
+from strata.ops import ROPE_REACH, SPLIT_ROWS, Attention, Capacity, Experts, SamplingParams, Span
 
 Embeddings = dict[int, NDArray[np.float32]]  # by row
 
@@ -58,12 +58,13 @@ class Shape(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _sections(shape: Shape) -> list[slice]:
-    """Tokens, positions, tables, owners, RoPE tables and lasts, spans, blocks. An extra span owns the padding.
+    """Tokens, output positions, positions, tables, owners, RoPE tables and lasts, spans, blocks.
 
-    The RoPE deltas of plain text follow, and then each span's page table and any deltas of its own.
+    An extra span owns the padding. The RoPE deltas of plain text follow, and then each span's page table and any deltas
+    of its own.
     """
     sections, start = [], 0
-    for words in (*[shape.rows] * 6, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
+    for words in (*[shape.rows] * 7, (shape.spans + 1) * SPAN_WORDS, 2 * shape.blocks):
         sections.append(slice(start, start + words))
         start += _aligned(words)
     return sections
@@ -77,6 +78,11 @@ class Batch(NamedTuple):
     blocks: Tensor | None
     pause: Pause
     embeddings: Embeddings | None  # that replace the table's rows
+    output_positions: Tensor  # `meta.positions`, in which all but the spans' `output_rows` are padding
+
+    def positions_for(self, part: Attention | Experts) -> Tensor:
+        """Of the rows whose results are needed from a part of the model."""
+        return self.output_positions if part.final else self.meta.positions
 
 
 class Inputs:
@@ -100,13 +106,15 @@ class Inputs:
         shape = self.bucket_shape(bucket) if bucket else Shape(rows, len(spans), blocks)
         sections, words = _sections(shape), self._buffer.open()
         columns: list[list[int]] = [[] for _ in sections]
-        tokens, positions, tables, owners, rope_tables, rope_lasts, described, runs = columns
+        tokens, outputs, positions, tables, owners, rope_tables, rope_lasts, described, runs = columns
         zeros = sections[-1].stop
         end = zeros + 3
         words[zeros:end] = 0
         for index, span in enumerate(spans):
             first, count, pages = len(tokens), len(span.tokens), len(span.pages)
             tokens += span.tokens
+            unread = count - span.output_rows
+            outputs += [-1] * unread + [*range(span.start + unread, span.stop)]
             positions += range(span.start, span.stop)
             tables += [end] * count
             owners += [index] * count
@@ -125,7 +133,7 @@ class Inputs:
             for start in range(0, count if shape.blocks else 0, BLOCK_ROWS):
                 runs += (first + start, min(BLOCK_ROWS, count - start))
         described += (shape.rows, 0, 0, 0, 0, 0) * (shape.spans + 1 - len(spans))
-        paddings = 0, -1, 0, shape.spans, zeros, zeros, 0, 0
+        paddings = 0, -1, -1, 0, shape.spans, zeros, zeros, 0, 0
         for section, column, padding in zip(sections, columns, paddings, strict=True):
             words[section] = column + [padding] * (section.stop - section.start - len(column))
         self._buffer.send(end)
@@ -138,9 +146,9 @@ class Inputs:
 
     def batch(self, shape: Shape, pause: Pause = lambda: None, embeddings: Embeddings | None = None) -> Batch:
         whole = self._buffer.device
-        tokens, positions, tables, owners, *rope, spans, blocks = (whole[section] for section in _sections(shape))
+        tokens, outputs, positions, tables, owners, *rope, spans, blocks = (whole[part] for part in _sections(shape))
         meta = BatchMetadata(positions, tables, whole, owners, spans.view(-1, SPAN_WORDS)[:-1], *rope)
-        return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause, embeddings)
+        return Batch(tokens, meta, blocks.view(-1, 2) if shape.blocks else None, pause, embeddings, outputs)
 
 
 class SamplerBatch(NamedTuple):

@@ -83,7 +83,7 @@ class GpuMoe:
 
     def route(self, scores: Tensor, experts: Experts, batch: Batch) -> Routes:
         grouped = len(scores) > most_ungrouped_rows(experts)
-        routes = route(scores, batch.meta.positions, experts.top_k, listed=grouped or self._store.counts_routes)
+        routes = route(scores, batch.positions_for(experts), experts.top_k, listed=grouped or self._store.counts_routes)
         return in_blocks(routes, block_rows(routes.choices.numel(), experts.count)) if grouped else routes
 
     def compute(
@@ -116,7 +116,7 @@ class GpuMoe:
     def _predict(self, ops: "GpuOps", x: Quantized[Tensor], following: Experts, batch: Batch) -> Routes:
         """The next layer's routes, as its router would choose them for this layer's input."""
         scores = ops.matmul(x, following.router)[:, : following.count]
-        return route(scores, batch.meta.positions, following.top_k, listed=True)
+        return route(scores, batch.positions_for(following), following.top_k, listed=True)
 
     def _compute_on_cpu(
         self, x: Quantized[Tensor], experts: Experts, choices: Tensor, addresses: Tensor, outputs: Tensor

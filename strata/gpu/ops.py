@@ -124,7 +124,7 @@ class GpuOps(Ops[Tensor, Batch]):
     def attend(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> Tensor:
         cache = self._state.kv[attention]
         chosen = None if index is None else select(index, cache, batch.meta)
-        return attend(qkv, cache, batch.meta, batch.blocks, chosen)
+        return attend(qkv, cache, batch.meta, batch.blocks, chosen, batch.positions_for(attention))
 
     def store_kv(self, qkv: Tensor, index: Tensor | None, attention: Attention, batch: Batch) -> None:
         if index is not None:

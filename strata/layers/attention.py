@@ -70,6 +70,7 @@ class SelfAttention:
             window=window,
             sinks=reader.floats("attn_sinks", heads) if sinks else None,
             indexer=indexer,
+            final=reader.final,
         )
         reader.inventory.stateful.append(self.attention)
 

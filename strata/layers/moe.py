@@ -42,6 +42,7 @@ class MoE:
             activation=activation,
             scales=reader.vector(reader.floats("ffn_down_exps", count, suffix=".scale")) if scaled else None,
             drafting=reader.has("nextn.enorm"),
+            final=reader.final,
             earlier=tuple(reader.expert_layers),
         )
         reader.inventory.experts.append(self.experts)

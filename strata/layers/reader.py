@@ -31,6 +31,7 @@ class Reader:
 
     def __init__(self, file: ModelFile) -> None:
         self.layer, self.prefix = -1, ""
+        self.final = False  # whether its layer's output goes to the model's output head, and nowhere else
         self._root: Reader | None = None  # not `self`, since a cycle would keep the file mapped
         self.inventory = Inventory()
         self.expert_layers: list[Experts] = []  # of the whole model, as far as it is read

@@ -79,10 +79,12 @@ class Model(Network, ABC):
                 reader.damaged(f"counts block {draft.layer} as a draft layer, but it is an ordinary one")
 
         readers = [reader.at(layer) for layer in self.layers]
-        self.blocks = [self.read_block(layer) for layer in readers]
         draft = reader.at(len(readers))
-        if drafting and self.draft_head and draft.has("nextn.enorm"):
-            self.drafter = self.draft_head(draft, type(self))
+        draft_head = self.draft_head if drafting and draft.has("nextn.enorm") else None
+        readers[-1].final = not draft_head  # a draft head reads every row
+        self.blocks = [self.read_block(layer) for layer in readers]
+        if draft_head:
+            self.drafter = draft_head(draft, type(self))
         self._layer_parts = [layer.inventory for layer in readers]
         self.draft_inventory = draft.inventory
         self._final_parts = reader.inventory  # the subclass goes on to read its final norm into this

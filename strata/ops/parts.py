@@ -54,6 +54,7 @@ class Experts:
 
     With `scales` [experts], the weight that the router gives an expert is multiplied by that expert's scale.
     To prefetch, a cache may apply `router` to the previous layer's input. A `drafting` layer is the draft head's.
+    A `final` one may leave out the rows that are not among a span's `output_rows`.
     """
 
     gate_up: Matrix
@@ -63,6 +64,7 @@ class Experts:
     activation: Activation = "silu"
     scales: Vector | None = None
     drafting: bool = False
+    final: bool = False
     earlier: tuple["Experts", ...] = field(default=(), repr=False)  # the model's layers before it, on any device
 
     @property
@@ -167,6 +169,7 @@ class Attention:
     gated           each query is followed by as many logits, whose sigmoid scales the head's output
     window          a token sees only so many keys, counting its own. Never beside an indexer
     sinks           f32 [heads]: a logit for each head that joins its softmax's denominator, and has no value
+    final           it may give results for a span's `output_rows` alone, though it caches every row
     """
 
     heads: int
@@ -185,6 +188,7 @@ class Attention:
     window: int | None = None
     sinks: NDArray[np.float32] | None = None
     indexer: Indexer | None = None
+    final: bool = False
 
     def partitions(self, context: int) -> int:
         """How many partitions hold all the keys that one query can see."""

@@ -109,6 +109,11 @@ class Span:
         return self.start + len(self.tokens)
 
     @property
+    def output_rows(self) -> int:
+        """How many of its last rows can be read after the last layer. One launched early has no `sampling` yet."""
+        return len(self.tokens) if self.wants_logits or self.wants_hidden else max(len(self.sampling), 1 + self.drafts)
+
+    @property
     def samples(self) -> list[tuple[int, SamplingParams]]:
         """The position of each token that is sampled, with its parameters."""
         return list(enumerate(self.sampling, self.stop - len(self.sampling) + 1))

@@ -25,7 +25,7 @@ _FOLD_AHEAD = 4  # partitions whose loads are in flight together
 
 
 def attend(
-    qkv: Tensor, cache: KvCache, meta: BatchMetadata, blocks: Tensor | None, chosen: Tensor | None = None
+    qkv: Tensor, cache: KvCache, meta: BatchMetadata, blocks: Tensor | None, chosen: Tensor | None, wanted: Tensor
 ) -> Tensor:
     """Cache each row's key and value, and return its attention as f32 [rows, heads * width].
 
@@ -33,6 +33,7 @@ def attend(
             A program then walks all the keys for a tile of queries. With None, for few rows, the partitions are
             computed in parallel and a second kernel merges them.
     chosen  from the indexer. A row then sees only those keys, which are cut into segments by rank.
+    wanted  each row's position, or -1 if its result is not needed. With `chosen`, such a row is skipped.
 
     Few rows read the cache's host pages where they lie. Many would each cross PCIe for them, and so read a copy.
     With a window, the cache is a ring for each sequence (see window.py).
@@ -42,6 +43,7 @@ def attend(
     partitions = attention.partitions(cache.context)
     *queries, step = prepare_heads(qkv, cache, meta)
     cache = cache if blocks is None else fetch_host_pages(cache, meta)
+    meta = meta if chosen is None else meta._replace(positions=wanted)
     out = qkv.new_empty((rows, attention.heads * attention.width))
     partials = qkv.new_empty((rows, attention.heads, partitions, padded + 2)) if blocks is None else None
     if blocks is None or chosen is not None:
@@ -53,14 +55,12 @@ def attend(
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)
     shape = {"HEADS": attention.heads, "WIDTH": attention.width, "D": padded, "WINDOW": attention.window or 0}
     shape |= {"TOP_K": indexer.blocks if indexer else 0, "RATIO": indexer.ratio if indexer else 0}
-    sinks = cache.tensors.get("sinks")
-    inputs = (*queries, cache.entries, step, sinks, meta, blocks, chosen)
+    inputs = (*queries, cache.entries, step, sinks := cache.tensors.get("sinks"), meta, blocks, chosen)
     tiling = {"KV_HEADS": attention.kv_heads, "BM": tile, "TILES": grid[0] // (rows if blocks is None else len(blocks))}
     tiling["RING"] = cache.entries.codes.shape[1] if step else 0
     # Triton 3.6 miscompiles P V on Hopper when eight warps share 64 rows. Wide heads have 16, and need the registers.
     tiling["warps"] = 8 if padded > 256 else 4
-    if chosen is not None and partials is None and padded == 256:
-        # Many small programs, whose warps wait for each other.
+    if chosen is not None and partials is None and padded == 256:  # many small programs, whose warps wait on each other
         tiling |= {"warps": 2, "registers": 255}
     launch(_attend, grid, *inputs, partials, out, partitions, **cache.layout(), **shape, **tiling)
     if partials is not None:
