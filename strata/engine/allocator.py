@@ -197,7 +197,7 @@ class Allocator:
     def reserve_next_step(self, tokens: dict[Sequence, int]) -> bool:
         """Whether the next step can be these same sequences, each decoding the token that is now being sampled.
 
-        If so, they get the pages for so many tokens.
+        If so, each gets the pages for its length in `tokens`, which includes any drafts.
         """
         if len(tokens) < len(self.running) or self.slot_available():
             return False

@@ -107,7 +107,7 @@ class Runner:
     def _draft(self, backend: Backend, plan: Round[Sequence], *, overlap: bool) -> tuple[Forward | None, _Chain | None]:
         """Add the head's drafts to the plan. If their verification is launched too, returns it and their chain."""
         forward = chain = None
-        if self._next_forward:  # its sequences have been preempted, and it has overwritten their chain's results
+        if self._next_forward:  # an early pass that was abandoned, and has overwritten the chain's results
             self._next_chain = None
         for length, seqs in plan.chains.items():
             if (early := self._next_chain) and (early.seqs, early.length) == (seqs, length):
@@ -128,7 +128,10 @@ class Runner:
             self._next_chain = chain._replace(drafted=backend.draft(moved, chain.length, after=sampled))
 
     def _verify_early(self, backend: Backend, verified: dict[Sequence, Span], sampled: Sampled) -> None:
-        """Launch that chain's verification, if every answer goes on. A state cannot be taken back to an earlier end."""
+        """Launch that chain's verification, if every answer goes on.
+
+        If one ended among its accepted drafts, its state would then be too far on for the prefix cache to keep.
+        """
         if not ((chain := self._next_chain) and self._reserve_next_step(verified, chain.length)):
             return
         taken = list(zip(chain.seqs, sampled.tokens(), strict=True))

@@ -110,7 +110,10 @@ class Span:
 
     @property
     def output_rows(self) -> int:
-        """How many of its last rows can be read after the last layer. One launched early has no `sampling` yet."""
+        """How many of its last rows can be read after the last layer.
+
+        A span that is launched early has no `sampling` yet, but will sample its drafts and the token before them.
+        """
         return len(self.tokens) if self.wants_logits or self.wants_hidden else max(len(self.sampling), 1 + self.drafts)
 
     @property

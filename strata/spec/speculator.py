@@ -20,7 +20,7 @@ _FIRST_RATES: dict[Source, float] = {"head": 0.75, "lookup": 0.5, "long lookup":
 _FIRST_WEIGHT = 3  # the drafts that those rates count for
 _SHARED_WEIGHT = 24  # the drafts that the rate of all requests counts for, beside a sequence's
 _STALE_ROUNDS, _STALE_WEIGHT = 64, 4  # a head's record counts for only so many drafts after so many idle rounds
-_SETTLED_ROUNDS = 5  # a head that has run so many in a row has outlasted a trial, and will probably go on
+_SETTLED_ROUNDS = 5  # the policy's trials are shorter, so a head that drafts so many in a row will probably go on
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,7 +65,7 @@ class Round(Generic[S]):
     chains: dict[int, list[S]] = field(default_factory=dict)  # whom the head drafts for, by the length of the chain
     verifies_all: bool = False  # every sequence verifies the whole of one chain, whatever its tokens turn out to be
     idle: bool = True  # no drafts are wanted, so the next step need not wait for any
-    persists: bool = False  # the next round may be given the same chain before it is planned
+    persists: bool = False  # the next round will probably want the same chain, and may verify it unplanned
 
 
 class Speculator:
@@ -78,7 +78,7 @@ class Speculator:
         self._started = 0.0
         self._head_ran = False  # in that round
         self._head_idle = 0  # rounds since it last did
-        self._head_streak = 0  # rounds since it last did not
+        self._head_streak = 0  # the latest steps in a row that had its drafts, and no prefill
 
     def plan(self, windows: Mapping[S, int]) -> Round[S]:
         """Start a round, in which each sequence gets no more drafts than its window."""
@@ -122,7 +122,7 @@ class Speculator:
             self._shape = None
         elif not (self._head_ran or any(span.drafts for span in spans)):  # it may have been launched before the plan
             self._shape = RoundShape(len(spans), len(spans))
-        self._head_streak = self._head_streak + 1 if self._head_ran else 0
+        self._head_streak = self._head_streak + 1 if self._head_ran and decode_only else 0
         if not self._head_ran:
             self._head_idle += 1
 
