@@ -30,7 +30,8 @@ from strata.gpu.ops import GpuOps
 from strata.gpu.pinned import PinnedAllocator
 from strata.gpu.state import DeviceState, HostState
 from strata.gpu.vision import GpuEncoder
-from strata.kernels.launch import warm_up
+from strata.kernels.dispatch import Dispatcher
+from strata.kernels.launch import dispatched_by, warm_up
 from strata.kernels.sampling.records import ACCEPTED, unpack_choice
 from strata.kernels.sampling.sampler import sample
 from strata.kernels.sampling.speculation import verify
@@ -51,6 +52,7 @@ from strata.ops import (
 )
 
 _SAMPLED_ROWS = 8  # the check tries the sampler after steps of up to so many rows
+_HEAD_ROWS = 64  # logits for the host come so many rows at a time. More might find no gap in the scratch memory
 _IN_VRAM = "_state", "pages", "states", "_ops", "_inputs", "_sampler_inputs", "_received", "_graphs", "_drafter"
 _Layers = Callable[[GpuOps, Batch, Tensor | None], Result]  # one of the network's methods
 
@@ -61,7 +63,9 @@ class GpuBackend:
         self._network = network
         self._gpu = gpu
         self._workers = Workers(capacity.threads)
+        self._dispatcher = Dispatcher(gpu.device.index) if gpu.is_cuda else None
         self._buckets = capacity.buckets
+        self._head_rows = min(max(capacity.sequences * (1 + capacity.drafts), _HEAD_ROWS), LOGIT_ROWS)
         self._capacity = capacity
         self._host = HostState(PinnedAllocator(gpu, self._workers, capacity.pin_bytes))
         self._capped = capacity.vram is not None
@@ -133,7 +137,7 @@ class GpuBackend:
             residual = None if network.opens else seeded_residual(span, network.residual_width)
             rows = self._forward(lambda _, *inputs: layers(cast(GpuOps, checked), *inputs), [span], None, residual)
             if isinstance(rows, Quantized):
-                scored = _first(rows, min(len(span.tokens), LOGIT_ROWS))
+                scored = _first(rows, min(len(span.tokens), self._head_rows))
                 with self._ops.dependent_launch(len(scored.units)):
                     checked.matmul(scored, network.head)
                 if len(span.tokens) <= _SAMPLED_ROWS:
@@ -293,7 +297,7 @@ class GpuBackend:
                 if network.closes:
                     forward = Forward(spans, self._model(network.forward, shape, {}, lambda: None))
                     self._sample(forward, spans)
-                    self._logits(forward, range(min(rows, LOGIT_ROWS)))
+                    self._logits(forward, range(min(rows, self._head_rows)))
                     del forward  # it would split the scratch block
                     self._ops.quantize(self._model(network.hidden_rows, shape, {}, lambda: None))  # as `launch` does
                 else:
@@ -341,7 +345,11 @@ class GpuBackend:
 
     def _model(self, layers: _Layers[Result], shape: Shape, embeddings: Embeddings, pause: Pause) -> Result:
         residual = None if self._network.opens else self._received[: shape.rows]
-        with self._ops.dependent_launch(shape.rows), self._state.decoded_weights(shape.rows):
+        with (
+            dispatched_by(self._dispatcher),
+            self._ops.dependent_launch(shape.rows),
+            self._state.decoded_weights(shape.rows),
+        ):
             return layers(self._ops, self._inputs.batch(shape, pause, embeddings), residual)
 
     def _sample(self, forward: Forward, spans: Sequence[Span]) -> Tensor:
@@ -373,10 +381,17 @@ class GpuBackend:
                 if params.named:
                     named = self._logits(forward, range(row, row + 1))[0, list(params.named)].cpu().numpy()
                 choices.append(unpack_choice(result, params, named))
-            logits = self._logits(forward, rows).cpu().numpy() if span.wants_logits else None
+            logits = self._logits_on_host(forward, rows) if span.wants_logits else None
             hidden = forward.hidden[rows.start : rows.stop].cpu().numpy() if span.wants_hidden else None
             outcomes.append(Outcome(choices, logits, hidden))
         return outcomes
+
+    def _logits_on_host(self, forward: Forward, rows: range) -> NDArray[np.float32]:
+        logits = np.empty((len(rows), self._network.head.outputs), np.float32)
+        for first in range(0, len(rows), self._head_rows):
+            piece = slice(first, first + self._head_rows)
+            torch.from_numpy(logits[piece]).copy_(self._logits(forward, rows[piece]))
+        return logits
 
     def _logits(self, forward: Forward, rows: range) -> Tensor:
         return self._head(_take(forward.quantized, torch.arange(rows.start, rows.stop, device=self._gpu.device)))

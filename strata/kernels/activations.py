@@ -28,7 +28,7 @@ from strata.kernels.arithmetic import (
     split_bytes,
 )
 from strata.kernels.constants import FINE, GROUP, NARROW, WIDE
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.pdl import start_next, wait_for_inputs
 from strata.ops import Activation, Quantized
 from strata.quant import schemes
@@ -64,7 +64,7 @@ def quantize_activations(x: Tensor, forms: Forms = EVERY_FORM) -> Quantized[Tens
     if rows <= _SPLIT_ROWS and groups <= 16 * _SPLIT_GROUPS:
         tile = min(tile, _SPLIT_GROUPS)
     warps = warps_for(tile * numerics.GROUP, 4)
-    launch(_quantize, (rows, triton.cdiv(groups, tile)), out, x, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
+    launch(_quantize, (rows, cdiv(groups, tile)), out, x, WIDTH=width, FORMS=forms, BG=tile, warps=warps)
     return out
 
 

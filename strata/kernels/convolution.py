@@ -13,7 +13,7 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import silu
 from strata.kernels.batch import BatchMetadata, load_span
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Convolution
 
@@ -23,7 +23,7 @@ _COLUMNS = 1024
 def write_rings(x: Tensor, rings: Tensor, meta: BatchMetadata) -> None:
     """Put each span's last rows of x [rows, channels] in its ring, once they have been convolved."""
     _, ring, channels = rings.shape
-    grid = (len(meta.spans), ring, triton.cdiv(channels, _COLUMNS))
+    grid = (len(meta.spans), ring, cdiv(channels, _COLUMNS))
     launch(_write_rings, grid, x, rings, meta, PITCH=x.stride(0), CHANNELS=channels, RING=ring, BN=_COLUMNS)
 
 
@@ -31,7 +31,7 @@ def convolve_silu(x: Tensor, convolution: Convolution, tensors: Mapping[str, Ten
     rings, out = tensors["conv_inputs"], torch.empty_like(x)
     _, ring, channels = rings.shape
     shape = {"CHANNELS": channels, "REACH": convolution.reach, "STRIDE": convolution.stride, "RING": ring}
-    grid = len(x), triton.cdiv(channels, _COLUMNS)
+    grid = len(x), cdiv(channels, _COLUMNS)
     launch(_convolve_silu, grid, x, tensors["weight"], rings, meta, out, **shape, BN=_COLUMNS)
     write_rings(x, rings, meta)
     return out
@@ -41,7 +41,7 @@ def previous(x: Tensor | None, rings: Tensor, meta: BatchMetadata) -> Tensor:
     """Each row's predecessor in its sequence. Without x, every span is one row, and the rings are only read."""
     _, ring, channels = rings.shape
     out = rings.new_empty((len(meta.positions), channels))
-    grid = len(out), triton.cdiv(channels, _COLUMNS)
+    grid = len(out), cdiv(channels, _COLUMNS)
     launch(_previous, grid, rings if x is None else x, rings, meta, out, CHANNELS=channels, RING=ring, BN=_COLUMNS)
     if x is not None:
         write_rings(x, rings, meta)

@@ -14,7 +14,7 @@ from torch import Tensor
 from strata.kernels.arithmetic import as_float, exp, halvings, norm_factors, sigmoid, silu, softplus
 from strata.kernels.batch import BatchMetadata, load_span, load_window
 from strata.kernels.convolution import convolve, load_history, write_ring_row
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.pdl import start_next, wait_for_inputs
 from strata.kernels.ptx import read, read4, warm_line
 from strata.ops import DeltaNet
@@ -40,7 +40,7 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
     by_row = {**shape, "BLOCK": block, "PITCH": projected.shape[1], "RING": rings.shape[1]}
     by_row["warps"] = warps_for(block * layer.width, 4)
 
-    grid = (rows, triton.cdiv(layer.convolution.channels, block * layer.width))
+    grid = (rows, cdiv(layer.convolution.channels, block * layer.width))
     weights = (tensors["convolution.weight"], tensors["decay_rates"], tensors["time_biases"])
     arguments = (projected, rings, meta, inputs, draft_inputs, *weights, layer.unit_epsilon, *layer.unit_weights)
     one_warp = {"warps": 1} if rows > _LONG_ROWS else {}
@@ -58,7 +58,7 @@ def delta(projected: Tensor, layer: DeltaNet, tensors: Mapping[str, Tensor], met
     arrays = inputs, draft_inputs, tensors["matrices"], meta, out
     launch(_recur, sweep, *arrays, **shape, **layout, **tile, KEY_RUN=layer.key_run)
 
-    grid, norm = (rows, triton.cdiv(layer.value_heads, block)), (tensors["norm_weight"], layer.epsilon)
+    grid, norm = (rows, cdiv(layer.value_heads, block)), (tensors["norm_weight"], layer.epsilon)
     launch(_gate, grid, projected, rings, meta, out, *norm, SIGMOID=layer.sigmoid_gate, **by_row)
     return out
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import activate, sigmoid, soft_cap
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Activation
 
@@ -28,7 +28,7 @@ def elementwise(operation: Operation, x: Tensor, y: Tensor | float = 1.0, *, in_
     out = x if in_place else x.new_empty(x.shape)
     missing = (0,) * (3 - x.ndim)
     sizes = out.numel(), *(1, *x.shape)[-2:], *missing, *x.stride(), *missing, *(x if other is None else other).stride()
-    launch(_elementwise, (triton.cdiv(out.numel(), _BLOCK),), out, x, other, number, *sizes, OP=operation, BN=_BLOCK)
+    launch(_elementwise, (cdiv(out.numel(), _BLOCK),), out, x, other, number, *sizes, OP=operation, BN=_BLOCK)
     return out
 
 

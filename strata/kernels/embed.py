@@ -16,7 +16,7 @@ from strata.kernels.decode import (
     split_stepped,
     unpack,
 )
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.kernels.matmul.panels import Panel
 from strata.kernels.pdl import wait_for_inputs
 
@@ -25,7 +25,7 @@ _GROUPS = 32
 
 def embed(weights: Tensor, panel: Panel, tokens: Tensor, out: Tensor) -> None:
     """out [rows, width] f32 = the table's rows for int32 tokens [rows]."""
-    grid = (len(out), triton.cdiv(panel.layout.groups, _GROUPS))
+    grid = (len(out), cdiv(panel.layout.groups, _GROUPS))
     launch(_embed, grid, weights, panel.codebook, tokens, out, layout=panel.layout, WIDTH=out.shape[1], BG=_GROUPS)
 
 

@@ -15,6 +15,7 @@ import torch
 import triton
 
 from strata.formats.progress import Progress
+from strata.kernels.dispatch import Dispatcher
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 AMD = torch.version.hip is not None  # ROCm's torch, which also calls its devices "cuda"
@@ -23,6 +24,7 @@ _KEEP_SUBNORMALS = {"allow_flush_denorm" if AMD else "enable_reflect_ftz": False
 
 _compiled: ContextVar[dict[Hashable, Any] | None] = ContextVar("compiled", default=None)
 _recorded: ContextVar[dict[Hashable, str] | None] = ContextVar("recorded", default=None)
+_dispatcher: ContextVar[Dispatcher | None] = ContextVar("dispatcher", default=None)
 _dependent = ContextVar("dependent", default=False)
 
 
@@ -50,10 +52,22 @@ def launch(
             constants["launch_pdl"] = constants["PDL"]
     if (recorded := _recorded.get()) is not None:
         recorded[_form(kernel, args, constants)] = kernel.fn.__name__
-    if (compiled := _compiled.get()) is None:
+    if (compiled := _compiled.get()) is not None:
+        if (form := _form(kernel, args, constants)) not in compiled:
+            compiled[form] = kernel.run(*args, **constants, grid=grid, warmup=True)
+    elif dispatcher := _dispatcher.get():
+        dispatcher.run(kernel, grid, args, constants)
+    else:
         kernel.run(*args, **constants, grid=grid, warmup=False)
-    elif (form := _form(kernel, args, constants)) not in compiled:
-        compiled[form] = kernel.run(*args, **constants, grid=grid, warmup=True)
+
+
+@contextmanager
+def dispatched_by(dispatcher: Dispatcher | None) -> Iterator[None]:
+    token = _dispatcher.set(dispatcher)
+    try:
+        yield
+    finally:
+        _dispatcher.reset(token)
 
 
 @contextmanager
@@ -145,6 +159,11 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def cdiv(count: int, size: int) -> int:
+    """For the host. Triton's is made for kernels too, and takes microseconds."""
+    return -(-count // size)
 
 
 def warps_for(elements: int, per_thread: int, most: int = 16) -> int:

@@ -30,7 +30,7 @@ from strata.kernels.arithmetic import (
 )
 from strata.kernels.constants import GROUP, ROUNDER, TILE_ROWS, WIDE
 from strata.kernels.decode import row_exponents
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.matmul.panels import Panel
 from strata.kernels.matmul.terms import add_up, load_unit, scale_back
 from strata.kernels.pdl import start_next, wait_for_inputs
@@ -68,8 +68,8 @@ def project_down(
     normed: Tensor, peaks: Tensor, weights: Tensor, panel: Panel, rank: int
 ) -> tuple[Quantized[Tensor], Tensor]:
     """The product p: silu(p / streams) of its first `rank` columns, and the other columns as they are."""
-    (rows, streams), tiles = peaks.shape, triton.cdiv(panel.outputs, TILE_ROWS.value)
-    parts = triton.cdiv(panel.layout.groups, 2 * _DOWN_PAIRS * _DOWN_WARPS)
+    (rows, streams), tiles = peaks.shape, cdiv(panel.outputs, TILE_ROWS.value)
+    parts = cdiv(panel.layout.groups, 2 * _DOWN_PAIRS * _DOWN_WARPS)
     sums = normed.new_empty((rows, parts, tiles * TILE_ROWS.value), dtype=torch.int64)
     shape: dict[str, Any] = {"layout": panel.layout, "STREAMS": streams}
     tiling: dict[str, Any] = {"WARPS": _DOWN_WARPS, "PAIRS": _DOWN_PAIRS, "FEW": rows <= 2}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import as_bits, as_float, rounded, split_bytes, two_to
 from strata.kernels.constants import GROUP, TILE_ROWS, WIDE
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.quant import planes, repack_tables
 from strata.quant.blocks import EXPANSIONS
 from strata.quant.tiles import TileLayout, tile_layout
@@ -53,7 +53,7 @@ class Repacker:
         Sets int32 `damaged` [1] to 1 if a weight or a scale is not finite.
         """
         (matrices, rows, row_bytes), layout = stored.shape, self.layout
-        grid = (triton.cdiv(rows, TILE_ROWS.value), matrices)
+        grid = (cdiv(rows, TILE_ROWS.value), matrices)
         common = (stored, out, damaged, rows, out.stride(0), layout.size, layout.exponents.start)
         if self.tables:
             first = layout.scales[0]

@@ -11,7 +11,7 @@ from strata.kernels.attention.kv import KvCache, rope_constants, rope_factors, r
 from strata.kernels.batch import BatchMetadata
 from strata.kernels.constants import SEGMENT, WIDE
 from strata.kernels.convolution import convolve, load_history, write_rings
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.kernels.pdl import wait_for_inputs
 from strata.ops import SCORED_ROWS
 
@@ -44,13 +44,13 @@ def select(projected: Tensor, cache: KvCache, meta: BatchMetadata) -> Tensor:
     assert indexer
     queries = store_blocks(projected, cache, meta)
     keys = (cache.tensors["index_codes"], cache.tensors["index_scales"])
-    pitch = triton.cdiv(cache.context // indexer.ratio, 16) * 16
+    pitch = cdiv(cache.context // indexer.ratio, 16) * 16
     chosen = meta.positions.new_empty((rows, indexer.blocks + 1))
     scores = projected.new_empty((min(rows, SCORED_ROWS), pitch), dtype=torch.int32)
     shape = {"HEADS": indexer.heads, "TOP_K": indexer.blocks, "D": indexer.width, "RATIO": indexer.ratio}
     for first in range(0, rows, SCORED_ROWS):
         count = min(SCORED_ROWS, rows - first)
-        grid = (count, min(triton.cdiv(pitch, _TILE), _PROGRAMS // max(count, 16)))
+        grid = (count, min(cdiv(pitch, _TILE), _PROGRAMS // max(count, 16)))
         launch(_score, grid, meta, scores, first, pitch, queries, *keys, **shape, BN=_TILE)
         pick(scores, meta.positions[first : first + count], chosen[first : first + count], indexer.ratio)
     return chosen

@@ -13,7 +13,7 @@ from strata.kernels.arithmetic import as_bits, as_float, cos_sin, norm_factors, 
 from strata.kernels.attention.window import Entries, slide, step_entries
 from strata.kernels.batch import BatchMetadata, load_rope_deltas, load_span
 from strata.kernels.constants import NARROW, SEGMENT, WIDE
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Attention
 
@@ -100,7 +100,7 @@ def prepare_heads(qkv: Tensor, cache: KvCache, meta: BatchMetadata) -> tuple[Ten
     shape |= {"GATED": attention.gated, "VALUE_NORM": attention.value_norm, "KEYS_AS_VALUES": attention.keys_as_values}
     shape |= {"PAGED": step is None, **rope_constants(attention)}
     tile = {"BH": block, "STAGES": padded.bit_length() - 1, "warps": warps_for(_TILE, 4)}
-    grid = (len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, block))
+    grid = (len(qkv), cdiv(attention.heads + 2 * attention.kv_heads, block))
     factors = (attention.epsilon, attention.score_scale)
     launch(_store_kv, grid, *inputs, *outputs, *factors, **cache.layout(), **shape, **tile)
     return codes, scales, step

@@ -15,7 +15,7 @@ from strata.kernels.attention.kv import HOST_ARGUMENTS, KvCache, fetch_host_page
 from strata.kernels.attention.window import first_key, locate_in_window, slide
 from strata.kernels.batch import BatchMetadata, load_span
 from strata.kernels.constants import INFINITY, LOG2_E, NO_SCORE, PARTITION, SEGMENT, TERM_ONE, WIDE
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.kernels.pdl import start_next, wait_for_inputs
 
 BLOCK_ROWS = 64
@@ -49,7 +49,7 @@ def attend(
     if blocks is None or chosen is not None:
         tile, blocks = 16, None
         splits = 1 if partials is None else min(partitions, _SPLITS)
-        grid = (rows * triton.cdiv(group, tile), attention.kv_heads, splits)
+        grid = (rows * cdiv(group, tile), attention.kv_heads, splits)
     else:
         tile = min(max(4096 // padded, 16), 64)
         grid = (len(blocks) * group * BLOCK_ROWS // tile, attention.kv_heads, 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from strata.kernels.arithmetic import as_float
 from strata.kernels.decode import quads_adjoin
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.kernels.matmul.panels import BLOCK_WORDS, Panel, Routes
 from strata.kernels.pdl import wait_for_inputs
 from strata.ops import Quantized
@@ -33,7 +33,7 @@ def arrange(x: Quantized[Tensor], panel: Panel, routes: Routes, block_rows: int)
     partial = min(len(routes.counts), count)  # each expert may end in a run of one route
     shape = partial + (count - partial) // 8 + runs, layout.groups, fragment_words(layout.scheme)
     out = x.units.new_empty(shape, dtype=torch.int32)
-    grid, uses = (len(routes.blocks) * runs, triton.cdiv(layout.groups, _GROUPS)), count // len(x.codes)
+    grid, uses = (len(routes.blocks) * runs, cdiv(layout.groups, _GROUPS)), count // len(x.codes)
     launch(_arrange, grid, x, routes.blocks, routes.lists, out, layout=layout, ROW_USES=uses, RUNS=runs, BG=_GROUPS)
     return out
 

@@ -22,7 +22,7 @@ from strata.kernels.decode import (
     row_exponents,
     split_stepped,
 )
-from strata.kernels.launch import AMD, launch, multiprocessors
+from strata.kernels.launch import AMD, cdiv, launch, multiprocessors
 from strata.kernels.matmul.panels import Panel
 from strata.kernels.matmul.terms import add_up, offset_term, store_product, term
 from strata.numerics import power_of_two
@@ -52,7 +52,7 @@ class GemmTiling:
         groups, scheme = panel.layout.groups, panel.layout.scheme
         if scheme.codes != "wide":  # offsets with halves need three registers for each output
             return cls(64, 32 if scheme.offset_reach and scheme.halves else 128, 1, 4, 4)
-        if power_of_two(rows) // 64 * triton.cdiv(panel.outputs, 64) < 2 * cores:
+        if power_of_two(rows) // 64 * cdiv(panel.outputs, 64) < 2 * cores:
             return cls(64, 32, math.gcd(groups, 4), 4, 3)
         if groups <= 16:  # a short loop starts sooner with small loads
             return cls(64, 64, 1, 4, 4)
@@ -64,7 +64,7 @@ class GemmTiling:
 def decoding_pays(panel: Panel, rows: int, cores: int) -> bool:
     """Whether `gemm` beats `matmul`. For quantized weights its large tiles must come near to filling the GPU."""
     tiling = GemmTiling.choose(panel, rows, cores)
-    tiles = power_of_two(rows) // tiling.rows * triton.cdiv(panel.outputs, tiling.outputs)
+    tiles = power_of_two(rows) // tiling.rows * cdiv(panel.outputs, tiling.outputs)
     return rows > PACKED_ROWS and (panel.layout.scheme.codes == "wide" or tiles >= 2 * cores)
 
 
@@ -92,7 +92,7 @@ def gemm(
 
     planes, factors = 2 if scheme.codes == "wide" or scheme.halves else 1, _scale_planes(scheme)
     most = len(buffer) // (layout.groups * (planes * GROUP.value + 4 * factors) * _DECODED_ROWS) * _DECODED_ROWS
-    padded = min(triton.cdiv(panel.outputs, _DECODED_ROWS) * _DECODED_ROWS, most)
+    padded = min(cdiv(panel.outputs, _DECODED_ROWS) * _DECODED_ROWS, most)
     size = layout.groups * planes * padded * GROUP.value
     codes = buffer[:size].view(torch.int8)
     scales = buffer[size : size + layout.groups * factors * padded * 4].view(torch.int32)
@@ -101,7 +101,7 @@ def gemm(
     for first in range(0, panel.outputs, most):
         outputs, offset = min(panel.outputs - first, most), panel.offset + layout.matrix_bytes(first)
         piece = replace(panel, outputs=outputs, offset=offset, column=panel.column + first)
-        grid = triton.cdiv(outputs, _DECODED_ROWS), layout.groups
+        grid = cdiv(outputs, _DECODED_ROWS), layout.groups
         launch(
             _decode,
             grid,
@@ -117,7 +117,7 @@ def gemm(
         )
         launch(
             _gemm,
-            (triton.cdiv(len(out), tiling.rows) * triton.cdiv(outputs, tiling.outputs),),
+            (cdiv(len(out), tiling.rows) * cdiv(outputs, tiling.outputs),),
             *inputs,
             gated,
             out,
@@ -134,7 +134,7 @@ def gemm(
 def _transposed(values: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
     """A copy at the start of `buffer`, and the rest of it from an aligned address."""
     copy = buffer[: values.nbytes].view(values.dtype).view(values.T.shape).copy_(values.T)
-    return copy, buffer[triton.cdiv(values.nbytes, 128) * 128 :]
+    return copy, buffer[cdiv(values.nbytes, 128) * 128 :]
 
 
 @triton.constexpr_function

@@ -17,7 +17,7 @@ from strata.kernels.decode import (
     row_exponents,
     split_runs,
 )
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.matmul.panels import Panel, Routes
 from strata.kernels.matmul.terms import add_up, load_unit, offset_term, scale_back, term
 from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
@@ -117,7 +117,7 @@ def matvec(
     assert tiling.outputs <= TILE_ROWS or panel.outputs % tiling.outputs == 0
     launch(
         _matvec,
-        (triton.cdiv(rows, tiling.rows), triton.cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
+        (cdiv(rows, tiling.rows), cdiv(panel.outputs, tiling.outputs)),  # neighbours share weights in L2
         x,
         weights,
         panel.codebook,

@@ -22,7 +22,7 @@ from strata.kernels.decode import (
     quads_adjoin,
     thread_exponents,
 )
-from strata.kernels.launch import launch, multiprocessors
+from strata.kernels.launch import cdiv, launch, multiprocessors
 from strata.kernels.matmul.fragments import arrange, fragment_words, load_fragments
 from strata.kernels.matmul.panels import BLOCK_WORDS, Panel, Routes
 from strata.kernels.matmul.terms import add_up, offset_term, store_product, term
@@ -69,7 +69,7 @@ class MatmulTiling:
         groups, wide, padded = panel.layout.groups, panel.layout.scheme.codes == "wide", max(power_of_two(rows), 16)
         for tile_rows, tile_outputs in _WIDE_TILES if wide else _QUANTIZED_TILES:
             tile_rows = min(tile_rows, padded)
-            tiles = padded // tile_rows * triton.cdiv(panel.outputs, tile_outputs)
+            tiles = padded // tile_rows * cdiv(panel.outputs, tile_outputs)
             if 5 * tiles >= 3 * cores:
                 break
         split = 4 if groups >= _LONG_GROUPS else 1
@@ -123,13 +123,13 @@ def matmul(
     fragments = None
     if routes is None:
         tiling = tiling or MatmulTiling.dense(panel, len(out), multiprocessors(out.device))
-        blocks = triton.cdiv(len(out), tiling.rows)
+        blocks = cdiv(len(out), tiling.rows)
     else:
         assert routes.blocks is not None
         tiling, blocks = tiling or MatmulTiling.routed(panel, len(out), len(weights)), len(routes.blocks)
         if tiling.arranged:
             fragments, beside, routes_ready = arrange(x, panel, routes, tiling.rows), False, True
-    columns = triton.cdiv(panel.outputs, tiling.outputs * tiling.output_warps)
+    columns = cdiv(panel.outputs, tiling.outputs * tiling.output_warps)
     launch(
         _matmul,
         (columns, blocks) if tiling.arranged else (blocks, columns),  # neighbours share the larger operand in L2

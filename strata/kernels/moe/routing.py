@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.arithmetic import as_float, exp, fixed, ordered, sigmoid, unfixed
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.matmul.panels import BLOCK_WORDS, Routes
 from strata.kernels.pdl import wait_before_exit, wait_for_inputs, wait_unless_beside
 from strata.kernels.ptx import read
@@ -41,7 +41,7 @@ def route(scores: Tensor, positions: Tensor, top_k: int, *, listed: bool) -> Rou
     arguments = scores, positions, routes.choices, routes.counts, routes.lists
     shape: dict[str, Any] = {"EXPERTS": experts, "PITCH": scores.stride(0), "TOP_K": top_k}
     if few:
-        grid, tile = (triton.cdiv(experts, _RANKED_EXPERTS),), power_of_two(rows)
+        grid, tile = (cdiv(experts, _RANKED_EXPERTS),), power_of_two(rows)
         launch(_rank, grid, *arguments, routes.partners, rows, **shape, BM=tile, BX=_RANKED_EXPERTS, warps=tile)
     else:
         launch(_select, (rows,), *arguments, **shape, BE=power_of_two(experts), BK=power_of_two(top_k), warps=1)
@@ -77,7 +77,7 @@ def combine(
     """
     (rows, top_k), width = routes.gates.shape, routed.shape[1]
     out = routed.new_empty((rows, width))
-    grid, sizes = (rows, triton.cdiv(width, _COLUMNS)), {"TOP_K": top_k, "WIDTH": width, "SCORES": scores.shape[1]}
+    grid, sizes = (rows, cdiv(width, _COLUMNS)), {"TOP_K": top_k, "WIDTH": width, "SCORES": scores.shape[1]}
     arguments = routed, routes.gates, routes.choices, biases, scales, shared, scores, out
     launch(_combine, grid, *arguments, **sizes, BN=_COLUMNS, warps=warps_for(_COLUMNS, 4))
     return out

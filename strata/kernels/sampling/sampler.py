@@ -15,7 +15,7 @@ from torch import Tensor
 from strata import numerics
 from strata.kernels.arithmetic import as_float, exp, fixed, key_index, key_value, log, ordered, ranking_key, unfixed
 from strata.kernels.constants import GREATEST_KEY, INFINITY, LEAST_KEY, LOGIT_LIMIT, SHARE_BITS, WHOLE_SHARE
-from strata.kernels.launch import launch, warps_for
+from strata.kernels.launch import cdiv, launch, warps_for
 from strata.kernels.pdl import wait_for_inputs
 from strata.kernels.sampling.noise import gumbel
 from strata.kernels.sampling.ranking import bisect, scan_cut
@@ -52,8 +52,8 @@ _BLOCK = tl.constexpr(1024)
 
 def sample(logits: Tensor, records: Tensor, lists: Tensor) -> Samples:
     rows, vocabulary = logits.shape
-    chunk = max(numerics.power_of_two(triton.cdiv(vocabulary, _MAX_CHUNKS)), 128)
-    chunks = triton.cdiv(vocabulary, chunk)
+    chunk = max(numerics.power_of_two(cdiv(vocabulary, _MAX_CHUNKS)), 128)
+    chunks = cdiv(vocabulary, chunk)
     scores, results = torch.empty_like(logits), records.new_empty((rows, RESULT_WORDS.value))
     summary = logits.new_empty((rows, 5, chunks), dtype=torch.int64)
     listed, lengths = summary.new_empty((rows, 3, vocabulary)), records.new_empty(rows)

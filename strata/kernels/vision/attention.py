@@ -16,7 +16,7 @@ from torch import Tensor
 from strata import numerics
 from strata.kernels.arithmetic import as_bits, as_float, cos_sin, peak, polynomial, quantize, split_bytes, two_to
 from strata.kernels.constants import LEAST_PATCH_SCORE, NARROW, NO_SCORE, PATCH_EXP2, PATCH_SEGMENT, ROUNDER, WIDE
-from strata.kernels.launch import launch
+from strata.kernels.launch import cdiv, launch
 from strata.ops.vision import Heads
 
 _QUERIES = 64  # of one program. It must divide PATCH_SEGMENT
@@ -31,7 +31,7 @@ def attend(qkv: Tensor, bias: Tensor, heads: Heads, tiles: int, rope: tuple[Tens
     value_scales  f32  [head, segment, value width]
     """
     count, all_heads = len(qkv) // tiles, tiles * heads.count
-    segments = triton.cdiv(count, numerics.PATCH_SEGMENT)
+    segments = cdiv(count, numerics.PATCH_SEGMENT)
     patches = segments * numerics.PATCH_SEGMENT
     codes = qkv.new_empty((2, all_heads, patches, 2, heads.key_width), dtype=torch.int8)
     scales = qkv.new_empty((2, all_heads, patches))
@@ -43,7 +43,7 @@ def attend(qkv: Tensor, bias: Tensor, heads: Heads, tiles: int, rope: tuple[Tens
     prepared = codes, scales, values, value_scales, count
     shape = {"HEADS": heads.count, "WIDTH": heads.width, "DK": heads.key_width, "DV": heads.value_width}
     launch(_prepare_patches, (segments, all_heads, 3), qkv, bias, places, rates, *prepared, **shape, warps=8)
-    grid = triton.cdiv(count, _QUERIES), all_heads
+    grid = cdiv(count, _QUERIES), all_heads
     launch(_attend_patches, grid, out, heads.query_scale, *prepared, **shape, BM=_QUERIES, stages=2)
     return out
 
