@@ -83,6 +83,15 @@ def test_on_the_kernels(gpu, small):
         assert_equals_numpy(oracle, engine, True)
 
 
+def test_logits_reach_the_host_in_pieces(gpu, small, monkeypatch):
+    monkeypatch.setattr("strata.gpu.backend._HEAD_ROWS", 1)
+    with opened(small, device="cpu") as oracle, opened(small, device="cuda", parallel=2) as engine:
+        backend, pieces = engine._loaded(), []
+        monkeypatch.setattr(backend, "_head", lambda x, head=backend._head: pieces.append(len(x.units)) or head(x))
+        assert step(engine).logits.tobytes() == step(oracle).logits.tobytes()
+    assert pieces == [2, 2, 1]
+
+
 @pytest.mark.gpu
 def test_beside_graphs_of_the_same_shape(oracle):
     with Engine(oracle.file.paths[0], replace(oracle.config, device="cuda")) as engine:
