@@ -7,7 +7,7 @@ from typing import Any
 class Dispatcher:
     """For one device. Triton's own binder tells which compiled kernel the arguments need.
 
-    Only the first launch of each goes through `JITFunction.run`. That takes three times as long, since it reads
+    Only the first launch of each goes through `JITFunction.run`. That takes about twice as long, since it reads
     Triton's settings, turns the options into text, and checks every global that the kernel uses.
     """
 
